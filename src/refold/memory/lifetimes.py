@@ -1,0 +1,84 @@
+"""When each stretch of the arena is in use, for a given sequence of runs.
+
+A sequence says everything but the offsets: each read is of the latest run of its writer, a value
+dies at its last read, and a task works in place wherever it can.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from refold.memory.graph import Node, Value
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """Bytes that stay at one offset from run `start` until just before run `stop`."""
+
+    start: int
+    stop: int
+    size: int
+
+
+def in_place(node: Node, dying: Container[Value]) -> dict[Value, Value]:
+    """For each result that can, the dying argument whose place it takes."""
+    taken: dict[Value, Value] = {}
+    for written, read in node.overwrites:
+        if read in dying and written not in taken and read not in taken.values():
+            taken[written] = read
+    return taken
+
+
+def deaths(sequence: Sequence[Node]) -> list[list[Value]]:
+    """For each run, the values it is the last to touch."""
+    wanted: set[Value] = set()
+    dying = []
+    for node in reversed(sequence):
+        dying.append([value for value in (*node.reads, *node.writes) if value not in wanted])
+        wanted.difference_update(node.writes)
+        wanted.update(node.reads)
+    return dying[::-1]
+
+
+def profile(sequence: Sequence[Node]) -> list[int]:
+    """The bytes alive during each run."""
+    levels = []
+    held = 0
+    for node, dying in zip(sequence, deaths(sequence), strict=True):
+        for value in node.writes:
+            held += value.size
+        level = held + node.scratch
+        if node.overwrites:
+            level -= sum(value.size for value in in_place(node, dying))
+        levels.append(level)
+        for value in dying:
+            held -= value.size
+    return levels
+
+
+def peak(sequence: Sequence[Node]) -> int:
+    return max(profile(sequence), default=0)
+
+
+def blocks_by_run(sequence: Sequence[Node]) -> Iterator[dict[Value | None, Block]]:
+    """For each run, the block of each value that it touches, and under None that of its scratch."""
+    latest: dict[Value, Block] = {}
+    for time, (node, dying) in enumerate(zip(sequence, deaths(sequence), strict=True)):
+        taken = in_place(node, dying)
+        for value in node.writes:
+            latest[value] = latest[taken[value]] if value in taken else Block(time, 0, value.size)
+        touched: dict[Value | None, Block] = {v: latest[v] for v in (*node.reads, *node.writes)}
+        if node.scratch:
+            touched[None] = Block(time, 0, node.scratch)
+        for block in touched.values():
+            block.stop = time + 1
+        yield touched
+
+
+def loads(blocks: Sequence[Block]) -> list[int]:
+    """The bytes alive at each time."""
+    changes = [0] * (max((block.stop for block in blocks), default=0) + 1)
+    for block in blocks:
+        changes[block.start] += block.size
+        changes[block.stop] -= block.size
+    return list(accumulate(changes))
