@@ -1,0 +1,97 @@
+"""Loss heads: they output a prediction, and start the gradient of a loss that is never computed."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from refold.ir.composites import Composite, Sigmoid, Softmax, widen
+from refold.ir.elementwise import cast, equal, maximum, not_equal, select, sign, trunc
+from refold.ir.graph import Gradients, Value
+from refold.ir.reductions import reduce_sum
+from refold.ir.types import FLOAT32, INT32, DType, replaced, require, widened
+from refold.ir.views import broadcast, full, full_like, positions_along, reshape
+
+# What a gradient is divided by: nothing, the batch size, or the number of elements that count.
+Normalization: TypeAlias = Literal["null", "batch", "valid"]
+
+
+def _count(chosen: Value, dtype: DType) -> Value:
+    """How many are true, and at least 1."""
+    return cast(maximum(reduce_sum(cast(chosen, INT32), range(chosen.rank)), 1), dtype)
+
+
+@dataclass(frozen=True)
+class Loss(Composite):
+    """Its input, whose sum is the loss. The valid elements are those above `threshold`."""
+
+    is_loss = True
+    scale: float = 1
+    normalization: Normalization = "null"
+    threshold: float = 0
+
+    def expand(self, x: Value) -> Value:
+        return x
+
+    def gradient(self, dy: Value | None, y: Value, x: Value) -> Gradients:
+        if self.normalization == "valid":
+            share = self.scale / _count(x > self.threshold, widened(x.dtype))
+            return [broadcast(cast(share, x.dtype), x.shape)]
+        batch = x.shape[0] if self.normalization == "batch" and x.rank else 1
+        return [full_like(x, self.scale / max(batch, 1))]
+
+
+@dataclass(frozen=True)
+class Regression(Composite):
+    """Squared, absolute or logistic error against labels of the same shape."""
+
+    is_loss = True
+    error: Literal["squared", "absolute", "logistic"]
+    scale: float = 1
+
+    def expand(self, x: Value, labels: Value) -> Value:
+        require(x.type == labels.type, "needs one label for each prediction")
+        return Sigmoid()(x) if self.error == "logistic" else x
+
+    def gradient(self, dy: Value | None, y: Value, x: Value, labels: Value) -> Gradients:
+        return [(sign(y - labels) if self.error == "absolute" else y - labels) * self.scale, None]
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Composite):
+    """A softmax over axis 1. The labels are class numbers or, if `soft`, probabilities."""
+
+    is_loss = True
+    scale: float = 1
+    soft: bool = False
+    smoothing: float = 0  # the probability that a label shares out among the other classes
+    ignored: int | None = None  # a label that gets no gradient
+    uncounted: int | None = None  # if given, the gradient is divided by the count of other labels
+
+    def expand(self, x: Value, labels: Value) -> Value:
+        return Softmax(1)(x)
+
+    def gradient(self, dy: Value | None, y: Value, x: Value, labels: Value) -> Gradients:
+        if self.soft:
+            return [(y - reshape(labels, y.shape)) * self.scale, None]
+        shape, classes = replaced(y.shape, 1, 1), y.shape[1]
+        fits = labels.size * classes == y.size
+        require(fits, f"labels of shape {labels.shape} do not fit {y.shape[0]} rows of scores")
+        labels, wide = trunc(cast(reshape(labels, shape), FLOAT32)), widen(y)
+        hit = equal(cast(positions_along(1, y.shape, INT32), FLOAT32), labels)
+        others = full(y.shape, self.smoothing / max(classes - 1, 1), wide.dtype)
+        dx = (wide - select(hit, 1 - self.smoothing, others)) * self.scale
+        if self.ignored is not None:
+            dx = select(equal(labels, self.ignored), 0, dx)
+        if self.uncounted is not None:
+            dx = dx / _count(not_equal(labels, self.uncounted), dx.dtype)
+        return [cast(dx, y.dtype), None]
+
+
+@dataclass(frozen=True)
+class WeightedCrossEntropy(CrossEntropy):
+    """Its gradient is multiplied by the one that arrives, element by element."""
+
+    is_loss = False
+
+    def gradient(self, dy: Value | None, y: Value, x: Value, labels: Value) -> Gradients:
+        dx, _ = super().gradient(dy, y, x, labels)
+        return [dx and dy and dx * dy, None]

@@ -1,0 +1,39 @@
+"""Element types and shapes, as users give them and as files number them."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import DTYPES, FLOAT32, DType, Shape
+
+# In the order of MXNet's codes.
+CODED: tuple[DType, ...] = tuple(
+    map(np.dtype, ["f4", "f8", "f2", "u1", "i4", "i1", "i8", "?", "i2", "u2", "u4", "u8"])
+)
+
+
+def as_dtype(given: Any) -> DType:
+    """None is float32."""
+    try:
+        dtype: DType = FLOAT32 if given is None else np.dtype(given)
+    except (TypeError, ValueError, SyntaxError):
+        raise Error(f"{given!r} is not a supported dtype") from None
+    if dtype not in DTYPES:
+        raise Error(f"{dtype} is not a supported dtype")
+    return dtype
+
+
+def from_code(code: int) -> DType:
+    if not 0 <= code < len(CODED):
+        raise Error("bfloat16 is not supported" if code == 12 else f"{code} is no dtype code")
+    return CODED[code]
+
+
+def as_shape(given: Any, what: str = "a shape") -> Shape:
+    try:
+        return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    except TypeError:
+        raise Error(f"{what} must be a tuple of whole numbers, not {given!r}") from None

@@ -1,0 +1,315 @@
+"""A graph bound to arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from refold.compile import Arena, Program, compile_step, plan_step
+from refold.errors import Error
+from refold.ir.random import KEY
+from refold.ir.types import TensorType
+from refold.mx import binding
+from refold.mx.context import Context
+from refold.mx.inference import Inference, infer_all
+from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
+from refold.mx.messages import listing, require_known
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nodes import Node, Output, names_of
+from refold.mx.random import next_key
+from refold.mx.storage import Storage
+from refold.plan import Plan
+from refold.settings import Options, current_options
+from refold.step import Step
+
+__all__ = ["Executor"]
+
+_T = TypeVar("_T")
+
+
+class _Variant(NamedTuple):
+    """Which program runs."""
+
+    training: bool
+    gradients: bool = False
+    heads: tuple[int, ...] = ()  # the outputs whose gradient the caller gives
+    joint: bool = False
+
+
+_INFERENCE = _Variant(training=False)
+
+
+class _Runner:
+    """A program, and the arrays it works on."""
+
+    def __init__(self, program: Program, step: Step, given: list[NDArray], own: _Arrays) -> None:
+        self.program = program
+        self.random = len(step.graph.parameters) > len(given)
+        gradients = own.gradients if step.gradients else []
+        self._arrays = [*given, *[own.key] * self.random, *own.outputs, *gradients]
+        self._heads: Sequence[NDArray] | None = None
+        self.outputs = [array._storage for array in own.outputs]
+        self.outputs_and_states = self.outputs + [given[i]._storage for i in step.states]
+        self.gradients = [array._storage for array in gradients]
+
+    def point_at(self, heads: Sequence[NDArray]) -> None:
+        if self._heads is None or any(map(operator.is_not, heads, self._heads)):
+            self._heads = None
+            self.program.bind([*self._arrays, *heads])
+            self._heads = heads
+
+
+class _Arrays(NamedTuple):
+    key: NDArray
+    outputs: Sequence[NDArray]
+    gradients: Sequence[NDArray]
+
+
+def _mark_written(storages: Sequence[Storage]) -> None:
+    for storage in storages:
+        storage.version += 1
+
+
+class Executor:
+    """Runs a symbol on its bound arrays. `Symbol.bind` and `Symbol.simple_bind` make one.
+
+    Each kind of step is compiled when it first runs, and they all share one arena.
+    """
+
+    def __init__(
+        self,
+        inference: Inference,
+        bound: binding.Bound,
+        context: Context,
+        options: Options | None = None,
+    ) -> None:
+        net = inference.net
+        self.arg_arrays = list(bound.arguments)
+        self.grad_arrays = list(bound.gradients)
+        self.aux_arrays = list(bound.states)
+        self.outputs = [NDArray._zeros(inference.type_of(head), context) for head in net.heads]
+        self._inference, self._net, self._bound, self._context = inference, net, bound, context
+        self._options = options or current_options()
+        self._own = _Arrays(NDArray._zeros(KEY, context), tuple(self.outputs), bound.wanted)
+        self._arena = Arena()
+        self._forward_steps: dict[bool, Step] = {}
+        self._runners: dict[_Variant, _Runner] = {}
+        self._heads: dict[int, NDArray] = {}  # what the last backward was given
+        self._training: bool | None = None  # the mode of the last forward
+        self._last: _Runner | None = None
+        self._resumable: _Runner | None = None  # whose forward pass the arena holds
+
+    @cached_property
+    def arg_dict(self) -> dict[str, NDArray]:
+        return _by_name(names_of(self._net.arguments), self.arg_arrays)
+
+    @cached_property
+    def grad_dict(self) -> dict[str, NDArray | None]:
+        return _by_name(names_of(self._net.arguments), self.grad_arrays)
+
+    @cached_property
+    def aux_dict(self) -> dict[str, NDArray]:
+        return _by_name(names_of(self._net.states), self.aux_arrays)
+
+    @cached_property
+    def output_dict(self) -> dict[str, NDArray]:
+        return _by_name(self._net.output_names, self.outputs)
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of what ran last. Before any run, that of forward then backward, or of
+        inference if no gradient is asked for."""
+        return self._first_plan if self._last is None else self._last.program.plan
+
+    @cached_property
+    def _first_plan(self) -> Plan:
+        return plan_step(usual_step(self._inference, self._bound.requests), self._options)
+
+    def forward(self, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
+        """Copies any arguments given by name into the bound arrays, and computes `outputs`."""
+        if kwargs:
+            _copy_into(self.arg_dict, kwargs, "argument")
+        variant = self._variant(training=True) if is_train else _INFERENCE
+        runner = self._begin(variant, fresh=True)
+        try:
+            runner.program.forward()
+        finally:
+            _mark_written(runner.outputs_and_states)
+        self._resumable = runner
+        return self.outputs
+
+    def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
+        """Computes the gradients of the last `forward`, in the mode that it ran in.
+
+        `out_grads` is an array, a list or a dict by output name. Without it, the gradient of
+        every output is 1. A loss head needs none.
+        """
+        if self._training is None:
+            raise Error("backward needs a forward pass before it")
+        if not self._own.gradients:
+            return
+        self._heads = self._head_gradients(out_grads, self._training)
+        resumable = self._resumable
+        runner = self._begin(self._variant(self._training), fresh=False)
+        try:
+            if runner is not resumable:
+                _mark_written(runner.outputs)
+                runner.program.forward(update_states=False)
+            runner.program.backward()
+        finally:
+            _mark_written(runner.gradients)
+
+    def forward_backward(self, out_grads: Any = None, **kwargs: Any) -> list[NDArray]:
+        """A training `forward` and its `backward` as one step, which can need less memory."""
+        if not self._own.gradients:
+            return self.forward(True, **kwargs)
+        if kwargs:
+            _copy_into(self.arg_dict, kwargs, "argument")
+        self._heads = self._head_gradients(out_grads, training=True)
+        runner = self._begin(self._variant(training=True, joint=True), fresh=True)
+        try:
+            runner.program.run()
+        finally:
+            _mark_written(runner.outputs_and_states)
+            _mark_written(runner.gradients)
+        return self.outputs
+
+    def _variant(self, training: bool, joint: bool = False) -> _Variant:
+        """Expects the heads of the last backward, so that a training loop never replays."""
+        return _Variant(training, bool(self._own.gradients), tuple(self._heads), joint)
+
+    def _begin(self, variant: _Variant, fresh: bool) -> _Runner:
+        """Readies a program. A `fresh` run is a new step, and any other continues the last one."""
+        self._resumable = None
+        runner = self._runners.get(variant) or self._compile(variant)
+        runner.point_at(tuple(self._heads.values()) if variant.heads else ())
+        if fresh:
+            self._training = variant.training
+            if runner.random:
+                self._own.key[:] = next_key()
+        self._last = runner
+        return runner
+
+    def _compile(self, variant: _Variant) -> _Runner:
+        step = self._forward_step(variant.training)
+        if variant.gradients:
+            step = with_gradients(step, self._bound.requests, variant.heads, variant.joint)
+        program = compile_step(step, self._options, self._arena)
+        given = self._bound.arguments + self._bound.states
+        runner = self._runners[variant] = _Runner(program, step, given, self._own)
+        return runner
+
+    def _forward_step(self, training: bool) -> Step:
+        if training not in self._forward_steps:
+            self._forward_steps[training] = lower(self._inference, training)
+        return self._forward_steps[training]
+
+    def _head_gradients(self, out_grads: Any, training: bool) -> dict[int, NDArray]:
+        """Those that matter, by the position of their output."""
+        if out_grads is None:
+            return {}
+        names = self._output_names
+        if isinstance(out_grads, Mapping):
+            require_known(out_grads, names, "output")
+            out_grads = [out_grads.get(name) for name in names]
+        given = dict(enumerate(out_grads if isinstance(out_grads, list | tuple) else [out_grads]))
+        if len(given) > len(names):
+            raise Error(f"out_grads has {len(given)} arrays for the outputs {listing(names)}")
+        heads = {}
+        for position, value in enumerate(self._forward_step(training).outputs):
+            if not reads_head_gradient(value):
+                continue
+            head, output = given.get(position), self._own.outputs[position]
+            what = f"the gradient of output {names[position]!r}"
+            if not isinstance(head, NDArray):
+                raise Error(f"{what} must be an NDArray, not {type(head).__name__}")
+            binding.require_like(output, head.shape, what)
+            # An output may serve as its own gradient, which the step must not then overwrite.
+            shareable = head._array.flags.c_contiguous and head._storage not in self._written
+            heads[position] = head.astype(output.dtype, copy=not shareable)
+        return heads
+
+    @cached_property
+    def _output_names(self) -> list[str]:
+        return self._net.output_names
+
+    @cached_property
+    def _written(self) -> set[Storage]:
+        arrays = (*self._own.outputs, *self._own.gradients, *self._bound.states)
+        return {array._storage for array in arrays}
+
+    def copy_params_from(
+        self,
+        arg_params: Mapping[str, Any],
+        aux_params: Mapping[str, Any] | None = None,
+        allow_extra_params: bool = False,
+    ) -> None:
+        """Copies values into the bound arguments and auxiliary states of the same names."""
+        for targets, given, what in (
+            (self.arg_dict, arg_params, "argument"),
+            (self.aux_dict, aux_params or {}, "auxiliary state"),
+        ):
+            used = {n: v for n, v in given.items() if n in targets or not allow_extra_params}
+            _copy_into(targets, used, what)
+
+    def reshape(
+        self, partial_shaping: bool = False, allow_up_sizing: bool = False, **kwargs: Any
+    ) -> Executor:
+        """A new executor for other input shapes, on the same memory wherever that is enough.
+
+        `partial_shaping` lets arrays that are not named change shape, and `allow_up_sizing` lets
+        an array grow, into new memory.
+        """
+        net, old = self._net, self._bound
+        dtypes = {node: self._inference.type_of(Output(node)).dtype for node in net.variables}
+        inference = infer_all(net, binding.given_shapes(net, (), kwargs), dtypes)
+
+        def resized(node: Node, array: NDArray) -> NDArray:
+            type = inference.type_of(Output(node))
+            if type.shape == array.shape:
+                return array
+            change = f"{node.name!r} would go from shape {array.shape} to {type.shape}"
+            if not partial_shaping and node.name not in kwargs:
+                raise Error(f"{change}; if that is meant, pass partial_shaping=True")
+            if type.size > array.size and not allow_up_sizing:
+                raise Error(f"{change}; to allocate a larger array, pass allow_up_sizing=True")
+            return _reused(array, type)
+
+        pairs = zip(net.arguments, old.gradients, strict=True)
+        bound = binding.Bound(
+            list(map(resized, net.arguments, old.arguments)),
+            [None if gradient is None else resized(node, gradient) for node, gradient in pairs],
+            old.requests,
+            list(map(resized, net.states, old.states)),
+        )
+        return Executor(inference, bound, self._context, self._options)
+
+
+def _reused(array: NDArray, type: TensorType) -> NDArray:
+    """The start of `array` under another shape, or new zeros if it is too small."""
+    if type.size > array.size:
+        return NDArray._zeros(type, array.context)
+    return array._view(array._array.reshape(-1)[: type.size].reshape(type.shape))
+
+
+def _by_name(names: Sequence[str], items: Sequence[_T]) -> dict[str, _T]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise Error(f"more than one array is named {listing(repeated)}; use the list of arrays")
+    return dict(zip(names, items, strict=True))
+
+
+def _copy_into(targets: Mapping[str, NDArray], given: Mapping[str, Any], what: str) -> None:
+    """Checks every name and shape before it writes anything."""
+    if not given.keys() <= targets.keys():
+        require_known(given, targets, what)
+    for name, value in given.items():
+        if not isinstance(value, NDArray | np.ndarray):
+            raise Error(f"{what} {name!r} must be an array, not {type(value).__name__}")
+        binding.require_like(targets[name], value.shape, f"{what} {name!r}")
+    for name, value in given.items():
+        targets[name][...] = value

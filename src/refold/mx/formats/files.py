@@ -1,0 +1,78 @@
+"""Opening files so that errors name them, and writing them whole or not at all."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from refold.errors import Error
+
+FileName: TypeAlias = str | os.PathLike[str]
+
+PARAMS_MAGIC = (0x112).to_bytes(8, "little")
+
+# What people have in place of the file they meant, by its first bytes in lower case.
+_IMPOSTORS = {
+    (b"<!doctype", b"<html", b"<head", b"<?xml"): (
+        "it is an HTML or XML page, probably from a failed download"
+    ),
+    (b"version https://git-lfs",): "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "it is a pickle, which is never loaded",
+    (b"\x1f\x8b",): "it is compressed with gzip; unpack it first",
+    (b"\x00\x05\x16\x07",): "it is a macOS companion file; load the one without '._' in its name",
+}
+
+
+def _path(name: FileName) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise Error(f"a file name must be a string or a path, not {type(name).__name__}")
+    return Path(name)
+
+
+@contextmanager
+def reading(name: FileName) -> Iterator[BinaryIO]:
+    """A file that can seek. An `Error` raised in the block gains the file's name."""
+    path = _path(name)
+    try:
+        with path.open("rb") as opened:
+            file: BinaryIO = opened if opened.seekable() else io.BytesIO(opened.read())
+            _refuse_impostor(file.read(256))
+            file.seek(0)
+            yield file
+    except (OSError, Error) as error:
+        raise Error(f"cannot load {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _refuse_impostor(start: bytes) -> None:
+    if not start:
+        raise Error("it is empty")
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for signatures, description in _IMPOSTORS.items():
+        if text.startswith(signatures):
+            raise Error(description)
+
+
+@contextmanager
+def writing(name: FileName) -> Iterator[BinaryIO]:
+    """A draft that replaces the file when the block ends well."""
+    path = _path(name).resolve()
+    draft = path.parent / f".refold-{os.urandom(8).hex()}"
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device, which must stay what it is
+            with path.open("wb") as file:
+                yield file
+            return
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path)
+    except OSError as error:
+        raise Error(f"cannot save {name}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

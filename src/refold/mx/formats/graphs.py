@@ -1,0 +1,157 @@
+"""Symbol files: JSON in the dialects of MXNet 0.8, 0.9 to 0.11, and 1.0 on."""
+
+import itertools
+import json
+from typing import Any, NamedTuple
+
+from refold.errors import Error
+from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
+from refold.mx.messages import listing
+from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, post_order, stored_key
+from refold.mx.ops.attributes import spell
+from refold.mx.ops.registry import OPERATORS
+
+_WRITTEN_VERSION = 10901
+_UNSTATED_VERSION = 800
+_STATES_LISTED_SINCE = 900
+_LAST_AXIS_SINCE = 905  # before it, argmax and argmin took axis=-1 to mean all axes
+
+_Edge = tuple[int, int]  # a node's number, and which of its outputs
+
+
+class _Record(NamedTuple):
+    op: str
+    name: str
+    attrs: dict[str, str]
+    inputs: list[_Edge]
+
+
+def load(name: FileName) -> list[Output]:
+    with reading(name) as file:
+        content = file.read()
+        if content.startswith((PARAMS_MAGIC, b"PK")):
+            raise Error("it is a parameter file or an archive; parameters are loaded by mx.nd.load")
+        try:
+            return from_json(content.decode(json.detect_encoding(content)))
+        except UnicodeDecodeError as error:
+            raise Error(f"it is not UTF-8 or UTF-16 text (at byte {error.start})") from None
+
+
+def from_json(text: str) -> list[Output]:
+    document = _parse(text.removeprefix("\ufeff"))
+    if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):
+        raise Error("the JSON is not a symbol: it has no list of 'nodes'")
+    count, version = len(document["nodes"]), _version(document)
+    records = [_record(node, number, count) for number, node in enumerate(document["nodes"])]
+    if not (heads := _edges(document.get("heads"), count, "'heads'")):
+        raise Error("the symbol has no outputs in 'heads'")
+    order = post_order([n for n, _ in heads], lambda i: [n for n, _ in records[i].inputs])
+    if unknown := sorted({records[i].op for i in order} - OPERATORS.keys() - {"null"}):
+        raise Error(f"it uses operators that Refold does not have: {listing(unknown)}")
+    outputs: dict[int, list[Output]] = {}
+
+    def follow(number: int, port: int) -> Output:
+        if number not in outputs:
+            raise Error(f"node {records[number].name!r} depends on itself")
+        if not 0 <= port < len(outputs[number]):
+            raise Error(f"node {records[number].name!r} has no output {port}")
+        return outputs[number][port]
+
+    for number in order:
+        inputs = [follow(*edge) for edge in records[number].inputs]
+        outputs[number] = _node(records[number], inputs, version).outputs
+    return [follow(*edge) for edge in heads]
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        raise Error(f"the JSON is {'truncated' if cut else 'not valid'}: {error}") from None
+    except (RecursionError, ValueError):
+        raise Error("the JSON is not a symbol: it nests too deeply or has a huge number") from None
+
+
+def _version(document: dict[str, Any]) -> int:
+    match document.get("attrs"):
+        case {"mxnet_version": [_, int(version)]}:
+            return version
+    return _UNSTATED_VERSION
+
+
+def _record(node: Any, number: int, count: int) -> _Record:
+    match node:
+        case {"op": str(op), "name": str(name)}:
+            attrs: dict[str, str] = {}
+            for key in ("param", "attr", "attrs"):
+                if not isinstance(found := node.get(key) or {}, dict):
+                    raise Error(f"{key!r} of node {name!r} must be a JSON object")
+                attrs.update((attribute, spell(value)) for attribute, value in found.items())
+            inputs = _edges(node.get("inputs", []), count, f"the inputs of node {name!r}")
+            return _Record(op, name, attrs, inputs)
+    raise Error(f"node {number} needs an 'op' and a 'name'")
+
+
+def _edges(edges: Any, count: int, what: str) -> list[_Edge]:
+    if not isinstance(edges, list):
+        raise Error(f"{what} must be a list")
+    found = []
+    for edge in edges:
+        match edge:
+            case [int(number), int(port), *_] if 0 <= number < count:
+                found.append((number, port))
+            case _:
+                raise Error(f"{str(edge)[:40]} in {what} is not an output of one of {count} nodes")
+    return found
+
+
+def _node(record: _Record, inputs: list[Output], version: int) -> Node:
+    if record.op == "null":
+        return Node(None, record.name, record.attrs)
+    op = OPERATORS[record.op]
+    # MXNet itself refuses the hints that some vendors' builds wrote.
+    attrs = {key: text for key, text in record.attrs.items() if not key.startswith("cublas_")}
+    for name, (source, _) in zip(op.inputs, inputs, strict=False):
+        for key in HIDDEN_KEYS:  # weight_lr_mult is the lr_mult of the input called weight
+            if (text := attrs.pop(f"{name}_{key}", None)) is not None and source.op is None:
+                source.attrs[stored_key(key)] = text
+    if version < _LAST_AXIS_SINCE and op.name in ("argmax", "argmin") and attrs.get("axis") == "-1":
+        del attrs["axis"]
+    node = Node(op, record.name, attrs)
+    names = op.input_names(node.settings)
+    implied = op.states if version < _STATES_LISTED_SINCE else ()
+    if missing := [name for name in names[len(inputs) :] if name not in implied]:
+        raise node.failure(f"has no input for {listing(missing)}")
+    node.connect(inputs)
+    return node
+
+
+def to_json(net: Net) -> str:
+    """The dialect of MXNet 1.9.1, a line for each node."""
+    numbers = {node: number for number, node in enumerate(net.nodes)}
+
+    def describe(node: Node) -> str:
+        attrs = {"attrs": dict(sorted(node.attrs.items()))} if node.attrs else {}
+        updated = node.states
+        inputs = [[numbers[i.node], i.port, int(i in updated)] for i in node.inputs]
+        op = node.op.name if node.op else "null"
+        # MXNet cannot read \u escapes.
+        return json.dumps(
+            {"op": op, "name": node.name, **attrs, "inputs": inputs}, ensure_ascii=False
+        )
+
+    rest = {
+        "arg_nodes": [numbers[node] for node in net.variables],
+        "node_row_ptr": [0, *itertools.accumulate(len(node.outputs) for node in net.nodes)],
+        "heads": [[numbers[node], port, 0] for node, port in net.heads],
+        "attrs": {"mxnet_version": ["int", _WRITTEN_VERSION]},
+    }
+    nodes = ",\n".join(f"    {describe(node)}" for node in net.nodes)
+    fields = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in rest.items())
+    return f'{{\n  "nodes": [\n{nodes}\n  ],\n{fields}\n}}'
+
+
+def save(name: FileName, net: Net) -> None:
+    with writing(name) as file:
+        file.write(to_json(net).encode())

@@ -1,0 +1,158 @@
+"""Parameter files: MXNet 1's container in its four array layouts, and MXNet 2's NumPy files."""
+
+import io
+import math
+import struct
+import sys
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import FLOAT32, Array, DType, Shape
+from refold.mx.dtypes import CODED, as_dtype, from_code
+from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
+from refold.mx.storage import allocate
+
+# An array begins with one of these or, in the oldest layout, with its rank.
+_V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
+_DENSE, _CPU = 0, 1
+_NPY_MAGIC = b"\x93NUMPY"
+_MOST_AXES = 32
+_MOST_INFLATION = 1032  # of the deflate format
+_CHUNK_BYTES = 2**20
+
+
+class _Reader:
+    """Checks every size against what is left of the file before it reads or allocates."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self._size = file, size
+
+    def require(self, count: int) -> None:
+        if count > (left := self._size - self._file.tell()):
+            raise Error(f"it is truncated or damaged: {count} more bytes are needed, {left} remain")
+
+    def bytes(self, count: int) -> bytes:
+        self.require(count)
+        if len(data := self._file.read(count)) < count:
+            raise Error("it is truncated")
+        return data
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack("<" + layout, self.bytes(struct.calcsize("<" + layout)))
+
+    def shape(self, rank: int, size_layout: str) -> Shape:
+        if not 0 <= rank <= _MOST_AXES:
+            raise Error(f"it is damaged: an array claims {rank} dimensions")
+        return self.numbers(size_layout * rank)
+
+    def array(self, shape: Shape, dtype: DType, swapped: bool = sys.byteorder == "big") -> Array:
+        self.require(math.prod(shape) * dtype.itemsize)
+        array = allocate(shape, dtype)
+        raw = array.reshape(-1).view(np.uint8)
+        for start in range(0, raw.size, _CHUNK_BYTES):
+            chunk = raw[start : start + _CHUNK_BYTES]
+            chunk[:] = np.frombuffer(self.bytes(chunk.size), np.uint8)
+        if dtype.kind == "b":  # kernels rely on 0 and 1
+            np.minimum(raw, 1, out=raw)
+        return array.byteswap(inplace=True) if swapped else array
+
+
+def load(name: FileName) -> tuple[list[Array], list[str]]:
+    """The arrays and their names. A list has no names."""
+    with reading(name) as file:
+        start, size = file.read(8), file.seek(0, io.SEEK_END)
+        file.seek(0)
+        if PARAMS_MAGIC.startswith(start):
+            return _read_container(_Reader(file, size))
+        if start.startswith(_NPY_MAGIC):
+            return [_read_npy(file, size)], []
+        if start.startswith(b"PK"):
+            return _read_zip(file, size)
+        if start.lstrip().startswith(b"{"):
+            raise Error("it is JSON, not a parameter file; a symbol is loaded by mx.sym.load")
+        raise Error(f"it is not a parameter file: it begins with {start!r}")
+
+
+def _read_container(reader: _Reader) -> tuple[list[Array], list[str]]:
+    _, _, count = reader.numbers("QQQ")
+    reader.require(4 * count)
+    arrays = [_read_array(reader) for _ in range(count)]
+    (named,) = reader.numbers("Q")
+    if named not in (0, count):
+        raise Error(f"it is damaged: it has {named} names for {count} arrays")
+    try:
+        return arrays, [reader.bytes(*reader.numbers("Q")).decode() for _ in range(named)]
+    except UnicodeDecodeError:
+        raise Error("it is damaged: the name of an array is not UTF-8") from None
+
+
+def _read_array(reader: _Reader) -> Array:
+    (layout,) = reader.numbers("I")
+    if layout in (_V2, _V3) and reader.numbers("i") != (_DENSE,):
+        raise Error("it holds a sparse array; in MXNet, save array.tostype('default') instead")
+    (rank,) = reader.numbers("i") if layout in (_V1, _V2, _V3) else (layout,)
+    if rank == (-1 if layout == _V3 else 0):  # saved before it had a shape
+        return allocate((0,), FLOAT32)
+    shape = reader.shape(rank, "q" if layout in (_V1, _V2, _V3) else "I")
+    if layout == _V3 and -1 in shape:
+        return allocate((0,), FLOAT32)
+    _, _, code = reader.numbers("iii")  # the device it was saved from is of no matter
+    return reader.array(shape, from_code(code))
+
+
+def _read_npy(file: IO[bytes], size: int) -> Array:
+    npy = np.lib.format
+    try:
+        first = npy.read_magic(file) == (1, 0)
+        shape, by_column, dtype = (
+            npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        )(file)
+    except Exception as error:  # NumPy's parser raises many kinds
+        raise Error(f"a NumPy header is truncated or damaged: {error}") from None
+    native = as_dtype(dtype.newbyteorder("="))
+    stored = _Reader(file, size).array(shape[::-1] if by_column else shape, native, native != dtype)
+    if not by_column:
+        return stored
+    array = allocate(shape, native)
+    array[...] = stored.T
+    return array
+
+
+def _read_zip(file: IO[bytes], size: int) -> tuple[list[Array], list[str]]:
+    import zipfile  # slow to import, and seldom needed
+    import zlib
+
+    arrays = []
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.namelist()
+            if any(member.endswith(".pkl") for member in members):
+                raise Error("it is a PyTorch checkpoint, a pickle, which is never loaded")
+            for member in archive.infolist():
+                if not member.filename.endswith(".npy"):
+                    raise Error(f"it is a zip archive that holds {member.filename!r}; unpack it")
+                most = size * (_MOST_INFLATION if member.compress_type else 1)
+                with archive.open(member) as stream:
+                    arrays.append(_read_npy(stream, min(member.file_size, most)))
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise Error(f"it is a truncated or damaged zip archive: {error}") from None
+    names = [member.removesuffix(".npy") for member in members]
+    is_list = names == [f"arr_{number}" for number in range(len(names))]
+    return arrays, [] if is_list else names
+
+
+def save(name: FileName, arrays: Sequence[Array], names: Sequence[str]) -> None:
+    """Writes the layout that every MXNet from 1.0 reads. In it, a scalar has shape (1,)."""
+    with writing(name) as file:
+        file.write(PARAMS_MAGIC + struct.pack("<QQ", 0, len(arrays)))
+        for array in arrays:
+            shape, code = array.shape or (1,), CODED.index(array.dtype)
+            header = (_V2, _DENSE, len(shape), *shape, _CPU, 0, code)
+            file.write(struct.pack(f"<Iii{len(shape)}qiii", *header))
+            file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).data)
+        file.write(struct.pack("<Q", len(names)))
+        for encoded in map(str.encode, names):
+            file.write(struct.pack("<Q", len(encoded)) + encoded)

@@ -1,0 +1,68 @@
+"""From a net whose types are known to the step that the compiler takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refold.ir.composites import StopGradient
+from refold.ir.graph import Graph, Origin, Value, parameter, working_for
+from refold.ir.views import Reshape
+from refold.mx.inference import Inference
+from refold.mx.nodes import Node, Output
+from refold.mx.ops.attributes import Settings, read
+from refold.mx.ops.registry import Run
+from refold.step import Step
+
+
+def lower(inference: Inference, training: bool) -> Step:
+    """The forward pass. Its parameters are the arguments, the auxiliary states and, if a node is
+    random, the key."""
+    net, run = inference.net, Run(training)
+    values: dict[Node, Sequence[Value]] = {
+        node: [parameter(node.name, inference.type_of(Output(node)))]
+        for node in (*net.arguments, *net.states)
+    }
+    parameters = [value for (value,) in values.values()]
+    for node in net.nodes:
+        if node.op is None:
+            continue
+        settings = node.settings
+        if node.op.inferred_shape:
+            settings = Settings(vars(settings) | {"shape": inference.slot(Output(node)).shape})
+        inputs = [values[source][port] for source, port in node.inputs]
+        with working_for(Origin(node.name, mirror=_mirror(node))):
+            values[node] = node.op.lower(settings, inputs, run)
+    outputs = [values[node][port] for node, port in net.heads]
+    positions = range(len(net.arguments), len(parameters))
+    states = tuple(position for position in positions if parameters[position] in run.updates)
+    updates = [run.updates[parameters[position]] for position in states]
+    return Step(Graph((*parameters, *run.keys), (*outputs, *updates)), states)
+
+
+def _mirror(node: Node) -> bool | None:
+    if (text := node.attrs.get("__force_mirroring__")) is None:
+        return None
+    return bool(read(bool, text, f"force_mirroring of {node.name!r}"))
+
+
+def with_gradients(
+    forward: Step, requests: Sequence[str], heads: tuple[int, ...] = (), joint: bool = False
+) -> Step:
+    """`requests` holds "write", "add" or "null" for each argument."""
+    wanted = tuple(position for position, request in enumerate(requests) if request != "null")
+    added = tuple(position for position in wanted if requests[position] == "add")
+    return replace(forward, gradients=wanted, accumulated=added, heads=heads, joint=joint)
+
+
+def usual_step(inference: Inference, requests: Sequence[str], joint: bool = False) -> Step:
+    """Training if a gradient is wanted, and otherwise inference."""
+    if all(request == "null" for request in requests):
+        return lower(inference, training=False)
+    return with_gradients(lower(inference, training=True), requests, joint=joint)
+
+
+def reads_head_gradient(output: Value) -> bool:
+    """Whether the gradient that the caller gives for this output can change anything."""
+    while isinstance(output.op, Reshape):
+        output = output.node.inputs[0]
+    stops = output.op.is_loss or isinstance(output.op, StopGradient)
+    return output.dtype.kind == "f" and not stops

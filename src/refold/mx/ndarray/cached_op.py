@@ -1,0 +1,72 @@
+"""A symbol as a function of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from refold.compile import Arena, Program, compile_step
+from refold.errors import Error
+from refold.ir.types import TensorType
+from refold.mx.context import Context, usable
+from refold.mx.inference import infer_from
+from refold.mx.lowering import lower
+from refold.mx.messages import listing
+from refold.mx.ndarray.ndarray import NDArray, deliver
+from refold.mx.nodes import names_of
+from refold.mx.random import next_key
+from refold.settings import current_options
+from refold.step import Step
+
+if TYPE_CHECKING:
+    from refold.mx.symbol.symbol import Symbol
+
+_MOST_PROGRAMS = 16
+
+
+class CachedOp:
+    """Runs a symbol for inference, compiled once for each set of input shapes. `flags` tune
+    MXNet's memory use and have no effect."""
+
+    def __init__(self, sym: Symbol, flags: Iterable[Any] = (), thread_safe: bool = False) -> None:
+        self._net = sym._net
+        self._options = current_options()
+        self._arena = Arena()
+        self._programs: dict[tuple[TensorType, ...], tuple[Step, Program]] = {}
+
+    def __call__(
+        self,
+        *args: NDArray | None,
+        out: Any = None,
+        default_ctx: Context | None = None,
+        default_device: Context | None = None,
+    ) -> Any:
+        """Takes the inputs in the order of `list_inputs`, or a lone None if there are none."""
+        net, inputs = self._net, [array for array in args if array is not None]
+        if len(inputs) != len(net.variables) or not all(isinstance(a, NDArray) for a in inputs):
+            raise Error(f"this CachedOp takes an NDArray for {listing(names_of(net.variables))}")
+        context = inputs[0].context if inputs else usable(default_ctx or default_device)
+        step, program = self._program(tuple(array._type for array in inputs))
+        given = dict(zip(net.variables, inputs, strict=True))
+        ordered = [given[node] for node in (*net.arguments, *net.states)]
+        arrays = [a if a._array.flags.c_contiguous else a.copy() for a in ordered]
+        keys = [NDArray._zeros(key.type, context) for key in step.graph.parameters[len(arrays) :]]
+        for key in keys:
+            key[:] = next_key()
+        outputs = [NDArray._zeros(value.type, context) for value in step.outputs]
+        program.bind([*arrays, *keys, *outputs])
+        program.forward()
+        if out is not None:
+            return deliver([output._array for output in outputs], context, out)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _program(self, types: tuple[TensorType, ...]) -> tuple[Step, Program]:
+        """Keeps the most recently used ones."""
+        if (found := self._programs.pop(types, None)) is None:
+            given = dict(zip(self._net.variables, types, strict=True))
+            step = lower(infer_from(self._net, given), training=False)
+            found = step, compile_step(step, self._options, self._arena)
+        self._programs[types] = found
+        if len(self._programs) > _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return found

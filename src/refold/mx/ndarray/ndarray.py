@@ -1,0 +1,235 @@
+"""Arrays. Their operators run at once, on the NumPy reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import UINT32, Array, Shape, TensorType
+from refold.mx.context import Context, usable
+from refold.mx.dtypes import as_dtype, as_shape
+from refold.mx.inference import checked_graph
+from refold.mx.messages import OutOfRange
+from refold.mx.nodes import Node
+from refold.mx.operands import Operand
+from refold.mx.ops.registry import OPERATORS
+from refold.mx.ops.shaping import reshaped
+from refold.mx.random import next_key
+from refold.mx.storage import Storage, allocate
+from refold.runtime.reference import evaluate
+
+
+def _in_place(function: str) -> Callable[[NDArray, Any], NDArray]:
+    def method(self: NDArray, other: Any) -> NDArray:
+        self._binary(function, self, other, out=self)
+        return self
+
+    return method
+
+
+class NDArray(Operand):
+    """An array of fixed shape and type. Make one with `mx.nd.array` or `mx.nd.zeros`."""
+
+    __slots__ = ("__weakref__", "_array", "_context", "_storage")
+    _broadcasts = True
+
+    def __init__(self, array: Array, context: Context, storage: Storage | None = None) -> None:
+        self._array = array
+        self._context = context
+        self._storage = storage or Storage()
+
+    @classmethod
+    def _zeros(cls, type: TensorType, context: Context) -> NDArray:
+        return cls(allocate(type.shape, type.dtype), context)
+
+    @classmethod
+    def _holding(cls, values: Array, context: Context, dtype: Any = None) -> NDArray:
+        """A new array with a copy of `values`."""
+        dtype = values.dtype if dtype is None else as_dtype(dtype)
+        array = cls(allocate(values.shape, dtype), context)
+        array._write(..., values)
+        return array
+
+    @property
+    def _version(self) -> int:
+        return self._storage.version
+
+    @property
+    def _type(self) -> TensorType:
+        return TensorType(self._array.shape, self._array.dtype)
+
+    def _view(self, array: Array) -> NDArray:
+        return NDArray(array, self._context, self._storage)
+
+    def _write(self, key: Any, values: Any) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                self._array[key] = values
+        except IndexError as error:
+            raise OutOfRange(str(error)) from None
+        except (ValueError, TypeError, OverflowError) as error:
+            raise Error(f"cannot assign to an NDArray of shape {self.shape}: {error}") from None
+        finally:
+            self._storage.version += 1
+
+    @classmethod
+    def _call(cls, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        op, out = OPERATORS[name], kwargs.pop("out", None)
+        label = kwargs.pop("name", None) or name
+        given, attrs = cls._sort_arguments(op, args, kwargs)
+        node = Node(op, label, attrs)
+        inputs = [array for array in given if array is not None]
+        names = op.input_names(node.settings)
+        expected = max(len(given), 1) if op.variadic else len(names)
+        if len(inputs) != expected or any(array is None for array in given[:expected]):
+            raise node.failure(f"needs the inputs {', '.join(names) or 'to combine'}")
+        try:
+            graph = checked_graph(node, [array._type for array in inputs])
+        except Error as error:
+            raise node.failure(error) from None
+        keys = [np.array(next_key(), UINT32) for _ in graph.parameters[len(inputs) :]]
+        results = evaluate(graph, [array._array for array in inputs] + keys)
+        return deliver(results, inputs[0]._context if inputs else usable(kwargs.get("ctx")), out)
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.shape
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def dtype(self) -> Any:
+        """A NumPy scalar type, such as `numpy.float32`."""
+        return self._array.dtype.type
+
+    @property
+    def context(self) -> Context:
+        return self._context
+
+    ctx = context
+
+    @property
+    def stype(self) -> str:
+        return "default"
+
+    @property
+    def T(self) -> Any:
+        return self if self.ndim < 2 else self._call("transpose", self)
+
+    def asnumpy(self) -> Array:
+        """A copy."""
+        return self._array.copy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Read-only unless it is a copy, since a write through it would go unseen."""
+        view = self._array.view()
+        view.flags.writeable = False
+        return np.array(view, dtype, copy=copy)
+
+    def asscalar(self) -> Any:
+        if self.size != 1:
+            raise Error(f"an NDArray of shape {self.shape} is not a single number")
+        return self._array.flat[0]
+
+    def wait_to_read(self) -> None:
+        """Returns at once: every operation is finished when its call returns."""
+
+    def astype(self, dtype: Any, copy: bool = True) -> NDArray:
+        if not copy and as_dtype(dtype) == self._array.dtype:
+            return self
+        return self._holding(self._array, self._context, as_dtype(dtype))
+
+    def copy(self) -> NDArray:
+        return self._holding(self._array, self._context)
+
+    def copyto(self, other: NDArray | Context) -> NDArray:
+        """Copies into an array of the same shape, or to a new array in a context."""
+        if not isinstance(other, NDArray):
+            return self._holding(self._array, usable(other))
+        deliver([self._array], self._context, out=other)
+        return other
+
+    def as_in_context(self, context: Context) -> NDArray:
+        return self if context == self._context else self.copyto(context)
+
+    def reshape(self, *shape: Any, **options: Any) -> NDArray:
+        """A view where the layout allows one. Takes the codes of `Reshape`, and `reverse`."""
+        reverse, sizes = options.pop("reverse", False), options.pop("shape", shape)
+        if options:
+            raise Error(f"reshape takes shape and reverse, not {', '.join(options)}")
+        codes = as_shape(shape[0] if len(shape) == 1 else sizes)
+        return self._part(self._array.reshape(reshaped(self.shape, codes, reverse)))
+
+    def _part(self, found: Array) -> NDArray:
+        """Wraps what NumPy made of this array, be it a view or a copy."""
+        if np.may_share_memory(found, self._array):
+            return self._view(found)
+        return self._holding(found, self._context)
+
+    def __getitem__(self, key: Any) -> NDArray:
+        """Integers and slices give a view, and arrays of indices a copy. A single element has
+        shape (1,)."""
+        try:
+            found = self._array[_index(key)]
+        except (IndexError, TypeError, ValueError) as error:
+            raise OutOfRange(str(error)) from None
+        return self._part(found if found.ndim else found.reshape(1))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._write(_index(key), value._array if isinstance(value, NDArray) else value)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Iterator[NDArray]:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return self.size > 0 and bool(self.asscalar())
+
+    def __repr__(self) -> str:
+        return f"\n{self._array}\n<NDArray {'x'.join(map(str, self.shape))} @{self._context}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NDArray._holding, (self._array, self._context)
+
+    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
+    __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
+    __imod__ = _in_place("modulo")
+
+
+def _index(key: Any) -> tuple[Any, ...]:
+    """NumPy's form of an index. It has an ellipsis, so that even one element comes as an array."""
+    parts = [_positions(part) for part in (key if isinstance(key, tuple) else (key,))]
+    return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
+
+
+def _positions(part: Any) -> Any:
+    if not isinstance(part, NDArray):
+        return part
+    return part._array.astype(np.int64) if part._array.dtype.kind == "f" else part._array
+
+
+def deliver(results: Sequence[Array], context: Context, out: Any) -> Any:
+    """Copies results to new arrays, or into `out`. Several come as a list, and one alone."""
+    if out is None:
+        arrays = [NDArray._holding(result, context) for result in results]
+        return arrays[0] if len(arrays) == 1 else arrays
+    targets = out if isinstance(out, list | tuple) else [out]
+    if len(targets) != len(results) or not all(isinstance(t, NDArray) for t in targets):
+        raise Error(f"out must be {len(results)} NDArray{'s' * (len(results) != 1)}")
+    for target, result in zip(targets, results, strict=True):
+        if target.shape != result.shape:
+            raise Error(f"cannot write shape {result.shape} to an NDArray of shape {target.shape}")
+    for target, result in zip(targets, results, strict=True):
+        target._write(..., result)
+    return out

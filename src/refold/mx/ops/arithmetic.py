@@ -1,0 +1,190 @@
+"""Functions of each element: unary, and binary in same-shape, broadcast and scalar forms."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from refold.ir import elementwise as ew
+from refold.ir.composites import Relu, Sigmoid, StopGradient
+from refold.ir.elementwise import cast, select
+from refold.ir.graph import Value
+from refold.ir.types import FLOAT64, DType, require
+from refold.ir.views import Fill, full_like, reshape
+from refold.mx.ops.attributes import Settings
+from refold.mx.ops.registry import operator
+from refold.mx.ops.relations import Slots, chosen_dtype, same_shape, tie_dtypes, tie_shapes
+
+Binary = Callable[[Value, Value], Value]
+
+
+def _unary(function: Callable[[Value], Value], *names: str) -> None:
+    operator(*names, shapes=same_shape)(lambda data: function(data))
+
+
+def _round(x: Value) -> Value:
+    """Halves go away from zero."""
+    whole = ew.trunc(x)
+    return select(ew.absolute(x - whole) >= 0.5, whole + ew.sign(x), whole)
+
+
+def _rint(x: Value) -> Value:
+    """Halves go down, not to the even neighbour."""
+    below, above = ew.floor(x), ew.ceil(x)
+    return select(x - below <= above - x, below, above)
+
+
+def softsign(x: Value) -> Value:
+    return x / (ew.absolute(x) + 1)
+
+
+_unary(lambda x: x, "_copy", "identity")
+_unary(StopGradient(), "BlockGrad", "stop_gradient")
+_unary(ew.negative, "negative")
+_unary(ew.absolute, "abs")
+_unary(ew.sign, "sign")
+_unary(ew.floor, "floor")
+_unary(ew.ceil, "ceil")
+_unary(ew.trunc, "trunc")
+_unary(ew.trunc, "fix")
+_unary(_round, "round")
+_unary(_rint, "rint")
+_unary(lambda x: x * x, "square")
+_unary(lambda x: 1 / x, "reciprocal")
+_unary(ew.sqrt, "sqrt")
+_unary(lambda x: 1 / ew.sqrt(x), "rsqrt")
+_unary(ew.exp, "exp")
+_unary(ew.expm1, "expm1")
+_unary(ew.log, "log")
+_unary(ew.log1p, "log1p")
+_unary(lambda x: ew.log(x) / math.log(2), "log2")
+_unary(lambda x: ew.log(x) / math.log(10), "log10")
+_unary(ew.sin, "sin")
+_unary(ew.cos, "cos")
+_unary(ew.tanh, "tanh")
+_unary(ew.erf, "erf")
+_unary(Relu(), "relu")
+_unary(Sigmoid(), "sigmoid")
+_unary(softsign, "softsign")
+_unary(lambda x: cast(ew.equal(x, 0), x.dtype), "logical_not")
+_unary(lambda x: full_like(x, 0), "zeros_like")
+_unary(lambda x: full_like(x, 1), "ones_like")
+
+
+def _elementwise(function: Binary, *names: str) -> None:
+    @operator(*names, shapes=same_shape)
+    def lower(lhs: Value, rhs: Value) -> Value:
+        return function(lhs, rhs)
+
+
+def _broadcasting(function: Binary, *names: str) -> None:
+    operator(*names)(lambda lhs, rhs: function(lhs, rhs))
+
+
+def _with_scalar(function: Binary, *names: str) -> None:
+    @operator(*names, shapes=same_shape)
+    def lower(data: Value, *, scalar: float = 1, is_int: bool = True) -> Value:
+        return function(data, full_like(data, scalar))
+
+
+def _binary(function: Binary, name: str, old_name: str, reflected: bool = False) -> None:
+    """The three forms of a function whose names follow the usual pattern."""
+    _elementwise(function, f"_{name}", f"_{old_name}")
+    _broadcasting(function, f"broadcast_{name}")
+    _scalar_forms(function, name, old_name.replace("_", ""), reflected)
+
+
+def _scalar_forms(function: Binary, name: str, old_name: str, reflected: bool = False) -> None:
+    _with_scalar(function, f"_{name}_scalar", f"_{old_name}Scalar")
+    if reflected:
+        _with_scalar(lambda x, y: function(y, x), f"_r{name}_scalar", f"_R{old_name}Scalar")
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if isinstance(exponent.op, Fill) and exponent.op.value == 2:
+        return base * base
+    if base.dtype.kind != "f":
+        return cast(ew.power(cast(base, FLOAT64), cast(exponent, FLOAT64)), base.dtype)
+    return ew.power(base, exponent)
+
+
+def modulo(a: Value, b: Value) -> Value:
+    """Has the sign of `b`, and is 0 where `b` is."""
+    if a.dtype.kind == "f":  # the product needs the extra bits
+        wide, divisor = cast(a, FLOAT64), cast(b, FLOAT64)
+        rest = cast(wide - ew.floor(wide / select(ew.equal(b, 0), 1, divisor)) * divisor, a.dtype)
+    else:
+        rest = a - a / b * b
+        rest = select(ew.not_equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    return select(ew.equal(b, 0), 0, rest)
+
+
+def _test(holds: Binary) -> Binary:
+    """Truth is 1 or 0 in the type of the inputs."""
+    return lambda a, b: cast(holds(a, b), a.dtype)
+
+
+def _logical(combine: Binary) -> Binary:
+    return _test(lambda a, b: combine(ew.not_equal(a, 0), ew.not_equal(b, 0)))
+
+
+_elementwise(ew.add, "elemwise_add", "_add", "_plus", "_Plus")
+_elementwise(ew.subtract, "elemwise_sub", "_sub", "_minus", "_Minus")
+_elementwise(ew.multiply, "elemwise_mul", "_mul", "_Mul")
+_elementwise(ew.divide, "elemwise_div", "_div", "_Div")
+_broadcasting(ew.add, "broadcast_add", "broadcast_plus")
+_broadcasting(ew.subtract, "broadcast_sub", "broadcast_minus")
+_broadcasting(ew.multiply, "broadcast_mul")
+_broadcasting(ew.divide, "broadcast_div")
+_scalar_forms(ew.add, "plus", "Plus")
+_scalar_forms(ew.subtract, "minus", "Minus", reflected=True)
+_scalar_forms(ew.multiply, "mul", "Mul")
+_scalar_forms(ew.divide, "div", "Div", reflected=True)
+_binary(modulo, "mod", "Mod", reflected=True)
+_binary(_power, "power", "Power", reflected=True)
+_binary(ew.maximum, "maximum", "Maximum")
+_binary(ew.minimum, "minimum", "Minimum")
+_binary(_test(ew.equal), "equal", "Equal")
+_binary(_test(ew.not_equal), "not_equal", "Not_Equal")
+_binary(_test(lambda a, b: a > b), "greater", "Greater")
+_binary(_test(lambda a, b: a >= b), "greater_equal", "Greater_Equal")
+_binary(_test(ew.less), "lesser", "Lesser")
+_binary(_test(ew.less_equal), "lesser_equal", "Lesser_Equal")
+_binary(_logical(ew.bit_and), "logical_and", "Logical_And")
+_binary(_logical(ew.bit_or), "logical_or", "Logical_Or")
+_binary(_logical(ew.bit_xor), "logical_xor", "Logical_Xor")
+
+
+@operator("add_n", "ElementWiseSum", shapes=same_shape)
+def add_n(*args: Value) -> Value:
+    return functools.reduce(ew.add, args)
+
+
+@operator("Cast", "cast", shapes=same_shape, dtypes=chosen_dtype())
+def cast_to(data: Value, *, dtype: DType) -> Value:
+    return cast(data, dtype)
+
+
+@operator("clip", shapes=same_shape)
+def clip(data: Value, *, a_min: float, a_max: float) -> Value:
+    return ew.minimum(ew.maximum(data, a_min), a_max)
+
+
+@operator("smooth_l1", shapes=same_shape)
+def smooth_l1(data: Value, *, scalar: float = 1) -> Value:
+    require(scalar != 0, "scalar cannot be 0")
+    size, knee = ew.absolute(data), 1 / (scalar * scalar)
+    return select(size > knee, size - knee / 2, data * data * (0.5 / knee))
+
+
+def _where_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    tie_shapes(*inputs[1:], *outputs)
+    if inputs[0].shape is None or len(inputs[0].shape) > 1:
+        tie_shapes(inputs[1], inputs[0])
+
+
+@operator("where", shapes=_where_shapes, dtypes=lambda _, ins, outs: tie_dtypes(*ins[1:], *outs))
+def where(condition: Value, x: Value, y: Value) -> Value:
+    if condition.shape != x.shape:
+        require(condition.shape == x.shape[:1], "needs a condition for each element or each row")
+        condition = reshape(condition, condition.shape + (1,) * (x.rank - 1))
+    return select(ew.not_equal(condition, 0), x, y)

@@ -1,0 +1,90 @@
+"""Attributes are text, in a symbol as in its file. An annotation says how to read each one."""
+
+import re
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import DTYPES, DType
+
+Count: TypeAlias = Annotated[int, "positive"]
+Bounds: TypeAlias = tuple[int | None, ...]
+
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_WHOLE = re.compile(r"([+-]?\d{1,19})(?:L|\.0*)?")  # Python 2 wrote 3L
+
+
+def spell(value: Any) -> str:
+    """The text of a Python or NumPy value."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, np.ndarray):
+        return spell(value.tolist())
+    if isinstance(value, tuple | list | range):
+        items = ", ".join(map(spell, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return np.dtype(value).name if isinstance(value, type) else str(value)
+
+
+def read(kind: Any, text: str, name: str) -> Any:
+    """The value of type `kind` that `text` spells. `name` is for the error."""
+    description, reader = _reader(kind)
+    try:
+        return reader(text.strip())
+    except (ValueError, KeyError):
+        raise Error(f"{name} must be {description}, not {text[:80]!r}") from None
+
+
+def _reader(kind: Any) -> tuple[str, Callable[[str], Any]]:
+    origin, members = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        description, present = _reader(next(m for m in members if m is not NoneType))
+        return f"{description} or None", lambda text: None if text == "None" else present(text)
+    if origin is Literal:
+        return f"one of {', '.join(members)}", {name: name for name in members}.__getitem__
+    if origin is tuple:
+        description, item = _reader(members[0])
+        return f"a tuple, each item {description}", lambda text: tuple(map(item, _items(text)))
+    return _SIMPLE[kind]
+
+
+def _items(text: str) -> list[str]:
+    if text[:1] + text[-1:] in ("()", "[]"):
+        text = text[1:-1].strip()
+    return [item.strip() for item in text.removesuffix(",").split(",")] if text else []
+
+
+def _whole(text: str) -> int:
+    if not (match := _WHOLE.fullmatch(text)):
+        raise ValueError(text)
+    return int(match[1])
+
+
+def _count(text: str) -> int:
+    if (count := _whole(text)) < 1:
+        raise ValueError(text)
+    return count
+
+
+_DTYPES = {dtype.name: dtype for dtype in sorted(DTYPES, key=lambda t: (t.kind, t.itemsize))}
+_SIMPLE: dict[Any, tuple[str, Callable[[str], Any]]] = {
+    int: ("a whole number", _whole),
+    Count: ("a whole number above 0", _count),
+    float: ("a number", lambda text: float(_TRUTH.get(text.lower(), text))),
+    bool: ("True or False", lambda text: _TRUTH[text.lower()]),
+    str: ("text", str),
+    DType: (f"one of {', '.join(_DTYPES)}", _DTYPES.__getitem__),
+}
+
+
+class Settings:
+    """The typed attributes of one use of an operator, defaults included."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        vars(self).update(values)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)

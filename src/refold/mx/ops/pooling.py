@@ -1,0 +1,105 @@
+"""Pooling."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from refold.ir.composites import MaxPool, sum_pool, widen
+from refold.ir.elementwise import cast, maximum, minimum, power, sign, sqrt
+from refold.ir.graph import Value
+from refold.ir.indexing import gather
+from refold.ir.reductions import reduce_mean, reduce_sum
+from refold.ir.types import INT32, Axes, Shape, require
+from refold.ir.views import iota, reshape
+from refold.ir.windows import Window
+from refold.mx.ops.layers import sliding
+from refold.mx.ops.reductions import first_largest
+from refold.mx.ops.registry import operator
+from refold.mx.ops.shaping import along
+
+
+@operator("Pooling")
+def pooling(
+    data: Value,
+    *,
+    kernel: Shape = (),
+    pool_type: Literal["avg", "lp", "max", "sum"] = "max",
+    global_pool: bool = False,
+    pooling_convention: Literal["full", "same", "valid"] = "valid",
+    stride: Shape = (),
+    pad: Shape = (),
+    p_value: int | None = None,
+    count_include_pad: bool | None = None,
+    layout: Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"] | None = None,
+) -> Value:
+    require(3 <= data.rank <= 5, "data must have 3 to 5 dimensions")
+    require(layout is None or len(layout) == data.rank, f"data does not have layout {layout}")
+    first_axis = 1 if layout and layout.endswith("C") else 2
+    exponent = p_value if pool_type == "lp" else 1
+    if global_pool:
+        axes = tuple(range(first_axis, first_axis + data.rank - 2))
+        if pool_type == "max":
+            return _global_max(data, axes)
+        if pool_type == "avg":
+            return reduce_mean(data, axes)
+        return _norm(data, exponent, lambda x: reduce_sum(x, axes))
+    require(len(kernel) == data.rank - 2, f"kernel must have {data.rank - 2} sizes, not {kernel}")
+    window = _extended(sliding(kernel, stride, (), pad, first_axis), data.shape, pooling_convention)
+    if pool_type == "max":
+        return MaxPool(window)(data)
+    if pool_type == "avg":
+        total = sum_pool(widen(data), window)
+        return cast(total / _areas(total, data.shape, window, count_include_pad), data.dtype)
+    return _norm(data, exponent, lambda x: sum_pool(x, window))
+
+
+def _global_max(x: Value, axes: Axes) -> Value:
+    """Picks the first maximum, since a plain reduction would give every tie the gradient."""
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    flat = reshape(x, (*before, math.prod(x.shape[axis] for axis in axes), *after))
+    largest = gather(flat, first_largest(flat, axes[0]), axes[0])
+    return reshape(largest, before + (1,) * len(axes) + after)
+
+
+def _norm(x: Value, exponent: int | None, total: Callable[[Value], Value]) -> Value:
+    """The root of a sum of powers, which keep their signs."""
+    require(exponent in (1, 2, 3), f"p_value must be 1, 2 or 3, not {exponent}")
+    if exponent == 1:
+        return total(x)
+    if exponent == 2:
+        return sqrt(total(x * x))
+    cubes = total(x * x * x)
+    return sign(cubes) * power(sign(cubes) * cubes, 1 / 3)
+
+
+def _extended(window: Window, shape: Shape, convention: str) -> Window:
+    """Pads the far end for the windows that "full" and "same" add."""
+    if convention == "valid":
+        return window
+    require(convention == "full" or not any(window.before), "'same' pooling cannot have a pad")
+    after = []
+    for axis, taps, stride, pad in zip(
+        window.axes, window.size, window.stride, window.before, strict=True
+    ):
+        room = shape[axis] + 2 * pad - taps
+        last = -(-room // stride) if convention == "full" else (shape[axis] - 1) // stride
+        after.append(pad + max(last * stride - room, 0))
+    return replace(window, after=tuple(after))
+
+
+def _areas(total: Value, shape: Shape, window: Window, with_padding: bool | None) -> Value | float:
+    """How many elements each window averages. What `_extended` added never counts."""
+    areas: Value | float = 1
+    for axis, taps, stride, pad in zip(
+        window.axes, window.size, window.stride, window.before, strict=True
+    ):
+        margin = 0 if with_padding is False else pad
+        low, high, count = -margin, shape[axis] + margin, total.shape[axis]
+        if low <= -pad and (count - 1) * stride - pad + taps <= high:
+            areas = areas * taps
+            continue
+        starts = iota((count,), INT32) * stride - pad
+        lengths = maximum(minimum(starts + taps, high) - maximum(starts, low), 1)
+        areas = along(cast(lengths, total.dtype), axis, total.rank) * areas
+    return areas

@@ -1,0 +1,88 @@
+"""Operators that fold axes away. Where none is left, the result has shape (1,)."""
+
+from collections.abc import Callable, Sequence
+
+from refold.ir import elementwise as ew
+from refold.ir.composites import widen
+from refold.ir.elementwise import cast, select
+from refold.ir.graph import Value
+from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
+from refold.ir.types import INT32, DType, Shape, require
+from refold.ir.views import positions_along, reshape
+from refold.mx.ops.registry import operator
+from refold.mx.ops.relations import axis_of, chosen_dtype
+
+Fold = Callable[[Value, Sequence[int]], Value]
+
+
+def _fold(fold: Fold, x: Value, axis: Shape | None, keepdims: bool, exclude: bool = False) -> Value:
+    named = {axis_of(number, x.rank) for number in axis or ()}
+    require(len(named) == len(axis or ()), f"axis {axis} names an axis twice")
+    axes = [number for number in range(x.rank) if not named or (number in named) != exclude]
+    kept = [size for number, size in enumerate(x.shape) if number not in axes]
+    folded = fold(x, axes)
+    return folded if keepdims else reshape(folded, kept or [1])
+
+
+def _reduction(fold: Fold, *names: str) -> None:
+    @operator(*names)
+    def lower(
+        data: Value, *, axis: Shape | None = None, keepdims: bool = False, exclude: bool = False
+    ) -> Value:
+        return _fold(fold, data, axis, keepdims, exclude)
+
+
+_reduction(reduce_sum, "sum", "sum_axis")
+_reduction(reduce_mean, "mean")
+_reduction(reduce_max, "max", "max_axis")
+_reduction(reduce_min, "min", "min_axis")
+_reduction(lambda x, axes: reduce(ew.multiply, x, axes), "prod")
+_reduction(lambda x, axes: reduce_sum(select(ew.equal(x, x), x, 0), axes), "nansum")
+_reduction(lambda x, axes: reduce(ew.multiply, select(ew.equal(x, x), x, 1), axes), "nanprod")
+
+
+@operator("norm", dtypes=chosen_dtype("out_dtype"))
+def norm(
+    data: Value,
+    *,
+    ord: int = 2,
+    axis: Shape | None = None,
+    out_dtype: DType | None = None,
+    keepdims: bool = False,
+) -> Value:
+    require(ord in (1, 2), f"ord must be 1 or 2, not {ord}")
+    x = widen(data)
+    total = _fold(reduce_sum, ew.absolute(x) if ord == 1 else x * x, axis, keepdims)
+    return cast(
+        total if ord == 1 else ew.sqrt(total), data.dtype if out_dtype is None else out_dtype
+    )
+
+
+def first_largest(x: Value, axis: int) -> Value:
+    """The index at which an axis first reaches its maximum, as int32."""
+    return _first_unless(x < reduce_max(x, [axis]), axis)
+
+
+def _first_smallest(x: Value, axis: int) -> Value:
+    return _first_unless(x > reduce_min(x, [axis]), axis)
+
+
+def _first_unless(beaten: Value, axis: int) -> Value:
+    size = beaten.shape[axis]
+    require(size > 0, "cannot search an empty axis")
+    return reduce_min(select(beaten, size, positions_along(axis, beaten.shape, INT32)), [axis])
+
+
+def _search(find: Callable[[Value, int], Value], name: str) -> None:
+    @operator(name)
+    def lower(data: Value, *, axis: int | None = None, keepdims: bool = False) -> Value:
+        if axis is None:
+            found = find(reshape(data, (data.size,)), 0)
+            found = reshape(found, (1,) * data.rank) if keepdims else found
+        else:
+            found = _fold(lambda x, axes: find(x, axes[0]), data, (axis,), keepdims)
+        return cast(found, data.dtype)
+
+
+_search(first_largest, "argmax")
+_search(_first_smallest, "argmin")

@@ -1,0 +1,130 @@
+"""How an MXNet operator is declared.
+
+The declaration is its lowering. Positional parameters are its inputs and keyword parameters its
+attributes, under MXNet's names and in MXNet's order. A keyword parameter `run` is given the `Run`.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias, TypeVar, get_args
+
+from refold.errors import Error
+from refold.ir import random
+from refold.ir.graph import Graph, Value, parameter
+from refold.ir.types import Shape, TensorType
+from refold.mx.ops.attributes import Settings, read
+from refold.mx.ops.relations import Relation, same_dtype, unrelated
+
+Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]
+_Declared = TypeVar("_Declared", bound=Lowering)
+
+OPERATORS: dict[str, "Operator"] = {}  # by name and by alias
+
+_IGNORED = ("__", "cudnn_", "cublas_", "workspace")  # the user's own notes, and tuning hints
+
+
+class Run:
+    """What the lowerings of one graph share."""
+
+    def __init__(self, training: bool) -> None:
+        self.training = training
+        self.keys: list[Value] = []  # the random key, once a node has asked for it
+        self.updates: dict[Value, Value] = {}  # the next value of each auxiliary state
+        self._streams = 0
+
+    def uniform(self, shape: Shape) -> Value:
+        """Random float32 in [0, 1). A node calls it once."""
+        self.keys = self.keys or [parameter("random key", random.KEY)]
+        self._streams += 1
+        return random.uniform(self.keys[0], self._streams - 1, shape)
+
+    def update(self, state: Value, change: Callable[[Value], Value]) -> None:
+        """Changes a state for the next step, on top of the changes of nodes that share it."""
+        self.updates[state] = change(self.updates.get(state, state))
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    aliases: tuple[str, ...]
+    lowering: Lowering
+    shapes: Relation = unrelated
+    dtypes: Relation = same_dtype
+    outputs: Callable[[Settings], Sequence[str]] = lambda settings: ("output",)
+    takes_optional: Callable[[Settings], bool] = lambda settings: False  # inputs with a default
+    states: tuple[str, ...] = ()  # the inputs that are auxiliary states
+    initial: Mapping[str, str] = field(default_factory=dict)  # `__init__` of some inputs
+    inferred_shape: bool = False  # inference completes its `shape` attribute
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.lowering).parameters
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(n for n, p in self._parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+    @cached_property
+    def variadic(self) -> bool:
+        return any(p.kind is p.VAR_POSITIONAL for p in self._parameters.values())
+
+    @cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        found = self._parameters.items()
+        return {n: p for n, p in found if p.kind is p.KEYWORD_ONLY and n != "run"}
+
+    def accepts_none(self, attribute: str) -> bool:
+        declared = self.attributes.get(attribute)
+        return declared is not None and type(None) in get_args(declared.annotation)
+
+    def input_names(self, settings: Settings) -> tuple[str, ...]:
+        """The inputs that it takes with these settings."""
+        if self.takes_optional(settings):
+            return self.inputs
+        return tuple(name for name in self.inputs if self._parameters[name].default is not None)
+
+    def parse(self, attrs: Mapping[str, str]) -> Settings:
+        """Equal attributes usually give the same object, so it can key a cache."""
+        if not self.attributes:  # MXNet then accepts any
+            return _parse(self, ())
+        ignored = (*_IGNORED, "num_args") if self.variadic else _IGNORED
+        return _parse(self, tuple(i for i in attrs.items() if not i[0].startswith(ignored)))
+
+    def lower(self, settings: Settings, inputs: Sequence[Value], run: Run) -> Sequence[Value]:
+        extra = {"run": run} if "run" in self._parameters else {}
+        outputs = self.lowering(*inputs, **vars(settings), **extra)
+        return (outputs,) if isinstance(outputs, Value) else outputs
+
+
+@lru_cache(maxsize=4096)
+def _parse(op: Operator, attrs: tuple[tuple[str, str], ...]) -> Settings:
+    values = {name: declared.default for name, declared in op.attributes.items()}
+    for name, text in attrs:
+        if name not in values:
+            raise Error(f"there is no attribute {name!r}; it has {', '.join(values)}")
+        values[name] = read(op.attributes[name].annotation, text, name)
+    if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
+        raise Error(f"{' and '.join(missing)} must be given")
+    return Settings(values)
+
+
+@lru_cache(maxsize=1024)
+def graph_of(op: Operator, settings: Settings, types: tuple[TensorType, ...]) -> Graph:
+    """One operator alone, outside training. If it is random, the key is its last parameter."""
+    run, inputs = Run(training=False), [parameter("input", type) for type in types]
+    results = op.lower(settings, inputs, run)
+    return Graph((*inputs, *run.keys), tuple(results))
+
+
+def operator(name: str, *aliases: str, **facts: Any) -> Callable[[_Declared], _Declared]:
+    """Declares the decorated lowering. `facts` are the other fields of `Operator`."""
+
+    def declare(lowering: _Declared) -> _Declared:
+        OPERATORS.update(
+            dict.fromkeys((name, *aliases), Operator(name, aliases, lowering, **facts))
+        )
+        return lowering
+
+    return declare

@@ -1,0 +1,86 @@
+"""Operators that cut arrays apart or join them."""
+
+import itertools
+
+from refold.ir import views
+from refold.ir.composites import Split
+from refold.ir.graph import Value
+from refold.ir.types import Shape, require
+from refold.mx.ops.attributes import Bounds, Count, Settings
+from refold.mx.ops.registry import operator
+from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, tie_shapes
+from refold.mx.ops.shaping import expand_dims, squeeze
+
+
+def _concat_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    tie_shapes(*inputs, *outputs, but=settings.dim)
+    if not (joined := outputs[0].shape):
+        return
+    axis = axis_of(settings.dim, len(joined))
+    sizes = [slot.shape[axis] for slot in inputs if slot.shape]
+    known, total = sum(filter(None, sizes)), joined[axis]
+    if None not in sizes:
+        outputs[0].learn_shape((*joined[:axis], known, *joined[axis + 1 :]))
+    elif sizes.count(None) == 1 and total is not None:
+        require(total >= known, f"the pieces exceed the result's size {total} on axis {axis}")
+        inputs[sizes.index(None)].learn_shape((*joined[:axis], total - known, *joined[axis + 1 :]))
+
+
+@operator("Concat", "concat", shapes=_concat_shapes)
+def concat(*data: Value, dim: int = 1) -> Value:
+    return views.concat(data, axis_of(dim, data[0].rank))
+
+
+@operator("stack", shapes=lambda settings, inputs, outputs: tie_shapes(*inputs))
+def stack(*data: Value, axis: int = 0) -> Value:
+    return concat(*[expand_dims(piece, axis=axis) for piece in data], dim=axis)
+
+
+def _split_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    tie_shapes(*outputs)
+    if not settings.squeeze_axis:
+        tie_shapes(inputs[0], outputs[0], but=settings.axis)
+
+
+@operator(
+    "SliceChannel",
+    "split",
+    shapes=_split_shapes,
+    outputs=lambda settings: [f"output{number}" for number in range(settings.num_outputs)],
+)
+def split(
+    data: Value, *, num_outputs: Count, axis: int = 1, squeeze_axis: bool = False
+) -> list[Value]:
+    axis = axis_of(axis, data.rank)
+    size, rest = divmod(data.shape[axis], num_outputs)
+    require(not rest, f"axis {axis} cannot be split into {num_outputs} equal parts")
+    pieces = Split(axis, (size,) * num_outputs).apply(data)
+    return [squeeze(piece, axis=(axis,)) if squeeze_axis else piece for piece in pieces]
+
+
+@operator("slice", "crop")
+def slice_axes(data: Value, *, begin: Bounds, end: Bounds, step: Bounds = ()) -> Value:
+    fits = len(begin) == len(end) <= data.rank and len(step) in (0, len(begin))
+    require(fits, "begin, end and step need one length, which is at most the rank")
+    require(0 not in step, "a step cannot be 0")
+    for axis, (start, stop, stride) in enumerate(itertools.zip_longest(begin, end, step)):
+        data = views.slice_axis(data, axis, start, stop, stride or 1)
+    return data
+
+
+@operator("slice_axis")
+def slice_axis(data: Value, *, axis: int, begin: int, end: int | None) -> Value:
+    axis = axis_of(axis, data.rank)
+    size = data.shape[axis]
+    start, stop = (at + size if at < 0 else at for at in (begin, size if end is None else end))
+    require(0 <= start < stop <= size, f"axis {axis} has no elements from {begin} to {end}")
+    return views.slice_axis(data, axis, start, stop)
+
+
+@operator("slice_like", dtypes=dtype_of_first)
+def slice_like(data: Value, shape_like: Value, *, axes: Shape = ()) -> Value:
+    require(bool(axes) or data.rank == shape_like.rank, "needs axes, or inputs of one rank")
+    for axis in [axis_of(axis, data.rank) for axis in axes] or range(data.rank):
+        end = shape_like.shape[axis_of(axis, shape_like.rank)]
+        data = slice_axis(data, axis=axis, begin=0, end=end)
+    return data

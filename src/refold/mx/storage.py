@@ -1,0 +1,36 @@
+"""The memory of arrays."""
+
+import math
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import Array, DType, Shape
+from refold.plan import format_bytes
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+class Storage:
+    """What an array shares with its views: a count of the writes to any of them."""
+
+    __slots__ = ("version",)
+
+    def __init__(self) -> None:
+        self.version = 0
+
+
+def allocate(shape: Shape, dtype: DType) -> Array:
+    """Aligned zeros. The system supplies their pages only when they are first written."""
+    if min(shape, default=0) < 0:
+        raise Error(f"shape {shape} has a negative size")
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        block = np.zeros(size + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, block, offset=-address(block) % ALIGNMENT)
+    except (MemoryError, ValueError, OverflowError):
+        raise Error(f"cannot allocate {dtype} of shape {shape} ({format_bytes(size)})") from None
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)

@@ -1,0 +1,290 @@
+"""Symbols: the outputs of a graph that is not yet bound to arrays."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from refold.compile import plan_step
+from refold.errors import Error
+from refold.mx import binding
+from refold.mx import name as naming
+from refold.mx.attribute import as_text, scoped
+from refold.mx.context import Context, usable
+from refold.mx.executor import Executor
+from refold.mx.formats import graphs
+from refold.mx.formats.files import FileName
+from refold.mx.inference import Inference, infer_all
+from refold.mx.lowering import usual_step
+from refold.mx.messages import OutOfRange, listing, require_known
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, names_of, stored_key
+from refold.mx.operands import Operand
+from refold.mx.ops.registry import OPERATORS
+from refold.mx.ops.relations import Slot
+from refold.plan import Plan
+from refold.settings import current_options
+
+Inferred = tuple[Any, Any, Any]  # lists for the arguments, the outputs and the auxiliary states
+
+
+class Symbol(Operand):
+    """One or more outputs of a graph. Make one with `mx.sym.var` and the operators."""
+
+    __slots__ = ("__weakref__", "_net")
+    _broadcasts = False
+
+    def __init__(self, heads: Iterable[Output]) -> None:
+        self._net = Net(heads)
+
+    @classmethod
+    def _call(cls, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        op, chosen = OPERATORS[name], kwargs.pop("name", None)
+        notes = scoped(kwargs.pop("attr", None))
+        inputs, attrs = cls._sort_arguments(op, args, kwargs)
+        node = Node(op, str(naming.current().get(chosen, name.lower())), notes | attrs)
+        try:
+            sources = [None if symbol is None else symbol._only_output() for symbol in inputs]
+        except Error as error:
+            raise node.failure(error) from None
+        node.connect(sources)
+        return Symbol(node.outputs)
+
+    def _only_output(self) -> Output:
+        if len(self) != 1:
+            raise Error(f"an input must be one output, but {self!r} has {len(self)}; index it")
+        return self._net.heads[0]
+
+    def __call__(self, *args: Symbol, name: str | None = None, **kwargs: Symbol) -> Symbol:
+        """A copy in which symbols replace arguments, by position or by name."""
+        given = binding.by_variable(self._net, args, kwargs)
+        if not all(isinstance(symbol, Symbol) for symbol in given.values()):
+            raise Error("only Symbols can replace the arguments of a Symbol")
+        net = self._net.copy({node: symbol._only_output() for node, symbol in given.items()})
+        if name and self._node is not None and self._node.op is not None:
+            net.heads[0].node.name = name
+        return Symbol(net.heads)
+
+    def astype(self, dtype: Any, **kwargs: Any) -> Any:
+        return self._call("cast", self, dtype=dtype, **kwargs)
+
+    # Outputs
+
+    @property
+    def _node(self) -> Node | None:
+        """The node that makes all its outputs, if one does."""
+        first = self._net.heads[0].node
+        return first if all(head.node is first for head in self._net.heads) else None
+
+    @property
+    def name(self) -> str | None:
+        """None for a group."""
+        return self._node.name if self._node else None
+
+    def __repr__(self) -> str:
+        members = ", ".join(head.node.name for head in self._net.heads)
+        return f"<Symbol {self.name}>" if self._node else f"<Symbol group [{members}]>"
+
+    def __len__(self) -> int:
+        return len(self._net.heads)
+
+    def __iter__(self) -> Iterator[Symbol]:
+        return (Symbol([head]) for head in self._net.heads)
+
+    def __bool__(self) -> bool:
+        raise Error("a Symbol has no truth value; to test for one, write `is not None`")
+
+    def __getitem__(self, index: int | str | slice) -> Symbol:
+        """An output by number or by name, or a group of them by slice."""
+        heads = self._net.heads
+        if isinstance(index, str):
+            names = self.list_outputs()
+            require_known([index], names, "output")
+            if names.count(index) > 1:
+                raise Error(f"{names.count(index)} outputs are named {index!r}; index by number")
+            index = names.index(index)
+        try:
+            chosen = heads[index] if isinstance(index, slice) else [heads[operator.index(index)]]
+        except (IndexError, TypeError):
+            chosen = []
+        if not chosen:
+            raise OutOfRange(f"a Symbol with {len(heads)} outputs has no output {index!r}")
+        return Symbol(chosen)
+
+    def get_internals(self) -> Symbol:
+        """A group of every variable and every output in the graph."""
+        return Symbol(output for node in self._net.nodes for output in node.outputs)
+
+    def get_children(self) -> Symbol | None:
+        """A group of the inputs of its outputs' nodes, or None if there are none."""
+        nodes = dict.fromkeys(head.node for head in self._net.heads)
+        children = [source for node in nodes for source in node.inputs]
+        return Symbol(children) if children else None
+
+    def list_arguments(self) -> list[str]:
+        return names_of(self._net.arguments)
+
+    def list_auxiliary_states(self) -> list[str]:
+        return names_of(self._net.states)
+
+    def list_inputs(self) -> list[str]:
+        return names_of(self._net.variables)
+
+    def list_outputs(self) -> list[str]:
+        return self._net.output_names
+
+    # Attributes
+
+    def attr(self, key: str) -> str | None:
+        return self._node.attrs.get(stored_key(key)) if self._node else None
+
+    def list_attr(self) -> dict[str, str]:
+        return _both_spellings(self._node.attrs) if self._node else {}
+
+    def attr_dict(self) -> dict[str, dict[str, str]]:
+        """The attributes of every node that has any, by name."""
+        return {node.name: _both_spellings(node.attrs) for node in self._net.nodes if node.attrs}
+
+    def _set_attr(self, **attrs: str) -> None:
+        """Changes its node, for every symbol that shares it."""
+        if (node := self._node) is None:
+            raise Error("a group has no attributes to set")
+        if fixed := [key for key in attrs if node.op and key in node.op.attributes]:
+            raise node.failure(f"{listing(fixed)} cannot be changed once it is made")
+        node.annotate(as_text(attrs))
+
+    # Inference
+
+    def _inferred(self, inference: Inference, report: Callable[[Slot], Any]) -> Inferred:
+        net = self._net
+        groups = (map(Output, net.arguments), net.heads, map(Output, net.states))
+        arguments, outputs, states = ([report(inference.slot(o)) for o in g] for g in groups)
+        return arguments, outputs, states
+
+    def _solve_shapes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inference:
+        inference = Inference(self._net)
+        inference.solve(binding.given_shapes(self._net, args, kwargs), {})
+        return inference
+
+    def infer_shape(self, *args: Any, **kwargs: Any) -> Inferred:
+        """The shapes of the arguments, the outputs and the auxiliary states, given those of some
+        arguments. If any stays unknown, it warns and returns three Nones."""
+        inference = self._solve_shapes(args, kwargs)
+        if unknown := inference.unknown_shapes():
+            warnings.warn(f"cannot infer the shape of {listing(unknown)}", stacklevel=2)
+            return None, None, None
+        return self._inferred(inference, lambda slot: slot.shape)
+
+    def infer_shape_partial(self, *args: Any, **kwargs: Any) -> Inferred:
+        """Like `infer_shape`, with 0 for an unknown size and () for an unknown rank."""
+        inference = self._solve_shapes(args, kwargs)
+        return self._inferred(inference, lambda slot: tuple(n or 0 for n in slot.shape or ()))
+
+    def infer_type(self, *args: Any, **kwargs: Any) -> Inferred:
+        """Like `infer_shape`, for element types."""
+        arguments, outputs, states = self.infer_type_partial(*args, **kwargs)
+        names = self.list_arguments() + self.list_outputs() + self.list_auxiliary_states()
+        found = zip(names, arguments + outputs + states, strict=True)
+        if unknown := [name for name, dtype in found if dtype is None]:
+            warnings.warn(f"cannot infer the dtype of {listing(unknown)}", stacklevel=2)
+            return None, None, None
+        return arguments, outputs, states
+
+    def infer_type_partial(self, *args: Any, **kwargs: Any) -> Inferred:
+        """Like `infer_type`, with None for an unknown type."""
+        inference = Inference(self._net)
+        inference.solve_dtypes(binding.given_dtypes(self._net, args, kwargs))
+        return self._inferred(inference, lambda s: None if s.dtype is None else s.dtype.type)
+
+    # Running
+
+    def _infer_all(self, shapes: Mapping[str, Any], dtypes: Mapping[str, Any] | None) -> Inference:
+        net = self._net
+        known = binding.given_shapes(net, (), shapes), binding.given_dtypes(net, (), dtypes or {})
+        return infer_all(net, *known)
+
+    def plan(
+        self,
+        grad_req: binding.Requests = "write",
+        joint: bool = False,
+        type_dict: Mapping[str, Any] | None = None,
+        **shapes: Any,
+    ) -> Plan:
+        """The plan that `simple_bind` would give, with nothing allocated or compiled. With
+        `joint`, that of `forward_backward`."""
+        requests = binding.requests_for(self._net, grad_req)
+        step = usual_step(self._infer_all(shapes, type_dict), requests, joint)
+        return plan_step(step, current_options())
+
+    def simple_bind(
+        self,
+        ctx: Context | None = None,
+        grad_req: binding.Requests = "write",
+        type_dict: Mapping[str, Any] | None = None,
+        stype_dict: Mapping[str, str] | None = None,
+        group2ctx: Mapping[str, Context] | None = None,
+        **shapes: Any,
+    ) -> Executor:
+        """An executor on new arrays of zeros, given the shapes of the inputs."""
+        for name, stype in (stype_dict or {}).items():
+            if stype != "default":
+                raise Error(f"argument {name!r}: sparse storage ({stype}) is not supported")
+        context, requests = _context(ctx, group2ctx), binding.requests_for(self._net, grad_req)
+        inference = self._infer_all(shapes, type_dict)
+        return Executor(inference, binding.allocated(inference, requests, context), context)
+
+    def bind(
+        self,
+        ctx: Context | None,
+        args: binding.Arrays,
+        args_grad: binding.Arrays | None = None,
+        grad_req: binding.Requests = "write",
+        aux_states: binding.Arrays | None = None,
+        group2ctx: Mapping[str, Context] | None = None,
+        shared_exec: Executor | None = None,
+    ) -> Executor:
+        """An executor on the caller's arrays, given as lists or by name. They are shared, not
+        copied. An argument with no array in `args_grad` gets no gradient."""
+        context = _context(ctx, group2ctx)
+        bound = binding.collected(self._net, args, args_grad, grad_req, aux_states)
+        return Executor(binding.checked(self._net, bound), bound, context)
+
+    _bind, _simple_bind = bind, simple_bind  # their names in MXNet 2
+
+    def eval(self, ctx: Context | None = None, **kwargs: NDArray) -> list[NDArray]:
+        """Its outputs for the arguments given by name."""
+        return self.bind(ctx, kwargs).forward()
+
+    # Saving and copying
+
+    def tojson(self, remove_amp_cast: bool = True) -> str:
+        return graphs.to_json(self._net)
+
+    def save(self, fname: FileName, remove_amp_cast: bool = True) -> None:
+        """Writes its JSON. The file is replaced whole or not at all."""
+        graphs.save(fname, self._net)
+
+    def __copy__(self) -> Symbol:
+        return Symbol(self._net.copy({}).heads)
+
+    def __deepcopy__(self, memo: object) -> Symbol:
+        return self.__copy__()
+
+    def __getstate__(self) -> dict[str, str]:
+        return {"handle": self.tojson()}
+
+    def __setstate__(self, state: dict[str, str]) -> None:
+        self._net = Net(graphs.from_json(state["handle"]))
+
+
+def _both_spellings(attrs: Mapping[str, str]) -> dict[str, str]:
+    bare = {key: attrs[stored_key(key)] for key in HIDDEN_KEYS if stored_key(key) in attrs}
+    return {**attrs, **bare}
+
+
+def _context(ctx: Context | None, groups: Mapping[str, Context] | None) -> Context:
+    for member in (groups or {}).values():
+        usable(member)
+    return usable(ctx)
