@@ -11,9 +11,10 @@ from refold.memory.problem import ALIGNMENT, Problem, Repeat, Task
 class Value:
     """A buffer, or the second copy of one that a task with `Repeat.ALWAYS` makes."""
 
+    buffer: int
     size: int  # in the arena, so aligned, and 0 if it has a home
     home: int | None
-    writer: "Node | None" = field(default=None, repr=False)
+    writer: "Node" = field(default_factory=lambda: CALLER, repr=False)
     readers: list["Node"] = field(default_factory=list, repr=False)
 
 
@@ -31,6 +32,7 @@ class Node:
     overwrites: Sequence[tuple[Value, Value]] = ()
     reads: Sequence[Value] = ()  # those that take room in the arena, once each
     writes: Sequence[Value] = ()
+    touches: Sequence[Value] = ()  # both of those
     index: int = 0  # in the graph
     # Its first run comes after the first run of those it follows, and every run of those it closes.
     follows: list["Node"] = field(default_factory=list)
@@ -42,7 +44,7 @@ class Node:
     def least_bytes(self) -> int:
         """What the arena must hold while this runs, under any plan."""
         shared = total_size({written for written, _ in self.overwrites})
-        return self.scratch + total_size(self.reads) + total_size(self.writes) - shared
+        return self.scratch + total_size(self.touches) - shared
 
     def follow(self, earlier: "Node") -> None:
         self.follows.append(earlier)
@@ -56,6 +58,9 @@ class Node:
                 node.closers.append(self)
 
 
+CALLER: Node = Node(None, stage=0, index=-1)  # the writer of inputs, which is in no graph
+
+
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
@@ -66,7 +71,10 @@ def total_size(values: Iterable[Value]) -> int:
 
 def build_graph(problem: Problem) -> list[Node]:
     """The nodes in the given order."""
-    values = [Value(aligned(b.size) if b.home is None else 0, b.home) for b in problem.buffers]
+    values = [
+        Value(number, aligned(buffer.size) if buffer.home is None else 0, buffer.home)
+        for number, buffer in enumerate(problem.buffers)
+    ]
     nodes = [_node(number, task, values) for number, task in enumerate(problem.tasks)]
     for node, task in zip(nodes, problem.tasks, strict=True):
         node.close(nodes[earlier] for earlier in task.after)
@@ -76,13 +84,18 @@ def build_graph(problem: Problem) -> list[Node]:
             if result.home in inputs:
                 node.repeatable = False
                 node.close(inputs[result.home].readers)
+        for closed in node.closes:
+            if closed.index > node.index:
+                raise Error(f"task {node.task} comes before task {closed.task}, but must follow it")
 
     graph = _with_pauses(nodes) if problem.pauses else nodes
     forced = [node for node in nodes if problem.tasks[node.index].repeat is Repeat.ALWAYS]
     graph = _with_forced_repeats(graph, [node for node in forced if node.repeatable])
     for index, node in enumerate(graph):
         node.index = index
-    for result in [value for value in values if value.home is not None and value.writer]:
+    for result in [
+        value for value in values if value.home is not None and value.writer is not CALLER
+    ]:
         _accumulate_at_home(result, inputs.get(result.home), problem)
     for node in graph:
         _connect(node)
@@ -103,20 +116,20 @@ def _node(number: int, task: Task, values: list[Value]) -> Node:
     )
     for value in dict.fromkeys(node.arguments):
         value.readers.append(node)
-    for buffer, value in zip(task.writes, node.results, strict=True):
-        if value.writer or value.readers:
-            raise Error(f"task {number} writes buffer {buffer}, which is already written or read")
+    for value in node.results:
+        if value.writer is not CALLER or value.readers:
+            raise Error(f"task {number} writes buffer {value.buffer}, which is already in use")
         value.writer = node
     return node
 
 
 def _inputs_by_home(values: list[Value]) -> dict[int | None, Value]:
     inputs: dict[int | None, Value] = {}
-    for buffer, value in enumerate(values):
-        if not value.writer and value.home is not None:
+    for value in values:
+        if value.writer is CALLER and value.home is not None:
             inputs[value.home] = value
-        elif not value.writer and value.readers:
-            raise Error(f"buffer {buffer} is read, but has neither a home nor a task to write it")
+        elif value.writer is CALLER and value.readers:
+            raise Error(f"buffer {value.buffer} is read, but has no home and is never written")
     return inputs
 
 
@@ -161,7 +174,7 @@ def _with_forced_repeats(graph: list[Node], forced: list[Node]) -> list[Node]:
 
 def _twin(node: Node, clients: list[Node]) -> Node:
     twin = Node(node.task, node.stage, node.cost, node.scratch, True, node.arguments)
-    copies = {value: Value(value.size, None, twin) for value in node.results if value.size}
+    copies = {v: Value(v.buffer, v.size, None, twin) for v in node.results if v.size}
     twin.results = [copies.get(value, value) for value in node.results]
     twin.overwrites = [(copies.get(written, written), read) for written, read in node.overwrites]
     twin.follow(node)
@@ -189,7 +202,7 @@ def _accumulate_at_home(result: Value, tenant: Value | None, problem: Problem) -
 
     def may_move(value: Value, update: Node) -> bool:
         writer = value.writer
-        if not value.size or not writer or any(r.index > update.index for r in value.readers):
+        if not value.size or any(r.index > update.index for r in value.readers):
             return False
         if problem.pauses and writer.stage != update.stage:
             return False  # the caller may look at the home in between
@@ -198,16 +211,15 @@ def _accumulate_at_home(result: Value, tenant: Value | None, problem: Problem) -
         )
 
     head = result
-    while (update := head.writer) and update.task is not None:
+    while (update := head.writer).task is not None:
         earlier = [old for new, old in update.overwrites if new is head and may_move(old, update)]
         if not earlier or problem.tasks[update.task].repeat is Repeat.ALWAYS:
             break
         head = earlier[0]
         head.size, head.home = 0, result.home
         update.repeatable = False
-        update.close(head.readers)
-        update.close([head.writer] if head.writer else [])
-    if head is not result and head.writer and tenant:
+        update.close([head.writer, *head.readers])
+    if head is not result and tenant:
         head.writer.repeatable = False
         head.writer.close(tenant_readers)
 
@@ -216,7 +228,8 @@ def _connect(node: Node) -> None:
     arguments = dict.fromkeys(node.arguments)
     node.reads = [value for value in arguments if value.size]
     node.writes = [value for value in node.results if value.size]
+    node.touches = [*node.reads, *node.writes]
     node.overwrites = [(new, old) for new, old in node.overwrites if new.size and old.size]
     for value in arguments:
-        if value.writer:
+        if value.writer is not CALLER:
             node.follow(value.writer)

@@ -41,7 +41,7 @@ def free_early(order: list[Node]) -> list[Node]:
         done[node] = None
         for value in node.reads:
             unread[value] -= 1
-        for value in (*node.reads, *node.writes):
+        for value in node.touches:
             credit_last_reader(value)
         for follower in node.followers:
             waiting[follower] -= 1

@@ -1,72 +1,91 @@
 """Offsets for blocks with known lifetimes.
 
-Blocks are stacked on a skyline over time: its lowest ledge takes the most urgent block that fits
-on it. Where the stack ends too high, that time becomes more urgent, and it is built again.
+Blocks are stacked on a skyline over time: its lowest ledge takes the block that suits it best.
+Blocks at the times where it ends too high become more urgent, and the stack is built again.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
-
-import numpy as np
-from numpy.typing import NDArray
+from math import inf, log
+from random import Random
 
 from refold.memory.lifetimes import Block, loads
 
-CLOSE_ENOUGH = 1.01  # times the most bytes alive at once, which no placement can beat
-EFFORT = 40_000  # blocks stacked, over all attempts
-WINDOW = 512  # blocks compared at a time, so that a wide ledge costs no more than a narrow one
+# Arenas, as multiples of the most bytes alive at once, which no placement can beat.
+TIGHT = 1.01
+ACCEPTABLE = 1.03
+
+EFFORT = 100_000  # blocks stacked, over all attempts; a tenth of it once the arena is acceptable
+WINDOW = 256  # blocks compared for a ledge, so that a wide one costs no more than a narrow one
+SNUG = 0.8  # the urgency that a block gains by touching a wall, and again by ending flush with it
+
+Shape = tuple[int, int, int]  # start, stop, size
 
 
 def place(blocks: Sequence[Block], effort: int = EFFORT) -> dict[Block, int]:
     """An offset for each block, such that no two that are alive together overlap."""
     if not blocks:
         return {}
-    blocks = sorted(blocks, key=lambda block: block.start)
-    starts, stops, sizes = np.array([(b.start, b.stop, b.size) for b in blocks]).T
     live = max(loads(blocks))
-    urgency = (stops - starts).astype(np.float64)
-    best = offsets = _stack(blocks, stops, urgency)
-    random = None
-    for _ in range(effort // len(blocks)):
-        if (best + sizes).max() <= CLOSE_ENOUGH * live:
+    attempts = min(effort // len(blocks), 10 * len(blocks))
+    best, smallest = [], inf
+    for attempt, (arena, offsets) in enumerate(_attempts(blocks, live)):
+        if arena < smallest:
+            best, smallest = offsets, arena
+        patience = attempts if smallest > ACCEPTABLE * live else attempts // 10
+        if smallest <= TIGHT * live or attempt >= patience:
             break
-        random = random or np.random.default_rng(0)
-        urgency = urgency * np.where(offsets + sizes > live, 1 + random.random(len(blocks)), 1)
-        urgency /= urgency.max()
-        offsets = _stack(blocks, stops, urgency)
-        if (offsets + sizes).max() < (best + sizes).max():
-            best = offsets
-    return dict(zip(blocks, best.tolist(), strict=True))
+    return dict(zip(blocks, best, strict=True))
 
 
-def _stack(
-    blocks: Sequence[Block], stops: NDArray[np.int64], urgency: NDArray[np.float64]
-) -> NDArray[np.int64]:
-    """One placement of `blocks`, which are sorted by their start."""
-    starts = [block.start for block in blocks]
-    stops = stops.copy()
-    never = int(stops.max()) + 1
-    skyline = _Skyline(never - 1)
-    offsets = np.zeros(len(blocks), np.int64)
+def _attempts(blocks: Sequence[Block], live: int) -> Iterator[tuple[int, list[int]]]:
+    """Endless placements, each with its arena: a random walk over the urgencies of the blocks."""
+    moments = sorted({time for block in blocks for time in (block.start, block.stop)})
+    rank = {time: index for index, time in enumerate(moments)}
+    shapes = [(rank[block.start], rank[block.stop], block.size) for block in blocks]
+    trial = [log((stop - start) * size) for start, stop, size in shapes]
+    random = Random(0)
+    reference = inf
+    while True:
+        offsets = _stack(shapes, trial, len(moments) - 1)
+        tops = [offset + block.size for offset, block in zip(offsets, blocks, strict=True)]
+        yield (arena := max(tops)), offsets
+        if arena <= 1.01 * reference:  # a little worse is fine, or the walk would get stuck
+            reference, urgency = arena, trial
+            highest = blocks[tops.index(arena)]
+            blame = [
+                (block.start < highest.stop and highest.start < block.stop) + 0.3 * (top > live)
+                for block, top in zip(blocks, tops, strict=True)
+            ]
+        trial = [old + share * random.random() for old, share in zip(urgency, blame, strict=True)]
 
-    def most_urgent(left: int, right: int) -> int | None:
-        end = bisect_left(starts, right)
-        for first in range(bisect_left(starts, left), end, WINDOW):
-            last = min(first + WINDOW, end)
-            fitting = (stops[first:last] <= right).nonzero()[0]
-            if len(fitting):
-                return first + int(fitting[urgency[first:last][fitting].argmax()])
-        return None
 
-    for _ in blocks:
+def _stack(shapes: list[Shape], urgency: list[float], width: int) -> list[int]:
+    waiting = sorted((*shape, urgency[index], index) for index, shape in enumerate(shapes))
+    skyline = _Skyline(width)
+    offsets = [0] * len(shapes)
+    while waiting:
         left, right, height = skyline.lowest()
-        while (chosen := most_urgent(left, right)) is None:
-            skyline.abandon(left)
-            left, right, height = skyline.lowest()
-        block = blocks[chosen]
-        offsets[chosen], stops[chosen] = height, never
-        skyline.lift(left, block.start, block.stop, height + block.size)
+        left_wall, right_wall = skyline.walls(left)
+        chosen, best, compared = None, -inf, 0
+        for position in range(bisect_left(waiting, (left,)), bisect_left(waiting, (right,))):
+            start, stop, size, merit, _ = waiting[position]
+            if stop <= right:
+                if start == left:
+                    merit += SNUG + SNUG * (height + size == left_wall)
+                if stop == right:
+                    merit += SNUG + SNUG * (height + size == right_wall)
+                if merit > best:
+                    chosen, best = position, merit
+                if (compared := compared + 1) == WINDOW:
+                    break
+        if chosen is None:  # so the space above the ledge is wasted
+            skyline.lift(left, left, right, int(min(left_wall, right_wall)))
+        else:
+            start, stop, size, _, index = waiting.pop(chosen)
+            offsets[index] = height
+            skyline.lift(left, start, stop, height + size)
     return offsets
 
 
@@ -87,11 +106,10 @@ class _Skyline:
                 return left, self.right[left], height
             heappop(self.queue)
 
-    def abandon(self, ledge: int) -> None:
-        """Waste the space above a ledge, up to its lower neighbour."""
-        right = self.right[ledge]
-        beside = (self.left.get(ledge, -1), right)
-        self.lift(ledge, ledge, right, min(self.height[b] for b in beside if b in self.height))
+    def walls(self, ledge: int) -> tuple[float, float]:
+        """The heights to the left and right of a ledge."""
+        left = self.height[self.left[ledge]] if ledge else inf
+        return left, self.height.get(self.right[ledge], inf)
 
     def lift(self, ledge: int, start: int, stop: int, height: int) -> None:
         """Raise part of a ledge, and join it to neighbours of its new height."""

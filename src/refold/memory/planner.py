@@ -1,16 +1,20 @@
 """The three questions that the planner answers."""
 
 from collections.abc import Callable
+from functools import cache
+from math import fsum, inf
 
 from refold.errors import Error
 from refold.memory.addresses import assign_addresses
+from refold.memory.frontier import Plan
 from refold.memory.graph import build_graph
-from refold.memory.lifetimes import peak
+from refold.memory.lifetimes import peak, summit
 from refold.memory.order import lean_order
+from refold.memory.placement import ACCEPTABLE
 from refold.memory.problem import Problem, Schedule
-from refold.memory.segments import Segmenter
+from refold.memory.search import Progress, Search, without_idle_repeats
 
-Progress = Callable[[float], object]
+PLACEMENTS = 5  # how many of the leanest plans may be tried, since not every plan packs well
 
 
 class DoesNotFit(Error):
@@ -34,25 +38,73 @@ def keep(problem: Problem) -> Schedule:
     return assign_addresses(lean_order(build_graph(problem)))
 
 
-def _candidates(problem: Problem) -> list[Schedule]:
-    order = lean_order(build_graph(problem))
-    found = [assign_addresses(order)]
-    if order:
-        segmenter, room = Segmenter(order), float(peak(order))
-        while room > 64 and (plan := segmenter.plan(room := room * 0.8)):
-            found.append(assign_addresses(plan))
-    return found
-
-
 def leanest(problem: Problem, extra_cost: float, progress: Progress | None = None) -> Schedule:
-    found = _candidates(problem)
-    limit = max(found[0].cost, sum(task.cost for task in problem.tasks) + extra_cost)
-    return min((s for s in found if s.cost <= limit), key=lambda s: (s.arena_bytes, s.cost))
+    """The smallest arena found for at most `extra_cost` seconds over running each task once.
+
+    Forced repeats are made even if they cost more than that.
+    """
+    graph = build_graph(problem)
+    order = lean_order(graph)
+    kept = assign_addresses(order)
+    limit = (fsum(task.cost for task in problem.tasks) + extra_cost) * (1 + 1e-12)
+    if all(kept.cost + node.cost > limit for node in graph if node.repeatable and node.writes):
+        return kept
+
+    search = Search(graph, order)
+    for cost in search.rounds(progress):
+        if cost > limit + extra_cost / 10:
+            break
+
+    @cache
+    def placed(plan: Plan) -> Schedule:
+        return assign_addresses(without_idle_repeats(search.sequence(plan)))
+
+    affordable = [plan for plan in search.frontier.plans if plan.cost <= limit]
+    leaner = [plan for plan in affordable if plan.peak < kept.live_bytes]
+    if leaner and (lean := placed(_best_packed(leaner, placed))).arena_bytes < kept.arena_bytes:
+        return lean
+    return kept
 
 
 def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None) -> Schedule:
-    found = _candidates(problem)
-    fitting = [s for s in found if s.arena_bytes <= arena_bytes]
-    if not fitting:
-        raise DoesNotFit(min(s.arena_bytes for s in found), 0, ())
-    return min(fitting, key=lambda s: s.cost)
+    """The cheapest schedule found whose arena is at most `arena_bytes`, or `DoesNotFit`."""
+    graph = build_graph(problem)
+    order = lean_order(graph)
+    if not order:
+        return assign_addresses(order)
+    if peak(order) <= arena_bytes and (kept := assign_addresses(order)).arena_bytes <= arena_bytes:
+        return kept
+
+    search = Search(graph, order)
+
+    @cache
+    def placed(plan: Plan) -> Schedule:
+        return assign_addresses(search.sequence(plan))
+
+    def cheapest_fit(cost_limit: float) -> Schedule | None:
+        plans = reversed(search.frontier.plans)
+        schedules = (placed(p) for p in plans if p.peak <= arena_bytes and p.cost <= cost_limit)
+        return next((s for s in schedules if s.arena_bytes <= arena_bytes), None)
+
+    least = search.frontier.plans[-1].cost
+    for cost in search.rounds(progress):
+        # Once the search spends twice as much on repeats as a plan that fits, it will not beat it.
+        if schedule := cheapest_fit(least + (cost - 1.03 * least) / 2):
+            return schedule
+    if schedule := cheapest_fit(inf):
+        return schedule
+
+    floor = _best_packed(search.frontier.plans, placed)
+    node, alive = summit(search.sequence(floor))
+    largest_first = sorted(alive, key=lambda value: (-value.size, value.buffer))
+    assert node.task is not None
+    raise DoesNotFit(placed(floor).arena_bytes, node.task, tuple(v.buffer for v in largest_first))
+
+
+def _best_packed(leanest_first: list[Plan], placed: Callable[[Plan], Schedule]) -> Plan:
+    """The leanest plan that wastes little of its arena, or else the one with the smallest arena."""
+    candidates = leanest_first[:PLACEMENTS]
+    for plan in candidates:
+        if placed(plan).arena_bytes <= ACCEPTABLE * placed(plan).live_bytes:
+            return plan
+    return min(candidates, key=lambda plan: placed(plan).arena_bytes)

@@ -1,13 +1,22 @@
 """Starting plans that cut the way up to the peak into segments, and run each of them again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from refold.memory.graph import Node, Value
 from refold.memory.lifetimes import profile
 
 
-class Segmenter:
+def segmented_plans(order: Sequence[Node]) -> Iterator[list[Node]]:
+    """Plans with ever shorter segments, until the cuts alone would take too much room."""
+    segmenter = _Segmenter(order)
+    room = 0.8 * segmenter.held[-1]
+    while room >= 1 and (plan := segmenter.plan(room)):
+        yield plan
+        room *= 0.85
+
+
+class _Segmenter:
     """Plans for one order. A value is *held* if it is written before the peak and read after it."""
 
     def __init__(self, order: Sequence[Node]) -> None:
@@ -55,6 +64,8 @@ class Segmenter:
                     break
                 if dropped / (self.crossing[stop] + 1) >= best_yield:
                     best, best_yield = stop, dropped / (self.crossing[stop] + 1)
+                    if self.held[-1] - self.held[stop] + self.crossing[stop] <= room:
+                        break
             if best == start:
                 return None
             cuts.append(best)
@@ -68,7 +79,8 @@ class Segmenter:
             needed = [goal]
             for node in needed:
                 for value in node.reads:
-                    if value in dropped and (writer := value.writer):
+                    if value in dropped:
+                        writer = value.writer
                         dropped.difference_update(writer.writes)
                         if all(self.time[closer] >= now for closer in writer.closers):
                             needed.append(writer)
