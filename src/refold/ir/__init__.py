@@ -1,0 +1,1 @@
+"""The immutable, typed graph, and its primitives by family."""

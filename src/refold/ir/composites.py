@@ -1,0 +1,198 @@
+"""Operations that stand for several primitives, but carry a better gradient than those would
+give. They stay whole until after differentiation."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from refold.ir.elementwise import cast, equal, exp, log, maximum, select, sqrt
+from refold.ir.graph import Gradients, Graph, Kind, Node, Primitive, Value, trace
+from refold.ir.reductions import (
+    Reduce,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_sum,
+    sum_products,
+)
+from refold.ir.types import INT32, UINT8, Axes, TensorType, require, widened
+from refold.ir.views import concat, full_like, positions_along, reshape, slice_axis
+from refold.ir.windows import Overlap, Unfold, Window
+
+
+@dataclass(frozen=True)
+class Composite(Primitive):
+    kind = Kind.COMPOSITE
+
+    def expand(self, *inputs: Any, **_: Any) -> Value | Sequence[Value]:
+        """Its outputs, built from other primitives."""
+        raise NotImplementedError
+
+    def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in definition(self, types).results)
+
+
+@lru_cache(maxsize=512)
+def definition(op: Composite, types: tuple[TensorType, ...]) -> Graph:
+    return trace(op.expand, *types)
+
+
+def widen(x: Value) -> Value:
+    return cast(x, widened(x.dtype))
+
+
+@dataclass(frozen=True)
+class StopGradient(Composite):
+    def expand(self, x: Value) -> Value:
+        return x
+
+
+@dataclass(frozen=True)
+class Relu(Composite):
+    def expand(self, x: Value) -> Value:
+        return maximum(x, 0)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [select(y > 0, dy, 0)]
+
+
+@dataclass(frozen=True)
+class Sigmoid(Composite):
+    def expand(self, x: Value) -> Value:
+        return cast(1 / (1 + exp(-widen(x))), x.dtype)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [dy * (y * (1 - y))]
+
+
+@dataclass(frozen=True)
+class Split(Composite):
+    """Consecutive slices, whose gradient is one concatenation and not a sum of padded pieces."""
+
+    axis: int
+    sizes: tuple[int, ...]
+
+    def expand(self, x: Value) -> list[Value]:
+        require(sum(self.sizes) == x.shape[self.axis], f"cannot be split into {self.sizes}")
+        edges = itertools.accumulate(self.sizes, initial=0)
+        return [slice_axis(x, self.axis, start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def pullback(self, node: Node, arriving: Gradients) -> Gradients:
+        pieces = [dy or full_like(y, 0) for dy, y in zip(arriving, node.outputs, strict=True)]
+        return [concat(pieces, self.axis)]
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    axis: int
+
+    def expand(self, x: Value) -> Value:
+        weights = exp(widen(x) - reduce_max(widen(x), [self.axis]))
+        return cast(weights * (1 / reduce_sum(weights, [self.axis])), x.dtype)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        dy, y = widen(dy), widen(y)
+        return [cast(y * (dy - sum_products(dy, y, [self.axis])), x.dtype)]
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Composite):
+    axis: int
+
+    def expand(self, x: Value) -> Value:
+        shifted = widen(x) - reduce_max(widen(x), [self.axis])
+        return cast(shifted - log(reduce_sum(exp(shifted), [self.axis])), x.dtype)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [cast(widen(dy) - exp(widen(y)) * reduce_sum(widen(dy), [self.axis]), x.dtype)]
+
+
+@dataclass(frozen=True)
+class Normalize(Composite):
+    """Batch, layer and instance normalisation: (x - mean) / deviation * gamma + beta over `axes`.
+
+    `gamma` and `beta` have x's rank and broadcast against it. The outputs are the result and
+    three statistics that pass no gradient: the mean, the biased variance and 1 / deviation,
+    which keep x's rank and are at least 32 bits wide.
+    """
+
+    axes: Axes
+    epsilon: float
+
+    def expand(self, x: Value, gamma: Value, beta: Value) -> list[Value]:
+        wide = widen(x)
+        mean, variance = self._moments(wide)
+        scale = 1 / sqrt(variance + self.epsilon)
+        gamma, beta = cast(gamma, wide.dtype), cast(beta, wide.dtype)
+        if self._constant_over_axes(gamma):
+            y = (wide - mean) * (scale * gamma) + beta
+        else:
+            y = (wide - mean) * scale * gamma + beta
+        return [cast(y, x.dtype), mean, variance, scale]
+
+    def _constant_over_axes(self, gamma: Value) -> bool:
+        return all(gamma.shape[axis] == 1 for axis in self.axes)
+
+    def _moments(self, x: Value) -> tuple[Value, Value]:
+        if 0 not in self.axes or not x.size:  # a row stays in the cache for a second pass
+            mean = reduce_mean(x, self.axes)
+            return mean, reduce_mean((x - mean) * (x - mean), self.axes)
+        # One pass over the batch. Measuring from one of the samples, and not from zero, keeps
+        # the two terms of the variance from cancelling when the mean is large.
+        sample = x
+        for axis in self.axes:
+            sample = slice_axis(sample, axis, x.shape[axis] // 2, x.shape[axis] // 2 + 1)
+        offsets = x - sample
+        drift = reduce_mean(offsets, self.axes)
+        return sample + drift, maximum(reduce_mean(offsets * offsets, self.axes) - drift * drift, 0)
+
+    def pullback(self, node: Node, arriving: Gradients) -> Gradients:
+        if arriving[0] is None:
+            return [None] * 3
+        (x, gamma, beta), (_, mean, _, scale) = node.inputs, node.outputs
+        dy, centred = widen(arriving[0]), widen(x) - mean
+        share = mean.size / max(x.size, 1)
+        if self._constant_over_axes(gamma) and self._constant_over_axes(beta):
+            total, moment = reduce_sum(dy, self.axes), sum_products(dy, centred, self.axes)
+            slope = moment * scale * scale * share
+            dx = (dy - total * share - centred * slope) * (scale * cast(gamma, dy.dtype))
+            return [cast(dx, x.dtype), _sum_to(moment * scale, gamma), _sum_to(total, beta)]
+        scaled, unit = dy * cast(gamma, dy.dtype), centred * scale
+        total, moment = reduce_sum(scaled, self.axes), sum_products(scaled, unit, self.axes)
+        dx = (scaled - total * share - unit * (moment * share)) * scale
+        return [cast(dx, x.dtype), _sum_to(dy * unit, gamma), _sum_to(dy, beta)]
+
+
+def _sum_to(x: Value, like: Value) -> Value:
+    axes = [axis for axis in range(x.rank) if like.shape[axis] != x.shape[axis]]
+    return cast(reduce_sum(x, axes), like.dtype)
+
+
+@dataclass(frozen=True)
+class MaxPool(Composite):
+    """The largest of each window, and the first tap that holds it, which gets all the gradient."""
+
+    window: Window
+
+    def expand(self, x: Value) -> list[Value]:
+        taps = Unfold(self.window, Reduce(maximum, ()).identity(x.dtype))(x)
+        largest = reduce_max(taps, [0])
+        numbers = positions_along(0, taps.shape, INT32)
+        winner = reduce_min(select(equal(taps, largest), numbers, self.window.taps), [0])
+        compact = cast(winner, UINT8 if self.window.taps <= np.iinfo(UINT8).max else INT32)
+        return [reshape(value, taps.shape[1:]) for value in (largest, compact)]
+
+    def pullback(self, node: Node, arriving: Gradients) -> Gradients:
+        dy, winner = arriving[0], node.outputs[1]
+        if dy is None:
+            return [None]
+        numbers = positions_along(0, (self.window.taps, *dy.shape), winner.dtype)
+        return [Overlap(self.window, node.inputs[0].shape)(select(equal(numbers, winner), dy, 0))]
+
+
+def sum_pool(x: Value, window: Window) -> Value:
+    return reshape(reduce_sum(Unfold(window)(x), [0]), window.slide(x.shape))

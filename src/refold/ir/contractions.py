@@ -1,0 +1,205 @@
+"""Matrix products and convolutions. 16-bit floats accumulate in 32 bits."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from refold.ir.graph import Gradients, Kind, Node, Primitive, Value
+from refold.ir.types import Array, Shape, TensorType, require
+from refold.ir.views import Transpose, broadcast, full, move_axis
+from refold.ir.windows import Overlap, Unfold, Window
+
+
+@dataclass(frozen=True)
+class Contraction(Primitive):
+    """Sums products of the elements of two inputs."""
+
+    kind = Kind.CONTRACTION
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        raise NotImplementedError
+
+    def contract(self, a: Array, b: Array) -> Array:
+        raise NotImplementedError
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        require(a.dtype == b.dtype and a.dtype.kind != "b", "the inputs need one numeric type")
+        return TensorType(self.shape(a.shape, b.shape), a.dtype)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        wide = np.dtype("float64") if a.dtype.kind == "f" else a.dtype
+        return self.contract(a.astype(wide), b.astype(wide)).astype(a.dtype)
+
+    def simplified(self, a: Value, b: Value) -> Value | None:
+        return None if a.size and b.size else full(self.shape(a.shape, b.shape), 0, a.dtype)
+
+
+@dataclass(frozen=True)
+class MatMul(Contraction):
+    """[..., m, k] times [..., k, n], with equal leading axes."""
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        require(len(a) == len(b) >= 2 and a[:-2] == b[:-2], "the batch axes differ")
+        require(a[-1] == b[-2], f"cannot multiply rows of {a[-1]} by columns of {b[-2]}")
+        return (*a[:-1], b[-1])
+
+    def contract(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+    def gradient(self, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
+        return [_product_like(a, dy, swap_last(b)), _product_like(b, swap_last(a), dy)]
+
+    def operations(self, node: Node) -> float:
+        return node.outputs[0].size * node.inputs[0].shape[-1]
+
+
+def swap_last(x: Value) -> Value:
+    return move_axis(x, -1, -2)
+
+
+def _product_like(like: Value, a: Value, b: Value) -> Value:
+    """a @ b, computed in the order in which `like` is stored."""
+    if isinstance(like.op, Transpose) and like.op.order[-1] != like.rank - 1:
+        return swap_last(MatMul()(swap_last(b), swap_last(a)))
+    return MatMul()(a, b)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """The product of matrices, or of stacks of them, whose leading axes broadcast."""
+    batch = tuple(map(max, *[(1,) * (max(a.rank, b.rank) - x.rank) + x.shape[:-2] for x in (a, b)]))
+    batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else batch
+    return MatMul()(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))
+
+
+@dataclass(frozen=True)
+class Convolution(Contraction):
+    """What a convolution and its two gradients share. Each is a sum over the same products:
+
+    images [n, c, *pixels], filters [o, c / groups, *taps], features [n, o, *windows].
+
+    With `channels_last`, an output that is images or features has its channel axis moved to the
+    end. Inputs need no such flag, as a transposed view costs nothing to read.
+    """
+
+    window: Window
+    groups: int = 1
+    channels_last: bool = False
+
+    def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        """Those of the images and the filters, given those of the inputs."""
+        raise NotImplementedError
+
+    def features(self, images: Shape, filters: Shape) -> Shape:
+        spatial = tuple(range(2, len(images)))
+        require(self.window.axes == spatial != (), f"needs {len(self.window.axes) + 2} axes")
+        require(filters[2:] == self.window.size, f"the filters must have taps {self.window.size}")
+        require(
+            self.groups > 0 and filters[0] % self.groups == 0,
+            f"{filters[0]} filters cannot form {self.groups} groups",
+        )
+        require(
+            images[1] == filters[1] * self.groups,
+            f"the filters take {filters[1] * self.groups} channels, not {images[1]}",
+        )
+        return (images[0], filters[0], *self.window.slide(images)[2:])
+
+    def operations(self, node: Node) -> float:
+        images, filters = self.shapes(*[x.shape for x in node.inputs])
+        return math.prod(self.features(images, filters)) * math.prod(filters[1:])
+
+    def _ordered(self, shape: Shape) -> Shape:
+        return (shape[0], *shape[2:], shape[1]) if self.channels_last else shape
+
+    def _stored(self, array: Array) -> Array:
+        return np.moveaxis(array, 1, -1) if self.channels_last else array
+
+    def _logical(self, dy: Value) -> Value:
+        return move_axis(dy, -1, 1) if self.channels_last else dy
+
+    def _grouped(self, array: Array, axis: int) -> Array:
+        """Splits the channels at `axis` into groups, and flattens what follows them."""
+        head, tail = array.shape[:axis], math.prod(array.shape[axis + 1 :])
+        return array.reshape(*head, self.groups, array.shape[axis] // self.groups, tail)
+
+    def _patches(self, images: Array) -> Array:
+        return self._grouped(Unfold(self.window).reference(images), 2)
+
+    def _filters(self, filters: Array) -> Array:
+        count, channels = filters.shape[:2]
+        return filters.reshape(self.groups, count // self.groups, channels, self.window.taps)
+
+
+@dataclass(frozen=True)
+class Convolve(Convolution):
+    """Features, from images and filters."""
+
+    def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        return a, b
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        return self._ordered(self.features(a, b))
+
+    def contract(self, a: Array, b: Array) -> Array:
+        y = np.einsum("tngcp,goct->ngop", self._patches(a), self._filters(b), optimize=True)
+        return self._stored(y.reshape(self.features(a.shape, b.shape)))
+
+    def gradient(self, dy: Value, y: Value, images: Value, filters: Value) -> Gradients:
+        dy = self._logical(dy)
+        return [
+            ConvolveBack(self.window, self.groups, pixels=images.shape[2:])(dy, filters),
+            Correlate(self.window, self.groups)(images, dy),
+        ]
+
+
+@dataclass(frozen=True)
+class ConvolveBack(Convolution):
+    """Images, from features and filters: the data gradient, or transposed convolution."""
+
+    pixels: Shape = ()
+
+    def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        require(len(a) == len(b) > 2, "the inputs need one rank, of 3 or more")
+        return (a[0], b[1] * self.groups, *self.pixels), b
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        images, _ = self.shapes(a, b)
+        require(a == self.features(images, b), f"is not what images of {images} give")
+        return self._ordered(images)
+
+    def contract(self, a: Array, b: Array) -> Array:
+        images, _ = self.shapes(a.shape, b.shape)
+        taps = np.einsum("ngop,goct->tngcp", self._grouped(a, 1), self._filters(b), optimize=True)
+        taps = taps.reshape(Unfold(self.window).shape(images))
+        return self._stored(Overlap(self.window, images).reference(taps))
+
+    def gradient(self, dy: Value, y: Value, features: Value, filters: Value) -> Gradients:
+        dy = self._logical(dy)
+        return [
+            Convolve(self.window, self.groups)(dy, filters),
+            Correlate(self.window, self.groups)(dy, features),
+        ]
+
+
+@dataclass(frozen=True)
+class Correlate(Convolution):
+    """Filters, from images and features: the weight gradient."""
+
+    def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        require(len(a) == len(b) > 2, "the inputs need one rank, of 3 or more")
+        return a, (b[1], a[1] // self.groups, *self.window.size)
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        _, filters = self.shapes(a, b)
+        require(b == self.features(a, filters), "the features are not what the images give")
+        return filters
+
+    def contract(self, a: Array, b: Array) -> Array:
+        y = np.einsum("tngcp,ngop->goct", self._patches(a), self._grouped(b, 1), optimize=True)
+        return np.asarray(y.reshape(self.shape(a.shape, b.shape)))
+
+    def gradient(self, dy: Value, y: Value, images: Value, features: Value) -> Gradients:
+        return [
+            ConvolveBack(self.window, self.groups, pixels=images.shape[2:])(features, dy),
+            Convolve(self.window, self.groups)(images, dy),
+        ]

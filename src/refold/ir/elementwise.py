@@ -1,0 +1,233 @@
+"""Primitives that compute each element from the same element of their inputs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refold.ir.graph import OPERATORS, Gradients, Kind, Node, Operand, Primitive, Value
+from refold.ir.types import BOOL, Array, Axes, DType, TensorType, TypeMismatch, require
+from refold.ir.views import Broadcast, Fill, broadcast, full
+
+FLOATS, NUMBERS, BITS, ANY = "f", "fiu", "iub", "fiub"  # NumPy's letters for kinds of element
+
+
+@dataclass(frozen=True)
+class Pointwise(Primitive):
+    """What all primitives of this family share. Their inputs have one shape."""
+
+    kind = Kind.ELEMENTWISE
+
+    def simplified(self, *inputs: Value) -> Value | None:
+        shape = inputs[0].shape
+        if all(isinstance(x.op, Fill) for x in inputs):
+            with np.errstate(all="ignore"):
+                value = self.reference(*[np.asarray(_constant(x)) for x in inputs])
+            return full(shape, value, value.dtype)
+        if not all(isinstance(x.op, Broadcast | Fill) for x in inputs):
+            return None
+        # Compute before repeating.
+        sources = [x.node.inputs[0] if x.node.inputs else None for x in inputs]
+        small = np.broadcast_shapes(*[x.shape for x in sources if x])
+        if small == shape:
+            return None
+        shrunk = [
+            broadcast(source, small) if source else full(small, _constant(x), x.dtype)
+            for x, source in zip(inputs, sources, strict=True)
+        ]
+        return broadcast(self(*shrunk), shape)
+
+    def permuted(self, order: Axes) -> Primitive | None:
+        return self
+
+    def operations(self, node: Node) -> float:
+        return node.outputs[0].size
+
+    def independent_rows(self, node: Node, position: int) -> int:
+        return node.outputs[0].size
+
+
+def _constant(x: Value) -> Any:
+    return x.op.value if isinstance(x.op, Fill) else None
+
+
+@dataclass(frozen=True, repr=False)
+class Elementwise(Pointwise):
+    """A function that every backend knows by name. Calling it broadcasts, and accepts numbers."""
+
+    function: str
+    numpy: Callable[..., Any] = field(compare=False)
+    rule: Callable[..., Gradients] | None = field(default=None, compare=False)
+    arity: int = 1
+    kinds: str = FLOATS
+    cost: int = 1  # operations for each element
+    compares: bool = False
+    neutral: int | None = None  # a second operand that changes nothing
+
+    def __post_init__(self) -> None:
+        OPERATORS[self.function] = self
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def __repr__(self) -> str:
+        return self.function
+
+    def infer(self, *types: TensorType) -> TensorType:
+        last = types[-1]
+        if self.function == "select":
+            require(types[0] == TensorType(last.shape, BOOL), "the condition must be bool")
+        require(len(types) == self.arity, f"takes {self.arity} inputs")
+        require(types[-2:][0] == last, "the inputs must have one shape and type")
+        require(last.dtype.kind in self.kinds, "is not defined on this type")
+        return TensorType(last.shape, BOOL) if self.compares else last
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.asarray(self.numpy(*arrays), BOOL if self.compares else arrays[-1].dtype)
+
+    def gradient(self, *values: Value) -> Gradients:
+        return self.rule(*values) if self.rule else super().gradient(*values)
+
+    def simplified(self, *inputs: Value) -> Value | None:
+        if self.neutral is not None and _constant(inputs[1]) == self.neutral:
+            return inputs[0]
+        if self.function in ("add", "multiply") and _constant(inputs[0]) == self.neutral:
+            return inputs[1]
+        return super().simplified(*inputs)
+
+    def operations(self, node: Node) -> float:
+        return self.cost * node.outputs[0].size
+
+    def __call__(self, *operands: Operand) -> Value:
+        """A number takes the type of the last value among the operands."""
+        values = [x for x in operands if isinstance(x, Value)]
+        shape, dtype = values[0].shape, values[-1].dtype
+        if any(x.shape != shape for x in values):
+            try:
+                shape = np.broadcast_shapes(*[x.shape for x in values])
+            except ValueError:
+                shapes = " and ".join(str(x.shape) for x in values)
+                raise TypeMismatch(f"shapes {shapes} cannot be broadcast together") from None
+        inputs = [
+            broadcast(x, shape) if isinstance(x, Value) else full(shape, x, dtype) for x in operands
+        ]
+        return self.apply(*inputs)[0]
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    """Floats become integers by dropping the fraction; integers wrap."""
+
+    to: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, self.to)
+
+    def reference(self, x: Array) -> Array:
+        wraps = x.dtype.kind == "f" and self.to.kind in "iu" and self.to.itemsize < 8
+        return (x.astype("int64") if wraps else x).astype(self.to)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [cast(dy, x.dtype)]
+
+
+def cast(x: Value, dtype: DTypeLike) -> Value:
+    return x if x.dtype == np.dtype(dtype) else Cast(np.dtype(dtype))(x)
+
+
+@dataclass(frozen=True)
+class Copy(Pointwise):
+    """Its input, stored in a buffer of its own."""
+
+    kind = Kind.NEST
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [dy]
+
+    def simplified(self, *inputs: Value) -> None:
+        return None
+
+    def permuted(self, order: Axes) -> None:
+        return None  # the order in which it is stored is its purpose
+
+
+def _divide(a: Array, b: Array) -> Any:
+    """Integers round towards zero, and give 0 when divided by 0."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _binary(
+    name: str, numpy: Callable[..., Any], rule: Callable[..., Gradients] | None = None, **rest: Any
+) -> Elementwise:
+    return Elementwise(name, numpy, rule, arity=2, **{"kinds": NUMBERS, **rest})
+
+
+def _either(first: Value, dy: Value) -> Gradients:
+    return [select(first, dy, 0), select(first, 0, dy)]
+
+
+negative = Elementwise("negative", np.negative, lambda dy, y, x: [-dy], kinds=NUMBERS)
+absolute = Elementwise("absolute", np.abs, lambda dy, y, x: [dy * sign(x)], kinds=NUMBERS)
+floor = Elementwise("floor", np.floor)
+ceil = Elementwise("ceil", np.ceil)
+trunc = Elementwise("trunc", np.trunc)
+rint = Elementwise("rint", np.rint)
+sqrt = Elementwise("sqrt", np.sqrt, lambda dy, y, x: [dy * 0.5 / y], cost=8)
+exp = Elementwise("exp", np.exp, lambda dy, y, x: [dy * y], cost=16)
+log = Elementwise("log", np.log, lambda dy, y, x: [dy / x], cost=30)
+tanh = Elementwise("tanh", np.tanh, lambda dy, y, x: [dy * (1 - y * y)], cost=24)
+erf = Elementwise(
+    "erf",
+    np.vectorize(math.erf, otypes=[float]),
+    lambda dy, y, x: [dy * (2 / math.sqrt(math.pi)) * exp(-x * x)],
+    cost=36,
+)
+expm1 = Elementwise("expm1", np.expm1, lambda dy, y, x: [dy * (y + 1)], cost=300)
+log1p = Elementwise("log1p", np.log1p, lambda dy, y, x: [dy / (x + 1)], cost=300)
+sin = Elementwise("sin", np.sin, lambda dy, y, x: [dy * cos(x)], cost=300)
+cos: Elementwise = Elementwise("cos", np.cos, lambda dy, y, x: [-dy * sin(x)], cost=300)
+
+add = _binary("add", np.add, lambda dy, y, a, b: [dy, dy], neutral=0)
+subtract = _binary("subtract", np.subtract, lambda dy, y, a, b: [dy, -dy], neutral=0)
+multiply = _binary("multiply", np.multiply, lambda dy, y, a, b: [dy * b, dy * a], neutral=1)
+divide = _binary("divide", _divide, lambda dy, y, a, b: [dy / b, -(dy / b) * y], cost=6, neutral=1)
+power: Elementwise = _binary(
+    "power",
+    np.power,
+    lambda dy, y, a, b: [dy * b * power(a, b - 1), dy * y * log(a)],
+    kinds=FLOATS,
+    cost=500,
+    neutral=1,
+)
+maximum = _binary("maximum", np.maximum, lambda dy, y, a, b: _either(a >= b, dy), kinds=ANY)
+minimum = _binary("minimum", np.minimum, lambda dy, y, a, b: _either(a <= b, dy), kinds=ANY)
+
+equal = _binary("equal", np.equal, kinds=ANY, compares=True)
+not_equal = _binary("not_equal", np.not_equal, kinds=ANY, compares=True)
+less = _binary("less", np.less, kinds=ANY, compares=True)
+less_equal = _binary("less_equal", np.less_equal, kinds=ANY, compares=True)
+
+bit_and = _binary("bit_and", np.bitwise_and, kinds=BITS)
+bit_or = _binary("bit_or", np.bitwise_or, kinds=BITS)
+bit_xor = _binary("bit_xor", np.bitwise_xor, kinds=BITS)
+shift_right = _binary(  # the count wraps at the width of the type
+    "shift_right", lambda a, b: a >> (b & (8 * a.itemsize - 1)), kinds="iu"
+)
+
+select = Elementwise(
+    "select", np.where, lambda dy, y, first, a, b: [None, *_either(first, dy)], arity=3, kinds=ANY
+)
+
+
+def sign(x: Value) -> Value:
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)

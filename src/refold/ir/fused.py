@@ -1,0 +1,39 @@
+"""The node that fusion leaves: a region of primitives that runs as one kernel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refold.ir.graph import Graph, Kind, Primitive, Value
+from refold.ir.types import TensorType, require
+
+
+class Sweep(NamedTuple):
+    """Values that are computed together, a tile at a time. All else in the region is computed
+    where it is read.
+
+    Each value can be cut into `rows` equal pieces, of which each needs only the same piece of
+    the others. If the first value is a contraction, the others follow it element by element.
+    """
+
+    values: tuple[Value, ...]
+    rows: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fused(Primitive):
+    kind = Kind.NEST
+    body: Graph
+    sweeps: tuple[Sweep, ...]
+    overwrites: tuple[tuple[int, int], ...]  # (output, input) pairs that may share their memory
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
+        require(types == tuple(x.type for x in self.body.parameters), "does not match its body")
+        return tuple(y.type for y in self.body.results)
+
+    def __repr__(self) -> str:
+        """Equal for regions that can share their code."""
+        numbers = {node: number for number, node in enumerate(self.body.nodes)}
+        sweeps = [([numbers[v.node] for v in sweep.values], sweep.rows) for sweep in self.sweeps]
+        return f"Fused({self.body!r}, {sweeps})"

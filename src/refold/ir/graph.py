@@ -1,0 +1,282 @@
+"""Values, nodes and graphs, and the base class of primitives.
+
+Nothing here changes once built. Calling a primitive makes a node, and a graph is whatever its
+results depend on, so dead nodes need no pass.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from refold.ir.types import Axes, DType, Shape, TensorType, TypeMismatch
+
+Operand: TypeAlias = "Value | float"
+Gradients: TypeAlias = "Sequence[Value | None]"
+
+
+class Stage(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+
+
+class Origin(NamedTuple):
+    """Whom a node works for."""
+
+    name: str = ""  # of the user's node
+    mirror: bool | None = None  # the user's demand that it be recomputed, or that it not be
+    stage: Stage = Stage.FORWARD
+    recomputed: bool = False  # forward work, copied into the backward stage
+
+
+class Kind(Enum):
+    """How a primitive runs, which is most of what fusion needs to know."""
+
+    PARAMETER = "parameter"
+    VIEW = "view"  # moves no data: the kernel that reads it follows its index map
+    ELEMENTWISE = "elementwise"  # any element can be computed alone, inside the kernel reading it
+    NEST = "nest"  # needs loops of its own, and is always stored
+    CONTRACTION = "contraction"
+    HOST = "host"  # runs in Python, between native kernels
+    COMPOSITE = "composite"  # stands for other primitives
+
+
+_origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039 (immutable)
+_serials = itertools.count()
+
+
+@contextmanager
+def working_for(origin: Origin) -> Iterator[None]:
+    """Gives `origin` to the nodes made inside."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """An operation with its attributes. A subclass declares all that passes ask of it."""
+
+    kind: ClassVar[Kind]
+    is_loss: ClassVar[bool] = False  # its gradient starts here, whatever arrives from its readers
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def infer(self, *types: Any, **_: Any) -> TensorType | tuple[TensorType, ...]:
+        """The type of each output. Raises TypeMismatch."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: Any, **_: Any) -> Any:
+        """What it computes, in NumPy: an array, or a tuple of them."""
+        raise NotImplementedError
+
+    def gradient(self, *values: Any, **_: Any) -> Gradients:
+        """Given (dy, y, *inputs), the gradient of each input, or None where it is zero."""
+        return [None] * (len(values) - 2)
+
+    def pullback(self, node: Node, arriving: Gradients) -> Gradients:
+        """`gradient`, in the form that suits a primitive with several outputs."""
+        return self.gradient(arriving[0], node.outputs[0], *node.inputs)
+
+    def simplified(self, *inputs: Any, **_: Any) -> Value | None:
+        """A cheaper way to the same result, if there is one."""
+        return None
+
+    def permuted(self, order: Axes) -> Primitive | None:
+        """The same operation on inputs whose axis `i` is today's axis `order[i]`."""
+        return None
+
+    def operations(self, node: Node) -> float:
+        """Roughly how many machine operations it takes."""
+        return 0
+
+    def independent_rows(self, node: Node, position: int) -> int:
+        """Into how many equal, contiguous pieces the output and one input can both be cut, so
+        that each piece of the output reads only its own piece of that input."""
+        return 1
+
+    def apply(self, *inputs: Value) -> tuple[Value, ...]:
+        return Node(self, inputs).outputs
+
+    def __call__(self, *inputs: Value) -> Value:
+        return Node(self, inputs).outputs[0]
+
+
+class Node:
+    __slots__ = ("inputs", "op", "origin", "outputs", "serial")
+
+    def __init__(self, op: Primitive, inputs: tuple[Value, ...]) -> None:
+        try:
+            types = op.infer(*[value.type for value in inputs])
+        except TypeMismatch as error:
+            given = ", ".join(str(value.type) for value in inputs)
+            raise TypeMismatch(f"{op.name}({given}): {error}") from None
+        self.op = op
+        self.inputs = inputs
+        self.origin = _origin.get()
+        self.serial = next(_serials)
+        types = types if isinstance(types, tuple) else (types,)
+        self.outputs = tuple(Value(self, type) for type in types)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} for {self.origin.name!r}>"
+
+
+# Filled by the elementwise family, which cannot be imported from here.
+OPERATORS: dict[str, Callable[..., Value]] = {}
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda a, b: OPERATORS[name](b, a) if reflected else OPERATORS[name](a, b)
+
+
+class Value:
+    """One output of a node. Arithmetic on values builds nodes; `==` is identity."""
+
+    __slots__ = ("node", "type")
+    __array_ufunc__ = None  # so that `numpy_scalar * value` comes to us
+
+    def __init__(self, node: Node, type: TensorType) -> None:
+        self.node = node
+        self.type = type
+
+    @property
+    def op(self) -> Primitive:
+        return self.node.op
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    def __repr__(self) -> str:
+        return f"<{self.type} from {self.op.name}>"
+
+    def __neg__(self) -> Value:
+        return OPERATORS["negative"](self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __and__, __or__, __xor__ = _operator("bit_and"), _operator("bit_or"), _operator("bit_xor")
+    __rshift__ = _operator("shift_right")
+
+
+@dataclass(frozen=True)
+class Parameter(Primitive):
+    kind = Kind.PARAMETER
+    label: str
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+
+def parameter(name: str, type: TensorType) -> Value:
+    with working_for(Origin(name)):
+        return Parameter(name, type)()
+
+
+Visitor: TypeAlias = Callable[[Node, tuple[Value, ...]], "Value | Sequence[Value] | None"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """What lies between some values and others. With computed parameters, it is a region."""
+
+    parameters: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """What the results depend on, parameters aside, stage by stage in the order made."""
+        given, reached, pending = set(self.parameters), set(), list(self.results)
+        while pending:
+            value = pending.pop()
+            if value not in given and value.node not in reached:
+                reached.add(value.node)
+                pending += value.node.inputs
+        return tuple(sorted(reached, key=lambda node: (node.origin.stage, node.serial)))
+
+    @cached_property
+    def readers(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {value: [] for value in self.parameters}
+        for node in self.nodes:
+            found.update((value, []) for value in node.outputs)
+            for value in dict.fromkeys(node.inputs):
+                found[value].append(node)
+        return found
+
+    def rewrite(self, visit: Visitor) -> Graph:
+        """Rebuilds each node in order. `visit` is given the old node and its new inputs, and
+        returns its new outputs, or None for the same operation on those inputs."""
+        new = {value: value for value in self.parameters}
+        for node in self.nodes:
+            inputs = tuple([new[value] for value in node.inputs])
+            token = _origin.set(node.origin)
+            try:
+                outputs = visit(node, inputs) or node.op.apply(*inputs)
+            finally:
+                _origin.reset(token)
+            outputs = (outputs,) if isinstance(outputs, Value) else outputs
+            new.update(zip(node.outputs, outputs, strict=True))
+        return Graph(self.parameters, tuple(new[value] for value in self.results))
+
+    def text(self, origins: bool = True) -> str:
+        """A line for each node. Without `origins`, graphs that compute alike read alike."""
+        note = _describe if origins else lambda origin: ""
+        names = {value: f"%{number}" for number, value in enumerate(self.parameters)}
+        lines = [f"{names[p]}: {p.type}{note(p.node.origin)}" for p in self.parameters]
+        for node in self.nodes:
+            for value in node.outputs:
+                names[value] = f"%{len(names)}"
+            outputs = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
+            inputs = "".join(f" {names[value]}" for value in node.inputs)
+            lines.append(f"{outputs} = {node.op!r}{inputs}{note(node.origin)}")
+        return "\n".join([*lines, "return " + ", ".join(names[value] for value in self.results)])
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return "{" + self.text(origins=False).replace("\n", "; ") + "}"
+
+
+def _describe(origin: Origin) -> str:
+    notes = [repr(origin.name)] if origin.name else []
+    if origin.stage is Stage.BACKWARD:
+        notes.append("recomputed" if origin.recomputed else "backward")
+    if origin.mirror is not None:
+        notes.append(f"mirror={origin.mirror}")
+    return "  # " + " ".join(notes) if notes else ""
+
+
+def trace(function: Callable[..., Value | Sequence[Value]], *types: TensorType) -> Graph:
+    """The graph of `function` on parameters of the given types."""
+    parameters = tuple(parameter(f"x{number}", type) for number, type in enumerate(types))
+    results = function(*parameters)
+    return Graph(parameters, (results,) if isinstance(results, Value) else tuple(results))

@@ -1,0 +1,255 @@
+"""Integer expressions that say which element is meant.
+
+An index is a constant plus multiples of atoms. Every atom has known bounds, so divisions and
+remainders mostly cancel as they are built, and most conditions are decided before any code is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refold.ir.types import Shape
+
+
+class Atom:
+    """A term that is not a sum. Atoms with equal `text` are equal."""
+
+    __slots__ = ("high", "low", "text", "variables")
+    text: str
+    low: int
+    high: int
+    variables: frozenset[Variable]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    @property
+    def index(self) -> Index:
+        return Index({self: 1}) if self.low < self.high else Index({}, self.low)
+
+    def substitute(self, values: Mapping[Variable, Index]) -> Index:
+        raise NotImplementedError
+
+
+class Variable(Atom):
+    """Counts from 0 to `extent - 1`."""
+
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, extent: int) -> None:
+        self.name, self.extent = name, extent
+        self.text, self.low, self.high = f"{name}<{extent}", 0, extent - 1
+        self.variables = frozenset([self])
+
+    def substitute(self, values: Mapping[Variable, Index]) -> Index:
+        return values.get(self, self.index)
+
+
+class Division(Atom):
+    """The quotient, rounded down, or the remainder of a division by a constant."""
+
+    __slots__ = ("dividend", "divisor", "is_remainder")
+
+    def __init__(self, dividend: Index, divisor: int, is_remainder: bool) -> None:
+        self.dividend, self.divisor, self.is_remainder = dividend, divisor, is_remainder
+        self.text = f"({dividend}){'%' if is_remainder else '/'}{divisor}"
+        self.low = 0 if is_remainder else dividend.low // divisor
+        self.high = divisor - 1 if is_remainder else dividend.high // divisor
+        self.variables = dividend.variables
+
+    def substitute(self, values: Mapping[Variable, Index]) -> Index:
+        dividend = self.dividend.substitute(values)
+        return dividend % self.divisor if self.is_remainder else dividend // self.divisor
+
+
+class Index:
+    __slots__ = ("constant", "high", "low", "terms", "text", "variables")
+
+    def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
+        self.terms = {atom: terms[atom] for atom in sorted(terms, key=repr) if terms[atom]}
+        self.constant = self.low = self.high = constant
+        self.variables: frozenset[Variable] = frozenset()
+        for atom, factor in self.terms.items():
+            self.low += factor * (atom.low if factor > 0 else atom.high)
+            self.high += factor * (atom.high if factor > 0 else atom.low)
+            self.variables |= atom.variables
+        self.text = "".join([f"{n}*{atom.text} + " for atom, n in self.terms.items()]) + str(
+            constant
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.constant + other) if other else self
+        return combine([(self, 1), (other, 1)])
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Index:
+        if factor == 1:
+            return self
+        return Index({atom: n * factor for atom, n in self.terms.items()}, self.constant * factor)
+
+    def __floordiv__(self, divisor: int) -> Index:
+        whole, rest = self._separate(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return whole + rest.low // divisor
+        if found := rest._common_factor(divisor):
+            factor, coarse, _ = found
+            return whole + coarse // (divisor // factor)
+        match rest._lone_atom():
+            case Division(is_remainder=False) as inner:
+                return whole + inner.dividend // (inner.divisor * divisor)
+            case Division() as inner if inner.divisor % divisor == 0:
+                return whole + inner.dividend // divisor % (inner.divisor // divisor)
+        return whole + Division(rest, divisor, is_remainder=False).index
+
+    def __mod__(self, divisor: int) -> Index:
+        _, rest = self._separate(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return rest - rest.low // divisor * divisor
+        if found := rest._common_factor(divisor):
+            factor, coarse, fine = found
+            return coarse % (divisor // factor) * factor + fine
+        match rest._lone_atom():
+            case Division(is_remainder=True) as inner if inner.divisor % divisor == 0:
+                return inner.dividend % divisor
+        return Division(rest, divisor, is_remainder=True).index
+
+    def _lone_atom(self) -> Atom | None:
+        if self.constant or list(self.terms.values()) != [1]:
+            return None
+        return next(iter(self.terms))
+
+    def _separate(self, divisor: int) -> tuple[Index, Index]:
+        """(whole, rest) such that self == whole * divisor + rest."""
+        whole = {atom: n // divisor for atom, n in self.terms.items() if n % divisor == 0}
+        rest = {atom: n for atom, n in self.terms.items() if n % divisor}
+        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+
+    def _common_factor(self, divisor: int) -> tuple[int, Index, Index] | None:
+        """(f, coarse, fine) with self == coarse * f + fine and 0 <= fine < f, for an f > 1 that
+        divides `divisor`."""
+        for factor in sorted({math.gcd(n, divisor) for n in self.terms.values()} - {1})[::-1]:
+            coarse, fine = self._separate(factor)
+            if fine.low >= 0 and fine.high < factor:
+                return factor, coarse, fine
+        return None
+
+    def substitute(self, values: Mapping[Variable, Index]) -> Index:
+        if self.variables.isdisjoint(values):
+            return self
+        parts = [(atom.substitute(values), factor) for atom, factor in self.terms.items()]
+        return combine(parts) + self.constant
+
+    def stride(self, variable: Variable) -> int | None:
+        """How far one step of `variable` moves it, or None if that varies."""
+        if any(variable in atom.variables and atom != variable for atom in self.terms):
+            return None
+        return self.terms.get(variable, 0)
+
+
+ZERO = Index({})
+
+
+def combine(parts: Iterable[tuple[Index, int]]) -> Index:
+    """The sum of each index times its factor, with `x // d * d + x % d` made `x` again."""
+    terms: dict[Atom, int] = {}
+    constant = 0
+    for index, factor in parts:
+        constant += index.constant * factor
+        for atom, n in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + n * factor
+    total = Index(terms, constant)
+    if len(total.terms) < 2:
+        return total
+    for atom, n in total.terms.items():
+        if isinstance(atom, Division) and atom.is_remainder:
+            quotient, scale = atom.dividend // atom.divisor, n * atom.divisor
+            if quotient.terms and all(terms.get(a) == m * scale for a, m in quotient.terms.items()):
+                return combine(
+                    [(total, 1), (atom.index, -n), (quotient, -scale), (atom.dividend, n)]
+                )
+            if (joined := _join_digits(total, atom, quotient)) is not None:
+                return joined
+    return total
+
+
+def _join_digits(total: Index, low: Division, quotient: Index) -> Index | None:
+    """Makes `x // d % e * d + x % d` into `x % (d * e)`."""
+    n = total.terms[low]
+    for high, m in total.terms.items():
+        if not (isinstance(high, Division) and high.is_remainder and m == n * low.divisor):
+            continue
+        if quotient % high.divisor == high.index:
+            both = low.dividend % (low.divisor * high.divisor)
+            if len(both.terms) == 1:
+                return combine([(total, 1), (low.index, -n), (high.index, -m), (both, n)])
+    return None
+
+
+def flatten(position: Sequence[Index], shape: Shape) -> Index:
+    """The row-major offset of `position`."""
+    return combine((index, math.prod(shape[axis + 1 :])) for axis, index in enumerate(position))
+
+
+def unflatten(offset: Index, shape: Shape) -> tuple[Index, ...]:
+    """The position at a row-major offset. Its first axis is not wrapped."""
+    position = []
+    first = next((axis for axis, size in enumerate(shape) if size > 1), len(shape))
+    for axis, size in enumerate(shape):
+        if size == 1:
+            position.append(ZERO)
+        else:
+            index = offset // math.prod(shape[axis + 1 :])
+            position.append(index if axis == first else index % size)
+    return tuple(position)
+
+
+class Guard(NamedTuple):
+    """The condition `0 <= at < bound`."""
+
+    at: Index
+    bound: int
+
+    @property
+    def always(self) -> bool:
+        return self.at.low >= 0 and self.at.high < self.bound
+
+    @property
+    def never(self) -> bool:
+        return self.at.high < 0 or self.at.low >= self.bound
+
+    def substitute(self, values: Mapping[Variable, Index]) -> Guard:
+        return Guard(self.at.substitute(values), self.bound)
+
+
+def undecided(guards: Iterable[Guard]) -> tuple[Guard, ...]:
+    """The guards that can fail, each once."""
+    return tuple(dict.fromkeys(guard for guard in guards if not guard.always))
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a view finds an element: at `position` of its input if the guards hold."""
+
+    position: tuple[Index, ...]
+    guards: tuple[Guard, ...] = ()

@@ -1,0 +1,132 @@
+"""Primitives whose positions are data. An index out of range is moved to the nearest end."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from refold.ir.elementwise import cast, equal, maximum, minimum, select
+from refold.ir.graph import Gradients, Kind, Node, Primitive, Value
+from refold.ir.types import INT32, INT64, Array, Axes, TensorType, replaced, require, widened
+from refold.ir.views import broadcast, full, positions_along, reshape
+
+
+def _check_indices(indices: TensorType, other: TensorType, axis: int) -> None:
+    require(indices.dtype in (INT32, INT64), "indices must be int32 or int64")
+    require(0 <= axis < other.rank == indices.rank, f"needs equal ranks and an axis {axis}")
+    same = replaced(indices.shape, axis, 0) == replaced(other.shape, axis, 0)
+    require(same, f"the shapes may differ only on axis {axis}")
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """NumPy's `take_along_axis`."""
+
+    kind = Kind.ELEMENTWISE
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        _check_indices(indices, x, self.axis)
+        require(x.size > 0 or indices.size == 0, "cannot pick from an empty axis")
+        return TensorType(indices.shape, x.dtype)
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        return np.take_along_axis(x, indices.clip(0, max(x.shape[self.axis] - 1, 0)), self.axis)
+
+    def gradient(self, dy: Value, y: Value, x: Value, indices: Value) -> Gradients:
+        wide = cast(dy, widened(dy.dtype))
+        return [cast(Scatter(self.axis, x.shape[self.axis])(wide, indices), dy.dtype), None]
+
+    def operations(self, node: Node) -> float:
+        return 4 * node.outputs[0].size
+
+    def independent_rows(self, node: Node, position: int) -> int:
+        return math.prod(node.outputs[0].shape[: None if position else self.axis])
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """The transpose of Gather: adds each update at its index, on an axis of `size` zeros."""
+
+    kind = Kind.NEST
+    axis: int
+    size: int
+
+    def infer(self, updates: TensorType, indices: TensorType) -> TensorType:
+        _check_indices(indices, updates, self.axis)
+        require(updates.shape == indices.shape, "needs one index for each update")
+        require(updates.dtype.kind != "b", "cannot add this type")
+        return TensorType(replaced(updates.shape, self.axis, self.size), updates.dtype)
+
+    def reference(self, updates: Array, indices: Array) -> Array:
+        y = np.zeros(replaced(updates.shape, self.axis, self.size), updates.dtype)
+        where: list[Array] = list(np.indices(indices.shape, sparse=True))
+        where[self.axis] = indices.clip(0, self.size - 1)
+        if y.size:
+            np.add.at(y, tuple(where), updates)
+        return y
+
+    def gradient(self, dy: Value, y: Value, updates: Value, indices: Value) -> Gradients:
+        return [Gather(self.axis)(dy, indices), None]
+
+    def simplified(self, updates: Value, indices: Value) -> Value | None:
+        shape = replaced(updates.shape, self.axis, self.size)
+        if not updates.size:
+            return full(shape, 0, updates.dtype)
+        if updates.shape[self.axis] > 1:
+            return None
+        # A single update needs no sum, so its readers can compute it in passing.
+        inside = minimum(maximum(indices, 0), self.size - 1)
+        return select(equal(positions_along(self.axis, shape, indices.dtype), inside), updates, 0)
+
+    def operations(self, node: Node) -> float:
+        return 4 * node.inputs[0].size
+
+
+def gather(x: Value, indices: Value, axis: int) -> Value:
+    """`take_along_axis`; the other axes of `indices` may have size 1."""
+    axis %= x.rank
+    return Gather(axis)(x, broadcast(indices, replaced(x.shape, axis, indices.shape[axis])))
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take`: the axes of `indices` stand in for `axis`."""
+    axis %= x.rank
+    taken = gather(x, reshape(indices, replaced((1,) * x.rank, axis, indices.size)), axis)
+    return reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@dataclass(frozen=True)
+class HostPrimitive(Primitive):
+    """Runs as its `reference`, in Python."""
+
+    kind = Kind.HOST
+
+    def working_bytes(self, node: Node) -> int:
+        """The most that `reference` allocates, its results included."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ArgSort(HostPrimitive):
+    """The indices that sort an axis, ascending. Equal elements keep their order."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(0 <= self.axis < x.rank, f"has no axis {self.axis}")
+        return TensorType(x.shape, INT64)
+
+    def reference(self, x: Array) -> Array:
+        return np.argsort(x, self.axis, kind="stable")
+
+    def permuted(self, order: Axes) -> Primitive:
+        return replace(self, axis=order.index(self.axis))
+
+    def operations(self, node: Node) -> float:
+        x = node.inputs[0]
+        return 100 * x.size * x.shape[self.axis].bit_length()
+
+    def working_bytes(self, node: Node) -> int:
+        one_row = 3 * INT64.itemsize * node.inputs[0].shape[self.axis]
+        return node.outputs[0].type.nbytes + one_row

@@ -1,0 +1,119 @@
+"""Primitives that fold axes away. A folded axis stays, with size 1."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from refold.ir.elementwise import (
+    Elementwise,
+    add,
+    cast,
+    equal,
+    maximum,
+    minimum,
+    multiply,
+    select,
+)
+from refold.ir.graph import OPERATORS, Gradients, Kind, Node, Primitive, Value
+from refold.ir.types import FLOAT16, Array, Axes, DType, TensorType, require, widened
+from refold.ir.views import broadcast, full, full_like
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Folds with `add`, `multiply`, `maximum` or `minimum`.
+
+    A sum may take two inputs: it then adds their products, each with a single rounding.
+    """
+
+    kind = Kind.NEST
+    combine: Elementwise
+    axes: Axes
+
+    def identity(self, dtype: DType) -> Any:
+        if self.combine.neutral is not None:
+            return self.combine.neutral
+        if dtype.kind in "iu":
+            return np.iinfo(dtype).min if self.combine == maximum else np.iinfo(dtype).max
+        if dtype.kind == "b":
+            return self.combine == minimum
+        return -math.inf if self.combine == maximum else math.inf
+
+    def infer(self, x: TensorType, *factor: TensorType) -> TensorType:
+        require(factor == () or (factor == (x,) and self.combine == add), "has unequal factors")
+        require(all(0 <= axis < x.rank for axis in self.axes), f"has no axes {self.axes}")
+        require(x.dtype.kind in self.combine.kinds and x.dtype != FLOAT16, "cannot fold this type")
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+        return TensorType(shape, x.dtype)
+
+    def reference(self, x: Array, *factor: Array) -> Array:
+        ufunc: Any = self.combine.numpy
+        wide = x.astype("float64") if x.dtype.kind == "f" else x
+        wide = wide * factor[0] if factor else wide
+        folded = ufunc.reduce(wide, self.axes, keepdims=True, initial=self.identity(x.dtype))
+        return np.asarray(folded).astype(x.dtype)
+
+    def gradient(self, dy: Value, y: Value, x: Value, *factor: Value) -> Gradients:
+        if factor:
+            return [dy * factor[0], dy * x]
+        if self.combine == add:
+            return [broadcast(dy, x.shape)]
+        if self.combine != multiply:
+            return [select(equal(x, y), dy, 0)]
+        # The product of the others, without dividing by a zero.
+        zero = equal(x, 0)
+        nonzero = select(zero, 1, x)
+        other_zeros = reduce_sum(cast(zero, x.dtype), self.axes) - cast(zero, x.dtype)
+        return [select(other_zeros > 0, 0, dy * self(nonzero) / nonzero)]
+
+    def simplified(self, x: Value, *factor: Value) -> Value | None:
+        if not x.size:
+            return full(self.infer(x.type).shape, self.identity(x.dtype), x.dtype)
+        if all(x.shape[axis] == 1 for axis in self.axes):
+            return x * factor[0] if factor else x
+        return None
+
+    def permuted(self, order: Axes) -> Primitive:
+        return replace(self, axes=tuple(sorted(order.index(axis) for axis in self.axes)))
+
+    def operations(self, node: Node) -> float:
+        return node.inputs[0].size
+
+    def independent_rows(self, node: Node, position: int) -> int:
+        shape = node.inputs[0].shape
+        return math.prod(shape[: min((a for a in self.axes if shape[a] > 1), default=len(shape))])
+
+
+def reduce(combine: Elementwise, x: Value, axes: Iterable[int], *factor: Value) -> Value:
+    """Folds `axes`, which may be negative. 16-bit floats accumulate in 32 bits."""
+    chosen = tuple(sorted({axis + x.rank if axis < 0 else axis for axis in axes}))
+    wide = [cast(value, widened(x.dtype)) for value in (x, *factor)]
+    return cast(Reduce(combine, chosen)(*wide), x.dtype)
+
+
+def reduce_sum(x: Value, axes: Iterable[int]) -> Value:
+    return reduce(add, x, axes)
+
+
+def reduce_max(x: Value, axes: Iterable[int]) -> Value:
+    return reduce(maximum, x, axes)
+
+
+def reduce_min(x: Value, axes: Iterable[int]) -> Value:
+    return reduce(minimum, x, axes)
+
+
+def sum_products(a: Value, b: Value, axes: Iterable[int]) -> Value:
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    return reduce(add, broadcast(a, shape), axes, broadcast(b, shape))
+
+
+def reduce_mean(x: Value, axes: Iterable[int]) -> Value:
+    total = reduce_sum(cast(x, widened(x.dtype)), axes)
+    return cast(total / full_like(total, x.size // max(total.size, 1)), x.dtype)
+
+
+OPERATORS["sum"] = reduce_sum

@@ -1,0 +1,1 @@
+"""Loop kernels, described apart from any device: loop nests that store scalar expressions."""

@@ -1,0 +1,199 @@
+"""Expressions for one element. They form a graph, in which `==` is identity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from refold.ir.index import Atom, Division, Guard, Index, Variable
+from refold.ir.types import BOOL, FLOAT16, FLOAT32, DType
+
+COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
+
+
+class Space(Enum):
+    ARGUMENT = "argument"  # an input or output of the kernel
+    SHARED = "shared"  # scratch that all threads see
+    PRIVATE = "private"  # scratch of one thread
+
+
+@dataclass(frozen=True)
+class Buffer:
+    space: Space
+    at: int  # the argument's position, or the offset in bytes into the scratch
+    dtype: DType
+    size: int
+
+
+class Scalar:
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return ()
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    def __add__(self, other: Scalar | float) -> Scalar:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Scalar | float) -> Scalar:
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: Scalar | float) -> Scalar:
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: Scalar | float) -> Scalar:
+        return apply("divide", self, other)
+
+    def __lt__(self, other: Scalar | float) -> Scalar:
+        return apply("less", self, other)
+
+    def __neg__(self) -> Scalar:
+        return apply("negative", self)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Scalar):
+    value: Any
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Scalar):
+    """An index, as a number."""
+
+    at: Index
+    dtype: DType
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.at,)
+
+
+@dataclass(frozen=True, eq=False)
+class Inside(Scalar):
+    """Whether all the guards hold."""
+
+    guards: tuple[Guard, ...]
+    dtype: DType = BOOL
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(guard.at for guard in self.guards)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Scalar):
+    """An element of a buffer. Where a guard fails it is zero, and touches no memory."""
+
+    buffer: Buffer
+    offset: Index
+    guards: tuple[Guard, ...]
+    dtype: DType
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.offset, *[guard.at for guard in self.guards])
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Scalar):
+    """An elementwise primitive, or "cast", "reinterpret", "fma" or "shift_left"."""
+
+    function: str
+    arguments: tuple[Scalar, ...]
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Scalar):
+    """`start`, combined in turn with the term at each point of `loops`.
+
+    The term is one factor, or two whose product is added. With `in_lanes`, the last loop is
+    dealt round the lanes of a vector, which are combined at the end.
+    """
+
+    function: str
+    start: Constant
+    loops: tuple[Variable, ...]
+    factors: tuple[Scalar, ...]
+    in_lanes: bool
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return self.factors
+
+
+class Lookup(Atom):
+    """A computed integer, known to lie in `range(extent)`, as part of an index."""
+
+    __slots__ = ("scalar",)
+
+    def __init__(self, scalar: Scalar, extent: int, number: int) -> None:
+        self.scalar, self.text, self.low, self.high = scalar, f"@{number}", 0, extent - 1
+        parts = [index.variables for part in walk([scalar]) for index in part.indices]
+        self.variables = frozenset().union(*parts)
+
+
+def load(buffer: Buffer, offset: Index, guards: tuple[Guard, ...] = ()) -> Load:
+    return Load(buffer, offset, guards, buffer.dtype)
+
+
+def apply(function: str, *operands: Scalar | float) -> Scalar:
+    """A number takes the type of the last scalar. 16-bit floats are computed in 32 bits, and
+    rounded after each function."""
+    dtype = [x for x in operands if isinstance(x, Scalar)][-1].dtype
+    arguments = tuple(x if isinstance(x, Scalar) else Constant(x, dtype) for x in operands)
+    result = BOOL if function in COMPARISONS else dtype
+    if dtype == FLOAT16 and function != "select":
+        return convert(apply(function, *[convert(x, FLOAT32) for x in arguments]), result)
+    return Apply(function, arguments, result)
+
+
+def convert(x: Scalar, dtype: DType) -> Scalar:
+    return x if x.dtype == dtype else Apply("cast", (x,), dtype)
+
+
+def reinterpret(x: Scalar, dtype: DType) -> Scalar:
+    return Apply("reinterpret", (x,), dtype)
+
+
+def select(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
+    return apply("select", condition, a, b)
+
+
+def fma(a: Scalar | float, b: Scalar | float, c: Scalar | float) -> Scalar:
+    """a * b + c, rounded once."""
+    return apply("fma", a, b, c)
+
+
+def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
+    """Each part of the expressions once, in no particular order."""
+    pending = list(roots)
+    seen = set(pending)
+    while pending:
+        scalar = pending.pop()
+        yield scalar
+        looked_up = [a.scalar for i in scalar.indices for a in atoms(i) if isinstance(a, Lookup)]
+        for part in (*scalar.operands, *looked_up):
+            if part not in seen:
+                seen.add(part)
+                pending.append(part)
+
+
+def atoms(index: Index) -> Iterator[Atom]:
+    """Those of the index, and those inside them."""
+    for atom in index.terms:
+        yield atom
+        if isinstance(atom, Division):
+            yield from atoms(atom.dividend)

@@ -1,0 +1,60 @@
+"""Writes a chosen schedule down: as a plan for the user, and as calls for the runtime."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+
+from refold.choose import Choice
+from refold.ir.graph import Node, Stage
+from refold.plan import Plan, PlannedKernel
+from refold.runtime.cpu.program import ARENA, Call, Listing, Role
+from refold.tasks import workers
+
+
+def summarise(choice: Choice, kept: Choice, outside_bytes: int) -> Plan:
+    schedule, nodes = choice.schedule, choice.tasks.nodes
+    origins = [[worker.origin for worker in workers(node)] for node in nodes]
+    kernels = [PlannedKernel(tuple({o.name: 0 for o in of_task if o.name})) for of_task in origins]
+    recomputed = {
+        origin.name: 0
+        for task, runs in Counter(run.task for run in schedule.runs).items()
+        for origin in origins[task]
+        if origin.recomputed or (runs > 1 and origin.stage is Stage.FORWARD)
+    }
+    return Plan(
+        peak_bytes=outside_bytes + schedule.arena_bytes,
+        arena_bytes=schedule.arena_bytes,
+        live_bytes=schedule.live_bytes,
+        extra_time=schedule.cost / kept.schedule.cost - 1 if nodes else 0.0,
+        steps=tuple(kernels[run.task] for run in schedule.runs),
+        recomputed=tuple(recomputed),
+    )
+
+
+def list_calls(choice: Choice, name: Callable[[Node], str]) -> list[Call]:
+    tasks = choice.tasks
+    return [
+        Call(
+            name(tasks.nodes[run.task]),
+            Role.UPDATE if run.task in tasks.updates else Role(run.stage),
+            tasks.problem.tasks[run.task].cost,
+            [
+                *[(ARENA if home is None else home, at) for home, at in (*run.reads, *run.writes)],
+                (ARENA, run.scratch),
+            ],
+        )
+        for run in choice.schedule.runs
+    ]
+
+
+def dump_listing(listing: Listing) -> bytes:
+    plan = {**vars(listing.plan), "steps": [step.nodes for step in listing.plan.steps]}
+    return json.dumps({**vars(listing), "plan": plan}).encode()
+
+
+def parse_listing(stored: bytes) -> Listing:
+    fields = json.loads(stored)
+    plan = fields["plan"]
+    plan["steps"] = tuple(PlannedKernel(tuple(nodes)) for nodes in plan["steps"])
+    plan["recomputed"] = tuple(plan["recomputed"])
+    return Listing(**fields | {"plan": Plan(**plan), "calls": [Call(*c) for c in fields["calls"]]})

@@ -1,0 +1,74 @@
+"""Splits long reductions into blocks, and a reduction of the blocks' results.
+
+Blocks run in parallel, stay in the cache, and keep the rounding error of a sum small. They follow
+from the shape alone, so a sum has the same bits however it is fused, and on any number of threads.
+"""
+
+import math
+from dataclasses import replace
+
+from refold.ir.graph import Graph, Node, Value
+from refold.ir.reductions import Reduce
+from refold.ir.types import divisors
+from refold.ir.views import pad, reshape, transpose
+
+BLOCK_ELEMENTS = 16384
+LONGEST_ROW = 32768
+FEWEST_ROWS = 64  # in a block of a column sum, so that the blocks' results are few
+FEWEST_ALONG_ROWS = 2048  # elements, where a sum along vectors must end in a sum across one
+MOST_BLOCKS = 4096  # that are summed in one go
+
+
+def block_reductions(graph: Graph) -> Graph:
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+        if isinstance(node.op, Reduce):
+            return reshape(_blocked(node.op, inputs), node.outputs[0].shape)
+        return None
+
+    return graph.rewrite(visit)
+
+
+def _blocked(op: Reduce, factors: tuple[Value, ...], most_rows: int = 0) -> Value:
+    shape = factors[0].shape
+    long = [axis for axis, size in enumerate(shape) if size > 1]
+    along = [axis for axis in long[-1:] if axis in op.axes]  # the axis that vectors run along
+    outer = [axis for axis in long if axis in op.axes and axis not in along]
+    rows, row = math.prod(shape[a] for a in outer), math.prod(shape[a] for a in along)
+
+    if row > LONGEST_ROW:
+        size = _block_size([row], BLOCK_ELEMENTS // 4)
+        cut = [_cut(op, reshape(x, shape[: along[0] + 1]), along[0], size) for x in factors]
+        partial = replace(op, axes=(along[0] + 1,))(*cut)
+        return _blocked(replace(op, axes=(*outer, along[0])), (partial,), MOST_BLOCKS)
+
+    fewest = -(-FEWEST_ALONG_ROWS // row) if along else FEWEST_ROWS
+    target = max(fewest, min(BLOCK_ELEMENTS * rows // factors[0].size, 16 * fewest))
+    if rows < max(2 * target, most_rows):
+        return op(*factors)
+    size = _block_size([shape[axis] for axis in outer], target)
+    others = [axis for axis in range(len(shape)) if axis not in outer]
+    flat = (rows, *[shape[axis] for axis in others])
+    cut = [_cut(op, reshape(transpose(x, outer + others), flat), 0, size) for x in factors]
+    partial = replace(op, axes=(1, *[2 + others.index(axis) for axis in along]))(*cut)
+    return _blocked(replace(op, axes=(0,)), (partial,), MOST_BLOCKS)
+
+
+def _block_size(sizes: list[int], target: int) -> int:
+    """Near `target`. Best is a size that ends where one of the axes does, then any divisor."""
+
+    def misfit(size: int) -> float:
+        aligned = all(
+            size % inner == 0 or inner % size == 0
+            for inner in (math.prod(sizes[axis:]) for axis in range(len(sizes)))
+        )
+        return abs(math.log2(size / target)) + (0 if aligned else 1)
+
+    total = math.prod(sizes)
+    best = min(divisors(total), key=misfit)
+    return best if misfit(best) < 2.5 and best < total else target
+
+
+def _cut(op: Reduce, x: Value, axis: int, size: int) -> Value:
+    """Splits an axis into blocks of `size`, padding the last."""
+    x = pad(x, axis, 0, -x.shape[axis] % size, op.identity(x.dtype))
+    return reshape(x, (*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :]))

@@ -1,0 +1,60 @@
+"""Reverse-mode differentiation."""
+
+from collections.abc import Sequence
+
+from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, parameter, working_for
+from refold.ir.loop import Loop
+from refold.ir.views import full_like
+
+
+def differentiate(graph: Graph, seeds: Gradients, wanted: Sequence[Value]) -> list[Value]:
+    """The gradient of each wanted parameter, given that of each result (None for zero).
+
+    The new nodes belong to the backward stage, and read the graph's own values.
+    """
+    varying = _varying(graph, wanted)
+    sums: dict[Value, Value] = {}
+
+    def contribute(values: Sequence[Value], gradients: Gradients) -> None:
+        # Adding at once lets each term die before the next is made.
+        for value, gradient in zip(values, gradients, strict=True):
+            if gradient is not None and value in varying:
+                sums[value] = sums[value] + gradient if value in sums else gradient
+
+    with working_for(Origin(stage=Stage.BACKWARD)):
+        contribute(graph.results, seeds)
+        for node in reversed(graph.nodes):
+            arriving = [sums.pop(value, None) for value in node.outputs]
+            if any(arriving) or (node.op.is_loss and node.outputs[0] in varying):
+                with working_for(Origin(node.origin.name, stage=Stage.BACKWARD)):
+                    contribute(node.inputs, _pullback(node, arriving))
+        return [sums.get(value) or full_like(value, 0) for value in wanted]
+
+
+def _varying(graph: Graph, wanted: Sequence[Value]) -> set[Value]:
+    """The floats that depend on a wanted parameter."""
+    varying = {value for value in wanted if value.dtype.kind == "f"}
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(value for value in node.outputs if value.dtype.kind == "f")
+    return varying
+
+
+def _pullback(node: Node, arriving: Gradients) -> Gradients:
+    loop = node.op
+    if not isinstance(loop, Loop):
+        return loop.pullback(node, arriving)
+    # A second loop recomputes each slice. What was sliced is joined, and what was shared is summed.
+    body = loop.body
+    seeds = [dy and parameter("seed", y.type) for y, dy in zip(body.results, arriving, strict=True)]
+    gradients = differentiate(body, seeds, body.parameters)
+    backward = Graph((*body.parameters, *filter(None, seeds)), tuple(gradients))
+    backward = backward.rewrite(_in_one_stage)
+    seed_axes = [axis for axis, dy in zip(loop.joined, arriving, strict=True) if dy]
+    second = Loop(backward, loop.count, (*loop.sliced, *seed_axes), loop.sliced)
+    return second.apply(*node.inputs, *filter(None, arriving))
+
+
+def _in_one_stage(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+    with working_for(Origin(node.origin.name)):
+        return node.op.apply(*inputs)

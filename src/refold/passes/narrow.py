@@ -1,0 +1,94 @@
+"""Turns contractions too narrow to fill a register tile into sums of products.
+
+Those vectorise along whichever axis is long, and fuse with their neighbours.
+"""
+
+from dataclasses import replace
+
+from refold.ir.contractions import Convolution, Convolve, ConvolveBack, Correlate, MatMul
+from refold.ir.elementwise import Copy, cast
+from refold.ir.graph import Graph, Node, Value
+from refold.ir.reductions import sum_products
+from refold.ir.types import widened
+from refold.ir.views import move_axis, pad, reshape, reverse, slice_axis
+from refold.ir.windows import Overlap, Unfold, Window
+
+THIN_CHANNELS = 8  # with fewer than this both in and out, vectors run along the pixels
+
+
+def narrow(graph: Graph) -> Graph:
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+        op, y = node.op, node.outputs[0]
+        if not isinstance(op, MatMul | Convolution):
+            return None
+        a, b = (cast(x, widened(x.dtype)) for x in inputs)
+        narrowed = _product(a, b) if isinstance(op, MatMul) else _convolution(op, a, b)
+        return narrowed and cast(reshape(narrowed, y.shape), y.dtype)
+
+    return graph.rewrite(visit)
+
+
+def _with_axis(x: Value, axis: int, count: int = 1) -> Value:
+    return reshape(x, (*x.shape[:axis], *[1] * count, *x.shape[axis:]))
+
+
+def _product(a: Value, b: Value) -> Value | None:
+    if a.shape[-1] == 1:
+        return a * b
+    if 1 in (a.shape[-2], b.shape[-1]):
+        return sum_products(_with_axis(a, a.rank), _with_axis(b, -2), [-2])
+    return None
+
+
+def _convolution(op: Convolution, a: Value, b: Value) -> Value | None:
+    images, filters = op.shapes(a.shape, b.shape)
+    if op.channels_last:
+        return None
+    if op.groups == images[1] == filters[0]:
+        return _depthwise(op, a, b)
+    if op.groups == 1 and max(filters[:2]) < THIN_CHANNELS:
+        return _thin(op, a, b)
+    return None
+
+
+def _taps_first(filters: Value, window: Window) -> Value:
+    """[taps, o, c, 1, ...], to broadcast against windows."""
+    flat = move_axis(reshape(filters, (*filters.shape[:2], window.taps)), -1, 0)
+    return _with_axis(flat, 3, len(window.axes))
+
+
+def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
+    window = op.window
+    if isinstance(op, Correlate):  # [taps, n, c, *windows]
+        sums = sum_products(Unfold(window)(a), b, [1, *range(3, a.rank + 1)])
+        return move_axis(sums, 0, -1)
+    weights = move_axis(Copy()(_taps_first(b, window)), 1, 2)  # channels side by side
+    if isinstance(op, Convolve):
+        return sum_products(Unfold(window)(a), weights, [0])
+    return Overlap(window, op.shape(a.shape, b.shape))(a * weights)
+
+
+def _thin(op: Convolution, a: Value, b: Value) -> Value:
+    window = op.window
+    if isinstance(op, ConvolveBack):
+        window, a, b = _as_forward(op, a, b)
+    patches = _with_axis(Unfold(window)(a), 2)  # [taps, n, o, c, *windows]
+    if isinstance(op, Correlate):
+        sums = sum_products(patches, _with_axis(b, 2), [1, *range(4, patches.rank)])
+        return move_axis(sums, 0, -1)
+    return sum_products(patches, _with_axis(_taps_first(b, window), 1), [0, 3])
+
+
+def _as_forward(op: ConvolveBack, features: Value, filters: Value) -> tuple[Window, Value, Value]:
+    """The plain convolution, of spread-out features with mirrored filters, that equals `op`."""
+    window = op.window
+    for i, axis in enumerate(window.axes):
+        reach = (window.size[i] - 1) * window.dilation[i]
+        spread = (features.shape[axis] - 1) * window.stride[i] + 1
+        after = max(op.pixels[i] + window.before[i] - spread, 0)
+        features = pad(features, axis, reach, after, gap=window.stride[i] - 1)
+        start = window.before[i]
+        features = slice_axis(features, axis, start, start + op.pixels[i] + reach)
+        filters = reverse(filters, axis)
+    none, ones = (0,) * len(window.axes), (1,) * len(window.axes)
+    return replace(window, stride=ones, before=none, after=none), features, move_axis(filters, 0, 1)

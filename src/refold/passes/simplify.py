@@ -1,0 +1,50 @@
+"""Shares equal work, folds constants, and applies the shortcuts that primitives know."""
+
+from collections.abc import Sequence
+
+from refold.ir.composites import Composite
+from refold.ir.graph import Graph, Kind, Node, Primitive, Value
+from refold.ir.views import full_like
+
+
+def simplify(graph: Graph) -> Graph:
+    """Never merges across stages: that would store a value which backward chose to compute."""
+    first: dict[tuple[object, ...], Sequence[Value]] = {}
+    settled = set(graph.parameters)
+
+    def settle(value: Value) -> Value:
+        """Simplifies the few nodes that a shortcut has just made."""
+        if value in settled:
+            return value
+        node = value.node
+        return visit(node, tuple(map(settle, node.inputs)))[node.outputs.index(value)]
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        key = (node.op, inputs, node.origin.stage, node.origin.mirror)
+        if key not in first:
+            if (shorter := _shortcut(node, inputs)) is None:
+                first[key] = node.op.apply(*inputs)
+                settled.update(first[key])
+            else:
+                first[key] = [settle(shorter)]
+        return first[key]
+
+    return graph.rewrite(visit)
+
+
+def _shortcut(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+    if inputs and len(node.outputs) == 1 and not node.outputs[0].size:
+        return full_like(node.outputs[0], 0)
+    return node.op.simplified(*inputs)
+
+
+def expand(graph: Graph) -> Graph:
+    """Replaces each composite by its primitives."""
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value] | None:
+        op: Primitive = node.op
+        return op.expand(*inputs) if isinstance(op, Composite) else None
+
+    while any(node.op.kind is Kind.COMPOSITE for node in graph.nodes):  # they may nest
+        graph = graph.rewrite(visit)
+    return graph

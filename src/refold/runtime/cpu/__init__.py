@@ -1,0 +1,1 @@
+"""Runs plans on the CPU, as generated vector code on a pool of threads."""

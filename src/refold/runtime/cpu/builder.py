@@ -1,0 +1,337 @@
+"""Writes LLVM IR as text, with structured loops.
+
+An instruction without effects is placed in the outermost scope that has its operands, and only
+once. The code therefore needs no optimiser before code generation, which keeps compiling quick.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refold.ir.types import BOOL, INT64, UINT8, DType
+
+POINTER: DType = np.dtype("O")
+_FLOATS = {2: "half", 4: "float", 8: "double"}
+
+
+def type_name(dtype: DType, lanes: int = 1) -> str:
+    if dtype.kind in "Ob":
+        element = "ptr" if dtype.kind == "O" else "i1"
+    else:
+        element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def mangled(dtype: DType, lanes: int) -> str:
+    """A type, as the names of intrinsics spell it."""
+    return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+
+
+def _literal(value: Any, dtype: DType) -> str:
+    with np.errstate(all="ignore"):
+        element = np.asarray(value).astype(dtype)
+    if dtype.kind == "b":
+        return "true" if element else "false"
+    if dtype.kind != "f":
+        return str(element.view(f"i{dtype.itemsize}"))
+    if dtype.itemsize == 2:
+        return f"0xH{int(element.view('u2')):04X}"
+    return "0x" + struct.pack(">d", float(element)).hex()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Register:
+    """A scalar, vector or pointer. The operators are those of signed integers and of bools."""
+
+    code: Function
+    name: str
+    dtype: DType
+    lanes: int = 1
+    depth: int = 0  # of the scope that it lives in
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def combine(self, opcode: str, other: Register | float) -> Register:
+        if not isinstance(other, Register):
+            other = self.code.constant(other, self.dtype, self.lanes)
+        dtype = BOOL if opcode[1:4] == "cmp" else self.dtype
+        return self.code.pure(f"{opcode} {self}, {other.name}", dtype, self.lanes, self, other)
+
+    def convert(self, opcode: str, dtype: DType) -> Register:
+        text = f"{opcode} {self} to {type_name(dtype, self.lanes)}"
+        return self.code.pure(text, dtype, self.lanes, self)
+
+    def __add__(self, other: Register | int) -> Register:
+        if self.dtype == POINTER:  # in bytes
+            return self.code.element(self, other, UINT8)
+        return self if other == 0 else self.combine("add", other)
+
+    def __sub__(self, other: Register | int) -> Register:
+        return self if other == 0 else self.combine("sub", other)
+
+    def __mul__(self, other: Register | int) -> Register:
+        return self if other == 1 else self.combine("mul", other)
+
+    def __lt__(self, other: Register | int) -> Register:
+        return self.combine("icmp slt", other)
+
+    def __ge__(self, other: Register | int) -> Register:
+        return self.combine("icmp sge", other)
+
+    def __and__(self, other: Register) -> Register:
+        return self.combine("and", other)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A variable. It ends up in a register."""
+
+    address: Register
+    dtype: DType
+    lanes: int
+
+    def get(self) -> Register:
+        text = f"load {type_name(self.dtype, self.lanes)}, {self.address}"
+        return self.address.code.effect(text, self.dtype, self.lanes)
+
+    def set(self, value: Register) -> None:
+        self.address.code.write(f"store {value}, {self.address}")
+
+
+@dataclass
+class _Scope:
+    floor: int  # nothing is lifted out of the scope at this depth
+    lines: list[str] = field(default_factory=list)
+    known: dict[str, Register] = field(default_factory=dict)
+
+
+class Module:
+    def __init__(self) -> None:
+        self.functions: dict[str, Function] = {}
+        self.declarations: dict[str, None] = {}
+
+    def __str__(self) -> str:
+        return "\n".join([*self.declarations, *map(str, self.functions.values())])
+
+
+class Function:
+    def __init__(
+        self, module: Module, name: str, *parameters: DType, returns: str = "void"
+    ) -> None:
+        module.functions[name] = self
+        self.module, self.name, self.returns = module, name, returns
+        self.parameters = [Register(self, f"%p{i}", dtype) for i, dtype in enumerate(parameters)]
+        self._scopes = [_Scope(0)]
+        self._cells: list[str] = []
+        self._names = 0
+
+    def __str__(self) -> str:
+        head = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))})"
+        end = "ret void" if self.returns == "void" else "unreachable"
+        return "\n".join([head + " nounwind {", *self._cells, *self._scopes[0].lines, end, "}"])
+
+    def _fresh(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    # Instructions
+
+    def write(self, line: str) -> None:
+        self._scopes[-1].lines.append(line)
+
+    def effect(self, text: str, dtype: DType, lanes: int = 1) -> Register:
+        """An instruction that stays where it is written."""
+        result = Register(self, "%" + self._fresh(), dtype, lanes, len(self._scopes) - 1)
+        self.write(f"{result.name} = {text}")
+        return result
+
+    def pure(self, text: str, dtype: DType, lanes: int, *operands: Register) -> Register:
+        depth = max(self._scopes[-1].floor, *[operand.depth for operand in operands])
+        scope = self._scopes[depth]
+        if text not in scope.known:
+            scope.known[text] = result = Register(self, "%" + self._fresh(), dtype, lanes, depth)
+            scope.lines.append(f"{result.name} = {text}")
+        return scope.known[text]
+
+    def pinned(self, value: Register) -> Register:
+        """The same value, such that what is computed from it stays inside the current scope."""
+        return Register(self, value.name, value.dtype, value.lanes, len(self._scopes) - 1)
+
+    def constant(self, value: Any, dtype: DType = INT64, lanes: int = 1) -> Register:
+        text = str(value) if dtype is INT64 and type(value) is int else _literal(value, dtype)
+        name = text if lanes == 1 else f"splat ({type_name(dtype)} {text})"
+        return Register(self, name, dtype, lanes)
+
+    def vector(self, values: Sequence[int], dtype: DType) -> Register:
+        elements = ", ".join(f"{type_name(dtype)} {_literal(v, dtype)}" for v in values)
+        return Register(self, f"<{elements}>", dtype, len(values))
+
+    def cell(self, initial: Register) -> Cell:
+        address = Register(self, "%" + self._fresh(), POINTER)
+        self._cells.append(f"{address.name} = alloca {initial.type}")
+        cell = Cell(address, initial.dtype, initial.lanes)
+        cell.set(initial)
+        return cell
+
+    def call_text(self, name: str, returns: str, *arguments: Register) -> str:
+        if name not in self.module.functions:
+            types = ", ".join(argument.type for argument in arguments)
+            self.module.declarations[f"declare {returns} @{name}({types})"] = None
+        return f"call {returns} @{name}({', '.join(map(str, arguments))})"
+
+    def call(self, name: str, *arguments: Register) -> None:
+        self.write(self.call_text(name, "void", *arguments))
+
+    def evaluate(self, name: str, *arguments: Register) -> Register:
+        """Calls a pure function whose result has the type of its last argument."""
+        like = arguments[-1]
+        return self.pure(
+            self.call_text(name, like.type, *arguments), like.dtype, like.lanes, *arguments
+        )
+
+    def intrinsic(self, name: str, *arguments: Register) -> Register:
+        like = arguments[-1]
+        return self.evaluate(f"llvm.{name}.{mangled(like.dtype, like.lanes)}", *arguments)
+
+    def select(self, condition: Register, a: Register, b: Register) -> Register:
+        return self.pure(f"select {condition}, {a}, {b}", a.dtype, a.lanes, condition, a, b)
+
+    # Vectors
+
+    def splat(self, value: Register, lanes: int) -> Register:
+        if value.lanes == lanes:
+            return value
+        if not value.name.startswith("%"):
+            return Register(self, f"splat ({value})", value.dtype, lanes)
+        first = self.insert(Register(self, "poison", value.dtype, lanes), value, 0)
+        return self.shuffle(first, first, [0] * lanes)
+
+    def insert(self, vector: Register, value: Register, lane: int) -> Register:
+        text = f"insertelement {vector}, {value}, i32 {lane}"
+        return self.pure(text, vector.dtype, vector.lanes, vector, value)
+
+    def join(self, values: Sequence[Register]) -> Register:
+        vector = Register(self, "poison", values[0].dtype, len(values))
+        for lane, value in enumerate(values):
+            vector = self.insert(vector, value, lane)
+        return vector
+
+    def shuffle(self, a: Register, b: Register, lanes: Sequence[int]) -> Register:
+        """The chosen lanes of `a` followed by `b`. A single one, of `a`, is a scalar."""
+        if len(lanes) == 1:
+            text = f"extractelement {a}, i32 {lanes[0]}"
+            return a if a.lanes == 1 else self.pure(text, a.dtype, 1, a)
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.pure(f"shufflevector {a}, {b}, {mask}", a.dtype, len(lanes), a, b)
+
+    # Memory. A bool takes a byte.
+
+    def element(self, base: Register, offset: Register | int, dtype: DType) -> Register:
+        if isinstance(offset, int):
+            if not offset:
+                return base
+            offset = self.constant(offset)
+        text = f"getelementptr [{dtype.itemsize} x i8], {base}, {offset}"
+        return self.pure(text, POINTER, 1, base, offset)
+
+    def load(
+        self,
+        at: Register,
+        dtype: DType,
+        lanes: int = 1,
+        mask: Register | None = None,
+        stable: bool = True,
+    ) -> Register:
+        """Masked-off lanes are zero. `stable` memory does not change before the load within the
+        enclosing region, so the load may be lifted and shared."""
+        if dtype == BOOL:
+            return self.load(at, UINT8, lanes, mask, stable).combine("icmp ne", 0)
+        if mask and lanes & (lanes - 1):  # LLVM 22 loads masked-off lanes of odd-sized vectors
+            whole, off = 1 << lanes.bit_length(), self.constant(False, BOOL, lanes)
+            mask = self.shuffle(mask, off, [min(lane, lanes) for lane in range(whole)])
+            wide = self.load(at, dtype, whole, mask, stable)
+            return self.shuffle(wide, wide, range(lanes))
+        text = f"load {type_name(dtype, lanes)}, {at}, align {dtype.itemsize}"
+        if mask:
+            name, zero = (
+                f"llvm.masked.load.{mangled(dtype, lanes)}.p0",
+                self.constant(0, dtype, lanes),
+            )
+            text = self.call_text(name, zero.type, at, mask, zero)
+        if not stable:
+            return self.effect(text, dtype, lanes)
+        return self.pure(text, dtype, lanes, at, mask or at)
+
+    def store(self, at: Register, value: Register) -> None:
+        value = value.convert("zext", UINT8) if value.dtype == BOOL else value
+        self.write(f"store {value}, {at}, align {value.dtype.itemsize}")
+
+    def prefetch(self, at: Register) -> None:
+        reading, closely, data = (self.constant(flag, np.dtype("int32")) for flag in (0, 3, 1))
+        self.call("llvm.prefetch.p0", at, reading, closely, data)
+
+    # Control
+
+    @contextmanager
+    def region(self, pinned: bool = True) -> Iterator[None]:
+        """A scope. If `pinned`, nothing is lifted out of it."""
+        scope = _Scope(len(self._scopes) if pinned else self._scopes[-1].floor)
+        self._scopes.append(scope)
+        yield
+        self._scopes.pop()
+        self._scopes[-1].lines += scope.lines
+
+    @contextmanager
+    def when(self, condition: Register) -> Iterator[None]:
+        then, after = self._fresh(), self._fresh()
+        with self.region(pinned=False):
+            self.write(f"br {condition}, label %{then}, label %{after}\n{then}:")
+            yield
+            self.write(f"br label %{after}\n{after}:")
+
+    @contextmanager
+    def forever(self) -> Iterator[str]:
+        """An endless loop. It gives the label to `leave` by."""
+        top, after = self._fresh(), self._fresh()
+        with self.region(pinned=False):
+            self.write(f"br label %{top}\n{top}:")
+            yield after
+            self.write(f"br label %{top}\n{after}:")
+
+    def leave(self, label: str, condition: Register) -> None:
+        onward = self._fresh()
+        self.write(f"br {condition}, label %{label}, label %{onward}\n{onward}:")
+
+    def finish(self, value: Register) -> None:
+        self.write(f"ret {value}\n{self._fresh()}:")
+
+    @contextmanager
+    def loop(
+        self, start: Register | int, stop: Register | int, step: int = 1
+    ) -> Iterator[Register]:
+        """Counts while below `stop`. Fixed bounds must give at least one turn."""
+        if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+            with self.region(pinned=False):
+                yield self.pinned(self.constant(start))
+            return
+        fixed = isinstance(start, int) and isinstance(stop, int)
+        counter = self.cell(self.constant(start) if isinstance(start, int) else start)
+        with self.forever() as end:
+            at = counter.get()
+            if not fixed:
+                self.leave(end, at >= stop)
+            yield at
+            counter.set(at + step)
+            if fixed:
+                self.leave(end, at + step >= stop)

@@ -1,0 +1,158 @@
+"""Emits a kernel as an LLVM module with a function `phaseN(arguments, chunk, thread)` a phase."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from refold.ir.index import Guard, Index, Variable, unflatten
+from refold.ir.types import INT64
+from refold.kernels.nest import Kernel, Nest, Phase, Repeat, Statement, Store
+from refold.kernels.scalar import Buffer, Space
+from refold.machine import Machine
+from refold.runtime.cpu.arithmetic import compute
+from refold.runtime.cpu.builder import POINTER, Function, Module, Register
+from refold.runtime.cpu.expressions import Point
+from refold.runtime.cpu.tiles import Multiply, emit_multiply
+from refold.runtime.cpu.vectorize import Vectors, choose_vectors
+
+
+def emit_kernel(kernel: Kernel, machine: Machine) -> str:
+    module = Module()
+    for number, phase in enumerate(kernel.phases):
+        _emit_phase(
+            Function(module, f"phase{number}", POINTER, INT64, INT64), phase, kernel, machine
+        )
+    return str(module)
+
+
+def _emit_phase(code: Function, phase: Phase, kernel: Kernel, machine: Machine) -> None:
+    arguments, chunk, thread = code.parameters
+
+    def base(buffer: Buffer) -> Register:
+        position = buffer.at if buffer.space is Space.ARGUMENT else kernel.arguments
+        start = code.load(code.element(arguments, position, POINTER), POINTER)
+        if buffer.space is Space.PRIVATE:
+            start = start + thread * kernel.private_bytes + kernel.shared_bytes
+        return start if buffer.space is Space.ARGUMENT else start + buffer.at
+
+    counter = Variable("chunk", phase.chunks)
+    point = Point(code, machine, base).bind(counter, chunk)
+    place = unflatten(counter.index, tuple(variable.extent for variable in phase.grid))
+    for variable, index in zip(phase.grid, place, strict=True):
+        point = point.bind(variable, point.index(index))
+    _emit_all(point, phase.body)
+
+
+def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
+    for statement in statements:
+        with point.code.region():  # it may read what the one before it wrote
+            match statement:
+                case Nest():
+                    _emit_nest(point, statement)
+                case Multiply():
+                    emit_multiply(point, statement)
+                case Repeat():
+                    with _guarded_loops(point, statement.loops, statement.guards) as inner:
+                        _emit_all(inner, statement.body)
+
+
+@contextmanager
+def _guarded_loops(
+    point: Point, loops: Sequence[Variable], guards: Sequence[Guard], steps: Vectors | None = None
+) -> Iterator[Point]:
+    """Tests each guard at every level, as far as that level decides it. A load that is lifted
+    out of the inner loops is then never one that only skipped points would have made."""
+    code = point.code
+    with ExitStack() as stack:
+        if tests := _decided(guards, point):
+            stack.enter_context(code.when(point.holds(tests)))
+            stack.enter_context(code.region())
+        for loop in loops:
+            squares = steps and loop in (steps.along, steps.stored_along)
+            at = stack.enter_context(
+                code.loop(0, loop.extent, steps.lanes if steps and squares else 1)
+            )
+            point = point.bind(loop, at)
+            if tests := _decided([g for g in guards if loop in g.at.variables], point):
+                stack.enter_context(code.when(point.holds(tests)))
+                point = point.bind(loop, code.pinned(at))
+        yield point
+
+
+def _decided(guards: Sequence[Guard], point: Point) -> list[Guard]:
+    """For each guard, that some value of the variables not yet bound could satisfy it."""
+    tests = []
+    for at, bound in guards:
+        rest = Index({a: n for a, n in at.terms.items() if not a.variables <= point.bound.keys()})
+        tests.append(Guard(at - rest + rest.high, bound + rest.high - rest.low))
+    return [test for test in tests if not test.always]
+
+
+def _emit_nest(point: Point, nest: Nest) -> None:
+    vectors = choose_vectors(nest, point.machine)
+    if vectors is None:
+        with _guarded_loops(point, nest.loops, nest.guards) as inner:
+            _emit_stores(inner, nest.stores)
+    elif vectors.stored_along:
+        with _guarded_loops(point, nest.loops, nest.guards, vectors) as inner:
+            _emit_square(inner, nest.stores, vectors)
+    else:
+        outer_loops = [loop for loop in nest.loops if loop is not vectors.along]
+        with _guarded_loops(point, outer_loops, nest.guards) as outer:
+            for inner in _vector_points(outer, nest.guards, vectors):
+                _emit_stores(inner, nest.stores)
+
+
+def _vector_points(point: Point, guards: Sequence[Guard], vectors: Vectors) -> Iterator[Point]:
+    code, along, lanes = point.code, vectors.along, vectors.lanes
+    limits = [guard for guard in guards if along in guard.at.variables]
+    if not limits:
+        yield from point.vectors(along, lanes)
+        return
+    stop = code.constant(along.extent)
+    for at, bound in limits:
+        stop = code.intrinsic("smin", stop, point.index((at - along.index) * -1 + bound))
+    whole = stop - stop.combine("urem", lanes)
+    with code.loop(0, whole, lanes) as first:
+        yield point.bind(along, first, lanes)
+    with code.loop(whole, stop) as single:
+        yield point.bind(along, single)
+
+
+def _emit_stores(point: Point, stores: Sequence[Store]) -> None:
+    code = point.code
+    for store, value in zip(stores, point.values([s.value for s in stores]), strict=True):
+        value = code.splat(value, point.lanes)
+        parts = [(point, value)]
+        if point.stride(store.offset) != 1:
+            parts = [(p, code.shuffle(value, value, [i])) for i, p in enumerate(point.each_lane())]
+        for where, part in parts:
+            at = where.address(store.buffer, store.offset)
+            if store.adds:
+                old = code.load(at, part.dtype, part.lanes, stable=False)
+                part = compute("add", [old, part], part.dtype, point.machine)
+            code.store(at, part)
+
+
+def _emit_square(point: Point, stores: Sequence[Store], vectors: Vectors) -> None:
+    code, (along, lanes, stored_along) = point.code, vectors
+    assert stored_along
+    wide = point.bind(along, point.bound[along], lanes)
+    rows = [wide.shift(stored_along, row).values([s.value for s in stores]) for row in range(lanes)]
+    for number, store in enumerate(stores):
+        columns = _transposed([code.splat(row[number], lanes) for row in rows])
+        for lane, column in enumerate(columns):
+            code.store(point.shift(along, lane).address(store.buffer, store.offset), column)
+
+
+def _transposed(rows: list[Register]) -> list[Register]:
+    """Swaps the off-diagonal blocks of size 1, 2, 4 and so on."""
+    code, size, block = rows[0].code, len(rows), 1
+    while block < size:
+        low = [size + lane - block if lane & block else lane for lane in range(size)]
+        high = [size + lane if lane & block else lane + block for lane in range(size)]
+        rows = [
+            code.shuffle(rows[i & ~block], rows[i | block], high if i & block else low)
+            for i in range(size)
+        ]
+        block *= 2
+    return rows

@@ -1,0 +1,169 @@
+"""Runs a table of phases on several threads, without the GIL.
+
+The chunks of all phases are numbered in one sequence. A thread claims the next number, waits until
+every chunk of the earlier phases is done, and runs its own. No thread waits for another to turn
+up, so a step finishes with however many it gets, which is fewer while another step has them.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refold import cache as disk
+from refold.ir.types import INT32, INT64
+from refold.runtime.cpu import jit
+from refold.runtime.cpu.builder import POINTER, Function, Module, Register
+
+# Byte offsets in a job. The two counters have a cache line each.
+CLAIMED, DONE, ENTRIES, TOTAL, JOB_BYTES = 0, 64, 128, 136, 144
+# And in an entry of its table.
+FUNCTION, ARGUMENTS, FIRST, END, NANOSECONDS, ENTRY_BYTES = range(0, 48, 8)
+
+SPINS, YIELDS, NAP_MICROSECONDS = 2000, 2000, 50
+NANOSECONDS_BETWEEN_SIGNALS = 50_000_000  # the calling thread then looks for Ctrl-C
+WORTH_WAKING_SECONDS = 50e-6
+
+_Job = ctypes.c_int64 * (JOB_BYTES // 8)
+
+
+class Entry(NamedTuple):
+    function: int  # its address
+    arguments: int  # the address of its array of pointers
+    chunks: int
+    seconds: float  # predicted, for all of them
+
+
+class Table:
+    def __init__(self, entries: Sequence[Entry], threads: int) -> None:
+        rows, total = [], 0
+        for function, arguments, chunks, seconds in entries:
+            rows.append((function, arguments, total, total + chunks, int(seconds * 1e9) // chunks))
+            total += chunks
+        self._rows = np.array(rows, INT64)
+        self._job = _Job()
+        self._job[ENTRIES // 8], self._job[TOTAL // 8] = self._rows.ctypes.data, total
+        shared = [entry for entry in entries if entry.chunks > 1]
+        wakes = sum(entry.seconds for entry in shared) > WORTH_WAKING_SECONDS
+        self._helpers = min(threads, max(entry.chunks for entry in shared)) - 1 if wakes else 0
+        self._work, self._stop = _native()
+
+    def run(self) -> None:
+        job = _Job.from_buffer_copy(self._job)  # a helper that comes late must find it spent
+        try:
+            if self._helpers:
+                _helpers.invite(job, self._helpers)
+            while not self._work(job, 0, NANOSECONDS_BETWEEN_SIGNALS):
+                pass
+        except BaseException:
+            self._stop(job)
+            raise
+
+
+class _Helpers:
+    """Threads that sleep between steps."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._invitations: SimpleQueue[tuple[Any, int]] = SimpleQueue()
+        self._lock, self._count = threading.Lock(), 0
+
+    def invite(self, job: Any, count: int) -> None:
+        with self._lock:
+            while self._count < count:
+                threading.Thread(target=self._serve, name="refold", daemon=True).start()
+                self._count += 1
+        for thread in range(1, count + 1):
+            self._invitations.put((job, thread))
+
+    def _serve(self) -> None:
+        work = _native()[0]
+        while True:
+            work(*self._invitations.get(), 2**62)
+
+
+_helpers = _Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.forget)
+
+_libraries: list[jit.Library] = []  # never unloaded, even if two threads race to load one
+
+
+@cache
+def _native() -> tuple[Any, Any]:
+    key = disk.key_for("pool", jit.host(), jit.VERSION)
+    if (code := disk.fetch(key)) is None:
+        disk.keep(key, code := jit.compile_module(pool_module(jit.host().triple), jit.host()))
+    _libraries.append(library := jit.Library(code, ["work", "stop"]))
+    work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    return work(library.addresses[0]), ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses[1])
+
+
+def pool_module(triple: str) -> str:
+    module = Module()
+    _emit_wait(Function(module, "wait_for", POINTER, INT64), triple)
+    _emit_work(Function(module, "work", POINTER, INT64, INT64, returns="i64"))
+    _emit_stop(Function(module, "stop", POINTER))
+    return str(module)
+
+
+def _atomic(operation: str, counter: Register, operand: Register) -> Register:
+    return counter.code.effect(f"atomicrmw {operation} {counter}, {operand} acq_rel", INT64)
+
+
+def _emit_wait(code: Function, triple: str) -> None:
+    """Waits until `count` chunks are done: spins, then yields the core, then sleeps."""
+    job, count = code.parameters
+    turns = code.cell(code.constant(0))
+    with code.forever() as end:
+        code.leave(
+            end, code.effect(f"load atomic i64, {job + DONE} acquire, align 8", INT64) >= count
+        )
+        turn = turns.get()
+        turns.set(turn + 1)
+        if triple.startswith("x86"):
+            code.call("llvm.x86.sse2.pause")
+        with code.when(turn >= SPINS):
+            code.call("sched_yield")
+        with code.when(turn >= SPINS + YIELDS):
+            code.call("usleep", code.constant(NAP_MICROSECONDS, INT32))
+
+
+def _emit_work(code: Function) -> None:
+    """Runs chunks until none is left (1), or until they were predicted to take `allowance` (0).
+    Thread 0 is the caller's, and also waits for the last to be done."""
+    job, thread, allowance = code.parameters
+    total = code.load(job + TOTAL, INT64)
+    entry, left = code.cell(code.load(job + ENTRIES, POINTER)), code.cell(allowance)
+    with code.forever() as none_left:
+        chunk = _atomic("add", job + CLAIMED, code.constant(1))
+        code.leave(none_left, chunk >= total)
+        with code.forever() as found:
+            code.leave(found, chunk < code.load(entry.get() + END, INT64))
+            entry.set(entry.get() + ENTRY_BYTES)
+        at = entry.get()
+        first = code.load(at + FIRST, INT64)
+        code.call("wait_for", job, first)
+        function, arguments = (code.load(at + field, POINTER) for field in (FUNCTION, ARGUMENTS))
+        code.write(f"call void {function.name}({arguments}, {chunk - first}, {thread})")
+        _atomic("add", job + DONE, code.constant(1))
+        left.set(left.get() - code.load(at + NANOSECONDS, INT64))
+        with code.when(left.get() < 0):
+            code.finish(code.constant(0))
+    with code.when(thread < 1):
+        code.call("wait_for", job, total)
+    code.finish(code.constant(1))
+
+
+def _emit_stop(code: Function) -> None:
+    """Lets no further chunk be claimed, and waits for those that were."""
+    (job,) = code.parameters
+    total = code.load(job + TOTAL, INT64)
+    code.call("wait_for", job, code.intrinsic("smin", _atomic("max", job + CLAIMED, total), total))

@@ -1,0 +1,198 @@
+"""Says how each contraction is a matrix product, by where the product's elements lie.
+
+A convolution's matrix of patches is only such a map; it is never stored.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refold.ir.contractions import Convolution, Convolve, ConvolveBack, Correlate
+from refold.ir.graph import Node, Value
+from refold.ir.index import Guard, Index, Source, unflatten
+
+Map = Callable[[Index, Index, Index], Source]  # from (batch, row, column) of a matrix
+
+VECTOR = 8  # channels are counted in multiples of this, so that no vector straddles two taps
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batch` products of [rows, depth] by [depth, columns]. Where a guard fails, an element of
+    a factor is zero, and one of the result is dropped."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    a: Value
+    b: Value
+    in_a: Map
+    in_b: Map
+    in_result: Map
+    depth_run: int = 1  # the depth is made of runs of this length, each contiguous in `a`
+    row_run: int = 1
+
+
+def as_products(node: Node) -> list[Product]:
+    """Together they give each element of the result once."""
+    op, (a, b) = node.op, node.inputs
+    if isinstance(op, Convolve):
+        return [_convolve(op, a, b)]
+    if isinstance(op, Correlate):
+        return [_correlate(op, a, b)]
+    if isinstance(op, ConvolveBack):
+        per_axis = [_residues(op, i) for i in range(len(op.pixels))]
+        return [_convolve_back(op, a, b, classes) for classes in itertools.product(*per_axis)]
+
+    def place(batch: Index, row: Index, column: Index) -> Source:
+        return Source((*unflatten(batch, a.shape[:-2]), row, column))
+
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    return [Product(math.prod(a.shape[:-2]), rows, columns, depth, a, b, place, place, place)]
+
+
+def _stored(
+    op: Convolution, sample: Index, channel: Index, pixel: list[Index]
+) -> tuple[Index, ...]:
+    return (sample, *pixel, channel) if op.channels_last else (sample, channel, *pixel)
+
+
+def _run(op: Convolution, channels: int) -> int:
+    """With few channels, a whole row of the window is read in one go."""
+    return channels * (op.window.size[-1] if channels < VECTOR else 1)
+
+
+def _convolve(op: Convolve, images: Value, filters: Value) -> Product:
+    samples, _, *windows = op.features(images.shape, filters.shape)
+    outputs, inputs = filters.shape[0] // op.groups, filters.shape[1]
+
+    def patch(group: Index, row: Index, k: Index) -> Source:
+        sample, *window = unflatten(row, (samples, *windows))
+        tap, channel = unflatten(k, (op.window.taps, inputs))
+        return op.window.source((sample, group * inputs + channel, *window), tap, images.shape)
+
+    def weight(group: Index, k: Index, output: Index) -> Source:
+        *tap, channel = unflatten(k, (*op.window.size, inputs))
+        return Source((group * outputs + output, channel, *tap))
+
+    def feature(group: Index, row: Index, output: Index) -> Source:
+        sample, *window = unflatten(row, (samples, *windows))
+        return Source(_stored(op, sample, group * outputs + output, window))
+
+    sizes = op.groups, samples * math.prod(windows), outputs, op.window.taps * inputs
+    run = _run(op, inputs) if op.window.taps > 1 else 1
+    return Product(*sizes, images, filters, patch, weight, feature, depth_run=run)
+
+
+def _correlate(op: Correlate, images: Value, features: Value) -> Product:
+    samples, _, *windows = features.shape
+    outputs, inputs = features.shape[1] // op.groups, images.shape[1] // op.groups
+    few = inputs < VECTOR
+    counted = inputs if few or op.window.taps == 1 else -(-inputs // VECTOR) * VECTOR
+
+    def patch(group: Index, k: Index, column: Index) -> Source:
+        sample, *window = unflatten(k, (samples, *windows))
+        tap, channel = unflatten(column, (op.window.taps, counted))
+        found = op.window.source((sample, group * inputs + channel, *window), tap, images.shape)
+        return Source(found.position, (*found.guards, Guard(channel, inputs)))
+
+    def feature(group: Index, output: Index, k: Index) -> Source:
+        sample, *window = unflatten(k, (samples, *windows))
+        return Source((sample, group * outputs + output, *window))
+
+    def weight(group: Index, output: Index, column: Index) -> Source:
+        *tap, channel = unflatten(column, (*op.window.size, counted))
+        return Source((group * outputs + output, channel, *tap), (Guard(channel, inputs),))
+
+    weights, depth = op.window.taps * counted, samples * math.prod(windows)
+    if few:  # a strip of rows can be as high as a run is long, but a panel has a fixed width
+        in_a, in_b, in_result = map(_transposed, (patch, feature, weight))
+        sizes, run = (op.groups, weights, outputs, depth), _run(op, inputs)
+        return Product(*sizes, images, features, in_a, in_b, in_result, row_run=run)
+    return Product(op.groups, outputs, weights, depth, features, images, feature, patch, weight)
+
+
+def _transposed(place: Map) -> Map:
+    return lambda batch, row, column: place(batch, column, row)
+
+
+class _Residues(NamedTuple):
+    """On one axis, the pixels that equally many taps reach: those whose padded index is
+    `q * stride + r`, for r in `residues` and q in `quotients`."""
+
+    residues: range
+    quotients: range
+    taps: range  # those that reach the first residue; each further residue adds one
+
+
+def _residues(op: ConvolveBack, i: int) -> list[_Residues]:
+    window = op.window
+    size, stride, dilation, before = (
+        window.size[i],
+        window.stride[i],
+        window.dilation[i],
+        window.before[i],
+    )
+    edges = {0, size % stride, stride} if dilation == 1 else set(range(stride + 1))
+    classes = []
+    for first, stop in itertools.pairwise(sorted(edges)):
+        first_tap = next((t for t in range(size) if (first - t * dilation) % stride == 0), size)
+        taps = range(first_tap, size, stride // math.gcd(stride, dilation))
+        quotients = range(
+            -((stop - 1 - before) // stride), (op.pixels[i] - 1 + before - first) // stride + 1
+        )
+        if quotients:
+            classes.append(_Residues(range(first, stop), quotients, taps))
+    return classes
+
+
+def _convolve_back(
+    op: ConvolveBack, features: Value, filters: Value, classes: tuple[_Residues, ...]
+) -> Product:
+    """One product for each class of pixels, so that no tap is multiplied only to be dropped."""
+    window = op.window
+    outputs, inputs = filters.shape[0] // op.groups, filters.shape[1]
+    batch_shape = (op.groups, *[len(c.residues) for c in classes])
+    row_shape = (features.shape[0], *[len(c.quotients) for c in classes])
+    depth_shape = (*[len(c.taps) for c in classes], outputs)
+
+    def feature(batch: Index, row: Index, k: Index) -> Source:
+        sample, *quotients = unflatten(row, row_shape)
+        *turns, output = unflatten(k, depth_shape)
+        at = []
+        for c, q, turn, stride, dilation in zip(
+            classes, quotients, turns, window.stride, window.dilation, strict=True
+        ):
+            first = c.quotients.start + (c.residues.start - c.taps.start * dilation) // stride
+            at.append(q + first - turn * (c.taps.step * dilation // stride))
+        channel = unflatten(batch, batch_shape)[0] * outputs + output
+        return Source((sample, channel, *at), tuple(map(Guard, at, features.shape[2:])))
+
+    def weight(batch: Index, k: Index, channel: Index) -> Source:
+        group, *residues = unflatten(batch, batch_shape)
+        *turns, output = unflatten(k, depth_shape)
+        taps = [
+            t * c.taps.step + c.taps.start + r
+            for c, t, r in zip(classes, turns, residues, strict=True)
+        ]
+        return Source((group * outputs + output, channel, *taps))
+
+    def pixel(batch: Index, row: Index, channel: Index) -> Source:
+        group, *residues = unflatten(batch, batch_shape)
+        sample, *quotients = unflatten(row, row_shape)
+        at = [
+            (q + c.quotients.start) * stride + r + c.residues.start - before
+            for c, q, r, stride, before in zip(
+                classes, quotients, residues, window.stride, window.before, strict=True
+            )
+        ]
+        return Source(
+            _stored(op, sample, group * inputs + channel, at), tuple(map(Guard, at, op.pixels))
+        )
+
+    sizes = math.prod(batch_shape), math.prod(row_shape), inputs, math.prod(depth_shape)
+    run = outputs if sizes[-1] > outputs else 1
+    return Product(*sizes, features, filters, feature, weight, pixel, depth_run=run)

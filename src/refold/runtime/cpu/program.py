@@ -1,0 +1,174 @@
+"""A planned step, ready to run on the caller's arrays."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import INT64, UINT8, Array
+from refold.memory import ALIGNMENT
+from refold.plan import Plan, format_bytes
+from refold.runtime.cpu.kernels import LoadedKernel
+from refold.runtime.cpu.pool import Entry, Table
+
+ARENA = -1  # in place of an array's number
+
+# Given the bytes from each of its arguments' addresses on, a host step does its work.
+HostStep = Callable[[Sequence[Array]], None]
+
+
+class Tensor(Protocol):
+    """A caller's array."""
+
+    @property
+    def _array(self) -> Array:
+        """Its memory: C-contiguous, aligned to its element type, and never reallocated."""
+
+    @property
+    def _version(self) -> int | None:
+        """Changes whenever it is written; None if writes cannot be seen."""
+
+
+class Role(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    UPDATE = 2  # forward work that changes state
+    PREPARE = 3  # fills one of the program's own arrays from the first of its arguments
+
+
+class Call(NamedTuple):
+    """One run of a kernel or host step."""
+
+    key: str
+    role: int
+    seconds: float
+    arguments: Sequence[Sequence[int]]  # (array, offset) of its inputs, outputs and scratch
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All that a program is, as plain data that can be cached."""
+
+    plan: Plan
+    calls: Sequence[Call]
+    own_sizes: Sequence[int]  # of the arrays that it keeps beside the caller's
+    threads: int
+
+
+def allocate(size: int) -> Array:
+    try:
+        block = np.empty(size + ALIGNMENT, UINT8)
+    except (MemoryError, ValueError):
+        raise Error(
+            f"cannot allocate {format_bytes(size)}; set a budget with refold.options(memory=...)"
+        ) from None
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
+
+
+class Arena:
+    """The block that programs share. It grows to the largest that has run, losing its contents."""
+
+    def __init__(self) -> None:
+        self.adopt(allocate(0))
+
+    def adopt(self, block: Array) -> None:
+        self.block, self.address = block, block.ctypes.data
+
+    def reserve(self, size: int) -> None:
+        if size > self.block.size:
+            self.adopt(allocate(0))  # the old block goes first
+            self.adopt(allocate(size))
+
+
+class Program:
+    def __init__(
+        self, listing: Listing, code: Mapping[str, LoadedKernel | HostStep], arena: Arena
+    ) -> None:
+        self.plan, self._listing, self._code, self._arena = listing.plan, listing, code, arena
+        self._own = [allocate(size) for size in listing.own_sizes]
+        places = [place for call in listing.calls for place in call.arguments]
+        self._homes, self._offsets = np.array(places, INT64).reshape(-1, 2).T
+        self._pointers = np.zeros(len(places), INT64)
+        counts = [len(call.arguments) for call in listing.calls]
+        self._first_pointer = list(itertools.accumulate(counts, initial=0))
+        self._preparations = [
+            i for i, call in enumerate(listing.calls) if call.role == Role.PREPARE
+        ]
+        self._pieces: dict[tuple[Role, ...], list[Table | int]] = {}
+        self.bind(())
+
+    def bind(self, tensors: Sequence[Tensor]) -> None:
+        """Points it at the caller's arrays, in the order of `Step.arrays`. Cheap."""
+        self._tensors = list(tensors)
+        self._arena_address: int | None = None  # as the pointers have it
+        self._prepared: dict[int, int | None] = {}  # the version that each preparation saw
+
+    def forward(self, update_states: bool = True) -> None:
+        """Writes the outputs, and leaves in the arena what one `backward` needs."""
+        self._run((Role.FORWARD, Role.UPDATE) if update_states else (Role.FORWARD,))
+
+    def backward(self) -> None:
+        """Writes the gradients, using up what `forward` left in the arena."""
+        self._run((Role.BACKWARD,))
+
+    def run(self) -> None:
+        """The whole step. A joint step can run in no other way."""
+        self._run((Role.FORWARD, Role.UPDATE, Role.BACKWARD))
+
+    def _run(self, roles: tuple[Role, ...]) -> None:
+        arena = self._arena
+        if self._arena_address != arena.address or arena.block.size < self.plan.arena_bytes:
+            self._point_at_arrays()
+        if self._preparations:
+            self._prepare()
+        if roles not in self._pieces:
+            chosen = [i for i, call in enumerate(self._listing.calls) if call.role in roles]
+            self._pieces[roles] = self._tabulate(chosen)
+        self._run_pieces(self._pieces[roles])
+
+    def _arrays(self) -> list[Array]:
+        return [*[tensor._array for tensor in self._tensors], *self._own, self._arena.block]
+
+    def _point_at_arrays(self) -> None:
+        self._arena.reserve(self.plan.arena_bytes)
+        starts = np.array([array.ctypes.data for array in self._arrays()], INT64)
+        np.add(starts[self._homes], self._offsets, out=self._pointers)
+        self._arena_address = self._arena.address
+
+    def _prepare(self) -> None:
+        calls = self._listing.calls
+        versions = {i: self._tensors[calls[i].arguments[0][0]]._version for i in self._preparations}
+        stale = [i for i, seen in versions.items() if seen is None or seen != self._prepared.get(i)]
+        self._run_pieces(self._tabulate(stale))
+        self._prepared = versions
+
+    def _tabulate(self, numbers: Sequence[int]) -> list[Table | int]:
+        """A table for each stretch of native calls, and the number of each host step between."""
+        pieces: list[Table | int] = []
+        entries: list[Entry] = []
+        pointers = self._pointers.ctypes.data
+        for number in numbers:
+            call = self._listing.calls[number]
+            if isinstance(kernel := self._code[call.key], LoadedKernel):
+                arguments = pointers + INT64.itemsize * self._first_pointer[number]
+                for function, chunks in zip(kernel.functions, kernel.chunks, strict=True):
+                    entries.append(Entry(function, arguments, chunks, call.seconds))
+            else:
+                pieces += Table(entries, self._listing.threads), number
+                entries = []
+        return [*pieces, Table(entries, self._listing.threads)] if entries else pieces
+
+    def _run_pieces(self, pieces: list[Table | int]) -> None:
+        for piece in pieces:
+            if isinstance(piece, Table):
+                piece.run()
+                continue
+            call, arrays = self._listing.calls[piece], self._arrays()
+            step = self._code[call.key]
+            assert not isinstance(step, LoadedKernel)
+            step([arrays[home].reshape(-1).view(UINT8)[offset:] for home, offset in call.arguments])

@@ -1,0 +1,39 @@
+"""Evaluates a graph in NumPy, one primitive at a time. It defines what every runtime must give."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from refold.ir.composites import Composite, definition
+from refold.ir.fused import Fused
+from refold.ir.graph import Graph, Node
+from refold.ir.loop import Loop
+from refold.ir.types import Array
+
+
+def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+    """The graph's results. They may be read-only, or views of the arguments."""
+    arrays = dict(zip(graph.parameters, arguments, strict=True))
+    kept = set(graph.results)
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            results = evaluate_node(node, [arrays[value] for value in node.inputs])
+            arrays.update(zip(node.outputs, results, strict=True))
+            for value in set(node.inputs) - kept:
+                if graph.readers[value][-1] is node:
+                    del arrays[value]
+    return [arrays[value] for value in graph.results]
+
+
+def evaluate_node(node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+    op = node.op
+    if isinstance(op, Composite):
+        return evaluate(definition(op, tuple(value.type for value in node.inputs)), inputs)
+    if isinstance(op, Fused):
+        return evaluate(op.body, inputs)
+    if isinstance(op, Loop):
+        outputs = [np.empty(value.shape, value.dtype) for value in node.outputs]
+        op.iterate(lambda parts: evaluate(op.body, parts), inputs, outputs)
+        return outputs
+    results = op.reference(*inputs)
+    return results if isinstance(results, tuple) else [np.asarray(results)]

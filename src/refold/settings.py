@@ -1,0 +1,141 @@
+"""The settings that users choose. This is the only module that reads the environment."""
+
+import math
+import operator
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from refold.errors import Error
+
+MEMORY_MODES = ("keep", "auto", "sublinear")
+MOST_THREADS = 1024
+
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_chosen: ContextVar[Mapping[str, Any]] = ContextVar("options")
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: str | int = "auto"  # one of MEMORY_MODES, or a budget in bytes
+    fuse: bool = True
+    stream: bool = True
+    threads: int = 1
+
+
+@contextmanager
+def options(
+    *,
+    memory: str | int | None = None,
+    fuse: bool | None = None,
+    stream: bool | None = None,
+    threads: int | None = None,
+) -> Iterator[None]:
+    """Settings for the graphs that this thread binds or plans inside the `with` block.
+
+    `memory` is "keep", "auto", "sublinear", or a size such as 500_000_000, "1.5GB" or "400MiB".
+    Blocks nest; a setting left out keeps its value.
+    """
+    chosen = dict(_chosen.get({}))
+    if memory is not None:
+        chosen["memory"] = _parse_memory(memory, "memory")
+    if threads is not None:
+        chosen["threads"] = _parse_threads(threads, "threads")
+    for name, switch in (("fuse", fuse), ("stream", stream)):
+        if switch is not None:
+            if switch not in (True, False):
+                raise Error(f"{name} must be True or False, not {switch!r}")
+            chosen[name] = bool(switch)
+    token = _chosen.set(chosen)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def current_options() -> Options:
+    """What `options` set, then Refold's variables, then MXNet's, then the defaults."""
+    chosen = dict(_chosen.get({}))
+    if "memory" not in chosen:
+        chosen["memory"] = _memory_from_environment()
+    if "threads" not in chosen:
+        threads = os.environ.get("REFOLD_THREADS")
+        chosen["threads"] = _parse_threads(threads, "REFOLD_THREADS") if threads else usable_cpus()
+    return Options(**chosen)
+
+
+def cache_folder() -> Path | None:
+    """Where plans and machine code are kept. An empty REFOLD_CACHE keeps none."""
+    if (chosen := os.environ.get("REFOLD_CACHE")) is not None:
+        return Path(chosen) if chosen else None
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "refold"
+    except RuntimeError:  # no home folder
+        return None
+
+
+def verifies_passes() -> bool:
+    """Whether the graph is checked after every pass, as it is in the tests."""
+    return os.environ.get("REFOLD_VERIFY") == "1"
+
+
+def _memory_from_environment() -> str | int:
+    if memory := os.environ.get("REFOLD_MEMORY"):
+        return _parse_memory(memory, "REFOLD_MEMORY")
+    if os.environ.get("MXNET_BACKWARD_DO_MIRROR") == "1":
+        return "sublinear"
+    return "keep" if os.environ.get("MXNET_MEMORY_OPT") == "0" else "auto"
+
+
+def _parse_memory(given: Any, name: str) -> str | int:
+    size = math.nan
+    if isinstance(given, str):
+        text = given.strip().lower()
+        if text in MEMORY_MODES:
+            return text
+        match = re.fullmatch(r"([\d_.]+(?:e\d+)?)\s*([a-z]*)", text)
+        with suppress(ValueError, KeyError):
+            size = float(match[1]) * _UNITS[match[2]] if match else size
+    elif not isinstance(given, bool):
+        with suppress(TypeError, OverflowError):
+            size = float(given)
+    if not 1 <= size < math.inf:
+        raise Error(
+            f"{name} must be 'keep', 'auto', 'sublinear' or a size such as 500_000_000, '1.5GB' "
+            f"or '400MiB', not {given!r}"
+        )
+    return int(size)
+
+
+def _parse_threads(given: Any, name: str) -> int:
+    with suppress(TypeError, ValueError):
+        count = int(given) if isinstance(given, str) else operator.index(given)
+        if 1 <= count <= MOST_THREADS and not isinstance(given, bool):
+            return count
+    raise Error(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {given!r}")
+
+
+def usable_cpus() -> int:
+    """The CPUs this process may use, within its container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, _cpu_quota(Path("/sys/fs/cgroup")), MOST_THREADS)
+
+
+@cache
+def _cpu_quota(cgroup: Path) -> int:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no such controller, or "max"
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return MOST_THREADS

@@ -1,0 +1,91 @@
+"""Tells the planner about a fused graph: sizes, costs and edges, and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from refold.ir.fused import Fused
+from refold.ir.graph import Graph, Kind, Node, Stage, Value
+from refold.ir.indexing import Gather
+from refold.ir.views import Reshape, Slice
+from refold.joint import Joint
+from refold.machine import Machine
+from refold.memory import Buffer, Problem, Repeat, Task
+from refold.passes.store import underlying
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """`problem`, with the node behind each task and the value behind each buffer."""
+
+    problem: Problem
+    nodes: tuple[Node, ...]
+    values: tuple[Value, ...]
+    updates: frozenset[int]  # the tasks that change state
+
+    @property
+    def cost(self) -> float:
+        return sum(task.cost for task in self.problem.tasks)
+
+
+def as_tasks(
+    joint: Joint, machine: Machine, scratch: Callable[[Node], int], mirrors: bool
+) -> Tasks:
+    """With `mirrors`, nodes' demands to be recomputed, or not to be, are passed on."""
+    graph = joint.graph
+    nodes = tuple(node for node in graph.nodes if not isinstance(node.op, Reshape))
+    values = (*graph.parameters, *[value for node in nodes for value in node.outputs])
+    number = {value: position for position, value in enumerate(values)}
+    homes = dict(zip(graph.parameters, joint.parameter_homes, strict=True))
+    homes.update(zip(map(underlying, graph.results), joint.result_homes, strict=True))
+    updating = {underlying(graph.results[position]).node for position in joint.updates}
+
+    def task(node: Node) -> Task:
+        reads = tuple(number[underlying(value)] for value in node.inputs)
+        writes = tuple(number[value] for value in node.outputs)
+        pairs = node.op.overwrites if isinstance(node.op, Fused) else ()
+        repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
+        return Task(
+            reads,
+            writes,
+            predict_seconds(node, machine),
+            scratch(node),
+            tuple((writes[output], reads[input]) for output, input in pairs),
+            Repeat.NEVER if node in updating else repeat,
+            node.origin.stage,
+        )
+
+    buffers = tuple(Buffer(value.type.nbytes, homes.get(value)) for value in values)
+    updates = frozenset(position for position, node in enumerate(nodes) if node in updating)
+    return Tasks(Problem(buffers, tuple(map(task, nodes)), joint.pauses), nodes, values, updates)
+
+
+def workers(node: Node) -> list[Node]:
+    """The primitives that do a kernel's work."""
+    inner = node.op.body.nodes if isinstance(node.op, Fused) else (node,)
+    return [n for n in inner if n.op.kind is not Kind.VIEW] or list(inner)
+
+
+def _demand(node: Node) -> Repeat:
+    demands = {inner.origin.mirror for inner in workers(node)}
+    if node.origin.stage is Stage.BACKWARD:
+        return Repeat.IF_IT_PAYS
+    if False in demands:
+        return Repeat.NEVER
+    stored = node.op.body.results if isinstance(node.op, Fused) else node.outputs
+    return Repeat.ALWAYS if any(value.node.origin.mirror for value in stored) else Repeat.IF_IT_PAYS
+
+
+def predict_seconds(node: Node, machine: Machine) -> float:
+    body = node.op.body if isinstance(node.op, Fused) else Graph(node.inputs, node.outputs)
+    products = sum(n.op.operations(n) for n in body.nodes if n.op.kind is Kind.CONTRACTION)
+    others = sum(n.op.operations(n) for n in body.nodes if n.op.kind is not Kind.CONTRACTION)
+    read = sum(_bytes_read(body, value) for value in body.parameters)
+    return machine.seconds(products, others, read + sum(y.type.nbytes for y in body.results))
+
+
+def _bytes_read(body: Graph, value: Value) -> int:
+    parts = [
+        reader.outputs[0].size if isinstance(reader.op, Slice | Gather) else value.size
+        for reader in body.readers[value]
+    ]
+    return min(sum(parts), value.size) * value.dtype.itemsize

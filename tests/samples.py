@@ -1,0 +1,199 @@
+"""Sample applications of every primitive. A test checks that none is missing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from refold.ir import composites, contractions, elementwise, indexing, reductions, views, windows
+from refold.ir.graph import OPERATORS, trace
+from refold.ir.loop import Loop
+from refold.ir.random import uniform
+from refold.ir.types import DTYPES, TensorType
+
+POSITIVE = {"sqrt", "log", "log1p", "power", "divide"}
+
+
+@dataclass
+class Sample:
+    """`inputs` are shapes, which take the dtype under test, or (shape, dtype) pairs."""
+
+    name: str
+    function: object
+    inputs: list
+    dtypes: tuple = ("float32",)
+    low: float = -1.0
+
+    def graph(self, dtype):
+        pairs = [x if x and isinstance(x[0], tuple) else (x, dtype) for x in self.inputs]
+        return trace(self.function, *[TensorType(shape, np.dtype(kind)) for shape, kind in pairs])
+
+
+def window(size, stride=1, dilation=1, before=0, after=None, first_axis=2):
+    def each(setting):
+        return setting if isinstance(setting, tuple) else (setting,) * len(size)
+
+    settings = map(each, (stride, dilation, before, before if after is None else after))
+    return windows.Window(tuple(range(first_axis, first_axis + len(size))), size, *settings)
+
+
+FLOATS = ("float16", "float32", "float64")
+EVERY = tuple(sorted(str(dtype) for dtype in DTYPES))
+SOME = ("float16", "float32", "float64", "int32", "uint8")
+
+
+def elementwise_samples():
+    for op in OPERATORS.values():
+        if isinstance(op, elementwise.Elementwise):
+            dtypes = tuple(d for d in (*SOME, "int64", "bool") if np.dtype(d).kind in op.kinds)
+            inputs = [((3, 7), "bool")] * (op.arity == 3) + [(3, 7)] * min(op.arity, 2)
+            yield Sample(op.function, op, inputs, dtypes, 0.2 if op.function in POSITIVE else -1)
+    yield Sample("casts", lambda x: [elementwise.cast(x, d) for d in EVERY], [(19,)], EVERY, 0)
+    yield Sample("copy", elementwise.Copy(), [(5, 3)])
+    for shape in [(), (1,), (0,), (2, 0, 3), (8,), (257, 129), (131101,)]:
+        yield Sample(f"chain{shape}", lambda a, b: elementwise.tanh(a * b) + a, [shape, shape])
+    yield Sample("broadcasts", lambda a, b, c: a * b + c, [(5, 1, 17), (3, 1), ()])
+
+
+def view_samples():
+    v = views
+    yield Sample("fill", lambda x: x * v.full((3, 5), 2, x.dtype), [(3, 5)], SOME)
+    yield Sample("iota", lambda x: x + v.iota((3, 11), x.dtype), [(3, 11)], SOME)
+    yield Sample("reshape", lambda x: v.reshape(v.transpose(x, (1, 0)), (5, 6)), [(3, 10)], SOME)
+    for shape in [(3, 5, 7), (16, 2, 24), (1, 9, 1), (0, 2, 3), (64, 33, 40)]:
+        yield Sample(f"transpose{shape}", lambda x: v.transpose(x, (2, 1, 0)), [shape])
+    yield Sample("square", lambda x: v.transpose(x, (1, 0)), [(16, 8)], (*SOME, "bool"))
+    yield Sample("broadcast", lambda x: v.broadcast(x, (4, 3, 19)), [(3, 1)], SOME)
+    for cut in [(1, 6, 1), (None, None, 2), (8, 1, -3), (4, 4, 1), (None, None, -1)]:
+        for axis in (0, 1):
+            yield Sample(
+                f"slice{axis}{cut}", lambda x, c=(axis, *cut): v.slice_axis(x, *c), [(9, 21)]
+            )
+    for axis, gap in [(0, 0), (1, 0), (0, 2), (1, 1)]:
+        yield Sample(
+            f"pad{axis},{gap}", lambda x, a=axis, g=gap: v.pad(x * x, a, 2, 3, 7, g), [(3, 13)]
+        )
+    yield Sample("pad types", lambda x: v.pad(x, 0, 2, 9, 1), [(13,)], (*SOME, "bool"))
+    yield Sample("pad nothing", lambda x: v.pad(x, 0, 2, 1, 5), [(0, 3)])
+    yield Sample("concat", lambda *x: v.concat(x, 1), [(3, 5, 2), (3, 0, 2), (3, 9, 2)], SOME)
+    yield Sample("concat rows", lambda *x: v.concat(x, 0), [(700, 301), (1, 301), (333, 301)])
+
+
+def reduction_samples():
+    r, e = reductions, elementwise
+    for op in (e.add, e.multiply, e.maximum, e.minimum):
+        for axes in [(0,), (1,)]:
+            yield Sample(
+                f"reduce {op}{axes}", lambda x, o=op, a=axes: r.reduce(o, x, a), [(5, 11)], SOME
+            )
+    yield Sample("any", lambda x: r.reduce_max(x, [1]), [(40, 3)], ("bool",))
+    cases = [
+        ((0, 3), (0,)), ((3, 1), (1,)), ((7, 45, 3), (1,)), ((4, 6, 5, 33), (0, 2, 3)),
+        ((300, 70), (0,)), ((1031, 9), (0,)), ((70, 300), (1,)), ((40009,), (0,)),
+        ((3, 65536), (0, 1)), ((2, 400, 40), (1,)), ((270000, 2), (0,)),
+    ]  # fmt: skip
+    for shape, axes in cases:
+        yield Sample(f"sum{shape}{axes}", lambda x, a=axes: r.reduce_sum(x, a), [shape])
+    yield Sample("long max", lambda x: r.reduce_max(x - 5, [0]), [(40009,)])
+    yield Sample("products", lambda a, b: r.sum_products(a, b, [1]), [(6, 41), (1, 41)], SOME)
+
+
+def indexing_samples():
+    i = indexing
+    yield Sample("take", lambda x, at: i.take(x, at, 0), [(6, 19), ((3, 4), "int32")], SOME)
+    yield Sample("take nothing", lambda x, at: i.take(x, at, 1), [(6, 3), ((0,), "int32")])
+    yield Sample("gather", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 9), "int64")])
+    yield Sample("pick", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 1), "int32")])
+    yield Sample("scatter", i.Scatter(0, 5), [(12, 3), ((12, 3), "int32")], SOME)
+    yield Sample("argsort", lambda x: i.gather(x, i.ArgSort(1)(-x), 1) * 2, [(4, 9)])
+    yield Sample("uniform", lambda key: uniform(key, 3, (5, 13)), [(2,)], ("uint32",))
+
+
+def window_samples():
+    cases = [
+        window((2, 2), 2), window((3, 3), 2, before=1), window((3, 2), 1, 2, 1, 0),
+        window((1, 2), (3, 1)), window((7, 6), 1, before=3),
+    ]  # fmt: skip
+    for number, w in enumerate(cases):
+        yield Sample(f"max pool {number}", composites.MaxPool(w).apply, [(2, 3, 7, 9)])
+        yield Sample(f"sum pool {number}", lambda x, w=w: composites.sum_pool(x, w), [(2, 3, 7, 9)])
+    yield Sample("pool types", composites.MaxPool(window((3,), 2, before=1)), [(1, 2, 9)], SOME)
+    yield Sample(
+        "overlap", windows.Overlap(window((3,), 2, first_axis=0), (9, 4)), [(3, 4, 4)], SOME
+    )
+
+
+def contraction_samples():
+    c = contractions
+    yield Sample("matmul", c.matmul, [(7, 5), (5, 19)], SOME)
+    for m, k, n in [
+        (1, 1, 1), (0, 3, 2), (3, 0, 2), (1, 50, 33), (33, 50, 1), (9, 1, 20), (2, 2, 2),
+        (48, 64, 32), (101, 389, 53), (17, 3001, 9), (130, 800, 520),
+    ]:  # fmt: skip
+        yield Sample(f"matmul{m, k, n}", c.matmul, [(m, k), (k, n)])
+    yield Sample(
+        "dense", lambda x, w, b: c.matmul(x, c.swap_last(w)) + b, [(24, 400), (40, 400), (40,)]
+    )
+    yield Sample("batched", c.matmul, [(2, 3, 9, 17), (3, 17, 10)])
+    for images, filters, groups, w in [
+        ((2, 8, 7, 9), 16, 1, window((3, 3), before=1)),
+        ((2, 19, 6, 5), 11, 1, window((3, 2), (2, 1), (1, 2), (1, 2), (0, 1))),
+        ((2, 16, 8, 8), 32, 1, window((1, 1))),
+        ((1, 16, 7, 7), 9, 1, window((1, 1), 2)),
+        ((2, 3, 13, 12), 16, 1, window((7, 7), 2, before=3)),
+        ((1, 9, 11, 11), 8, 1, window((3, 3), 2, 2, 1)),
+        ((1, 8, 14, 14), 8, 1, window((4, 4), 3, before=5)),
+        ((2, 12, 5, 6), 18, 3, window((3, 3), before=1)),
+        ((2, 10, 9, 8), 10, 10, window((3, 3), 2, before=1)),
+        ((2, 4, 6, 6), 8, 4, window((3, 3))),
+        ((2, 3, 9, 41), 2, 1, window((3, 3), before=1)),
+        ((2, 1, 9, 11), 3, 1, window((2, 3), 2, (2, 1), 2)),
+        ((3, 9, 20), 12, 1, window((5,), 2, before=2)),
+        ((1, 8, 4, 5, 6), 9, 1, window((2, 3, 3), (1, 2, 1), before=1)),
+        ((0, 8, 4, 4), 8, 1, window((3, 3))),
+        ((2, 48, 21, 23), 40, 1, window((3, 3), before=1)),
+        ((3, 64, 14, 14), 64, 1, window((3, 3), before=(0, 2))),
+    ]:
+        shapes = [images, (filters, images[1] // groups, *w.size)]
+        yield Sample(f"convolve{shapes}{w.stride}", c.Convolve(w, groups), shapes)
+    w = window((3, 3), 2, before=1)
+    yield Sample(
+        "convolve types", c.Convolve(w), [(1, 8, 5, 5), (9, 8, 3, 3)], ("float16", "float64")
+    )
+    yield Sample("convolve back", c.ConvolveBack(w, pixels=(8, 7)), [(2, 9, 4, 4), (9, 8, 3, 3)])
+    yield Sample("correlate", c.Correlate(w), [(2, 8, 8, 7), (2, 9, 4, 4)])
+
+
+def composite_samples():
+    c = composites
+    for op in (c.Relu(), c.Sigmoid(), c.Softmax(0), c.Softmax(1), c.LogSoftmax(1)):
+        yield Sample(repr(op), op, [(5, 37)], FLOATS)
+    yield Sample("wide softmax", c.Softmax(1), [(300, 257)])
+    yield Sample("split", lambda x: c.Split(1, (2, 4, 3)).apply(x)[::2], [(3, 9)])
+    for name, axes, shapes in [
+        ("batch", (0, 2), [(4, 3, 9), (1, 3, 1), (1, 3, 1)]),
+        ("layer", (1,), [(6, 35), (1, 35), (1, 35)]),
+        ("instance", (2,), [(4, 3, 9), (1, 3, 1), (1, 3, 1)]),
+    ]:
+        yield Sample(f"{name} norm", c.Normalize(axes, 1e-3), shapes, FLOATS)
+    yield Sample("tall layer norm", c.Normalize((1,), 1e-3), [(512, 96), (1, 96), (1, 96)])
+
+
+def loop(x, w):
+    def body(rows, weights):
+        y = elementwise.tanh(contractions.matmul(rows, weights))
+        return y, reductions.reduce_sum(y * y, [0])
+
+    part = TensorType((x.shape[0] // 3, x.shape[1]), x.dtype)
+    return Loop(trace(body, part, w.type), 3, (0, None), (0, None)).apply(x * 2, w)
+
+
+SAMPLES = [
+    *elementwise_samples(),
+    *view_samples(),
+    *reduction_samples(),
+    *indexing_samples(),
+    *window_samples(),
+    *contraction_samples(),
+    *composite_samples(),
+    Sample("loop", loop, [(12, 5), (5, 7)]),
+]

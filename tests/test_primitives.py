@@ -1,0 +1,57 @@
+"""Every primitive, natively against the reference, and its gradient against finite differences."""
+
+import numpy as np
+import pytest
+from native import assert_matches_reference, draw, draw_heads, floats_of, reference_gradients
+from samples import SAMPLES
+
+from refold.ir.composites import StopGradient
+from refold.ir.fused import Fused
+from refold.ir.graph import Parameter, Primitive
+from refold.runtime.reference import evaluate
+
+CASES = [pytest.param(s, dtype, id=f"{s.name}-{dtype}") for s in SAMPLES for dtype in s.dtypes]
+DIFFERENTIABLE = [pytest.param(s, id=s.name) for s in SAMPLES if "float32" in s.dtypes]
+
+
+def arguments_for(sample, graph, rng):
+    return [draw(rng, value.type, sample.low, 1.5) for value in graph.parameters]
+
+
+def descendants(base):
+    return {c for child in base.__subclasses__() for c in (child, *descendants(child))}
+
+
+def test_every_primitive_has_a_sample():
+    declared = {
+        kind
+        for kind in descendants(Primitive)
+        if kind.__module__.startswith("refold.ir")
+        and not kind.__subclasses__()
+        and not kind.is_loss
+    }
+    sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
+    assert declared - sampled == {Parameter, Fused, StopGradient}
+
+
+@pytest.mark.parametrize(("sample", "dtype"), CASES)
+def test_native_matches_reference(sample, dtype):
+    graph = sample.graph(dtype)
+    assert_matches_reference(graph, arguments_for(sample, graph, np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize("sample", [s for s in DIFFERENTIABLE if s.id != "casts"])
+def test_gradient_matches_finite_differences(sample):
+    rng, graph, step = np.random.default_rng(1), sample.graph("float64"), 1e-6
+    arguments, heads = arguments_for(sample, graph, rng), draw_heads(rng, graph)
+
+    def loss(position, change):
+        moved = [x + change if i == position else x for i, x in enumerate(arguments)]
+        results = evaluate(graph, [np.asarray(x) for x in moved])
+        return sum((results[i] * h).sum() for i, h in zip(floats_of(results), heads, strict=True))
+
+    gradients = reference_gradients(graph, arguments, heads)
+    for position, gradient in zip(floats_of(arguments), gradients, strict=True):
+        direction = rng.standard_normal(gradient.shape)
+        slope = (loss(position, step * direction) - loss(position, -step * direction)) / (2 * step)
+        assert (gradient * direction).sum() == pytest.approx(slope, rel=1e-5, abs=1e-6)
