@@ -16,7 +16,7 @@ from refold.memory.lifetimes import Block
 from refold.memory.placement import place
 
 CAPACITY = 1_048_576
-EFFORT = 600_000  # blocks stacked: these are far harder than the problems that networks pose
+EFFORT = 500_000  # blocks stacked: these are far harder than the problems that networks pose
 
 
 def read(path: Path) -> list[Block]:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from math import fsum
 from pathlib import Path
 from random import Random
 from statistics import mean
@@ -22,7 +23,7 @@ from memory.problems import small_training_step, uniform_chain
 
 
 def total_cost(problem: Problem) -> float:
-    return sum(task.cost for task in problem.tasks)
+    return fsum(task.cost for task in problem.tasks)
 
 
 def report(setting: str, problem: Problem, planner: Callable[[Problem], Schedule]) -> None:
@@ -56,9 +57,14 @@ def on_networks() -> None:
 
 
 def on_scale() -> None:
-    for blocks, budget in (20, 500), (200, 1400):
-        report_settings(f"ResNet-{12 * blocks + 2}", networks.resnet((blocks,) * 4), budget)
-    report("keep 100k", uniform_chain(50_000, MIB), keep)
+    for blocks, budget in (20, 550), (200, 1750):
+        problem = networks.resnet((blocks,) * 4)
+        print(f"ResNet-{12 * blocks + 2}, {len(problem.tasks):,} tasks")
+        report("auto", problem, partial(leanest, extra_cost=0.03 * total_cost(problem)))
+        report(f"{budget} MiB", problem, partial(fastest, arena_bytes=budget * MIB))
+    for layers in 5_000, 50_000:
+        print(f"Chain, {2 * layers:,} tasks")
+        report("keep", uniform_chain(layers, MIB), keep)
 
 
 def on_optimum() -> None:

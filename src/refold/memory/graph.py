@@ -40,12 +40,6 @@ class Node:
     closes: list["Node"] = field(default_factory=list)
     closers: list["Node"] = field(default_factory=list)
 
-    @property
-    def least_bytes(self) -> int:
-        """What the arena must hold while this runs, under any plan."""
-        shared = total_size({written for written, _ in self.overwrites})
-        return self.scratch + total_size(self.touches) - shared
-
     def follow(self, earlier: "Node") -> None:
         self.follows.append(earlier)
         earlier.followers.append(self)
@@ -67,6 +61,16 @@ def aligned(size: int) -> int:
 
 def total_size(values: Iterable[Value]) -> int:
     return sum(value.size for value in values)
+
+
+def least_peak(graph: Iterable[Node]) -> int:
+    """What the largest task needs by itself, which no plan can go below."""
+
+    def need(node: Node) -> int:
+        shared = total_size({written for written, _ in node.overwrites})
+        return node.scratch + total_size(node.touches) - shared
+
+    return max(map(need, graph), default=0)
 
 
 def build_graph(problem: Problem) -> list[Node]:

@@ -2,13 +2,13 @@
 
 from heapq import heappop, heappush
 
-from refold.memory.graph import Node, Value, total_size
+from refold.memory.graph import Node, Value, least_peak, total_size
 from refold.memory.lifetimes import peak
 
 
 def lean_order(graph: list[Node]) -> list[Node]:
     """The given order, unless one that departs from it peaks lower."""
-    if peak(graph) <= max((node.least_bytes for node in graph), default=0):
+    if peak(graph) <= least_peak(graph):
         return graph
     return min(graph, free_early(graph), free_early(allocate_late(graph)), key=peak)
 

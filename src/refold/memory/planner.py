@@ -1,20 +1,21 @@
 """The three questions that the planner answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from itertools import islice
 from math import fsum, inf
 
 from refold.errors import Error
 from refold.memory.addresses import assign_addresses
 from refold.memory.frontier import Plan
-from refold.memory.graph import build_graph
+from refold.memory.graph import build_graph, least_peak
 from refold.memory.lifetimes import peak, summit
 from refold.memory.order import lean_order
 from refold.memory.placement import ACCEPTABLE
 from refold.memory.problem import Problem, Schedule
-from refold.memory.search import Progress, Search, without_idle_repeats
+from refold.memory.search import LAST_PRICE, Progress, Search, without_idle_repeats
 
-PLACEMENTS = 5  # how many of the leanest plans may be tried, since not every plan packs well
+PLACEMENTS = 5  # how many plans may be tried, since not every plan packs well
 
 
 class DoesNotFit(Error):
@@ -47,11 +48,14 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
     order = lean_order(graph)
     kept = assign_addresses(order)
     limit = (fsum(task.cost for task in problem.tasks) + extra_cost) * (1 + 1e-12)
-    if all(kept.cost + node.cost > limit for node in graph if node.repeatable and node.writes):
+    repeats = (node for node in graph if node.repeatable and node.writes)
+    if kept.live_bytes <= least_peak(graph) or all(kept.cost + n.cost > limit for n in repeats):
         return kept
 
     search = Search(graph, order)
-    for cost in search.rounds(progress):
+    # Memory is not pursued at a price where all the allowance would buy under a twentieth of it.
+    allowance = extra_cost / kept.cost if kept.cost else inf
+    for cost in search.rounds(progress, last_price=min(0.05 + 20 * allowance, LAST_PRICE)):
         if cost > limit + extra_cost / 10:
             break
 
@@ -61,9 +65,10 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
 
     affordable = [plan for plan in search.frontier.plans if plan.cost <= limit]
     leaner = [plan for plan in affordable if plan.peak < kept.live_bytes]
-    if leaner and (lean := placed(_best_packed(leaner, placed))).arena_bytes < kept.arena_bytes:
-        return lean
-    return kept
+    if not leaner:
+        return kept
+    lean = placed(_first_well_packed(leaner, placed))
+    return lean if lean.arena_bytes < kept.arena_bytes else kept
 
 
 def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None) -> Schedule:
@@ -81,30 +86,32 @@ def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None
     def placed(plan: Plan) -> Schedule:
         return assign_addresses(search.sequence(plan))
 
-    def cheapest_fit(cost_limit: float) -> Schedule | None:
-        plans = reversed(search.frontier.plans)
-        schedules = (placed(p) for p in plans if p.peak <= arena_bytes and p.cost <= cost_limit)
-        return next((s for s in schedules if s.arena_bytes <= arena_bytes), None)
+    def fitting(cost_limit: float = inf) -> Iterator[Plan]:
+        for plan in reversed(search.frontier.plans):
+            promising = plan.peak <= arena_bytes and plan.cost <= cost_limit
+            if promising and placed(plan).arena_bytes <= arena_bytes:
+                yield plan
 
     least = search.frontier.plans[-1].cost
     for cost in search.rounds(progress):
         # Once the search spends twice as much on repeats as a plan that fits, it will not beat it.
-        if schedule := cheapest_fit(least + (cost - 1.03 * least) / 2):
-            return schedule
-    if schedule := cheapest_fit(inf):
-        return schedule
+        if any(fitting(least + (cost - 1.03 * least) / 2)):
+            break
+    if any(fitting()):
+        return placed(_first_well_packed(fitting(), placed))
 
-    floor = _best_packed(search.frontier.plans, placed)
+    floor = _first_well_packed(search.frontier.plans, placed)
     node, alive = summit(search.sequence(floor))
     largest_first = sorted(alive, key=lambda value: (-value.size, value.buffer))
     assert node.task is not None
     raise DoesNotFit(placed(floor).arena_bytes, node.task, tuple(v.buffer for v in largest_first))
 
 
-def _best_packed(leanest_first: list[Plan], placed: Callable[[Plan], Schedule]) -> Plan:
-    """The leanest plan that wastes little of its arena, or else the one with the smallest arena."""
-    candidates = leanest_first[:PLACEMENTS]
-    for plan in candidates:
+def _first_well_packed(plans: Iterable[Plan], placed: Callable[[Plan], Schedule]) -> Plan:
+    """The first of the next few plans that wastes little of its arena, or else the very first."""
+    tried = []
+    for plan in islice(plans, PLACEMENTS):
         if placed(plan).arena_bytes <= ACCEPTABLE * placed(plan).live_bytes:
             return plan
-    return min(candidates, key=lambda plan: placed(plan).arena_bytes)
+        tried.append(plan)
+    return tried[0]

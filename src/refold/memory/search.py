@@ -38,13 +38,15 @@ class Search:
     def sequence(self, plan: Plan) -> list[Node]:
         return [self._graph[index] for index in plan.indices]
 
-    def rounds(self, progress: Progress | None = None) -> Iterator[float]:
+    def rounds(
+        self, progress: Progress | None = None, last_price: float = LAST_PRICE
+    ) -> Iterator[float]:
         """Anneal towards ever lower targets, and yield the cost at which each round ends."""
         plans = self.frontier.plans
         timeline = Timeline(self._order)
         first_target = target = target_for(plans[-1].peak, FIRST_PRICE)
         done = 0.0
-        while plans[0].peak and target > (last_target := target_for(plans[0].peak, LAST_PRICE)):
+        while 0 < (last_target := target_for(plans[0].peak, last_price)) < target:
             timeline = self._round(timeline, target)
             target *= STEP
             done = max(done, min(log(first_target / target) / log(first_target / last_target), 1))
@@ -65,7 +67,7 @@ class Search:
     def _anneal(self, timeline: Timeline, objective: Objective, price: float) -> None:
         nodes = len(self._graph)
         # While memory is cheap the choices are easy, and so are worth less effort.
-        effort = min(320 * sqrt(nodes), 100 * nodes) * min(0.12 + 2 * price, 1)
+        effort = min(320 * sqrt(nodes), 8 * nodes**2) * min(0.12 + 2 * price, 1.2)
         heat = min(price, 1) * (0.05 + 3 / nodes) / nodes
         assessment_effort = 3 + len(timeline.times) / 500  # in edits, which take about as long
 
