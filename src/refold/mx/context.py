@@ -17,7 +17,7 @@ class Context(Scope):
 
     def __init__(self, device_type: str | Context, device_id: int = 0) -> None:
         if isinstance(device_type, Context):
-            device_type, device_id = device_type.device_type, device_type.device_id
+            device_id, device_type = device_type.device_id, device_type.device_type
         if device_type not in _TYPE_IDS:
             raise Error(f"a device type is one of {', '.join(_TYPE_IDS)}, not {device_type!r}")
         self.device_type: str = device_type

@@ -43,7 +43,7 @@ BINARY = {
     "multiply": _arithmetic("Mul", "mul", operator.mul, commutes=True),
     "divide": _arithmetic("Div", "div", operator.truediv),
     "modulo": _arithmetic("Mod", "mod", operator.mod),
-    "power": _arithmetic("Power", "power", operator.pow),
+    "power": Forms("_Power", "broadcast_power", "_PowerScalar", "_rpower_scalar", operator.pow),
     "maximum": _arithmetic("Maximum", "maximum", max, commutes=True),
     "minimum": _arithmetic("Minimum", "minimum", min, commutes=True),
     "equal": _comparison("equal", "equal", operator.eq),

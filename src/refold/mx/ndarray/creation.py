@@ -54,7 +54,8 @@ def arange(
     ctx: Context | None = None,
     dtype: Any = None,
 ) -> Any:
-    return NDArray._call("_arange", start, stop, step, repeat, infer_range, ctx, as_dtype(dtype))
+    settings = (start, stop, step, repeat, infer_range)
+    return NDArray._call("_arange", *settings, ctx=ctx, dtype=as_dtype(dtype))
 
 
 def waitall() -> None:

@@ -13,7 +13,7 @@ from refold.mx.ops.arithmetic import softsign
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import Run, operator
 from refold.mx.ops.relations import Slots, axis_of, chosen_dtype, same_shape, tie_shapes
-from refold.mx.ops.shaping import along, flatten
+from refold.mx.ops.shaping import along
 
 _SELU_SCALE, _SELU_SLOPE = 1.0507009873554805, 1.6732632423543772
 _LINEAR_FROM = 20  # where softrelu(x) rounds to x
@@ -126,8 +126,7 @@ _softmax_family("log_softmax", lambda x, axis: LogSoftmax(axis)(x))
 
 @operator("SoftmaxActivation", shapes=same_shape)
 def softmax_activation(data: Value, *, mode: Literal["channel", "instance"] = "instance") -> Value:
-    scores = data if mode == "channel" else flatten(data)
-    return reshape(Softmax(axis_of(1, scores.rank))(scores), data.shape)
+    return Softmax(axis_of(1 if mode == "channel" else -1, data.rank))(data)
 
 
 @operator("Dropout", shapes=same_shape)

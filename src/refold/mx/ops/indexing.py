@@ -115,6 +115,6 @@ def argsort(
     return cast(_sorting(data, axis, is_ascend)[1], dtype)
 
 
-@operator("sort")
+@operator("sort", outputs=lambda _: ["output0"])
 def sort(data: Value, *, axis: int | None = -1, is_ascend: bool = True) -> Value:
     return indexing.gather(*_sorting(data, axis, is_ascend))

@@ -23,7 +23,7 @@ def make_loss(
     return Loss(grad_scale, normalization, valid_thresh)(data)
 
 
-operator("make_loss", shapes=same_shape)(lambda data: Loss()(data))
+operator("make_loss", shapes=same_shape, outputs=lambda _: ["loss"])(lambda data: Loss()(data))
 
 
 def _class_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:

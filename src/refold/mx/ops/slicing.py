@@ -11,6 +11,8 @@ from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, tie_shapes
 from refold.mx.ops.shaping import expand_dims, squeeze
 
+_MOST_PIECES = 1_000_000  # so that a damaged file cannot ask for endless outputs
+
 
 def _concat_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     tie_shapes(*inputs, *outputs, but=settings.dim)
@@ -42,12 +44,13 @@ def _split_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         tie_shapes(inputs[0], outputs[0], but=settings.axis)
 
 
-@operator(
-    "SliceChannel",
-    "split",
-    shapes=_split_shapes,
-    outputs=lambda settings: [f"output{number}" for number in range(settings.num_outputs)],
-)
+def _pieces(settings: Settings) -> list[str]:
+    count = settings.num_outputs
+    require(count <= _MOST_PIECES, f"num_outputs is {count}, and at most {_MOST_PIECES} is allowed")
+    return [f"output{number}" for number in range(count)]
+
+
+@operator("SliceChannel", "split", shapes=_split_shapes, outputs=_pieces)
 def split(
     data: Value, *, num_outputs: Count, axis: int = 1, squeeze_axis: bool = False
 ) -> list[Value]:
