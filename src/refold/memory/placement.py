@@ -7,6 +7,7 @@ Blocks at the times where it ends too high become more urgent, and the stack is 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import cycle
 from math import inf, log
 from random import Random
 
@@ -16,9 +17,11 @@ from refold.memory.lifetimes import Block, loads
 TIGHT = 1.01
 ACCEPTABLE = 1.03
 
-EFFORT = 100_000  # blocks stacked, over all attempts; a tenth of it once the arena is acceptable
+EFFORT = 70_000  # blocks stacked, over all attempts; a tenth of it once the arena is acceptable
 WINDOW = 256  # blocks compared for a ledge, so that a wide one costs no more than a narrow one
-SNUG = 0.8  # the urgency that a block gains by touching a wall, and again by ending flush with it
+# The urgency that a block gains by touching a wall, and again by ending flush with it. Networks
+# pack best with little, and jigsaws of like sizes with much, so two walks take turns.
+SNUGNESS = (0.6, 3.0)
 
 Shape = tuple[int, int, int]  # start, stop, size
 
@@ -30,7 +33,8 @@ def place(blocks: Sequence[Block], effort: int = EFFORT) -> dict[Block, int]:
     live = max(loads(blocks))
     attempts = min(effort // len(blocks), 10 * len(blocks))
     best, smallest = [], inf
-    for attempt, (arena, offsets) in enumerate(_attempts(blocks, live)):
+    for attempt, walk in enumerate(cycle(_walk(blocks, live, snug) for snug in SNUGNESS)):
+        arena, offsets = next(walk)
         if arena < smallest:
             best, smallest = offsets, arena
         patience = attempts if smallest > ACCEPTABLE * live else attempts // 10
@@ -39,7 +43,7 @@ def place(blocks: Sequence[Block], effort: int = EFFORT) -> dict[Block, int]:
     return dict(zip(blocks, best, strict=True))
 
 
-def _attempts(blocks: Sequence[Block], live: int) -> Iterator[tuple[int, list[int]]]:
+def _walk(blocks: Sequence[Block], live: int, snug: float) -> Iterator[tuple[int, list[int]]]:
     """Endless placements, each with its arena: a random walk over the urgencies of the blocks."""
     moments = sorted({time for block in blocks for time in (block.start, block.stop)})
     rank = {time: index for index, time in enumerate(moments)}
@@ -48,22 +52,23 @@ def _attempts(blocks: Sequence[Block], live: int) -> Iterator[tuple[int, list[in
     random = Random(0)
     reference = inf
     while True:
-        offsets = _stack(shapes, trial, len(moments) - 1)
+        offsets = _stack(shapes, trial, snug)
         tops = [offset + block.size for offset, block in zip(offsets, blocks, strict=True)]
         yield (arena := max(tops)), offsets
-        if arena <= 1.01 * reference:  # a little worse is fine, or the walk would get stuck
+        if arena <= 1.02 * reference:  # a little worse is fine, or the walk would get stuck
             reference, urgency = arena, trial
             highest = blocks[tops.index(arena)]
             blame = [
-                (block.start < highest.stop and highest.start < block.stop) + 0.3 * (top > live)
+                0.7 * (block.start < highest.stop and highest.start < block.stop)
+                + 0.5 * (top > live)
                 for block, top in zip(blocks, tops, strict=True)
             ]
         trial = [old + share * random.random() for old, share in zip(urgency, blame, strict=True)]
 
 
-def _stack(shapes: list[Shape], urgency: list[float], width: int) -> list[int]:
+def _stack(shapes: list[Shape], urgency: list[float], snug: float) -> list[int]:
     waiting = sorted((*shape, urgency[index], index) for index, shape in enumerate(shapes))
-    skyline = _Skyline(width)
+    skyline = _Skyline(width=max(stop for _, stop, _ in shapes))
     offsets = [0] * len(shapes)
     while waiting:
         left, right, height = skyline.lowest()
@@ -73,9 +78,9 @@ def _stack(shapes: list[Shape], urgency: list[float], width: int) -> list[int]:
             start, stop, size, merit, _ = waiting[position]
             if stop <= right:
                 if start == left:
-                    merit += SNUG + SNUG * (height + size == left_wall)
+                    merit += snug + snug * (height + size == left_wall)
                 if stop == right:
-                    merit += SNUG + SNUG * (height + size == right_wall)
+                    merit += snug + snug * (height + size == right_wall)
                 if merit > best:
                     chosen, best = position, merit
                 if (compared := compared + 1) == WINDOW:

@@ -1,4 +1,4 @@
-"""Simulated annealing under a rising price of memory, which traces cost against peak.
+"""Simulated annealing towards a falling target for the peak, which traces cost against peak.
 
 The search is never told the budget. Every budget picks from the same frontier, so more memory is
 never slower, and a size that was once reached is reached again.
@@ -68,6 +68,7 @@ class Search:
         nodes = len(self._graph)
         # While memory is cheap the choices are easy, and so are worth less effort.
         effort = min(320 * sqrt(nodes), 8 * nodes**2) * min(0.12 + 2 * price, 1.2)
+        # A small share of one task's cost, except on graphs small enough to be explored at large.
         heat = min(price, 1) * (0.05 + 3 / nodes) / nodes
         assessment_effort = 3 + len(timeline.times) / 500  # in edits, which take about as long
 
