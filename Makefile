@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint
+.PHONY: test demo lint oracle
 
 test: lint
 	$(BIN)/pytest -q
@@ -11,6 +11,15 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Compares every operator with real MXNet, which it installs. Needs Linux on x86-64 and Python 3.11.
+oracle: .venv/ready .venv/mxnet/ready
+	ORACLE_PYTHON=.venv/mxnet/bin/python $(BIN)/pytest -q oracle
+
+.venv/mxnet/ready:
+	$(PYTHON) -m venv .venv/mxnet
+	.venv/mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5
+	touch $@
 
 demo: .venv/ready
 	$(BIN)/refold demo

@@ -4,7 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refold.ir import composites, contractions, elementwise, indexing, reductions, views, windows
+from refold.ir import (
+    composites,
+    contractions,
+    elementwise,
+    host,
+    indexing,
+    reductions,
+    views,
+    windows,
+)
 from refold.ir.graph import OPERATORS, trace
 from refold.ir.loop import Loop
 from refold.ir.random import uniform
@@ -104,7 +113,8 @@ def indexing_samples():
     yield Sample("gather", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 9), "int64")])
     yield Sample("pick", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 1), "int32")])
     yield Sample("scatter", i.Scatter(0, 5), [(12, 3), ((12, 3), "int32")], SOME)
-    yield Sample("argsort", lambda x: i.gather(x, i.ArgSort(1)(-x), 1) * 2, [(4, 9)])
+    yield Sample("argsort", lambda x: i.gather(x, host.ArgSort(1)(-x), 1) * 2, [(4, 9)])
+    yield Sample("literal", lambda x: x * host.literal(np.arange(5, dtype=x.dtype)), [(2, 5)])
     yield Sample("uniform", lambda key: uniform(key, 3, (5, 13)), [(2,)], ("uint32",))
 
 
@@ -171,6 +181,7 @@ def composite_samples():
     yield Sample("split", lambda x: c.Split(1, (2, 4, 3)).apply(x)[::2], [(3, 9)])
     for name, axes, shapes in [
         ("batch", (0, 2), [(4, 3, 9), (1, 3, 1), (1, 3, 1)]),
+        ("large batch", (0, 2), [(40, 3, 601), (1, 3, 1), (1, 3, 1)]),
         ("layer", (1,), [(6, 35), (1, 35), (1, 35)]),
         ("instance", (2,), [(4, 3, 9), (1, 3, 1), (1, 3, 1)]),
     ]:

@@ -28,9 +28,10 @@ def test_every_primitive_has_a_sample():
         for kind in descendants(Primitive)
         if kind.__module__.startswith("refold.ir")
         and not kind.__subclasses__()
-        and not kind.is_loss
+        and kind.__module__ != "refold.ir.losses"
     }
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
+    # Loss heads and StopGradient have gradients that are not their derivatives, on purpose.
     assert declared - sampled == {Parameter, Fused, StopGradient}
 
 

@@ -7,7 +7,7 @@ from refold import cache, memory
 from refold.choose import Choice, choose
 from refold.ir.fused import Fused
 from refold.ir.graph import Node
-from refold.ir.indexing import HostPrimitive
+from refold.ir.host import HostPrimitive
 from refold.ir.loop import Loop
 from refold.joint import Joint, join
 from refold.listing import dump_listing, list_calls, parse_listing, summarise
@@ -81,7 +81,8 @@ class _Compilation:
 
     def _tasks(self, joint: Joint, mirrors: bool) -> Tasks:
         fused = joint.through(
-            joint.separate_results, partial(fuse, enabled=self.options.fuse, apart=joint.updates)
+            joint.separate_results,
+            partial(fuse, enabled=self.options.fuse, apart=joint.updates, replaced=joint.replaced),
         )
         return as_tasks(fused, self.catalogue.machine, self._scratch_bytes, mirrors)
 
@@ -113,7 +114,8 @@ class _Compilation:
                         node, node.op, self._body(node.op).program(inner), inner
                     )
                 else:
-                    code[name] = host.reference_step(node)
+                    assert isinstance(node.op, HostPrimitive)
+                    code[name] = host.primitive_step(node, node.op)
                 advance(len(code) / len(nodes))
         return Program(self.listing, code, arena)
 

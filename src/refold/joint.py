@@ -26,6 +26,12 @@ class Joint:
     updates: range  # the results that change state. They follow the outputs; gradients follow them.
     pauses: bool  # the caller has control between forward and backward
 
+    @property
+    def replaced(self) -> dict[int, int]:
+        """For each result that is written over a parameter, that parameter; both by position."""
+        at_home = {home: position for position, home in enumerate(self.parameter_homes)}
+        return {i: at_home[home] for i, home in enumerate(self.result_homes) if home in at_home}
+
     def through(self, *passes: Callable[[Graph], Graph]) -> "Joint":
         graph = self.graph
         for transform in passes:
@@ -41,12 +47,12 @@ class Joint:
     def separate_results(self, graph: Graph) -> Graph:
         """Gives each result a value of its own, made in its own stage, to fill its array."""
         taken: set[Value] = set()
-        inputs = set(self.parameter_homes)
+        replaced = self.replaced
         results = []
         for position, result in enumerate(graph.results):
             stage = Stage.FORWARD if position < self.updates.stop else Stage.BACKWARD
             value = underlying(result)
-            replaces = self.result_homes[position] in inputs and stage is Stage.FORWARD
+            replaces = position in replaced and stage is Stage.FORWARD
             shared = value in taken or (replaces and graph.readers[value])
             foreign = value.op.kind is Kind.PARAMETER or value.node.origin.stage is not stage
             if shared or foreign:
@@ -61,30 +67,54 @@ def join(step: Step) -> Joint:
     forward, snapshots = _snapshot_states(step, simplify(step.graph))
     parameters, outputs = forward.parameters, forward.results[: len(step.outputs)]
     sizes = [type.nbytes for type in step.arrays] + [value.type.nbytes for value in snapshots]
+    own = step.optimizer.parameters[2 * len(step.gradients) :] if step.optimizer else ()
     numbers = iter(range(len(sizes)))
-    parameter_homes, output_homes, gradient_homes, head_homes, snapshot_homes = (
+    parameter_homes, output_homes, learning_homes, head_homes, snapshot_homes = (
         [next(numbers) for _ in group]
-        for group in (parameters, outputs, step.gradients, step.heads, snapshots)
+        for group in (
+            parameters,
+            outputs,
+            own if step.optimizer else step.gradients,
+            step.heads,
+            snapshots,
+        )
     )
 
     heads = {i: parameter(f"gradient of output {i}", outputs[i].type) for i in step.heads}
-    earlier = {i: parameter(f"gradient {i}", parameters[i].type) for i in step.accumulated}
+    given = dict(zip((*parameters, *heads.values()), parameter_homes + head_homes, strict=True))
     with working_for(Origin(stage=Stage.BACKWARD)):
         seeds = [heads.get(i) or full_like(output, 1) for i, output in enumerate(outputs)]
         wanted = [parameters[i] for i in step.gradients]
-        found = differentiate(Graph(parameters, outputs), seeds, wanted) if wanted else []
-        pairs = zip(step.gradients, found, strict=True)
-        gradients = [earlier[i] + gradient if i in earlier else gradient for i, gradient in pairs]
+        results = differentiate(Graph(parameters, outputs), seeds, wanted) if wanted else []
+        if step.optimizer:
+            given.update(zip(own, learning_homes, strict=True))
+            results = _optimize(step.optimizer, (*wanted, *results, *own))
+            learning_homes = [*step.gradients, *learning_homes][: len(results)]
+        for number, position in enumerate(step.gradients):
+            if position in step.accumulated:
+                earlier = parameter(f"gradient {position}", parameters[position].type)
+                given[earlier], results[number] = learning_homes[number], earlier + results[number]
 
-    home_of_gradient = dict(zip(step.gradients, gradient_homes, strict=True))
     return Joint(
-        Graph((*parameters, *heads.values(), *earlier.values()), (*forward.results, *gradients)),
+        Graph(tuple(given), (*forward.results, *results)),
         tuple(sizes),
-        (*parameter_homes, *head_homes, *[home_of_gradient[i] for i in earlier]),
-        (*output_homes, *step.states, *snapshot_homes, *gradient_homes),
+        tuple(given.values()),
+        (*output_homes, *step.states, *snapshot_homes, *learning_homes),
         updates=range(len(outputs), len(forward.results)),
         pauses=not step.joint,
     )
+
+
+def _optimize(optimizer: Graph, arguments: tuple[Value, ...]) -> list[Value]:
+    """Every new value is complete before any is copied over an old one. The copies mostly fuse."""
+    made = dict(zip(optimizer.parameters, arguments, strict=True))
+    for node in optimizer.nodes:
+        with working_for(node.origin._replace(stage=Stage.BACKWARD)):
+            made.update(
+                zip(node.outputs, node.op.apply(*map(made.__getitem__, node.inputs)), strict=True)
+            )
+    staged = [Copy()(made[result]) for result in optimizer.results]
+    return [Copy()(value) for value in staged]
 
 
 def _snapshot_states(step: Step, graph: Graph) -> tuple[Graph, list[Value]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from refold.choose import Choice
 from refold.ir.graph import Node, Stage
+from refold.memory import Run
 from refold.plan import Plan, PlannedKernel
 from refold.runtime.cpu.program import ARENA, Call, Listing, Role
 from refold.tasks import workers
@@ -33,10 +34,16 @@ def summarise(choice: Choice, kept: Choice, outside_bytes: int) -> Plan:
 
 def list_calls(choice: Choice, name: Callable[[Node], str]) -> list[Call]:
     tasks = choice.tasks
+
+    def role(run: Run) -> Role:
+        if run.task not in tasks.updates:
+            return Role(run.stage)
+        return Role.UPDATE if tasks.nodes[run.task].origin.stage is Stage.FORWARD else Role.COMMIT
+
     return [
         Call(
             name(tasks.nodes[run.task]),
-            Role.UPDATE if run.task in tasks.updates else Role(run.stage),
+            role(run),
             tasks.problem.tasks[run.task].cost,
             [
                 *[(ARENA if home is None else home, at) for home, at in (*run.reads, *run.writes)],

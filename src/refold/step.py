@@ -22,14 +22,22 @@ class Step:
     heads: tuple[int, ...] = ()  # outputs whose gradient the caller gives; the others' is 1
     joint: bool = False  # forward and backward run in one call
 
+    # An optimizer, for a joint step that accumulates nothing. Its parameters are those of
+    # `gradients`, then their gradients, then its own: states first, then settings such as the
+    # learning rate. Its results replace the first and those states. No gradient has an array.
+    optimizer: Graph | None = None
+
     @property
     def outputs(self) -> tuple[Value, ...]:
         return self.graph.results[: len(self.graph.results) - len(self.states)]
 
     @property
     def arrays(self) -> list[TensorType]:
-        """The parameters, the outputs, the gradients, then the given gradients of outputs."""
+        """The parameters, the outputs, the gradients or else the optimizer's own parameters, and
+        the given gradients of outputs."""
         parameters, outputs = self.graph.parameters, self.outputs
-        gradients = [parameters[position] for position in self.gradients]
+        learning = [parameters[position] for position in self.gradients]
+        if self.optimizer:
+            learning = list(self.optimizer.parameters[2 * len(learning) :])
         heads = [outputs[position] for position in self.heads]
-        return [value.type for value in (*parameters, *outputs, *gradients, *heads)]
+        return [value.type for value in (*parameters, *outputs, *learning, *heads)]

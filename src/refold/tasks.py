@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from refold.ir.fused import Fused
 from refold.ir.graph import Graph, Kind, Node, Stage, Value
+from refold.ir.host import HostPrimitive
 from refold.ir.indexing import Gather
 from refold.ir.views import Reshape, Slice
 from refold.joint import Joint
@@ -20,7 +21,7 @@ class Tasks:
     problem: Problem
     nodes: tuple[Node, ...]
     values: tuple[Value, ...]
-    updates: frozenset[int]  # the tasks that change state
+    updates: frozenset[int]  # the tasks whose effect outlasts the step
 
     @property
     def cost(self) -> float:
@@ -37,20 +38,22 @@ def as_tasks(
     number = {value: position for position, value in enumerate(values)}
     homes = dict(zip(graph.parameters, joint.parameter_homes, strict=True))
     homes.update(zip(map(underlying, graph.results), joint.result_homes, strict=True))
-    updating = {underlying(graph.results[position]).node for position in joint.updates}
+    lasting = {*joint.updates, *joint.replaced}
+    updating = {underlying(graph.results[position]).node for position in lasting}
 
     def task(node: Node) -> Task:
         reads = tuple(number[underlying(value)] for value in node.inputs)
         writes = tuple(number[value] for value in node.outputs)
         pairs = node.op.overwrites if isinstance(node.op, Fused) else ()
         repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
+        once = node in updating or (isinstance(node.op, HostPrimitive) and not node.op.repeatable)
         return Task(
             reads,
             writes,
             predict_seconds(node, machine),
             scratch(node),
             tuple((writes[output], reads[input]) for output, input in pairs),
-            Repeat.NEVER if node in updating else repeat,
+            Repeat.NEVER if once else repeat,
             node.origin.stage,
         )
 

@@ -138,7 +138,7 @@ class Normalize(Composite):
         return all(gamma.shape[axis] == 1 for axis in self.axes)
 
     def _moments(self, x: Value) -> tuple[Value, Value]:
-        if 0 not in self.axes or not x.size:  # a row stays in the cache for a second pass
+        if 0 not in self.axes or x.size <= 2**16:  # it stays in the cache for a second pass
             mean = reduce_mean(x, self.axes)
             return mean, reduce_mean((x - mean) * (x - mean), self.axes)
         # One pass over the batch. Measuring from one of the samples, and not from zero, keeps

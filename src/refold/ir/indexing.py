@@ -1,13 +1,13 @@
 """Primitives whose positions are data. An index out of range is moved to the nearest end."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from refold.ir.elementwise import cast, equal, maximum, minimum, select
 from refold.ir.graph import Gradients, Kind, Node, Primitive, Value
-from refold.ir.types import INT32, INT64, Array, Axes, TensorType, replaced, require, widened
+from refold.ir.types import INT32, INT64, Array, TensorType, replaced, require, widened
 from refold.ir.views import broadcast, full, positions_along, reshape
 
 
@@ -94,39 +94,3 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     axis %= x.rank
     taken = gather(x, reshape(indices, replaced((1,) * x.rank, axis, indices.size)), axis)
     return reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-
-
-@dataclass(frozen=True)
-class HostPrimitive(Primitive):
-    """Runs as its `reference`, in Python."""
-
-    kind = Kind.HOST
-
-    def working_bytes(self, node: Node) -> int:
-        """The most that `reference` allocates, its results included."""
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class ArgSort(HostPrimitive):
-    """The indices that sort an axis, ascending. Equal elements keep their order."""
-
-    axis: int
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(0 <= self.axis < x.rank, f"has no axis {self.axis}")
-        return TensorType(x.shape, INT64)
-
-    def reference(self, x: Array) -> Array:
-        return np.argsort(x, self.axis, kind="stable")
-
-    def permuted(self, order: Axes) -> Primitive:
-        return replace(self, axis=order.index(self.axis))
-
-    def operations(self, node: Node) -> float:
-        x = node.inputs[0]
-        return 100 * x.size * x.shape[self.axis].bit_length()
-
-    def working_bytes(self, node: Node) -> int:
-        one_row = 3 * INT64.itemsize * node.inputs[0].shape[self.axis]
-        return node.outputs[0].type.nbytes + one_row

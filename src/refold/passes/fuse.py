@@ -8,7 +8,7 @@ reads from, so no cycle can form. Sweeps too small to be worth a kernel then rid
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -69,15 +69,17 @@ class _Group:
         return self.first.op.kind
 
 
-def fuse(graph: Graph, enabled: bool = True, apart: Collection[int] = ()) -> Graph:
+def fuse(graph: Graph, enabled: bool, apart: Collection[int], replaced: Mapping[int, int]) -> Graph:
     """A graph of Fused and host nodes, and reshapes between them.
 
-    The results at the positions `apart` share their kernels only with each other.
+    The results at the positions `apart` share their kernels only with each other. A result in
+    `replaced` is written over that parameter, so stays behind the parameter's other readers.
     """
     stored = choose_stored(graph, inline=enabled)
     alone = {underlying(graph.results[position]) for position in apart}
     members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
-    groups = _group(members, alone, enabled)
+    victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in replaced.items()}
+    groups = _group(members, alone, victims, enabled)
     return _rebuild(graph, _gather_kernels(groups) if enabled else [[group] for group in groups])
 
 
@@ -104,14 +106,22 @@ def _member(root: Value, stored: set[Value]) -> _Member:
     return _Member(root, reads, rows, max([root.size, *visited]))
 
 
-def _group(members: list[_Member], alone: set[Value], enabled: bool) -> list[_Group]:
+def _group(
+    members: list[_Member], alone: set[Value], victims: dict[Value, Value], enabled: bool
+) -> list[_Group]:
     groups: list[_Group] = []
     group_of: dict[Value, _Group] = {}
+    reading: dict[Value, set[_Group]] = {victim: set() for victim in victims.values()}
     for member in members:
         value, apart = member.value, member.value in alone
         sources = {group_of[read] for read in member.reads if read in group_of}
+        sources |= reading[victims[value]] if value in victims else set()
         floats = enabled and member.work <= SMALL and all(source.floats for source in sources)
-        floats &= not apart and value.op.kind not in (Kind.HOST, Kind.CONTRACTION)
+        floats &= (
+            not apart
+            and value not in victims
+            and value.op.kind not in (Kind.HOST, Kind.CONTRACTION)
+        )
         for group in _candidates(member, sources, floats, groups) if enabled else ():
             fits = group.suits(value, apart) and len(group.members) < MOST_VALUES
             if fits and (rows := _rows_if_joined(group, member)):
@@ -122,6 +132,8 @@ def _group(members: list[_Member], alone: set[Value], enabled: bool) -> list[_Gr
             group = _Group([member], member.rows, len(groups), apart, floats)
             groups.append(group)
         group.sources |= sources - {group}
+        for victim in reading.keys() & member.reads.keys():
+            reading[victim].add(group)
         group_of.update(dict.fromkeys(value.node.outputs, group))
     return groups
 

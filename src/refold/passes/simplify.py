@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from refold.ir.composites import Composite
 from refold.ir.graph import Graph, Kind, Node, Primitive, Value
+from refold.ir.host import HostPrimitive
 from refold.ir.views import full_like
 
 
@@ -21,7 +22,7 @@ def simplify(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         key = (node.op, inputs, node.origin.stage, node.origin.mirror)
-        if key not in first:
+        if key not in first or (isinstance(node.op, HostPrimitive) and not node.op.repeatable):
             if (shorter := _shortcut(node, inputs)) is None:
                 first[key] = node.op.apply(*inputs)
                 settled.update(first[key])

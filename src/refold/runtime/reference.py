@@ -17,7 +17,7 @@ def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     kept = set(graph.results)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
-            results = evaluate_node(node, [arrays[value] for value in node.inputs])
+            results = _evaluate_node(node, [arrays[value] for value in node.inputs])
             arrays.update(zip(node.outputs, results, strict=True))
             for value in set(node.inputs) - kept:
                 if graph.readers[value][-1] is node:
@@ -25,7 +25,7 @@ def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     return [arrays[value] for value in graph.results]
 
 
-def evaluate_node(node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+def _evaluate_node(node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
     op = node.op
     if isinstance(op, Composite):
         return evaluate(definition(op, tuple(value.type for value in node.inputs)), inputs)

@@ -66,8 +66,7 @@ def compute(function: str, operands: list[Register], dtype: DType, machine: Mach
     # What is rare, or float64, goes to the C library a lane at a time.
     name = _C_NAMES.get(function, function) + "f" * (dtype == FLOAT32)
     lanes = [[code.shuffle(x, x, [lane]) for x in operands] for lane in range(a.lanes)]
-    results = [code.evaluate(name, *arguments) for arguments in lanes]
-    return code.join(results) if a.lanes > 1 else results[0]
+    return code.join([code.evaluate(name, *arguments) for arguments in lanes])
 
 
 def _divide_integers(a: Register, b: Register) -> Register:

@@ -33,6 +33,11 @@ def mangled(dtype: DType, lanes: int) -> str:
     return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
 
 
+def power_of_two(count: int) -> int:
+    """The lanes that hold `count` elements. Only loads and stores use vectors of other sizes."""
+    return 1 << (count - 1).bit_length()
+
+
 def _literal(value: Any, dtype: DType) -> str:
     with np.errstate(all="ignore"):
         element = np.asarray(value).astype(dtype)
@@ -222,10 +227,20 @@ class Function:
         return self.pure(text, vector.dtype, vector.lanes, vector, value)
 
     def join(self, values: Sequence[Register]) -> Register:
-        vector = Register(self, "poison", values[0].dtype, len(values))
+        if len(values) == 1:
+            return values[0]
+        vector = self.constant(0, values[0].dtype, power_of_two(len(values)))
         for lane, value in enumerate(values):
             vector = self.insert(vector, value, lane)
         return vector
+
+    def widen(self, vector: Register, lanes: int, fill: Any) -> Register:
+        if vector.lanes == lanes:
+            return vector
+        if vector.lanes == 1:
+            return self.insert(self.constant(fill, vector.dtype, lanes), vector, 0)
+        fills = self.constant(fill, vector.dtype, vector.lanes)
+        return self.shuffle(vector, fills, [min(lane, vector.lanes) for lane in range(lanes)])
 
     def shuffle(self, a: Register, b: Register, lanes: Sequence[int]) -> Register:
         """The chosen lanes of `a` followed by `b`. A single one, of `a`, is a scalar."""
@@ -245,36 +260,34 @@ class Function:
         text = f"getelementptr [{dtype.itemsize} x i8], {base}, {offset}"
         return self.pure(text, POINTER, 1, base, offset)
 
-    def load(
-        self,
-        at: Register,
-        dtype: DType,
-        lanes: int = 1,
-        mask: Register | None = None,
-        stable: bool = True,
-    ) -> Register:
-        """Masked-off lanes are zero. `stable` memory does not change before the load within the
-        enclosing region, so the load may be lifted and shared."""
-        if dtype == BOOL:
-            return self.load(at, UINT8, lanes, mask, stable).combine("icmp ne", 0)
-        if mask and lanes & (lanes - 1):  # LLVM 22 loads masked-off lanes of odd-sized vectors
-            whole, off = 1 << lanes.bit_length(), self.constant(False, BOOL, lanes)
-            mask = self.shuffle(mask, off, [min(lane, lanes) for lane in range(whole)])
-            wide = self.load(at, dtype, whole, mask, stable)
-            return self.shuffle(wide, wide, range(lanes))
-        text = f"load {type_name(dtype, lanes)}, {at}, align {dtype.itemsize}"
-        if mask:
-            name, zero = (
-                f"llvm.masked.load.{mangled(dtype, lanes)}.p0",
-                self.constant(0, dtype, lanes),
-            )
-            text = self.call_text(name, zero.type, at, mask, zero)
-        if not stable:
-            return self.effect(text, dtype, lanes)
-        return self.pure(text, dtype, lanes, at, mask or at)
+    def zeros(self) -> Register:
+        """The address of a widest vector of zeros."""
+        self.module.declarations["@zeros = internal global [1024 x i8] zeroinitializer"] = None
+        return Register(self, "@zeros", POINTER)
 
-    def store(self, at: Register, value: Register) -> None:
+    def load(self, at: Register, dtype: DType, count: int = 1, stable: bool = True) -> Register:
+        """`count` elements, then zeros. `stable` memory is not written earlier in the enclosing
+        region, so the load may be lifted and shared."""
+        if dtype == BOOL:
+            return self.load(at, UINT8, count, stable).combine("icmp ne", 0)
+        text = f"load {type_name(dtype, count)}, {at}, align {dtype.itemsize}"
+        loaded = self.pure(text, dtype, count, at) if stable else self.effect(text, dtype, count)
+        return self.widen(loaded, power_of_two(count), 0)
+
+    def load_where(self, at: Register, dtype: DType, mask: Register) -> Register:
+        """Lanes outside the mask are zero, and touch no memory."""
+        if dtype == BOOL:
+            return self.load_where(at, UINT8, mask).combine("icmp ne", 0)
+        # LLVM 22 can drop a mask whose used lanes it knows to be off, so it must not know.
+        mask = mask.combine("or", self.load(self.zeros(), BOOL, mask.lanes))
+        name = f"llvm.masked.load.{mangled(dtype, mask.lanes)}.p0"
+        return self.evaluate(name, at, mask, self.constant(0, dtype, mask.lanes))
+
+    def store(self, at: Register, value: Register, count: int | None = None) -> None:
+        """The first `count` lanes, or all."""
         value = value.convert("zext", UINT8) if value.dtype == BOOL else value
+        if count and count < value.lanes:
+            value = self.shuffle(value, value, range(count))
         self.write(f"store {value}, {at}, align {value.dtype.itemsize}")
 
     def prefetch(self, at: Register) -> None:

@@ -128,9 +128,9 @@ def _emit_stores(point: Point, stores: Sequence[Store]) -> None:
         for where, part in parts:
             at = where.address(store.buffer, store.offset)
             if store.adds:
-                old = code.load(at, part.dtype, part.lanes, stable=False)
+                old = code.load(at, part.dtype, where.count, stable=False)
                 part = compute("add", [old, part], part.dtype, point.machine)
-            code.store(at, part)
+            code.store(at, part, where.count)
 
 
 def _emit_square(point: Point, stores: Sequence[Store], vectors: Vectors) -> None:

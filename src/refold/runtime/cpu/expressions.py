@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 from refold.ir.index import Atom, Division, Guard, Index, Variable
-from refold.ir.types import INT32, INT64, DType
+from refold.ir.types import BOOL, INT32, INT64, DType
 from refold.kernels.scalar import (
     Apply,
     Buffer,
@@ -21,15 +21,14 @@ from refold.kernels.scalar import (
 )
 from refold.machine import Machine
 from refold.runtime.cpu.arithmetic import cast, compute
-from refold.runtime.cpu.builder import POINTER, Cell, Function, Register
+from refold.runtime.cpu.builder import Cell, Function, Register, power_of_two
 
 FOLD_VECTORS = 4  # independent sums, which hide the latency of an addition
-ZEROS = "@zeros = internal constant [1024 x i8] zeroinitializer, align 64"
 
 
 @dataclass(frozen=True)
 class Point:
-    """Values for the variables in scope. `lanes` consecutive values of `along` go together.
+    """Values for the variables in scope. `count` consecutive values of `along` go together.
 
     A result that does not vary along the lanes is a scalar.
     """
@@ -40,12 +39,16 @@ class Point:
     bound: dict[Variable, Register] = field(default_factory=dict)
     shifts: dict[Variable, int] = field(default_factory=dict)  # constants added to `bound`
     along: Variable | None = None
-    lanes: int = 1
+    count: int = 1
     _values: dict[Scalar, Register] = field(default_factory=dict, init=False)
 
-    def bind(self, variable: Variable, value: Register, lanes: int = 1) -> Point:
+    @property
+    def lanes(self) -> int:
+        return power_of_two(self.count)
+
+    def bind(self, variable: Variable, value: Register, count: int = 1) -> Point:
         point = replace(self, bound={**self.bound, variable: value})
-        return replace(point, along=variable, lanes=lanes) if lanes > 1 else point
+        return replace(point, along=variable, count=count) if count > 1 else point
 
     def shift(self, variable: Variable, by: int) -> Point:
         return replace(self, shifts={**self.shifts, variable: by})
@@ -53,8 +56,8 @@ class Point:
     def each_lane(self) -> list[Point]:
         if self.along is None:
             return [self]
-        single = replace(self, along=None, lanes=1)
-        return [single.shift(self.along, lane) for lane in range(self.lanes)]
+        single = replace(self, along=None, count=1)
+        return [single.shift(self.along, lane) for lane in range(self.count)]
 
     @contextmanager
     def loops(self, variables: Sequence[Variable]) -> Iterator[Point]:
@@ -179,13 +182,13 @@ class Point:
         varying = [guard for guard in load.guards if self.along in guard.at.variables]
         if stride != 1 and (stride != 0 or varying):
             return code.join([lane.value(load) for lane in self.each_lane()])
-        at, lanes = self.address(load.buffer, load.offset), self.lanes if stride else 1
+        at = self.address(load.buffer, load.offset)
         if varying:
-            return code.load(at, load.dtype, lanes, mask=self.holds(load.guards))
+            used = code.vector([lane < self.count for lane in range(self.lanes)], BOOL)
+            return code.load_where(at, load.dtype, self.holds(load.guards) & used)
         if load.guards:
-            code.module.declarations[ZEROS] = None
-            at = code.select(self.holds(load.guards), at, Register(code, "@zeros", POINTER))
-        return code.load(at, load.dtype, lanes)
+            at = code.select(self.holds(load.guards), at, code.zeros())
+        return code.load(at, load.dtype, self.count if stride else 1)
 
     def _fold(self, folds: Sequence[Fold]) -> list[Register]:
         def begin(fold: Fold, lanes: int) -> Cell:
@@ -209,28 +212,23 @@ class Point:
             return [total.get() for total in totals]
 
         lanes = FOLD_VECTORS * self.machine.vector_bytes // 4
-        widths = [lanes] * (loops[-1].extent >= lanes) + [loops[-1].extent % lanes]
-        by_width = {width: [begin(fold, width) for fold in folds] for width in widths if width}
+        counts = [lanes] * (loops[-1].extent >= lanes) + [loops[-1].extent % lanes]
+        totals_of = {n: [begin(fold, power_of_two(n)) for fold in folds] for n in counts if n}
         with self.loops(loops[:-1]) as outer:
             for point in outer.vectors(loops[-1], lanes):
-                advance(point, by_width[point.lanes])
+                advance(point, totals_of[point.count])
         return [
-            self._across_lanes(fold, [totals[number].get() for totals in by_width.values()])
+            self._across_lanes(fold, {n: totals[number].get() for n, totals in totals_of.items()})
             for number, fold in enumerate(folds)
         ]
 
-    def _across_lanes(self, fold: Fold, vectors: list[Register]) -> Register:
-        code, lanes = self.code, 1 << (vectors[0].lanes - 1).bit_length()
-
-        def filled_out(x: Register) -> Register:
-            start = code.constant(fold.start.value, fold.dtype, lanes if x.lanes == 1 else x.lanes)
-            if x.lanes == 1:
-                return code.insert(start, x, 0) if lanes > 1 else x
-            return code.shuffle(x, start, [min(lane, x.lanes) for lane in range(lanes)])
-
-        total = filled_out(vectors[0])
-        for vector in vectors[1:]:
-            total = self._apply(fold.function, [total, filled_out(vector)], fold.dtype)
+    def _across_lanes(self, fold: Fold, vectors: dict[int, Register]) -> Register:
+        """Combines the first so many lanes of each vector."""
+        code, lanes = self.code, power_of_two(max(vectors))
+        used = [code.shuffle(vector, vector, range(count)) for count, vector in vectors.items()]
+        total, *rest = [code.widen(vector, lanes, fold.start.value) for vector in used]
+        for vector in rest:
+            total = self._apply(fold.function, [total, vector], fold.dtype)
         while (half := total.lanes // 2) > 0:
             halves = [code.shuffle(total, total, range(at, at + half)) for at in (0, half)]
             total = self._apply(fold.function, halves, fold.dtype)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from refold.ir.graph import Node
+from refold.ir.host import HostPrimitive
 from refold.ir.loop import Loop
 from refold.ir.types import Array, TensorType
 from refold.memory import ALIGNMENT
 from refold.runtime.cpu.program import Arena, HostStep, Program
-from refold.runtime.reference import evaluate_node
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,10 @@ def _operands(node: Node, memory: Sequence[Array]) -> tuple[list[Array], list[Ar
     return arrays[: len(node.inputs)], arrays[len(node.inputs) :]
 
 
-def reference_step(node: Node) -> HostStep:
+def primitive_step(node: Node, op: HostPrimitive) -> HostStep:
     def run(memory: Sequence[Array]) -> None:
-        inputs, outputs = _operands(node, memory)
         with np.errstate(all="ignore"):
-            for output, result in zip(outputs, evaluate_node(node, inputs), strict=True):
-                output[...] = result
+            op.run(*_operands(node, memory))
 
     return run
 

@@ -1,9 +1,13 @@
 """A planned step, ready to run on the caller's arrays."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from types import FrameType
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -37,7 +41,8 @@ class Role(IntEnum):
     FORWARD = 0
     BACKWARD = 1
     UPDATE = 2  # forward work that changes state
-    PREPARE = 3  # fills one of the program's own arrays from the first of its arguments
+    COMMIT = 3  # backward work that changes a weight, or adds to a gradient
+    PREPARE = 4  # fills one of the program's own arrays from the first of its arguments
 
 
 class Call(NamedTuple):
@@ -85,6 +90,22 @@ class Arena:
             self.adopt(allocate(size))
 
 
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, arrived[0])
+
+
 class Program:
     def __init__(
         self, listing: Listing, code: Mapping[str, LoadedKernel | HostStep], arena: Arena
@@ -99,7 +120,7 @@ class Program:
         self._preparations = [
             i for i, call in enumerate(listing.calls) if call.role == Role.PREPARE
         ]
-        self._pieces: dict[tuple[Role, ...], list[Table | int]] = {}
+        self._pieces: dict[tuple[Role, ...], tuple[list[Table | int], list[Table | int]]] = {}
         self.bind(())
 
     def bind(self, tensors: Sequence[Tensor]) -> None:
@@ -114,11 +135,11 @@ class Program:
 
     def backward(self) -> None:
         """Writes the gradients, using up what `forward` left in the arena."""
-        self._run((Role.BACKWARD,))
+        self._run((Role.BACKWARD, Role.COMMIT))
 
     def run(self) -> None:
         """The whole step. A joint step can run in no other way."""
-        self._run((Role.FORWARD, Role.UPDATE, Role.BACKWARD))
+        self._run((Role.FORWARD, Role.UPDATE, Role.BACKWARD, Role.COMMIT))
 
     def _run(self, roles: tuple[Role, ...]) -> None:
         arena = self._arena
@@ -128,8 +149,16 @@ class Program:
             self._prepare()
         if roles not in self._pieces:
             chosen = [i for i, call in enumerate(self._listing.calls) if call.role in roles]
-            self._pieces[roles] = self._tabulate(chosen)
-        self._run_pieces(self._pieces[roles])
+            commits = (
+                n for n, i in enumerate(chosen) if self._listing.calls[i].role == Role.COMMIT
+            )
+            first = next(commits, len(chosen))
+            self._pieces[roles] = self._tabulate(chosen[:first]), self._tabulate(chosen[first:])
+        free, binding = self._pieces[roles]
+        self._run_pieces(free)
+        if binding:
+            with _interrupts_deferred():  # half an update would leave the weights unusable
+                self._run_pieces(binding)
 
     def _arrays(self) -> list[Array]:
         return [*[tensor._array for tensor in self._tensors], *self._own, self._arena.block]

@@ -1,0 +1,77 @@
+"""Primitives that run in Python, between native kernels."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from refold.ir.graph import Kind, Node, Primitive, Value
+from refold.ir.types import INT64, Array, Axes, TensorType, require
+
+
+@dataclass(frozen=True)
+class HostPrimitive(Primitive):
+    kind = Kind.HOST
+    repeatable: ClassVar[bool] = True  # False if a second run might differ, or be noticed
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Fills `outputs`. All the arrays are C-contiguous, and valid only during the call."""
+        results = self.reference(*inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        for output, result in zip(outputs, results, strict=True):
+            output[...] = result
+
+    def working_bytes(self, node: Node) -> int:
+        """The most that `run` allocates."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Literal(HostPrimitive):
+    """An array that is part of the graph."""
+
+    data: bytes
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+    def reference(self) -> Array:
+        return np.frombuffer(self.data, self.type.dtype).reshape(self.type.shape)
+
+    def working_bytes(self, node: Node) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return f"Literal({hashlib.blake2b(self.data, digest_size=16).hexdigest()})"
+
+
+def literal(array: Array) -> Value:
+    return Literal(array.tobytes(), TensorType(array.shape, array.dtype))()
+
+
+@dataclass(frozen=True)
+class ArgSort(HostPrimitive):
+    """The indices that sort an axis, ascending. Equal elements keep their order."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(0 <= self.axis < x.rank, f"has no axis {self.axis}")
+        return TensorType(x.shape, INT64)
+
+    def reference(self, x: Array) -> Array:
+        return np.argsort(x, self.axis, kind="stable")
+
+    def permuted(self, order: Axes) -> Primitive:
+        return replace(self, axis=order.index(self.axis))
+
+    def operations(self, node: Node) -> float:
+        x = node.inputs[0]
+        return 100 * x.size * x.shape[self.axis].bit_length()
+
+    def working_bytes(self, node: Node) -> int:
+        one_row = 3 * INT64.itemsize * node.inputs[0].shape[self.axis]
+        return node.outputs[0].type.nbytes + one_row
