@@ -6,6 +6,7 @@ from refold.ir import indexing
 from refold.ir.composites import widen
 from refold.ir.elementwise import cast, equal, maximum, minimum, select
 from refold.ir.graph import Value
+from refold.ir.host import ArgSort
 from refold.ir.types import FLOAT32, INT32, INT64, DType, replaced, require
 from refold.ir.views import full, full_like, iota, reshape, reverse
 from refold.mx.ops.arithmetic import modulo
@@ -104,8 +105,8 @@ def _sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value,
     x = reshape(x, (x.size,)) if axis is None else x
     axis = axis_of(axis or 0, x.rank)
     if ascending:
-        return x, indexing.ArgSort(axis)(x), axis
-    return x, x.shape[axis] - 1 - reverse(indexing.ArgSort(axis)(reverse(x, axis)), axis), axis
+        return x, ArgSort(axis)(x), axis
+    return x, x.shape[axis] - 1 - reverse(ArgSort(axis)(reverse(x, axis)), axis), axis
 
 
 @operator("argsort", dtypes=chosen_dtype())
