@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from refold.ir.contractions import Convolve, ConvolveBack, matmul, swap_last
-from refold.ir.graph import Value
+from refold.ir.graph import Primitive, Value
 from refold.ir.types import Shape, require
-from refold.ir.views import reshape
+from refold.ir.views import move_axis, reshape
 from refold.ir.windows import Window
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import operator
@@ -15,7 +15,7 @@ from refold.mx.ops.relations import Sizes, Slots, tie_batch, tie_shapes
 from refold.mx.ops.shaping import along
 
 Dense: TypeAlias = Literal["default"] | None
-ChannelsFirst: TypeAlias = Literal["NCW", "NCHW", "NCDHW"] | None
+Layout: TypeAlias = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"] | None
 
 
 def _matrix(x: Value, at: int) -> Value:
@@ -99,16 +99,32 @@ def sliding(kernel: Shape, stride: Shape, dilate: Shape, pad: Shape, first_axis:
     return Window(axes, kernel, stride or (1,) * rank, dilate or (1,) * rank, pad, pad)
 
 
+def channel_axis(layout: str | None, rank: int) -> int:
+    require(layout is None or len(layout) == rank, f"layout {layout} does not have {rank} axes")
+    return layout.index("C") if layout else 1
+
+
+def _laid_out(settings: Settings, first: int | None, channels: int | None, rest: Sizes) -> Sizes:
+    """Filters follow the layout of the images."""
+    last = channel_axis(settings.layout, len(rest) + 2) > 1
+    return (first, *rest, channels) if last else (first, channels, *rest)
+
+
+def _filtered(op: Primitive, data: Value, weight: Value, bias: Value | None, axis: int) -> Value:
+    y = op(move_axis(data, axis, 1), move_axis(weight, axis, 1))
+    return move_axis(y if bias is None else y + along(bias, 1, y.rank), 1, axis)
+
+
 def _image_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> int | None:
     """Relates all but the filters, and returns the number of input channels."""
     data, _, *biases = inputs
     pixels, groups = (None,) * len(settings.kernel), settings.num_group
     data.learn_shape((None, None, *pixels))
-    outputs[0].learn_shape((None, settings.num_filter, *pixels))
+    outputs[0].learn_shape(_laid_out(settings, None, settings.num_filter, pixels))
     tie_batch(data, outputs[0])
     for bias in biases:
         bias.learn_shape((settings.num_filter,))
-    channels = data.shape[1] if data.shape else None
+    channels = data.shape[channel_axis(settings.layout, len(data.shape))] if data.shape else None
     for count, what in ((channels or 0, "channels"), (settings.num_filter, "filters")):
         require(count % groups == 0, f"{count} {what} cannot form {groups} groups")
     return channels
@@ -117,10 +133,10 @@ def _image_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> int | No
 def _convolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     channels = _image_shapes(settings, inputs, outputs)
     in_group = channels and channels // settings.num_group
-    inputs[1].learn_shape((settings.num_filter, in_group, *settings.kernel))
+    inputs[1].learn_shape(_laid_out(settings, settings.num_filter, in_group, settings.kernel))
 
 
-@operator("Convolution", shapes=_convolution_shapes, takes_optional=_has_bias)
+@operator("Convolution", "Convolution_v1", shapes=_convolution_shapes, takes_optional=_has_bias)
 def convolution(
     data: Value,
     weight: Value,
@@ -133,15 +149,16 @@ def convolution(
     num_filter: Count,
     num_group: Count = 1,
     no_bias: bool = False,
-    layout: ChannelsFirst = None,
+    layout: Layout = None,
 ) -> Value:
-    y = Convolve(sliding(kernel, stride, dilate, pad), num_group)(data, weight)
-    return y if bias is None else y + along(bias, 1, y.rank)
+    convolve = Convolve(sliding(kernel, stride, dilate, pad), num_group)
+    return _filtered(convolve, data, weight, bias, channel_axis(layout, data.rank))
 
 
 def _deconvolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     channels = _image_shapes(settings, inputs, outputs)
-    inputs[1].learn_shape((channels, settings.num_filter // settings.num_group, *settings.kernel))
+    in_group = settings.num_filter // settings.num_group
+    inputs[1].learn_shape(_laid_out(settings, channels, in_group, settings.kernel))
 
 
 @operator("Deconvolution", shapes=_deconvolution_shapes, takes_optional=_has_bias)
@@ -159,13 +176,13 @@ def deconvolution(
     num_filter: Count,
     num_group: Count = 1,
     no_bias: bool = True,
-    layout: ChannelsFirst = None,
+    layout: Layout = None,
 ) -> Value:
-    window = sliding(kernel, stride, dilate, pad)
+    window, axis = sliding(kernel, stride, dilate, pad), channel_axis(layout, data.rank)
     for name, sizes in (("adj", adj), ("target_shape", target_shape)):
         require(len(sizes) in (0, len(kernel)), f"{name} {sizes} does not match kernel {kernel}")
     pixels, before, after = [], [], []
-    for i, size in enumerate(data.shape[2:]):
+    for i, size in enumerate(move_axis(data, axis, 1).shape[2:]):
         whole = (size - 1) * window.stride[i] + (kernel[i] - 1) * window.dilation[i] + 1
         if any(target_shape):
             require(target_shape[i] <= whole, f"target_shape {target_shape} is too large")
@@ -178,5 +195,5 @@ def deconvolution(
         after.append(max(cut - extra, 0))
     require(min(pixels) > 0, f"pad {pad} leaves no output")
     window = replace(window, before=tuple(before), after=tuple(after))
-    y = ConvolveBack(window, num_group, pixels=tuple(pixels))(data, weight)
-    return y if bias is None else y + along(bias, 1, y.rank)
+    spread = ConvolveBack(window, num_group, pixels=tuple(pixels))
+    return _filtered(spread, data, weight, bias, axis)

@@ -13,13 +13,13 @@ from refold.ir.reductions import reduce_mean, reduce_sum
 from refold.ir.types import INT32, Axes, Shape, require
 from refold.ir.views import iota, reshape
 from refold.ir.windows import Window
-from refold.mx.ops.layers import sliding
+from refold.mx.ops.layers import Layout, channel_axis, sliding
 from refold.mx.ops.reductions import first_largest
 from refold.mx.ops.registry import operator
 from refold.mx.ops.shaping import along
 
 
-@operator("Pooling")
+@operator("Pooling", "Pooling_v1")
 def pooling(
     data: Value,
     *,
@@ -31,11 +31,10 @@ def pooling(
     pad: Shape = (),
     p_value: int | None = None,
     count_include_pad: bool | None = None,
-    layout: Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"] | None = None,
+    layout: Layout = None,
 ) -> Value:
     require(3 <= data.rank <= 5, "data must have 3 to 5 dimensions")
-    require(layout is None or len(layout) == data.rank, f"data does not have layout {layout}")
-    first_axis = 1 if layout and layout.endswith("C") else 2
+    first_axis = 2 if channel_axis(layout, data.rank) == 1 else 1
     exponent = p_value if pool_type == "lp" else 1
     if global_pool:
         axes = tuple(range(first_axis, first_axis + data.rank - 2))

@@ -1,11 +1,12 @@
 """Operators that cut arrays apart or join them."""
 
 import itertools
+from typing import Literal
 
 from refold.ir import views
 from refold.ir.composites import Split
 from refold.ir.graph import Value
-from refold.ir.types import Shape, require
+from refold.ir.types import Shape, replaced, require
 from refold.mx.ops.attributes import Bounds, Count, Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, tie_shapes
@@ -86,4 +87,38 @@ def slice_like(data: Value, shape_like: Value, *, axes: Shape = ()) -> Value:
     for axis in [axis_of(axis, data.rank) for axis in axes] or range(data.rank):
         end = shape_like.shape[axis_of(axis, shape_like.rank)]
         data = slice_axis(data, axis=axis, begin=0, end=end)
+    return data
+
+
+def padded(x: Value, axis: int, before: int, after: int, mode: str, value: float = 0) -> Value:
+    """Extends one axis, in one of the modes of NumPy's `pad`."""
+    if mode == "constant" or not (before or after):
+        return views.pad(x, axis, before, after, value)
+    size = x.shape[axis]
+    if mode == "edge":
+        first, last = views.slice_axis(x, axis, 0, 1), views.slice_axis(x, axis, -1, None)
+        head = views.broadcast(first, replaced(x.shape, axis, before))
+        tail = views.broadcast(last, replaced(x.shape, axis, after))
+    else:
+        skip = int(mode == "reflect")  # the mirror does not repeat the edge
+        fits = min(before, after) >= 0 and max(before, after) <= size - skip
+        require(fits, f"axis {axis}, of size {size}, cannot be mirrored by {before} and {after}")
+        head = views.reverse(views.slice_axis(x, axis, skip, skip + before), axis)
+        tail = views.reverse(views.slice_axis(x, axis, size - skip - after, size - skip), axis)
+    return views.concat([piece for piece in (head, x, tail) if piece.shape[axis]], axis)
+
+
+@operator("Pad", "pad")
+def pad(
+    data: Value,
+    *,
+    mode: Literal["constant", "edge", "reflect"],
+    pad_width: Shape,
+    constant_value: float = 0,
+) -> Value:
+    fits = len(pad_width) == 2 * data.rank and min(pad_width, default=0) >= 0
+    require(fits, f"pad_width must hold {2 * data.rank} sizes of 0 or more, not {pad_width}")
+    for axis in range(data.rank):
+        before, after = pad_width[2 * axis : 2 * axis + 2]
+        data = padded(data, axis, before, after, mode, constant_value)
     return data
