@@ -18,51 +18,56 @@ class Choice:
     tasks: Tasks
     schedule: memory.Schedule
 
+    @property
+    def peak_bytes(self) -> int:
+        return self.tasks.outside_bytes + self.schedule.arena_bytes
 
-def choose(setting: str | int, kept: Choice, thrifty: Tasks, outside_bytes: int) -> Choice:
-    """Picks between `kept`, which recomputes nothing, and schedules of `thrifty`.
+    @property
+    def cost(self) -> float:
+        return self.schedule.cost - self.tasks.preparing_cost
 
-    `outside_bytes` is what the step needs beside its arena.
-    """
+
+def choose(setting: str | int, kept: Choice, thrifty: Tasks) -> Choice:
+    """Picks between `kept`, which recomputes nothing, and schedules of `thrifty`."""
     # A demand to recompute rules `kept` out.
     demanded = any(n.origin.mirror for node in thrifty.nodes for n in workers(node))
     rivals = [] if demanded else [kept]
     with progress("Planning") as advance:
         if isinstance(setting, int):
-            return _within_budget(setting, rivals, thrifty, outside_bytes, advance)
+            return _within_budget(setting, rivals, thrifty, advance)
         if setting == "auto":
-            most_cost = (1 + AUTO_EXTRA_TIME) * min(kept.tasks.cost, thrifty.cost)
+            most_cost = (1 + AUTO_EXTRA_TIME) * min(kept.cost, thrifty.cost)
         else:
             forward = [task for task in kept.tasks.problem.tasks if task.stage == Stage.FORWARD]
-            most_cost = kept.tasks.cost + sum(task.cost for task in forward)
+            most_cost = kept.cost + sum(task.cost for task in forward)
         if thrifty.cost > most_cost and rivals:
             thrifty = kept.tasks
         schedule = memory.leanest(thrifty.problem, max(most_cost - thrifty.cost, 0), advance)
-        return min([*rivals, Choice(thrifty, schedule)], key=lambda c: c.schedule.arena_bytes)
+        affordable = [rival for rival in rivals if rival.cost <= most_cost]
+        return min([*affordable, Choice(thrifty, schedule)], key=lambda choice: choice.peak_bytes)
 
 
 def _within_budget(
-    budget: int, rivals: list[Choice], tasks: Tasks, outside: int, advance: Callable[[float], None]
+    budget: int, rivals: list[Choice], tasks: Tasks, advance: Callable[[float], None]
 ) -> Choice:
-    fitting = [rival for rival in rivals if outside + rival.schedule.arena_bytes <= budget]
+    fitting = [rival for rival in rivals if rival.peak_bytes <= budget]
     try:
-        fitting.append(Choice(tasks, memory.fastest(tasks.problem, budget - outside, advance)))
+        schedule = memory.fastest(tasks.problem, budget - tasks.outside_bytes, advance)
+        fitting.append(Choice(tasks, schedule))
     except memory.DoesNotFit as floor:
         if not fitting:
-            arena = min([floor.smallest_bytes, *[rival.schedule.arena_bytes for rival in rivals]])
-            raise BudgetError(
-                _explain(budget, outside, arena, floor, tasks), outside + arena
-            ) from None
-    return min(fitting, key=lambda choice: choice.schedule.cost)
+            peaks = tasks.outside_bytes + floor.smallest_bytes, *[r.peak_bytes for r in rivals]
+            raise BudgetError(_explain(budget, min(peaks), floor, tasks), min(peaks)) from None
+    return min(fitting, key=lambda choice: choice.cost)
 
 
-def _explain(budget: int, outside: int, arena: int, floor: memory.DoesNotFit, tasks: Tasks) -> str:
+def _explain(budget: int, smallest: int, floor: memory.DoesNotFit, tasks: Tasks) -> str:
     message = (
         f"the step does not fit in {format_bytes(budget)}; the smallest budget found is "
-        f"{outside + arena} bytes ({format_bytes(outside + arena)}). Arguments, states, gradients "
-        f"and outputs take {format_bytes(outside)} of that"
+        f"{smallest} bytes ({format_bytes(smallest)}). Arguments, states, gradients "
+        f"and outputs take {format_bytes(tasks.outside_bytes)} of that"
     )
-    if not arena:
+    if smallest == tasks.outside_bytes:
         return message
     node = tasks.nodes[floor.task]
     largest = [tasks.values[buffer] for buffer in floor.buffers[:3]]

@@ -11,6 +11,7 @@ from refold.ir.host import HostPrimitive
 from refold.ir.loop import Loop
 from refold.joint import Joint, join
 from refold.listing import dump_listing, list_calls, parse_listing, summarise
+from refold.machine import Needs
 from refold.passes.block import block_reductions
 from refold.passes.cut import cut
 from refold.passes.fuse import fuse
@@ -63,18 +64,23 @@ class _Compilation:
         joint = join(step).through(
             expand, simplify, narrow, lay_out, simplify, block_reductions, simplify
         )
-        plain = self._tasks(joint, mirrors=False)
-        outside_bytes = sum(joint.sizes) + _host_bytes(plain)
+        infers = not (step.gradients or step.states or step.joint)
+        fast = joint.with_packed_weights(self.catalogue.machine) if infers else joint
+        plain = self._tasks(fast, mirrors=False)
         self.choice = kept = Choice(plain, memory.keep(plain.problem))
         if options.memory != "keep":
-            thrifty = self._tasks(joint.through(cut), mirrors=True) if step.gradients else plain
-            self.choice = choose(options.memory, kept, thrifty, outside_bytes)
+            lean = joint.through(cut) if step.gradients else joint
+            same = not step.gradients and len(fast.sizes) == len(joint.sizes)
+            self.choice = choose(
+                options.memory, kept, plain if same else self._tasks(lean, mirrors=True)
+            )
         memory.check(self.choice.tasks.problem, self.choice.schedule)
 
         self.listing = Listing(
-            summarise(self.choice, kept, outside_bytes),
+            summarise(self.choice, kept),
             list_calls(self.choice, self._name),
-            joint.sizes[len(step.arrays) :],
+            len(step.arrays),
+            self.choice.tasks.joint.sizes[len(step.arrays) :],
             options.threads,
         )
         cache.keep(_key(step, options), dump_listing(self.listing))
@@ -84,7 +90,7 @@ class _Compilation:
             joint.separate_results,
             partial(fuse, enabled=self.options.fuse, apart=joint.updates, replaced=joint.replaced),
         )
-        return as_tasks(fused, self.catalogue.machine, self._scratch_bytes, mirrors)
+        return as_tasks(fused, self.catalogue.machine, self._needs, mirrors)
 
     def _body(self, loop: Loop) -> "_Compilation":
         if loop not in self.bodies:
@@ -92,10 +98,12 @@ class _Compilation:
             self.bodies[loop] = _Compilation(step, replace(self.options, memory="keep"))
         return self.bodies[loop]
 
-    def _scratch_bytes(self, node: Node) -> int:
+    def _needs(self, node: Node) -> Needs:
         if isinstance(node.op, Loop):
-            return sum(host.slot_sizes(node.op)) + self._body(node.op).listing.plan.arena_bytes
-        return self.catalogue.scratch_bytes(node.op) if isinstance(node.op, Fused) else 0
+            return Needs(
+                sum(host.slot_sizes(node.op)) + self._body(node.op).listing.plan.arena_bytes
+            )
+        return self.catalogue.needs(node.op) if isinstance(node.op, Fused) else Needs()
 
     def _name(self, node: Node) -> str:
         """A host step is in no cache, so a listing that has one is compiled anew each time."""
@@ -118,9 +126,3 @@ class _Compilation:
                     code[name] = host.primitive_step(node, node.op)
                 advance(len(code) / len(nodes))
         return Program(self.listing, code, arena)
-
-
-def _host_bytes(tasks: Tasks) -> int:
-    """What host steps allocate outside the arena, one at a time."""
-    needs = [n.op.working_bytes(n) for n in tasks.nodes if isinstance(n.op, HostPrimitive)]
-    return max(needs, default=0)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from refold.errors import Error
 from refold.ir.elementwise import Copy
 from refold.ir.graph import Graph, Kind, Origin, Stage, Value, parameter, working_for
 from refold.ir.verify import verify
 from refold.ir.views import full_like
+from refold.machine import Machine
 from refold.passes.differentiate import differentiate
+from refold.passes.pack import pack_weights
 from refold.passes.simplify import simplify
 from refold.passes.store import underlying
 from refold.settings import verifies_passes
@@ -25,6 +28,7 @@ class Joint:
     result_homes: tuple[int, ...]
     updates: range  # the results that change state. They follow the outputs; gradients follow them.
     pauses: bool  # the caller has control between forward and backward
+    prepares: bool = False  # the updates are packed weights, which change only when those do
 
     @property
     def replaced(self) -> dict[int, int]:
@@ -43,6 +47,21 @@ class Joint:
                     name = getattr(transform, "func", transform).__name__
                     raise Error(f"after {name}: {error}") from error
         return replace(self, graph=graph)
+
+    def with_packed_weights(self, machine: Machine) -> "Joint":
+        """For a step that has only outputs."""
+        joint = self.through(partial(pack_weights, machine=machine))
+        packed = joint.graph.results[len(self.result_homes) :]
+        return replace(
+            joint,
+            sizes=(*self.sizes, *[value.type.nbytes for value in packed]),
+            result_homes=(
+                *self.result_homes,
+                *range(len(self.sizes), len(self.sizes) + len(packed)),
+            ),
+            updates=range(len(self.result_homes), len(joint.graph.results)),
+            prepares=True,
+        )
 
     def separate_results(self, graph: Graph) -> Graph:
         """Gives each result a value of its own, made in its own stage, to fill its array."""

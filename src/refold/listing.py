@@ -12,7 +12,7 @@ from refold.runtime.cpu.program import ARENA, Call, Listing, Role
 from refold.tasks import workers
 
 
-def summarise(choice: Choice, kept: Choice, outside_bytes: int) -> Plan:
+def summarise(choice: Choice, kept: Choice) -> Plan:
     schedule, nodes = choice.schedule, choice.tasks.nodes
     origins = [[worker.origin for worker in workers(node)] for node in nodes]
     kernels = [PlannedKernel(tuple({o.name: 0 for o in of_task if o.name})) for of_task in origins]
@@ -23,10 +23,10 @@ def summarise(choice: Choice, kept: Choice, outside_bytes: int) -> Plan:
         if origin.recomputed or (runs > 1 and origin.stage is Stage.FORWARD)
     }
     return Plan(
-        peak_bytes=outside_bytes + schedule.arena_bytes,
+        peak_bytes=choice.peak_bytes,
         arena_bytes=schedule.arena_bytes,
         live_bytes=schedule.live_bytes,
-        extra_time=schedule.cost / kept.schedule.cost - 1 if nodes else 0.0,
+        extra_time=choice.cost / kept.cost - 1 if nodes else 0.0,
         steps=tuple(kernels[run.task] for run in schedule.runs),
         recomputed=tuple(recomputed),
     )
@@ -38,6 +38,8 @@ def list_calls(choice: Choice, name: Callable[[Node], str]) -> list[Call]:
     def role(run: Run) -> Role:
         if run.task not in tasks.updates:
             return Role(run.stage)
+        if tasks.joint.prepares:
+            return Role.PREPARE
         return Role.UPDATE if tasks.nodes[run.task].origin.stage is Stage.FORWARD else Role.COMMIT
 
     return [

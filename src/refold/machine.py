@@ -1,6 +1,7 @@
 """What passes and kernels need to know of a processor."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from refold.ir.types import DType
 
@@ -9,6 +10,13 @@ CYCLES_PER_SECOND = 3.0e9
 BYTES_PER_SECOND_AND_THREAD = 11e9
 MOST_BYTES_PER_SECOND = 90e9
 SECONDS_PER_KERNEL = 1e-6
+
+
+class Needs(NamedTuple):
+    """What only a runtime knows of a kernel."""
+
+    scratch_bytes: int = 0
+    multiply_adds: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,5 +42,5 @@ class Machine:
         products, and only partly elsewhere."""
         per_second = self.threads * CYCLES_PER_SECOND * 2 * (self.vector_bytes // 4)
         bandwidth = min(self.threads * BYTES_PER_SECOND_AND_THREAD, MOST_BYTES_PER_SECOND)
-        arithmetic = (multiply_adds / 0.88 + operations * 0.7) / per_second
+        arithmetic = (multiply_adds / 0.92 + operations * 0.7) / per_second
         return SECONDS_PER_KERNEL + arithmetic + moved_bytes / bandwidth

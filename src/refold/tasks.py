@@ -9,7 +9,7 @@ from refold.ir.host import HostPrimitive
 from refold.ir.indexing import Gather
 from refold.ir.views import Reshape, Slice
 from refold.joint import Joint
-from refold.machine import Machine
+from refold.machine import Machine, Needs
 from refold.memory import Buffer, Problem, Repeat, Task
 from refold.passes.store import underlying
 
@@ -22,14 +22,26 @@ class Tasks:
     nodes: tuple[Node, ...]
     values: tuple[Value, ...]
     updates: frozenset[int]  # the tasks whose effect outlasts the step
+    joint: Joint
+
+    @property
+    def outside_bytes(self) -> int:
+        """What the step needs beside its arena: its arrays, and what a host step allocates."""
+        hosts = [n.op.working_bytes(n) for n in self.nodes if isinstance(n.op, HostPrimitive)]
+        return sum(self.joint.sizes) + max(hosts, default=0)
 
     @property
     def cost(self) -> float:
-        return sum(task.cost for task in self.problem.tasks)
+        return sum(task.cost for task in self.problem.tasks) - self.preparing_cost
+
+    @property
+    def preparing_cost(self) -> float:
+        """Of the tasks that do not run at every step."""
+        return sum(self.problem.tasks[task].cost for task in self.updates) * self.joint.prepares
 
 
 def as_tasks(
-    joint: Joint, machine: Machine, scratch: Callable[[Node], int], mirrors: bool
+    joint: Joint, machine: Machine, needs: Callable[[Node], Needs], mirrors: bool
 ) -> Tasks:
     """With `mirrors`, nodes' demands to be recomputed, or not to be, are passed on."""
     graph = joint.graph
@@ -46,12 +58,13 @@ def as_tasks(
         writes = tuple(number[value] for value in node.outputs)
         pairs = node.op.overwrites if isinstance(node.op, Fused) else ()
         repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
+        scratch_bytes, multiply_adds = needs(node)
         once = node in updating or (isinstance(node.op, HostPrimitive) and not node.op.repeatable)
         return Task(
             reads,
             writes,
-            predict_seconds(node, machine),
-            scratch(node),
+            _predict_seconds(node, multiply_adds, machine),
+            scratch_bytes,
             tuple((writes[output], reads[input]) for output, input in pairs),
             Repeat.NEVER if once else repeat,
             node.origin.stage,
@@ -59,7 +72,9 @@ def as_tasks(
 
     buffers = tuple(Buffer(value.type.nbytes, homes.get(value)) for value in values)
     updates = frozenset(position for position, node in enumerate(nodes) if node in updating)
-    return Tasks(Problem(buffers, tuple(map(task, nodes)), joint.pauses), nodes, values, updates)
+    return Tasks(
+        Problem(buffers, tuple(map(task, nodes)), joint.pauses), nodes, values, updates, joint
+    )
 
 
 def workers(node: Node) -> list[Node]:
@@ -78,12 +93,11 @@ def _demand(node: Node) -> Repeat:
     return Repeat.ALWAYS if any(value.node.origin.mirror for value in stored) else Repeat.IF_IT_PAYS
 
 
-def predict_seconds(node: Node, machine: Machine) -> float:
+def _predict_seconds(node: Node, multiply_adds: int, machine: Machine) -> float:
     body = node.op.body if isinstance(node.op, Fused) else Graph(node.inputs, node.outputs)
-    products = sum(n.op.operations(n) for n in body.nodes if n.op.kind is Kind.CONTRACTION)
     others = sum(n.op.operations(n) for n in body.nodes if n.op.kind is not Kind.CONTRACTION)
     read = sum(_bytes_read(body, value) for value in body.parameters)
-    return machine.seconds(products, others, read + sum(y.type.nbytes for y in body.results))
+    return machine.seconds(multiply_adds, others, read + sum(y.type.nbytes for y in body.results))
 
 
 def _bytes_read(body: Graph, value: Value) -> int:

@@ -56,6 +56,26 @@ class Regression(Composite):
 
 
 @dataclass(frozen=True)
+class Hinge(Composite):
+    """Scores [rows, classes], each class judged against the rest by the hinge or its square."""
+
+    is_loss = True
+    margin: float
+    scale: float
+    squared: bool
+
+    def expand(self, x: Value, labels: Value) -> Value:
+        require(x.rank == 2 and labels.shape == (x.shape[0], 1), "needs one label for each row")
+        return x
+
+    def gradient(self, dy: Value | None, y: Value, x: Value, labels: Value) -> Gradients:
+        hit = equal(positions_along(1, y.shape, INT32), cast(labels, INT32))
+        side = select(hit, 1, full_like(y, -1))
+        shortfall = maximum(self.margin - side * y, 0)
+        return [(shortfall * 2 if self.squared else sign(shortfall)) * side * -self.scale, None]
+
+
+@dataclass(frozen=True)
 class CrossEntropy(Composite):
     """A softmax over axis 1. The labels are class numbers or, if `soft`, probabilities."""
 
@@ -95,3 +115,15 @@ class WeightedCrossEntropy(CrossEntropy):
     def gradient(self, dy: Value | None, y: Value, x: Value, labels: Value) -> Gradients:
         dx, _ = super().gradient(dy, y, x, labels)
         return [dx and dy and dx * dy, None]
+
+
+@dataclass(frozen=True)
+class Surrogate(Composite):
+    """The value of its first input, and the gradient of its second."""
+
+    def expand(self, value: Value, path: Value) -> Value:
+        require(value.type == path.type, "the inputs must have one shape and type")
+        return value
+
+    def gradient(self, dy: Value, y: Value, value: Value, path: Value) -> Gradients:
+        return [None, dy]

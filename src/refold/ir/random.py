@@ -4,10 +4,15 @@ A recomputed dropout mask is therefore the same mask, and need never be stored.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
 
 from refold.ir.elementwise import cast
-from refold.ir.graph import Value
-from refold.ir.types import FLOAT32, INT64, UINT32, TensorType
+from refold.ir.graph import Node, Value
+from refold.ir.host import HostPrimitive
+from refold.ir.types import FLOAT32, FLOAT64, INT64, UINT32, Array, TensorType
 from refold.ir.views import iota, reshape, slice_axis
 
 KEY = TensorType((2,), UINT32)  # the caller draws a new one for each step
@@ -31,3 +36,26 @@ def uniform(key: Value, stream: int, shape: Sequence[int]) -> Value:
         second = second + cast(iota(shape, INT64) >> 32, UINT32)
     bits = _scramble(_scramble(counter + first) ^ second)
     return cast(cast(bits >> 8, "int32"), FLOAT32) * 2.0**-24
+
+
+@dataclass(frozen=True)
+class Draw(HostPrimitive):
+    """float64 from a distribution that is sampled by rejection, one for each element of its
+    parameter: a gamma's shape or a Poisson's rate. A parameter out of range gives NaN."""
+
+    distribution: Literal["standard_gamma", "poisson"]
+    stream: int
+
+    def infer(self, key: TensorType, parameter: TensorType) -> TensorType:
+        return TensorType(parameter.shape, FLOAT64)
+
+    def reference(self, key: Array, parameter: Array) -> Array:
+        sample = getattr(np.random.default_rng([*key, self.stream]), self.distribution)
+        valid = (parameter >= 0) & (parameter.astype(FLOAT64) < 2.0**62)
+        return np.where(valid, sample(np.where(valid, parameter, 0)), np.nan)
+
+    def operations(self, node: Node) -> float:
+        return 1000 * node.outputs[0].size
+
+    def working_bytes(self, node: Node) -> int:
+        return 4 * node.outputs[0].type.nbytes

@@ -28,11 +28,13 @@ class Store:
 @dataclass(frozen=True)
 class Nest(Statement):
     """At each point of `loops` where the guards hold, computes every value, then stores them.
-    The points may be visited in any order, except that adding stores keep theirs."""
+    The points may be visited in any order, except that adding stores keep theirs. If one value
+    is a fold, all are, over the same loops."""
 
     loops: tuple[Variable, ...]
     stores: tuple[Store, ...]
     guards: tuple[Guard, ...] = ()
+    ahead: int = 0  # a hint: fetch what the outermost loop will read so many turns later
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Kernel:
     phases: list[Phase] = field(default_factory=list)
     shared_bytes: int = 0
     private_bytes: int = 0
+    multiply_adds: int = 0  # that its contractions take, by the method chosen
     _private_in_phase: int = 0
 
     def shared(self, dtype: DType, size: int) -> Buffer:

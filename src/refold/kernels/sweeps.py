@@ -2,25 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from refold.ir.fused import Fused, Sweep
 from refold.ir.graph import Graph, Value
-from refold.ir.index import ZERO, Guard, Index, Variable, flatten, unflatten
+from refold.ir.index import Guard, Variable, flatten, unflatten
 from refold.ir.indexing import Scatter
 from refold.ir.reductions import Reduce
 from refold.ir.types import Shape, divisors
 from refold.ir.views import Concat
 from refold.kernels.nest import Counters, Kernel, Nest, Store, build_nest
 from refold.kernels.reader import Place, Reader, Storage
-from refold.kernels.scalar import Buffer, Constant, Fold, Scalar, Space, apply, fma
+from refold.kernels.scalar import Buffer, Constant, Fold, Scalar, Space
 
 TILE = 16384  # elements: stays in the cache, and is worth handing to a thread
 LARGEST_ROW = 2**17
 SHORTEST_ROW = 256
-MOST_UNROLLED = 32  # terms of a fold
 
 
 def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, Storage]]:
@@ -198,21 +197,6 @@ def _fold(reader: Reader, counters: Counters, value: Value, position: Place) -> 
     axes = [axis for axis in op.axes if shape[axis] > 1]
     start = Constant(op.identity(value.dtype), value.dtype)
 
-    def factors(at: Sequence[Index]) -> tuple[Scalar, ...]:
-        moved = dict(zip(axes, at, strict=True))
-        place = tuple(moved.get(axis, index) for axis, index in enumerate(position))
-        return tuple(reader.read(x, place) for x in inputs)
-
-    if not in_lanes and math.prod(shape[axis] for axis in axes) <= MOST_UNROLLED:
-        total: Scalar = start
-        for point in itertools.product(*[range(shape[axis]) for axis in axes]):
-            term = factors([ZERO + at for at in point])
-            total = (
-                fma(term[0], term[1], total)
-                if term[1:]
-                else apply(op.combine.function, total, *term)
-            )
-        return total
     counted = [
         counters.fold_over(f"fold{axis}", shape[axis]) for axis in axes[: -1 if in_lanes else None]
     ]
@@ -220,6 +204,7 @@ def _fold(reader: Reader, counters: Counters, value: Value, position: Place) -> 
         lanes = Variable("lanes", shape[axes[-1]])
         counted.append((lanes.index, [lanes]))
     loops = tuple(loop for _, digits in counted for loop in digits)
-    return Fold(
-        op.combine.function, start, loops, factors([at for at, _ in counted]), in_lanes, value.dtype
-    )
+    moved = {axis: at for axis, (at, _) in zip(axes, counted, strict=True)}
+    place = tuple(moved.get(axis, index) for axis, index in enumerate(position))
+    factors = tuple(reader.read(x, place) for x in inputs)
+    return Fold(op.combine.function, start, loops, factors, in_lanes, value.dtype)

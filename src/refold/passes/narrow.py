@@ -52,9 +52,7 @@ def _convolution(op: Convolution, a: Value, b: Value) -> Value | None:
 
 
 def _taps_first(filters: Value, window: Window) -> Value:
-    """[taps, o, c, 1, ...], to broadcast against windows."""
-    flat = move_axis(reshape(filters, (*filters.shape[:2], window.taps)), -1, 0)
-    return _with_axis(flat, 3, len(window.axes))
+    return move_axis(reshape(filters, (*filters.shape[:2], window.taps)), -1, 0)
 
 
 def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
@@ -62,7 +60,8 @@ def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
     if isinstance(op, Correlate):  # [taps, n, c, *windows]
         sums = sum_products(Unfold(window)(a), b, [1, *range(3, a.rank + 1)])
         return move_axis(sums, 0, -1)
-    weights = move_axis(Copy()(_taps_first(b, window)), 1, 2)  # channels side by side
+    weights = Copy()(_taps_first(b, window))  # channels side by side
+    weights = reshape(weights, (window.taps, 1, b.shape[0], *[1] * len(window.axes)))
     if isinstance(op, Convolve):
         return sum_products(Unfold(window)(a), weights, [0])
     return Overlap(window, op.shape(a.shape, b.shape))(a * weights)
@@ -72,11 +71,14 @@ def _thin(op: Convolution, a: Value, b: Value) -> Value:
     window = op.window
     if isinstance(op, ConvolveBack):
         window, a, b = _as_forward(op, a, b)
-    patches = _with_axis(Unfold(window)(a), 2)  # [taps, n, o, c, *windows]
+    # Channels go just outside the last axis: near enough to be summed, and made, together.
+    patches = _with_axis(move_axis(Unfold(window)(a), 2, -2), -2)  # [taps, n, ..., o, c, last]
     if isinstance(op, Correlate):
-        sums = sum_products(patches, _with_axis(b, 2), [1, *range(4, patches.rank)])
-        return move_axis(sums, 0, -1)
-    return sum_products(patches, _with_axis(_taps_first(b, window), 1), [0, 3])
+        features = _with_axis(move_axis(b, 1, -2), -1)
+        return move_axis(sum_products(patches, features, [*range(1, a.rank - 1), -1]), 0, -1)
+    weights = _with_axis(_with_axis(_taps_first(b, window), 3), 1, a.rank - 2)
+    sums = sum_products(patches, weights, [0, -2])
+    return move_axis(reshape(sums, (*sums.shape[1:-2], sums.shape[-1])), -2, 1)
 
 
 def _as_forward(op: ConvolveBack, features: Value, filters: Value) -> tuple[Window, Value, Value]:

@@ -59,7 +59,10 @@ def choose_blocking(
 
     lanes = machine.lanes(dtype)
     panel = min(machine.panel(dtype), ceil_div(product.columns, lanes) * lanes)
-    strip = _strip(product, panel, dtype, machine, rows_contiguous)
+    if rows_contiguous:  # a strip is then a cache line, or a run, of each of the depth's rows
+        strip = product.row_run if 8 < product.row_run <= 32 else min(product.rows, 16)
+    else:
+        strip = choose_strip(product.rows, panel, dtype, machine)
     all_strips, all_panels = ceil_div(product.rows, strip), ceil_div(product.columns, panel)
     strips = 1
     if rows_contiguous:
@@ -108,15 +111,11 @@ def _depth(product: Product) -> int:
     return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
 
 
-def _strip(product: Product, panel: int, dtype: DType, machine: Machine, contiguous: bool) -> int:
-    if contiguous:
-        return product.row_run if 8 < product.row_run <= 32 else min(product.rows, 16)
-
+def choose_strip(rows: int, panel: int, dtype: DType, machine: Machine) -> int:
     def time(strip: int) -> float:
         # A tile needs ten or so sums in flight; those with more spend less on loading `b`.
         vectors = panel // machine.lanes(dtype)
         tiles = sum(max(h * vectors, 9) + 0.2 for h in tile_heights(strip, panel, dtype, machine))
-        ragged = 1.02 if product.rows % strip else 1
-        return ceil_div(product.rows, strip) * tiles * ragged
+        return ceil_div(rows, strip) * tiles * (1.02 if rows % strip else 1)
 
-    return min(range(1, min(product.rows, 18) + 1), key=time)
+    return min(range(1, min(rows, 18) + 1), key=time)

@@ -17,6 +17,7 @@ import numpy as np
 from refold.ir.types import BOOL, INT64, UINT8, DType
 
 POINTER: DType = np.dtype("O")
+LONGEST_ZEROS = 512
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 
 
@@ -86,7 +87,7 @@ class Register:
         return self if other == 0 else self.combine("sub", other)
 
     def __mul__(self, other: Register | int) -> Register:
-        return self if other == 1 else self.combine("mul", other)
+        return self if other == 1 or self.name == "0" else self.combine("mul", other)
 
     def __lt__(self, other: Register | int) -> Register:
         return self.combine("icmp slt", other)
@@ -253,16 +254,16 @@ class Function:
     # Memory. A bool takes a byte.
 
     def element(self, base: Register, offset: Register | int, dtype: DType) -> Register:
-        if isinstance(offset, int):
-            if not offset:
-                return base
-            offset = self.constant(offset)
+        offset = self.constant(offset) if isinstance(offset, int) else offset
+        if offset.name == "0":
+            return base
         text = f"getelementptr [{dtype.itemsize} x i8], {base}, {offset}"
         return self.pure(text, POINTER, 1, base, offset)
 
     def zeros(self) -> Register:
-        """The address of a widest vector of zeros."""
-        self.module.declarations["@zeros = internal global [1024 x i8] zeroinitializer"] = None
+        """The address of LONGEST_ZEROS elements of any type, all zero."""
+        size = 8 * LONGEST_ZEROS
+        self.module.declarations[f"@zeros = internal global [{size} x i8] zeroinitializer"] = None
         return Register(self, "@zeros", POINTER)
 
     def load(self, at: Register, dtype: DType, count: int = 1, stable: bool = True) -> Register:

@@ -6,6 +6,7 @@ views and evaluates cheap producers. A factor that already lies as the tile want
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from refold.ir.fused import Sweep
@@ -16,10 +17,11 @@ from refold.kernels.nest import Counters, Kernel, Nest, Repeat, Statement, Store
 from refold.kernels.reader import Reader, Storage
 from refold.kernels.scalar import Constant, Load, Scalar, convert, load, walk
 from refold.machine import Machine
-from refold.runtime.cpu.blocking import ceil_div, choose_blocking
+from refold.runtime.cpu.blocking import PACKING_COST, ceil_div, choose_blocking
 from refold.runtime.cpu.products import Product, as_products
 from refold.runtime.cpu.tiles import Matrix, Multiply
 
+ROWS_AHEAD = 6  # packing reads short pieces of distant rows, which no processor foresees
 ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
 
 
@@ -83,6 +85,11 @@ class _Description:
 
         b, pack_b = self._right()
         a, pack_a = self._left()
+        packings = cut.column_blocks * product.rows * bool(
+            pack_a
+        ) + 2 * cut.row_blocks * product.columns * bool(pack_b)
+        each_depth = product.rows * product.columns + PACKING_COST * packings / 2
+        self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
         finish: list[Statement] = []
         if cut.parts > 1:
             shape = (
@@ -164,7 +171,8 @@ class _Description:
             return [Store(packed, offset, self._of_a(row, self.first_k + at["k"]))]
 
         start = self.strip.index * (cut.strip * cut.depth)
-        return Matrix(packed, start, *strides), [build_nest(stores)]
+        nest = replace(build_nest(stores), ahead=ROWS_AHEAD * self._rows_contiguous)
+        return Matrix(packed, start, *strides), [nest]
 
     def _right(self) -> tuple[Matrix, list[Nest]]:
         cut = self.cut
@@ -187,7 +195,8 @@ class _Description:
             offset = at["p"] * size + at["k"] * cut.panel + at["j"]
             return [Store(packed, offset, self._of_b(self.first_k + at["k"], column))]
 
-        return Matrix(packed, self.panel.index * size, cut.panel), [build_nest(stores)]
+        nest = replace(build_nest(stores), ahead=ROWS_AHEAD * columns_contiguous)
+        return Matrix(packed, self.panel.index * size, cut.panel), [nest]
 
     def _result_in_place(self) -> Matrix | None:
         """The result itself, if the tiles can write straight to it."""

@@ -1,18 +1,19 @@
 """Emits a kernel as an LLVM module with a function `phaseN(arguments, chunk, thread)` a phase."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from refold.ir.index import Guard, Index, Variable, unflatten
 from refold.ir.types import INT64
 from refold.kernels.nest import Kernel, Nest, Phase, Repeat, Statement, Store
-from refold.kernels.scalar import Buffer, Space
+from refold.kernels.scalar import Buffer, Fold, Load, Space, walk
 from refold.machine import Machine
-from refold.runtime.cpu.arithmetic import compute
 from refold.runtime.cpu.builder import POINTER, Function, Module, Register
 from refold.runtime.cpu.expressions import Point
+from refold.runtime.cpu.folds import emit_folds
 from refold.runtime.cpu.tiles import Multiply, emit_multiply
-from refold.runtime.cpu.vectorize import Vectors, choose_vectors
+from refold.runtime.cpu.vectorize import Vectors, choose_jammed, choose_vectors
 
 
 def emit_kernel(kernel: Kernel, machine: Machine) -> str:
@@ -89,24 +90,27 @@ def _decided(guards: Sequence[Guard], point: Point) -> list[Guard]:
 
 def _emit_nest(point: Point, nest: Nest) -> None:
     vectors = choose_vectors(nest, point.machine)
-    if vectors is None:
-        with _guarded_loops(point, nest.loops, nest.guards) as inner:
-            _emit_stores(inner, nest.stores)
-    elif vectors.stored_along:
+    if vectors and vectors.stored_along:
         with _guarded_loops(point, nest.loops, nest.guards, vectors) as inner:
             _emit_square(inner, nest.stores, vectors)
-    else:
-        outer_loops = [loop for loop in nest.loops if loop is not vectors.along]
-        with _guarded_loops(point, outer_loops, nest.guards) as outer:
-            for inner in _vector_points(outer, nest.guards, vectors):
-                _emit_stores(inner, nest.stores)
+        return
+    jammed = choose_jammed(nest, vectors)
+    outer_loops = [
+        v for v in nest.loops if v is not jammed and not (vectors and v is vectors.along)
+    ]
+    point = point.fix(jammed, 0) if jammed else point
+    with _guarded_loops(point, outer_loops, nest.guards) as outer:
+        for inner in _vector_points(outer, nest, vectors) if vectors else [outer]:
+            if nest.ahead and inner.count > 1:
+                _prefetch(inner, nest)
+            _emit_stores(inner, nest.stores, jammed)
 
 
-def _vector_points(point: Point, guards: Sequence[Guard], vectors: Vectors) -> Iterator[Point]:
+def _vector_points(point: Point, nest: Nest, vectors: Vectors) -> Iterator[Point]:
     code, along, lanes = point.code, vectors.along, vectors.lanes
-    limits = [guard for guard in guards if along in guard.at.variables]
+    limits = [guard for guard in nest.guards if along in guard.at.variables]
     if not limits:
-        yield from point.vectors(along, lanes)
+        yield from point.vectors(along, lanes, [store.value for store in nest.stores])
         return
     stop = code.constant(along.extent)
     for at, bound in limits:
@@ -118,26 +122,43 @@ def _vector_points(point: Point, guards: Sequence[Guard], vectors: Vectors) -> I
         yield point.bind(along, single)
 
 
-def _emit_stores(point: Point, stores: Sequence[Store]) -> None:
+def _prefetch(point: Point, nest: Nest) -> None:
+    for x in walk(store.value for store in nest.stores):
+        if isinstance(x, Load) and point.stride(x.offset) == 1 and x.offset.stride(nest.loops[0]):
+            point.code.prefetch(point.shift(nest.loops[0], nest.ahead).address(x.buffer, x.offset))
+
+
+def _emit_stores(point: Point, stores: Sequence[Store], jammed: Variable | None) -> None:
+    places = [point.shift(jammed, turn) for turn in range(jammed.extent)] if jammed else [point]
+    values: Iterable[Register] = (point.value(store.value) for store in stores)
+    if folds := [store.value for store in stores if isinstance(store.value, Fold)]:
+        values = emit_folds(point, folds, jammed)
+    elif any(store.buffer.space is Space.ARGUMENT for store in stores):
+        values = list(values)  # it may be an input's memory, so read everything first
+    for (place, store), value in zip(itertools.product(places, stores), values, strict=True):
+        _emit_store(place, store, point.code.splat(value, point.lanes))
+
+
+def _emit_store(point: Point, store: Store, value: Register) -> None:
     code = point.code
-    for store, value in zip(stores, point.values([s.value for s in stores]), strict=True):
-        value = code.splat(value, point.lanes)
-        parts = [(point, value)]
-        if point.stride(store.offset) != 1:
-            parts = [(p, code.shuffle(value, value, [i])) for i, p in enumerate(point.each_lane())]
-        for where, part in parts:
-            at = where.address(store.buffer, store.offset)
-            if store.adds:
-                old = code.load(at, part.dtype, where.count, stable=False)
-                part = compute("add", [old, part], part.dtype, point.machine)
-            code.store(at, part, where.count)
+    if point.count > 1 and point.stride(store.offset) != 1:
+        for lane, single in enumerate(point.each_lane()):
+            _emit_store(single, store, code.shuffle(value, value, [lane]))
+        return
+    at = point.address(store.buffer, store.offset)
+    if store.adds:
+        value = point.apply(
+            "add", [code.load(at, value.dtype, point.count, stable=False), value], value.dtype
+        )
+    code.store(at, value, point.count)
 
 
 def _emit_square(point: Point, stores: Sequence[Store], vectors: Vectors) -> None:
     code, (along, lanes, stored_along) = point.code, vectors
     assert stored_along
     wide = point.bind(along, point.bound[along], lanes)
-    rows = [wide.shift(stored_along, row).values([s.value for s in stores]) for row in range(lanes)]
+    lines = [wide.shift(stored_along, row) for row in range(lanes)]
+    rows = [[line.value(store.value) for store in stores] for line in lines]
     for number, store in enumerate(stores):
         columns = _transposed([code.splat(row[number], lanes) for row in rows])
         for lane, column in enumerate(columns):

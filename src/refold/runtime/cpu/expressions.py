@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
-from refold.ir.index import Atom, Division, Guard, Index, Variable
+from refold.ir.index import ZERO, Atom, Division, Guard, Index, Variable
 from refold.ir.types import BOOL, INT32, INT64, DType
 from refold.kernels.scalar import (
     Apply,
     Buffer,
     Constant,
-    Fold,
     Inside,
     Load,
     Lookup,
     Position,
     Scalar,
+    walk,
 )
 from refold.machine import Machine
 from refold.runtime.cpu.arithmetic import cast, compute
-from refold.runtime.cpu.builder import Cell, Function, Register, power_of_two
-
-FOLD_VECTORS = 4  # independent sums, which hide the latency of an addition
+from refold.runtime.cpu.builder import LONGEST_ZEROS, Function, Register, power_of_two
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,7 @@ class Point:
     shifts: dict[Variable, int] = field(default_factory=dict)  # constants added to `bound`
     along: Variable | None = None
     count: int = 1
+    assured: frozenset[Guard] = frozenset()  # guards that are known to hold here
     _values: dict[Scalar, Register] = field(default_factory=dict, init=False)
 
     @property
@@ -51,7 +49,10 @@ class Point:
         return replace(point, along=variable, count=count) if count > 1 else point
 
     def shift(self, variable: Variable, by: int) -> Point:
-        return replace(self, shifts={**self.shifts, variable: by})
+        return replace(self, shifts={**self.shifts, variable: self.shifts.get(variable, 0) + by})
+
+    def fix(self, variable: Variable, value: int) -> Point:
+        return self.bind(variable, self.code.constant(0)).shift(variable, value)
 
     def each_lane(self) -> list[Point]:
         if self.along is None:
@@ -59,26 +60,26 @@ class Point:
         single = replace(self, along=None, count=1)
         return [single.shift(self.along, lane) for lane in range(self.count)]
 
-    @contextmanager
-    def loops(self, variables: Sequence[Variable]) -> Iterator[Point]:
-        point = self
-        with ExitStack() as stack:
-            for variable in variables:
-                point = point.bind(
-                    variable, stack.enter_context(self.code.loop(0, variable.extent))
-                )
-            yield point
-
-    def vectors(self, variable: Variable, lanes: int) -> Iterator[Point]:
-        """Runs the caller's loop body over whole vectors, then once over what is left."""
+    def vectors(self, variable: Variable, lanes: int, body: Sequence[Scalar]) -> Iterator[Point]:
+        """Runs the caller's loop body over whole vectors, then once over what is left. Where
+        only the ends of the loop can fail the guards in `body`, the middle goes without them."""
         whole = variable.extent // lanes * lanes
-        for start, stop, width in (
-            (0, whole, lanes),
-            (whole, variable.extent, variable.extent - whole),
+        guards = {g for x in walk(body) if isinstance(x, Load | Inside) for g in x.guards}
+        edges = frozenset(guard for guard in guards if guard.at.stride(variable) == 1)
+        rests = [(guard.at - variable.index, guard.bound) for guard in edges]
+        first = max([0, *[-(rest.low // lanes) * lanes for rest, _ in rests]])
+        last = min([whole, *[(bound - rest.high) // lanes * lanes for rest, bound in rests]])
+        if first >= last:
+            first = last = 0
+        for start, stop, count, assured in (
+            (0, first, lanes, frozenset()),
+            (first, last, lanes, edges),
+            (last, whole, lanes, frozenset()),
+            (whole, variable.extent, variable.extent - whole, frozenset()),
         ):
             if start < stop:
-                with self.code.loop(start, stop, width) as at:
-                    yield self.bind(variable, at, width)
+                with self.code.loop(start, stop, count) as at:
+                    yield replace(self.bind(variable, at, count), assured=assured)
 
     # Indices, which are those of the first lane
 
@@ -129,10 +130,12 @@ class Point:
         tests = [
             self._positions(guard.at).combine("icmp ult", min(guard.bound, guard.at.high + 1))
             for guard in guards
+            if guard not in self.assured and not guard.always
         ]
-        tests.sort(key=lambda test: (test.lanes, test.depth))
-        verdict = tests[0]
-        for test in tests[1:]:
+        verdict, *rest = sorted(tests, key=lambda t: (t.lanes, t.depth)) or [
+            self.code.constant(True, BOOL)
+        ]
+        for test in rest:
             verdict = self.code.splat(verdict, test.lanes) & test
         return verdict
 
@@ -150,17 +153,10 @@ class Point:
                 pending += reversed(missing)
             else:
                 operands = [values[x] for x in scalar.arguments]
-                values[scalar] = self._apply(scalar.function, operands, scalar.dtype)
+                values[scalar] = self.apply(scalar.function, operands, scalar.dtype)
         return values[root]
 
-    def values(self, roots: Sequence[Scalar]) -> list[Register]:
-        """Folds over the same loops run them once."""
-        folds = [root for root in roots if isinstance(root, Fold)]
-        if folds and len({fold.loops for fold in folds}) == 1:
-            self._values.update(zip(folds, self._fold(folds), strict=True))
-        return [self.value(root) for root in roots]
-
-    def _apply(self, function: str, operands: list[Register], dtype: DType) -> Register:
+    def apply(self, function: str, operands: list[Register], dtype: DType) -> Register:
         lanes = max(operand.lanes for operand in operands)
         return compute(function, [self.code.splat(x, lanes) for x in operands], dtype, self.machine)
 
@@ -172,64 +168,24 @@ class Point:
                 return cast(self._positions(scalar.at), scalar.dtype)
             case Inside():
                 return self.holds(scalar.guards)
-            case Load():
-                return self._load(scalar)
-        assert isinstance(scalar, Fold)
-        return self._fold([scalar])[0]
+        assert isinstance(scalar, Load)
+        return self._load(scalar)
 
     def _load(self, load: Load) -> Register:
         code, stride = self.code, self.stride(load.offset)
-        varying = [guard for guard in load.guards if self.along in guard.at.variables]
+        guards = [guard for guard in load.guards if guard not in self.assured]
+        varying = [guard for guard in guards if self.along in guard.at.variables]
         if stride != 1 and (stride != 0 or varying):
             return code.join([lane.value(load) for lane in self.each_lane()])
         at = self.address(load.buffer, load.offset)
+        if uniform := [guard for guard in guards if guard not in varying]:
+            # A row that is outside is read from a row of zeros, which is decided once a row.
+            whole_row = self.along and stride and self.along.extent <= LONGEST_ZEROS
+            step = self.along.index if self.along and whole_row else ZERO
+            row = self.address(load.buffer, load.offset - step)
+            row = code.select(self.holds(uniform), row, code.zeros())
+            at = code.element(row, self.index(step), load.dtype)
         if varying:
             used = code.vector([lane < self.count for lane in range(self.lanes)], BOOL)
-            return code.load_where(at, load.dtype, self.holds(load.guards) & used)
-        if load.guards:
-            at = code.select(self.holds(load.guards), at, code.zeros())
+            return code.load_where(at, load.dtype, self.holds(varying) & used)
         return code.load(at, load.dtype, self.count if stride else 1)
-
-    def _fold(self, folds: Sequence[Fold]) -> list[Register]:
-        def begin(fold: Fold, lanes: int) -> Cell:
-            return self.code.cell(self.code.constant(fold.start.value, fold.dtype, lanes))
-
-        def advance(point: Point, totals: Sequence[Cell]) -> None:
-            for fold, total in zip(folds, totals, strict=True):
-                term = [point.value(factor) for factor in fold.factors]
-                step = (
-                    ("fma", [*term, total.get()])
-                    if term[1:]
-                    else (fold.function, [total.get(), *term])
-                )
-                total.set(self._apply(*step, fold.dtype))
-
-        loops = folds[0].loops
-        if not folds[0].in_lanes:
-            totals = [begin(fold, self.lanes) for fold in folds]
-            with self.loops(loops) as point:
-                advance(point, totals)
-            return [total.get() for total in totals]
-
-        lanes = FOLD_VECTORS * self.machine.vector_bytes // 4
-        counts = [lanes] * (loops[-1].extent >= lanes) + [loops[-1].extent % lanes]
-        totals_of = {n: [begin(fold, power_of_two(n)) for fold in folds] for n in counts if n}
-        with self.loops(loops[:-1]) as outer:
-            for point in outer.vectors(loops[-1], lanes):
-                advance(point, totals_of[point.count])
-        return [
-            self._across_lanes(fold, {n: totals[number].get() for n, totals in totals_of.items()})
-            for number, fold in enumerate(folds)
-        ]
-
-    def _across_lanes(self, fold: Fold, vectors: dict[int, Register]) -> Register:
-        """Combines the first so many lanes of each vector."""
-        code, lanes = self.code, power_of_two(max(vectors))
-        used = [code.shuffle(vector, vector, range(count)) for count, vector in vectors.items()]
-        total, *rest = [code.widen(vector, lanes, fold.start.value) for vector in used]
-        for vector in rest:
-            total = self._apply(fold.function, [total, vector], fold.dtype)
-        while (half := total.lanes // 2) > 0:
-            halves = [code.shuffle(total, total, range(at, at + half)) for at in (0, half)]
-            total = self._apply(fold.function, halves, fold.dtype)
-        return total

@@ -8,16 +8,19 @@ from refold.ir.fused import Fused
 from refold.ir.graph import Kind
 from refold.kernels.nest import Kernel
 from refold.kernels.sweeps import describe_sweep, lay_out_storage
-from refold.machine import Machine
+from refold.machine import Machine, Needs
 from refold.runtime.cpu import jit
 from refold.runtime.cpu.contraction import describe_contraction
 from refold.runtime.cpu.emit import emit_kernel
+from refold.runtime.cpu.winograd import describe_winograd, suits_winograd
 
 
 def describe(fused: Fused, machine: Machine) -> Kernel:
     kernel, storage = lay_out_storage(fused)
     for sweep in fused.sweeps:
-        if sweep.values[0].op.kind is Kind.CONTRACTION:
+        if suits_winograd(sweep.values[0].node):
+            describe_winograd(sweep, kernel, storage, machine)
+        elif sweep.values[0].op.kind is Kind.CONTRACTION:
             describe_contraction(sweep, kernel, storage, machine)
         else:
             describe_sweep(sweep, kernel, storage)
@@ -51,18 +54,21 @@ class Catalogue:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._keys: dict[Fused, str] = {}
-        self._scratch: dict[str, int] = {}
+        self._needs: dict[str, Needs] = {}
 
     def key(self, fused: Fused) -> str:
         if fused not in self._keys:
             self._keys[fused] = cache.key_for(fused, self.machine, jit.VERSION)
         return self._keys[fused]
 
-    def scratch_bytes(self, fused: Fused) -> int:
+    def needs(self, fused: Fused) -> Needs:
         # Descriptions are large and quick to make again, so none is kept.
-        if (key := self.key(fused)) not in self._scratch:
-            self._scratch[key] = describe(fused, self.machine).scratch_bytes(self.machine.threads)
-        return self._scratch[key]
+        if (key := self.key(fused)) not in self._needs:
+            kernel = describe(fused, self.machine)
+            self._needs[key] = Needs(
+                kernel.scratch_bytes(self.machine.threads), kernel.multiply_adds
+            )
+        return self._needs[key]
 
     def load(self, fused: Fused) -> LoadedKernel:
         key = self.key(fused)

@@ -42,7 +42,7 @@ class Role(IntEnum):
     BACKWARD = 1
     UPDATE = 2  # forward work that changes state
     COMMIT = 3  # backward work that changes a weight, or adds to a gradient
-    PREPARE = 4  # fills one of the program's own arrays from the first of its arguments
+    PREPARE = 4  # fills one of the program's own arrays from the caller's
 
 
 class Call(NamedTuple):
@@ -60,6 +60,7 @@ class Listing:
 
     plan: Plan
     calls: Sequence[Call]
+    given: int  # how many arrays the caller has
     own_sizes: Sequence[int]  # of the arrays that it keeps beside the caller's
     threads: int
 
@@ -117,8 +118,11 @@ class Program:
         self._pointers = np.zeros(len(places), INT64)
         counts = [len(call.arguments) for call in listing.calls]
         self._first_pointer = list(itertools.accumulate(counts, initial=0))
-        self._preparations = [
-            i for i, call in enumerate(listing.calls) if call.role == Role.PREPARE
+        self._preparations = [  # (one of the caller's arrays, a call that packs it)
+            (home, number)
+            for number, call in enumerate(listing.calls)
+            for home, _ in call.arguments
+            if call.role == Role.PREPARE and 0 <= home < listing.given
         ]
         self._pieces: dict[tuple[Role, ...], tuple[list[Table | int], list[Table | int]]] = {}
         self.bind(())
@@ -127,7 +131,7 @@ class Program:
         """Points it at the caller's arrays, in the order of `Step.arrays`. Cheap."""
         self._tensors = list(tensors)
         self._arena_address: int | None = None  # as the pointers have it
-        self._prepared: dict[int, int | None] = {}  # the version that each preparation saw
+        self._prepared: list[int | None] = [None] * len(self._preparations)  # versions seen
 
     def forward(self, update_states: bool = True) -> None:
         """Writes the outputs, and leaves in the arena what one `backward` needs."""
@@ -170,11 +174,12 @@ class Program:
         self._arena_address = self._arena.address
 
     def _prepare(self) -> None:
-        calls = self._listing.calls
-        versions = {i: self._tensors[calls[i].arguments[0][0]]._version for i in self._preparations}
-        stale = [i for i, seen in versions.items() if seen is None or seen != self._prepared.get(i)]
-        self._run_pieces(self._tabulate(stale))
-        self._prepared = versions
+        versions = [self._tensors[home]._version for home, _ in self._preparations]
+        if versions != self._prepared or None in versions:
+            changes = zip(self._preparations, versions, self._prepared, strict=True)
+            stale = {call for (_, call), new, old in changes if new is None or new != old}
+            self._run_pieces(self._tabulate(sorted(stale)))
+            self._prepared = versions
 
     def _tabulate(self, numbers: Sequence[int]) -> list[Table | int]:
         """A table for each stretch of native calls, and the number of each host step between."""

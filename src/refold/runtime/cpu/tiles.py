@@ -45,7 +45,7 @@ def tile_heights(rows: int, columns: int, dtype: DType, machine: Machine) -> lis
 
 def emit_multiply(point: Point, statement: Multiply) -> None:
     code, a, b, c = point.code, statement.a, statement.b, statement.c
-    fresh = code.constant(True, BOOL) if statement.fresh.always else point.holds([statement.fresh])
+    fresh = point.holds([statement.fresh])
     row = 0
     for height in tile_heights(statement.rows, statement.columns, c.buffer.dtype, point.machine):
         code.call(

@@ -6,8 +6,9 @@ from refold.ir.index import Index, Variable
 from refold.kernels.nest import Nest
 from refold.kernels.scalar import Apply, Fold, Load, walk
 from refold.machine import Machine
-from refold.runtime.cpu.expressions import FOLD_VECTORS
+from refold.runtime.cpu.folds import FOLD_VECTORS
 
+MOST_JAMMED = 12  # vectors of sums
 LONG_BODY = 48  # operations, beyond which one vector at a time fills the processor
 
 
@@ -48,8 +49,7 @@ def choose_vectors(nest: Nest, machine: Machine) -> Vectors | None:
         reading = cost(loop, loads, lanes) + operations / (2 * lanes)
         reading += 0 if loop is nest.loops[-1] else 0.25  # the given order suits the cache
         if all(offset.stride(loop) in (0, 1) for offset in loads + stores):
-            is_fold = folds or len(loads) > 8
-            vectors = FOLD_VECTORS if is_fold else 1 if operations > LONG_BODY else 2
+            vectors = FOLD_VECTORS if folds else 1 if operations > LONG_BODY else 2
             lanes = min(vectors * width, loop.extent)
         options.append((reading + cost(loop, stores, min(width, lanes)), Vectors(loop, lanes)))
         for other in nest.loops:
@@ -58,3 +58,20 @@ def choose_vectors(nest: Nest, machine: Machine) -> Vectors | None:
             if turns and simple and tiles(loop) and tiles(other):
                 options.append((reading + 3 * len(stores) / square, Vectors(loop, square, other)))
     return min(options, key=lambda option: option[0])[1] if options else None
+
+
+def choose_jammed(nest: Nest, vectors: Vectors | None) -> Variable | None:
+    """A short loop whose turns fold the same data, and so are best run side by side."""
+    fold, *others = [store.value for store in nest.stores]
+    if others or not isinstance(fold, Fold) or not (vectors or fold.in_lanes):
+        return None
+    along = vectors.along if vectors else fold.loops[-1]
+    loads = [x for x in walk([fold]) if isinstance(x, Load) and along in x.offset.variables]
+    guarded = {variable for guard in nest.guards for variable in guard.at.variables}
+    for loop in reversed(nest.loops):
+        free = (
+            loop is not along and loop not in guarded and loop.extent * FOLD_VECTORS <= MOST_JAMMED
+        )
+        if free and any(loop not in x.offset.variables for x in loads):
+            return loop
+    return None

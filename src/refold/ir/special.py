@@ -1,0 +1,87 @@
+"""The rarer functions of one element. Those with a C library's name are that library's."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refold.ir.composites import Composite
+from refold.ir.elementwise import Elementwise, absolute, cast, erf, exp, log, select, sign, sqrt
+from refold.ir.graph import Gradients, Value
+from refold.ir.types import FLOAT64
+
+_COST = 300
+
+
+def _unary(
+    name: str, numpy: Callable[..., Any], slope: Callable[[Value, Value], Value]
+) -> Elementwise:
+    """`slope` is the derivative, given the output and the input."""
+    return Elementwise(name, numpy, lambda dy, y, x: [dy * slope(y, x)], cost=_COST)
+
+
+def _total(function: Callable[[float], float], at_pole: Callable[[float], float]) -> Any:
+    """Python raises where C returns an infinity or NaN."""
+
+    def each(x: float) -> float:
+        try:
+            return function(x)
+        except (ValueError, OverflowError):
+            return at_pole(x)
+
+    return np.vectorize(each, otypes=[float])
+
+
+tan = _unary("tan", np.tan, lambda y, x: y * y + 1)
+asin = _unary("asin", np.arcsin, lambda y, x: 1 / sqrt(1 - x * x))
+acos = _unary("acos", np.arccos, lambda y, x: -1 / sqrt(1 - x * x))
+atan = _unary("atan", np.arctan, lambda y, x: 1 / (x * x + 1))
+sinh: Elementwise = _unary("sinh", np.sinh, lambda y, x: cosh(x))
+cosh: Elementwise = _unary("cosh", np.cosh, lambda y, x: sinh(x))
+asinh = _unary("asinh", np.arcsinh, lambda y, x: 1 / sqrt(x * x + 1))
+acosh = _unary("acosh", np.arccosh, lambda y, x: 1 / sqrt(x * x - 1))
+atanh = _unary("atanh", np.arctanh, lambda y, x: 1 / (1 - x * x))
+cbrt = _unary("cbrt", np.cbrt, lambda y, x: 1 / (y * y * 3))
+lgamma = _unary("lgamma", _total(math.lgamma, lambda x: math.inf), lambda y, x: digamma(x))
+tgamma = _unary(
+    "tgamma",
+    _total(math.gamma, lambda x: math.nan if x < 0 else math.copysign(math.inf, x)),
+    lambda y, x: y * digamma(x),
+)
+
+
+def digamma(x: Value) -> Value:
+    """Reflects to above 1/2, and steps up to where Stirling's series is accurate."""
+    wide = cast(x, FLOAT64)
+    reflected = wide < 0.5
+    start = select(reflected, 1 - wide, wide)
+    steps = 8
+    far = start + steps
+    q = 1 / (far * far)
+    total = log(far) - 0.5 / far - q * (1 / 12 - q * (1 / 120 - q * (1 / 252 - q / 240)))
+    for step in range(steps):
+        total = total - 1 / (start + step)
+    return cast(select(reflected, total - math.pi / tan(wide * math.pi), total), x.dtype)
+
+
+def _inverse_erf_slope(y: Value) -> Value:
+    return exp(y * y) * (math.sqrt(math.pi) / 2)
+
+
+@dataclass(frozen=True)
+class InverseErf(Composite):
+    """Winitzki's estimate, good to three digits, then Newton's method."""
+
+    def expand(self, x: Value) -> Value:
+        size, a = absolute(cast(x, FLOAT64)), 0.147
+        tail = log(1 - size * size)
+        middle = tail / 2 + 2 / (math.pi * a)
+        y = estimate = sqrt(absolute(sqrt(middle * middle - tail / a) - middle))
+        for _ in range(3):
+            y = y - (erf(y) - size) * _inverse_erf_slope(y)
+        return cast(select(size < 1, y, estimate), x.dtype) * sign(x)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [dy * _inverse_erf_slope(y)]
