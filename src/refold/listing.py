@@ -3,10 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import astuple
 
 from refold.choose import Choice
 from refold.ir.graph import Node, Stage
 from refold.memory import Run
+from refold.offload.engine import Engine
 from refold.plan import Plan, PlannedKernel
 from refold.runtime.cpu.program import ARENA, Call, Listing, Role
 from refold.tasks import workers
@@ -15,7 +17,7 @@ from refold.tasks import workers
 def summarise(choice: Choice, kept: Choice) -> Plan:
     schedule, nodes = choice.schedule, choice.tasks.nodes
     origins = [[worker.origin for worker in workers(node)] for node in nodes]
-    kernels = [PlannedKernel(tuple({o.name: 0 for o in of_task if o.name})) for of_task in origins]
+    kernels = [_planned(node) for node in nodes]
     recomputed = {
         origin.name: 0
         for task, runs in Counter(run.task for run in schedule.runs).items()
@@ -30,6 +32,13 @@ def summarise(choice: Choice, kept: Choice) -> Plan:
         steps=tuple(kernels[run.task] for run in schedule.runs),
         recomputed=tuple(recomputed),
     )
+
+
+def _planned(node: Node) -> PlannedKernel:
+    inner, provider = workers(node), None
+    if isinstance(node.op, Engine):
+        inner, provider = list(node.op.body.nodes), node.op.target.provider
+    return PlannedKernel(tuple({n.origin.name: 0 for n in inner if n.origin.name}), provider)
 
 
 def list_calls(choice: Choice, name: Callable[[Node], str]) -> list[Call]:
@@ -57,13 +66,15 @@ def list_calls(choice: Choice, name: Callable[[Node], str]) -> list[Call]:
 
 
 def dump_listing(listing: Listing) -> bytes:
-    plan = {**vars(listing.plan), "steps": [step.nodes for step in listing.plan.steps]}
+    plan = {**vars(listing.plan), "steps": list(map(astuple, listing.plan.steps))}
     return json.dumps({**vars(listing), "plan": plan}).encode()
 
 
 def parse_listing(stored: bytes) -> Listing:
     fields = json.loads(stored)
     plan = fields["plan"]
-    plan["steps"] = tuple(PlannedKernel(tuple(nodes)) for nodes in plan["steps"])
+    plan["steps"] = tuple(
+        PlannedKernel(tuple(nodes), provider) for nodes, provider in plan["steps"]
+    )
     plan["recomputed"] = tuple(plan["recomputed"])
     return Listing(**fields | {"plan": Plan(**plan), "calls": [Call(*c) for c in fields["calls"]]})

@@ -1,5 +1,6 @@
 """What a step will do and how much memory it takes, known before it runs."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 
@@ -8,6 +9,7 @@ class PlannedKernel:
     """One run of a kernel."""
 
     nodes: tuple[str, ...]  # the user's nodes that it works for
+    provider: str | None = None  # the ONNX Runtime provider that runs it, if it is offloaded
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,12 +33,14 @@ class Plan:
             shown = ", ".join(self.recomputed[:4]) + ", ..." * (len(self.recomputed) > 4)
             count = f"{len(self.recomputed)} node{'s' * (len(self.recomputed) > 1)}"
             recomputed = f"{count} ({shown}), for a predicted {self.extra_time:+.1%} in time"
+        engines = Counter(step.provider for step in self.steps if step.provider)
+        offloaded = "".join(f", {count} on {provider}" for provider, count in engines.items())
         return (
             f"peak        {format_bytes(self.peak_bytes)}\n"
             f"  arrays    {outside} (arguments, states, gradients, outputs)\n"
             f"  arena     {format_bytes(self.arena_bytes)} "
             f"(at most {format_bytes(self.live_bytes)} alive)\n"
-            f"kernels     {len(self.steps)}\n"
+            f"kernels     {len(self.steps)}{offloaded}\n"
             f"recomputed  {recomputed}"
         )
 

@@ -8,11 +8,14 @@ from refold.errors import Error
 from refold.ir.graph import Graph
 from refold.ir.types import FLOAT32, DType, Shape, TensorType
 from refold.mx.dtypes import from_code
+from refold.mx.formats.limits import MOST_AXES
 from refold.mx.messages import listing
+from refold.mx.missing import require_operators
 from refold.mx.nodes import Net, Node, Output
 from refold.mx.ops.attributes import read
 from refold.mx.ops.registry import graph_of
 from refold.mx.ops.relations import Sizes, Slot, Slots, open_sizes
+from refold.mx.regions import Switches
 
 
 class Inference:
@@ -20,7 +23,9 @@ class Inference:
     what the variable declares."""
 
     def __init__(self, net: Net) -> None:
+        require_operators(net)
         self.net = net
+        self.switches = Switches()
         self._worklist = _Worklist()
         self._slots: dict[Node, list[Slot]] = {}
         self._uses: list[tuple[Node, Slots, Slots]] = []
@@ -42,6 +47,12 @@ class Inference:
     def solve_dtypes(self, given: Mapping[Node, DType]) -> None:
         for node in self.net.variables:
             self._slots[node][0].dtype = given[node] if node in given else _declared_dtype(node)
+        for node in self.net.constants:
+            assert node.value is not None
+            slot = self._slots[node][0]
+            slot.shape = node.value.shape
+            if node.value.dtype.kind != "f":  # floats take the precision of the data
+                slot.dtype = node.value.dtype
         self._worklist.add(range(len(self._uses)))
         self._drain(_relate_dtypes)
 
@@ -160,7 +171,10 @@ def _type_of(slot: Slot) -> TensorType:
 
 def _declared_shape(node: Node) -> Sizes | None:
     text = node.attrs.get("__shape__", "None")
-    return open_sizes(read(Shape | None, text, f"the shape of {node.name!r}") or ())
+    shape = read(Shape | None, text, f"the shape of {node.name!r}") or ()
+    if len(shape) > MOST_AXES:
+        raise node.failure(f"has {len(shape)} dimensions, and the limit is {MOST_AXES}")
+    return open_sizes(shape)
 
 
 def _declared_dtype(node: Node) -> DType | None:

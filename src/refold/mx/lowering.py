@@ -3,39 +3,74 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from refold.ir import graph
 from refold.ir.composites import StopGradient
 from refold.ir.graph import Graph, Origin, Value, parameter, working_for
+from refold.ir.host import Literal
 from refold.ir.views import Reshape
+from refold.mx.context import Context
 from refold.mx.inference import Inference
 from refold.mx.nodes import Node, Output
 from refold.mx.ops.attributes import Settings, read
 from refold.mx.ops.registry import Run
+from refold.mx.regions import region_of
+from refold.offload.regions import Region, with_engines, without_engines
 from refold.step import Step
 
 
-def lower(inference: Inference, training: bool) -> Step:
+def lower(inference: Inference, training: bool, context: Context | None = None) -> Step:
     """The forward pass. Its parameters are the arguments, the auxiliary states and, if a node is
-    random, the key."""
+    random, the key. Outside training, engines for `context` run the net's regions."""
+    step, values = _lowered(inference, training)
+    if training or not any(map(region_of, inference.net.nodes)):
+        return step
+    gpu = context.device_id if context and context.device_type == "gpu" else None
+    owners: dict[graph.Node, Region | None] = {}
+    for node, outputs in values.items():
+        region, pending = inference.switches.region(node, gpu), list(outputs)
+        while pending:  # what no earlier node has claimed was made for this one
+            if (made := pending.pop().node) not in owners:
+                owners[made] = region
+                pending += made.inputs
+    return replace(step, graph=with_engines(step.graph, owners))
+
+
+def lower_natively(inference: Inference, training: bool) -> Step:
+    return _lowered(inference, training)[0]
+
+
+def _lowered(inference: Inference, training: bool) -> tuple[Step, dict[Node, Sequence[Value]]]:
     net, run = inference.net, Run(training)
     values: dict[Node, Sequence[Value]] = {
         node: [parameter(node.name, inference.type_of(Output(node)))]
         for node in (*net.arguments, *net.states)
     }
     parameters = [value for (value,) in values.values()]
+    constants = {node: _constant(node, inference) for node in net.constants}
+
+    def value_of(source: Node, port: int) -> Value:
+        """Each reader of a constant gets its own node for it, which so lies in its region."""
+        return constants[source]() if source in constants else values[source][port]
+
     for node in net.nodes:
         if node.op is None:
             continue
         settings = node.settings
         if node.op.inferred_shape:
             settings = Settings(vars(settings) | {"shape": inference.slot(Output(node)).shape})
-        inputs = [values[source][port] for source, port in node.inputs]
         with working_for(Origin(node.name, mirror=_mirror(node))):
-            values[node] = node.op.lower(settings, inputs, run)
-    outputs = [values[node][port] for node, port in net.heads]
+            values[node] = node.op.lower(settings, [value_of(*x) for x in node.inputs], run)
+    outputs = [value_of(*head) for head in net.heads]
     positions = range(len(net.arguments), len(parameters))
     states = tuple(position for position in positions if parameters[position] in run.updates)
     updates = [run.updates[parameters[position]] for position in states]
-    return Step(Graph((*parameters, *run.keys), (*outputs, *updates)), states)
+    return Step(Graph((*parameters, *run.keys), (*outputs, *updates)), states), values
+
+
+def _constant(node: Node, inference: Inference) -> Literal:
+    assert node.value is not None
+    type = inference.type_of(Output(node))
+    return Literal(node.value.astype(type.dtype, copy=False).tobytes(), type)
 
 
 def _mirror(node: Node) -> bool | None:
@@ -50,6 +85,7 @@ def with_gradients(
     """`requests` holds "write", "add" or "null" for each argument."""
     wanted = tuple(position for position, request in enumerate(requests) if request != "null")
     added = tuple(position for position in wanted if requests[position] == "add")
+    forward = replace(forward, graph=without_engines(forward.graph))  # they have no gradients
     return replace(forward, gradients=wanted, accumulated=added, heads=heads, joint=joint)
 
 

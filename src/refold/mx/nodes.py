@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from refold.errors import Error
+from refold.ir.types import Array
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import Operator
 
@@ -30,12 +31,18 @@ def stored_key(key: str) -> str:
 
 
 class Node:
-    """One use of an operator or, with no operator, a variable. Names need not be unique."""
+    """One use of an operator or, with no operator, a variable. Names need not be unique.
 
-    __slots__ = ("attrs", "inputs", "name", "op", "settings")
+    A variable with a `value` is a constant: a weight that the symbol has absorbed.
+    """
 
-    def __init__(self, op: Operator | None, name: str, attrs: Mapping[str, str]) -> None:
+    __slots__ = ("attrs", "inputs", "name", "op", "settings", "value")
+
+    def __init__(
+        self, op: Operator | None, name: str, attrs: Mapping[str, str], value: Array | None = None
+    ) -> None:
         self.op = op
+        self.value = value
         self.name = name
         self.inputs: tuple[Output, ...] = ()
         self.attrs: dict[str, str] = {}
@@ -130,7 +137,11 @@ class Net:
 
     @cached_property
     def variables(self) -> list[Node]:
-        return [node for node in self.nodes if node.op is None]
+        return [node for node in self.nodes if node.op is None and node.value is None]
+
+    @cached_property
+    def constants(self) -> list[Node]:
+        return [node for node in self.nodes if node.value is not None]
 
     @cached_property
     def states(self) -> list[Node]:
@@ -152,7 +163,7 @@ class Net:
         new = {Output(node): output for node, output in replaced.items()}
         for node in self.nodes:
             if node not in replaced:
-                twin = Node(node.op, node.name, node.attrs)
+                twin = Node(node.op, node.name, node.attrs, node.value)
                 twin.inputs = tuple(new[source] for source in node.inputs)
                 new.update(zip(node.outputs, twin.outputs, strict=True))
         return Net(new[head] for head in self.heads)

@@ -15,12 +15,13 @@ PARAMS_MAGIC = (0x112).to_bytes(8, "little")
 
 # What people have in place of the file they meant, by its first bytes in lower case.
 _IMPOSTORS = {
-    (b"<!doctype", b"<html", b"<head", b"<?xml"): (
+    (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--", b"<error"): (
         "it is an HTML or XML page, probably from a failed download"
     ),
     (b"version https://git-lfs",): "it is a Git LFS pointer; fetch the file with `git lfs pull`",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "it is a pickle, which is never loaded",
     (b"\x1f\x8b",): "it is compressed with gzip; unpack it first",
+    (b"\x89hdf",): "it is an HDF5 file, as Keras writes",
     (b"\x00\x05\x16\x07",): "it is a macOS companion file; load the one without '._' in its name",
 }
 
@@ -48,6 +49,8 @@ def reading(name: FileName) -> Iterator[BinaryIO]:
 def _refuse_impostor(start: bytes) -> None:
     if not start:
         raise Error("it is empty")
+    if not start.strip(b"\0"):
+        raise Error("it begins with nothing but zeros, as an unfinished download does")
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for signatures, description in _IMPOSTORS.items():
         if text.startswith(signatures):

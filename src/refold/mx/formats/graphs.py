@@ -1,20 +1,32 @@
 """Symbol files: JSON in the dialects of MXNet 0.8, 0.9 to 0.11, and 1.0 on."""
 
+import base64
 import itertools
 import json
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from refold.errors import Error
+from refold.ir.types import Array
+from refold.mx.dtypes import as_dtype
+from refold.mx.formats import limits
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
+from refold.mx.formats.limits import require_at_most
 from refold.mx.messages import listing
+from refold.mx.missing import Missing, missing_operator
 from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, post_order, stored_key
-from refold.mx.ops.attributes import spell
+from refold.mx.ops.attributes import read, spell
 from refold.mx.ops.registry import OPERATORS
 
 _WRITTEN_VERSION = 10901
 _UNSTATED_VERSION = 800
 _STATES_LISTED_SINCE = 900
 _LAST_AXIS_SINCE = 905  # before it, argmax and argmin took axis=-1 to mean all axes
+
+_VALUE = "__value__"  # an absorbed weight, as its dtype, its sizes and its bytes in base64
+_OUTPUT_COUNTS = ("num_outputs", "sections")  # the attributes that set how many outputs there are
 
 _Edge = tuple[int, int]  # a node's number, and which of its outputs
 
@@ -24,6 +36,7 @@ class _Record(NamedTuple):
     name: str
     attrs: dict[str, str]
     inputs: list[_Edge]
+    subgraphs: Any
 
 
 def load(name: FileName) -> list[Output]:
@@ -42,12 +55,12 @@ def from_json(text: str) -> list[Output]:
     if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):
         raise Error("the JSON is not a symbol: it has no list of 'nodes'")
     count, version = len(document["nodes"]), _version(document)
+    require_at_most(count, limits.MOST_NODES, "nodes")
     records = [_record(node, number, count) for number, node in enumerate(document["nodes"])]
     if not (heads := _edges(document.get("heads"), count, "'heads'")):
         raise Error("the symbol has no outputs in 'heads'")
     order = post_order([n for n, _ in heads], lambda i: [n for n, _ in records[i].inputs])
-    if unknown := sorted({records[i].op for i in order} - OPERATORS.keys() - {"null"}):
-        raise Error(f"it uses operators that Refold does not have: {listing(unknown)}")
+    ports_read = dict(sorted([*heads, *[edge for record in records for edge in record.inputs]]))
     outputs: dict[int, list[Output]] = {}
 
     def follow(number: int, port: int) -> Output:
@@ -57,20 +70,32 @@ def from_json(text: str) -> list[Output]:
             raise Error(f"node {records[number].name!r} has no output {port}")
         return outputs[number][port]
 
+    values = 0
     for number in order:
         inputs = [follow(*edge) for edge in records[number].inputs]
-        outputs[number] = _node(records[number], inputs, version).outputs
+        outputs[number] = _node(records[number], inputs, ports_read[number] + 1, version).outputs
+        values += len(outputs[number])
+        require_at_most(values, limits.MOST_VALUES, "values or more")
     return [follow(*edge) for edge in heads]
 
 
 def _parse(text: str) -> Any:
     try:
-        return json.loads(text)
+        document = json.loads(text)
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         raise Error(f"the JSON is {'truncated' if cut else 'not valid'}: {error}") from None
     except (RecursionError, ValueError):
         raise Error("the JSON is not a symbol: it nests too deeply or has a huge number") from None
+    level = [document]
+    for _ in range(limits.MOST_NESTING):
+        containers = (
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        )
+        level = [x for items in containers for x in items if isinstance(x, dict | list)]
+    if level:
+        raise Error(f"the JSON nests too deeply: the limit is {limits.MOST_NESTING} levels")
+    return document
 
 
 def _version(document: dict[str, Any]) -> int:
@@ -89,7 +114,11 @@ def _record(node: Any, number: int, count: int) -> _Record:
                     raise Error(f"{key!r} of node {name!r} must be a JSON object")
                 attrs.update((attribute, spell(value)) for attribute, value in found.items())
             inputs = _edges(node.get("inputs", []), count, f"the inputs of node {name!r}")
-            return _Record(op, name, attrs, inputs)
+            try:
+                "".join([op, name, *attrs, *attrs.values()]).encode()
+            except UnicodeEncodeError:
+                raise Error(f"node {number} holds half of a UTF-16 surrogate pair") from None
+            return _Record(op, name, attrs, inputs, node.get("subgraphs"))
     raise Error(f"node {number} needs an 'op' and a 'name'")
 
 
@@ -106,9 +135,18 @@ def _edges(edges: Any, count: int, what: str) -> list[_Edge]:
     return found
 
 
-def _node(record: _Record, inputs: list[Output], version: int) -> Node:
+def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> Node:
+    """`ports` is the number of outputs that the file shows it to have at least."""
     if record.op == "null":
-        return Node(None, record.name, record.attrs)
+        attrs = {key: text for key, text in record.attrs.items() if key != _VALUE}
+        return Node(None, record.name, attrs, _decoded(record) if _VALUE in record.attrs else None)
+    stated = [_number(record.attrs[key]) for key in _OUTPUT_COUNTS if key in record.attrs]
+    most = max([ports, *stated])
+    require_at_most(most, limits.MOST_OUTPUTS, f"outputs at node {record.name!r}")
+    if record.op not in OPERATORS:
+        node = Node(missing_operator(record.op, ports, record.subgraphs), record.name, record.attrs)
+        node.inputs = tuple(inputs)
+        return node
     op = OPERATORS[record.op]
     # MXNet itself refuses the hints that some vendors' builds wrote.
     attrs = {key: text for key, text in record.attrs.items() if not key.startswith("cublas_")}
@@ -127,12 +165,41 @@ def _node(record: _Record, inputs: list[Output], version: int) -> Node:
     return node
 
 
+def _number(text: str) -> int:
+    """0 if it is none, for the operator to refuse in its own words."""
+    try:
+        return int(read(int, text, ""))
+    except Error:
+        return 0
+
+
+def _decoded(record: _Record) -> Array:
+    try:
+        name, *sizes, data = record.attrs[_VALUE].split(" ")
+        stored = np.frombuffer(
+            base64.b64decode(data, validate=True), as_dtype(name).newbyteorder("<")
+        )
+        if stored.size != math.prod(shape := tuple(map(int, sizes))):
+            raise ValueError(f"{stored.size} elements do not fill {shape}")
+        return stored.astype(name).reshape(shape)
+    except (ValueError, Error) as error:
+        raise Error(f"the stored value of {record.name!r} is damaged: {error}") from None
+
+
+def _encoded(array: Array) -> str:
+    data = base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()
+    return " ".join([array.dtype.name, *map(str, array.shape), data])
+
+
 def to_json(net: Net) -> str:
     """The dialect of MXNet 1.9.1, a line for each node."""
     numbers = {node: number for number, node in enumerate(net.nodes)}
 
     def describe(node: Node) -> str:
-        attrs = {"attrs": dict(sorted(node.attrs.items()))} if node.attrs else {}
+        texts = node.attrs if node.value is None else node.attrs | {_VALUE: _encoded(node.value)}
+        attrs = {"attrs": dict(sorted(texts.items()))} if texts else {}
+        if isinstance(node.op, Missing) and node.op.subgraphs is not None:
+            attrs["subgraphs"] = node.op.subgraphs
         updated = node.states
         inputs = [[numbers[i.node], i.port, int(i in updated)] for i in node.inputs]
         op = node.op.name if node.op else "null"
@@ -142,7 +209,7 @@ def to_json(net: Net) -> str:
         )
 
     rest = {
-        "arg_nodes": [numbers[node] for node in net.variables],
+        "arg_nodes": [numbers[node] for node in net.nodes if node.op is None],
         "node_row_ptr": [0, *itertools.accumulate(len(node.outputs) for node in net.nodes)],
         "heads": [[numbers[node], port, 0] for node, port in net.heads],
         "attrs": {"mxnet_version": ["int", _WRITTEN_VERSION]},

@@ -4,6 +4,7 @@ import io
 import math
 import struct
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -13,13 +14,14 @@ from refold.errors import Error
 from refold.ir.types import FLOAT32, Array, DType, Shape
 from refold.mx.dtypes import CODED, as_dtype, from_code
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
+from refold.mx.formats.limits import MOST_ARRAYS, MOST_AXES, require_at_most
+from refold.mx.messages import listing
 from refold.mx.storage import allocate
 
 # An array begins with one of these or, in the oldest layout, with its rank.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DENSE, _CPU = 0, 1
 _NPY_MAGIC = b"\x93NUMPY"
-_MOST_AXES = 32
 _MOST_INFLATION = 1032  # of the deflate format
 _CHUNK_BYTES = 2**20
 
@@ -44,11 +46,15 @@ class _Reader:
         return struct.unpack("<" + layout, self.bytes(struct.calcsize("<" + layout)))
 
     def shape(self, rank: int, size_layout: str) -> Shape:
-        if not 0 <= rank <= _MOST_AXES:
-            raise Error(f"it is damaged: an array claims {rank} dimensions")
+        if not 0 <= rank <= MOST_AXES:
+            raise Error(
+                f"it is damaged: an array claims {rank} dimensions, and the limit is {MOST_AXES}"
+            )
         return self.numbers(size_layout * rank)
 
     def array(self, shape: Shape, dtype: DType, swapped: bool = sys.byteorder == "big") -> Array:
+        if min(shape, default=0) < 0:
+            raise Error(f"it is damaged: an array claims the shape {shape}")
         self.require(math.prod(shape) * dtype.itemsize)
         array = allocate(shape, dtype)
         raw = array.reshape(-1).view(np.uint8)
@@ -71,7 +77,7 @@ def load(name: FileName) -> tuple[list[Array], list[str]]:
             return [_read_npy(file, size)], []
         if start.startswith(b"PK"):
             return _read_zip(file, size)
-        if start.lstrip().startswith(b"{"):
+        if start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{"):
             raise Error("it is JSON, not a parameter file; a symbol is loaded by mx.sym.load")
         raise Error(f"it is not a parameter file: it begins with {start!r}")
 
@@ -79,14 +85,22 @@ def load(name: FileName) -> tuple[list[Array], list[str]]:
 def _read_container(reader: _Reader) -> tuple[list[Array], list[str]]:
     _, _, count = reader.numbers("QQQ")
     reader.require(4 * count)
+    require_at_most(count, MOST_ARRAYS, "arrays")
     arrays = [_read_array(reader) for _ in range(count)]
     (named,) = reader.numbers("Q")
     if named not in (0, count):
         raise Error(f"it is damaged: it has {named} names for {count} arrays")
     try:
-        return arrays, [reader.bytes(*reader.numbers("Q")).decode() for _ in range(named)]
+        names = [reader.bytes(*reader.numbers("Q")).decode() for _ in range(named)]
     except UnicodeDecodeError:
         raise Error("it is damaged: the name of an array is not UTF-8") from None
+    return arrays, _distinct(names)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise Error(f"more than one array is named {listing(repeated)}")
+    return names
 
 
 def _read_array(reader: _Reader) -> Array:
@@ -112,6 +126,7 @@ def _read_npy(file: IO[bytes], size: int) -> Array:
         )(file)
     except Exception as error:  # NumPy's parser raises many kinds
         raise Error(f"a NumPy header is truncated or damaged: {error}") from None
+    require_at_most(len(shape), MOST_AXES, "dimensions in one array")
     native = as_dtype(dtype.newbyteorder("="))
     stored = _Reader(file, size).array(shape[::-1] if by_column else shape, native, native != dtype)
     if not by_column:
@@ -129,19 +144,25 @@ def _read_zip(file: IO[bytes], size: int) -> tuple[list[Array], list[str]]:
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.namelist()
+            require_at_most(len(members), MOST_ARRAYS, "arrays")
             if any(member.endswith(".pkl") for member in members):
                 raise Error("it is a PyTorch checkpoint, a pickle, which is never loaded")
+            # Members can overlap, so it is their sum that the size of the file must bound.
+            if sum(member.compress_size for member in archive.infolist()) > size:
+                raise zipfile.BadZipFile("its members are larger than the file")
             for member in archive.infolist():
                 if not member.filename.endswith(".npy"):
                     raise Error(f"it is a zip archive that holds {member.filename!r}; unpack it")
-                most = size * (_MOST_INFLATION if member.compress_type else 1)
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise Error("it is a zip archive compressed in a way that NumPy never uses")
+                most = member.compress_size * (_MOST_INFLATION if member.compress_type else 1)
                 with archive.open(member) as stream:
                     arrays.append(_read_npy(stream, min(member.file_size, most)))
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise Error(f"it is a truncated or damaged zip archive: {error}") from None
     names = [member.removesuffix(".npy") for member in members]
     is_list = names == [f"arr_{number}" for number in range(len(names))]
-    return arrays, [] if is_list else names
+    return arrays, [] if is_list else _distinct(names)
 
 
 def save(name: FileName, arrays: Sequence[Array], names: Sequence[str]) -> None:

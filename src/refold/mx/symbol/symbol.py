@@ -12,18 +12,23 @@ from refold.errors import Error
 from refold.mx import binding
 from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
+from refold.mx.backends import partitioned
 from refold.mx.context import Context, usable
 from refold.mx.executor import Executor
 from refold.mx.formats import graphs
 from refold.mx.formats.files import FileName
+from refold.mx.formats.text import describe
 from refold.mx.inference import Inference, infer_all
 from refold.mx.lowering import usual_step
 from refold.mx.messages import OutOfRange, listing, require_known
+from refold.mx.missing import require_operators
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, names_of, stored_key
 from refold.mx.operands import Operand
+from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.relations import Slot
+from refold.mx.regions import visible_inputs, visible_outputs
 from refold.plan import Plan
 from refold.settings import current_options
 
@@ -114,14 +119,17 @@ class Symbol(Operand):
         return Symbol(chosen)
 
     def get_internals(self) -> Symbol:
-        """A group of every variable and every output in the graph."""
-        return Symbol(output for node in self._net.nodes for output in node.outputs)
+        """A group of every variable and every output. An offloaded region counts as one node."""
+        return Symbol(visible_outputs(self._net))
 
     def get_children(self) -> Symbol | None:
         """A group of the inputs of its outputs' nodes, or None if there are none."""
-        nodes = dict.fromkeys(head.node for head in self._net.heads)
-        children = [source for node in nodes for source in node.inputs]
+        children = visible_inputs(self._net, dict.fromkeys(head.node for head in self._net.heads))
         return Symbol(children) if children else None
+
+    def get_inputs(self) -> Symbol:
+        """A group of its variables."""
+        return Symbol(map(Output, self._net.variables))
 
     def list_arguments(self) -> list[str]:
         return names_of(self._net.arguments)
@@ -140,7 +148,9 @@ class Symbol(Operand):
     def attr(self, key: str) -> str | None:
         return self._node.attrs.get(stored_key(key)) if self._node else None
 
-    def list_attr(self) -> dict[str, str]:
+    def list_attr(self, recursive: bool = False) -> dict[str, str]:
+        if recursive:
+            raise Error("list_attr gives one node's attributes; attr_dict gives those of all")
         return _both_spellings(self._node.attrs) if self._node else {}
 
     def attr_dict(self) -> dict[str, dict[str, str]]:
@@ -198,6 +208,41 @@ class Symbol(Operand):
         inference.solve_dtypes(binding.given_dtypes(self._net, args, kwargs))
         return self._inferred(inference, lambda s: None if s.dtype is None else s.dtype.type)
 
+    # Offloading
+
+    def get_backend_symbol(self, backend: str) -> Symbol:
+        """A copy in which an engine runs each region of two or more nodes that `backend` takes.
+        Every other operator has the reason as its attribute `__left_out__`."""
+        return self.optimize_for(backend)
+
+    def optimize_for(
+        self,
+        backend: str,
+        args: Mapping[str, NDArray] | None = None,
+        aux: Mapping[str, NDArray] | None = None,
+        ctx: Context | None = None,
+        shape_dict: Mapping[str, Any] | None = None,
+        type_dict: Mapping[str, Any] | None = None,
+        stype_dict: Mapping[str, str] | None = None,
+        skip_infer: bool = False,
+        **options: Any,
+    ) -> Symbol:
+        """`get_backend_symbol` with options: `all_operators=True` takes all that exports, and
+        `precision` is "fp32" or "fp16". The regions do not depend on the arrays, shapes and types,
+        which are only checked against the graph."""
+        _require_dense(stype_dict)
+        net, known = self._net, set(self.list_inputs())
+        if not all(isinstance(given, Mapping | None) for given in (args, aux)):
+            raise Error("optimize_for takes args and aux as dicts by name")
+        arrays = {n: x for n, x in {**(args or {}), **(aux or {})}.items() if n in known}
+        if not skip_infer and (arrays or shape_dict or type_dict):
+            shapes = {name: x.shape for name, x in arrays.items()} | dict(shape_dict or {})
+            dtypes = {name: x.dtype for name, x in arrays.items()} | dict(type_dict or {})
+            Inference(net).solve(
+                binding.given_shapes(net, (), shapes), binding.given_dtypes(net, (), dtypes)
+            )
+        return Symbol(partitioned(net, backend, {k: spell(v) for k, v in options.items()}).heads)
+
     # Running
 
     def _infer_all(self, shapes: Mapping[str, Any], dtypes: Mapping[str, Any] | None) -> Inference:
@@ -228,9 +273,10 @@ class Symbol(Operand):
         **shapes: Any,
     ) -> Executor:
         """An executor on new arrays of zeros, given the shapes of the inputs."""
-        for name, stype in (stype_dict or {}).items():
-            if stype != "default":
-                raise Error(f"argument {name!r}: sparse storage ({stype}) is not supported")
+        _require_dense(stype_dict)
+        # MXNet passes over this keyword of Module.bind, and its own examples give it.
+        if "force_rebind" not in self.list_inputs():
+            shapes.pop("force_rebind", None)
         context, requests = _context(ctx, group2ctx), binding.requests_for(self._net, grad_req)
         inference = self._infer_all(shapes, type_dict)
         return Executor(inference, binding.allocated(inference, requests, context), context)
@@ -247,6 +293,7 @@ class Symbol(Operand):
     ) -> Executor:
         """An executor on the caller's arrays, given as lists or by name. They are shared, not
         copied. An argument with no array in `args_grad` gets no gradient."""
+        require_operators(self._net)  # before any complaint about their arguments
         context = _context(ctx, group2ctx)
         bound = binding.collected(self._net, args, args_grad, grad_req, aux_states)
         return Executor(binding.checked(self._net, bound), bound, context)
@@ -256,6 +303,10 @@ class Symbol(Operand):
     def eval(self, ctx: Context | None = None, **kwargs: NDArray) -> list[NDArray]:
         """Its outputs for the arguments given by name."""
         return self.bind(ctx, kwargs).forward()
+
+    def debug_str(self) -> str:
+        """Its outputs, and then every node with its inputs and attributes."""
+        return describe(self._net)
 
     # Saving and copying
 
@@ -282,6 +333,12 @@ class Symbol(Operand):
 def _both_spellings(attrs: Mapping[str, str]) -> dict[str, str]:
     bare = {key: attrs[stored_key(key)] for key in HIDDEN_KEYS if stored_key(key) in attrs}
     return {**attrs, **bare}
+
+
+def _require_dense(stypes: Mapping[str, str] | None) -> None:
+    for name, stype in (stypes or {}).items():
+        if stype != "default":
+            raise Error(f"argument {name!r}: sparse storage ({stype}) is not supported")
 
 
 def _context(ctx: Context | None, groups: Mapping[str, Context] | None) -> Context:

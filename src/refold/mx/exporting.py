@@ -1,0 +1,157 @@
+"""From a symbol and its parameters to an ONNX file."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.graph import Graph
+from refold.ir.types import Array, DType, Shape, replaced
+from refold.mx import binding
+from refold.mx.dtypes import as_dtype
+from refold.mx.formats.files import FileName, writing
+from refold.mx.inference import infer_all
+from refold.mx.lowering import lower_natively
+from refold.mx.messages import listing, require_known
+from refold.mx.missing import by_cause, require_operators
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nodes import Net, Node, names_of
+from refold.mx.symbol.symbol import Symbol
+from refold.translate.batch import trial_sizes, with_free_batch
+from refold.translate.draft import Draft
+from refold.translate.graph import translate
+from refold.translate.half import in_half_precision
+from refold.translate.proto import is_large, little_endian, to_model
+
+_PAGE_BYTES = 2**16  # external weights that begin on a page can be mapped into memory
+
+
+def export(
+    symbol: Symbol,
+    params: Mapping[str, Any],
+    shapes: Mapping[str, Any],
+    path: FileName,
+    *,
+    dtypes: Mapping[str, Any] | None = None,
+    dynamic_batch: bool | Mapping[str, int] = False,
+    fp16: bool = False,
+) -> None:
+    """Writes what `symbol` computes outside training as an ONNX model.
+
+    `params` holds the weights, by plain or `arg:`/`aux:` name. `shapes` and `dtypes` describe the
+    inputs. `dynamic_batch` frees the first axis of every input or, as a dict, the given axis of
+    each input that it names. `fp16` runs products and convolutions in half precision. Weights of
+    over 2 GB go into a second file, `path` + ".data".
+    """
+    if not isinstance(symbol, Symbol):
+        raise Error(f"export takes a Symbol, not {type(symbol).__name__}")
+    if not isinstance(shapes, Mapping):
+        raise Error(f"shapes must be a dict by input name, not {type(shapes).__name__}")
+    net = symbol._net
+    require_operators(net)
+    arrays = {name: x for name, x in as_arrays(params).items() if name not in shapes}
+    weights = {node: arrays[node.name] for node in net.variables if node.name in arrays}
+    types = binding.given_dtypes(net, (), dtypes or {})
+    draft = _draft(net, weights, shapes, types)
+    if dynamic_batch:
+        axes = dynamic_batch if isinstance(dynamic_batch, Mapping) else dict.fromkeys(shapes, 0)
+        require_known(axes, shapes, "input")
+        draft = _for_any_batch(net, weights, draft, types, axes)
+    _save(in_half_precision(draft) if fp16 else draft, path)
+
+
+def as_arrays(params: Mapping[str, Any]) -> dict[str, Array]:
+    """The caller's parameters by plain name, not copied."""
+    if not isinstance(params, Mapping):
+        raise Error(f"parameters must be a dict by name, not {type(params).__name__}")
+    arrays = {}
+    for key, value in params.items():
+        if not isinstance(value, NDArray | np.ndarray):
+            raise Error(f"parameter {key!r} must be an array, not {type(value).__name__}")
+        array = value._array if isinstance(value, NDArray) else value
+        as_dtype(array.dtype)
+        arrays[key[4:] if str(key).startswith(("arg:", "aux:")) else key] = array
+    return arrays
+
+
+def _draft(
+    net: Net, weights: Mapping[Node, Array], shapes: Mapping[str, Any], dtypes: Mapping[Node, DType]
+) -> Draft:
+    inference = infer_all(
+        net,
+        {node: x.shape for node, x in weights.items()} | binding.given_shapes(net, (), shapes),
+        {node: x.dtype for node, x in weights.items()} | dict(dtypes),
+    )
+    step = lower_natively(inference, training=False)
+    graph, variables = Graph(step.graph.parameters, step.outputs), net.arguments + net.states
+    given = dict(zip(variables, graph.parameters, strict=False))
+    keys = graph.parameters[len(variables) :]
+    draft, refused = translate(
+        graph,
+        names_of(variables) + ["random key"] * len(keys),
+        net.output_names,
+        {given[node]: array for node, array in weights.items()},
+    )
+    random = {node.origin.name for key in keys for node in graph.readers[key]}
+    if at_fault := random | {node.origin.name for node in refused}:
+        causes: dict[str, list[str]] = {}
+        for node in net.nodes:
+            if node.op and node.name in at_fault:
+                cause = node.op.name + ", which is random" * (node.name in random)
+                causes.setdefault(cause, []).append(node.name)
+        raise Error(
+            f"these cannot be exported to ONNX: {by_cause(causes)}. To export the part before "
+            "them, choose an output of get_internals()"
+        )
+    if absent := [port.name for port in draft.inputs if port.name not in shapes]:
+        raise Error(f"there is no parameter and no input shape for {listing(absent)}")
+    order = list(shapes)
+    draft.inputs.sort(key=lambda port: order.index(port.name))
+    return draft
+
+
+def _for_any_batch(
+    net: Net,
+    weights: Mapping[Node, Array],
+    fixed: Draft,
+    dtypes: Mapping[Node, DType],
+    axes: Mapping[str, int],
+) -> Draft:
+    shapes: dict[str, Shape] = {p.name: tuple(int(n or 0) for n in p.shape) for p in fixed.inputs}
+    axes = {name: axis for name, axis in axes.items() if name in shapes}
+    for name, axis in axes.items():
+        if axis not in range(len(shapes[name])):
+            raise Error(f"input {name!r} of shape {shapes[name]} has no batch axis {axis!r}")
+    batches = {shapes[name][axis] for name, axis in axes.items()}
+    if len(batches) != 1:
+        raise Error(f"the batch axes of {listing(axes)} must have one size, not {sorted(batches)}")
+    # A label may be among the parameters. Nothing reads it, and it must not fix the batch size.
+    weights = {node: x for node, x in weights.items() if node.name in fixed.weights_read}
+    sizes = trial_sizes(batches.pop())
+    trials = [shapes | {n: replaced(shapes[n], a, size) for n, a in axes.items()} for size in sizes]
+    try:
+        return with_free_batch([_draft(net, weights, trial, dtypes) for trial in trials], sizes)
+    except Error as error:
+        raise Error(f"the batch size cannot be left open; with other sizes, {error}") from None
+
+
+def _save(draft: Draft, path: FileName) -> None:
+    """Both files are replaced only once both are complete."""
+    with ExitStack() as stack:
+        file = stack.enter_context(writing(path))
+        if not is_large(draft):
+            file.write(to_model(draft).SerializeToString())
+            return
+        apart = Path(f"{Path(path)}.data")
+        data = stack.enter_context(writing(apart))
+
+        def store(name: str, array: Array) -> dict[str, object]:
+            data.write(bytes(-data.tell() % _PAGE_BYTES))
+            entries = {"location": apart.name, "offset": data.tell(), "length": array.nbytes}
+            data.write(little_endian(array).reshape(-1).data)
+            return entries
+
+        file.write(to_model(draft, store).SerializeToString())

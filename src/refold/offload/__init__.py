@@ -1,0 +1,1 @@
+"""Handing regions of a graph to an inference engine."""

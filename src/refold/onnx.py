@@ -1,0 +1,5 @@
+"""Export to ONNX."""
+
+from refold.mx.exporting import export
+
+__all__ = ["export"]

@@ -1,0 +1,1 @@
+"""From a Graph to ONNX. Only `proto` needs the onnx package."""

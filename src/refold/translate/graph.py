@@ -1,0 +1,24 @@
+"""The translation of a whole graph."""
+
+from collections.abc import Mapping, Sequence
+
+from refold.ir.graph import Graph, Node, Value
+from refold.ir.types import Array
+from refold.translate.draft import Draft
+from refold.translate.patterns import PATTERNS
+from refold.translate.primitives import by_expansion, by_primitive
+from refold.translate.writer import Writer
+
+
+def translate(
+    graph: Graph,
+    parameter_names: Sequence[str],
+    result_names: Sequence[str],
+    weights: Mapping[Value, Array],
+) -> tuple[Draft, dict[Node, str]]:
+    """The model, and the nodes that are missing from it, each with the primitive that ONNX lacks.
+
+    Parameters are inputs unless they are among `weights`; those that nothing needs are dropped.
+    """
+    writer = Writer(graph, weights, (*PATTERNS, by_primitive, by_expansion))
+    return writer.write(parameter_names, result_names), writer.refused
