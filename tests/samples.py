@@ -15,7 +15,7 @@ from refold.ir import (
     windows,
 )
 from refold.ir.graph import OPERATORS, trace
-from refold.ir.loop import Loop
+from refold.ir.loop import Loop, Turns
 from refold.ir.random import uniform
 from refold.ir.types import DTYPES, TensorType
 
@@ -194,8 +194,10 @@ def loop(x, w):
         y = elementwise.tanh(contractions.matmul(rows, weights))
         return y, reductions.reduce_sum(y * y, [0])
 
-    part = TensorType((x.shape[0] // 3, x.shape[1]), x.dtype)
-    return Loop(trace(body, part, w.type), 3, (0, None), (0, None)).apply(x * 2, w)
+    def turns(rows, times):
+        return Turns(trace(body, TensorType((rows, x.shape[1]), x.dtype), w.type), times)
+
+    return Loop((turns(5, 2), turns(2, 1)), (0, None), (0, None)).apply(x * 2, w)
 
 
 SAMPLES = [

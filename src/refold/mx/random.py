@@ -1,7 +1,9 @@
-"""The generator from which each random step draws its key."""
+"""`mx.random`: the generator of each random step's key, and the samplers of `mx.nd.random`."""
 
 import numbers
+from importlib import import_module
 from random import Random
+from typing import Any
 
 from refold.errors import Error
 from refold.mx.context import Context
@@ -20,3 +22,9 @@ def seed(seed_state: int, ctx: Context | str = "all") -> None:
 
 def next_key() -> tuple[int, int]:
     return divmod(_generator.getrandbits(64), 2**32)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(import_module("refold.mx.ndarray.random"), name)  # which imports this module

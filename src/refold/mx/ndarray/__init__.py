@@ -1,27 +1,27 @@
 """`mx.nd`: arrays, and a function for each operator."""
 
+import sys as _sys
+
+from refold.mx import namespaces as _namespaces
 from refold.mx import operands as _operands
-from refold.mx.ndarray import _internal  # noqa: F401
+from refold.mx.ndarray import _internal, contrib, image, linalg, random, sparse  # noqa: F401
+from refold.mx.ndarray import creation as _creation
+from refold.mx.ndarray import updates as _updates
 from refold.mx.ndarray.cached_op import CachedOp
-from refold.mx.ndarray.creation import arange, array, empty, full, load, ones, save, waitall, zeros
+from refold.mx.ndarray.creation import *  # noqa: F403
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.updates import *  # noqa: F403
 
-__all__ = [
-    "CachedOp",
-    "NDArray",
-    "arange",
-    "array",
-    "empty",
-    "full",
-    "load",
-    "ones",
-    "save",
-    "waitall",
-    "zeros",
-]
+__all__ = ["CachedOp", "NDArray", "contrib", "image", "linalg", "random", "sparse"]
+__all__ += _creation.__all__
+__all__ += _updates.__all__
 
-_functions = _operands.operator_functions(NDArray, internal=False)
+_functions = _namespaces.plain(NDArray)
 _functions |= {name: _operands.binary_function(NDArray, name) for name in _operands.BINARY}
+_functions["true_divide"] = _functions["divide"]
+for _name in ("logical_and", "logical_or", "logical_xor"):
+    _functions[_name] = _namespaces.commutative(NDArray, _name)
 globals().update(_functions)
 __all__ += _functions
+op = _sys.modules[__name__]
 __getattr__ = _operands.unsupported("mx.nd")

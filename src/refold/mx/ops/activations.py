@@ -4,15 +4,25 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
+
 from refold.ir.composites import LogSoftmax, Relu, Sigmoid, Softmax
 from refold.ir.elementwise import cast, erf, exp, expm1, log1p, minimum, select, tanh
-from refold.ir.graph import Value
-from refold.ir.types import INT32, DType, Shape, replaced, require
-from refold.ir.views import positions_along, reshape
+from refold.ir.graph import Primitive, Value
+from refold.ir.types import BOOL, INT32, DType, Shape, replaced, require
+from refold.ir.views import broadcast, positions_along, reshape
 from refold.mx.ops.arithmetic import softsign
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import Run, operator
-from refold.mx.ops.relations import Slots, axis_of, chosen_dtype, same_shape, tie_shapes
+from refold.mx.ops.relations import (
+    Slots,
+    axis_of,
+    chosen_dtype,
+    dtype_of_first,
+    same_shape,
+    shape_of_first,
+    tie_shapes,
+)
 from refold.mx.ops.shaping import along
 
 _SELU_SCALE, _SELU_SLOPE = 1.0507009873554805, 1.6732632423543772
@@ -25,6 +35,8 @@ def _softrelu(x: Value) -> Value:
 
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "log_sigmoid": lambda x: -_softrelu(-x),
+    "mish": lambda x: x * tanh(_softrelu(x)),
     "relu": Relu(),
     "sigmoid": Sigmoid(),
     "softrelu": _softrelu,
@@ -35,7 +47,9 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 @operator("Activation", shapes=same_shape)
 def activation(
-    data: Value, *, act_type: Literal["relu", "sigmoid", "softrelu", "softsign", "tanh"]
+    data: Value,
+    *,
+    act_type: Literal["relu", "sigmoid", "softrelu", "softsign", "tanh", "log_sigmoid", "mish"],
 ) -> Value:
     return _ACTIVATIONS[act_type](data)
 
@@ -122,6 +136,26 @@ def _softmax_family(name: str, function: Callable[[Value, int], Value]) -> None:
 _softmax_family("softmax", lambda x, axis: Softmax(axis)(x))
 _softmax_family("softmin", lambda x, axis: Softmax(axis)(-x))
 _softmax_family("log_softmax", lambda x, axis: LogSoftmax(axis)(x))
+
+
+def _masked(name: str, function: Callable[[int], Primitive], elsewhere: float) -> None:
+    @operator(name, shapes=shape_of_first, dtypes=dtype_of_first)
+    def lower(
+        data: Value,
+        mask: Value,
+        *,
+        axis: int = -1,
+        temperature: float | None = None,
+        normalize: bool | None = True,
+    ) -> Value:
+        require(data.dtype.kind == "f", "data must hold floats")
+        inside, lowest = broadcast(cast(mask, BOOL), data.shape), float(np.finfo(data.dtype).min)
+        x = select(inside, data / (temperature or 1), lowest)  # finite, lest an empty row be NaN
+        return select(inside, function(axis_of(axis, data.rank))(x), elsewhere)
+
+
+_masked("masked_softmax", Softmax, 0)
+_masked("masked_log_softmax", LogSoftmax, -math.inf)
 
 
 @operator("SoftmaxActivation", shapes=same_shape)

@@ -5,23 +5,46 @@ import math
 from collections.abc import Callable
 
 from refold.ir import elementwise as ew
+from refold.ir import special
 from refold.ir.composites import Relu, Sigmoid, StopGradient
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
+from refold.ir.losses import Surrogate
 from refold.ir.types import FLOAT64, DType, require
 from refold.ir.views import Fill, full_like, reshape
-from refold.mx.ops.attributes import Settings
-from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import Slots, chosen_dtype, same_shape, tie_dtypes, tie_shapes
+from refold.mx.ops.attributes import Count, Settings
+from refold.mx.ops.registry import numbered_outputs, operator
+from refold.mx.ops.relations import (
+    Slots,
+    chosen_dtype,
+    derived_dtype,
+    same_shape,
+    tie_dtypes,
+    tie_shapes,
+)
 
+Unary = Callable[[Value], Value]
 Binary = Callable[[Value, Value], Value]
 
+stop_gradient = StopGradient()
 
-def _unary(function: Callable[[Value], Value], *names: str) -> None:
+
+def _unary(function: Unary, *names: str) -> None:
     operator(*names, shapes=same_shape)(lambda data: function(data))
 
 
-def _round(x: Value) -> Value:
+def _whole(rounding: Unary) -> Unary:
+    return lambda x: rounding(x) if x.dtype.kind == "f" else x
+
+
+def _real(function: Unary) -> Unary:
+    """On integers, the result loses its fraction."""
+    return lambda x: (
+        function(x) if x.dtype.kind == "f" else cast(function(cast(x, FLOAT64)), x.dtype)
+    )
+
+
+def round_away(x: Value) -> Value:
     """Halves go away from zero."""
     whole = ew.trunc(x)
     return select(ew.absolute(x - whole) >= 0.5, whole + ew.sign(x), whole)
@@ -38,36 +61,71 @@ def softsign(x: Value) -> Value:
 
 
 _unary(lambda x: x, "_copy", "identity")
-_unary(StopGradient(), "BlockGrad", "stop_gradient")
+_unary(stop_gradient, "BlockGrad", "stop_gradient")
 _unary(ew.negative, "negative")
 _unary(ew.absolute, "abs")
 _unary(ew.sign, "sign")
-_unary(ew.floor, "floor")
-_unary(ew.ceil, "ceil")
-_unary(ew.trunc, "trunc")
-_unary(ew.trunc, "fix")
-_unary(_round, "round")
-_unary(_rint, "rint")
 _unary(lambda x: x * x, "square")
 _unary(lambda x: 1 / x, "reciprocal")
-_unary(ew.sqrt, "sqrt")
-_unary(lambda x: 1 / ew.sqrt(x), "rsqrt")
-_unary(ew.exp, "exp")
-_unary(ew.expm1, "expm1")
-_unary(ew.log, "log")
-_unary(ew.log1p, "log1p")
-_unary(lambda x: ew.log(x) / math.log(2), "log2")
-_unary(lambda x: ew.log(x) / math.log(10), "log10")
-_unary(ew.sin, "sin")
-_unary(ew.cos, "cos")
-_unary(ew.tanh, "tanh")
-_unary(ew.erf, "erf")
 _unary(Relu(), "relu")
 _unary(Sigmoid(), "sigmoid")
 _unary(softsign, "softsign")
 _unary(lambda x: cast(ew.equal(x, 0), x.dtype), "logical_not")
 _unary(lambda x: full_like(x, 0), "zeros_like")
 _unary(lambda x: full_like(x, 1), "ones_like")
+_unary(lambda x: Surrogate()(round_away(x), x), "_contrib_round_ste")
+_unary(lambda x: Surrogate()(ew.sign(x), x), "_contrib_sign_ste")
+
+ROUNDINGS: dict[str, Unary] = {
+    "ceil": _whole(ew.ceil),
+    "fix": _whole(ew.trunc),
+    "floor": _whole(ew.floor),
+    "rint": _whole(_rint),
+    "round": _whole(round_away),
+    "trunc": _whole(ew.trunc),
+}
+REAL_FUNCTIONS: dict[str, Unary] = {
+    "arccos": special.acos,
+    "arccosh": special.acosh,
+    "arcsin": special.asin,
+    "arcsinh": special.asinh,
+    "arctan": special.atan,
+    "arctanh": special.atanh,
+    "cbrt": special.cbrt,
+    "cos": ew.cos,
+    "cosh": special.cosh,
+    "degrees": lambda x: x * (180 / math.pi),
+    "exp": ew.exp,
+    "expm1": ew.expm1,
+    "log": ew.log,
+    "log10": lambda x: ew.log(x) / math.log(10),
+    "log1p": ew.log1p,
+    "log2": lambda x: ew.log(x) / math.log(2),
+    "radians": lambda x: x * (math.pi / 180),
+    "sin": ew.sin,
+    "sinh": special.sinh,
+    "sqrt": ew.sqrt,
+    "tan": special.tan,
+    "tanh": ew.tanh,
+}
+_BEYOND_NUMPY: dict[str, Unary] = {
+    "digamma": special.digamma,
+    "erf": ew.erf,
+    "erfinv": special.InverseErf(),
+    "gamma": special.tgamma,
+    "gammaln": special.lgamma,
+    "rcbrt": lambda x: 1 / special.cbrt(x),
+    "rsqrt": lambda x: 1 / ew.sqrt(x),
+}
+for _name, _function in ROUNDINGS.items():
+    _unary(_function, _name)
+for _name, _function in (REAL_FUNCTIONS | _BEYOND_NUMPY).items():
+    _unary(_real(_function), _name)
+
+
+def hypot(a: Value, b: Value) -> Value:
+    wide_a, wide_b = cast(a, FLOAT64), cast(b, FLOAT64)  # so that the squares cannot overflow
+    return cast(ew.sqrt(wide_a * wide_a + wide_b * wide_b), a.dtype)
 
 
 def _elementwise(function: Binary, *names: str) -> None:
@@ -99,7 +157,7 @@ def _scalar_forms(function: Binary, name: str, old_name: str, reflected: bool = 
         _with_scalar(lambda x, y: function(y, x), f"_r{name}_scalar", f"_R{old_name}Scalar")
 
 
-def _power(base: Value, exponent: Value) -> Value:
+def power(base: Value, exponent: Value) -> Value:
     if isinstance(exponent.op, Fill) and exponent.op.value == 2:
         return base * base
     if base.dtype.kind != "f":
@@ -127,7 +185,7 @@ def _logical(combine: Binary) -> Binary:
     return _test(lambda a, b: combine(ew.not_equal(a, 0), ew.not_equal(b, 0)))
 
 
-_elementwise(ew.add, "elemwise_add", "_add", "_plus", "_Plus")
+_elementwise(ew.add, "elemwise_add", "_add", "_plus", "_Plus", "_grad_add")
 _elementwise(ew.subtract, "elemwise_sub", "_sub", "_minus", "_Minus")
 _elementwise(ew.multiply, "elemwise_mul", "_mul", "_Mul")
 _elementwise(ew.divide, "elemwise_div", "_div", "_Div")
@@ -140,7 +198,8 @@ _scalar_forms(ew.subtract, "minus", "Minus", reflected=True)
 _scalar_forms(ew.multiply, "mul", "Mul")
 _scalar_forms(ew.divide, "div", "Div", reflected=True)
 _binary(modulo, "mod", "Mod", reflected=True)
-_binary(_power, "power", "Power", reflected=True)
+_binary(power, "power", "Power", reflected=True)
+_binary(hypot, "hypot", "Hypot")
 _binary(ew.maximum, "maximum", "Maximum")
 _binary(ew.minimum, "minimum", "Minimum")
 _binary(_test(ew.equal), "equal", "Equal")
@@ -162,6 +221,57 @@ def add_n(*args: Value) -> Value:
 @operator("Cast", "cast", shapes=same_shape, dtypes=chosen_dtype())
 def cast_to(data: Value, *, dtype: DType) -> Value:
     return cast(data, dtype)
+
+
+@operator("amp_cast", shapes=same_shape, dtypes=derived_dtype(lambda s, x: _mixed(x, s.dtype)))
+def mixed_cast(data: Value, *, dtype: DType) -> Value:
+    return cast(data, _mixed(data.dtype, dtype))
+
+
+def _mixed(given: DType, wanted: DType) -> DType:
+    """Mixed precision leaves integers as they are."""
+    return wanted if given.kind == "f" else given
+
+
+def _pairwise(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    require(len(inputs) == len(outputs), f"num_outputs must be {len(inputs)}")
+    for pair in zip(inputs, outputs, strict=True):
+        tie_shapes(*pair)
+
+
+def _common(narrow: bool, *dtypes: DType) -> DType:
+    return (min if narrow else max)(dtypes, key=lambda dtype: dtype.itemsize)
+
+
+@operator(
+    "amp_multicast",
+    shapes=_pairwise,
+    dtypes=derived_dtype(lambda settings, *dtypes: _common(settings.cast_narrow, *dtypes)),
+    outputs=lambda settings: numbered_outputs(settings.num_outputs),
+)
+def common_cast(*data: Value, num_outputs: Count, cast_narrow: bool = False) -> list[Value]:
+    return [cast(x, _common(cast_narrow, *[x.dtype for x in data])) for x in data]
+
+
+@operator("cast_storage", shapes=same_shape)
+def cast_storage(data: Value, *, stype: str) -> Value:
+    require(stype == "default", f"sparse storage ({stype}) is not supported; keep the array dense")
+    return data
+
+
+@operator("_identity_with_attr_like_rhs", shapes=same_shape)
+def identity_like(lhs: Value, rhs: Value) -> Value:
+    return lhs
+
+
+@operator("_contrib_gradientmultiplier", shapes=same_shape)
+def gradient_multiplier(data: Value, *, scalar: float = 1, is_int: bool = True) -> Value:
+    return Surrogate()(data, data * scalar)
+
+
+@operator("_contrib_quadratic", shapes=same_shape)
+def quadratic(data: Value, *, a: float = 0, b: float = 0, c: float = 0) -> Value:
+    return (data * a + b) * data + c
 
 
 @operator("clip", shapes=same_shape)

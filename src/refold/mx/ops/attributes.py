@@ -11,10 +11,12 @@ from refold.errors import Error
 from refold.ir.types import DTYPES, DType
 
 Count: TypeAlias = Annotated[int, "positive"]
+Floats: TypeAlias = tuple[float, ...]
 Bounds: TypeAlias = tuple[int | None, ...]
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _WHOLE = re.compile(r"([+-]?\d{1,19})(?:L|\.0*)?")  # Python 2 wrote 3L
+_INNER = re.compile(r"[(\[][^()\[\]]*[)\]]")  # a tuple within a tuple
 
 
 def spell(value: Any) -> str:
@@ -54,6 +56,10 @@ def _reader(kind: Any) -> tuple[str, Callable[[str], Any]]:
 def _items(text: str) -> list[str]:
     if text[:1] + text[-1:] in ("()", "[]"):
         text = text[1:-1].strip()
+    if text[:1] in ("(", "["):
+        if _INNER.sub("", text).strip(", "):
+            raise ValueError(text)
+        return _INNER.findall(text)
     return [item.strip() for item in text.removesuffix(",").split(",")] if text else []
 
 

@@ -1,22 +1,32 @@
-"""Operators without inputs. Their `ctx` is ignored: a graph runs where it is bound."""
+"""Operators that read no values. Their `ctx` is ignored: a graph runs where it is bound."""
 
 import math
+from collections.abc import Sequence
 
-from refold.ir.elementwise import cast
+from refold.ir.elementwise import cast, equal
 from refold.ir.graph import Value
 from refold.ir.types import FLOAT32, FLOAT64, INT64, DType, Shape, require
-from refold.ir.views import full, iota
+from refold.ir.views import concat, full, iota
 from refold.mx.ops import shaping
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import Slots, chosen_dtype, open_sizes
+from refold.mx.ops.relations import Slots, axis_of, chosen_dtype, fixed_dtype, open_sizes
 
 
-def _declared_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+def vector(values: Sequence[float], dtype: DType) -> Value:
+    """A few constants."""
+    return (
+        concat([full((1,), value, dtype) for value in values], 0)
+        if values
+        else full((0,), 0, dtype)
+    )
+
+
+def declared_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     outputs[0].learn_shape(open_sizes(settings.shape))
 
 
-_FILLED = {"shapes": _declared_shape, "dtypes": chosen_dtype(), "inferred_shape": True}
+_FILLED = {"shapes": declared_shape, "dtypes": chosen_dtype(), "inferred_shape": True}
 
 
 @operator("_full", **_FILLED)
@@ -25,7 +35,7 @@ def filled(*, shape: Shape = (), ctx: str = "", dtype: DType = FLOAT32, value: f
     return full(shape, value, dtype)
 
 
-@operator("_zeros", **_FILLED)
+@operator("_zeros", "_zeros_without_dtype", **_FILLED)
 def zeros(*, shape: Shape = (), ctx: str = "", dtype: DType = FLOAT32) -> Value:
     return filled(shape=shape, dtype=dtype, value=0)
 
@@ -51,3 +61,47 @@ def arange(
     require(step != 0 and math.isfinite((stop - start) / step), "the range never ends")
     steps = cast(iota((max(math.ceil((stop - start) / step), 0),), INT64), FLOAT64)
     return shaping.repeat(cast(steps * step + start, dtype), repeats=repeat)
+
+
+@operator("_contrib_arange_like")
+def arange_like(
+    data: Value,
+    *,
+    start: float = 0,
+    step: float = 1,
+    repeat: Count = 1,
+    ctx: str = "",
+    axis: int | None = None,
+) -> Value:
+    shape = data.shape if axis is None else (data.shape[axis_of(axis, data.rank)],)
+    return cast(cast(iota(shape, INT64) / repeat, FLOAT64) * step + start, data.dtype)
+
+
+@operator("_linspace", dtypes=chosen_dtype())
+def linspace(
+    *,
+    start: float,
+    stop: float,
+    num: Count,
+    endpoint: bool = True,
+    ctx: str = "",
+    dtype: DType = FLOAT32,
+) -> Value:
+    step = (stop - start) / max(num - endpoint, 1)
+    return cast(cast(iota((num,), INT64), FLOAT64) * step + start, dtype)
+
+
+@operator("_eye", dtypes=chosen_dtype())
+def eye(*, N: Count, M: int = 0, k: int = 0, ctx: str = "", dtype: DType = FLOAT32) -> Value:
+    require(M >= 0, f"M cannot be {M}")
+    return cast(equal(iota((N, 1), INT64) + k, iota((1, M or N), INT64)), dtype)
+
+
+@operator("shape_array", dtypes=fixed_dtype(INT64))
+def shape_array(data: Value) -> Value:
+    return vector(data.shape, INT64)
+
+
+@operator("size_array", dtypes=fixed_dtype(INT64))
+def size_array(data: Value) -> Value:
+    return vector([data.size], INT64)

@@ -1,32 +1,50 @@
 """Operators whose positions are data. MXNet usually keeps such indices as floats."""
 
+import math
 from typing import Literal
 
 from refold.ir import indexing
 from refold.ir.composites import widen
-from refold.ir.elementwise import cast, equal, maximum, minimum, select
+from refold.ir.elementwise import cast, equal, maximum, minimum, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
-from refold.ir.types import FLOAT32, INT32, INT64, DType, replaced, require
-from refold.ir.views import full, full_like, iota, reshape, reverse
+from refold.ir.types import FLOAT32, INT32, INT64, DType, Shape, replaced, require
+from refold.ir.views import (
+    full,
+    full_like,
+    iota,
+    pad,
+    positions_along,
+    reshape,
+    reverse,
+    slice_axis,
+)
 from refold.mx.ops.arithmetic import modulo
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import Slots, axis_of, chosen_dtype, dtype_of_first, tie_dtypes
+from refold.mx.ops.relations import (
+    Slots,
+    axis_of,
+    chosen_dtype,
+    dtype_of_first,
+    fixed_dtype,
+    tie_dtypes,
+)
 from refold.mx.ops.shaping import expand_dims, squeeze
+from refold.mx.ops.slicing import equal_parts, stack
 
 
-def _clipped(indices: Value, low: int, high: int) -> Value:
+def clipped(indices: Value, low: int, high: int) -> Value:
     """Clips first, as a float beyond the range of int32 has no defined conversion."""
     if indices.dtype not in (INT32, INT64):
         indices = widen(indices) if indices.dtype.kind == "f" else cast(indices, INT64)
     return cast(minimum(maximum(indices, low), high), INT32 if high < 2**31 else INT64)
 
 
-def _positions(indices: Value, size: int, mode: str) -> Value:
+def positions(indices: Value, size: int, mode: str) -> Value:
     if mode == "clip":
-        return _clipped(indices, 0, size - 1)
-    whole = _clipped(indices, -(2**62), 2**62)
+        return clipped(indices, 0, size - 1)
+    whole = clipped(indices, -(2**62), 2**62)
     return modulo(whole, full_like(whole, size))
 
 
@@ -35,7 +53,7 @@ def take(
     a: Value, indices: Value, *, axis: int = 0, mode: Literal["clip", "wrap"] = "clip"
 ) -> Value:
     axis = axis_of(axis, a.rank)
-    return indexing.take(a, _positions(indices, a.shape[axis], mode), axis)
+    return indexing.take(a, positions(indices, a.shape[axis], mode), axis)
 
 
 def _pick_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -59,7 +77,7 @@ def pick(
     shape = replaced(data.shape, axis, 1)
     fits = index.shape in (shape, shape[:axis] + shape[axis + 1 :])
     require(fits, f"index must have the shape of data without axis {axis}")
-    picked = indexing.gather(data, _positions(reshape(index, shape), data.shape[axis], mode), axis)
+    picked = indexing.gather(data, positions(reshape(index, shape), data.shape[axis], mode), axis)
     return picked if keepdims else squeeze(picked, axis=(axis,))
 
 
@@ -95,12 +113,12 @@ def one_hot(
     off_value: float = 0,
     dtype: DType = FLOAT32,
 ) -> Value:
-    chosen = expand_dims(_clipped(indices, -1, depth), axis=-1)
+    chosen = expand_dims(clipped(indices, -1, depth), axis=-1)
     hit = equal(chosen, iota((depth,), chosen.dtype))
     return select(hit, on_value, full(hit.shape, off_value, dtype))
 
 
-def _sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value, int]:
+def sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value, int]:
     """What is sorted, the indices that sort it, and their axis. Ties keep their order."""
     x = reshape(x, (x.size,)) if axis is None else x
     axis = axis_of(axis or 0, x.rank)
@@ -113,9 +131,122 @@ def _sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value,
 def argsort(
     data: Value, *, axis: int | None = -1, is_ascend: bool = True, dtype: DType = FLOAT32
 ) -> Value:
-    return cast(_sorting(data, axis, is_ascend)[1], dtype)
+    return cast(sorting(data, axis, is_ascend)[1], dtype)
 
 
 @operator("sort", outputs=lambda _: ["output0"])
 def sort(data: Value, *, axis: int | None = -1, is_ascend: bool = True) -> Value:
-    return indexing.gather(*_sorting(data, axis, is_ascend))
+    return indexing.gather(*sorting(data, axis, is_ascend))
+
+
+def _top_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    if settings.ret_typ != "indices":
+        dtype_of_first(settings, inputs, outputs)
+    if settings.ret_typ in ("indices", "both"):
+        outputs[-1].learn_dtype(settings.dtype)
+
+
+@operator(
+    "topk",
+    dtypes=_top_dtypes,
+    outputs=lambda s: {"both": ["output0", "output1"], "value": ["output0"]}.get(
+        s.ret_typ, ["output"]
+    ),
+)
+def topk(
+    data: Value,
+    *,
+    axis: int | None = -1,
+    k: int = 1,
+    ret_typ: Literal["both", "indices", "mask", "value"] = "indices",
+    is_ascend: bool = False,
+    dtype: DType = FLOAT32,
+) -> list[Value]:
+    x, order, axis = sorting(data, axis, is_ascend)
+    require(k <= x.shape[axis], f"k is {k}, but there are only {x.shape[axis]} elements")
+    best = slice_axis(order, axis, 0, k if k > 0 else None)
+    if ret_typ == "mask":
+        marks = indexing.Scatter(axis, x.shape[axis])(full(best.shape, 1, INT32), best)
+        return [reshape(cast(marks, data.dtype), data.shape)]
+    values, indices = indexing.gather(x, best, axis), cast(best, dtype)
+    return {"value": [values], "indices": [indices], "both": [values, indices]}[ret_typ]
+
+
+@operator("batch_take", dtypes=dtype_of_first)
+def batch_take(a: Value, indices: Value) -> Value:
+    require(a.rank > 1, "a must have 2 or more dimensions")
+    return pick(a, indices)
+
+
+@operator("fill_element_0index")
+def fill_element(lhs: Value, mhs: Value, rhs: Value) -> Value:
+    require(lhs.rank == 2 and mhs.shape == rhs.shape == lhs.shape[:1], "needs one of each per row")
+    hit = one_hot(rhs, depth=lhs.shape[1], dtype=INT32) > 0
+    return select(hit, expand_dims(mhs, axis=1), lhs)
+
+
+def _offsets(indices: Value, shape: Shape) -> Value:
+    """Row-major offsets from coordinates, which lie along the first axis and wrap."""
+    fits = indices.rank > 0 and 0 < indices.shape[0] <= len(shape)
+    require(fits, f"the first axis of the indices must hold 1 to {len(shape)} coordinates")
+    offsets = full((), 0, INT64)
+    for coordinate, size in zip(equal_parts(indices, indices.shape[0], 0), shape, strict=False):
+        offsets = offsets * size + positions(coordinate, size, "wrap")
+    return reshape(offsets, indices.shape[1:] or (1,))
+
+
+@operator("gather_nd", dtypes=dtype_of_first)
+def gather_nd(data: Value, indices: Value) -> Value:
+    offsets, used = _offsets(indices, data.shape), indices.shape[0]
+    rows = reshape(data, (math.prod(data.shape[:used]), *data.shape[used:]))
+    return indexing.take(rows, offsets, 0)
+
+
+def _put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
+    """Replaces some slices of `base`, whose first `used` axes count as one. The last write wins."""
+    count, rest = math.prod(base.shape[:used]), base.shape[used:]
+    require(updates.shape == offsets.shape + rest, f"needs updates of shape {offsets.shape + rest}")
+    if not offsets.size:
+        return base
+    offsets = reshape(offsets, (offsets.size,))
+    ordered = indexing.take(offsets, order := ArgSort(0)(offsets), 0)
+    last = not_equal(ordered, pad(slice_axis(ordered, 0, 1, None), 0, 0, 1, -1))
+    writers = indexing.Scatter(0, count)(select(last, order + 1, 0), ordered) - 1
+    written = indexing.take(reshape(updates, (offsets.size, *rest)), writers, 0)
+    hit = reshape(writers >= 0, base.shape[:used] + (1,) * len(rest))
+    return select(hit, reshape(written, base.shape), base)
+
+
+@operator("scatter_nd", dtypes=dtype_of_first)
+def scatter_nd(data: Value, indices: Value, *, shape: tuple[Count, ...]) -> Value:
+    return _put(full(shape, 0, data.dtype), _offsets(indices, shape), data, indices.shape[0])
+
+
+@operator("_contrib_index_copy", dtypes=lambda _, ins, outs: tie_dtypes(*ins[::2], *outs))
+def index_copy(old_tensor: Value, index_vector: Value, new_tensor: Value) -> Value:
+    return _put(
+        old_tensor, _offsets(expand_dims(index_vector, axis=0), old_tensor.shape), new_tensor, 1
+    )
+
+
+@operator("_ravel_multi_index", "ravel_multi_index")
+def ravel(data: Value, *, shape: Shape) -> Value:
+    require(data.shape[:1] == (len(shape),), f"data must have {len(shape)} rows")
+    shape = replaced(shape, 0, 2**62)  # the first size never matters, and may be -1
+    return cast(_offsets(data, shape), data.dtype)
+
+
+@operator("_unravel_index", "unravel_index")
+def unravel(data: Value, *, shape: Shape) -> Value:
+    require(bool(shape) and min(shape[1:], default=1) > 0, f"cannot unravel into {shape}")
+    rest, coordinates = cast(data, INT64), []
+    for size in reversed(shape):
+        coordinates.append(positions(rest, size, "wrap") if size > 0 else rest)
+        rest = rest / size
+    return cast(stack(*reversed(coordinates)), data.dtype)
+
+
+@operator("_contrib_index_array", dtypes=fixed_dtype(INT64))
+def index_array(data: Value, *, axes: Shape | None = None) -> Value:
+    chosen = [axis_of(axis, data.rank) for axis in axes or range(data.rank)]
+    return stack(*[positions_along(axis, data.shape, INT64) for axis in chosen], axis=-1)

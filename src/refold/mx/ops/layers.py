@@ -8,7 +8,7 @@ from refold.ir.contractions import Convolve, ConvolveBack, matmul, swap_last
 from refold.ir.graph import Primitive, Value
 from refold.ir.types import Shape, require
 from refold.ir.views import move_axis, reshape
-from refold.ir.windows import Window
+from refold.ir.windows import Overlap, Unfold, Window
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Sizes, Slots, tie_batch, tie_shapes
@@ -130,13 +130,13 @@ def _image_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> int | No
     return channels
 
 
-def _convolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+def convolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     channels = _image_shapes(settings, inputs, outputs)
     in_group = channels and channels // settings.num_group
     inputs[1].learn_shape(_laid_out(settings, settings.num_filter, in_group, settings.kernel))
 
 
-@operator("Convolution", "Convolution_v1", shapes=_convolution_shapes, takes_optional=_has_bias)
+@operator("Convolution", "Convolution_v1", shapes=convolution_shapes, takes_optional=_has_bias)
 def convolution(
     data: Value,
     weight: Value,
@@ -197,3 +197,34 @@ def deconvolution(
     window = replace(window, before=tuple(before), after=tuple(after))
     spread = ConvolveBack(window, num_group, pixels=tuple(pixels))
     return _filtered(spread, data, weight, bias, axis)
+
+
+@operator("im2col")
+def image_to_columns(
+    data: Value,
+    *,
+    kernel: tuple[Count, ...],
+    stride: Shape = (),
+    dilate: Shape = (),
+    pad: Shape = (),
+) -> Value:
+    require(data.rank == len(kernel) + 2, f"data must have {len(kernel) + 2} dimensions")
+    taps = move_axis(Unfold(sliding(kernel, stride, dilate, pad))(data), 0, 2)
+    return reshape(taps, (data.shape[0], math.prod(taps.shape[1:3]), math.prod(taps.shape[3:])))
+
+
+@operator("col2im")
+def columns_to_image(
+    data: Value,
+    *,
+    output_size: tuple[Count, ...],
+    kernel: tuple[Count, ...],
+    stride: Shape = (),
+    dilate: Shape = (),
+    pad: Shape = (),
+) -> Value:
+    require(data.rank == 3, "data must have 3 dimensions")
+    window = sliding(kernel, stride, dilate, pad)
+    images = (data.shape[0], data.shape[1] // window.taps, *output_size)
+    taps = reshape(data, (*images[:2], window.taps, *window.slide(images)[2:]))
+    return Overlap(window, images)(move_axis(taps, 2, 0))

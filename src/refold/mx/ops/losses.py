@@ -3,11 +3,21 @@
 import math
 from typing import Literal
 
+from refold.ir.composites import LogSoftmax
 from refold.ir.graph import Value
-from refold.ir.losses import CrossEntropy, Loss, Normalization, Regression, WeightedCrossEntropy
+from refold.ir.losses import (
+    CrossEntropy,
+    Hinge,
+    Loss,
+    Normalization,
+    Regression,
+    WeightedCrossEntropy,
+)
+from refold.ir.reductions import reduce_sum
 from refold.ir.types import require
 from refold.ir.views import reshape
 from refold.mx.ops.attributes import Settings
+from refold.mx.ops.indexing import pick
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, same_shape, tie_shapes
 
@@ -87,3 +97,28 @@ def _regression(name: str, error: Literal["squared", "absolute", "logistic"]) ->
 _regression("LinearRegressionOutput", "squared")
 _regression("MAERegressionOutput", "absolute")
 _regression("LogisticRegressionOutput", "logistic")
+
+
+def _row_labels(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    data, label = inputs
+    label.learn_shape(data.shape and data.shape[:1])
+
+
+@operator("SVMOutput", shapes=_row_labels)
+def svm_output(
+    data: Value,
+    label: Value,
+    *,
+    margin: float = 1,
+    regularization_coefficient: float = 1,
+    use_linear: bool = False,
+) -> Value:
+    hinge = Hinge(margin, regularization_coefficient, squared=not use_linear)
+    scores = reshape(data, (label.size, math.prod(data.shape[1:])))
+    return reshape(hinge(scores, reshape(label, (label.size, 1))), data.shape)
+
+
+@operator("softmax_cross_entropy", shapes=_row_labels)
+def softmax_cross_entropy(data: Value, label: Value) -> Value:
+    require(data.rank == 2, "data must have 2 dimensions")
+    return -reduce_sum(pick(LogSoftmax(1)(data), label), [0])

@@ -32,7 +32,9 @@ def pooling(
     p_value: int | None = None,
     count_include_pad: bool | None = None,
     layout: Layout = None,
+    output_size: Shape | None = None,
 ) -> Value:
+    require(output_size is None, "output_size belongs to contrib.AdaptiveAvgPooling2D")
     require(3 <= data.rank <= 5, "data must have 3 to 5 dimensions")
     first_axis = 2 if channel_axis(layout, data.rank) == 1 else 1
     exponent = p_value if pool_type == "lp" else 1

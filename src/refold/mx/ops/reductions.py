@@ -7,6 +7,7 @@ from refold.ir.composites import widen
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
+from refold.ir.scans import RunningSum
 from refold.ir.types import INT32, DType, Shape, require
 from refold.ir.views import positions_along, reshape
 from refold.mx.ops.registry import operator
@@ -63,7 +64,7 @@ def first_largest(x: Value, axis: int) -> Value:
     return _first_unless(x < reduce_max(x, [axis]), axis)
 
 
-def _first_smallest(x: Value, axis: int) -> Value:
+def first_smallest(x: Value, axis: int) -> Value:
     return _first_unless(x > reduce_min(x, [axis]), axis)
 
 
@@ -85,4 +86,25 @@ def _search(find: Callable[[Value, int], Value], name: str) -> None:
 
 
 _search(first_largest, "argmax")
-_search(_first_smallest, "argmin")
+_search(first_smallest, "argmin")
+
+
+@operator("argmax_channel")
+def argmax_channel(data: Value) -> Value:
+    return cast(_fold(lambda x, axes: first_largest(x, axes[0]), data, (-1,), False), data.dtype)
+
+
+def variance(x: Value, axes: Sequence[int]) -> Value:
+    centred = widen(x) - reduce_mean(widen(x), axes)
+    return cast(reduce_mean(centred * centred, axes), x.dtype)
+
+
+@operator("moments", outputs=lambda _: ["output0", "output1"])
+def moments(data: Value, *, axes: Shape | None = None, keepdims: bool = False) -> list[Value]:
+    return [_fold(fold, data, axes, keepdims) for fold in (reduce_mean, variance)]
+
+
+@operator("_np_cumsum", "cumsum", "_npi_cumsum", dtypes=chosen_dtype())
+def cumsum(a: Value, *, axis: int | None = None, dtype: DType | None = None) -> Value:
+    x = cast(reshape(a, (a.size,)) if axis is None else a, a.dtype if dtype is None else dtype)
+    return cast(RunningSum(axis_of(axis or 0, x.rank))(widen(x)), x.dtype)

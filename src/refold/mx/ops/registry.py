@@ -23,6 +23,7 @@ _Declared = TypeVar("_Declared", bound=Lowering)
 OPERATORS: dict[str, "Operator"] = {}  # by name and by alias
 
 _IGNORED = ("__", "cudnn_", "cublas_", "workspace")  # the user's own notes, and tuning hints
+_MOST_OUTPUTS = 1_000_000  # so that a damaged file cannot ask for endless outputs
 
 
 class Run:
@@ -34,11 +35,15 @@ class Run:
         self.updates: dict[Value, Value] = {}  # the next value of each auxiliary state
         self._streams = 0
 
-    def uniform(self, shape: Shape) -> Value:
-        """Random float32 in [0, 1). A node calls it once."""
+    def stream(self) -> tuple[Value, int]:
+        """The random key, and a number that nothing else in the graph draws with."""
         self.keys = self.keys or [parameter("random key", random.KEY)]
         self._streams += 1
-        return random.uniform(self.keys[0], self._streams - 1, shape)
+        return self.keys[0], self._streams - 1
+
+    def uniform(self, shape: Shape) -> Value:
+        """Random float32 in [0, 1)."""
+        return random.uniform(*self.stream(), shape)
 
     def update(self, state: Value, change: Callable[[Value], Value]) -> None:
         """Changes a state for the next step, on top of the changes of nodes that share it."""
@@ -57,6 +62,8 @@ class Operator:
     states: tuple[str, ...] = ()  # the inputs that are auxiliary states
     initial: Mapping[str, str] = field(default_factory=dict)  # `__init__` of some inputs
     inferred_shape: bool = False  # inference completes its `shape` attribute
+    # For the few whose inputs are not all or none of the optional ones, or are named but variadic.
+    named_inputs: Callable[[Settings], Sequence[str]] | None = None
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -75,12 +82,19 @@ class Operator:
         found = self._parameters.items()
         return {n: p for n, p in found if p.kind is p.KEYWORD_ONLY and n != "run"}
 
+    @cached_property
+    def open_ended(self) -> bool:
+        """Whether it takes any other attribute too, as text."""
+        return any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
+
     def accepts_none(self, attribute: str) -> bool:
         declared = self.attributes.get(attribute)
         return declared is not None and type(None) in get_args(declared.annotation)
 
     def input_names(self, settings: Settings) -> tuple[str, ...]:
         """The inputs that it takes with these settings."""
+        if self.named_inputs and not self.variadic:
+            return tuple(self.named_inputs(settings))
         if self.takes_optional(settings):
             return self.inputs
         return tuple(name for name in self.inputs if self._parameters[name].default is not None)
@@ -94,7 +108,11 @@ class Operator:
 
     def lower(self, settings: Settings, inputs: Sequence[Value], run: Run) -> Sequence[Value]:
         extra = {"run": run} if "run" in self._parameters else {}
-        outputs = self.lowering(*inputs, **vars(settings), **extra)
+        given: Sequence[Value | None] = inputs
+        if self.named_inputs and not self.variadic:
+            by_name = dict(zip(self.input_names(settings), inputs, strict=True))
+            given = [by_name.get(name) for name in self.inputs]
+        outputs = self.lowering(*given, **vars(settings), **extra)
         return (outputs,) if isinstance(outputs, Value) else outputs
 
 
@@ -102,9 +120,12 @@ class Operator:
 def _parse(op: Operator, attrs: tuple[tuple[str, str], ...]) -> Settings:
     values = {name: declared.default for name, declared in op.attributes.items()}
     for name, text in attrs:
-        if name not in values:
+        if name in op.attributes:
+            values[name] = read(op.attributes[name].annotation, text, name)
+        elif op.open_ended:
+            values[name] = text
+        else:
             raise Error(f"there is no attribute {name!r}; it has {', '.join(values)}")
-        values[name] = read(op.attributes[name].annotation, text, name)
     if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
         raise Error(f"{' and '.join(missing)} must be given")
     return Settings(values)
@@ -116,6 +137,12 @@ def graph_of(op: Operator, settings: Settings, types: tuple[TensorType, ...]) ->
     run, inputs = Run(training=False), [parameter("input", type) for type in types]
     results = op.lower(settings, inputs, run)
     return Graph((*inputs, *run.keys), tuple(results))
+
+
+def numbered_outputs(count: int) -> list[str]:
+    if count > _MOST_OUTPUTS:
+        raise Error(f"num_outputs is {count}, and at most {_MOST_OUTPUTS} is allowed")
+    return [f"output{number}" for number in range(count)]
 
 
 def operator(name: str, *aliases: str, **facts: Any) -> Callable[[_Declared], _Declared]:

@@ -133,3 +133,18 @@ def chosen_dtype(attribute: str = "dtype") -> Relation:
         outputs[0].learn_dtype(dtype)
 
     return relation
+
+
+def derived_dtype(derive: Callable[..., DType]) -> Relation:
+    """The outputs have the type that `derive` gives for the settings and the inputs' types."""
+
+    def relation(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+        if all(slot.dtype is not None for slot in inputs):
+            for slot in outputs:
+                slot.learn_dtype(derive(settings, *[given.dtype for given in inputs]))
+
+    return relation
+
+
+def fixed_dtype(dtype: DType) -> Relation:
+    return lambda settings, inputs, outputs: outputs[0].learn_dtype(dtype)

@@ -1,6 +1,8 @@
 """Operators that give the same elements another shape or order, or repeat them."""
 
 import math
+from collections.abc import Mapping
+from enum import Enum, auto
 
 from refold.errors import Error
 from refold.ir import views
@@ -17,29 +19,44 @@ def along(vector: Value, axis: int, rank: int) -> Value:
     return reshape(vector, replaced((1,) * rank, axis, vector.size))
 
 
-def reshaped(shape: Shape, codes: Shape, reverse: bool = False) -> Shape:
-    """Resolves MXNet's codes: 0 keeps a size, -1 takes what is left over, -2 keeps all the rest,
-    -3 merges two axes, and -4 splits one into the next two codes."""
-    refusal = Error(f"shape {shape} cannot be reshaped to {codes}")
+class Code(Enum):
+    """What a special size in a new shape does with the next axes of the old one."""
+
+    KEEP = auto()
+    DROP = auto()  # an axis of size 1
+    REST = auto()  # keeps all that remain
+    MERGE = auto()  # two
+    SPLIT = auto()  # into the next two sizes
+
+
+_CODES = {0: Code.KEEP, -2: Code.REST, -3: Code.MERGE, -4: Code.SPLIT}
+
+
+def reshaped(
+    shape: Shape, new: Shape, reverse: bool = False, codes: Mapping[int, Code] = _CODES
+) -> Shape:
+    """Resolves the codes in `new`, and a -1, which takes what is left over."""
     direction = -1 if reverse else 1
-    sizes, pending = list(shape[::direction]), list(codes[::direction])
+    sizes, pending = list(shape[::direction]), list(new[::direction])
     result: list[int] = []
     try:
         while pending:
-            code = pending.pop(0)
-            if code == 0:
-                result.append(sizes.pop(0))
-            elif code == -2:
-                result, sizes = result + sizes, []
-            elif code == -3:
-                result.append(sizes.pop(0) * sizes.pop(0))
-            elif code == -4:
-                result += _completed([pending.pop(0), pending.pop(0)], sizes.pop(0))
-            else:
-                result, sizes = [*result, code], sizes[1:]
+            match codes.get(size := pending.pop(0)):
+                case Code.KEEP:
+                    result.append(sizes.pop(0))
+                case Code.DROP:
+                    _completed([], sizes.pop(0))
+                case Code.REST:
+                    result, sizes = result + sizes, []
+                case Code.MERGE:
+                    result.append(sizes.pop(0) * sizes.pop(0))
+                case Code.SPLIT:
+                    result += _completed([pending.pop(0), pending.pop(0)], sizes.pop(0))
+                case None:
+                    result, sizes = [*result, size], sizes[1:]
         return tuple(_completed(result, math.prod(shape))[::direction])
     except (IndexError, ValueError, ZeroDivisionError):
-        raise refusal from None
+        raise Error(f"shape {shape} cannot be reshaped to {new}") from None
 
 
 def _completed(sizes: list[int], total: int) -> list[int]:

@@ -1,21 +1,23 @@
 """Operators that cut arrays apart or join them."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Literal
 
 from refold.ir import views
 from refold.ir.composites import Split
+from refold.ir.elementwise import select
 from refold.ir.graph import Value
-from refold.ir.types import Shape, replaced, require
+from refold.ir.types import BOOL, Shape, replaced, require
 from refold.mx.ops.attributes import Bounds, Count, Settings
-from refold.mx.ops.registry import operator
+from refold.mx.ops.registry import numbered_outputs, operator
 from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, tie_shapes
 from refold.mx.ops.shaping import expand_dims, squeeze
 
-_MOST_PIECES = 1_000_000  # so that a damaged file cannot ask for endless outputs
-
 
 def _concat_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    if settings.dim is None:
+        return
     tie_shapes(*inputs, *outputs, but=settings.dim)
     if not (joined := outputs[0].shape):
         return
@@ -29,8 +31,11 @@ def _concat_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         inputs[sizes.index(None)].learn_shape((*joined[:axis], total - known, *joined[axis + 1 :]))
 
 
+@operator("_rnn_param_concat", shapes=_concat_shapes)
 @operator("Concat", "concat", shapes=_concat_shapes)
-def concat(*data: Value, dim: int = 1) -> Value:
+def concat(*data: Value, dim: int | None = 1) -> Value:
+    if dim is None:
+        return views.concat([views.reshape(x, (x.size,)) for x in data], 0)
     return views.concat(data, axis_of(dim, data[0].rank))
 
 
@@ -45,20 +50,43 @@ def _split_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         tie_shapes(inputs[0], outputs[0], but=settings.axis)
 
 
-def _pieces(settings: Settings) -> list[str]:
-    count = settings.num_outputs
-    require(count <= _MOST_PIECES, f"num_outputs is {count}, and at most {_MOST_PIECES} is allowed")
-    return [f"output{number}" for number in range(count)]
+def equal_parts(x: Value, count: int, axis: int) -> Sequence[Value]:
+    size, rest = divmod(x.shape[axis], count)
+    require(not rest, f"axis {axis} cannot be split into {count} equal parts")
+    return Split(axis, (size,) * count).apply(x)
 
 
-@operator("SliceChannel", "split", shapes=_split_shapes, outputs=_pieces)
+@operator(
+    "SliceChannel",
+    "split",
+    shapes=_split_shapes,
+    outputs=lambda settings: numbered_outputs(settings.num_outputs),
+)
 def split(
     data: Value, *, num_outputs: Count, axis: int = 1, squeeze_axis: bool = False
 ) -> list[Value]:
     axis = axis_of(axis, data.rank)
-    size, rest = divmod(data.shape[axis], num_outputs)
-    require(not rest, f"axis {axis} cannot be split into {num_outputs} equal parts")
-    pieces = Split(axis, (size,) * num_outputs).apply(data)
+    pieces = equal_parts(data, num_outputs, axis)
+    return [squeeze(piece, axis=(axis,)) if squeeze_axis else piece for piece in pieces]
+
+
+@operator(
+    "_split_v2",
+    outputs=lambda settings: numbered_outputs(settings.sections or len(settings.indices)),
+)
+def split_at(
+    data: Value, *, indices: Shape, axis: int = 1, squeeze_axis: bool = False, sections: int = 0
+) -> list[Value]:
+    """`indices` are where the pieces start. Of unequal `sections`, the first are the longer."""
+    axis = axis_of(axis, data.rank)
+    whole = data.shape[axis]
+    if sections:
+        sizes = tuple(whole // sections + (at < whole % sections) for at in range(sections))
+    else:
+        edges = [slice(at).indices(whole)[1] for at in (*indices, whole)]
+        sizes = tuple(stop - start for start, stop in itertools.pairwise(edges))
+    require(min(sizes, default=-1) >= 0, "needs sections, or indices that ascend")
+    pieces = Split(axis, sizes).apply(data)
     return [squeeze(piece, axis=(axis,)) if squeeze_axis else piece for piece in pieces]
 
 
@@ -70,6 +98,29 @@ def slice_axes(data: Value, *, begin: Bounds, end: Bounds, step: Bounds = ()) ->
     for axis, (start, stop, stride) in enumerate(itertools.zip_longest(begin, end, step)):
         data = views.slice_axis(data, axis, start, stop, stride or 1)
     return data
+
+
+@operator("_slice_assign", "_crop_assign")
+def assign_slice(lhs: Value, rhs: Value, *, begin: Bounds, end: Bounds, step: Bounds = ()) -> Value:
+    shape = slice_axes(lhs, begin=begin, end=end, step=step).shape
+    require(rhs.shape == shape, f"rhs must have the shape of the slice, {shape}")
+    if not rhs.size:
+        return lhs
+    placed = [views.full(shape, True, BOOL), rhs]
+    for axis, bounds in enumerate(itertools.zip_longest(begin, end, step)):
+        size, at = lhs.shape[axis], range(lhs.shape[axis])[slice(*bounds)]
+        placed = [views.reverse(x, axis) if at.step < 0 else x for x in placed]
+        first, last = sorted((at[0], at[-1]))
+        placed = [views.pad(x, axis, first, size - 1 - last, gap=abs(at.step) - 1) for x in placed]
+    return select(*placed, lhs)
+
+
+@operator("_slice_assign_scalar", "_crop_assign_scalar")
+def fill_slice(
+    data: Value, *, scalar: float = 0, begin: Bounds, end: Bounds, step: Bounds = ()
+) -> Value:
+    filling = views.full_like(slice_axes(data, begin=begin, end=end, step=step), scalar)
+    return assign_slice(data, filling, begin=begin, end=end, step=step)
 
 
 @operator("slice_axis")

@@ -1,0 +1,174 @@
+"""The functions of `mx.sym`, `mx.nd` and the namespaces inside them, made alike for both."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from refold.errors import Error
+from refold.mx.nodes import stored_key
+from refold.mx.operands import Operand, operator_functions
+from refold.mx.ops.attributes import spell
+from refold.mx.ops.registry import OPERATORS, Operator
+
+Functions = dict[str, Callable[..., Any]]
+Blank = Callable[[], Any] | None  # makes a variable, to stand for an input that was left out
+
+_NOT_SETTINGS = ("name", "attr", "out")
+
+
+def plain(kind: type[Operand], blank: Blank = None) -> Functions:
+    """What `mx.sym` or `mx.nd` holds directly."""
+    functions = operator_functions(kind, internal=False)
+    functions |= {"split_v2": partial(_split_v2, kind), "eye": partial(_eye, kind)}
+    return functions | {n: _matching(kind, n, blank) for n in functions if _has_named_inputs(n)}
+
+
+def prefixed(kind: type[Operand], prefix: str, blank: Blank = None) -> Functions:
+    """The operators whose names have that prefix, without it."""
+    return {
+        name.removeprefix(prefix): _matching(kind, name, blank) if _has_named_inputs(name) else call
+        for name, call in operator_functions(kind, internal=True).items()
+        if name.startswith(prefix)
+    }
+
+
+def _has_named_inputs(name: str) -> bool:
+    return name in OPERATORS and OPERATORS[name].named_inputs is not None
+
+
+def _matching(kind: type[Operand], name: str, blank: Blank) -> Callable[..., Any]:
+    """Calls an operator whose settings decide which inputs it has."""
+    op = OPERATORS[name]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not all(isinstance(value, Operand | None) for value in args):
+            return kind._call(name, *args, **kwargs)
+        named = {key: value for key, value in kwargs.items() if isinstance(value, Operand)}
+        rest = {key: v for key, v in kwargs.items() if key not in named and v is not None}
+        inputs, names = [value for value in args if value is not None], _input_names(op, rest)
+        left_out = {}
+        for key in names[len(inputs) :]:
+            if key not in named and blank is None:
+                raise Error(f"{name} needs the inputs {', '.join(names)}")
+            if key not in named and blank is not None:
+                named[key] = left_out[key] = blank()
+            inputs.append(named.pop(key))
+        if named and names:
+            raise Error(f"{name} takes the inputs {', '.join(names)}, but got {', '.join(named)}")
+        result = kind._call(name, *inputs, *named.values(), **rest)
+        for key, variable in left_out.items():
+            _adopt(op, result, key, variable)
+        return result
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def _input_names(op: Operator, given: dict[str, Any]) -> list[str]:
+    assert op.named_inputs
+    attrs = {stored_key(key): spell(v) for key, v in given.items() if key not in _NOT_SETTINGS}
+    try:
+        return list(op.named_inputs(op.parse(attrs)))
+    except Error as error:
+        raise Error(f"{op.name}: {error}") from None
+
+
+def _adopt(op: Operator, symbol: Any, key: str, variable: Any) -> None:
+    """Names a variable after the node that reads it."""
+    node = variable._node
+    node.name = f"{symbol.name}_{key}"
+    node.attrs |= {k: text for k, text in symbol._node.attrs.items() if k.startswith("__")}
+    if key in op.initial:
+        node.attrs["__init__"] = op.initial[key]
+
+
+def _split_v2(
+    kind: type[Operand],
+    ary: Any,
+    indices_or_sections: Any,
+    axis: int = 0,
+    squeeze_axis: bool = False,
+) -> Any:
+    """Into that many equal parts, or at those indices."""
+    if isinstance(indices_or_sections, tuple | list):
+        return kind._call("_split_v2", ary, (0, *indices_or_sections), axis, squeeze_axis)
+    return kind._call("split", ary, indices_or_sections, axis, squeeze_axis)
+
+
+def commutative(kind: type[Operand], name: str) -> Callable[[Any, Any], Any]:
+    """A function of two operands, one of which may be a number."""
+
+    def call(lhs: Any, rhs: Any) -> Any:
+        array, other = (lhs, rhs) if isinstance(lhs, Operand) else (rhs, lhs)
+        if isinstance(other, Operand):
+            return kind._call(f"broadcast_{name}" if kind._broadcasts else f"_{name}", array, other)
+        return kind._call(f"_{name}_scalar", array, scalar=other)
+
+    return call
+
+
+def _eye(kind: type[Operand], N: int, M: int = 0, k: int = 0, **kwargs: Any) -> Any:
+    return kind._call("_eye", N, M, k, **kwargs)
+
+
+class Samplers:
+    """`mx.nd.random` or `mx.sym.random`. The parameters of a distribution are all numbers, or all
+    arrays: then `shape` is that of the draws for each of their elements."""
+
+    def __init__(self, kind: type[Operand]) -> None:
+        self._kind = kind
+
+    def functions(self) -> Functions:
+        like = prefixed(self._kind, "_random_")
+        own = {name: getattr(self, name) for name in vars(Samplers) if not name.startswith("_")}
+        del own["functions"]
+        return {name: call for name, call in like.items() if name.endswith("_like")} | own
+
+    def _draw(self, name: str, parameters: tuple[Any, ...], *rest: Any, **kwargs: Any) -> Any:
+        """`rest` is as much of shape, dtype, ctx and out as was given by position."""
+        kwargs |= dict(zip(("shape", "dtype", "ctx", "out"), rest, strict=False))
+        kwargs = {key: value for key, value in kwargs.items() if value is not None}
+        arrays = [isinstance(parameter, Operand) for parameter in parameters]
+        if any(arrays):
+            if not all(arrays):
+                raise Error(f"the parameters of {name} must be all numbers or all arrays")
+            kwargs.pop("ctx", None)
+            return self._kind._call(f"_sample_{name}", *parameters, **kwargs)
+        if "out" in kwargs:
+            kwargs = {"shape": kwargs["out"].shape, "dtype": kwargs["out"].dtype} | kwargs
+        return self._kind._call(f"_random_{name}", *parameters, **kwargs)
+
+    def uniform(self, low: Any = 0, high: Any = 1, *rest: Any, **kwargs: Any) -> Any:
+        return self._draw("uniform", (low, high), *rest, **kwargs)
+
+    def normal(self, loc: Any = 0, scale: Any = 1, *rest: Any, **kwargs: Any) -> Any:
+        return self._draw("normal", (loc, scale), *rest, **kwargs)
+
+    def randn(self, *shape: int, **kwargs: Any) -> Any:
+        return self.normal(shape=shape or None, **kwargs)
+
+    def randint(self, low: int, high: int, *rest: Any, **kwargs: Any) -> Any:
+        return self._draw("randint", (int(low), int(high)), *rest, **kwargs)
+
+    def exponential(self, scale: Any = 1, *rest: Any, **kwargs: Any) -> Any:
+        return self._draw("exponential", (1 / scale,), *rest, **kwargs)
+
+    def poisson(self, lam: Any = 1, *rest: Any, **kwargs: Any) -> Any:
+        return self._draw("poisson", (lam,), *rest, **kwargs)
+
+    def gamma(self, alpha: Any = 1, beta: Any = 1, *rest: Any, **kwargs: Any) -> Any:
+        return self._draw("gamma", (alpha, beta), *rest, **kwargs)
+
+    def negative_binomial(self, k: Any = 1, p: Any = 1, *rest: Any, **kwargs: Any) -> Any:
+        return self._draw("negative_binomial", (k, p), *rest, **kwargs)
+
+    def generalized_negative_binomial(
+        self, mu: Any = 1, alpha: Any = 1, *rest: Any, **kwargs: Any
+    ) -> Any:
+        return self._draw("generalized_negative_binomial", (mu, alpha), *rest, **kwargs)
+
+    def multinomial(self, data: Any, shape: Any = (), get_prob: bool = False, **kwargs: Any) -> Any:
+        return self._kind._call("_sample_multinomial", data, shape, get_prob, **kwargs)
+
+    def shuffle(self, data: Any, **kwargs: Any) -> Any:
+        return self._kind._call("_shuffle", data, **kwargs)

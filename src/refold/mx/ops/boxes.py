@@ -1,0 +1,183 @@
+"""Operators on boxes. A box is its left, top, right and bottom, unless a format says
+"center": then it is its centre, width and height."""
+
+import math
+from typing import Literal, TypeAlias
+
+from refold.ir.boxes import Match, Suppress
+from refold.ir.composites import widen
+from refold.ir.elementwise import cast, exp, log, maximum, minimum, not_equal, select
+from refold.ir.graph import Value
+from refold.ir.host import ArgSort
+from refold.ir.indexing import gather
+from refold.ir.types import INT32, UINT8, require
+from refold.ir.views import (
+    broadcast,
+    concat,
+    full,
+    pad,
+    reshape,
+    slice_axis,
+)
+from refold.mx.ops.arithmetic import stop_gradient
+from refold.mx.ops.creation import vector
+from refold.mx.ops.indexing import clipped, sorting
+from refold.mx.ops.registry import operator
+from refold.mx.ops.shaping import expand_dims
+
+Format: TypeAlias = Literal["center", "corner"]
+
+
+def columns_of(x: Value, start: int, count: int = 1) -> Value:
+    require(x.rank > 0 and 0 <= start <= x.shape[-1] - count, f"has no column {start + count - 1}")
+    return slice_axis(x, x.rank - 1, start, start + count)
+
+
+def halves(boxes: Value) -> tuple[Value, Value]:
+    require(boxes.shape[-1:] == (4,), "a box must have 4 numbers")
+    return columns_of(boxes, 0, 2), columns_of(boxes, 2, 2)
+
+
+def converted(boxes: Value, source: Format, target: Format) -> Value:
+    a, b = halves(boxes)
+    if source == target:
+        return boxes
+    return concat([a - b / 2, a + b / 2] if target == "corner" else [(a + b) / 2, b - a], -1)
+
+
+def _area(low: Value, high: Value) -> Value:
+    sides = maximum(high - low, 0)
+    return columns_of(sides, 0) * columns_of(sides, 1)
+
+
+def overlap(a: Value, b: Value) -> Value:
+    """Intersection over union of boxes that broadcast against each other."""
+    (a_low, a_high), (b_low, b_high) = halves(a), halves(b)
+    shared = _area(maximum(a_low, b_low), minimum(a_high, b_high))
+    ratio = select(shared > 0, shared / (_area(a_low, a_high) + _area(b_low, b_high) - shared), 0)
+    return reshape(ratio, ratio.shape[:-1])
+
+
+def encoded(boxes: Value, anchors: Value) -> Value:
+    """How far each box is from its anchor."""
+    centre, size = halves(converted(boxes, "corner", "center"))
+    base, unit = halves(converted(anchors, "corner", "center"))
+    return concat([(centre - base) / unit, log(size / unit)], -1)
+
+
+def decoded(offsets: Value, centred_anchors: Value, most: float = math.inf) -> Value:
+    (shift, growth), (base, unit) = halves(offsets), halves(centred_anchors)
+    boxes = concat([shift * unit + base, exp(minimum(growth, most)) * unit], -1)
+    return converted(boxes, "center", "corner")
+
+
+def rows_at(table: Value, order: Value) -> Value:
+    """From [batch, rows, columns], the rows that [batch, count] numbers."""
+    return gather(table, expand_dims(order, axis=2), 1)
+
+
+def unwrapped(column: Value) -> Value:
+    return reshape(column, column.shape[:-1])
+
+
+def best_first(scores: Value, eligible: Value, most: int) -> Value:
+    """The order of the `most` best, or of all if that is not positive."""
+    order = sorting(select(eligible, scores, -math.inf), 1, ascending=False)[1]
+    return slice_axis(order, 1, 0, most if most > 0 else None)
+
+
+def chosen_first(chosen: Value) -> Value:
+    return ArgSort(1)(1 - cast(chosen, UINT8))
+
+
+def survivors(boxes: Value, classes: Value | None, alive: Value, threshold: float) -> Value:
+    return Suppress(threshold)(widen(boxes), classes or full(alive.shape, 0, INT32), alive)
+
+
+@operator("_contrib_box_nms", "_contrib_box_non_maximum_suppression")
+def box_nms(
+    data: Value,
+    *,
+    overlap_thresh: float = 0.5,
+    valid_thresh: float = 0,
+    topk: int = -1,
+    coord_start: int = 2,
+    score_index: int = 1,
+    id_index: int = -1,
+    background_id: int = -1,
+    force_suppress: bool = False,
+    in_format: Format = "corner",
+    out_format: Format = "corner",
+) -> Value:
+    require(data.rank > 1, "data must have a row for each box")
+    if topk == 0:
+        return data
+    table = reshape(data, (math.prod(data.shape[:-2]), *data.shape[-2:]))
+
+    def classes(rows: Value) -> Value:
+        return cast(unwrapped(columns_of(rows, id_index)), INT32)
+
+    def eligible(rows: Value) -> Value:
+        good = unwrapped(columns_of(rows, score_index)) > valid_thresh
+        return good & not_equal(classes(rows), background_id) if id_index >= 0 else good
+
+    ranked = rows_at(
+        table, best_first(unwrapped(columns_of(table, score_index)), eligible(table), topk)
+    )
+    boxes = columns_of(ranked, coord_start, 4)
+    kinds = None if force_suppress or id_index < 0 else classes(ranked)
+    corners = converted(boxes, in_format, "corner")
+    kept = survivors(corners, kinds, eligible(ranked), overlap_thresh)
+    if in_format != out_format:  # MXNet leaves alone a box that starts below 0
+        boxes = select(columns_of(boxes, 0) < 0, boxes, converted(boxes, in_format, out_format))
+        rest = slice_axis(ranked, 2, coord_start + 4, None)
+        ranked = concat([slice_axis(ranked, 2, 0, coord_start), boxes, rest], 2)
+    found = rows_at(select(expand_dims(kept, axis=2), ranked, -1), chosen_first(kept))
+    return reshape(pad(found, 1, 0, table.shape[1] - found.shape[1], -1), data.shape)
+
+
+@operator("_contrib_box_iou")
+def box_iou(lhs: Value, rhs: Value, *, format: Format = "corner") -> Value:
+    lhs, rhs = converted(lhs, format, "corner"), converted(rhs, format, "corner")
+    ratio = overlap(reshape(lhs, lhs.shape[:-1] + (1,) * (rhs.rank - 1) + (4,)), rhs)
+    return stop_gradient(reshape(ratio, ratio.shape or (1,)))
+
+
+@operator("_contrib_bipartite_matching", outputs=lambda _: ["output0", "output1"])
+def bipartite_matching(
+    data: Value, *, is_ascend: bool = False, threshold: float, topk: int = -1
+) -> list[Value]:
+    require(data.rank > 1, "data must be a matrix of scores, or a batch of them")
+    *batch, rows, columns = data.shape
+    scores, sign = reshape(data, (math.prod(batch), rows, columns)), -1 if is_ascend else 1
+    found = Match(threshold * sign, topk if topk > 0 else rows).apply(scores * sign)
+    return [cast(reshape(x, (*batch, x.shape[1])), data.dtype) for x in found]
+
+
+@operator("_contrib_box_encode", outputs=lambda _: ["output0", "output1"])
+def box_encode(
+    samples: Value, matches: Value, anchors: Value, refs: Value, means: Value, stds: Value
+) -> list[Value]:
+    require(refs.rank == 3 and matches.rank == 2, "needs boxes and matches for each image")
+    offsets = (encoded(rows_at(refs, clipped(matches, 0, refs.shape[1])), anchors) - means) / stds
+    positive = broadcast(expand_dims(samples, axis=2) > 0.5, offsets.shape)
+    return [stop_gradient(select(positive, offsets, 0)), cast(positive, offsets.dtype)]
+
+
+@operator("_contrib_box_decode")
+def box_decode(
+    data: Value,
+    anchors: Value,
+    *,
+    std0: float = 1,
+    std1: float = 1,
+    std2: float = 1,
+    std3: float = 1,
+    clip: float = -1,
+    format: Format = "center",
+) -> Value:
+    offsets, most = (
+        data * vector((std0, std1, std2, std3), data.dtype),
+        clip if clip > 0 else math.inf,
+    )
+    return stop_gradient(decoded(offsets, converted(anchors, format, "center"), most))

@@ -1,0 +1,213 @@
+"""The elementwise operators and reductions of MXNet 2.0's NumPy mode.
+
+Unlike the classic ones they broadcast, promote types, compare to bool, and can give rank 0.
+"""
+
+import math
+from collections.abc import Callable
+
+from refold.ir import elementwise as ew
+from refold.ir.composites import Relu, Sigmoid
+from refold.ir.elementwise import cast, select
+from refold.ir.graph import Value
+from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
+from refold.ir.types import BOOL, FLOAT32, INT64, DType, Shape, require
+from refold.ir.views import full_like, reshape
+from refold.mx.ops.arithmetic import REAL_FUNCTIONS, ROUNDINGS, Binary, Unary, hypot, modulo, power
+from refold.mx.ops.reductions import Fold, first_largest, first_smallest, variance
+from refold.mx.ops.registry import operator
+from refold.mx.ops.relations import axis_of, derived_dtype, fixed_dtype, same_shape
+
+Typing = Callable[[DType], DType]
+
+
+def promoted(*dtypes: DType) -> DType:
+    """As in MXNet, any float outranks any integer."""
+    return max(dtypes, key=lambda dtype: ("buif".index(dtype.kind), dtype.itemsize))
+
+
+def _as_given(dtype: DType) -> DType:
+    return dtype
+
+
+def _floating(dtype: DType) -> DType:
+    return dtype if dtype.kind == "f" else FLOAT32
+
+
+def _counting(dtype: DType) -> DType:
+    return INT64 if dtype == BOOL else dtype
+
+
+def _truth(dtype: DType) -> DType:
+    return BOOL
+
+
+def _unary(name: str, function: Unary, working: Typing = _as_given, tests: bool = False) -> None:
+    dtypes = derived_dtype(lambda settings, dtype: BOOL if tests else working(dtype))
+    operator(name, shapes=same_shape, dtypes=dtypes)(lambda x: function(cast(x, working(x.dtype))))
+
+
+for _name, _function in REAL_FUNCTIONS.items():
+    _unary(f"_npi_{_name}", _function, _floating)
+for _name in ("ceil", "fix", "floor", "rint", "trunc"):
+    _unary(f"_npi_{_name}", ROUNDINGS[_name])
+_unary("_npi_absolute", ew.absolute)
+_unary("_npi_copy", lambda x: x)
+_unary("_npi_negative", ew.negative)
+_unary("_npi_reciprocal", lambda x: 1 / x)
+_unary("_npi_sign", ew.sign)
+_unary("_npi_square", lambda x: x * x)
+_unary("_npx_relu", Relu())
+_unary("_npx_sigmoid", Sigmoid(), _floating)
+_unary("_npi_logical_not", lambda x: ew.equal(x, 0), tests=True)
+_unary("_npi_isnan", lambda x: ew.not_equal(x, x), tests=True)
+_unary("_npi_isinf", lambda x: ew.equal(ew.absolute(x), math.inf), _floating, tests=True)
+_unary("_npi_isfinite", lambda x: ew.absolute(x) < math.inf, _floating, tests=True)
+_unary("_npi_bitwise_not", lambda x: x ^ -1)
+
+
+def _binary(
+    name: str,
+    function: Binary,
+    working: Typing = _as_given,
+    tests: bool = False,
+    reflected: bool = False,
+) -> None:
+    def beside(dtype: DType, is_int: bool) -> DType:
+        return working(_counting(dtype) if is_int else _floating(dtype))
+
+    def result(dtype: DType) -> DType:
+        return BOOL if tests else dtype
+
+    @operator(f"_npi_{name}", dtypes=derived_dtype(lambda _, *of: result(working(promoted(*of)))))
+    def lower(lhs: Value, rhs: Value) -> Value:
+        dtype = working(promoted(lhs.dtype, rhs.dtype))
+        return function(cast(lhs, dtype), cast(rhs, dtype))
+
+    def with_scalar(name: str, function: Binary) -> None:
+        dtypes = derived_dtype(lambda settings, dtype: result(beside(dtype, settings.is_int)))
+
+        @operator(name, shapes=same_shape, dtypes=dtypes)
+        def lower(data: Value, *, scalar: float = 1, is_int: bool = True) -> Value:
+            x = cast(data, beside(data.dtype, is_int))
+            return function(x, full_like(x, scalar))
+
+    with_scalar(f"_npi_{name}_scalar", function)
+    if reflected:
+        with_scalar(f"_npi_r{name}_scalar", lambda a, b: function(b, a))
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    return ew.floor(a / b) if a.dtype.kind == "f" else (a - modulo(a, b)) / b
+
+
+_binary("add", ew.add)
+_binary("subtract", ew.subtract, reflected=True)
+_binary("multiply", lambda a, b: a & b if a.dtype == BOOL else a * b)
+_binary("true_divide", ew.divide, _floating, reflected=True)
+_binary("floor_divide", _floor_divide, reflected=True)
+_binary("mod", modulo, reflected=True)
+_binary("power", power, reflected=True)
+_binary("hypot", hypot, _floating)
+_binary("equal", ew.equal, tests=True)
+_binary("not_equal", ew.not_equal, tests=True)
+_binary("less", ew.less, tests=True)
+_binary("less_equal", ew.less_equal, tests=True)
+_binary("greater", lambda a, b: a > b, tests=True)
+_binary("greater_equal", lambda a, b: a >= b, tests=True)
+for _name, _combine in (("and", ew.bit_and), ("or", ew.bit_or), ("xor", ew.bit_xor)):
+    _binary(f"bitwise_{_name}", _combine)
+    _binary(f"logical_{_name}", _combine, _truth)
+
+
+@operator("_npi_where", dtypes=derived_dtype(lambda _, condition, x, y: promoted(x, y)))
+def where(condition: Value, x: Value, y: Value) -> Value:
+    dtype = promoted(x.dtype, y.dtype)
+    return select(cast(condition, BOOL), cast(x, dtype), cast(y, dtype))
+
+
+_OF_SECOND = derived_dtype(lambda settings, condition, dtype: dtype)
+
+
+@operator("_npi_where_lscalar", dtypes=_OF_SECOND)
+def where_else(condition: Value, x: Value, *, scalar: float = 0) -> Value:
+    return select(cast(condition, BOOL), scalar, x)
+
+
+@operator("_npi_where_rscalar", dtypes=_OF_SECOND)
+def where_then(condition: Value, y: Value, *, scalar: float = 0) -> Value:
+    return select(cast(condition, BOOL), y, scalar)
+
+
+@operator("_npi_where_scalar2", dtypes=fixed_dtype(FLOAT32))
+def where_numbers(condition: Value, *, x: float = 0, y: float = 0) -> Value:
+    return select(cast(condition, BOOL), x, full_like(cast(condition, FLOAT32), y))
+
+
+def _fold(fold: Fold, x: Value, axis: Shape | None, keepdims: bool) -> Value:
+    axes = [axis_of(number, x.rank) for number in (range(x.rank) if axis is None else axis)]
+    require(len(set(axes)) == len(axes), f"axis {axis} names an axis twice")
+    kept = [size for number, size in enumerate(x.shape) if number not in axes]
+    return fold(x, axes) if keepdims else reshape(fold(x, axes), kept)
+
+
+def _reduction(
+    name: str, fold: Fold, usual: Typing = _as_given, start: Callable[..., Value] | None = None
+) -> None:
+    def result(chosen: DType | None, given: DType) -> DType:
+        return usual(given) if chosen is None else chosen
+
+    @operator(name, dtypes=derived_dtype(lambda settings, given: result(settings.dtype, given)))
+    def lower(
+        a: Value,
+        *,
+        axis: Shape | None = None,
+        dtype: DType | None = None,
+        keepdims: bool = False,
+        initial: float | None = None,
+    ) -> Value:
+        dtype = result(dtype, a.dtype)
+        x = cast(a, dtype if dtype == BOOL else promoted(a.dtype, dtype))
+        y = cast(_fold(fold, x, axis, keepdims), dtype)
+        require(initial is None or start is not None, "takes no initial value")
+        return start(y, initial) if start and initial is not None else y
+
+
+_reduction("_npi_sum", reduce_sum, _counting, ew.add)
+_reduction("_npi_prod", lambda x, axes: reduce(ew.multiply, x, axes), _counting, ew.multiply)
+_reduction("_npi_max", reduce_max, start=ew.maximum)
+_reduction("_npi_min", reduce_min, start=ew.minimum)
+_reduction("_npi_mean", reduce_mean, _floating)
+_reduction("_npi_any", reduce_max, _truth)
+_reduction("_npi_all", reduce_min, _truth)
+
+
+def _spread(name: str, finish: Unary) -> None:
+    @operator(name, dtypes=derived_dtype(lambda s, given: _floating(s.dtype or given)))
+    def lower(
+        a: Value,
+        *,
+        axis: Shape | None = None,
+        dtype: DType | None = None,
+        keepdims: bool = False,
+        ddof: int = 0,
+    ) -> Value:
+        y = _fold(variance, cast(a, _floating(dtype or a.dtype)), axis, keepdims)
+        count = a.size // max(y.size, 1)
+        return finish(y * (count / (count - ddof) if count > ddof else math.nan))
+
+
+_spread("_npi_var", lambda x: x)
+_spread("_npi_std", ew.sqrt)
+
+
+def _search(name: str, find: Callable[[Value, int], Value]) -> None:
+    @operator(name, dtypes=fixed_dtype(INT64))
+    def lower(data: Value, *, axis: int | None = None, keepdims: bool = False) -> Value:
+        x = reshape(data, (data.size,)) if axis is None else data
+        found = cast(_fold(lambda x, axes: find(x, axes[0]), x, (axis or 0,), keepdims), INT64)
+        return reshape(found, (1,) * data.rank) if keepdims and axis is None else found
+
+
+_search("_npi_argmax", first_largest)
+_search("_npi_argmin", first_smallest)

@@ -1,0 +1,200 @@
+"""Random operators. Each distribution comes in up to three forms: with numbers for parameters and
+a shape, with numbers and the shape of an input, and with arrays for parameters."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from refold.ir.elementwise import cast, cos, equal, floor, log, minimum, select, sqrt
+from refold.ir.graph import Value
+from refold.ir.host import ArgSort
+from refold.ir.indexing import gather, take
+from refold.ir.random import Draw
+from refold.ir.reductions import reduce_sum
+from refold.ir.scans import RunningSum
+from refold.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, require
+from refold.ir.views import broadcast, full, reshape, slice_axis
+from refold.mx.ops.arithmetic import stop_gradient
+from refold.mx.ops.attributes import Settings
+from refold.mx.ops.creation import declared_shape
+from refold.mx.ops.registry import Run, operator
+from refold.mx.ops.relations import Slots, derived_dtype, same_shape, tie_dtypes, tie_shapes
+
+
+def _unit(run: Run, shape: Shape, dtype: DType) -> Value:
+    """In [0, 1), with 48 random bits if the type can hold them."""
+    coarse = cast(run.uniform(shape), dtype)
+    return coarse + cast(run.uniform(shape), dtype) * 2.0**-24 if dtype == FLOAT64 else coarse
+
+
+def _uniform(run: Run, low: Value, high: Value) -> Value:
+    return _unit(run, low.shape, low.dtype) * (high - low) + low
+
+
+def _exponential(run: Run, rate: Value) -> Value:
+    return (0 - log(1 - _unit(run, rate.shape, rate.dtype))) / rate
+
+
+def _normal(run: Run, mean: Value, deviation: Value) -> Value:
+    """Box and Muller's transform."""
+    radius = sqrt(_exponential(run, full(mean.shape, 0.5, mean.dtype)))
+    return radius * cos(_unit(run, mean.shape, mean.dtype) * math.tau) * deviation + mean
+
+
+def _gamma(run: Run, shape: Value, scale: Value) -> Value:
+    key, stream = run.stream()
+    return cast(Draw("standard_gamma", stream)(key, shape), shape.dtype) * scale
+
+
+def _poisson(run: Run, rate: Value) -> Value:
+    key, stream = run.stream()
+    return cast(Draw("poisson", stream)(key, rate), rate.dtype)
+
+
+def _negative_binomial(run: Run, successes: Value, chance: Value) -> Value:
+    return _poisson(run, _gamma(run, successes, (1 - chance) / chance))
+
+
+def _overdispersed(run: Run, mean: Value, dispersion: Value) -> Value:
+    rate = _gamma(run, 1 / dispersion, dispersion * mean)
+    return _poisson(run, select(equal(dispersion, 0), mean, rate))
+
+
+class _Parameter(NamedTuple):
+    number: str  # its name as an attribute
+    array: str  # and as an input
+    default: float = 1
+    least: float = 0
+
+
+def _signed(
+    lowering: Callable[..., Value], inputs: list[str], attributes: dict[str, tuple[Any, Any]]
+) -> Callable[..., Value]:
+    """Declares the inputs of a generic lowering, and each attribute's type and default."""
+    entry = inspect.Parameter
+    entries = [entry(name, entry.POSITIONAL_OR_KEYWORD) for name in inputs]
+    for name, (kind, default) in (attributes | {"run": (Run, None)}).items():
+        entries.append(entry(name, entry.KEYWORD_ONLY, default=default, annotation=kind))
+    lowering.__signature__ = inspect.Signature(entries)  # type: ignore[attr-defined]
+    return lowering
+
+
+def _result_dtype(settings: Settings, given: DType = FLOAT32, *others: DType) -> DType:
+    return _or_else(settings.dtype, given if given.kind == "f" else FLOAT32)
+
+
+def _or_else(dtype: DType | None, usual: DType) -> DType:
+    return usual if dtype is None else dtype
+
+
+def _made_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    if settings.shape is not None:
+        declared_shape(settings, inputs, outputs)
+
+
+_MADE = {"shapes": _made_shape, "inferred_shape": True}
+
+
+def _distribution(
+    name: str, draw: Callable[..., Value], *parameters: _Parameter, aliases: tuple[str, ...] = ()
+) -> None:
+    def drawn(run: Run, values: list[Value], shape: Shape, dtype: DType) -> Value:
+        require(dtype.kind == "f", f"can only draw floats, not {dtype}")
+        wide = [broadcast(cast(x, max(dtype, FLOAT32)), shape) for x in values]
+        return stop_gradient(cast(draw(run, *wide), dtype))
+
+    def from_numbers(
+        *, shape: Shape | None, dtype: DType | None, run: Run, ctx: str = "", **given: float
+    ) -> Value:
+        for key, _, _, least in parameters:
+            require(given[key] >= least, f"{key} must be at least {least}, not {given[key]}")
+        require(min(shape or (), default=0) >= 0, f"shape {shape} has a negative size")
+        values = [full((), given[parameter.number], FLOAT64) for parameter in parameters]
+        return drawn(run, values, shape or (1,), _or_else(dtype, FLOAT32))
+
+    def like(data: Value, *, run: Run, **given: Any) -> Value:
+        return from_numbers(shape=data.shape, dtype=data.dtype, run=run, **given)
+
+    def from_arrays(*arrays: Value, shape: Shape, dtype: DType | None, run: Run) -> Value:
+        require(min(shape, default=0) >= 0, f"shape {shape} has a negative size")
+        values = [reshape(x, x.shape + (1,) * len(shape)) for x in arrays]
+        dtype = _result_dtype(Settings({"dtype": dtype}), arrays[0].dtype)
+        return drawn(run, values, arrays[0].shape + shape, dtype)
+
+    numbers: dict[str, tuple[Any, Any]] = {p.number: (float, p.default) for p in parameters}
+    typed = {"dtype": (DType | None, None)}
+    made = numbers | {"shape": (Shape | None, None), "ctx": (str, "")} | typed
+    dtypes = derived_dtype(_result_dtype)
+    operator(f"_random_{name}", f"random_{name}", *aliases, dtypes=dtypes, **_MADE)(
+        _signed(from_numbers, [], made)
+    )
+    operator(f"_random_{name}_like", shapes=same_shape)(_signed(like, ["data"], numbers))
+    operator(
+        f"_sample_{name}",
+        f"sample_{name}",
+        shapes=lambda _, ins, outs: tie_shapes(*ins),
+        dtypes=dtypes,
+    )(_signed(from_arrays, [p.array for p in parameters], {"shape": (Shape, ())} | typed))
+
+
+_ANY = -math.inf
+_RATE, _ALPHA = _Parameter("lam", "lam"), _Parameter("alpha", "alpha")
+_LOW, _HIGH = _Parameter("low", "low", 0, _ANY), _Parameter("high", "high", 1, _ANY)
+_MEAN, _DEVIATION = _Parameter("loc", "mu", 0, _ANY), _Parameter("scale", "sigma")
+
+_distribution("uniform", _uniform, _LOW, _HIGH, aliases=("uniform",))
+_distribution("normal", _normal, _MEAN, _DEVIATION, aliases=("normal",))
+_distribution("exponential", _exponential, _RATE)
+_distribution("poisson", _poisson, _RATE)
+_distribution("gamma", _gamma, _ALPHA, _Parameter("beta", "beta"))
+_distribution("negative_binomial", _negative_binomial, _Parameter("k", "k"), _Parameter("p", "p"))
+_distribution("generalized_negative_binomial", _overdispersed, _Parameter("mu", "mu"), _ALPHA)
+
+
+@operator(
+    *("_random_randint", "random_randint"),
+    dtypes=derived_dtype(lambda settings: _or_else(settings.dtype, INT32)),
+    **_MADE,
+)
+def randint(
+    *,
+    low: int,
+    high: int,
+    shape: Shape | None = None,
+    ctx: str = "",
+    dtype: DType | None = None,
+    run: Run,
+) -> Value:
+    require(0 < high - low < 2**63, f"high must be above low, but they are {high} and {low}")
+    require(min(shape or (), default=0) >= 0, f"shape {shape} has a negative size")
+    steps = cast(floor(_unit(run, shape or (1,), FLOAT64) * (high - low)), INT64)
+    return cast(steps + low, _or_else(dtype, INT32))
+
+
+def _multinomial_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    outputs[0].learn_dtype(settings.dtype)
+    tie_dtypes(*inputs, *outputs[1:])
+
+
+@operator(
+    *("_sample_multinomial", "sample_multinomial"),
+    dtypes=_multinomial_dtypes,
+    outputs=lambda settings: ["output0", "output1"] if settings.get_prob else ["output"],
+)
+def multinomial(
+    data: Value, *, shape: Shape = (), get_prob: bool = False, dtype: DType = INT32, run: Run
+) -> list[Value]:
+    require(data.rank > 0 and min(shape, default=0) >= 0, "needs probabilities, and a shape")
+    rows, classes, draws = math.prod(data.shape[:-1]), data.shape[-1], math.prod(shape)
+    bounds = RunningSum(2)(cast(reshape(data, (rows, 1, classes)), FLOAT64))
+    points = _unit(run, (rows, draws, 1), FLOAT64) * slice_axis(bounds, 2, -1, None)
+    chosen = minimum(reduce_sum(cast(bounds <= points, INT32), [2]), classes - 1)
+    chances = gather(reshape(data, (rows, classes, 1)), chosen, 1)
+    results = [cast(chosen, dtype), log(chances)] if get_prob else [cast(chosen, dtype)]
+    return [reshape(x, data.shape[:-1] + shape or (1,)) for x in results]
+
+
+@operator("_shuffle", "shuffle", shapes=same_shape)
+def shuffle(data: Value, *, run: Run) -> Value:
+    return take(data, ArgSort(0)(_unit(run, data.shape[:1], FLOAT64)), 0)
