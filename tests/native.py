@@ -5,7 +5,7 @@ import numpy as np
 from refold.compile import Arena, compile_step
 from refold.ir.graph import Graph, parameter
 from refold.passes.differentiate import differentiate
-from refold.runtime.cpu.host import PlainTensor
+from refold.runtime.cpu.program import PlainTensor
 from refold.runtime.reference import evaluate
 from refold.settings import Options
 from refold.step import Step

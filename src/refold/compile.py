@@ -1,128 +1,108 @@
 """The driver: from a step to its plan, and on to a program that runs it."""
 
+import json
 from dataclasses import replace
 from functools import partial
 
 from refold import cache, memory
-from refold.choose import Choice, choose
 from refold.ir.fused import Fused
-from refold.ir.graph import Node
-from refold.ir.host import HostPrimitive
-from refold.ir.loop import Loop
-from refold.joint import Joint, join
-from refold.listing import dump_listing, list_calls, parse_listing, summarise
-from refold.machine import Needs
+from refold.ir.graph import Node, Stage
 from refold.passes.block import block_reductions
-from refold.passes.cut import cut
-from refold.passes.fuse import fuse
 from refold.passes.layout import lay_out
 from refold.passes.narrow import narrow
 from refold.passes.simplify import expand, simplify
-from refold.plan import Plan
+from refold.plan import Plan, dump_plan, parse_plan
+from refold.planning.calls import list_calls
+from refold.planning.choose import Chooser
+from refold.planning.joint import join
+from refold.planning.lower import Lowering
+from refold.planning.summary import summarise
+from refold.planning.tasks import Choice
 from refold.progress import progress
-from refold.runtime.cpu import host, jit
-from refold.runtime.cpu.kernels import Catalogue, LoadedKernel, find_kernel
-from refold.runtime.cpu.program import Arena, HostStep, Listing, Program, Tensor
+from refold.runtime.cpu import jit
+from refold.runtime.cpu.host import host_step
+from refold.runtime.cpu.kernels import Catalogue, find_kernel
+from refold.runtime.cpu.listing import Listing, parse_listing
+from refold.runtime.cpu.loops import link
+from refold.runtime.cpu.program import Arena, Code, Program, Tensor
 from refold.settings import Options
 from refold.step import Step
-from refold.tasks import Tasks, as_tasks
 
 __all__ = ["Arena", "Program", "Tensor", "compile_step", "plan_step"]
 
 
 def plan_step(step: Step, options: Options) -> Plan:
     """Allocates no tensor and compiles no kernel. Raises BudgetError."""
-    return (_cached(_key(step, options)) or _Compilation(step, options).listing).plan
+    return (_recall(step, options) or _plan(step, options, _catalogue(options))[:2])[0]
 
 
 def compile_step(step: Step, options: Options, arena: Arena) -> Program:
     """Raises BudgetError."""
-    if listing := _cached(_key(step, options)):
-        found = {call.key: find_kernel(call.key) for call in listing.calls}
+    if recalled := _recall(step, options):
+        plan, listing = recalled
+        found = {key: find_kernel(key) for key in listing.code_keys()}  # a host step is in no cache
         if all(found.values()):
-            return Program(listing, {key: kernel for key, kernel in found.items() if kernel}, arena)
-    program = _Compilation(step, options).program(arena)
+            return link(plan, listing, {key: code for key, code in found.items() if code}, arena)
+    program = _compile(step, options, arena)
     jit.release_memory()
     return program
+
+
+def _compile(step: Step, options: Options, arena: Arena) -> Program:
+    catalogue = _catalogue(options)
+    plan, listing, nodes = _plan(step, options, catalogue)
+    code: dict[str, Code] = {}
+    with progress("Compiling") as advance:
+        for key in (keys := listing.code_keys()):
+            node = nodes[key]
+            code[key] = catalogue.load(node.op) if isinstance(node.op, Fused) else host_step(node)
+            advance(len(code) / len(keys))
+    return link(plan, listing, code, arena)
+
+
+def _plan(
+    step: Step, options: Options, catalogue: Catalogue
+) -> tuple[Plan, Listing, dict[str, Node]]:
+    # Whatever sets the bits of a forward value happens here, before any choice about memory.
+    block_forward = partial(block_reductions, stage=Stage.FORWARD)
+    joint = join(step).through(expand, simplify, narrow, lay_out, simplify, block_forward)
+
+    lowering = partial(Lowering, catalogue.machine, catalogue.needs, options.fuse)
+    infers = not (step.gradients or step.states or step.joint)
+    plain = lowering(thrifty=False)
+    tasks = plain.tasks(plain.fused(joint.with_packed_weights(plain.machine) if infers else joint))
+    choice = kept = Choice(tasks, memory.keep(tasks.problem))
+    if options.memory != "keep":
+        with progress("Planning") as advance:
+            chooser = Chooser(joint, kept, lowering(thrifty=True), options.stream, advance)
+            choice = chooser.choose(options.memory)
+    choice.check()
+
+    nodes: dict[str, Node] = {}
+
+    def name(node: Node) -> str:
+        key = catalogue.key(node.op) if isinstance(node.op, Fused) else f"host{node.serial}"
+        nodes[key] = node
+        return key
+
+    plan, listing = (
+        summarise(choice, kept),
+        list_calls(choice, name, options.threads, len(step.arrays)),
+    )
+    cache.keep(_key(step, options), json.dumps([dump_plan(plan), listing]).encode())
+    return plan, listing, nodes
+
+
+def _catalogue(options: Options) -> Catalogue:
+    return Catalogue(replace(jit.host(), threads=options.threads))
 
 
 def _key(step: Step, options: Options) -> str:
     return cache.key_for(step.graph.text(), step, options, jit.host(), jit.VERSION)
 
 
-def _cached(key: str) -> Listing | None:
-    stored = cache.fetch(key)
-    return parse_listing(stored) if stored else None
-
-
-class _Compilation:
-    def __init__(self, step: Step, options: Options) -> None:
-        self.options = options
-        self.catalogue = Catalogue(replace(jit.host(), threads=options.threads))
-        self.bodies: dict[Loop, _Compilation] = {}
-
-        joint = join(step).through(
-            expand, simplify, narrow, lay_out, simplify, block_reductions, simplify
-        )
-        infers = not (step.gradients or step.states or step.joint)
-        fast = joint.with_packed_weights(self.catalogue.machine) if infers else joint
-        plain = self._tasks(fast, mirrors=False)
-        self.choice = kept = Choice(plain, memory.keep(plain.problem))
-        if options.memory != "keep":
-            lean = joint.through(cut) if step.gradients else joint
-            same = not step.gradients and len(fast.sizes) == len(joint.sizes)
-            self.choice = choose(
-                options.memory, kept, plain if same else self._tasks(lean, mirrors=True)
-            )
-        memory.check(self.choice.tasks.problem, self.choice.schedule)
-
-        self.listing = Listing(
-            summarise(self.choice, kept),
-            list_calls(self.choice, self._name),
-            len(step.arrays),
-            self.choice.tasks.joint.sizes[len(step.arrays) :],
-            options.threads,
-        )
-        cache.keep(_key(step, options), dump_listing(self.listing))
-
-    def _tasks(self, joint: Joint, mirrors: bool) -> Tasks:
-        fused = joint.through(
-            joint.separate_results,
-            partial(fuse, enabled=self.options.fuse, apart=joint.updates, replaced=joint.replaced),
-        )
-        return as_tasks(fused, self.catalogue.machine, self._needs, mirrors)
-
-    def _body(self, loop: Loop) -> "_Compilation":
-        if loop not in self.bodies:
-            step = Step(loop.body, joint=True)
-            self.bodies[loop] = _Compilation(step, replace(self.options, memory="keep"))
-        return self.bodies[loop]
-
-    def _needs(self, node: Node) -> Needs:
-        if isinstance(node.op, Loop):
-            return Needs(
-                sum(host.slot_sizes(node.op)) + self._body(node.op).listing.plan.arena_bytes
-            )
-        return self.catalogue.needs(node.op) if isinstance(node.op, Fused) else Needs()
-
-    def _name(self, node: Node) -> str:
-        """A host step is in no cache, so a listing that has one is compiled anew each time."""
-        return self.catalogue.key(node.op) if isinstance(node.op, Fused) else f"host{node.serial}"
-
-    def program(self, arena: Arena) -> Program:
-        nodes = {self._name(node): node for node in self.choice.tasks.nodes}
-        code: dict[str, LoadedKernel | HostStep] = {}
-        with progress("Compiling") as advance:
-            for name, node in nodes.items():
-                if isinstance(node.op, Fused):
-                    code[name] = self.catalogue.load(node.op)
-                elif isinstance(node.op, Loop):
-                    inner = Arena()
-                    code[name] = host.loop_step(
-                        node, node.op, self._body(node.op).program(inner), inner
-                    )
-                else:
-                    assert isinstance(node.op, HostPrimitive)
-                    code[name] = host.primitive_step(node, node.op)
-                advance(len(code) / len(nodes))
-        return Program(self.listing, code, arena)
+def _recall(step: Step, options: Options) -> tuple[Plan, Listing] | None:
+    if (stored := cache.fetch(_key(step, options))) is None:
+        return None
+    plan, listing = json.loads(stored)
+    return parse_plan(plan), parse_listing(listing)

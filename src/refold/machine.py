@@ -9,7 +9,9 @@ from refold.ir.types import DType
 CYCLES_PER_SECOND = 3.0e9
 BYTES_PER_SECOND_AND_THREAD = 11e9
 MOST_BYTES_PER_SECOND = 90e9
+CACHED_BYTES, CACHED_COST = 4 * 2**20, 0.5  # moving a value this small costs this share
 SECONDS_PER_KERNEL = 1e-6
+SECONDS_PER_TURN, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to each turn of a loop
 
 
 class Needs(NamedTuple):

@@ -1,7 +1,8 @@
 """What a step will do and how much memory it takes, known before it runs."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,6 +11,15 @@ class PlannedKernel:
 
     nodes: tuple[str, ...]  # the user's nodes that it works for
     provider: str | None = None  # the ONNX Runtime provider that runs it, if it is offloaded
+    slices: int = 1  # how often it runs, if it is in a loop over slices
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedLoop:
+    """A part of the step that is streamed."""
+
+    nodes: tuple[str, ...]
+    slices: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,17 +32,16 @@ class Plan:
     extra_time: float  # predicted time over memory="keep", as a fraction
     steps: tuple[PlannedKernel, ...]
     recomputed: tuple[str, ...]  # the user's nodes whose forward work runs more than once
+    streamed: tuple[PlannedLoop, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Plan: peak {format_bytes(self.peak_bytes)}, {len(self.steps)} kernels>"
 
     def __str__(self) -> str:
         outside = format_bytes(self.peak_bytes - self.arena_bytes)
-        recomputed = "nothing"
-        if self.recomputed:
-            shown = ", ".join(self.recomputed[:4]) + ", ..." * (len(self.recomputed) > 4)
-            count = f"{len(self.recomputed)} node{'s' * (len(self.recomputed) > 1)}"
-            recomputed = f"{count} ({shown}), for a predicted {self.extra_time:+.1%} in time"
+        streamed = "\n            ".join(
+            f"{_some(loop.nodes)} in {loop.slices} slices" for loop in self.streamed[:4]
+        ) + f"\n            and {len(self.streamed) - 4} more loops" * (len(self.streamed) > 4)
         engines = Counter(step.provider for step in self.steps if step.provider)
         offloaded = "".join(f", {count} on {provider}" for provider, count in engines.items())
         return (
@@ -41,8 +50,31 @@ class Plan:
             f"  arena     {format_bytes(self.arena_bytes)} "
             f"(at most {format_bytes(self.live_bytes)} alive)\n"
             f"kernels     {len(self.steps)}{offloaded}\n"
-            f"recomputed  {recomputed}"
+            f"recomputed  {_some(self.recomputed)}\n"
+            f"streamed    {streamed or 'nothing'}\n"
+            f"time        {self.extra_time:+.1%} over keeping everything, as predicted"
         )
+
+
+def _some(names: tuple[str, ...]) -> str:
+    if len(names) <= 3:
+        return ", ".join(names) or "nothing"
+    return f"{len(names)} nodes ({', '.join(names[:3])}, ...)"
+
+
+def dump_plan(plan: Plan) -> dict[str, Any]:
+    """As data for `json`."""
+    return asdict(plan)
+
+
+def parse_plan(fields: dict[str, Any]) -> Plan:
+    def records(kind: Any, name: str) -> tuple[Any, ...]:
+        return tuple(kind(**item | {"nodes": tuple(item["nodes"])}) for item in fields[name])
+
+    fields["steps"] = records(PlannedKernel, "steps")
+    fields["streamed"] = records(PlannedLoop, "streamed")
+    fields["recomputed"] = tuple(fields["recomputed"])
+    return Plan(**fields)
 
 
 def format_bytes(count: int) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refold.ir.graph import Gradients, Kind, Node, Primitive, Value
+from refold.ir.graph import Gradients, Kind, Link, Node, Primitive, Value, alike
 from refold.ir.types import Array, Shape, TensorType, require
 from refold.ir.views import Transpose, broadcast, full, move_axis
 from refold.ir.windows import Overlap, Unfold, Window
@@ -52,6 +52,12 @@ class MatMul(Contraction):
 
     def operations(self, node: Node) -> float:
         return node.outputs[0].size * node.inputs[0].shape[-1]
+
+    def links(self, node: Node) -> list[Link]:
+        rows = node.outputs[0].rank - 2
+        columns = rows + 1
+        within = (rows, None, rows), (None, columns, columns), (columns, rows, None)
+        return [*alike(node, range(rows)), *map(Link, within)]
 
 
 def swap_last(x: Value) -> Value:
@@ -107,6 +113,9 @@ class Convolution(Contraction):
     def operations(self, node: Node) -> float:
         images, filters = self.shapes(*[x.shape for x in node.inputs])
         return math.prod(self.features(images, filters)) * math.prod(filters[1:])
+
+    def links(self, node: Node) -> list[Link]:
+        return [Link((0, 0, None) if isinstance(self, Correlate) else (0, None, 0))]
 
     def _ordered(self, shape: Shape) -> Shape:
         return (shape[0], *shape[2:], shape[1]) if self.channels_last else shape

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refold.ir.graph import OPERATORS, Gradients, Kind, Node, Operand, Primitive, Value
+from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Operand, Primitive, Value, alike
 from refold.ir.types import BOOL, Array, Axes, DType, TensorType, TypeMismatch, require
 from refold.ir.views import Broadcast, Fill, broadcast, full
 
@@ -45,6 +45,9 @@ class Pointwise(Primitive):
 
     def operations(self, node: Node) -> float:
         return node.outputs[0].size
+
+    def links(self, node: Node) -> list[Link]:
+        return alike(node, range(node.outputs[0].rank))
 
     def independent_rows(self, node: Node, position: int) -> int:
         return node.outputs[0].size

@@ -17,6 +17,7 @@ class Sweep(NamedTuple):
 
     values: tuple[Value, ...]
     rows: int
+    is_gradient: bool  # then its sums may be split in whatever way suits this shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,5 +36,5 @@ class Fused(Primitive):
     def __repr__(self) -> str:
         """Equal for regions that can share their code."""
         numbers = {node: number for number, node in enumerate(self.body.nodes)}
-        sweeps = [([numbers[v.node] for v in sweep.values], sweep.rows) for sweep in self.sweeps]
+        sweeps = [([numbers[v.node] for v in sweep.values], *sweep[1:]) for sweep in self.sweeps]
         return f"Fused({self.body!r}, {sweeps})"

@@ -7,7 +7,7 @@ results depend on, so dead nodes need no pass.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -45,6 +45,19 @@ class Kind(Enum):
     CONTRACTION = "contraction"
     HOST = "host"  # runs in Python, between native kernels
     COMPOSITE = "composite"  # stands for other primitives
+
+
+class Link(NamedTuple):
+    """One axis, as each input and then the output has it. An input with None is the same for
+    every slice; an output with None is the sum of what the slices give."""
+
+    axes: tuple[int | None, ...]
+    unit: int = 0  # if set, the axis is made of runs this long, which must all be sliced alike
+
+
+def alike(node: Node, axes: Iterable[int]) -> list[Link]:
+    """Links for axes that every operand has in the same place."""
+    return [Link((axis,) * (len(node.inputs) + 1)) for axis in axes]
 
 
 _origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039 (immutable)
@@ -104,6 +117,14 @@ class Primitive:
         """Into how many equal, contiguous pieces the output and one input can both be cut, so
         that each piece of the output reads only its own piece of that input."""
         return 1
+
+    def links(self, node: Node) -> Iterable[Link]:
+        """The axes along which it can work a slice at a time. It needs any other whole."""
+        return ()
+
+    def resized(self, node: Node, shape: Shape) -> Primitive:
+        """The same operation on slices, such that the output has this shape."""
+        return self
 
     def apply(self, *inputs: Value) -> tuple[Value, ...]:
         return Node(self, inputs).outputs

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refold.ir.elementwise import cast, equal, maximum, minimum, select
-from refold.ir.graph import Gradients, Kind, Node, Primitive, Value
+from refold.ir.graph import Gradients, Kind, Link, Node, Primitive, Value, alike
 from refold.ir.types import INT32, INT64, Array, TensorType, replaced, require, widened
 from refold.ir.views import broadcast, full, positions_along, reshape
 
@@ -39,6 +39,10 @@ class Gather(Primitive):
 
     def operations(self, node: Node) -> float:
         return 4 * node.outputs[0].size
+
+    def links(self, node: Node) -> list[Link]:
+        others = [axis for axis in range(node.outputs[0].rank) if axis != self.axis]
+        return [*alike(node, others), Link((None, self.axis, self.axis))]
 
     def independent_rows(self, node: Node, position: int) -> int:
         return math.prod(node.outputs[0].shape[: None if position else self.axis])
@@ -81,6 +85,10 @@ class Scatter(Primitive):
 
     def operations(self, node: Node) -> float:
         return 4 * node.inputs[0].size
+
+    def links(self, node: Node) -> list[Link]:
+        others = [axis for axis in range(node.outputs[0].rank) if axis != self.axis]
+        return [*alike(node, others), Link((self.axis, self.axis, None))]
 
 
 def gather(x: Value, indices: Value, axis: int) -> Value:

@@ -2,64 +2,65 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from refold.ir.graph import Graph, Kind, Node, Primitive
+from refold.ir.graph import Graph, Kind, Primitive
 from refold.ir.types import Array, TensorType, replaced, require
+
+
+class Turns(NamedTuple):
+    body: Graph
+    times: int
 
 
 @dataclass(frozen=True)
 class Loop(Primitive):
-    """Runs `body` `count` times.
+    """Runs each body so many times. A second body serves a last slice that is shorter.
 
-    An input with an axis in `sliced` is cut into `count` equal slices along it; one with None is
+    An input with an axis in `sliced` is cut into consecutive slices along it; one with None is
     seen whole. A result with an axis in `joined` is concatenated along it; one with None is summed.
     """
 
     kind = Kind.HOST
-    body: Graph
-    count: int
+    turns: tuple[Turns, ...]
     sliced: tuple[int | None, ...]
     joined: tuple[int | None, ...]
 
+    @property
+    def slices(self) -> int:
+        return sum(times for _, times in self.turns)
+
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
-        require(self.count > 0, "must run at least once")
-        require(len(self.sliced) == len(self.body.parameters), "needs an axis for each input")
-        require(len(self.joined) == len(self.body.results), "needs an axis for each result")
-        expected = tuple(map(self._whole, [x.type for x in self.body.parameters], self.sliced))
-        require(types == expected, f"the body takes slices of {expected}")
-        return tuple(map(self._whole, [y.type for y in self.body.results], self.joined))
+        require(min([times for _, times in self.turns], default=0) > 0, "must run each body")
+        axes = (*self.sliced, *self.joined)
+        parts = [[x.type for x in (*body.parameters, *body.results)] for body, _ in self.turns]
+        require(all(len(of_body) == len(axes) for of_body in parts), "needs an axis for each value")
+        wholes = tuple(map(self._whole, axes, zip(*parts, strict=True)))
+        require(types == wholes[: len(self.sliced)], f"takes {wholes[: len(self.sliced)]}")
+        return wholes[len(self.sliced) :]
 
-    def _whole(self, part: TensorType, axis: int | None) -> TensorType:
-        if axis is None:
-            return part
-        require(0 <= axis < part.rank, f"{part} has no axis {axis}")
-        return TensorType(replaced(part.shape, axis, part.shape[axis] * self.count), part.dtype)
-
-    def operations(self, node: Node) -> float:
-        return self.count * sum(inner.op.operations(inner) for inner in self.body.nodes)
+    def _whole(self, axis: int | None, parts: tuple[TensorType, ...]) -> TensorType:
+        if axis is not None:
+            require(all(0 <= axis < part.rank for part in parts), f"{parts} has no axis {axis}")
+            size = sum(p.shape[axis] * n for p, (_, n) in zip(parts, self.turns, strict=True))
+            parts = tuple(TensorType(replaced(p.shape, axis, size), p.dtype) for p in parts)
+        require(len(set(parts)) == 1, "the bodies do not agree")
+        return parts[0]
 
     def iterate(
-        self,
-        body: Callable[[Sequence[Array]], Sequence[Array]],
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-    ) -> None:
-        """Fills `outputs`, given a way to run the body."""
-
-        def part(array: Array, axis: int | None, turn: int) -> Array:
-            if axis is None:
-                return array
-            size = array.shape[axis] // self.count
-            return array[(*[slice(None)] * axis, slice(turn * size, (turn + 1) * size))]
-
-        for turn in range(self.count):
-            results = body(
-                [part(x, axis, turn) for x, axis in zip(inputs, self.sliced, strict=True)]
-            )
-            for output, result, axis in zip(outputs, results, self.joined, strict=True):
-                if axis is None and turn:
-                    np.add(output, result, out=output)
-                else:
-                    part(output, axis, turn)[...] = result
+        self, run: Callable[[Graph, Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
+    ) -> list[Array]:
+        """Its results, given a way to run a body."""
+        rests, results = list(inputs), []
+        for body in [body for body, times in self.turns for _ in range(times)]:
+            parts = list(rests)
+            for i, (x, axis) in enumerate(zip(body.parameters, self.sliced, strict=True)):
+                if axis is not None:
+                    parts[i], rests[i] = np.split(rests[i], [x.shape[axis]], axis)
+            results.append(run(body, parts))
+        return [
+            np.asarray(sum(pieces[1:], pieces[0])) if axis is None else np.concatenate(pieces, axis)
+            for axis, pieces in zip(self.joined, zip(*results, strict=True), strict=True)
+        ]

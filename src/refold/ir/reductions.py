@@ -17,7 +17,7 @@ from refold.ir.elementwise import (
     multiply,
     select,
 )
-from refold.ir.graph import OPERATORS, Gradients, Kind, Node, Primitive, Value
+from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Primitive, Value, alike
 from refold.ir.types import FLOAT16, Array, Axes, DType, TensorType, require, widened
 from refold.ir.views import broadcast, full, full_like
 
@@ -78,6 +78,13 @@ class Reduce(Primitive):
 
     def permuted(self, order: Axes) -> Primitive:
         return replace(self, axes=tuple(sorted(order.index(axis) for axis in self.axes)))
+
+    def links(self, node: Node) -> list[Link]:
+        # The last axis decides how vectors run, and so the bits of a sum. It is never carried.
+        long = [axis for axis, size in enumerate(node.inputs[0].shape) if size > 1]
+        summed = [Link((*[axis] * len(node.inputs), None)) for axis in self.axes]
+        carried = alike(node, [axis for axis in long[:-1] if axis not in self.axes])
+        return carried + summed * (self.combine == add)
 
     def operations(self, node: Node) -> float:
         return node.inputs[0].size

@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refold.ir.graph import OPERATORS, Gradients, Kind, Node, Primitive, Value
+from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Primitive, Value, alike
 from refold.ir.index import ZERO, Guard, Index, Source, flatten, unflatten
 from refold.ir.types import Array, Axes, Shape, TensorType, inverse, replaced, require
 
@@ -31,6 +31,12 @@ class Fill(Primitive):
 
     def reference(self) -> Array:
         return np.broadcast_to(self.value, self.type.shape)
+
+    def links(self, node: Node) -> list[Link]:
+        return alike(node, range(self.type.rank))
+
+    def resized(self, node: Node, shape: Shape) -> Primitive:
+        return Fill(self.bits, TensorType(shape, self.type.dtype))
 
     def __repr__(self) -> str:
         return f"Fill({self.value.item()!r})"
@@ -58,6 +64,9 @@ class Iota(Primitive):
 
     def reference(self) -> Array:
         return np.arange(self.type.size).astype(self.type.dtype).reshape(self.type.shape)
+
+    def links(self, node: Node) -> list[Link]:
+        return alike(node, range(self.type.rank))
 
 
 def iota(shape: Sequence[int], dtype: DTypeLike) -> Value:
@@ -122,6 +131,9 @@ class Reshape(View):
             return reshape(x.node.inputs[0], self.to)
         return super().simplified(x)
 
+    def resized(self, node: Node, shape: Shape) -> Primitive:
+        return Reshape(shape)
+
     def independent_rows(self, node: Node, position: int) -> int:
         return node.outputs[0].size
 
@@ -156,6 +168,9 @@ class Transpose(View):
         if isinstance(x.op, Transpose):
             return transpose(x, self.order)
         return super().simplified(x)
+
+    def links(self, node: Node) -> list[Link]:
+        return [Link((source, axis)) for axis, source in enumerate(self.order)]
 
     def independent_rows(self, node: Node, position: int) -> int:
         unmoved = itertools.takewhile(lambda pair: pair[0] == pair[1], enumerate(self.order))
@@ -205,6 +220,13 @@ class Broadcast(View):
 
     def permuted(self, order: Axes) -> Primitive:
         return Broadcast(tuple(self.to[axis] for axis in order))
+
+    def links(self, node: Node) -> list[Link]:
+        sizes = enumerate(node.inputs[0].shape)
+        return [Link((axis if size == self.to[axis] else None, axis)) for axis, size in sizes]
+
+    def resized(self, node: Node, shape: Shape) -> Primitive:
+        return Broadcast(shape)
 
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
@@ -260,8 +282,23 @@ class Slice(View):
     def permuted(self, order: Axes) -> Primitive:
         return Slice(order.index(self.axis), self.start, self.count, self.step)
 
+    def links(self, node: Node) -> list[Link]:
+        return _links_around(node, self.axis, [self.start] if self.step == 1 else [1])
+
+    def resized(self, node: Node, shape: Shape) -> Primitive:
+        count = shape[self.axis]
+        return Slice(self.axis, self.start * count // max(self.count, 1), count, self.step)
+
     def independent_rows(self, node: Node, position: int) -> int:
         return math.prod(node.inputs[0].shape[: self.axis])
+
+
+def _links_around(node: Node, axis: int, edges: Sequence[int]) -> list[Link]:
+    """For a node that cuts or joins one axis, at `edges`, and carries the others."""
+    unit = math.gcd(*edges, *[value.shape[axis] for value in (*node.inputs, *node.outputs)])
+    links = alike(node, range(node.outputs[0].rank))
+    links[axis] = links[axis]._replace(unit=unit)
+    return links
 
 
 def _slice(x: Value, axis: int, start: int, count: int, step: int) -> Value:
@@ -320,6 +357,13 @@ class Pad(View):
     def permuted(self, order: Axes) -> Primitive:
         return Pad(order.index(self.axis), self.before, self.after, self.gap, self.value)
 
+    def links(self, node: Node) -> list[Link]:
+        return _links_around(node, self.axis, [1] if self.gap else [self.before])
+
+    def resized(self, node: Node, shape: Shape) -> Primitive:
+        new, old = shape[self.axis], node.outputs[0].shape[self.axis]
+        return replace(self, before=self.before * new // old, after=self.after * new // old)
+
 
 def pad(x: Value, axis: int, before: int, after: int, value: float = 0, gap: int = 0) -> Value:
     return Pad(axis % x.rank, before, after, gap, value)(x) if before or after or gap else x
@@ -351,6 +395,9 @@ class Concat(Primitive):
 
     def permuted(self, order: Axes) -> Primitive:
         return Concat(order.index(self.axis))
+
+    def links(self, node: Node) -> list[Link]:
+        return _links_around(node, self.axis, [])
 
     def independent_rows(self, node: Node, position: int) -> int:
         return math.prod(node.outputs[0].shape[: self.axis])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refold.ir.graph import Gradients, Kind, Node, Primitive, Value
+from refold.ir.graph import Gradients, Kind, Link, Node, Primitive, Value
 from refold.ir.index import Guard, Index, Source, flatten, unflatten
 from refold.ir.types import Array, Axes, Shape, TensorType, require
 from refold.ir.views import View, full
@@ -101,6 +101,9 @@ class Unfold(View):
     def simplified(self, x: Value) -> Value | None:
         return None if x.size else full(self.shape(x.shape), self.value, x.dtype)
 
+    def links(self, node: Node) -> list[Link]:
+        return [Link((a, a + 1)) for a in range(node.inputs[0].rank) if a not in self.window.axes]
+
     def independent_rows(self, node: Node, position: int) -> int:
         return 1
 
@@ -152,6 +155,12 @@ class Overlap(Primitive):
 
     def gradient(self, dy: Value, y: Value, taps: Value) -> Gradients:
         return [Unfold(self.window)(dy)]
+
+    def links(self, node: Node) -> list[Link]:
+        return [Link((a + 1, a)) for a in range(len(self.shape)) if a not in self.window.axes]
+
+    def resized(self, node: Node, shape: Shape) -> Primitive:
+        return Overlap(self.window, shape)
 
     def operations(self, node: Node) -> float:
         return 2 * max(node.inputs[0].size, node.outputs[0].size)

@@ -7,7 +7,7 @@ from the shape alone, so a sum has the same bits however it is fused, and on any
 import math
 from dataclasses import replace
 
-from refold.ir.graph import Graph, Node, Value
+from refold.ir.graph import Graph, Node, Stage, Value
 from refold.ir.reductions import Reduce
 from refold.ir.types import divisors
 from refold.ir.views import pad, reshape, transpose
@@ -19,9 +19,9 @@ FEWEST_ALONG_ROWS = 2048  # elements, where a sum along vectors must end in a su
 MOST_BLOCKS = 4096  # that are summed in one go
 
 
-def block_reductions(graph: Graph) -> Graph:
+def block_reductions(graph: Graph, stage: Stage) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-        if isinstance(node.op, Reduce):
+        if isinstance(node.op, Reduce) and node.origin.stage is stage:
             return reshape(_blocked(node.op, inputs), node.outputs[0].shape)
         return None
 
@@ -54,18 +54,20 @@ def _blocked(op: Reduce, factors: tuple[Value, ...], most_rows: int = 0) -> Valu
 
 
 def _block_size(sizes: list[int], target: int) -> int:
-    """Near `target`. Best is a size that ends where one of the axes does, then any divisor."""
+    """Near `target`. Best is a size that ends where one of the axes does. One that straddles
+    steps of the first axis, which is usually the batch, would keep that from being streamed."""
 
     def misfit(size: int) -> float:
         aligned = all(
             size % inner == 0 or inner % size == 0
             for inner in (math.prod(sizes[axis:]) for axis in range(len(sizes)))
         )
-        return abs(math.log2(size / target)) + (0 if aligned else 1)
+        straddles = len(sizes) > 1 and math.prod(sizes[1:]) % size > 0
+        return abs(math.log2(size / target)) + (not aligned) + 2 * straddles
 
     total = math.prod(sizes)
     best = min(divisors(total), key=misfit)
-    return best if misfit(best) < 2.5 and best < total else target
+    return best if misfit(best) < 3.5 and best < total else target
 
 
 def _cut(op: Reduce, x: Value, axis: int, size: int) -> Value:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, parameter, working_for
-from refold.ir.loop import Loop
+from refold.ir.loop import Loop, Turns
 from refold.ir.views import full_like
 
 
@@ -45,13 +45,16 @@ def _pullback(node: Node, arriving: Gradients) -> Gradients:
     if not isinstance(loop, Loop):
         return loop.pullback(node, arriving)
     # A second loop recomputes each slice. What was sliced is joined, and what was shared is summed.
-    body = loop.body
-    seeds = [dy and parameter("seed", y.type) for y, dy in zip(body.results, arriving, strict=True)]
-    gradients = differentiate(body, seeds, body.parameters)
-    backward = Graph((*body.parameters, *filter(None, seeds)), tuple(gradients))
-    backward = backward.rewrite(_in_one_stage)
+
+    def backward(body: Graph) -> Graph:
+        pairs = zip(body.results, arriving, strict=True)
+        seeds = [dy and parameter("seed", y.type) for y, dy in pairs]
+        gradients = tuple(differentiate(body, seeds, body.parameters))
+        return Graph((*body.parameters, *filter(None, seeds)), gradients).rewrite(_in_one_stage)
+
+    turns = tuple(Turns(backward(body), times) for body, times in loop.turns)
     seed_axes = [axis for axis, dy in zip(loop.joined, arriving, strict=True) if dy]
-    second = Loop(backward, loop.count, (*loop.sliced, *seed_axes), loop.sliced)
+    second = Loop(turns, (*loop.sliced, *seed_axes), loop.sliced)
     return second.apply(*node.inputs, *filter(None, arriving))
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from refold.ir.elementwise import Pointwise
 from refold.ir.fused import Fused, Sweep
-from refold.ir.graph import Graph, Kind, Origin, Value, working_for
+from refold.ir.graph import Graph, Kind, Origin, Stage, Value, working_for
 from refold.ir.indexing import Scatter
 from refold.ir.views import Concat, Reshape, reshape
 from refold.passes.store import choose_stored, underlying
@@ -231,12 +231,15 @@ def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:
 
     for kernel, inputs in zip(kernels, inputs_of, strict=True):
         node = kernel[-1].first.node
+        backward = node.origin.stage is Stage.BACKWARD
         with working_for(Origin(node.origin.name, stage=node.origin.stage)):
             if node.op.kind is Kind.HOST:
                 old, made = node.outputs, node.op.apply(*map(current, node.inputs))
             else:
                 old = tuple(m.value for g in kernel for m in g.members if m.value in leaving)
-                sweeps = tuple(Sweep(tuple(m.value for m in g.members), g.rows) for g in kernel)
+                sweeps = tuple(
+                    Sweep(tuple(m.value for m in g.members), g.rows, backward) for g in kernel
+                )
                 fused = Fused(Graph(inputs, old), sweeps, _overwrites(kernel, inputs, old))
                 made = fused.apply(*[new[value] for value in inputs])
         new.update(zip(old, made, strict=True))

@@ -1,10 +1,12 @@
 """Shares equal work, folds constants, and applies the shortcuts that primitives know."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from refold.ir.composites import Composite
-from refold.ir.graph import Graph, Kind, Node, Primitive, Value
+from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.host import HostPrimitive
+from refold.ir.loop import Loop, Turns
 from refold.ir.views import full_like
 
 
@@ -40,12 +42,16 @@ def _shortcut(node: Node, inputs: tuple[Value, ...]) -> Value | None:
 
 
 def expand(graph: Graph) -> Graph:
-    """Replaces each composite by its primitives."""
+    """Replaces each composite by its primitives, in the bodies of loops too."""
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value] | None:
-        op: Primitive = node.op
+        op = node.op
+        if isinstance(op, Loop):
+            turns = tuple(Turns(simplify(expand(body)), times) for body, times in op.turns)
+            return replace(op, turns=turns).apply(*inputs)
         return op.expand(*inputs) if isinstance(op, Composite) else None
 
+    graph = graph.rewrite(visit)
     while any(node.op.kind is Kind.COMPOSITE for node in graph.nodes):  # they may nest
         graph = graph.rewrite(visit)
     return graph

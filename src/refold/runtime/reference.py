@@ -32,8 +32,6 @@ def _evaluate_node(node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
     if isinstance(op, Fused):
         return evaluate(op.body, inputs)
     if isinstance(op, Loop):
-        outputs = [np.empty(value.shape, value.dtype) for value in node.outputs]
-        op.iterate(lambda parts: evaluate(op.body, parts), inputs, outputs)
-        return outputs
+        return op.iterate(evaluate, inputs)
     results = op.reference(*inputs)
     return results if isinstance(results, tuple) else [np.asarray(results)]

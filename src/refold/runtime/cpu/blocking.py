@@ -1,7 +1,8 @@
 """Cuts a matrix product into blocks that fit the caches and keep the threads busy.
 
-The cut along the depth sets the order of each sum, so it follows from the shape alone. The cuts
-along rows and columns change no bit, and may depend on anything.
+The cut along the depth sets the order of each sum, so it follows from the shape alone, and for a
+forward value from the depth alone, which a slice shares with its whole. The cuts along rows and
+columns change no bit, and may depend on anything.
 """
 
 import math
@@ -49,12 +50,17 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def choose_blocking(
-    product: Product, dtype: DType, machine: Machine, rows_contiguous: bool, has_epilogue: bool
+    product: Product,
+    dtype: DType,
+    machine: Machine,
+    rows_contiguous: bool,
+    has_epilogue: bool,
+    splits: bool,
 ) -> Blocking:
     depth = _depth(product)
     blocks = ceil_div(product.depth, depth)
     results = product.batch * ceil_div(product.rows, 256) * ceil_div(product.columns, 256)
-    steps = ceil_div(blocks, max(min(ENOUGH_CHUNKS // results, blocks // 4), 1))
+    steps = ceil_div(blocks, max(min(ENOUGH_CHUNKS // results, blocks // 4) * splits, 1))
     parts = ceil_div(blocks, steps)
 
     lanes = machine.lanes(dtype)

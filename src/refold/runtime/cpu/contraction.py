@@ -67,7 +67,12 @@ class _Description:
             return
         plain = self.sweep.values[1:] == () and product.a.dtype == self.dtype
         self.cut = cut = choose_blocking(
-            product, self.dtype, self.machine, self._rows_contiguous, not plain
+            product,
+            self.dtype,
+            self.machine,
+            self._rows_contiguous,
+            not plain,
+            self.sweep.is_gradient,
         )
 
         self.batch, part = Variable("batch", product.batch), Variable("part", cut.parts)
@@ -88,7 +93,7 @@ class _Description:
         packings = cut.column_blocks * product.rows * bool(
             pack_a
         ) + 2 * cut.row_blocks * product.columns * bool(pack_b)
-        each_depth = product.rows * product.columns + PACKING_COST * packings / 2
+        each_depth = max(product.rows, 4) * product.columns + PACKING_COST * packings / 2
         self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
         finish: list[Statement] = []
         if cut.parts > 1:

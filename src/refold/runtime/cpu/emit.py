@@ -95,6 +95,10 @@ def _emit_nest(point: Point, nest: Nest) -> None:
             _emit_square(inner, nest.stores, vectors)
         return
     jammed = choose_jammed(nest, vectors)
+    if jammed and vectors:  # the sums and the data they share must all fit in registers
+        vectors = vectors._replace(
+            lanes=min(vectors.lanes, 2 * point.machine.lanes(nest.stores[0].buffer.dtype))
+        )
     outer_loops = [
         v for v in nest.loops if v is not jammed and not (vectors and v is vectors.along)
     ]

@@ -6,9 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import IntEnum
 from types import FrameType
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -17,12 +16,12 @@ from refold.ir.types import INT64, UINT8, Array
 from refold.memory import ALIGNMENT
 from refold.plan import Plan, format_bytes
 from refold.runtime.cpu.kernels import LoadedKernel
+from refold.runtime.cpu.listing import Listing, Role
 from refold.runtime.cpu.pool import Entry, Table
-
-ARENA = -1  # in place of an array's number
 
 # Given the bytes from each of its arguments' addresses on, a host step does its work.
 HostStep = Callable[[Sequence[Array]], None]
+Code = LoadedKernel | HostStep
 
 
 class Tensor(Protocol):
@@ -37,32 +36,10 @@ class Tensor(Protocol):
         """Changes whenever it is written; None if writes cannot be seen."""
 
 
-class Role(IntEnum):
-    FORWARD = 0
-    BACKWARD = 1
-    UPDATE = 2  # forward work that changes state
-    COMMIT = 3  # backward work that changes a weight, or adds to a gradient
-    PREPARE = 4  # fills one of the program's own arrays from the caller's
-
-
-class Call(NamedTuple):
-    """One run of a kernel or host step."""
-
-    key: str
-    role: int
-    seconds: float
-    arguments: Sequence[Sequence[int]]  # (array, offset) of its inputs, outputs and scratch
-
-
 @dataclass(frozen=True)
-class Listing:
-    """All that a program is, as plain data that can be cached."""
-
-    plan: Plan
-    calls: Sequence[Call]
-    given: int  # how many arrays the caller has
-    own_sizes: Sequence[int]  # of the arrays that it keeps beside the caller's
-    threads: int
+class PlainTensor:
+    _array: Array
+    _version: int | None = None
 
 
 def allocate(size: int) -> Array:
@@ -109,9 +86,9 @@ def _interrupts_deferred() -> Iterator[None]:
 
 class Program:
     def __init__(
-        self, listing: Listing, code: Mapping[str, LoadedKernel | HostStep], arena: Arena
+        self, plan: Plan, listing: Listing, code: Mapping[str, Code], arena: Arena
     ) -> None:
-        self.plan, self._listing, self._code, self._arena = listing.plan, listing, code, arena
+        self.plan, self._listing, self._code, self._arena = plan, listing, code, arena
         self._own = [allocate(size) for size in listing.own_sizes]
         places = [place for call in listing.calls for place in call.arguments]
         self._homes, self._offsets = np.array(places, INT64).reshape(-1, 2).T
@@ -147,7 +124,7 @@ class Program:
 
     def _run(self, roles: tuple[Role, ...]) -> None:
         arena = self._arena
-        if self._arena_address != arena.address or arena.block.size < self.plan.arena_bytes:
+        if self._arena_address != arena.address or arena.block.size < self._listing.arena_bytes:
             self._point_at_arrays()
         if self._preparations:
             self._prepare()
@@ -168,7 +145,7 @@ class Program:
         return [*[tensor._array for tensor in self._tensors], *self._own, self._arena.block]
 
     def _point_at_arrays(self) -> None:
-        self._arena.reserve(self.plan.arena_bytes)
+        self._arena.reserve(self._listing.arena_bytes)
         starts = np.array([array.ctypes.data for array in self._arrays()], INT64)
         np.add(starts[self._homes], self._offsets, out=self._pointers)
         self._arena_address = self._arena.address

@@ -1,0 +1,160 @@
+"""Follows an axis through a graph, to find regions whose slices do not interact."""
+
+import math
+from collections import deque
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refold.ir.graph import Graph, Kind, Node, Stage, Value
+from refold.ir.types import Shape, replaced
+from refold.ir.views import Reshape
+
+FINE_ENOUGH = 4 * 2**20  # bytes in a slice
+
+
+class Slicing(NamedTuple):
+    """An axis read as [outer, extent, inner], and cut along the middle: a batch may have been
+    merged with the heads after it, or with the time steps before it."""
+
+    axis: int
+    extent: int
+    inner: int = 1
+
+    def part(self, shape: Shape, size: int) -> Shape:
+        return replaced(shape, self.axis, shape[self.axis] // self.extent * size)
+
+    def flat(self, shape: Shape) -> tuple[int, int, int]:
+        """The whole array as [outer, extent, inner]."""
+        inner = self.inner * math.prod(shape[self.axis + 1 :])
+        return math.prod(shape) // (self.extent * inner), self.extent, inner
+
+
+# For a node's inputs and then its output. None is an input seen whole, or an output that is a sum.
+Passage = tuple[Slicing | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    extent: int
+    passages: dict[Node, Passage]
+
+
+def follow(node: Node, slot: int, slicing: Slicing) -> Passage | None:
+    """How a slicing of one operand passes through a node, unless the node needs it whole."""
+    operands = (*node.inputs, *node.outputs)
+    if not all(value.size for value in operands):
+        return None
+    if isinstance(node.op, Reshape):
+        stride = slicing.flat(operands[slot].shape)[2]
+        found = tuple(_at_stride(value.shape, slicing.extent, stride) for value in operands)
+        return found if all(found) else None
+    for axes, unit in node.op.links(node):
+        if axes[slot] == slicing.axis and unit % (slicing.extent * slicing.inner) == 0:
+            # Only the sums of gradients may change their order.
+            if axes[-1] is None and node.origin.stage is Stage.FORWARD:
+                return None
+            return tuple(None if a is None else slicing._replace(axis=a) for a in axes)
+    return None
+
+
+def _at_stride(shape: Shape, extent: int, stride: int) -> Slicing | None:
+    for axis, size in enumerate(shape):
+        inner, rest = divmod(stride, math.prod(shape[axis + 1 :]))
+        if not rest and size % (extent * inner) == 0:
+            return Slicing(axis, extent, inner)
+    return None
+
+
+def is_always_stored(node: Node) -> bool:
+    return node.op.kind in (Kind.CONTRACTION, Kind.NEST)
+
+
+def whole_step(graph: Graph, fixed: Container[Node]) -> list[Region]:
+    """The region that an axis of the first inputs reaches, which is the batch in most graphs."""
+    inputs = [x for x in graph.parameters if graph.readers[x]][:2]
+    seeds = [(x, axis) for x in inputs for axis in range(min(x.rank, 2))]
+    best = _best_region(graph, seeds, 0, fixed)
+    return [best] if best else []
+
+
+def around_large_values(graph: Graph, large_bytes: int, fixed: Iterable[Node]) -> list[Region]:
+    """Regions that make and use values above a size, and are joined to the rest by smaller ones."""
+    regions, taken = [], set(fixed)
+    large = [
+        node.outputs[0]
+        for node in graph.nodes
+        if is_always_stored(node) and node.origin.stage is Stage.FORWARD
+        if node.outputs[0].type.nbytes > large_bytes
+    ]
+    for value in sorted(large, key=lambda value: -value.type.nbytes):
+        seeds = [(value, axis) for axis in range(value.rank)]
+        if value.node not in taken and (best := _best_region(graph, seeds, large_bytes, taken)):
+            regions.append(best)
+            taken.update(best.passages)
+    return regions
+
+
+def _best_region(
+    graph: Graph, seeds: list[tuple[Value, int]], large_bytes: int, taken: Container[Node]
+) -> Region | None:
+    def merit(region: Region) -> tuple[int, int]:
+        """The bytes that can stay inside it; then, an axis that is long enough."""
+        inside = [
+            node.outputs[0].type.nbytes
+            for node, passage in region.passages.items()
+            if is_always_stored(node) and passage[-1] and node.outputs[0].type.nbytes > large_bytes
+            if all(reader in region.passages for reader in graph.readers[node.outputs[0]])
+        ]
+        return sum(inside), -max(max(inside, default=0) // region.extent, FINE_ENOUGH)
+
+    regions = [
+        Region(
+            value.shape[axis],
+            _flood(graph, value, Slicing(axis, value.shape[axis]), large_bytes, taken),
+        )
+        for value, axis in seeds
+        if value.shape[axis] > 1
+    ]
+    return max([region for region in regions if merit(region)[0]], key=merit, default=None)
+
+
+def _flood(
+    graph: Graph, seed: Value, slicing: Slicing, large_bytes: int, taken: Container[Node]
+) -> dict[Node, Passage]:
+    passages: dict[Node, Passage] = {}
+    core: set[Node] = set()  # the nodes that touch a large value
+    pending, seen = deque([(seed, slicing)]), {seed}
+    while pending:
+        value, slicing = pending.popleft()
+        for node in (value.node, *graph.readers[value]):
+            if node in passages or node in taken or not node.inputs:
+                continue
+            operands = (*node.inputs, *node.outputs)
+            if (passage := follow(node, operands.index(value), slicing)) is None:
+                continue
+            sliced = [(x, how) for x, how in zip(operands, passage, strict=True) if how]
+            if any(x.type.nbytes > large_bytes for x, _ in sliced):
+                core.add(node)
+            elif node.op.kind is Kind.CONTRACTION:
+                continue
+            passages[node] = passage
+            for x, how in sliced:
+                constant = x.op.kind is Kind.VIEW and not x.node.inputs  # ties nothing together
+                if x not in seen and not constant:
+                    seen.add(x)
+                    pending.append((x, how))
+    return _between(core, passages, graph)
+
+
+def _between(core: set[Node], passages: dict[Node, Passage], graph: Graph) -> dict[Node, Passage]:
+    """The core, and the small work that lies on paths from it back to it."""
+    ordered = sorted(passages, key=lambda node: (node.origin.stage, node.serial))
+    after, before = set(core), set(core)
+    for node in ordered:
+        if any(x.node in after for x in node.inputs):
+            after.add(node)
+    for node in reversed(ordered):
+        if not before.isdisjoint(graph.readers[node.outputs[0]]):
+            before.add(node)
+    return {node: passages[node] for node in ordered if node in after and node in before}

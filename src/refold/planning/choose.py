@@ -1,0 +1,179 @@
+"""What each value of the `memory` option asks of the planner.
+
+The candidates are the step as it is, recomputing nothing; the step with backward recomputing what
+is nearly free; and each way to stream that. One cost model decides among them all.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from refold import memory
+from refold.errors import BudgetError
+from refold.ir.graph import Stage
+from refold.passes.store import underlying
+from refold.passes.stream import Streaming, ways_to_stream
+from refold.plan import format_bytes
+from refold.planning.joint import Joint
+from refold.planning.lower import Lowering
+from refold.planning.tasks import Choice, Tasks
+
+AUTO_EXTRA_TIME = 0.03
+WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
+CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the cache
+MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena of a loop
+
+
+@dataclass
+class Chooser:
+    joint: Joint
+    kept: Choice
+    lowering: Lowering
+    streams: bool
+    advance: Callable[[float], None]
+
+    def choose(self, setting: str | int) -> Choice:
+        if isinstance(setting, int):
+            return self._within_budget(setting)
+        if setting == "auto":
+            most_cost = (1 + AUTO_EXTRA_TIME) * min(self.kept.cost, self._whole.cost)
+            return self._leanest(most_cost, self.kept.schedule.arena_bytes >= WORTH_STREAMING)
+        forward = [t.cost for t in self.kept.tasks.problem.tasks if t.stage == Stage.FORWARD]
+        return self._leanest(self.kept.cost + sum(forward), streams=True)
+
+    @cached_property
+    def _whole(self) -> Tasks:
+        return self.lowering.tasks(self.lowering.fused(self.joint))
+
+    @cached_property
+    def _mirrors(self) -> bool:
+        """Whether a node demands to be recomputed, which rules out `kept`."""
+        return any(node.origin.mirror for node in self.joint.graph.nodes)
+
+    def _ladders(self) -> Iterator[list[Streaming]]:
+        graph, joint = self.joint.graph, self.joint
+        fixed = {underlying(graph.results[i]).node for i in (*joint.updates, *joint.replaced)}
+        return ways_to_stream(graph, fixed, joint.pauses) if self.streams else iter(())
+
+    def _least_cost(self, streaming: Streaming) -> float:
+        """A guess from below, which saves compiling most ways to stream."""
+        multiply_adds, moved = streaming.overheads()
+        extra = self.lowering.machine.seconds(multiply_adds, 0, moved)
+        return self._whole.cost * (1 - CACHE_GAIN) + extra
+
+    def _streamed(self, streaming: Streaming) -> Joint:
+        return self.lowering.fused(self.joint.through(streaming.stream))
+
+    # The lowest peak for a time
+
+    def _leanest(self, most_cost: float, streams: bool) -> Choice:
+        choices = [self.kept] * (self.kept.cost <= most_cost and not self._mirrors)
+        if self._whole.cost <= most_cost or not choices:
+            choices.append(self._spend(self._whole, most_cost))
+        for ladder in self._ladders() if streams else ():
+            for streaming in reversed(ladder):
+                if self._least_cost(streaming) <= most_cost:
+                    tasks = self.lowering.tasks(self._streamed(streaming))
+                    if tasks.cost <= most_cost:
+                        choices.append(self._spend(tasks, most_cost))
+                        break
+        return min(choices, key=lambda choice: choice.peak_bytes)
+
+    def _spend(self, tasks: Tasks, most_cost: float) -> Choice:
+        """Spends the spare time on repeats: in the loops if they set the peak, then outside."""
+        if tasks.bodies and 2 * _largest_body(tasks) > memory.keep(tasks.problem).arena_bytes:
+            share = max(most_cost - tasks.cost, 0) / tasks.cost
+
+            def lean(body: memory.Problem) -> memory.Schedule:
+                return memory.leanest(body, share * sum(task.cost for task in body.tasks))
+
+            tasks = self.lowering.tasks(tasks.joint, lean)
+        spare = max(most_cost - tasks.cost, 0)
+        return Choice(tasks, memory.leanest(tasks.problem, spare, self.advance))
+
+    # The least time for a peak
+
+    def _within_budget(self, budget: int) -> Choice:
+        fitting: list[Choice] = []
+        floors: list[tuple[Tasks, memory.DoesNotFit]] = []
+
+        def attempt(tasks: Tasks) -> bool:
+            try:
+                arena = budget - tasks.outside_bytes
+                fitting.append(Choice(tasks, memory.fastest(tasks.problem, arena, self.advance)))
+            except memory.DoesNotFit as floor:
+                floors.append((tasks, floor))
+                return False
+            return True
+
+        if self.kept.peak_bytes <= budget and not self._mirrors:
+            fitting.append(self.kept)
+        attempt(self._whole)
+        room = budget - self._whole.outside_bytes
+        for ladder in self._ladders():
+            for streaming in ladder:
+                if self._least_cost(streaming) >= min([c.cost for c in fitting], default=math.inf):
+                    break
+                if streaming is not ladder[-1] and self._is_too_coarse(streaming, room):
+                    continue
+                quick = self.lowering.tasks(self._streamed(streaming))
+                if quick.cost >= min([c.cost for c in fitting], default=math.inf):
+                    continue
+                if (
+                    any(map(attempt, self._with_smaller_bodies(quick, room)))
+                    and fitting[-1].cost <= quick.cost * 1.001
+                ):
+                    break  # it fits with no repeats, so finer slices have nothing to gain
+        if fitting:
+            return min(fitting, key=lambda choice: choice.cost)
+        tasks, floor = min(floors, key=lambda pair: pair[0].outside_bytes + pair[1].smallest_bytes)
+        smallest = tasks.outside_bytes + floor.smallest_bytes
+        smallest = smallest if self._mirrors else min(smallest, self.kept.peak_bytes)
+        raise BudgetError(_explain(budget, smallest, floor, tasks), smallest)
+
+    def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
+        for stretch in streaming.division.stretches:
+            share = streaming.slice_size(stretch) / stretch.extent
+            held = min(sum(stretch.hidden) / 2, self.kept.schedule.arena_bytes) / MOST_SHRINKING
+            if share * max(*stretch.hidden, held) > room:
+                return True
+        return False
+
+    def _with_smaller_bodies(self, quick: Tasks, room: int) -> Iterator[Tasks]:
+        """The same loops with their bodies planned in ways that might fit, the fastest first."""
+        arena = memory.keep(quick.problem).arena_bytes
+        for_bodies = room - (arena - _largest_body(quick))
+        if arena > room and for_bodies > 0:
+            with suppress(memory.DoesNotFit):
+                yield self.lowering.tasks(
+                    quick.joint, partial(memory.fastest, arena_bytes=for_bodies)
+                )
+        if _largest_body(quick) <= room:
+            yield quick
+        yield self.lowering.tasks(quick.joint, partial(memory.leanest, extra_cost=1e9))
+
+
+def _largest_body(tasks: Tasks) -> int:
+    return max(body.schedule.arena_bytes for body in tasks.bodies.values())
+
+
+def _explain(budget: int, smallest: int, floor: memory.DoesNotFit, tasks: Tasks) -> str:
+    message = (
+        f"the step does not fit in {format_bytes(budget)}; the smallest budget found is "
+        f"{smallest} bytes ({format_bytes(smallest)}). Arguments, states, gradients "
+        f"and outputs take {format_bytes(tasks.outside_bytes)} of that"
+    )
+    if smallest == tasks.outside_bytes:
+        return message
+    node = tasks.nodes[floor.task]
+    needs = [(tasks.problem.tasks[floor.task].scratch, "its own working memory")] + [
+        (value.type.nbytes, f"{value.type} from {tasks.name_of(value)!r}")
+        for value in [tasks.values[buffer] for buffer in floor.buffers[:3]]
+    ]
+    held = ", ".join(
+        f"{what} ({format_bytes(size)})" for size, what in sorted(needs)[::-1][:3] if size
+    )
+    stage = node.origin.stage.name.lower()
+    return f"{message}. The rest is set by the {stage} pass of {node.origin.name!r}, with {held}"

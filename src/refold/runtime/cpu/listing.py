@@ -1,0 +1,74 @@
+"""All that a program is, as plain data that can be cached."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from refold.memory import ALIGNMENT
+
+ARENA = -1  # in place of an array's number
+
+
+class Role(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    UPDATE = 2  # forward work that changes state
+    COMMIT = 3  # backward work that changes a weight, or adds to a gradient
+    PREPARE = 4  # fills one of the program's own arrays from the caller's
+
+
+class Call(NamedTuple):
+    """One run of a kernel, a loop or a host step."""
+
+    key: str
+    role: int
+    seconds: float
+    arguments: Sequence[Sequence[int]]  # (array, offset) of its inputs, outputs and scratch
+
+
+class Listing(NamedTuple):
+    calls: Sequence[Call]
+    given: int  # how many arrays the caller has
+    own_sizes: Sequence[int]  # of the arrays that it keeps beside those
+    arena_bytes: int
+    threads: int
+    loops: Mapping[str, LoopListing]
+
+    def code_keys(self) -> list[str]:
+        """Those of its kernels and host steps, and of those in its loops."""
+        keys = [call.key for call in self.calls if call.key not in self.loops]
+        bodies = [body for loop in self.loops.values() for body, _ in loop.turns]
+        return list(dict.fromkeys([*keys, *[key for body in bodies for key in body.code_keys()]]))
+
+
+class Operand(NamedTuple):
+    """An input or output of a loop, in bytes."""
+
+    size: int
+    rows: int  # 0 if it is not sliced
+    widths: Sequence[int]  # of a slice of a row, for each body
+
+    @property
+    def slot_bytes(self) -> int:
+        """A slice of several rows is scattered, so the body works on a copy."""
+        return -(-self.rows * max(self.widths) // ALIGNMENT) * ALIGNMENT if self.rows > 1 else 0
+
+
+class LoopListing(NamedTuple):
+    operands: Sequence[Operand]
+    inputs: int
+    turns: Sequence[tuple[Listing, int]]
+
+
+def parse_listing(fields: Any) -> Listing:
+    """From what `json` made of one."""
+    calls, *rest, loops = fields
+    loops = {
+        key: LoopListing(
+            [Operand(*x) for x in operands], inputs, [(parse_listing(b), n) for b, n in turns]
+        )
+        for key, (operands, inputs, turns) in loops.items()
+    }
+    return Listing._make([[Call(*call) for call in calls], *rest, loops])

@@ -1,0 +1,75 @@
+"""Runs a loop node: its compiled body, pointed at one slice after another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from refold.ir.types import Array
+from refold.plan import Plan
+from refold.runtime.cpu.listing import Listing, LoopListing
+from refold.runtime.cpu.program import Arena, Code, HostStep, PlainTensor, Program, allocate
+
+
+@dataclass
+class _Cursor:
+    """An operand's bytes as rows, from each of which a slice takes the next few."""
+
+    rows: Array
+    slot: Array  # where a slice lies together, if there are several rows
+    at: int = 0
+
+    def advance(self, width: int) -> tuple[Array, Array]:
+        """The next slice, and the memory that the body sees for it."""
+        part = self.rows[:, self.at : self.at + width]
+        self.at += width
+        return part, self.slot[: part.size].reshape(part.shape) if self.slot.size else part
+
+
+def link(plan: Plan, listing: Listing, code: Mapping[str, Code], arena: Arena) -> Program:
+    """The program, given the code of its kernels and host steps, those in loops included."""
+    loops = {key: _loop_step(plan, loop, code) for key, loop in listing.loops.items()}
+    return Program(plan, listing, {**code, **loops}, arena)
+
+
+def _loop_step(plan: Plan, loop: LoopListing, code: Mapping[str, Code]) -> HostStep:
+    arena = Arena()
+    bodies = [link(plan, body, code, arena) for body, _ in loop.turns]
+
+    def run(memory: Sequence[Array]) -> None:
+        arrays = [
+            block[: operand.size] for block, operand in zip(memory, loop.operands, strict=False)
+        ]
+        scratch, cursors = memory[-1], {}
+        for number, operand in enumerate(loop.operands):
+            if operand.rows:
+                slot, scratch = scratch[: operand.slot_bytes], scratch[operand.slot_bytes :]
+                cursors[number] = _Cursor(arrays[number].reshape(operand.rows, -1), slot)
+            elif number >= loop.inputs:
+                arrays[number].fill(0)
+        arena.adopt(scratch)
+        try:
+            for which, (body, (_, times)) in enumerate(zip(bodies, loop.turns, strict=True)):
+                for _ in range(times):
+                    parts = {
+                        n: c.advance(loop.operands[n].widths[which]) for n, c in cursors.items()
+                    }
+                    _turn(body, arrays, parts, loop.inputs)
+        finally:  # keeps no arena alive that its owner has outgrown
+            arena.adopt(allocate(0))
+            for body in bodies:
+                body.bind(())
+
+    return run
+
+
+def _turn(
+    body: Program, arrays: list[Array], parts: dict[int, tuple[Array, Array]], inputs: int
+) -> None:
+    for number, (part, seen) in parts.items():
+        arrays[number] = seen
+        if seen is not part and number < inputs:
+            seen[...] = part
+    body.bind([PlainTensor(array) for array in arrays])
+    body.run()
+    for number, (part, seen) in parts.items():
+        if seen is not part and number >= inputs:
+            part[...] = seen
