@@ -1,7 +1,8 @@
 """Matching what the caller gives, by position or by name, to the variables of a net."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from refold.errors import Error
@@ -21,12 +22,17 @@ Requests: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
 @dataclass(frozen=True)
 class Bound:
-    """The caller's side of an executor. The first three lists follow `Net.arguments`."""
+    """The caller's side of an executor. All lists but the last follow `Net.arguments`."""
 
     arguments: list[NDArray]
-    gradients: list[NDArray | None]
+    make_gradients: Callable[[], list[NDArray | None]]
     requests: list[str]  # "write", "add" or "null"
     states: list[NDArray]
+
+    @cached_property
+    def gradients(self) -> list[NDArray | None]:
+        """Made on first use, since a step with its optimizer compiled in needs none."""
+        return self.make_gradients()
 
     @property
     def wanted(self) -> list[NDArray]:
@@ -90,9 +96,11 @@ def allocated(inference: Inference, requests: list[str], context: Context) -> Bo
     def zeros(node: Node) -> NDArray:
         return NDArray._zeros(inference.type_of(Output(node)), context)
 
+    def gradients() -> list[NDArray | None]:
+        pairs = zip(net.arguments, requests, strict=True)
+        return [None if request == "null" else zeros(node) for node, request in pairs]
+
     net = inference.net
-    pairs = zip(net.arguments, requests, strict=True)
-    gradients = [None if request == "null" else zeros(node) for node, request in pairs]
     return Bound(list(map(zeros, net.arguments)), gradients, requests, list(map(zeros, net.states)))
 
 
@@ -108,7 +116,8 @@ def collected(
     gradients = _in_order(args_grad, net.arguments, "args_grad")
     pairs = zip(gradients, requests_for(net, grad_req, spare), strict=True)
     requests = ["null" if gradient is None else request for gradient, request in pairs]
-    return Bound(arguments, gradients, requests, _complete(aux_states, net.states, "aux_states"))
+    states = _complete(aux_states, net.states, "aux_states")
+    return Bound(arguments, lambda: gradients, requests, states)
 
 
 def _complete(given: Arrays | None, nodes: Sequence[Node], what: str) -> list[NDArray]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,15 +13,16 @@ import numpy as np
 
 from refold.compile import Arena, Program, compile_step, plan_step
 from refold.errors import Error
+from refold.ir.graph import Graph
 from refold.ir.random import KEY
 from refold.ir.types import TensorType
 from refold.mx import binding
 from refold.mx.context import Context
-from refold.mx.inference import Inference, infer_all
+from refold.mx.inference import Inference, infer_all, infer_from
 from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Node, Output, names_of
+from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.random import next_key
 from refold.mx.storage import Storage
 from refold.plan import Plan
@@ -39,6 +41,7 @@ class _Variant(NamedTuple):
     gradients: bool = False
     heads: tuple[int, ...] = ()  # the outputs whose gradient the caller gives
     joint: bool = False
+    optimizer: Graph | None = None
 
 
 _INFERENCE = _Variant(training=False)
@@ -47,27 +50,37 @@ _INFERENCE = _Variant(training=False)
 class _Runner:
     """A program, and the arrays it works on."""
 
-    def __init__(self, program: Program, step: Step, given: list[NDArray], own: _Arrays) -> None:
+    def __init__(self, program: Program, step: Step, bound: binding.Bound, own: _Arrays) -> None:
+        given = bound.arguments + bound.states
         self.program = program
         self.random = len(step.graph.parameters) > len(given)
-        gradients = own.gradients if step.gradients else []
+        gradients = bound.wanted if step.gradients and not step.optimizer else []
+        weights = [given[i] for i in step.gradients] if step.optimizer else []
         self._arrays = [*given, *[own.key] * self.random, *own.outputs, *gradients]
-        self._heads: Sequence[NDArray] | None = None
+        self._further: Sequence[NDArray] | None = None
         self.outputs = [array._storage for array in own.outputs]
         self.outputs_and_states = self.outputs + [given[i]._storage for i in step.states]
-        self.gradients = [array._storage for array in gradients]
+        self.learnt = [array._storage for array in gradients + weights]
 
-    def point_at(self, heads: Sequence[NDArray]) -> None:
-        if self._heads is None or any(map(operator.is_not, heads, self._heads)):
-            self._heads = None
-            self.program.bind([*self._arrays, *heads])
-            self._heads = heads
+    def point_at(self, further: Sequence[NDArray]) -> None:
+        """`further` are the optimizer's arrays or the given gradients of outputs."""
+        if self._further is None or any(map(operator.is_not, further, self._further)):
+            self._further = None
+            self.program.bind([*self._arrays, *further])
+            self._further = further
 
 
 class _Arrays(NamedTuple):
     key: NDArray
     outputs: Sequence[NDArray]
-    gradients: Sequence[NDArray]
+
+
+class Workspace:
+    """The arena of executors that never run at the same time."""
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+        self.resumable: _Runner | None = None  # whose forward pass the arena holds
 
 
 def _mark_written(storages: Sequence[Storage]) -> None:
@@ -87,22 +100,31 @@ class Executor:
         bound: binding.Bound,
         context: Context,
         options: Options | None = None,
+        workspace: Workspace | None = None,
+        outputs: Sequence[NDArray] = (),
     ) -> None:
         net = inference.net
         self.arg_arrays = list(bound.arguments)
-        self.grad_arrays = list(bound.gradients)
         self.aux_arrays = list(bound.states)
-        self.outputs = [NDArray._zeros(inference.type_of(head), context) for head in net.heads]
+        self.outputs = list(outputs) or [
+            NDArray._zeros(inference.type_of(head), context) for head in net.heads
+        ]
         self._inference, self._net, self._bound, self._context = inference, net, bound, context
         self._options = options or current_options()
-        self._own = _Arrays(NDArray._zeros(KEY, context), tuple(self.outputs), bound.wanted)
-        self._arena = Arena()
+        self._own = _Arrays(NDArray._zeros(KEY, context), tuple(self.outputs))
+        self._learns = any(request != "null" for request in bound.requests)
+        self._workspace = workspace or Workspace()
         self._forward_steps: dict[bool, Step] = {}
         self._runners: dict[_Variant, _Runner] = {}
         self._heads: dict[int, NDArray] = {}  # what the last backward was given
         self._training: bool | None = None  # the mode of the last forward
         self._last: _Runner | None = None
-        self._resumable: _Runner | None = None  # whose forward pass the arena holds
+        self._monitor: Callable[[str, NDArray], object] | None = None
+        self._monitors_all = False
+
+    @cached_property
+    def grad_arrays(self) -> list[NDArray | None]:
+        return list(self._bound.gradients)
 
     @cached_property
     def arg_dict(self) -> dict[str, NDArray]:
@@ -133,14 +155,15 @@ class Executor:
     def forward(self, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
         """Copies any arguments given by name into the bound arrays, and computes `outputs`."""
         if kwargs:
-            _copy_into(self.arg_dict, kwargs, "argument")
+            copy_into(self.arg_dict, kwargs, "argument")
         variant = self._variant(training=True) if is_train else _INFERENCE
         runner = self._begin(variant, fresh=True)
         try:
             runner.program.forward()
         finally:
             _mark_written(runner.outputs_and_states)
-        self._resumable = runner
+        self._workspace.resumable = runner
+        self._report()
         return self.outputs
 
     def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
@@ -151,10 +174,10 @@ class Executor:
         """
         if self._training is None:
             raise Error("backward needs a forward pass before it")
-        if not self._own.gradients:
+        if not self._learns:
             return
         self._heads = self._head_gradients(out_grads, self._training)
-        resumable = self._resumable
+        resumable = self._workspace.resumable
         runner = self._begin(self._variant(self._training), fresh=False)
         try:
             if runner is not resumable:
@@ -162,32 +185,48 @@ class Executor:
                 runner.program.forward(update_states=False)
             runner.program.backward()
         finally:
-            _mark_written(runner.gradients)
+            _mark_written(runner.learnt)
 
     def forward_backward(self, out_grads: Any = None, **kwargs: Any) -> list[NDArray]:
         """A training `forward` and its `backward` as one step, which can need less memory."""
-        if not self._own.gradients:
+        if not self._learns:
             return self.forward(True, **kwargs)
         if kwargs:
-            _copy_into(self.arg_dict, kwargs, "argument")
+            copy_into(self.arg_dict, kwargs, "argument")
         self._heads = self._head_gradients(out_grads, training=True)
-        runner = self._begin(self._variant(training=True, joint=True), fresh=True)
+        self._run_whole(self._begin(self._variant(training=True, joint=True), fresh=True))
+        self._report()
+        return self.outputs
+
+    def _ready_to_train(self, optimizer: Graph) -> None:
+        """Compiles what `_train` will run. Raises BudgetError."""
+        self._runner(_Variant(True, True, joint=True, optimizer=optimizer))
+
+    def _train(self, optimizer: Graph, arrays: Sequence[NDArray]) -> None:
+        """Forward, backward and update as one step. `arrays` are the optimizer's own."""
+        runner = self._begin(_Variant(True, True, joint=True, optimizer=optimizer), True, arrays)
+        self._training = None  # the weights of this forward pass are gone, so it has no backward
+        try:
+            self._run_whole(runner)
+        finally:
+            _mark_written([array._storage for array in arrays])
+
+    def _run_whole(self, runner: _Runner) -> None:
         try:
             runner.program.run()
         finally:
             _mark_written(runner.outputs_and_states)
-            _mark_written(runner.gradients)
-        return self.outputs
+            _mark_written(runner.learnt)
 
     def _variant(self, training: bool, joint: bool = False) -> _Variant:
         """Expects the heads of the last backward, so that a training loop never replays."""
-        return _Variant(training, bool(self._own.gradients), tuple(self._heads), joint)
+        return _Variant(training, self._learns, tuple(self._heads), joint)
 
-    def _begin(self, variant: _Variant, fresh: bool) -> _Runner:
+    def _begin(self, variant: _Variant, fresh: bool, arrays: Sequence[NDArray] = ()) -> _Runner:
         """Readies a program. A `fresh` run is a new step, and any other continues the last one."""
-        self._resumable = None
-        runner = self._runners.get(variant) or self._compile(variant)
-        runner.point_at(tuple(self._heads.values()) if variant.heads else ())
+        self._workspace.resumable = None
+        runner = self._runner(variant)
+        runner.point_at(tuple(self._heads.values()) if variant.heads else arrays)
         if fresh:
             self._training = variant.training
             if runner.random:
@@ -195,13 +234,15 @@ class Executor:
         self._last = runner
         return runner
 
-    def _compile(self, variant: _Variant) -> _Runner:
+    def _runner(self, variant: _Variant) -> _Runner:
+        if runner := self._runners.get(variant):
+            return runner
         step = self._forward_step(variant.training)
         if variant.gradients:
             step = with_gradients(step, self._bound.requests, variant.heads, variant.joint)
-        program = compile_step(step, self._options, self._arena)
-        given = self._bound.arguments + self._bound.states
-        runner = self._runners[variant] = _Runner(program, step, given, self._own)
+            step = replace(step, optimizer=variant.optimizer)
+        program = compile_step(step, self._options, self._workspace.arena)
+        runner = self._runners[variant] = _Runner(program, step, self._bound, self._own)
         return runner
 
     def _forward_step(self, training: bool) -> Step:
@@ -240,8 +281,51 @@ class Executor:
 
     @cached_property
     def _written(self) -> set[Storage]:
-        arrays = (*self._own.outputs, *self._own.gradients, *self._bound.states)
+        arrays = (*self._own.outputs, *self._bound.wanted, *self._bound.states)
         return {array._storage for array in arrays}
+
+    def set_monitor_callback(
+        self, callback: Callable[[str, NDArray], object] | None, monitor_all: bool = False
+    ) -> None:
+        """After each forward pass, calls back with the name and value of every operator's output,
+        and with `monitor_all` of every variable too. They are computed again for the purpose,
+        outside the memory budget."""
+        self._monitor, self._monitors_all = callback, monitor_all
+
+    def _report(self) -> None:
+        if self._monitor is None:
+            return
+        observer = self._observer
+        observer._own.key[:] = self._own.key
+        runner = observer._begin(_Variant(bool(self._training)), fresh=False)
+        runner.program.forward(update_states=False)
+        for head, name, value in zip(
+            observer._net.heads, observer._output_names, observer.outputs, strict=True
+        ):
+            if head.node.op or self._monitors_all:
+                self._monitor(name, value.copy())
+
+    @cached_property
+    def _observer(self) -> Executor:
+        """Has every value of the graph as an output, and reads the same arrays."""
+        net, bound = self._net, self._bound
+        types = {node: self._inference.type_of(Output(node)) for node in net.variables}
+        internals = Net(output for node in net.nodes for output in node.outputs)
+        options = replace(self._options, memory="keep")
+        return Executor(infer_from(internals, types), bound, self._context, options)
+
+    def debug_str(self) -> str:
+        """The kernels of `plan` in order, and then its memory in the words that tools look for."""
+        plan = self.plan
+        kernels = [f"kernel {i}: {', '.join(step.nodes)}" for i, step in enumerate(plan.steps)]
+        lines = [
+            f"outputs: {', '.join(self._output_names)}",
+            *kernels,
+            str(plan),
+            f"Total {plan.arena_bytes >> 20} MB allocated",
+            "Total 0 TempSpace resource requested",
+        ]
+        return "\n".join(lines) + "\n"
 
     def copy_params_from(
         self,
@@ -255,7 +339,7 @@ class Executor:
             (self.aux_dict, aux_params or {}, "auxiliary state"),
         ):
             used = {n: v for n, v in given.items() if n in targets or not allow_extra_params}
-            _copy_into(targets, used, what)
+            copy_into(targets, used, what)
 
     def reshape(
         self, partial_shaping: bool = False, allow_up_sizing: bool = False, **kwargs: Any
@@ -278,19 +362,21 @@ class Executor:
                 raise Error(f"{change}; if that is meant, pass partial_shaping=True")
             if type.size > array.size and not allow_up_sizing:
                 raise Error(f"{change}; to allocate a larger array, pass allow_up_sizing=True")
-            return _reused(array, type)
+            return reused(array, type)
 
         pairs = zip(net.arguments, old.gradients, strict=True)
+        arguments = list(map(resized, net.arguments, old.arguments))
+        gradients = [None if array is None else resized(node, array) for node, array in pairs]
         bound = binding.Bound(
-            list(map(resized, net.arguments, old.arguments)),
-            [None if gradient is None else resized(node, gradient) for node, gradient in pairs],
+            arguments,
+            lambda: gradients,
             old.requests,
             list(map(resized, net.states, old.states)),
         )
         return Executor(inference, bound, self._context, self._options)
 
 
-def _reused(array: NDArray, type: TensorType) -> NDArray:
+def reused(array: NDArray, type: TensorType) -> NDArray:
     """The start of `array` under another shape, or new zeros if it is too small."""
     if type.size > array.size:
         return NDArray._zeros(type, array.context)
@@ -303,7 +389,7 @@ def _by_name(names: Sequence[str], items: Sequence[_T]) -> dict[str, _T]:
     return dict(zip(names, items, strict=True))
 
 
-def _copy_into(targets: Mapping[str, NDArray], given: Mapping[str, Any], what: str) -> None:
+def copy_into(targets: Mapping[str, NDArray], given: Mapping[str, Any], what: str) -> None:
     """Checks every name and shape before it writes anything."""
     if not given.keys() <= targets.keys():
         require_known(given, targets, what)

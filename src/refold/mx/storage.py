@@ -14,10 +14,11 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 class Storage:
     """What an array shares with its views: a count of the writes to any of them."""
 
-    __slots__ = ("version",)
+    __slots__ = ("exposed", "version")
 
-    def __init__(self) -> None:
+    def __init__(self, exposed: bool = False) -> None:
         self.version = 0
+        self.exposed = exposed  # another library has its memory, and may write to it unseen
 
 
 def allocate(shape: Shape, dtype: DType) -> Array:

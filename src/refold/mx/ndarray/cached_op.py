@@ -15,13 +15,12 @@ from refold.mx.messages import listing
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.nodes import names_of
 from refold.mx.random import next_key
+from refold.mx.recent import Recent
 from refold.settings import current_options
 from refold.step import Step
 
 if TYPE_CHECKING:
     from refold.mx.symbol.symbol import Symbol
-
-_MOST_PROGRAMS = 16
 
 
 class CachedOp:
@@ -32,7 +31,7 @@ class CachedOp:
         self._net = sym._net
         self._options = current_options()
         self._arena = Arena()
-        self._programs: dict[tuple[TensorType, ...], tuple[Step, Program]] = {}
+        self._programs: Recent[tuple[Step, Program]] = Recent()
 
     def __call__(
         self,
@@ -46,7 +45,8 @@ class CachedOp:
         if len(inputs) != len(net.variables) or not all(isinstance(a, NDArray) for a in inputs):
             raise Error(f"this CachedOp takes an NDArray for {listing(names_of(net.variables))}")
         context = inputs[0].context if inputs else usable(default_ctx or default_device)
-        step, program = self._program(tuple(array._type for array in inputs))
+        types = tuple(array._type for array in inputs)
+        step, program = self._programs.get(types, lambda: self._compile(types))
         given = dict(zip(net.variables, inputs, strict=True))
         ordered = [given[node] for node in (*net.arguments, *net.states)]
         arrays = [a if a._array.flags.c_contiguous else a.copy() for a in ordered]
@@ -60,13 +60,7 @@ class CachedOp:
             return deliver([output._array for output in outputs], context, out)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _program(self, types: tuple[TensorType, ...]) -> tuple[Step, Program]:
-        """Keeps the most recently used ones."""
-        if (found := self._programs.pop(types, None)) is None:
-            given = dict(zip(self._net.variables, types, strict=True))
-            step = lower(infer_from(self._net, given), training=False)
-            found = step, compile_step(step, self._options, self._arena)
-        self._programs[types] = found
-        if len(self._programs) > _MOST_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        return found
+    def _compile(self, types: tuple[TensorType, ...]) -> tuple[Step, Program]:
+        given = dict(zip(self._net.variables, types, strict=True))
+        step = lower(infer_from(self._net, given), training=False)
+        return step, compile_step(step, self._options, self._arena)

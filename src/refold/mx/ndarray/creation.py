@@ -11,7 +11,32 @@ from refold.mx.context import Context, cpu, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.formats import params
 from refold.mx.formats.files import FileName
-from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.ndarray import NDArray, deliver, require_dense
+from refold.mx.ndarray.sharing import (
+    from_dlpack,
+    from_numpy,
+    to_dlpack_for_read,
+    to_dlpack_for_write,
+)
+
+__all__ = [
+    "arange",
+    "array",
+    "concatenate",
+    "empty",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "linspace",
+    "load",
+    "moveaxis",
+    "ones",
+    "save",
+    "to_dlpack_for_read",
+    "to_dlpack_for_write",
+    "waitall",
+    "zeros",
+]
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
@@ -28,21 +53,37 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
     return NDArray._holding(values, usable(ctx), dtype)
 
 
-def zeros(shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    return NDArray._zeros(TensorType(as_shape(shape), as_dtype(dtype)), usable(ctx))
+def zeros(
+    shape: Any,
+    ctx: Context | None = None,
+    dtype: Any = None,
+    stype: str | None = None,
+    out: NDArray | None = None,
+) -> NDArray:
+    require_dense(stype)
+    result = NDArray._zeros(TensorType(as_shape(shape), as_dtype(dtype)), usable(ctx))
+    return result if out is None else result.copyto(out)
 
 
 empty = zeros  # which cost nothing until they are written
 
 
-def full(shape: Any, val: float, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    result = zeros(shape, ctx, dtype)
+def full(
+    shape: Any,
+    val: float,
+    ctx: Context | None = None,
+    dtype: Any = None,
+    out: NDArray | None = None,
+) -> NDArray:
+    result = zeros(shape, ctx, dtype, out=out)
     result[...] = val
     return result
 
 
-def ones(shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    return full(shape, 1, ctx, dtype)
+def ones(
+    shape: Any, ctx: Context | None = None, dtype: Any = None, out: NDArray | None = None
+) -> NDArray:
+    return full(shape, 1, ctx, dtype, out)
 
 
 def arange(
@@ -56,6 +97,31 @@ def arange(
 ) -> Any:
     settings = (start, stop, step, repeat, infer_range)
     return NDArray._call("_arange", *settings, ctx=ctx, dtype=as_dtype(dtype))
+
+
+def linspace(
+    start: float,
+    stop: float,
+    num: int,
+    endpoint: bool = True,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> NDArray:
+    return array(np.linspace(start, stop, num, endpoint), ctx, dtype)
+
+
+def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = True) -> Any:
+    if len(arrays) == 1 and not always_copy:
+        return arrays[0]
+    return NDArray._call("Concat", *arrays, dim=axis)
+
+
+def moveaxis(tensor: NDArray, source: Any, destination: Any) -> Any:
+    try:
+        moved = np.moveaxis(tensor._array, source, destination)
+    except ValueError as error:
+        raise Error(f"moveaxis: {error}") from None
+    return deliver([moved], tensor.context, out=None)
 
 
 def waitall() -> None:

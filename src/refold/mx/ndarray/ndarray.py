@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from refold.mx.operands import Operand
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
 from refold.mx.random import next_key
+from refold.mx.refusals import refuse
 from refold.mx.storage import Storage, allocate
 from refold.runtime.reference import evaluate
 
@@ -26,6 +27,16 @@ def _in_place(function: str) -> Callable[[NDArray, Any], NDArray]:
     def method(self: NDArray, other: Any) -> NDArray:
         self._binary(function, self, other, out=self)
         return self
+
+    return method
+
+
+def _view_if_asked(name: str) -> Callable[..., Any]:
+    """The method for an operator that changes only the shape."""
+
+    def method(self: NDArray, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
+        result = self._call(name, self, *args, **kwargs)
+        return self._part(self._array.reshape(result.shape)) if inplace else result
 
     return method
 
@@ -54,8 +65,8 @@ class NDArray(Operand):
         return array
 
     @property
-    def _version(self) -> int:
-        return self._storage.version
+    def _version(self) -> int | None:
+        return None if self._storage.exposed else self._storage.version
 
     @property
     def _type(self) -> TensorType:
@@ -115,7 +126,7 @@ class NDArray(Operand):
     def context(self) -> Context:
         return self._context
 
-    ctx = context
+    ctx = device = context
 
     @property
     def stype(self) -> str:
@@ -134,6 +145,17 @@ class NDArray(Operand):
         view = self._array.view()
         view.flags.writeable = False
         return np.array(view, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Shares its memory. Few libraries honour a read-only export, so none is trusted."""
+        capsule = self._array.__dlpack__(**options)
+        self._storage.exposed = True
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
+
+    to_dlpack_for_read = to_dlpack_for_write = __dlpack__
 
     def asscalar(self) -> Any:
         if self.size != 1:
@@ -160,6 +182,41 @@ class NDArray(Operand):
 
     def as_in_context(self, context: Context) -> NDArray:
         return self if context == self._context else self.copyto(context)
+
+    as_in_ctx = to_device = as_in_context
+
+    def as_nd_ndarray(self) -> NDArray:
+        return self
+
+    def as_np_ndarray(self) -> NoReturn:
+        refuse("as_np_ndarray", "the NumPy interface")
+
+    def tostype(self, stype: str) -> NDArray:
+        require_dense(stype)
+        return self.copy()
+
+    def detach(self) -> NDArray:
+        return self._view(self._array)
+
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> NoReturn:
+        refuse("NDArray.attach_grad", "autograd")
+
+    def backward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("NDArray.backward", "autograd")
+
+    @property
+    def grad(self) -> None:
+        """None, as for any array with no gradient attached."""
+
+    def broadcast_to(self, shape: Any) -> Any:
+        """Unlike the operator, it adds axes in front where `shape` has more."""
+        missing = len(as_shape(shape)) - self.ndim
+        return self._call(
+            "broadcast_to", self._view(self._array[(None,) * missing + (...,)]), shape
+        )
+
+    expand_dims, flatten = _view_if_asked("expand_dims"), _view_if_asked("flatten")
+    squeeze = _view_if_asked("squeeze")
 
     def reshape(self, *shape: Any, **options: Any) -> NDArray:
         """A view where the layout allows one. Takes the codes of `Reshape`, and `reverse`."""
@@ -214,9 +271,15 @@ def _index(key: Any) -> tuple[Any, ...]:
 
 
 def _positions(part: Any) -> Any:
-    if not isinstance(part, NDArray):
+    if not isinstance(part, NDArray | np.ndarray):
         return part
-    return part._array.astype(np.int64) if part._array.dtype.kind == "f" else part._array
+    positions = np.asarray(part)
+    return positions.astype(np.int64) if positions.dtype.kind == "f" else positions
+
+
+def require_dense(stype: str | None) -> None:
+    if stype not in (None, "default"):
+        refuse(f"stype={stype!r}", "sparse storage")
 
 
 def deliver(results: Sequence[Array], context: Context, out: Any) -> Any:

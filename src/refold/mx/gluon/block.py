@@ -1,0 +1,116 @@
+"""Running an exported model through Gluon's interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from refold.errors import Error
+from refold.mx.checkpoints import Params, read_params
+from refold.mx.context import Context, usable
+from refold.mx.executor import copy_into
+from refold.mx.formats.files import FileName
+from refold.mx.io.batches import DataBatch, DataDesc
+from refold.mx.messages import listing
+from refold.mx.module.module import Module
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.refusals import refuse
+from refold.mx.symbol.creation import Group, load, var
+from refold.mx.symbol.symbol import Symbol
+
+
+class _Parameter:
+    def __init__(self, name: str, find: Callable[[], Params]) -> None:
+        self.name, self._find = name, find
+
+    def data(self, ctx: Context | None = None) -> NDArray:
+        return self._find()[self.name]
+
+    def set_data(self, data: NDArray) -> None:
+        copy_into(self._find(), {self.name: data}, "parameter")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data().shape
+
+
+class _Parameters(dict[str, _Parameter]):
+    def reset_ctx(self, ctx: Context | Sequence[Context]) -> None:
+        for context in ctx if isinstance(ctx, Sequence) else [ctx]:
+            usable(context)
+
+
+class SymbolBlock:
+    """A graph with its parameters, as a function of arrays of any shapes. For inference only."""
+
+    def __init__(
+        self,
+        outputs: Symbol | Sequence[Symbol],
+        inputs: Symbol | Sequence[Symbol],
+        params: Any = None,
+    ) -> None:
+        self._symbol = outputs if isinstance(outputs, Symbol) else Group(outputs)
+        self._names = [str(variable.name) for variable in inputs]
+        self._start({name: given.data() for name, given in (params or {}).items()}, None)
+
+    @staticmethod
+    def imports(
+        symbol_file: FileName,
+        input_names: str | Sequence[str],
+        param_file: FileName | None = None,
+        ctx: Any = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+    ) -> SymbolBlock:
+        names = [input_names] if isinstance(input_names, str) else input_names
+        block = SymbolBlock(load(symbol_file), list(map(var, names)))
+        if param_file is not None:
+            block.load_parameters(param_file, ctx)
+        return block
+
+    def _start(self, arrays: Params, ctx: Any) -> None:
+        self._module = Module(self._symbol, self._names, None, context=ctx)
+        self._module._loaded = arrays, {}
+
+    def load_parameters(self, filename: FileName, ctx: Any = None, **leniency: Any) -> None:
+        """The file must hold every parameter of the graph, and may hold more."""
+        for context in ctx if isinstance(ctx, Sequence) else [ctx]:
+            usable(context)
+        arguments, states = read_params(filename)
+        arrays, module = arguments | states, self._module
+        if missing := [n for n in module._param_names + module._aux_names if n not in arrays]:
+            raise Error(
+                f"{filename} has no parameter {listing(missing)}; "
+                "if one of them is an input, list it in input_names"
+            )
+        self._start(arrays, ctx)
+
+    def _arrays(self) -> Params:
+        arguments, states = self._module._current_params()
+        return arguments | states
+
+    def collect_params(self) -> _Parameters:
+        return _Parameters({name: _Parameter(name, self._arrays) for name in self._arrays()})
+
+    def hybridize(self, active: bool = True, **flags: Any) -> None:
+        """It is always compiled."""
+
+    def forward(self, *inputs: Any) -> Any:
+        """New arrays: one, or a list of them. Given symbols, it gives a symbol."""
+        if len(inputs) == len(self._names) and all(isinstance(x, Symbol) for x in inputs):
+            return self._symbol(name=None, **dict(zip(self._names, inputs, strict=True)))
+        if len(inputs) != len(self._names) or not all(isinstance(x, NDArray) for x in inputs):
+            raise Error(f"this SymbolBlock takes an NDArray for each of {listing(self._names)}")
+        module = self._module
+        if not module.binded:
+            pairs = zip(self._names, inputs, strict=True)
+            module.bind([DataDesc(name, x.shape, x.dtype) for name, x in pairs], for_training=False)
+        module.forward(DataBatch(inputs))
+        outputs = [output.copy() for output in module.get_outputs()]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.forward(*inputs)
+
+    def initialize(self, *args: Any, **kwargs: Any) -> None:
+        refuse("SymbolBlock.initialize", "Gluon's layers or training")

@@ -1,0 +1,61 @@
+"""`mx.image`: decoding, resizing and augmenting pictures. Decoding needs the extra `image`."""
+
+from refold.mx.image.augmenters import (
+    Augmenter,
+    CastAug,
+    CenterCropAug,
+    ColorJitterAug,
+    ColorNormalizeAug,
+    CreateAugmenter,
+    ForceResizeAug,
+    HorizontalFlipAug,
+    LightingAug,
+    RandomCropAug,
+    RandomOrderAug,
+    RandomSizedCropAug,
+    ResizeAug,
+    SequentialAug,
+)
+from refold.mx.image.functions import (
+    center_crop,
+    color_normalize,
+    copyMakeBorder,
+    fixed_crop,
+    imdecode,
+    imread,
+    imresize,
+    random_crop,
+    random_size_crop,
+    resize_short,
+)
+from refold.mx.image.iterator import ImageIter
+from refold.mx.pictures.geometry import scale_down
+
+__all__ = [
+    "Augmenter",
+    "CastAug",
+    "CenterCropAug",
+    "ColorJitterAug",
+    "ColorNormalizeAug",
+    "CreateAugmenter",
+    "ForceResizeAug",
+    "HorizontalFlipAug",
+    "ImageIter",
+    "LightingAug",
+    "RandomCropAug",
+    "RandomOrderAug",
+    "RandomSizedCropAug",
+    "ResizeAug",
+    "SequentialAug",
+    "center_crop",
+    "color_normalize",
+    "copyMakeBorder",
+    "fixed_crop",
+    "imdecode",
+    "imread",
+    "imresize",
+    "random_crop",
+    "random_size_crop",
+    "resize_short",
+    "scale_down",
+]

@@ -1,0 +1,162 @@
+"""Steps that change a picture, as objects that can be listed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refold.mx.image import functions
+from refold.mx.image.functions import RANDOM, wrapped
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.pictures import colour
+from refold.mx.pictures.geometry import CUBIC, Size
+
+_IMAGENET_MEAN, _IMAGENET_STD = (123.68, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+class Augmenter:
+    """A subclass writes `__call__`, from a picture to a picture."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._kwargs = kwargs
+
+    def __call__(self, src: NDArray) -> NDArray:
+        raise NotImplementedError
+
+
+@dataclass
+class SequentialAug(Augmenter):
+    ts: Sequence[Callable[[NDArray], NDArray]]
+
+    def __call__(self, src: NDArray) -> NDArray:
+        for step in self.ts:
+            src = step(src)
+        return src
+
+
+class RandomOrderAug(SequentialAug):
+    def __call__(self, src: NDArray) -> NDArray:
+        return SequentialAug(RANDOM.sample(self.ts, len(self.ts)))(src)
+
+
+@dataclass
+class _Sized(Augmenter):
+    size: Any
+    interp: int = CUBIC
+
+
+class ResizeAug(_Sized):
+    def __call__(self, src: NDArray) -> NDArray:
+        return functions.resize_short(src, self.size, self.interp)
+
+
+class ForceResizeAug(_Sized):
+    def __call__(self, src: NDArray) -> NDArray:
+        return functions.imresize(src, self.size[0], self.size[1], self.interp)
+
+
+class CenterCropAug(_Sized):
+    def __call__(self, src: NDArray) -> NDArray:
+        return functions.center_crop(src, self.size, self.interp)[0]
+
+
+class RandomCropAug(_Sized):
+    def __call__(self, src: NDArray) -> NDArray:
+        return functions.random_crop(src, self.size, self.interp)[0]
+
+
+@dataclass
+class RandomSizedCropAug(Augmenter):
+    size: Size
+    area: Any
+    ratio: tuple[float, float]
+    interp: int = CUBIC
+
+    def __call__(self, src: NDArray) -> NDArray:
+        return functions.random_size_crop(src, self.size, self.area, self.ratio, self.interp)[0]
+
+
+@dataclass
+class HorizontalFlipAug(Augmenter):
+    p: float
+
+    def __call__(self, src: NDArray) -> NDArray:
+        return src[:, ::-1].copy() if RANDOM.random() < self.p else src
+
+
+@dataclass
+class CastAug(Augmenter):
+    typ: Any = "float32"
+
+    def __call__(self, src: NDArray) -> NDArray:
+        return src.astype(self.typ)
+
+
+@dataclass
+class ColorJitterAug(Augmenter):
+    brightness: float
+    contrast: float
+    saturation: float
+
+    def __call__(self, src: NDArray) -> NDArray:
+        amounts = self.brightness, self.contrast, self.saturation
+        return wrapped(colour.jitter(np.asarray(src), *amounts, RANDOM))
+
+
+@dataclass
+class LightingAug(Augmenter):
+    alphastd: float
+    eigval: Any
+    eigvec: Any
+
+    def __call__(self, src: NDArray) -> NDArray:
+        components = np.asarray(self.eigval), np.asarray(self.eigvec)
+        return wrapped(np.asarray(src) + colour.lighting(self.alphastd, RANDOM, *components))
+
+
+@dataclass
+class ColorNormalizeAug(Augmenter):
+    mean: Any
+    std: Any
+
+    def __call__(self, src: NDArray) -> NDArray:
+        return functions.color_normalize(src, self.mean, self.std)
+
+
+def CreateAugmenter(
+    data_shape: Sequence[int],
+    resize: int = 0,
+    rand_crop: bool = False,
+    rand_resize: bool = False,
+    rand_mirror: bool = False,
+    mean: Any = None,
+    std: Any = None,
+    brightness: float = 0,
+    contrast: float = 0,
+    saturation: float = 0,
+    *,
+    pca_noise: float = 0,
+    inter_method: int = CUBIC,
+) -> list[Augmenter]:
+    """The usual steps for classification. True for `mean` or `std` gives ImageNet's."""
+    size = data_shape[2], data_shape[1]
+    steps: list[Augmenter] = [ResizeAug(resize, inter_method)] if resize > 0 else []
+    if rand_resize:
+        steps.append(RandomSizedCropAug(size, 0.08, (3 / 4, 4 / 3), inter_method))
+    else:
+        steps.append((RandomCropAug if rand_crop else CenterCropAug)(size, inter_method))
+    if rand_mirror:
+        steps.append(HorizontalFlipAug(0.5))
+    steps.append(CastAug())
+    if brightness or contrast or saturation:
+        steps.append(ColorJitterAug(brightness, contrast, saturation))
+    if pca_noise > 0:
+        steps.append(LightingAug(pca_noise, colour.EIGENVALUES, colour.EIGENVECTORS))
+    if mean is not None or std is not None:
+        steps.append(
+            ColorNormalizeAug(
+                _IMAGENET_MEAN if mean is True else mean, _IMAGENET_STD if std is True else std
+            )
+        )
+    return steps

@@ -1,0 +1,181 @@
+"""Iterators over samples that are all in memory."""
+
+import math
+import struct
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import FLOAT32, Array
+from refold.mx.context import cpu
+from refold.mx.dtypes import as_dtype, as_shape
+from refold.mx.formats.files import FileName, reading
+from refold.mx.io.batches import BatchIter, DataBatch, DataDesc
+from refold.mx.io.order import Order, checked_ending, share
+from refold.mx.ndarray.ndarray import NDArray
+
+Named = list[tuple[str, Any]]
+
+
+class NDArrayIter(BatchIter):
+    """Batches from an array, or a list or dict of arrays, whose first axis counts the samples.
+
+    NumPy arrays give float32 batches, and are not copied: a memory map can be larger than memory.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        last_batch_handle: str = "pad",
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+    ) -> None:
+        super().__init__(batch_size)
+        self.data, self.label = _named(data, data_name), _named(label, label_name)
+        if not self.data:
+            raise Error("NDArrayIter needs data")
+        self.num_data, self.shuffle = len(self.data[0][1]), shuffle
+        for name, source in self.data + self.label:
+            if len(source) != self.num_data:
+                raise Error(
+                    f"{name!r} has {len(source)} samples, "
+                    f"but {self.data[0][0]!r} has {self.num_data}"
+                )
+        self.provide_data, self.provide_label = (
+            [DataDesc(name, (batch_size, *x.shape[1:]), _dtype(x)) for name, x in group]
+            for group in (self.data, self.label)
+        )
+        self.last_batch_handle = checked_ending(last_batch_handle)
+        self.hard_reset()
+
+    def hard_reset(self) -> None:
+        """`reset`, forgetting any samples rolled over."""
+        self._order = Order(self.num_data, self.batch_size, self.last_batch_handle)
+        self.reset()
+
+    def reset(self) -> None:
+        if self.shuffle:
+            np.random.shuffle(self._order.samples)
+        self._order.restart()
+
+    def _fetch(self) -> DataBatch | None:
+        if (taken := self._order.take()) is None:
+            return None
+        rows, pad = taken
+        data, label = ([_rows(x, rows) for _, x in group] for group in (self.data, self.label))
+        return DataBatch(data, label, pad)
+
+
+def _named(given: Any, name: str) -> Named:
+    if not isinstance(given, Mapping):
+        arrays = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        given = {f"_{i}_{name}" if len(arrays) > 1 else name: x for i, x in enumerate(arrays)}
+    named = []
+    for key, source in sorted(given.items()):
+        array = source if hasattr(source, "shape") else np.asarray(source)
+        if not array.shape or np.dtype(getattr(array, "dtype", float)).kind not in "fiub":
+            raise Error(f"{key!r} must be an array of numbers, not {type(source).__name__}")
+        named.append((key, array))
+    return named
+
+
+def _dtype(source: Any) -> Any:
+    return source.dtype if isinstance(source, NDArray) else FLOAT32.type
+
+
+def _rows(source: Any, rows: Array) -> NDArray:
+    if hasattr(source, "read_direct"):  # an HDF5 dataset, which reads only rows that rise
+        distinct, places = np.unique(rows, return_inverse=True)
+        return NDArray._holding(source[distinct][places], cpu(), FLOAT32)
+    return NDArray._holding(np.asarray(source)[rows], cpu(), _dtype(source))
+
+
+class CSVIter(NDArrayIter):
+    """Batches from files, or folders of files, with one sample on each line."""
+
+    def __init__(
+        self,
+        *,
+        data_csv: FileName,
+        data_shape: Any,
+        batch_size: int,
+        label_csv: FileName | None = None,
+        label_shape: Any = (1,),
+        round_batch: bool = True,
+        dtype: Any = None,
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+        prefetch_buffer: int = 4,
+        ctx: Any = None,
+    ) -> None:
+        data = _read_csv(data_csv, as_shape(data_shape), dtype)
+        if label_csv in (None, "NULL"):
+            label = NDArray._holding(np.zeros((len(data), 1)), cpu(), data.dtype)
+        else:
+            label = _read_csv(label_csv, as_shape(label_shape), dtype)
+        super().__init__(data, label, batch_size, data_name=data_name, label_name=label_name)
+        self._order = Order(len(data), batch_size, "round" if round_batch else "pad")
+        self.reset()
+
+
+def _read_csv(name: Any, shape: tuple[int, ...], dtype: Any) -> NDArray:
+    tables = []
+    for path in sorted(Path(name).iterdir()) if Path(name).is_dir() else [name]:
+        with reading(path) as file, warnings.catch_warnings(action="error"):
+            try:
+                table = np.loadtxt(file, np.float64, delimiter=",", ndmin=2, encoding="utf-8-sig")
+            except (ValueError, UserWarning) as error:
+                raise Error(str(error)) from None
+            if table.shape[1] != math.prod(shape):
+                raise Error(f"its lines have {table.shape[1]} values, which is not shape {shape}")
+        tables.append(table.astype(as_dtype(dtype)).reshape(-1, *shape))
+    if not tables:
+        raise Error(f"cannot load {name}: the folder is empty")
+    return NDArray(np.concatenate(tables), cpu())
+
+
+class MNISTIter(NDArrayIter):
+    """Batches from a pair of IDX files, with pixels scaled by 1/256. It shuffles only once."""
+
+    def __init__(
+        self,
+        *,
+        image: FileName = "./train-images-idx3-ubyte",
+        label: FileName = "./train-labels-idx1-ubyte",
+        batch_size: int = 128,
+        shuffle: bool = True,
+        flat: bool = False,
+        seed: int = 0,
+        silent: bool = False,
+        num_parts: int = 1,
+        part_index: int = 0,
+        input_shape: Any = None,
+        data_shape: Any = None,
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+    ) -> None:
+        images, labels = _read_idx(image, rank=3), _read_idx(label, rank=1)
+        if len(images) != len(labels):
+            raise Error(f"{image} has {len(images)} images, but {label} has {len(labels)} labels")
+        rows = np.arange(len(images))[share(len(images), part_index, num_parts)]
+        if shuffle:
+            np.random.default_rng(seed).shuffle(rows)
+        pixels = images[rows, None] / np.float32(256)
+        pixels = pixels.reshape(len(rows), -1) if flat else pixels
+        super().__init__(pixels, labels[rows], batch_size, False, "discard", data_name, label_name)
+
+
+def _read_idx(name: FileName, rank: int) -> Array:
+    with reading(name) as file:
+        content, start = file.read(), 4 + 4 * rank
+        magic, *shape = struct.unpack_from(f">{rank + 1}I", content.ljust(start, b"\0"))
+        if magic != 0x800 + rank or len(content) != start + math.prod(shape):
+            raise Error(f"it is not a whole IDX file of bytes in {rank} dimensions")
+        return np.frombuffer(content, np.uint8, offset=start).reshape(shape)

@@ -1,0 +1,53 @@
+"""Which samples go in each batch, above all in the last of an epoch."""
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import Array
+
+# What happens to a last batch that is not full.
+#   pad: it is filled from the start.          discard: it is dropped.
+#   roll_over: it opens the next epoch.        round: as pad, and the next epoch goes on from there.
+ENDINGS = ("pad", "discard", "roll_over")
+
+
+class Order:
+    def __init__(self, count: int, batch_size: int, ending: str) -> None:
+        if batch_size < 1 or count < 1:
+            raise Error(f"cannot make batches of {batch_size} from {count} samples")
+        self.samples: Array = np.arange(count)  # may be rearranged before each `restart`
+        self._batch_size, self._ending = batch_size, ending
+        self._carried, self._skipped = self.samples[:0], 0
+        self._waiting, self._repeated = self.samples[:0], 0
+
+    def restart(self) -> None:
+        self._waiting = np.concatenate([self._carried, self.samples[self._skipped :]])
+        self._repeated = len(self._carried)
+        self._carried, self._skipped = self.samples[:0], 0
+
+    def take(self) -> tuple[Array, int] | None:
+        """The samples of the next batch, and how many of them belong to another epoch."""
+        chosen, self._waiting = np.split(self._waiting, [self._batch_size])
+        missing = self._batch_size - len(chosen)
+        if not missing:
+            pad, self._repeated = self._repeated, 0
+            return chosen, pad
+        if len(chosen) and self._ending in ("pad", "round"):
+            self._skipped = missing % len(self.samples) if self._ending == "round" else 0
+            return np.concatenate([chosen, np.resize(self.samples, missing)]), missing
+        if len(chosen) and self._ending == "roll_over":
+            self._carried = chosen
+        return None
+
+
+def checked_ending(last_batch_handle: str) -> str:
+    if last_batch_handle not in ENDINGS:
+        raise Error(f"last_batch_handle is one of {', '.join(ENDINGS)}, not {last_batch_handle!r}")
+    return last_batch_handle
+
+
+def share(count: int, part_index: int, num_parts: int) -> slice:
+    """One worker's part of the samples."""
+    if not 0 <= part_index < num_parts:
+        raise Error(f"part_index must be from 0 to {num_parts - 1}, not {part_index}")
+    return slice(count * part_index // num_parts, count * (part_index + 1) // num_parts)

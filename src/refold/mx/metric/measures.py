@@ -1,0 +1,261 @@
+"""The built-in metrics."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import Array
+from refold.mx.metric.base import EvalMetric, Mismatch, Names, alias, check_label_shapes, register
+from refold.mx.ndarray.ndarray import NDArray
+
+
+class _Pairwise(EvalMetric):
+    """Measures each label against its prediction."""
+
+    _default_name: str
+
+    def __init__(
+        self,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        **settings: Any,
+    ) -> None:
+        name = name or self._default_name
+        super().__init__(name, output_names, label_names, has_global_stats=True, **settings)
+
+    def update(self, labels: Any, preds: Any) -> None:
+        for label, pred in zip(*check_label_shapes(labels, preds, wrap=True), strict=True):
+            self._add(*self._measure(np.asarray(label), np.asarray(pred)))
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        """What to add to the sum and to the count."""
+        raise NotImplementedError
+
+
+def _classes(label: Array, count: int) -> Array:
+    if label.size != count:
+        raise Mismatch(f"labels of shape {label.shape} do not match {count} predictions")
+    return label.ravel().astype(np.int64)
+
+
+@register
+@alias("acc")
+class Accuracy(_Pairwise):
+    """Predictions are scores along `axis`, or class numbers if they have the labels' shape."""
+
+    def __init__(
+        self,
+        axis: int = 1,
+        name: str = "accuracy",
+        output_names: Names = None,
+        label_names: Names = None,
+    ) -> None:
+        super().__init__(name, output_names, label_names, axis=axis)
+        self.axis = axis
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        best = pred if pred.shape == label.shape else pred.argmax(self.axis)
+        return int((best.ravel().astype(np.int64) == _classes(label, best.size)).sum()), best.size
+
+
+@register
+@alias("top_k_accuracy", "top_k_acc")
+class TopKAccuracy(_Pairwise):
+    """How often the label is among the `top_k` highest scores."""
+
+    def __init__(
+        self,
+        top_k: int = 1,
+        name: str = "top_k_accuracy",
+        output_names: Names = None,
+        label_names: Names = None,
+    ) -> None:
+        super().__init__(name, output_names, label_names, top_k=top_k)
+        self.top_k, self.name = top_k, f"{name}_{top_k}"
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        if pred.ndim != 2:
+            raise Mismatch(f"{self.name} needs scores of 2 dimensions, not {pred.shape}")
+        k = min(self.top_k, pred.shape[1])
+        best = np.argpartition(pred, -k)[:, -k:]
+        return int((best == _classes(label, len(pred))[:, None]).sum()), len(pred)
+
+
+class _Pooled(_Pairwise):
+    """A function of some sums. "macro" averages it over updates, and "micro" pools the sums."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        average: str = "macro",
+    ) -> None:
+        super().__init__(name, output_names, label_names, average=average)
+        self.average = average
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        sums = self._sums(label, pred)
+        return (self._score(*sums), 1) if self.average == "macro" else (sums, label.size)
+
+    def _summary(self, total: Any, count: int) -> Any:
+        return total / count if self.average == "macro" else self._score(*total)
+
+    def _sums(self, label: Array, pred: Array) -> Array:
+        """By default the confusion of two classes, indexed by 2 * label + prediction."""
+        truth, guess = _classes(label, len(pred)), pred.argmax(1)
+        if len(np.unique(truth)) > 2:
+            raise Error(f"{self.name} is defined for two classes only")
+        return np.bincount(2 * (truth == 1) + (guess == 1), minlength=4).astype(float)
+
+    def _score(self, *sums: float) -> float:
+        raise NotImplementedError
+
+
+@register
+class F1(_Pooled):
+    """The harmonic mean of precision and recall, for two classes."""
+
+    _default_name = "f1"
+
+    def _score(self, *sums: float) -> float:
+        _, false_alarms, misses, hits = sums
+        return 2 * hits / (2 * hits + false_alarms + misses) if hits else 0.0
+
+
+@register
+class MCC(_Pooled):
+    """Matthews' correlation coefficient, for two classes."""
+
+    _default_name = "mcc"
+
+    def _score(self, *sums: float) -> float:
+        tn, fp, fn, tp = sums
+        margins = tp + fp, tp + fn, tn + fp, tn + fn
+        return (tp * tn - fp * fn) / math.sqrt(math.prod(filter(None, margins)))
+
+
+@register
+@alias("pearsonr")
+class PearsonCorrelation(_Pooled):
+    _default_name = "pearsonr"
+
+    def _sums(self, label: Array, pred: Array) -> Array:
+        check_label_shapes(label, pred, shape=True)
+        x, y = label.ravel().astype(float), pred.ravel().astype(float)
+        return np.array([x.size, x.sum(), y.sum(), x @ x, y @ y, x @ y])
+
+    def _score(self, *sums: float) -> float:
+        n, x, y, xx, yy, xy = sums
+        spread = (n * xx - x * x) * (n * yy - y * y)
+        return (n * xy - x * y) / math.sqrt(spread) if spread > 0 else math.nan
+
+
+def _likelihoods(label: Array, pred: Array, axis: int) -> Array:
+    """The score of each label's class. A label out of range reads the nearest class."""
+    scores = np.moveaxis(pred, axis, -1).reshape(-1, pred.shape[axis])
+    classes = _classes(label, len(scores)).clip(0, scores.shape[1] - 1)
+    return np.asarray(scores[np.arange(len(scores)), classes], float)
+
+
+@register
+class Perplexity(_Pairwise):
+    """The exponential of the mean cross entropy, over the labels other than `ignore_label`."""
+
+    def __init__(
+        self,
+        ignore_label: int | None,
+        axis: int = -1,
+        name: str = "perplexity",
+        output_names: Names = None,
+        label_names: Names = None,
+    ) -> None:
+        super().__init__(name, output_names, label_names, ignore_label=ignore_label, axis=axis)
+        self.ignore_label, self.axis = ignore_label, axis
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        counted = _likelihoods(label, pred, self.axis)[label.ravel() != self.ignore_label]
+        return -np.log(np.maximum(counted, 1e-10)).sum(), counted.size
+
+    def _summary(self, total: Any, count: int) -> Any:
+        return math.exp(total / count)
+
+
+@register
+@alias("ce")
+class CrossEntropy(_Pairwise):
+    """The mean of -log(probability of the label + `eps`)."""
+
+    _default_name = "cross-entropy"
+
+    def __init__(
+        self,
+        eps: float = 1e-12,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+    ) -> None:
+        super().__init__(name, output_names, label_names, eps=eps)
+        self.eps = eps
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        return -np.log(_likelihoods(label, pred, 1) + self.eps).sum(), label.size
+
+
+@register
+@alias("nll_loss")
+class NegativeLogLikelihood(CrossEntropy):
+    _default_name = "nll-loss"
+
+
+def _errors(label: Array, pred: Array) -> Array:
+    columns = [x.reshape(-1, 1) if x.ndim == 1 else x for x in (label, pred)]
+    try:
+        return np.asarray(np.subtract(*columns, dtype=float))
+    except ValueError:
+        raise Mismatch(f"labels of shape {label.shape} do not match {pred.shape}") from None
+
+
+@register
+class MAE(_Pairwise):
+    """The mean absolute error of each batch, averaged."""
+
+    _default_name = "mae"
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        return np.abs(_errors(label, pred)).mean(), 1
+
+
+@register
+class MSE(_Pairwise):
+    """The mean squared error of each batch, averaged."""
+
+    _default_name = "mse"
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        return np.square(_errors(label, pred)).mean(), 1
+
+
+@register
+class RMSE(_Pairwise):
+    """The root mean squared error of each batch, averaged."""
+
+    _default_name = "rmse"
+
+    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
+        return np.sqrt(np.square(_errors(label, pred)).mean()), 1
+
+
+@register
+@alias("torch", "caffe")
+class Loss(_Pairwise):
+    """The mean of the outputs, for a network that computes its own loss."""
+
+    _default_name = "loss"
+
+    def update(self, labels: Any, preds: Any) -> None:
+        for pred in [preds] if isinstance(preds, NDArray) else preds:
+            self._add(np.sum(np.asarray(pred), dtype=float), pred.size)

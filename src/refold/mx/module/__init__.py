@@ -1,0 +1,7 @@
+"""`mx.mod`: models that hold their parameters, and train and predict on batches."""
+
+from refold.mx.module.base_module import BaseModule
+from refold.mx.module.bucketing_module import BucketingModule
+from refold.mx.module.module import Module
+
+__all__ = ["BaseModule", "BucketingModule", "Module"]

@@ -1,0 +1,434 @@
+"""A symbol with its parameters and its optimizer."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from refold.errors import Error
+from refold.mx import binding, checkpoints
+from refold.mx import initializer as initializers
+from refold.mx.checkpoints import Params
+from refold.mx.context import usable
+from refold.mx.executor import copy_into
+from refold.mx.formats.files import FileName
+from refold.mx.io.batches import DataDesc, described
+from refold.mx.messages import listing, require_known
+from refold.mx.module import executor_group
+from refold.mx.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule
+from refold.mx.module.executor_group import ExecutorGroup, Roles, Store
+from refold.mx.module.learner import Learner
+from refold.mx.monitor import Monitor
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.optimizer import Optimizer, Updater
+from refold.mx.optimizer.traced import is_compilable
+from refold.mx.recent import Recent
+from refold.mx.symbol.symbol import Symbol
+
+Names = Sequence[str] | None
+STEPS = ("forward", "backward", "forward_backward", "update")
+
+
+class Module(BaseModule):
+    """Every argument that is not data, a label or a state is a parameter.
+
+    Given several contexts, it runs whole batches on the first.
+    """
+
+    def __init__(
+        self,
+        symbol: Symbol,
+        data_names: Names = ("data",),
+        label_names: Names = ("softmax_label",),
+        logger: Any = logging,
+        context: Any = None,
+        work_load_list: Any = None,
+        fixed_param_names: Names = None,
+        state_names: Names = None,
+        group2ctxs: Any = None,
+        compression_params: Any = None,
+    ) -> None:
+        super().__init__(logger)
+        if not isinstance(symbol, Symbol):
+            raise Error(f"a Module needs a Symbol, not {type(symbol).__name__}")
+        self._symbol = symbol
+        self._context = list(context) if isinstance(context, list | tuple) else [context]
+        self._data_names, self._label_names, self._state_names, self._fixed_param_names = (
+            [names] if isinstance(names, str) else list(names or ())
+            for names in (data_names, label_names, state_names, fixed_param_names)
+        )
+        arguments = symbol.list_arguments()
+        inputs = [*self._data_names, *self._state_names]
+        require_known([*inputs, *self._fixed_param_names], arguments, "argument")
+        labels = {*self._label_names, *executor_group.label_names(symbol._net)}
+        self._labels = [name for name in arguments if name in labels and name not in inputs]
+        self._param_names = [name for name in arguments if name not in (*inputs, *self._labels)]
+        self._aux_names, self._output_names = symbol.list_auxiliary_states(), symbol.list_outputs()
+        self._loaded: tuple[Params, Params] | None = None  # from a checkpoint, until it is bound
+        self._loaded_states: str | None = None
+        self._monitor: Monitor | None = None
+        self._bound_labels: Sequence[DataDesc] = ()  # the last that had shapes
+
+    @classmethod
+    def load(
+        cls, prefix: FileName, epoch: int, load_optimizer_states: bool = False, **kwargs: Any
+    ) -> Self:
+        """From a checkpoint. It still has to be bound."""
+        symbol, arguments, states = checkpoints.load_checkpoint(prefix, epoch)
+        module = cls(symbol=symbol, **kwargs)
+        module._loaded, module.params_initialized = (arguments, states), True
+        if load_optimizer_states:
+            module._loaded_states = checkpoints.epoch_file(prefix, epoch, "states")
+        return module
+
+    def save_checkpoint(
+        self,
+        prefix: FileName,
+        epoch: int,
+        save_optimizer_states: bool = False,
+        remove_amp_cast: bool = True,
+    ) -> None:
+        parameters = self._current_params()
+        checkpoints.save_checkpoint(prefix, epoch, self._symbol, *parameters, remove_amp_cast)
+        if save_optimizer_states:
+            self.save_optimizer_states(checkpoints.epoch_file(prefix, epoch, "states"))
+
+    # Names and shapes
+
+    @property
+    def data_names(self) -> list[str]:
+        return self._data_names
+
+    @property
+    def label_names(self) -> list[str]:
+        return self._label_names
+
+    @property
+    def output_names(self) -> list[str]:
+        return self._output_names
+
+    @property
+    def data_shapes(self) -> list[DataDesc]:
+        return self._exec_group.data_shapes
+
+    @property
+    def label_shapes(self) -> list[DataDesc] | None:
+        return self._exec_group.label_shapes or None
+
+    @property
+    def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        outputs = self._exec_group.executor.outputs
+        return [
+            (name, array.shape) for name, array in zip(self._output_names, outputs, strict=True)
+        ]
+
+    # Binding
+
+    @property
+    def _exec_group(self) -> ExecutorGroup:
+        self._require()
+        return self._group
+
+    def bind(
+        self,
+        data_shapes: Any,
+        label_shapes: Any = None,
+        for_training: bool = True,
+        inputs_need_grad: bool = False,
+        force_rebind: bool = False,
+        shared_module: Module | None = None,
+        grad_req: binding.Requests = "write",
+    ) -> None:
+        """Allocates the parameters, or takes those of `shared_module` and shares its arena.
+        `refold.options` is read here."""
+        if self.binded and not force_rebind:
+            self.logger.warning(
+                "this module is already bound; pass force_rebind=True to bind again"
+            )
+            return
+        if shared_module is not None:
+            shared_module._require()
+            store = shared_module._store
+        else:
+            store = Store(usable(self._context[0]))
+            if self.binded and self.params_initialized:
+                store.arguments, store.states = self._store.arguments, self._store.states
+        requests = self._requests(grad_req, inputs_need_grad) if for_training else {}
+        roles = Roles(self._symbol._net, self._param_names, self._labels, requests)
+        self._switch(roles, store, Recent(), described(data_shapes), described(label_shapes))
+        self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
+        if shared_module is not None:
+            self.params_initialized = shared_module.params_initialized
+            if shared_module.optimizer_initialized:
+                self.borrow_optimizer(shared_module)
+        elif self._loaded is not None:
+            (arguments, states), self._loaded = self._loaded, None
+            self.params_initialized = False
+            self.set_params(arguments, states)
+
+    def _requests(self, grad_req: binding.Requests, inputs_need_grad: bool) -> dict[str, str]:
+        arguments = self._symbol.list_arguments()
+        if isinstance(grad_req, Mapping):
+            grad_req = {**dict.fromkeys(arguments, "write"), **grad_req}
+        requests = zip(arguments, binding.requests_for(self._symbol._net, grad_req), strict=True)
+        wanted = {*self._param_names, *self._data_names * inputs_need_grad}
+        wanted -= set(self._fixed_param_names)
+        return {name: request for name, request in requests if name in wanted and request != "null"}
+
+    def reshape(self, data_shapes: Any, label_shapes: Any = None) -> None:
+        """`forward` does this by itself. The plans of the last few shapes are kept."""
+        self._require()
+        self._switch(
+            self._roles, self._store, self._groups, described(data_shapes), described(label_shapes)
+        )
+
+    def _switch(
+        self,
+        roles: Roles,
+        store: Store,
+        groups: Recent[ExecutorGroup],
+        data: list[DataDesc],
+        labels: list[DataDesc],
+    ) -> None:
+        """Changes nothing if the shapes are refused."""
+        if sorted(names := [desc.name for desc in data]) != sorted(self._data_names):
+            raise Error(
+                f"the data are named {listing(names)}, "
+                f"but data_names has {listing(self._data_names)}"
+            )
+        key = tuple((desc.name, desc.shape, desc.dtype) for desc in (*data, *labels))
+        self._group = groups.get(key, lambda: ExecutorGroup(roles, store, data, labels))
+        self._roles: Roles = roles
+        self._store: Store = store
+        self._groups: Recent[ExecutorGroup] = groups
+        if self._monitor is not None:
+            self._monitor.install(self._group.executor)
+        if labels:
+            self._bound_labels = labels
+
+    def install_monitor(self, mon: Monitor) -> None:
+        mon.install(self._exec_group.executor)
+        self._monitor = mon
+
+    # Parameters
+
+    def _current_params(self) -> tuple[Params, Params]:
+        if self._loaded is not None:
+            return self._loaded
+        self._require(parameters=True)
+        return self._arrays()
+
+    def _arrays(self) -> tuple[Params, Params]:
+        arguments, states = self._store.arguments, self._store.states
+        return (
+            {name: arguments[name] for name in self._param_names if name in arguments},
+            {name: states[name] for name in self._aux_names if name in states},
+        )
+
+    def get_params(self) -> tuple[Params, Params]:
+        """Copies of the arguments and of the auxiliary states."""
+        arguments, states = (
+            {n: a.copy() for n, a in group.items()} for group in self._current_params()
+        )
+        return arguments, states
+
+    def init_params(
+        self,
+        initializer: Any = DEFAULT_INITIALIZER,
+        arg_params: Mapping[str, Any] | None = None,
+        aux_params: Mapping[str, Any] | None = None,
+        allow_missing: bool = False,
+        force_init: bool = False,
+        allow_extra: bool = False,
+    ) -> None:
+        """Takes the values given, and the rest from `initializer`. Names that the symbol lacks,
+        such as those of a head that was cut off, are ignored."""
+        if self.params_initialized and not force_init:
+            warnings.warn(
+                "the parameters are already set; pass force_init=True to replace them", stacklevel=2
+            )
+            return
+        self._require()
+        arguments, states = self._arrays()
+        targets, offered = arguments | states, {**(arg_params or {}), **(aux_params or {})}
+        for group, given in ((arguments, arg_params), (states, aux_params)):
+            missing = [name for name in group if name not in offered]
+            if missing and not allow_missing and (given is not None or initializer is None):
+                raise Error(
+                    f"no value is given for {listing(missing)}; "
+                    "if that is meant, pass allow_missing=True"
+                )
+        copy_into(targets, {n: v for n, v in offered.items() if n in targets}, "parameter")
+        if initializer is not None:
+            fill = initializers.create(initializer) if isinstance(initializer, str) else initializer
+            attrs = self._symbol.attr_dict()
+            for name in (*sorted(arguments), *sorted(states)):
+                if name not in offered:
+                    fill(initializers.InitDesc(name, attrs.get(name)), targets[name])
+        self.params_initialized = True
+
+    def set_params(
+        self,
+        arg_params: Mapping[str, Any] | None,
+        aux_params: Mapping[str, Any] | None,
+        allow_missing: bool = False,
+        force_init: bool = True,
+        allow_extra: bool = False,
+    ) -> None:
+        """With `allow_missing`, a misspelt name would pass unseen, so it needs `allow_extra`."""
+        if allow_missing and not allow_extra:
+            require_known(
+                [*(arg_params or ()), *(aux_params or ())], self._symbol.list_inputs(), "parameter"
+            )
+        super().set_params(arg_params, aux_params, allow_missing, force_init, allow_extra)
+
+    # The optimizer
+
+    def init_optimizer(
+        self,
+        kvstore: Any = "local",
+        optimizer: Optimizer | str = "sgd",
+        optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
+        force_init: bool = False,
+    ) -> None:
+        """An optimizer given by name averages over the batch, and follows the symbol's `lr_mult`
+        and `wd_mult`."""
+        self._require(parameters=True)
+        if self.optimizer_initialized and not force_init:
+            self.logger.warning(
+                "this module already has an optimizer; pass force_init=True to replace it"
+            )
+            return
+        self._learner = Learner(self._symbol, self._group, kvstore, optimizer, optimizer_params)
+        if self._loaded_states is not None:
+            self._learner.updater._load(self._loaded_states)
+        self.optimizer_initialized, self._loaded_states = True, None
+
+    def borrow_optimizer(self, shared_module: Module) -> None:
+        shared_module._require(optimizer=True)
+        self._learner, self.optimizer_initialized = shared_module._learner, True
+
+    @property
+    def _updater(self) -> Updater:
+        self._require(optimizer=True)
+        return self._learner.updater
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        return self._updater.optimizer
+
+    def save_optimizer_states(self, fname: FileName) -> None:
+        self._updater._save(fname)
+
+    def load_optimizer_states(self, fname: FileName) -> None:
+        self._updater._load(fname)
+
+    # Running
+
+    def _feed(self, batch: Any, to_learn: bool = False) -> ExecutorGroup:
+        """Copies a batch into the binding for its shapes."""
+        self._require(parameters=True)
+        data, labels = list(batch.data), list(getattr(batch, "label", None) or ())
+        data_shapes = _fitted(self._group.data_shapes, data, "data")
+        known = self._bound_labels or [DataDesc(name, ()) for name in self._label_names]
+        used = labels[: len(known)] if self._bound_labels or (to_learn and self._labels) else []
+        label_shapes = _fitted(known, used, "label") if used else []
+        if data_shapes != self._group.data_shapes or (
+            used and label_shapes != self._group.label_shapes
+        ):
+            self.reshape(data_shapes, label_shapes)
+        if to_learn:
+            self._require_labels()
+        arrays = self._group.executor.arg_dict
+        pairs = zip(data_shapes + label_shapes, data + used, strict=True)
+        copy_into(arrays, {desc.name: x for desc, x in pairs if desc.name in arrays}, "input")
+        return self._group
+
+    def _require_labels(self) -> None:
+        if not self.for_training:
+            raise Error("this module was bound with for_training=False, so it has no gradients")
+        if missing := self._group.missing_labels:
+            given = listing([desc.name for desc in self._group.label_shapes])
+            raise Error(
+                f"training needs the label {listing(missing)}, but the labels bound are {given}"
+            )
+
+    def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
+        """The batch may have any shapes that the parameters allow, and needs no label."""
+        training = self.for_training if is_train is None else is_train
+        self._feed(data_batch).executor.forward(training)
+
+    def backward(self, out_grads: Any = None) -> None:
+        self._require(parameters=True)
+        self._require_labels()
+        self._group.executor.backward(out_grads)
+
+    def forward_backward(self, data_batch: Any) -> None:
+        """One joint step, which can need less memory than `forward` and then `backward`."""
+        if self._customised(Module, "forward", "backward"):
+            super().forward_backward(data_batch)
+        else:
+            self._feed(data_batch, to_learn=True).executor.forward_backward()
+
+    def update(self) -> None:
+        self._require(parameters=True, optimizer=True)
+        self._learner.update(self._group)
+
+    def _learn(self, data_batch: Any) -> None:
+        requests = self._roles.requests
+        plain = set(requests.values()) == {"write"} and not self.inputs_need_grad
+        watched = self._monitor is not None or self._customised(Module, *STEPS)
+        if plain and not watched and is_compilable(optimizer := self._optimizer):
+            self._learner.train(self._feed(data_batch, to_learn=True), optimizer)
+        else:
+            super()._learn(data_batch)
+
+    def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
+        names = [desc.name for desc in self._bound_labels] or self._label_names or self._labels
+        given = dict(zip(names or map(str, range(len(labels or ()))), labels or (), strict=False))
+        outputs = zip(self._output_names, self._exec_group.executor.outputs, strict=True)
+        eval_metric.update_dict(given, dict(outputs))
+
+    def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
+        """The next `forward` overwrites them."""
+        return _listed(self._exec_group.executor.outputs, merge_multi_context)
+
+    def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
+        if not self.inputs_need_grad:
+            raise Error("to get the gradients of the inputs, bind with inputs_need_grad=True")
+        gradients = self._exec_group.executor.grad_dict
+        return _listed([gradients[desc.name] for desc in self.data_shapes], merge_multi_context)
+
+    def get_states(self, merge_multi_context: bool = True) -> list[Any]:
+        arrays = self._exec_group.executor.arg_dict
+        return _listed([arrays[name] for name in self._state_names], merge_multi_context)
+
+    def set_states(self, states: Sequence[Any] | None = None, value: float | None = None) -> None:
+        """Fills the inputs in `state_names`, from arrays or with one value."""
+        if (states is None) == (value is None):
+            raise Error("set_states takes either states or value")
+        if states is not None and len(states) != len(self._state_names):
+            raise Error(f"got {len(states)} states for {listing(self._state_names)}")
+        arrays = self._exec_group.executor.arg_dict
+        if states is None:
+            for name in self._state_names:
+                arrays[name][...] = value
+        else:
+            given = [state[0] if isinstance(state, list) else state for state in states]
+            copy_into(arrays, dict(zip(self._state_names, given, strict=True)), "state")
+
+
+def _fitted(descs: Sequence[DataDesc], arrays: Sequence[Any], what: str) -> list[DataDesc]:
+    """The descriptions, with the shapes of these arrays."""
+    if len(arrays) != len(descs) or not all(hasattr(array, "shape") for array in arrays):
+        raise Error(
+            f"the {what} of a batch must be one array each for {listing([d.name for d in descs])}"
+        )
+    pairs = zip(descs, arrays, strict=True)
+    return [DataDesc(desc.name, array.shape, desc.dtype, desc.layout) for desc, array in pairs]
+
+
+def _listed(arrays: Sequence[NDArray | None], merged: bool) -> list[Any]:
+    return list(arrays) if merged else [[array] for array in arrays]

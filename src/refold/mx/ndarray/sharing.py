@@ -1,0 +1,46 @@
+"""Arrays that share their memory with another library's."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import Array
+from refold.mx.context import cpu
+from refold.mx.dtypes import as_dtype
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.storage import Storage, address
+
+
+def to_dlpack_for_write(data: NDArray) -> Any:
+    """A DLPack capsule on the array's own memory."""
+    return data.__dlpack__()
+
+
+to_dlpack_for_read = to_dlpack_for_write
+
+
+def from_dlpack(dlpack: Any) -> NDArray:
+    """An array on the memory of a DLPack capsule, or of any object that can make one."""
+    try:
+        values = np.from_dlpack(dlpack) if hasattr(dlpack, "__dlpack__") else _opened(dlpack)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"from_dlpack cannot take this {type(dlpack).__name__}: {error}") from None
+    return from_numpy(values)
+
+
+def _opened(capsule: Any) -> Array:
+    """NumPy takes no bare capsule, and calls one read-only because it has no flag to say."""
+    exporter = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+    values = np.from_dlpack(exporter)
+    interface = values.__array_interface__ | {"data": (address(values), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=values))
+
+
+def from_numpy(ndarray: Array, zero_copy: bool = True) -> NDArray:
+    """Keeps the element type. Memory that is read-only or misaligned is copied all the same."""
+    as_dtype(ndarray.dtype)
+    if zero_copy and ndarray.flags.writeable and ndarray.flags.aligned:
+        return NDArray(ndarray.view(), cpu(), Storage(exposed=True))
+    return NDArray._holding(ndarray, cpu())

@@ -1,0 +1,55 @@
+"""An optimizer as part of an executor's step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from refold.errors import Error
+from refold.mx.executor import Executor
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.optimizer.base import Index
+from refold.mx.optimizer.traced import Form, Traced, arrays_in, optimizer_graph
+from refold.mx.optimizer.updater import Updater
+
+
+class Weight(NamedTuple):
+    key: Index
+    name: str
+    array: NDArray
+
+
+class CompiledUpdate:
+    """Works on the updater's own states, so steps taken here and by hand can be mixed."""
+
+    def __init__(self, optimizer: Traced, updater: Updater, weights: Sequence[Weight]) -> None:
+        self.optimizer, self._updater, self._weights = optimizer, updater, weights
+        self._forms = [self._form(weight) for weight in weights]
+        pairs = list(zip(weights, self._forms, strict=True))
+        self._graph = optimizer_graph([(weight.name, form) for weight, form in pairs])
+        self._numbers = [NDArray._zeros(form.numbers, w.array.context) for w, form in pairs]
+        self._states: list[NDArray] | None = None
+
+    def _form(self, weight: Weight) -> Form:
+        optimizer, array = self.optimizer, weight.array
+        master = optimizer._has_master_copy(array.dtype)
+        return Form(type(optimizer), array._type, optimizer._state_count, master)
+
+    def run(self, executor: Executor) -> None:
+        executor._ready_to_train(self._graph)  # a step that cannot fit makes no state, nor counts
+        states = [arrays_in(self._updater._state(w.key, w.array)) for w in self._weights]
+        flat = [array for group in states for array in group]
+        if self._states is None or list(map(id, flat)) != list(map(id, self._states)):
+            self._check(states)
+            self._states = flat
+        for weight, numbers in zip(self._weights, self._numbers, strict=True):
+            numbers._write(..., self.optimizer._advance(weight.key))
+        executor._train(self._graph, [*flat, *self._numbers])
+
+    def _check(self, states: Sequence[Sequence[NDArray]]) -> None:
+        """States may come from a file, and native code trusts their sizes."""
+        for weight, form, group in zip(self._weights, self._forms, states, strict=True):
+            if [getattr(array, "_type", None) for array in group] != form.states:
+                raise Error(
+                    f"the optimizer state of {weight.name!r} was made for another weight or "
+                    f"optimizer: {type(self.optimizer).__name__} needs {len(form.states)} arrays "
+                    f"of shape {weight.array.shape}"
+                )

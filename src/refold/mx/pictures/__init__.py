@@ -1,0 +1,1 @@
+"""Pictures as NumPy arrays of height x width x channels, for `mx.image` and `mx.io`."""

@@ -1,0 +1,57 @@
+"""Random changes of colour, on pictures whose channels are red, green and blue from 0 to 255."""
+
+from random import Random
+
+import numpy as np
+
+from refold.ir.types import Array
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+# The principal components of ImageNet's colours.
+EIGENVALUES = np.array([55.46, 4.794, 1.148])
+EIGENVECTORS = np.array(
+    [[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]]
+)
+
+
+def jitter(
+    pixels: Array, brightness: float, contrast: float, saturation: float, random: Random
+) -> Array:
+    """Moves towards or away from black, the mean grey and each pixel's grey, in a random order."""
+    changes = [
+        (brightness, lambda x: 0),
+        (contrast, lambda x: (x @ _LUMA).mean()),
+        (saturation, lambda x: (x @ _LUMA)[..., None]),
+    ]
+    random.shuffle(changes)
+    for amount, anchor in changes:
+        if amount > 0:
+            kept = 1 + random.uniform(-amount, amount)
+            pixels = kept * pixels.astype(np.float32) + (1 - kept) * anchor(pixels)  # type: ignore[no-untyped-call]
+    return pixels
+
+
+def lighting(
+    deviation: float, random: Random, values: Array = EIGENVALUES, vectors: Array = EIGENVECTORS
+) -> Array:
+    """A colour to add to every pixel."""
+    draws = [random.gauss(0, deviation) for _ in values]
+    return np.asarray(vectors @ (values * draws), np.float32)
+
+
+def shift_hls(pixels: Array, hue: float, lightness: float, saturation: float) -> Array:
+    """Adds to a hue that runs to 180, and to a lightness and a saturation that run to 255."""
+    rgb = pixels / np.float32(255)
+    high, low = rgb.max(2), rgb.min(2)
+    light, chroma, largest = (high + low) / 2, high - low, rgb.argmax(2)
+    after, before = (
+        np.take_along_axis(rgb, (largest[..., None] + i) % 3, 2)[..., 0] for i in (1, 2)
+    )
+    sixths = (2 * largest + (after - before) / np.maximum(chroma, 1e-6)) % 6
+    vivid = chroma / np.maximum(1 - abs(2 * light - 1), 1e-6)
+    sixths = (sixths + hue / 30).clip(0, 6)
+    light, vivid = (light + lightness / 255).clip(0, 1), (vivid + saturation / 255).clip(0, 1)
+    turn = (np.array([0, 8, 4]) + 2 * sixths[..., None]) % 12
+    swing = (vivid * np.minimum(light, 1 - light))[..., None]
+    return np.asarray(255 * (light[..., None] - swing * np.minimum(turn - 3, 9 - turn).clip(-1, 1)))

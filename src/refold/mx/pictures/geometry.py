@@ -1,0 +1,122 @@
+"""Resizing, cropping and warping. Sizes are (width, height).
+
+Resizing follows OpenCV, on which MXNet's models were trained. Pillow's smooths what it shrinks.
+"""
+
+import math
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import Array
+from refold.mx.pictures.codecs import pillow
+
+Size = tuple[int, int]
+NEAREST, LINEAR, CUBIC, AREA, LANCZOS, BY_DIRECTION, AT_RANDOM = 0, 1, 2, 3, 4, 9, 10
+
+
+class Box(NamedTuple):
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+def size_of(pixels: Array) -> Size:
+    if pixels.ndim not in (2, 3) or not pixels.size:
+        raise Error(f"an image is height x width x channels, not {pixels.shape}")
+    return pixels.shape[1], pixels.shape[0]
+
+
+def resize(pixels: Array, size: Size, method: int, random: Random) -> Array:
+    old = size_of(pixels)
+    if min(size) < 1:
+        raise Error(f"cannot resize an image to {size[0]} x {size[1]}")
+    if method == AT_RANDOM:
+        method = random.randint(NEAREST, LANCZOS)
+    elif method == BY_DIRECTION:
+        change = np.subtract(size, old)
+        method = CUBIC if all(change > 0) else AREA if all(change < 0) else LINEAR
+    if method not in range(LANCZOS + 1):
+        raise Error(f"an interpolation method is 0, 1, 2, 3, 4, 9 or 10, not {method!r}")
+    if tuple(size) == old:
+        return pixels
+    result = pixels
+    for axis, count in ((0, size[1]), (1, size[0])):
+        places, weights = _taps(pixels.shape[axis], count, method)
+        spread = weights.astype(np.float32).reshape(*weights.shape, *[1] * (pixels.ndim - axis - 1))
+        terms = (
+            result.take(at, axis, mode="clip") * w for at, w in zip(places, spread, strict=True)
+        )
+        result = sum(terms, next(terms))
+    return like(pixels, result)
+
+
+def like(pixels: Array, values: Array) -> Array:
+    """`values` in the type of `pixels`, rounded and saturated if that is an integer."""
+    if pixels.dtype.kind != "f":
+        limits = np.iinfo(pixels.dtype)
+        values = np.floor(values + 0.5).clip(limits.min, limits.max)
+    return values.astype(pixels.dtype, copy=False)
+
+
+def _taps(old: int, new: int, method: int) -> tuple[Array, Array]:
+    """For each tap and each new position, which old position it reads and with what weight."""
+    scale, positions = old / new, np.arange(new)
+    starts = positions * scale
+    if method == NEAREST:
+        return starts.astype(int)[None], np.ones((1, new))
+    if method == AREA:
+        places = starts.astype(int) + np.arange(math.ceil(scale) + 1)[:, None]
+        covered = np.minimum(places + 1, starts + scale) - np.maximum(places, starts)
+        return places, covered.clip(0) / scale
+    reach, centres = {LINEAR: 1, CUBIC: 2, LANCZOS: 4}[method], starts + (scale - 1) / 2
+    places = np.floor(centres).astype(int) + np.arange(1 - reach, 1 + reach)[:, None]
+    d = np.abs(places - centres)
+    if method == LINEAR:
+        weights = 1 - d
+    elif method == CUBIC:  # Keys' kernel, with a = -0.75
+        weights = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    else:
+        weights = np.sinc(d) * np.sinc(d / reach)
+    return places, weights / weights.sum(0)
+
+
+def with_short_side(size: Size, short: int) -> Size:
+    return size[0] * short // min(size), size[1] * short // min(size)
+
+
+def scale_down(src_size: Size, size: Size) -> Size:
+    """`size`, shrunk in proportion until it fits inside `src_size`."""
+    width, height = map(float, size)
+    if src_size[1] < height:
+        width, height = width * src_size[1] / height, src_size[1]
+    if src_size[0] < width:
+        width, height = src_size[0], height * src_size[0] / width
+    return int(width), int(height)
+
+
+def placed(size: Size, within: Size, random: Random | None) -> Box:
+    """A box at a random place, or else in the centre."""
+    slack = within[0] - size[0], within[1] - size[1]
+    x, y = (random.randint(0, room) if random else room // 2 for room in slack)
+    return Box(x, y, *size)
+
+
+def crop(pixels: Array, box: Box) -> Array:
+    (width, height), (x, y, w, h) = size_of(pixels), box
+    if not (0 <= x < x + w <= width and 0 <= y < y + h <= height):
+        raise Error(f"a crop of {w} x {h} at ({x}, {y}) is not inside {width} x {height}")
+    return pixels[y : y + h, x : x + w]
+
+
+def warp(pixels: Array, matrix: Array, size: Size, fill: int) -> Array:
+    """Applies a 2 x 2 matrix to (x, y) about the centre, onto an image of `size`."""
+    pil, inverse = pillow(), np.linalg.inv(matrix)
+    shift = (np.array(size_of(pixels)) - inverse @ size) / 2
+    mapping = np.column_stack([inverse, shift]).ravel().tolist()
+    how = pil.Image.Transform.AFFINE, mapping, pil.Image.Resampling.BILINEAR
+    planes = [pil.Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0)]
+    return np.stack([plane.transform(size, *how, fillcolor=fill) for plane in planes], axis=2)

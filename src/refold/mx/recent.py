@@ -1,0 +1,22 @@
+"""A bounded cache, for what is compiled anew for each set of input shapes."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+_T = TypeVar("_T")
+
+MOST_KEPT = 16
+
+
+class Recent(Generic[_T]):
+    def __init__(self) -> None:
+        self._items: dict[Hashable, _T] = {}  # the most recently used is last
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        item = self._items[key] = self._items.pop(key) if key in self._items else make()
+        if len(self._items) > MOST_KEPT:
+            del self._items[next(iter(self._items))]
+        return item

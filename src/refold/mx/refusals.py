@@ -1,0 +1,31 @@
+"""The parts of MXNet that Refold leaves out, and what to do instead of each."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from refold.errors import Error
+
+_ADVICE = {
+    "Gluon's layers or training": "export the block with MXNet (`block.export`), then run it with "
+    "gluon.SymbolBlock.imports or train it with mx.mod.Module",
+    "autograd": "build a Symbol, then call `backward` on its executor or train it with "
+    "mx.mod.Module",
+    "sparse storage": "use dense arrays",
+    "the NumPy interface": "use mx.nd or NumPy itself; graphs exported in NumPy mode load as usual",
+    "distributed training": "use the 'local' kvstore",
+}
+
+
+def refuse(what: str, area: str) -> NoReturn:
+    raise Error(f"{what}: Refold does not support {area}; {_ADVICE[area]}")
+
+
+def refusing(namespace: str, area: str) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for a module that scripts may import, as long as they do not use it."""
+
+    def lookup(name: str) -> NoReturn:
+        if name.startswith("_"):  # tools probe every module for such names
+            raise AttributeError(name)
+        refuse(f"{namespace}.{name}", area)
+
+    return lookup

@@ -1,0 +1,240 @@
+"""Recurrent cells, which build a graph one step at a time. Names are MXNet's, so that its
+checkpoints load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from refold.errors import Error
+from refold.mx import symbol as sym
+from refold.mx.checkpoints import Params
+from refold.mx.initializer import LSTMBias
+from refold.mx.ndarray.creation import concatenate
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.rnn_packing import GATES
+from refold.mx.symbol.symbol import Symbol
+
+States = list[Symbol]
+Stepped = tuple[Any, States]  # the output or outputs, and the next states
+
+
+class RNNParams:
+    """The variables of a cell. Cells that share one share their weights."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
+        self._params: dict[str, Symbol] = {}
+
+    def get(self, name: str, **kwargs: Any) -> Symbol:
+        if (full := self._prefix + name) not in self._params:
+            self._params[full] = sym.var(full, **kwargs)
+        return self._params[full]
+
+
+def as_steps(sequence: Any, length: int, layout: str) -> list[Symbol]:
+    """A symbol for each step, from a list of them or from one with a time axis."""
+    if isinstance(sequence, Symbol):
+        return list(sym.split(sequence, axis=layout.index("T"), num_outputs=length, squeeze_axis=1))
+    if len(sequence) != length:
+        raise Error(f"unroll got {len(sequence)} inputs for {length} steps")
+    return list(sequence)
+
+
+def arranged(sequence: Any, length: int, layout: str, merge: bool | None) -> Any:
+    """As one symbol if `merge`, as a list if it is False, and unchanged if it is None."""
+    if merge is None or (merge and isinstance(sequence, Symbol)):
+        return sequence
+    steps, axis = as_steps(sequence, length, layout), layout.index("T")
+    return sym.Concat(*[sym.expand_dims(x, axis=axis) for x in steps], dim=axis) if merge else steps
+
+
+class BaseRNNCell:
+    """A subclass writes `state_info` and `__call__`, which takes one step."""
+
+    _gate_names: Sequence[str] = ()
+
+    def __init__(self, prefix: str = "", params: RNNParams | None = None) -> None:
+        self._prefix, self._params = prefix, params or RNNParams(prefix)
+        self._counter = self._init_counter = -1
+
+    def reset(self) -> None:
+        """Numbers steps from 0 again, for another graph."""
+        self._counter = self._init_counter = -1
+
+    def __call__(self, inputs: Symbol, states: States) -> Stepped:
+        raise Error(f"a {type(self).__name__} cannot take single steps; use unroll")
+
+    @property
+    def params(self) -> RNNParams:
+        return self._params
+
+    @property
+    def state_info(self) -> list[dict[str, Any]]:
+        """The shape and layout of each state, with 0 for the batch size."""
+        raise NotImplementedError
+
+    @property
+    def state_shape(self) -> list[Any]:
+        return [info["shape"] for info in self.state_info]
+
+    def begin_state(self, func: Callable[..., Symbol] = sym.zeros, **kwargs: Any) -> States:
+        """The states before the first step. `func=mx.sym.var` makes them inputs."""
+        states = []
+        for info in self.state_info:
+            self._init_counter += 1
+            name = f"{self._prefix}begin_state_{self._init_counter}"
+            states.append(func(name=name, **kwargs | (info or {})))
+        return states
+
+    def unroll(
+        self,
+        length: int,
+        inputs: Any,
+        begin_state: States | None = None,
+        layout: str = "NTC",
+        merge_outputs: bool | None = None,
+    ) -> Stepped:
+        """`length` steps, on a list of inputs or on one symbol with a time axis."""
+        self.reset()
+        steps, outputs = as_steps(inputs, length, layout), []
+        states = self.begin_state() if begin_state is None else begin_state
+        for step in steps:
+            output, states = self(step, states)
+            outputs.append(output)
+        return arranged(outputs, length, layout, merge_outputs), states
+
+    def _stacked_names(self) -> Iterator[tuple[str, list[str]]]:
+        """Each parameter that stacks the gates, with the names of its parts."""
+        for source in ("i2h", "h2h") if self._gate_names else ():
+            for kind in ("weight", "bias"):
+                stem = self._prefix + source
+                yield f"{stem}_{kind}", [f"{stem}{gate}_{kind}" for gate in self._gate_names]
+
+    def unpack_weights(self, args: Mapping[str, NDArray]) -> Params:
+        """With an array for each gate: the form in which fused and plain cells agree."""
+        unpacked = dict(args)
+        for whole, parts in self._stacked_names():
+            stacked = taken(unpacked, whole)
+            rows = len(stacked) // len(parts)
+            unpacked |= {n: stacked[i * rows : (i + 1) * rows].copy() for i, n in enumerate(parts)}
+        return unpacked
+
+    def pack_weights(self, args: Mapping[str, NDArray]) -> Params:
+        """Undoes `unpack_weights`."""
+        packed = dict(args)
+        for whole, parts in self._stacked_names():
+            packed[whole] = concatenate([taken(packed, name) for name in parts])
+        return packed
+
+
+def taken(params: Params, name: str) -> NDArray:
+    if name not in params:
+        raise Error(f"the cell's parameter {name!r} is not among those given")
+    return params.pop(name)
+
+
+class _GatedCell(BaseRNNCell):
+    """Projects its input and its first state onto all of its gates at once."""
+
+    _state_count = 1
+
+    def __init__(
+        self, num_hidden: int, prefix: str, params: RNNParams | None, bias_init: Any = None
+    ) -> None:
+        super().__init__(prefix, params)
+        self._num_hidden, get = num_hidden, self.params.get
+        self._weights = {
+            "i2h": (get("i2h_weight"), get("i2h_bias", init=bias_init)),
+            "h2h": (get("h2h_weight"), get("h2h_bias")),
+        }
+
+    @property
+    def state_info(self) -> list[dict[str, Any]]:
+        return [
+            {"shape": (0, self._num_hidden), "__layout__": "NC"} for _ in range(self._state_count)
+        ]
+
+    def _project(self, inputs: Symbol, states: States) -> tuple[str, Symbol, Symbol]:
+        """The prefix of this step's names, and both projections."""
+        self._counter += 1
+        step, width = f"{self._prefix}t{self._counter}_", self._num_hidden * len(self._gate_names)
+        i2h, h2h = (
+            sym.FullyConnected(x, *self._weights[source], num_hidden=width, name=step + source)
+            for source, x in (("i2h", inputs), ("h2h", states[0]))
+        )
+        return step, i2h, h2h
+
+
+def _activated(x: Symbol, activation: Any, name: str) -> Any:
+    if callable(activation):
+        return activation(x, name=name)
+    return sym.Activation(x, act_type=activation, name=name)
+
+
+class RNNCell(_GatedCell):
+    """A plain recurrence through `activation`, a name or a function."""
+
+    _gate_names = GATES["rnn_tanh"]
+
+    def __init__(
+        self,
+        num_hidden: int,
+        activation: Any = "tanh",
+        prefix: str = "rnn_",
+        params: RNNParams | None = None,
+    ) -> None:
+        super().__init__(num_hidden, prefix, params)
+        self._activation = activation
+
+    def __call__(self, inputs: Symbol, states: States) -> Stepped:
+        step, i2h, h2h = self._project(inputs, states)
+        output = _activated(i2h + h2h, self._activation, f"{step}out")
+        return output, [output]
+
+
+class LSTMCell(_GatedCell):
+    """Its states are the output and the memory."""
+
+    _gate_names, _state_count = GATES["lstm"], 2
+
+    def __init__(
+        self,
+        num_hidden: int,
+        prefix: str = "lstm_",
+        params: RNNParams | None = None,
+        forget_bias: float = 1.0,
+    ) -> None:
+        super().__init__(num_hidden, prefix, params, LSTMBias(forget_bias))
+
+    def __call__(self, inputs: Symbol, states: States) -> Stepped:
+        step, i2h, h2h = self._project(inputs, states)
+        gates = sym.SliceChannel(i2h + h2h, num_outputs=4, name=f"{step}slice")
+        admit, keep, candidate, show = (
+            _activated(gate, "tanh" if letter == "c" else "sigmoid", step + letter)
+            for letter, gate in zip("ifco", gates, strict=True)
+        )
+        memory = sym.elemwise_add(keep * states[1], admit * candidate, name=f"{step}state")
+        output = sym.elemwise_mul(show, sym.Activation(memory, act_type="tanh"), name=f"{step}out")
+        return output, [output, memory]
+
+
+class GRUCell(_GatedCell):
+    """The reset gate applies after the state is projected, as in the fused operator."""
+
+    _gate_names = GATES["gru"]
+
+    def __init__(
+        self, num_hidden: int, prefix: str = "gru_", params: RNNParams | None = None
+    ) -> None:
+        super().__init__(num_hidden, prefix, params)
+
+    def __call__(self, inputs: Symbol, states: States) -> Stepped:
+        step, i2h, h2h = self._project(inputs, states)
+        new = sym.SliceChannel(i2h, num_outputs=3, name=f"{step}_i2h_slice")
+        old = sym.SliceChannel(h2h, num_outputs=3, name=f"{step}_h2h_slice")
+        reset = _activated(new[0] + old[0], "sigmoid", f"{step}_r_act")
+        keep = _activated(new[1] + old[1], "sigmoid", f"{step}_z_act")
+        candidate = _activated(new[2] + reset * old[2], "tanh", f"{step}_h_act")
+        output = sym.elemwise_add((1.0 - keep) * candidate, keep * states[0], name=f"{step}out")
+        return output, [output]
