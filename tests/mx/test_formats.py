@@ -1,6 +1,7 @@
 """Symbol and parameter files, in every layout, whole and damaged."""
 
 import contextlib
+import copy
 import io
 import json
 import pickle
@@ -12,10 +13,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from refold import mx
+from refold.mx.formats import limits
 from refold.mx.formats.files import writing
 
 S, nd = mx.sym, mx.nd
 VALUES = np.arange(6, dtype="float32").reshape(2, 3)
+TRIALS = 400
 HEADERS = {
     "v0": struct.pack("<III", 2, 2, 3),
     "v1": struct.pack("<IIqq", 0xF993FAC8, 2, 2, 3),
@@ -88,6 +91,13 @@ NOT_PARAMETERS = {
     "empty": b"",
     "truncated": container(HEADERS["v2"])[:60],
     "more bytes are needed": container(struct.pack("<IiIqq", 0xF993FAC9, 0, 2, 2**40, 3)),
+    "33 dimensions": container(struct.pack("<IiI", 0xF993FAC9, 0, 33)),
+    r"claims the shape \(-2, -3\)": container(struct.pack("<IiIqq", 0xF993FAC9, 0, 2, -2, -3)),
+    "1,000,001 arrays": struct.pack("<QQQ", 0x112, 0, 10**6 + 1) + bytes(5 * 10**6),
+    "more than one array is named 'w'": (
+        struct.pack("<QQQIIQ", 0x112, 0, 2, 0, 0, 2) + (struct.pack("<Q", 1) + b"w") * 2
+    ),
+    "nothing but zeros": bytes(4096),
     "sparse": container(struct.pack("<Ii", 0xF993FAC9, 1)),
     "bfloat16": container(HEADERS["v2"], code=12),
     "HTML": b"\n<!DOCTYPE html><html>",
@@ -163,7 +173,17 @@ NOT_SYMBOLS = {
     "not valid": "{nodes}",
     "no list of 'nodes'": "[]",
     "nests too deeply": "[" * 100_000,
-    "does not have: 'Other', 'Strange'": document(use("Strange"), use("Other", [0, 0])),
+    "limit is 64 levels": document(
+        variable("x") | {"attrs": {"a": json.loads("[" * 70 + "]" * 70)}}
+    ),
+    "outputs at node 'n'": document(
+        variable("x"), use("split", [0, 0]) | {"attrs": {"num_outputs": "9" * 12}}
+    ),
+    "1,000,000,001 outputs": document(use("Strange"), heads=[[0, 10**9]]),
+    "surrogate": document(variable("\ud800")),
+    "stored value of 'x' is damaged": document(
+        variable("x") | {"attrs": {"__value__": "float32 2 AAAA"}}
+    ),
     "depends on itself": document(use("relu", [0, 0])),
     "has no output 1": document(variable("x"), use("relu", [0, 1])),
     "not an output of one of 1 nodes": document(use("relu", [-1, 0])),
@@ -179,24 +199,135 @@ def test_what_is_not_a_symbol_is_named(path, cause):
         S.load(path)
 
 
+def test_too_many_nodes_or_dimensions_are_refused(monkeypatch):
+    with pytest.raises(mx.MXNetError, match="'x': has 33 dimensions"):
+        S.load_json(S.var("x", shape=(1,) * 33).tojson()).infer_shape()
+    monkeypatch.setattr(limits, "MOST_NODES", 2)
+    with pytest.raises(mx.MXNetError, match="3 nodes, and the limit is 2"):
+        S.load_json(document(*map(variable, "xyz")))
+
+
+def with_foreign_head():
+    inner = [{"nodes": [variable("y")], "heads": [[0, 0]]}]
+    return document(
+        variable("x"),
+        use("relu", [0, 0]) | {"name": "body"},
+        variable("label"),
+        use("WarpCTC", [1, 0], [2, 0]) | {"name": "ctc", "attrs": {"length": "4"}},
+        use("_sg_conv", [3, 1]) | {"name": "fused", "subgraphs": inner},
+        use("Custom", [4, 0]) | {"name": "one", "attrs": {"op_type": "unheard"}},
+        use("Custom", [5, 0]) | {"name": "two", "attrs": {"op_type": "unseen"}},
+        heads=[[6, 2]],
+    )
+
+
+def test_a_head_of_unknown_operators_can_be_cut_off():
+    net = S.load_json(S.load_json(with_foreign_head()).tojson())
+    assert net.list_arguments() == ["x", "label"]
+    assert json.loads(net.tojson())["nodes"][4]["subgraphs"][0]["heads"] == [[0, 0]]
+    (y,) = net.get_internals()["body_output"].eval(x=nd.array([-1, 2]))
+    assert_array_equal(y, [0, 2])
+
+
+def test_binding_lists_every_unknown_operator():
+    net = S.load_json(with_foreign_head())
+    listed = r"'unheard' \(at 'one'\).*'unseen'.*WarpCTC \(at 'ctc'\); _sg_conv \(at 'fused'\)"
+    for attempt in (lambda: net.simple_bind(mx.cpu(), x=(2,)), lambda: net.bind(mx.cpu(), {})):
+        with pytest.raises(mx.MXNetError, match=listed):
+            attempt()
+
+
+def test_a_numpy_mode_export_and_an_old_checkpoint_run_side_by_side(tmp_path):
+    def dense(key, **declared):
+        layer = {"op": "FullyConnected", "name": "fc", key: {"num_hidden": "2", "no_bias": "1"}}
+        return [variable("x"), variable("w") | declared, layer | {"inputs": [[0, 0], [1, 0]]}]
+
+    flat = use("_npx_reshape", [2, 0]) | {"attrs": {"newshape": "[-5]"}}
+    modern = {"is_np_shape": ["int", 1], "mxnet_version": ["int", 20000]}
+    models = [
+        (document(*dense("attrs", attrs={"__shape__": "(2, -1)"}), flat, attrs=modern), "v3"),
+        (document(*dense("param")), "v0"),
+    ]
+    executors = []
+    for text, layout in models:
+        (tmp_path / layout).write_bytes(container(HEADERS[layout]))
+        arrays = {"x": nd.ones((1, 3)), "w": nd.load(tmp_path / layout)["arg:w"]}
+        executors.append(S.load_json(text).bind(mx.cpu(), arrays))
+    assert [e.forward()[0].asnumpy().tolist() for e in executors] == [[3, 12], [[3, 12]]]
+
+
+def test_every_truncation_is_refused_whole(path):
+    for content in (container(HEADERS["v2"]), written(np.savez, w=VALUES)):
+        for length in range(2, len(content)):
+            path.write_bytes(content[:length])
+            with pytest.raises(mx.MXNetError, match=r"modèle.bin: .*truncated"):
+                nd.load(path)
+
+
+def mutated(rng, content, alphabet):
+    """With a few runs of bytes overwritten, removed, repeated or set to an extreme."""
+    damaged = bytearray(content)
+    for _ in range(rng.integers(1, 4)):
+        start = rng.integers(len(damaged))
+        run = slice(start, start + rng.choice([1, 1, 2, 4, 8]))
+        noise = bytes(rng.choice(list(alphabet), len(damaged[run])).tolist())
+        extreme = alphabet[-1:] * len(noise)
+        damaged[run] = [noise, noise, extreme, b"", damaged[run] * 2][rng.integers(5)]
+    return damaged
+
+
+BYTES = bytes(range(256))
+
+
 @pytest.mark.parametrize(
     ("load", "content", "alphabet"),
     [
-        (nd.load, container(HEADERS["v3"]), bytes(range(256))),
-        (nd.load, written(np.savez_compressed, w=VALUES), bytes(range(256))),
+        *[(nd.load, container(header), BYTES) for header in HEADERS.values()],
+        (nd.load, written(np.save, VALUES), BYTES),
+        (nd.load, written(np.savez, w=VALUES), BYTES),
+        (nd.load, written(np.savez_compressed, w=VALUES), BYTES),
         (
             lambda path: S.load(path).infer_shape_partial((1, 2, 5)),
             small_net().tojson().encode(),
-            b'0129-,"[] ',
+            b'012-,"[] 9',
         ),
     ],
-    ids=["container", "zip", "symbol"],
+    ids=[*HEADERS, "npy", "zip", "deflated zip", "symbol"],
 )
 def test_a_damaged_file_loads_or_is_refused(path, load, content, alphabet):
-    rng = np.random.default_rng(0)
-    for _ in range(400):
-        damaged = bytearray(content)
-        damaged[rng.integers(len(content))] = alphabet[rng.integers(len(alphabet))]
-        path.write_bytes(damaged)
-        with contextlib.suppress(mx.MXNetError):
+    rng, refusals = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        path.write_bytes(mutated(rng, content, alphabet))
+        try:
             load(path)
+        except mx.MXNetError:
+            refusals += 1
+    assert 0 < refusals < TRIALS
+
+
+ODD_VALUES = [
+    *(None, True, -1, 0, 1, 3, 2**70, 1.5, [], {}, [[]], [[0, 0]], {"a": 1}),
+    *("", "null", "None", "-1", "0", "1e400", "nan", "9" * 18, "(0,)", "(-1, -1)", "(" * 9),
+    *("relu", "Concat", "Custom", "RNN", "BatchNorm", "__import__('os')"),
+]
+
+
+def test_valid_json_with_odd_fields_loads_or_is_refused():
+    rng, whole, refusals = np.random.default_rng(0), json.loads(small_net().tojson()), 0
+    for _ in range(4 * TRIALS):
+        places = [(root := [copy.deepcopy(whole)], 0)]
+        for holder, key in places:
+            if isinstance(inner := holder[key], dict | list):
+                places += [
+                    (inner, k) for k in (inner if isinstance(inner, dict) else range(len(inner)))
+                ]
+        for number in rng.integers(len(places), size=2):
+            holder, key = places[number]
+            holder[key] = ODD_VALUES[rng.integers(len(ODD_VALUES))]
+        try:
+            net = S.load_json(json.dumps(root[0]))
+            assert S.load_json(net.tojson()).list_inputs() == net.list_inputs()
+            net.infer_shape_partial((1, 2, 5))
+        except mx.MXNetError:
+            refusals += 1
+    assert 0 < refusals < 4 * TRIALS

@@ -20,11 +20,13 @@ _ALWAYS_IN_TENSORRT = {
     "rsqrt", "SoftmaxOutput",
 }  # fmt: skip
 
-# Shapes are not known yet, so these go by name. Anything else that proves not to export when the
-# symbol is bound runs natively too.
+# Shapes are not known yet, so these go by how their names begin.
+# Anything else that proves not to export when the symbol is bound runs natively too.
 _NEVER_EXPORTED = (
-    "Custom", "_contrib_box_nms", "_contrib_MultiBoxDetection", "_contrib_MultiBoxTarget",
-    "_contrib_Proposal", "_contrib_MultiProposal", "_random_", "_sample_", "_shuffle",
+    "CTCLoss", "Custom", "ROIPooling", "gamma", "gammaln", "_contrib_bipartite_matching",
+    "_contrib_box_nms", "_contrib_MultiBoxDetection", "_contrib_MultiBoxTarget",
+    "_contrib_Proposal", "_contrib_PSROIPooling", "_contrib_ROIAlign", "_shuffle",
+    "_random_", "_sample_",
 )  # fmt: skip
 
 

@@ -11,14 +11,14 @@ from refold.errors import Error
 from refold.ir.graph import Graph
 from refold.ir.types import Array, DType, Shape, replaced
 from refold.mx import binding
-from refold.mx.dtypes import as_dtype
+from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.formats.files import FileName, writing
 from refold.mx.inference import infer_all
 from refold.mx.lowering import lower_natively
 from refold.mx.messages import listing, require_known
 from refold.mx.missing import by_cause, require_operators
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Node, names_of
+from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.symbol.symbol import Symbol
 from refold.translate.batch import trial_sizes, with_free_batch
 from refold.translate.draft import Draft
@@ -50,17 +50,29 @@ def export(
         raise Error(f"export takes a Symbol, not {type(symbol).__name__}")
     if not isinstance(shapes, Mapping):
         raise Error(f"shapes must be a dict by input name, not {type(shapes).__name__}")
-    net = symbol._net
-    require_operators(net)
+    require_operators(symbol._net)
+    require_known([*shapes, *(dtypes or {})], symbol.list_inputs(), "input")
+    net = without_labels(symbol._net)
+    kept = set(names_of(net.variables))
     arrays = {name: x for name, x in as_arrays(params).items() if name not in shapes}
     weights = {node: arrays[node.name] for node in net.variables if node.name in arrays}
-    types = binding.given_dtypes(net, (), dtypes or {})
-    draft = _draft(net, weights, shapes, types)
+    types = binding.given_dtypes(net, (), {n: t for n, t in (dtypes or {}).items() if n in kept})
+    given = {n: as_shape(s, f"the shape of {n!r}") for n, s in shapes.items() if n in kept}
+    draft = _draft(net, weights, given, types)
     if dynamic_batch:
         axes = dynamic_batch if isinstance(dynamic_batch, Mapping) else dict.fromkeys(shapes, 0)
         require_known(axes, shapes, "input")
-        draft = _for_any_batch(net, weights, draft, types, axes)
+        draft = _for_any_batch(net, weights, given, types, axes)
     _save(in_half_precision(draft) if fp16 else draft, path)
+
+
+def without_labels(net: Net) -> Net:
+    """A copy whose loss heads, which predict without their labels, read nameless ones."""
+    net = net.copy({})
+    for node in net.nodes:
+        if node.op and node.op.name.endswith("Output") and node.op.inputs[1:] == ("label",):
+            node.inputs = (node.inputs[0], Output(Node(None, "", {})))
+    return Net(net.heads)
 
 
 def as_arrays(params: Mapping[str, Any]) -> dict[str, Array]:
@@ -116,11 +128,10 @@ def _draft(
 def _for_any_batch(
     net: Net,
     weights: Mapping[Node, Array],
-    fixed: Draft,
+    shapes: dict[str, Shape],
     dtypes: Mapping[Node, DType],
     axes: Mapping[str, int],
 ) -> Draft:
-    shapes: dict[str, Shape] = {p.name: tuple(int(n or 0) for n in p.shape) for p in fixed.inputs}
     axes = {name: axis for name, axis in axes.items() if name in shapes}
     for name, axis in axes.items():
         if axis not in range(len(shapes[name])):
@@ -128,8 +139,6 @@ def _for_any_batch(
     batches = {shapes[name][axis] for name, axis in axes.items()}
     if len(batches) != 1:
         raise Error(f"the batch axes of {listing(axes)} must have one size, not {sorted(batches)}")
-    # A label may be among the parameters. Nothing reads it, and it must not fix the batch size.
-    weights = {node: x for node, x in weights.items() if node.name in fixed.weights_read}
     sizes = trial_sizes(batches.pop())
     trials = [shapes | {n: replaced(shapes[n], a, size) for n, a in axes.items()} for size in sizes]
     try:

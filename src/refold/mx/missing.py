@@ -27,13 +27,16 @@ def missing_operator(name: str, outputs: int, subgraphs: Any) -> Missing:
 def require_operators(net: Net) -> None:
     users: dict[str, list[str]] = {}
     for node in net.nodes:
-        if isinstance(node.op, Missing):
+        if node.op and (isinstance(node.op, Missing) or node.is_unregistered):
             kind = node.attrs.get("op_type")
             users.setdefault(node.op.name + (f" {kind!r}" if kind else ""), []).append(node.name)
     if users:
+        custom = any(cause.startswith("Custom") for cause in users)
         raise Error(
             f"the graph uses operators that Refold does not have: {by_cause(users)}. To run the "
             "part before them, choose an output of get_internals()"
+            + ". A Custom operator needs mx.operator.register first"
+            * custom
         )
 
 

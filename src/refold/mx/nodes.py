@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from refold.errors import Error
 from refold.ir.types import Array
+from refold.mx.ops import custom
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import Operator
 
@@ -59,13 +60,14 @@ class Node:
     def connect(self, inputs: Sequence[Output | None]) -> None:
         """Gives an operator its inputs. Each one left out becomes a new variable."""
         assert self.op is not None
-        if self.op.variadic:
-            if not inputs or None in inputs:
+        names = self.input_names
+        if self.op.variadic and not self.op.open_ended:  # which would take it for an option
+            self.attrs["num_args"] = str(len(names or inputs))
+        if self.op.variadic and not names:
+            if (not inputs or None in inputs) and not self.is_unregistered:
                 raise self.failure("needs one or more inputs")
-            self.attrs["num_args"] = str(len(inputs))
             self.inputs = tuple(filter(None, inputs))
             return
-        names = self.op.input_names(self.settings)
         if any(inputs[len(names) :]):
             raise self.failure(f"got too many inputs; it takes {', '.join(names) or 'none'}")
         given = dict(zip(names, inputs, strict=False))
@@ -76,6 +78,21 @@ class Node:
         for name, (source, _) in zip(names, self.inputs, strict=True):
             if name in self.op.initial and source.op is None:
                 source.attrs.setdefault("__init__", self.op.initial[name])
+
+    @property
+    def is_unregistered(self) -> bool:
+        """Whether it is a Custom operator whose type has not been registered yet."""
+        is_custom = self.op is not None and self.op.name == "Custom"
+        return is_custom and self.attrs.get("op_type") not in custom._TYPES
+
+    @property
+    def input_names(self) -> Sequence[str]:
+        """Empty for an operator that takes any number."""
+        if self.op is None or self.is_unregistered:
+            return ()
+        if self.op.variadic and self.op.named_inputs:
+            return self.op.named_inputs(self.settings)
+        return self.op.input_names(self.settings)
 
     @property
     def output_names(self) -> list[str]:

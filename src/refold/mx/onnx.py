@@ -7,9 +7,10 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx import ndarray, symbol
-from refold.mx.exporting import as_arrays, export
+from refold.mx.exporting import as_arrays, export, without_labels
 from refold.mx.formats.files import FileName
 from refold.mx.messages import listing
+from refold.mx.nodes import names_of
 from refold.translate.proto import extra
 
 __all__ = ["export_model"]
@@ -60,13 +61,10 @@ def export_model(
 
 
 def _input_names(net: symbol.Symbol, weights: Mapping[str, Any], count: int) -> list[str]:
-    """Labels are told by where they are read, as their names follow no rule."""
-    free = [node for node in net._net.arguments if node.name not in weights]
-    read = {head.node for head in net._net.heads}
-    for node in net._net.nodes:
-        is_head = node.op is not None and node.op.inputs[1:] == ("label",)
-        read.update(source.node for source in node.inputs[: 1 if is_head else None])
-    return [node.name for node in free if len(free) == count or node in read]
+    """Labels are among them only if there are shapes enough."""
+    free = [name for name in net.list_arguments() if name not in weights]
+    needed = names_of(without_labels(net._net).variables)
+    return free if len(free) == count else [name for name in free if name in needed]
 
 
 def _by_input(names: Sequence[str], items: Sequence[Any], what: str) -> dict[str, Any]:

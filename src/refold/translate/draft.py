@@ -44,5 +44,4 @@ class Draft:
     outputs: list[Port] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     constants: dict[str, Array] = field(default_factory=dict)
-    weights_read: set[str] = field(default_factory=set)  # by the names they were given under
     names: Names = field(default_factory=Names)

@@ -3,10 +3,11 @@
 from typing import Any
 
 from refold.ir.elementwise import Elementwise
-from refold.ir.graph import Value
+from refold.ir.graph import Graph, Kind, Value
 from refold.ir.host import Literal
-from refold.ir.types import replaced
+from refold.ir.types import Array, replaced
 from refold.ir.views import Broadcast, Fill, Reshape, full, reshape
+from refold.runtime.reference import evaluate
 from refold.translate.writer import Writer
 
 
@@ -49,3 +50,15 @@ def vector(w: Writer, value: Value, axis: int) -> Value | None:
 def is_stored(w: Writer, value: Value) -> bool:
     """Whether it is an input or a weight, at most reshaped and repeated."""
     return isinstance(w.maker(behind(w, value, Broadcast, Reshape)), Literal | None)
+
+
+def computed(w: Writer, value: Value) -> Array | None:
+    """Its contents, if it depends on no input and no weight."""
+    pending, seen = [value], {value}
+    while pending:
+        op = w.maker(reached := pending.pop())
+        if op is None or op.kind is Kind.HOST:
+            return None
+        pending += [source for source in reached.node.inputs if source not in seen]
+        seen.update(reached.node.inputs)
+    return evaluate(Graph((), (value,)), [])[0]

@@ -1,6 +1,7 @@
 """Arrangements of primitives that are one standard operator, which engines run far better."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +10,23 @@ import numpy as np
 from refold.ir import elementwise as ew
 from refold.ir.composites import MaxPool, Normalize, sum_pool
 from refold.ir.contractions import Convolve, ConvolveBack, MatMul
-from refold.ir.graph import Graph, Kind, Node, Value
+from refold.ir.graph import Node, Value
 from refold.ir.indexing import Gather
 from refold.ir.reductions import Reduce
-from refold.ir.types import FLOAT32, INT64
-from refold.ir.views import Broadcast, Iota, Reshape, full, reshape
+from refold.ir.types import INT64, inverse
+from refold.ir.views import Broadcast, Iota, Reshape, full, transpose
 from refold.ir.windows import Unfold, Window
-from refold.runtime.reference import evaluate
-from refold.translate.matching import behind, is_stored, number, operands, unrepeated, vector
-from refold.translate.primitives import Results, channels_first, contract, padded, sliding
+from refold.translate.matching import (
+    behind,
+    computed,
+    is_stored,
+    number,
+    operands,
+    unrepeated,
+    vector,
+)
+from refold.translate.primitives import Results, contract, padded, sliding
+from refold.translate.resizing import linear_resize, nearest_resize
 from refold.translate.writer import Rule, Writer
 
 
@@ -106,6 +115,12 @@ def _is_channels_first(window: Window) -> bool:
     return window.axes == tuple(range(2, len(window.axes) + 2))
 
 
+def _channels_first(window: Window, x: Value, pool: Callable[..., Value]) -> Value:
+    """`pool(window, x)` done with the window on the last axes, where ONNX has it."""
+    order = (*[axis for axis in range(x.rank) if axis not in window.axes], *window.axes)
+    return transpose(pool(window.permuted(order), transpose(x, order)), inverse(order))
+
+
 def _pads_little(window: Window) -> bool:
     """Engines refuse padding that a window fits in."""
     return all(map(int.__lt__, window.before + window.after, window.size * 2))
@@ -125,7 +140,7 @@ def _max_pool(w: Writer, node: Node) -> Results:
     if not _pools_images(window, x):
         return None
     if not _is_channels_first(window):
-        return channels_first(window, x, lambda moved, x: MaxPool(moved)(x))
+        return _channels_first(window, x, lambda moved, x: MaxPool(moved)(x))
     return _pool(w, "MaxPool", window, x, -math.inf)
 
 
@@ -146,7 +161,7 @@ def _sum_pool(w: Writer, node: Node) -> Results:
         return None
     window, x = found
     if not _is_channels_first(window):
-        return channels_first(window, x, lambda moved, x: sum_pool(x, moved))
+        return _channels_first(window, x, lambda moved, x: sum_pool(x, moved))
     mean = _pool(w, "AveragePool", window, x, 0, count_include_pad=1)
     return w.emit("Mul", mean, full((), window.taps, x.dtype))
 
@@ -159,23 +174,11 @@ def _average_pool(w: Writer, node: Node) -> Results:
         return None
     if number(w, areas) == window.taps:
         return _pool(w, "AveragePool", window, x, 0, count_include_pad=1)
-    inside = sum_pool(full((1, 1, *x.shape[2:]), 1, x.dtype), window)
-    if _pads_little(window) and _is_constant(w, areas):
-        given, unpadded = evaluate(Graph((), (areas, inside)), [])
-        if (given == unpadded).all():
-            return _pool(w, "AveragePool", window, x, 0, count_include_pad=0)
+    given = computed(w, areas)
+    unpadded = computed(w, sum_pool(full((1, 1, *x.shape[2:]), 1, x.dtype), window))
+    if _pads_little(window) and given is not None and (given == unpadded).all():
+        return _pool(w, "AveragePool", window, x, 0, count_include_pad=0)
     return None
-
-
-def _is_constant(w: Writer, value: Value) -> bool:
-    pending, seen = [value], {value}
-    while pending:
-        op = w.maker(value := pending.pop())
-        if op is None or op.kind is Kind.HOST:
-            return False
-        pending += [source for source in value.node.inputs if source not in seen]
-        seen.update(value.node.inputs)
-    return True
 
 
 def _mean(w: Writer, node: Node) -> Results:
@@ -232,42 +235,6 @@ def _picked_maximum(w: Writer, node: Node) -> Results:
     )
 
 
-# Resizing
-
-
-def _repeats(w: Writer, value: Value) -> tuple[Value, list[int]] | None:
-    """An x of the same rank, and how often each of its elements is repeated along each axis."""
-    if not isinstance(w.maker(value), Reshape):
-        return None
-    copies = behind(w, value, Reshape)
-    if not isinstance(w.maker(copies), Broadcast):
-        return None
-    spread = copies.node.inputs[0]
-    axes = list(zip(spread.shape, copies.shape, strict=True))
-    shape, factors = [], []
-    for size in value.shape:  # each is one axis that is kept, times any that repeat it
-        kept = axes.pop(0)[1] if axes and axes[0][0] == axes[0][1] else 1
-        factor = 1
-        while kept * factor < size and axes and axes[0][0] == 1:
-            factor *= axes.pop(0)[1]
-        if kept * factor != size:
-            return None
-        shape.append(kept)
-        factors.append(factor)
-    source = spread.node.inputs[0] if isinstance(w.maker(spread), Reshape) else spread
-    return reshape(source, shape), factors
-
-
-def _nearest_resize(w: Writer, node: Node) -> Results:
-    x, scales = node.outputs[0], np.ones(node.outputs[0].rank, FLOAT32)
-    while x.rank > 2 and x.size and (found := _repeats(w, x)) and found[1][:2] == [1, 1]:
-        x, scales = found[0], scales * np.array(found[1], FLOAT32)
-    if x is node.outputs[0]:
-        return None
-    placement = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return w.emit("Resize", x, "", scales, mode="nearest", **placement)
-
-
 def _on_floats(rule: Rule) -> Rule:
     return lambda w, node: rule(w, node) if node.outputs[0].dtype.kind == "f" else None
 
@@ -288,7 +255,8 @@ PATTERNS: tuple[Rule, ...] = (
             _sum_pool,
             _mean,
             _picked_maximum,
-            _nearest_resize,
+            nearest_resize,
+            linear_resize,
         ),
     ),
 )

@@ -13,21 +13,23 @@ from refold.ir import elementwise as ew
 from refold.ir.graph import Node, Primitive, Value
 from refold.ir.host import ArgSort
 from refold.ir.reductions import Reduce, sum_products
-from refold.ir.types import BOOL, INT32, INT64, inverse, replaced
-from refold.ir.views import concat, full, move_axis, pad, reshape, slice_axis, transpose
+from refold.ir.scans import RunningSum
+from refold.ir.types import BOOL, INT32, INT64, replaced
+from refold.ir.views import concat, full, move_axis, pad, reshape, slice_axis
 from refold.translate.matching import behind, number, unrepeated, vector
 from refold.translate.writer import Operand, Result, Writer
 
 Results = Result | Sequence[Result] | None
 
-_FUNCTIONS = {
-    "absolute": "Abs", "add": "Add", "arccos": "Acos", "arccosh": "Acosh", "arcsin": "Asin",
-    "arcsinh": "Asinh", "arctan": "Atan", "arctanh": "Atanh", "bit_and": "BitwiseAnd",
-    "bit_or": "BitwiseOr", "bit_xor": "BitwiseXor", "ceil": "Ceil", "cos": "Cos", "cosh": "Cosh",
-    "divide": "Div", "equal": "Equal", "erf": "Erf", "exp": "Exp", "floor": "Floor",
-    "less": "Less", "less_equal": "LessOrEqual", "log": "Log", "maximum": "Max", "minimum": "Min",
+_SPELT_ALIKE = """
+    acos acosh add asin asinh atan atanh ceil cos cosh equal erf exp floor less log sin sinh sqrt
+    tan tanh
+"""
+_FUNCTIONS = {name: name.title() for name in _SPELT_ALIKE.split()} | {
+    "absolute": "Abs", "bit_and": "BitwiseAnd", "bit_or": "BitwiseOr", "bit_xor": "BitwiseXor",
+    "divide": "Div", "less_equal": "LessOrEqual", "maximum": "Max", "minimum": "Min",
     "multiply": "Mul", "negative": "Neg", "power": "Pow", "rint": "Round", "select": "Where",
-    "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt", "subtract": "Sub", "tan": "Tan", "tanh": "Tanh",
+    "subtract": "Sub",
 }  # fmt: skip
 _LOGICAL = {"bit_and": "And", "bit_or": "Or", "bit_xor": "Xor", "equal": "Equal"}
 _REDUCTIONS = {"add": "Sum", "multiply": "Prod", "maximum": "Max", "minimum": "Min"}
@@ -41,6 +43,7 @@ def _log1p(x: Value) -> Value:
 
 
 _DERIVED: dict[str, Callable[[Value], Value]] = {
+    "cbrt": lambda x: ew.power(ew.absolute(x), 1 / 3) * ew.sign(x),
     "expm1": lambda x: ew.tanh(x * 0.5) * (ew.exp(x) + 1),  # which does not cancel near 0
     "log1p": _log1p,
     "trunc": lambda x: ew.select(x < 0, ew.ceil(x), ew.floor(x)),
@@ -304,6 +307,13 @@ def _(op: ArgSort, w: Writer, x: Value) -> Results:
     return w.emit_several(2, "TopK", x, [x.shape[op.axis]], axis=op.axis, largest=0)[1]
 
 
+@_rule.register
+def _(op: RunningSum, w: Writer, x: Value) -> Results:
+    if x.dtype.itemsize < 4 and x.dtype.kind != "f":
+        return ew.cast(op(ew.cast(x, INT32)), x.dtype)
+    return w.emit("CumSum", x, np.array(op.axis, INT64))
+
+
 # Composites that ONNX has whole
 
 
@@ -320,9 +330,3 @@ def _(op: composites.Softmax | composites.LogSoftmax, w: Writer, x: Value) -> Re
 @_rule.register
 def _(op: composites.Split, w: Writer, x: Value) -> Results:
     return w.emit_several(len(op.sizes), "Split", x, list(op.sizes), axis=op.axis)
-
-
-def channels_first(window: windows.Window, x: Value, pool: Callable[..., Value]) -> Value:
-    """`pool(window, x)` done with the window on the last axes, where ONNX has it."""
-    order = (*[axis for axis in range(x.rank) if axis not in window.axes], *window.axes)
-    return transpose(pool(window.permuted(order), transpose(x, order)), inverse(order))

@@ -31,6 +31,8 @@ class Writer:
         self._pending: list[tuple[int, Node]] = []  # a heap, the latest node first
         self._roots: dict[Node, Node] = {}  # for each node reached, the graph's node behind it
         self._own = set(graph.nodes)
+        self._node: Node  # the one being translated
+        self._block: list[Operation] = []  # what has been written for it
 
     def write(self, parameter_names: Sequence[str], result_names: Sequence[str]) -> Draft:
         draft, graph = self.draft, self._graph
@@ -77,8 +79,6 @@ class Writer:
 
     def known(self, value: Value) -> Array | None:
         """The contents of a weight."""
-        if value in self._weights:
-            self.draft.weights_read.add(self._names[value])
         op = self.maker(value)
         return op.reference() if isinstance(op, Literal) else self._weights.get(value)
 

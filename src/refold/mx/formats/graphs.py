@@ -144,9 +144,7 @@ def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> No
     most = max([ports, *stated])
     require_at_most(most, limits.MOST_OUTPUTS, f"outputs at node {record.name!r}")
     if record.op not in OPERATORS:
-        node = Node(missing_operator(record.op, ports, record.subgraphs), record.name, record.attrs)
-        node.inputs = tuple(inputs)
-        return node
+        return _stand_in(record, inputs, ports)
     op = OPERATORS[record.op]
     # MXNet itself refuses the hints that some vendors' builds wrote.
     attrs = {key: text for key, text in record.attrs.items() if not key.startswith("cublas_")}
@@ -157,11 +155,19 @@ def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> No
     if version < _LAST_AXIS_SINCE and op.name in ("argmax", "argmin") and attrs.get("axis") == "-1":
         del attrs["axis"]
     node = Node(op, record.name, attrs)
-    names = op.input_names(node.settings)
+    if node.is_unregistered and ports > 1:  # only its definition could name its outputs
+        return _stand_in(record, inputs, ports)
+    names = node.input_names
     implied = op.states if version < _STATES_LISTED_SINCE else ()
     if missing := [name for name in names[len(inputs) :] if name not in implied]:
         raise node.failure(f"has no input for {listing(missing)}")
     node.connect(inputs)
+    return node
+
+
+def _stand_in(record: _Record, inputs: list[Output], ports: int) -> Node:
+    node = Node(missing_operator(record.op, ports, record.subgraphs), record.name, record.attrs)
+    node.inputs = tuple(inputs)
     return node
 
 
