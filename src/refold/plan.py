@@ -82,3 +82,8 @@ def format_bytes(count: int) -> str:
         if count >= 2**power:
             return f"{count / 2**power:.{2 if power > 20 else 1}f} {unit}"
     return f"{count} B"
+
+
+def printable(text: str) -> str:
+    """With control codes spelt out, so that a name from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,70 @@
+"""Measuring memory, which is honest only in a process that has done nothing else."""
+
+import multiprocessing
+import re
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from refold.cli.terminal import Advance
+from refold.errors import Error
+
+_T = TypeVar("_T")
+
+
+class Meter:
+    """How far the resident memory of this process has risen since the meter was made."""
+
+    def __init__(self) -> None:
+        self._start = _resident_bytes("VmRSS")
+
+    def peak_bytes(self) -> int:
+        return _resident_bytes("VmHWM") - self._start
+
+
+def _resident_bytes(field: str) -> int:
+    """Linux tells both the present figure and the highest. Other systems tell only the highest."""
+    status = Path("/proc/self/status")
+    if status.exists() and (line := re.search(rf"{field}:\s*(\d+) kB", status.read_text())):
+        return int(line[1]) * 1024
+    import resource
+
+    highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return highest if sys.platform == "darwin" else highest * 1024
+
+
+def in_new_process(work: Callable[[Advance], _T], advance: Advance) -> _T:
+    """The result of `work`, whose progress and errors come through as if it ran here."""
+    context = multiprocessing.get_context("spawn")
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=_serve, args=(work, writer), daemon=True)
+    process.start()
+    writer.close()
+    try:
+        while True:
+            kind, content = reader.recv()
+            if kind == "error":
+                raise content
+            if kind == "result":
+                return cast(_T, content)
+            advance(*content)
+    except EOFError:
+        process.join()
+        killed = process.exitcode == -signal.SIGKILL
+        cause = "was killed, probably for lack of memory" if killed else "failed"
+        raise Error(f"the measuring process {cause} (status {process.exitcode})") from None
+    finally:
+        process.kill()
+        process.join()
+        reader.close()
+
+
+def _serve(work: Callable[[Advance], Any], parent: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends this process
+    try:
+        parent.send(("result", work(lambda *state: parent.send(("progress", state)))))
+    except Error as error:
+        parent.send(("error", error))

@@ -1,0 +1,88 @@
+"""What the commands print with. Text from a model is never markup, and never a control code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from refold.plan import printable
+
+Advance = Callable[[str, float | None], None]  # what is being done, and the fraction done of it
+
+PIPE_WIDTH = 1000  # a pipe has no edge, so nothing is wrapped or cut for it
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = PIPE_WIDTH
+    return console
+
+
+def say(line: str = "", style: str = "") -> None:
+    _console().print(Text(printable(line), style), soft_wrap=True)
+
+
+def heading(line: str) -> None:
+    say()
+    say(line, "bold")
+
+
+class Rows:
+    """A table. A column whose title begins with ">" is aligned to the right."""
+
+    def __init__(self, *titles: str) -> None:
+        titled = any(title.lstrip(">") for title in titles)
+        self._table = Table(box=None, show_header=titled, header_style="dim", padding=(0, 0, 0, 2))
+        for title in titles:
+            figures = title.startswith(">")
+            self._table.add_column(
+                Text(printable(title.removeprefix(">"))),
+                justify="right" if figures else "left",
+                no_wrap=figures,
+                overflow="fold",
+            )
+
+    def add(self, *cells: str, style: str = "") -> None:
+        self._table.add_row(*[Text(printable(cell)) for cell in cells], style=style)
+
+    def show(self) -> None:
+        console = _console()
+        if console.is_terminal:
+            console.print(self._table)
+            return
+        with console.capture() as captured:
+            console.print(self._table)
+        for line in captured.get().splitlines():
+            say(line.rstrip())
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 3}f} ms"
+
+
+@contextmanager
+def progress_bar() -> Iterator[Advance]:
+    """One line on standard error, gone at the end. A pipe gets nothing."""
+    console = _console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
+    with Progress(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,  # drawing takes a core from the work that is being timed
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def advance(label: str, fraction: float | None) -> None:
+            total = None if fraction is None else 1
+            bar.update(task, description=printable(label), total=total, completed=fraction or 0)
+
+        yield advance
