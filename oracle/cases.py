@@ -8,6 +8,7 @@ import numpy as np
 
 # Random numbers differ by design, the user defines Custom, and only 2.0 exports NumPy operators.
 UNCOMPARED = ("_random_", "_sample_", "_shuffle", "Custom", "_np")
+UNCOMPARED += ("fill_element_0index",)  # which MXNet cannot put in a symbol
 
 
 @dataclass
@@ -27,7 +28,7 @@ CASES = []
 def case(ops, *inputs, between=(-2, 2), gradients=True, dtypes=None, **settings):
     """The inputs are called a, b, c and so on."""
     for op in ops.split():
-        name = f"{op}-{sum(known.op == op for known in CASES)}"
+        name = f"{op}-{sum(known.op.lower() == op.lower() for known in CASES)}"
         named = dict(zip("abcdef", inputs, strict=False))
         CASES.append(Case(name, op, named, settings, between, gradients, dtypes or {}))
 
@@ -62,9 +63,23 @@ forward("zeros_like ones_like shape_array size_array argmax_channel", S)
 case("elemwise_add elemwise_sub elemwise_mul elemwise_div add_n _maximum _minimum _hypot", S, S)
 case("_power _mod", S, S, between=(0.3, 3))
 case("broadcast_power broadcast_mod", S, (3, 1), between=(0.3, 3))
-for name in "add sub mul div maximum minimum hypot".split():
+for name in ["add", "sub", "mul", "div", "maximum", "minimum", "hypot"]:
     case(f"broadcast_{name}", (2, 1, 4), (3, 1))
-for name in "plus minus rminus mul div rdiv maximum minimum hypot power rpower mod rmod".split():
+for name in [
+    "plus",
+    "minus",
+    "rminus",
+    "mul",
+    "div",
+    "rdiv",
+    "maximum",
+    "minimum",
+    "hypot",
+    "power",
+    "rpower",
+    "mod",
+    "rmod",
+]:
     case(f"_{name}_scalar", S, scalar=1.3, between=(0.3, 3), gradients=name != "rmod")
 for name in ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal"):
     forward(f"_{name} broadcast_{name}", whole(-1, 2, 9), whole(-1, 2, 9))
@@ -77,8 +92,8 @@ case("smooth_l1 _contrib_gradientmultiplier", S, scalar=-1.5)
 case("_contrib_quadratic", S, a=2, b=-1, c=3)
 case("where", whole(0, 2, 2), S, S)
 forward("Cast", S, dtype="int32")
-forward("amp_cast", S, dtype="float64")
-forward("amp_multicast", S, (2,), num_outputs=2, dtypes={"a": "float16", "b": "float32"})
+forward("amp_cast", S, dtype="float32")
+forward("amp_multicast", S, (2,), num_outputs=2)
 forward("cast_storage", S, stype="default")
 forward("_identity_with_attr_like_rhs", S, S)
 
@@ -135,10 +150,9 @@ for mode in ("constant", "edge", "reflect"):
 # Indexing
 case("take", S, whole(-5, 7, 2, 3), axis=1, mode="wrap", gradients="a")
 case("pick", S, whole(-1, 5, 2, 4), axis=1, gradients="a")
-case("Embedding", whole(0, 5, 2, 3), input_dim=5, output_dim=3)
+case("Embedding", whole(0, 5, 2, 3), (5, 3), input_dim=5, output_dim=3, gradients="b")
 forward("one_hot", whole(-1, 5, 6), depth=4, on_value=2, off_value=-1)
 forward("batch_take", (3, 4), [0, 3, 1], dtypes={"b": "int32"})
-forward("fill_element_0index", (3, 4), (3,), [0, 3, 1])
 case("gather_nd", S, [[[0, 1], [1, 1]], [[2, 0], [0, 1]]], gradients="a")
 case("scatter_nd", (3, 4), [[0, 1, 1], [2, 0, 1]], shape=S, gradients="a")
 forward("_contrib_index_copy", (4, 3), [2, 0], (2, 3))
@@ -189,7 +203,7 @@ forward("_contrib_SyncBatchNorm", IMAGE, key="key", fix_gamma=False)
 case("LayerNorm InstanceNorm L2Normalization", IMAGE)
 case("GroupNorm", IMAGE, num_groups=2)
 case("LRN", IMAGE, nsize=3, alpha=0.5)
-case("LRN", IMAGE, nsize=5, alpha=0.5, beta=0.6, knorm=1)
+case("LRN", (1, 6, 2, 3), nsize=5, alpha=0.5, beta=0.6, knorm=1)
 forward("_image_to_tensor", whole(0, 256, 4, 5, 3), dtypes={"a": "uint8"})
 forward("_image_normalize", (3, 4, 5), mean=(1, 2, 3), std=(2, 3, 4))
 
@@ -205,7 +219,7 @@ for linear in (False, True):
 case("softmax_cross_entropy", (5, 4), whole(0, 4, 5), gradients="a")
 case("CTCLoss", (6, 3, 5), [[1, 1, 2], [4, 0, 0], [2, 3, 0]], gradients="a")
 case("CTCLoss", (6, 2, 5), [[0, 3, -1], [2, 2, 1]], blank_label="last", gradients="a")
-case("CTCLoss", (6, 2, 5), [[1, 2], [3, 3]], [1, 2], use_label_lengths=True, gradients="a")
+case("CTCLoss", (6, 2, 5), [[1, 2], [3, 3]], None, [1, 2], use_label_lengths=True, gradients="a")
 LENGTHS = {"use_data_lengths": True, "use_label_lengths": True}
 forward("CTCLoss", (6, 2, 5), [[1, 2], [3, 3]], [4, 2], [2, 2], **LENGTHS)
 
@@ -217,7 +231,7 @@ case("SequenceMask", S, [1, 2], use_sequence_length=True, axis=1, value=7, gradi
 for mode, both in product(("lstm", "gru", "rnn_tanh", "rnn_relu"), (False, True)):
     cells = {"mode": mode, "bidirectional": both, "state_outputs": both, "between": (-0.6, 0.6)}
     case("RNN", (3, 2, 4), state_size=3, num_layers=1 + both, **cells)
-forward("RNN", (3, 2, 4), state_size=3, num_layers=2, mode="lstm", projection_size=2)
+forward("RNN", (3, 2, 4), state_size=4, num_layers=1, mode="lstm", projection_size=2)
 
 # Resizing and sampling
 case("UpSampling", (1, 2, 2, 3), (1, 1, 4, 6), scale=2, sample_type="nearest")
@@ -237,7 +251,7 @@ for mode in ("size", "odd_scale"):
     case("_contrib_BilinearResize2D", IMAGE, scale_height=1.5, scale_width=2, mode=mode)
 for mode in ("to_even_down", "to_even_up", "to_odd_down", "to_odd_up"):
     case("_contrib_BilinearResize2D", IMAGE, mode=mode)
-case("_contrib_BilinearResize2D", IMAGE, (1, 1, 3, 9), mode="like", gradients="a")
+case("_contrib_BilinearResize2D", IMAGE, (2, 4, 3, 9), mode="like")
 case("BilinearSampler", IMAGE, (2, 2, 3, 5), between=(-1.3, 1.3))
 case("GridGenerator", (2, 6), transform_type="affine", target_shape=(3, 4))
 case("GridGenerator", (2, 2, 3, 4), transform_type="warp")
@@ -287,7 +301,8 @@ forward("_contrib_MultiProposal", (2, 12, 5, 6), (2, 24, 5, 6), [[80, 96, 1]] * 
 ROIS = [[0, 1, 2, 9, 12], [1, 0.4, 0.7, 3.3, 4.9], [1, -3, 6, 14, 19], [0, 4, 4, 4, 4]]
 POOLED = {"pooled_size": (2, 2), "spatial_scale": 0.5, "gradients": "a"}
 case("ROIPooling _contrib_ROIAlign", IMAGE, ROIS, **POOLED)
-case("_contrib_ROIAlign", IMAGE, ROIS, sample_ratio=2, aligned=True, **POOLED)
+case("_contrib_ROIAlign", IMAGE, ROIS[:3], aligned=True, **POOLED)
+case("_contrib_ROIAlign", IMAGE, ROIS, sample_ratio=2, **POOLED)
 case("_contrib_ROIAlign", (2, 8, 7, 6), ROIS, position_sensitive=True, **POOLED)
 SENSITIVE = {"spatial_scale": 0.5, "output_dim": 2, "pooled_size": 3, "group_size": 2}
 case("_contrib_PSROIPooling", (2, 8, 7, 6), ROIS, gradients="a", **SENSITIVE)

@@ -19,11 +19,8 @@ def cold_cache(tmp_path_factory):
 
 
 def run_script(python, script, target):
-    # MXNet's own kernels are the reference, and not those that it borrows from oneDNN.
-    environment = os.environ | {"MXNET_MKLDNN_ENABLED": "0", "MXNET_ENGINE_TYPE": "NaiveEngine"}
     command = [python, str(HERE / script), str(target)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-300:] + done.stderr[-2000:]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture(scope="session")
@@ -31,9 +28,11 @@ def real(tmp_path_factory):
     """What MXNet 1.9.1 gave for each case."""
     if "ORACLE_PYTHON" not in os.environ:
         pytest.exit("ORACLE_PYTHON must name a Python that has MXNet 1.9.1; use `make oracle`", 4)
-    path = tmp_path_factory.mktemp("real") / "results.json"
-    run_script(os.environ["ORACLE_PYTHON"], "probe.py", path)
-    return json.loads(path.read_text(encoding="utf-8"))
+    folder, written = tmp_path_factory.mktemp("real"), 0
+    while (done := run_script(os.environ["ORACLE_PYTHON"], "probe.py", folder)).returncode:
+        before, written = written, len(list(folder.iterdir()))
+        assert written > before, done.stderr
+    return {path.name: json.loads(path.read_text()) for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="session")
@@ -42,5 +41,6 @@ def exported(tmp_path_factory):
     if "ORACLE2_PYTHON" not in os.environ:
         pytest.skip("ORACLE2_PYTHON does not name a Python that has MXNet 2.0")
     folder = tmp_path_factory.mktemp("exported")
-    run_script(os.environ["ORACLE2_PYTHON"], "exports.py", folder)
+    done = run_script(os.environ["ORACLE2_PYTHON"], "exports.py", folder)
+    assert done.returncode == 0, done.stderr
     return folder

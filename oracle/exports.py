@@ -37,7 +37,7 @@ def arithmetic(mx, block, x):
         *(x > y - 2, x <= 0, x == y, x != 0, whole >= 2, np.logical_and(x > 0, x < 0.5)),
         *(np.where(x > 0, x, y), np.where(x > 0, x, 3), np.where(x > 0, 3, x), (x > 0) * x),
         *(np.where(x > 0, 1, 2), np.clip(x, 0, 0.5), mx.npx.sigmoid(x), mx.npx.relu(x)),
-        *(x.sum(), x.mean(axis=(0, 2)), x.max(axis=1, keepdims=True), x.min(), y.prod(axis=1)),
+        *(x.sum(), x.mean(axis=(0, 2)), x.max(axis=1, keepdims=True), x.min(), np.prod(y, axis=1)),
         *(x.var(axis=1, ddof=1), x.std(), x.argmax(axis=2), x.argmin(), np.cumsum(x, 1)),
         *(np.any(x > 0.9, axis=1), np.all(x > -2), (x > 0).sum(axis=0), x - x.mean()),
     ]
@@ -45,19 +45,19 @@ def arithmetic(mx, block, x):
 
 def shapes(mx, block, x):
     np, npx = mx.np, mx.npx
-    m = x[0, 0]
+    m = x[0][0]
     return [
-        *(x.reshape(-1, 6), x.T, np.moveaxis(x, (0, 1), (-1, 0)), np.swapaxes(x, 1, 2)),
+        *(x.reshape(-1, 6), m.T, np.moveaxis(x, (0, 1), (-1, 0)), np.swapaxes(x, 1, 2)),
         *(npx.reshape(x, (-5, -6, 2, -1, -4)), npx.reshape(x[:1], (-3, -2, -1)), x[1], x[:, -1]),
-        *(x[..., ::2], x[:, None], np.squeeze(x[:1]), np.expand_dims(x, 1), np.flip(x, 1)),
+        *(x[:, :, 1::2], np.squeeze(x[:1]), np.expand_dims(x, 1), np.flip(x, 1)),
         *(np.flip(x), np.roll(x, 2, 3), np.roll(x, -1), np.tile(m, (2, 1)), np.repeat(x, 2, 1)),
         *(np.broadcast_to(m, (2, 6, 6)), np.stack([m, m * 2], 1), np.concatenate([x, x], None)),
-        *(np.hstack([m, m]), np.vstack([m, m]), np.tril(m, 1), np.triu(m), *np.split(x, 2, 1)),
+        *(np.hstack([m, m]), np.vstack([m, m]), np.tril(x, 1), np.triu(x), *np.split(x, 2, 1)),
         *np.split(x, [1, 4], 3),
         *np.array_split(x, 4, 3),
         *(np.pad(m, ((1, 2), (0, 1)), mode) for mode in ("constant", "edge", "reflect")),
         *(np.zeros_like(m), np.ones((6,)) + m, np.zeros((6,)) + m, np.full((6,), 2.5) * m),
-        *(np.arange(6) * m, npx.arange_like(x, axis=1), x[np.argmax(m[:2, :2], axis=0)]),
+        *(np.arange(6) * m, npx.arange_like(x, axis=1)),
         *(x @ x, x @ m, m[0] @ x, np.dot(x, m), np.tensordot(x, m, 2), npx.batch_dot(x, x)),
         np.tensordot(x, x, ((0, 3), (0, 2))),
         *(

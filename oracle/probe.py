@@ -1,6 +1,6 @@
 """Runs every case on one implementation of MXNet's API. As a script, it runs them on real MXNet:
 
-    python probe.py RESULTS.json
+    python probe.py FOLDER
 
 It needs only NumPy beside that, as real MXNet cannot share a process with a current NumPy.
 """
@@ -8,6 +8,7 @@ It needs only NumPy beside that, as real MXNet cannot share a process with a cur
 import json
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 from cases import CASES
@@ -25,9 +26,11 @@ def drawn(case, name, shape):
 
 
 def build(mx, case):
-    scope = mx.sym._internal if case.op.startswith("_") else mx.sym
-    variables = [mx.sym.var(name) for name in case.inputs]
-    return getattr(scope, case.op)(*variables, name="node", **case.settings)
+    name = case.op.removeprefix("_contrib_").removeprefix("_image_")
+    scope = getattr(mx.sym, case.op.split("_")[1]) if name != case.op else mx.sym
+    scope = mx.sym._internal if name.startswith("_") else scope
+    variables = [None if given is None else mx.sym.var(key) for key, given in case.inputs.items()]
+    return getattr(scope, name)(*variables, name="node", **case.settings)
 
 
 def observe(mx, case):
@@ -36,9 +39,13 @@ def observe(mx, case):
     shapes = {
         name: given if isinstance(given, tuple) else drawn(case, name, None).shape
         for name, given in case.inputs.items()
+        if given is not None
     }
-    request = "write" if case.gradients else "null"
-    executor = symbol.simple_bind(mx.cpu(), grad_req=request, type_dict=case.dtypes, **shapes)
+    arguments = symbol.list_arguments()
+    wanted = arguments if case.gradients is True else list(case.gradients or "")
+    request = {name: "write" if name in wanted else "null" for name in arguments} or "null"
+    dtypes = dict.fromkeys(arguments, "float32") | case.dtypes
+    executor = symbol.simple_bind(mx.cpu(), grad_req=request, type_dict=dtypes, **shapes)
     for name, array in {**executor.arg_dict, **executor.aux_dict}.items():
         array[:] = drawn(case, name, array.shape).astype(array.dtype)
     outputs = executor.forward(is_train=bool(case.gradients))
@@ -46,26 +53,28 @@ def observe(mx, case):
     if case.gradients:
         heads = [mx.nd.array(drawn(case, "head", y.shape), dtype=y.dtype) for y in outputs]
         executor.backward(heads)
-        wanted = executor.grad_dict if case.gradients is True else case.gradients
         arrays |= {f"gradient of {name}": executor.grad_dict[name].asnumpy() for name in wanted}
         arrays |= {name: array.asnumpy() for name, array in executor.aux_dict.items()}
-    names = [symbol.list_arguments(), symbol.list_auxiliary_states(), symbol.list_outputs()]
+    names = [arguments, symbol.list_auxiliary_states(), symbol.list_outputs()]
     return {"names": names, "arrays": {k: [a.dtype.name, a.tolist()] for k, a in arrays.items()}}
 
 
-def main(path):
+def main(folder):
+    """Writes a file for each case that has none, so that a second run goes on after a crash."""
     import mxnet
 
-    results = {"operators": [name for name in dir(mxnet.sym) + dir(mxnet.sym._internal)]}
+    operators = dir(mxnet.sym) + dir(mxnet.sym._internal)
+    for scope in ("contrib", "image", "linalg"):
+        operators += [f"_{scope}_{name}" for name in dir(getattr(mxnet.sym, scope))]
+    (folder / "operators").write_text(json.dumps(operators))
     for case in CASES:
-        print(case.name, flush=True)  # so that a crash can be traced
-        try:
-            results[case.name] = observe(mxnet, case)
-        except Exception as error:
-            results[case.name] = {"error": str(error)}
-    with open(path, "w", encoding="utf-8") as file:  # noqa: PTH123
-        json.dump(results, file)
+        if not (path := folder / case.name).exists():
+            path.write_text(json.dumps({"error": "it crashed"}))
+            try:
+                path.write_text(json.dumps(observe(mxnet, case)))
+            except Exception as error:
+                path.write_text(json.dumps({"error": " ".join(str(error).split())[-150:]}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]))

@@ -13,7 +13,8 @@ from refold.mx.ops.registry import OPERATORS
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_operator(case, real):
     expected = real[case.name]
-    assert "error" not in expected, "MXNet refuses the case"
+    if "error" in expected:
+        pytest.fail(f"MXNet refuses the case: {expected['error']}")
     actual = probe.observe(mx, case)
     assert list(actual["arrays"]) == list(expected["arrays"])
     for what, (dtype, values) in expected["arrays"].items():

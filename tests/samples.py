@@ -5,21 +5,28 @@ from dataclasses import dataclass
 import numpy as np
 
 from refold.ir import (
+    boxes,
     composites,
     contractions,
     elementwise,
     host,
     indexing,
     reductions,
+    regions,
+    scans,
+    special,
     views,
     windows,
 )
 from refold.ir.graph import OPERATORS, trace
 from refold.ir.loop import Loop, Turns
-from refold.ir.random import uniform
+from refold.ir.random import Draw, uniform
 from refold.ir.types import DTYPES, TensorType
 
-POSITIVE = {"sqrt", "log", "log1p", "power", "divide"}
+POSITIVE = {"sqrt", "log", "log1p", "power", "divide", "cbrt", "lgamma", "tgamma"}
+# For the functions that are undefined or have a pole where inputs are drawn, a way around it.
+DOMAINS = dict.fromkeys(("asin", "acos", "atanh", "tan"), lambda x: x * 0.5)
+DOMAINS["acosh"] = lambda x: x + 2.5
 
 
 @dataclass
@@ -55,8 +62,11 @@ def elementwise_samples():
         if isinstance(op, elementwise.Elementwise):
             dtypes = tuple(d for d in (*SOME, "int64", "bool") if np.dtype(d).kind in op.kinds)
             inputs = [((3, 7), "bool")] * (op.arity == 3) + [(3, 7)] * min(op.arity, 2)
-            yield Sample(op.function, op, inputs, dtypes, 0.2 if op.function in POSITIVE else -1)
+            into = DOMAINS.get(op.function)
+            call = (lambda x, op=op, into=into: op(into(x))) if into else op
+            yield Sample(op.function, call, inputs, dtypes, 0.2 if op.function in POSITIVE else -1)
     yield Sample("casts", lambda x: [elementwise.cast(x, d) for d in EVERY], [(19,)], EVERY, 0)
+    yield Sample("inverse erf", lambda x: special.InverseErf()(x * 0.6), [(3, 7)], FLOATS)
     yield Sample("copy", elementwise.Copy(), [(5, 3)])
     for shape in [(), (1,), (0,), (2, 0, 3), (8,), (257, 129), (131101,)]:
         yield Sample(f"chain{shape}", lambda a, b: elementwise.tanh(a * b) + a, [shape, shape])
@@ -189,6 +199,33 @@ def composite_samples():
     yield Sample("tall layer norm", c.Normalize((1,), 1e-3), [(512, 96), (1, 96), (1, 96)])
 
 
+def host_samples():
+    def constant(values, dtype="int32"):
+        return host.literal(np.array(values, dtype))
+
+    def suppress(x):
+        corners = views.concat([x, x + 1], 2)
+        return boxes.Suppress(0.2)(corners, constant([[0, 1, 0] * 3]), constant([[1] * 9], "bool"))
+
+    def ctc(x):
+        labels = constant([[1, 1], [2, 3]])
+        return scans.TemporalClassification(0)(x, labels, constant([5, 3]), constant([2, 1]))
+
+    def pooled(op):
+        return lambda x: op(x, constant([[1, 0, 1, 4, 5], [0, -2, 2, 3, 9]], x.dtype))
+
+    bins, images = regions.Bins((2, 2), 0, (2, 2)), (2, 4, 6, 5)
+    yield Sample("suppress", suppress, [(1, 9, 2)])
+    yield Sample("match", boxes.Match(0, 3).apply, [(2, 4, 5)])
+    yield Sample("average regions", pooled(regions.AverageRegions(bins)), [images])
+    yield Sample("spread regions", pooled(regions.SpreadRegions(bins, images)), [(2, 1, 2, 2)])
+    yield Sample("locate maxima", pooled(regions.LocateMaxima((2, 3))), [images])
+    yield Sample("running sum", scans.RunningSum(1), [(3, 7, 2)], ("float32", "int32"))
+    yield Sample("ctc", ctc, [(5, 2, 4)])
+    rates = [[1.0, 30.0]] * 3
+    yield Sample("draw", lambda key: Draw("poisson", 1)(key, constant(rates)), [(2,)], ("uint32",))
+
+
 def loop(x, w):
     def body(rows, weights):
         y = elementwise.tanh(contractions.matmul(rows, weights))
@@ -208,5 +245,6 @@ SAMPLES = [
     *window_samples(),
     *contraction_samples(),
     *composite_samples(),
+    *host_samples(),
     Sample("loop", loop, [(12, 5), (5, 7)]),
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ class TemporalClassification(HostPrimitive):
             total = np.logaddexp.reduce(through[:1], None, initial=-np.inf)
             if total != -np.inf:
                 losses[number] = -total
-                where = np.arange(len(emitted))[:, None], number, states
+                where: Any = np.arange(len(emitted))[:, None], number, states
                 np.subtract.at(slopes, where, np.exp(through - total).astype(scores.dtype))
         return losses, slopes
 

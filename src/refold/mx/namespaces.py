@@ -11,22 +11,21 @@ from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS, Operator
 
 Functions = dict[str, Callable[..., Any]]
-Blank = Callable[[], Any] | None  # makes a variable, to stand for an input that was left out
 
 _NOT_SETTINGS = ("name", "attr", "out")
 
 
-def plain(kind: type[Operand], blank: Blank = None) -> Functions:
+def plain(kind: type[Operand]) -> Functions:
     """What `mx.sym` or `mx.nd` holds directly."""
     functions = operator_functions(kind, internal=False)
     functions |= {"split_v2": partial(_split_v2, kind), "eye": partial(_eye, kind)}
-    return functions | {n: _matching(kind, n, blank) for n in functions if _has_named_inputs(n)}
+    return functions | {n: _matching(kind, n) for n in functions if _has_named_inputs(n)}
 
 
-def prefixed(kind: type[Operand], prefix: str, blank: Blank = None) -> Functions:
+def prefixed(kind: type[Operand], prefix: str) -> Functions:
     """The operators whose names have that prefix, without it."""
     return {
-        name.removeprefix(prefix): _matching(kind, name, blank) if _has_named_inputs(name) else call
+        name.removeprefix(prefix): _matching(kind, name) if _has_named_inputs(name) else call
         for name, call in operator_functions(kind, internal=True).items()
         if name.startswith(prefix)
     }
@@ -36,7 +35,7 @@ def _has_named_inputs(name: str) -> bool:
     return name in OPERATORS and OPERATORS[name].named_inputs is not None
 
 
-def _matching(kind: type[Operand], name: str, blank: Blank) -> Callable[..., Any]:
+def _matching(kind: type[Operand], name: str) -> Callable[..., Any]:
     """Calls an operator whose settings decide which inputs it has."""
     op = OPERATORS[name]
 
@@ -46,19 +45,10 @@ def _matching(kind: type[Operand], name: str, blank: Blank) -> Callable[..., Any
         named = {key: value for key, value in kwargs.items() if isinstance(value, Operand)}
         rest = {key: v for key, v in kwargs.items() if key not in named and v is not None}
         inputs, names = [value for value in args if value is not None], _input_names(op, rest)
-        left_out = {}
-        for key in names[len(inputs) :]:
-            if key not in named and blank is None:
-                raise Error(f"{name} needs the inputs {', '.join(names)}")
-            if key not in named and blank is not None:
-                named[key] = left_out[key] = blank()
-            inputs.append(named.pop(key))
+        inputs += [named.pop(key, None) for key in names[len(inputs) :]]
         if named and names:
             raise Error(f"{name} takes the inputs {', '.join(names)}, but got {', '.join(named)}")
-        result = kind._call(name, *inputs, *named.values(), **rest)
-        for key, variable in left_out.items():
-            _adopt(op, result, key, variable)
-        return result
+        return kind._call(name, *inputs, *named.values(), **rest)
 
     call.__name__ = call.__qualname__ = name
     return call
@@ -71,15 +61,6 @@ def _input_names(op: Operator, given: dict[str, Any]) -> list[str]:
         return list(op.named_inputs(op.parse(attrs)))
     except Error as error:
         raise Error(f"{op.name}: {error}") from None
-
-
-def _adopt(op: Operator, symbol: Any, key: str, variable: Any) -> None:
-    """Names a variable after the node that reads it."""
-    node = variable._node
-    node.name = f"{symbol.name}_{key}"
-    node.attrs |= {k: text for k, text in symbol._node.attrs.items() if k.startswith("__")}
-    if key in op.initial:
-        node.attrs["__init__"] = op.initial[key]
 
 
 def _split_v2(

@@ -94,7 +94,7 @@ def survivors(boxes: Value, classes: Value | None, alive: Value, threshold: floa
     return Suppress(threshold)(widen(boxes), classes or full(alive.shape, 0, INT32), alive)
 
 
-@operator("_contrib_box_nms", "_contrib_box_non_maximum_suppression")
+@operator("_contrib_box_nms", "_contrib_box_non_maximum_suppression", outputs=lambda _: ["output0"])
 def box_nms(
     data: Value,
     *,

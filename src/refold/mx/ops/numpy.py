@@ -53,6 +53,7 @@ for _name in ("ceil", "fix", "floor", "rint", "trunc"):
     _unary(f"_npi_{_name}", ROUNDINGS[_name])
 _unary("_npi_absolute", ew.absolute)
 _unary("_npi_copy", lambda x: x)
+_unary("_np_copy", lambda x: x)
 _unary("_npi_negative", ew.negative)
 _unary("_npi_reciprocal", lambda x: 1 / x)
 _unary("_npi_sign", ew.sign)
@@ -157,7 +158,9 @@ def _reduction(
     def result(chosen: DType | None, given: DType) -> DType:
         return usual(given) if chosen is None else chosen
 
-    @operator(name, dtypes=derived_dtype(lambda settings, given: result(settings.dtype, given)))
+    dtypes = derived_dtype(lambda settings, given: result(settings.dtype, given))
+
+    @operator(f"_npi_{name}", f"_np_{name}", dtypes=dtypes)
     def lower(
         a: Value,
         *,
@@ -173,13 +176,13 @@ def _reduction(
         return start(y, initial) if start and initial is not None else y
 
 
-_reduction("_npi_sum", reduce_sum, _counting, ew.add)
-_reduction("_npi_prod", lambda x, axes: reduce(ew.multiply, x, axes), _counting, ew.multiply)
-_reduction("_npi_max", reduce_max, start=ew.maximum)
-_reduction("_npi_min", reduce_min, start=ew.minimum)
-_reduction("_npi_mean", reduce_mean, _floating)
-_reduction("_npi_any", reduce_max, _truth)
-_reduction("_npi_all", reduce_min, _truth)
+_reduction("sum", reduce_sum, _counting, ew.add)
+_reduction("prod", lambda x, axes: reduce(ew.multiply, x, axes), _counting, ew.multiply)
+_reduction("max", reduce_max, start=ew.maximum)
+_reduction("min", reduce_min, start=ew.minimum)
+_reduction("mean", reduce_mean, _floating)
+_reduction("any", reduce_max, _truth)
+_reduction("all", reduce_min, _truth)
 
 
 def _spread(name: str, finish: Unary) -> None:

@@ -7,16 +7,14 @@ from typing import Literal
 from refold.ir import views
 from refold.ir.contractions import matmul
 from refold.ir.graph import Value
-from refold.ir.indexing import take
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import FLOAT32, DType, Shape, require
 from refold.ir.views import broadcast, concat, full, reshape, slice_axis
 from refold.mx.ops import creation, shaping
 from refold.mx.ops.attributes import Count
-from refold.mx.ops.indexing import positions
 from refold.mx.ops.linalg import triangle
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import axis_of, chosen_dtype, derived_dtype, dtype_of_first, same_shape
+from refold.mx.ops.relations import axis_of, chosen_dtype, derived_dtype, same_shape
 from refold.mx.ops.shaping import Code
 from refold.mx.ops.slicing import padded
 
@@ -82,12 +80,12 @@ def reshape_by_codes(
     return reshape(a, shaping.reshaped(a.shape, newshape, reverse, _CODES))
 
 
-@operator("_npi_transpose")
+@operator("_npi_transpose", "_np_transpose")
 def transpose(a: Value, *, axes: Shape | None = None) -> Value:
     return shaping.transpose(a, axes=axes or ())
 
 
-@operator("_npi_moveaxis")
+@operator("_npi_moveaxis", "_np_moveaxis")
 def move_axes(a: Value, *, source: Shape, destination: Shape) -> Value:
     require(len(source) == len(destination), "needs a destination for each source")
     moved = [axis_of(axis, a.rank) for axis in source]
@@ -97,7 +95,7 @@ def move_axes(a: Value, *, source: Shape, destination: Shape) -> Value:
     return views.transpose(a, order)
 
 
-@operator("_npi_squeeze")
+@operator("_npi_squeeze", "_np_squeeze")
 def squeeze(a: Value, *, axis: Shape | None = None) -> Value:
     y = shaping.squeeze(a, axis=axis)
     return reshape(y, ()) if y.size == 1 and (axis is None or len(axis) == a.rank) else y
@@ -116,7 +114,7 @@ def flip(data: Value, *, axis: Shape | None = None) -> Value:
     return shaping.reverse_axes(data, axis=axis or tuple(range(data.rank)))
 
 
-@operator("_npi_roll", shapes=same_shape)
+@operator("_npi_roll", "_np_roll", shapes=same_shape)
 def roll(data: Value, *, shift: Shape, axis: Shape | None = None) -> Value:
     x, axes = (reshape(data, (data.size,)), (0,)) if axis is None else (data, axis)
     shifts = shift * len(axes) if len(shift) == 1 else shift
@@ -170,12 +168,6 @@ def upper_triangle(data: Value, *, k: int = 0) -> Value:
     return triangle(data, lower=False, offset=k)
 
 
-@operator("_npi_advanced_indexing", dtypes=dtype_of_first)
-def index(data: Value, indices: Value) -> Value:
-    require(data.rank > 0 and indices.dtype.kind != "b", "needs whole numbers as indices")
-    return take(data, positions(indices, data.shape[0], "wrap"), 0)
-
-
 @operator("_npi_matmul")
 def matrix_product(a: Value, b: Value) -> Value:
     require(a.rank > 0 and b.rank > 0, "cannot multiply by a scalar")
@@ -207,7 +199,7 @@ def _contracted(
     )
 
 
-@operator("_npi_dot")
+@operator("_npi_dot", "_np_dot")
 def dot(a: Value, b: Value) -> Value:
     return _contracted(a, b, [a.rank - 1], [max(b.rank - 2, 0)]) if a.rank and b.rank else a * b
 

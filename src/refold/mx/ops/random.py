@@ -93,7 +93,7 @@ def _made_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         declared_shape(settings, inputs, outputs)
 
 
-_MADE = {"shapes": _made_shape, "inferred_shape": True}
+_MADE: dict[str, Any] = {"shapes": _made_shape, "inferred_shape": True}
 
 
 def _distribution(

@@ -81,7 +81,7 @@ def _rnn_inputs(settings: Settings) -> list[str]:
 
 
 def _rnn_outputs(settings: Settings) -> list[str]:
-    states = ["state", "state_cell"][: 1 + (settings.mode == "lstm")]
+    states = ["state_output", "statecell_output"][: 1 + (settings.mode == "lstm")]
     return ["output", *(states if settings.state_outputs else ())]
 
 

@@ -91,7 +91,7 @@ _search(first_smallest, "argmin")
 
 @operator("argmax_channel")
 def argmax_channel(data: Value) -> Value:
-    return cast(_fold(lambda x, axes: first_largest(x, axes[0]), data, (-1,), False), data.dtype)
+    return cast(_fold(lambda x, axes: first_largest(x, axes[0]), data, (1,), False), data.dtype)
 
 
 def variance(x: Value, axes: Sequence[int]) -> Value:

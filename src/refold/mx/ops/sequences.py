@@ -105,7 +105,7 @@ def _ctc_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     *("CTCLoss", "ctc_loss", "_contrib_CTCLoss", "_contrib_ctc_loss"),
     shapes=_ctc_shapes,
     dtypes=dtype_of_first,
-    outputs=lambda _: ["out"],
+    outputs=lambda _: ["output0"],
     named_inputs=_ctc_inputs,
 )
 def ctc_loss(

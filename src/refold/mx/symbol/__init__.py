@@ -4,7 +4,7 @@ import sys as _sys
 
 from refold.mx import namespaces as _namespaces
 from refold.mx import operands as _operands
-from refold.mx.symbol import _internal, contrib, image, linalg, random  # noqa: F401
+from refold.mx.symbol import _internal, contrib, image, linalg, random
 from refold.mx.symbol.creation import (
     Group,
     Variable,
@@ -37,7 +37,7 @@ __all__ = [
     "zeros",
 ]
 
-_functions = _namespaces.plain(Symbol, lambda: var(""))
+_functions = _namespaces.plain(Symbol)
 _functions |= {n: _operands.binary_function(Symbol, n) for n in ("maximum", "minimum", "power")}
 _functions["pow"] = _functions["power"]
 _functions["hypot"] = _namespaces.commutative(Symbol, "hypot")
