@@ -166,3 +166,26 @@ from mxnet.test_utils import assert_almost_equal
 assert mxnet is refold.mx and MXNetError is refold.Error and _internal is mxnet.sym._internal
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_debug_str_lists_the_outputs_and_every_node():
+    net = S.BatchNorm(S.var("x").tan(name="t"), eps=0.1, name="bn")
+    lines = net.debug_str().splitlines()
+    assert lines[:3] == ["Symbol Outputs:", "\toutput[0]=bn(0)", "Variable:x"]
+    assert {"Op:tan, Name=t", "\targ[0]=t(0)", "\targ[4]=bn_moving_var(0) version=1"} < set(lines)
+    assert lines[-2:] == ["Attrs:", "\teps=0.1"]
+
+
+def test_operators_are_methods():
+    net = S.var("x").space_to_depth(block_size=2).arctan().split_v2((1,), axis=1)
+    assert net.infer_shape(x=(1, 1, 4, 4))[1] == [(1, 1, 2, 2), (1, 3, 2, 2)]
+    assert net.get_inputs().list_outputs() == ["x"]
+
+
+def test_simple_bind_shares_the_arrays_that_it_is_told_to():
+    net = S.BatchNorm(S.var("x"), name="bn")
+    first = net.simple_bind(mx.cpu(), x=(4, 3))
+    second = net.simple_bind(mx.cpu(), shared_arg_names=["bn_beta"], shared_exec=first, x=(2, 3))
+    for side, name in (("arg", "bn_beta"), ("grad", "bn_beta"), ("aux", "bn_moving_var")):
+        assert getattr(second, f"{side}_dict")[name] is getattr(first, f"{side}_dict")[name]
+    assert second.arg_dict["bn_gamma"] is not first.arg_dict["bn_gamma"]

@@ -89,10 +89,15 @@ def with_gradients(
     return replace(forward, gradients=wanted, accumulated=added, heads=heads, joint=joint)
 
 
-def usual_step(inference: Inference, requests: Sequence[str], joint: bool = False) -> Step:
+def usual_step(
+    inference: Inference,
+    requests: Sequence[str],
+    joint: bool = False,
+    context: Context | None = None,
+) -> Step:
     """Training if a gradient is wanted, and otherwise inference."""
     if all(request == "null" for request in requests):
-        return lower(inference, training=False)
+        return lower(inference, training=False, context=context)
     return with_gradients(lower(inference, training=True), requests, joint=joint)
 
 

@@ -14,7 +14,7 @@ from refold.ir.graph import Node, Primitive, Value
 from refold.ir.host import ArgSort
 from refold.ir.reductions import Reduce, sum_products
 from refold.ir.scans import RunningSum
-from refold.ir.types import BOOL, INT32, INT64, replaced
+from refold.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, replaced
 from refold.ir.views import concat, full, move_axis, pad, reshape, slice_axis
 from refold.translate.matching import behind, number, unrepeated, vector
 from refold.translate.writer import Operand, Result, Writer
@@ -71,6 +71,8 @@ def _(op: ew.Elementwise, w: Writer, *inputs: Value) -> Results:
     name, last = op.function, inputs[-1]
     if name in _DERIVED:
         return _DERIVED[name](last)
+    if name in ("erf", "tan") and last.dtype == FLOAT64:  # ONNX Runtime has no such kernels
+        return ew.cast(op(ew.cast(last, FLOAT32)), FLOAT64)
     if name == "negative" and last.dtype.kind == "u":
         return 0 - last
     if last.dtype == BOOL and name not in (*_LOGICAL, "not_equal"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from refold.compile import plan_step
 from refold.errors import Error
-from refold.mx import binding
+from refold.mx import binding, namespaces
 from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
 from refold.mx.backends import partitioned
@@ -24,7 +24,7 @@ from refold.mx.messages import OutOfRange, listing, require_known
 from refold.mx.missing import require_operators
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, names_of, stored_key
-from refold.mx.operands import Operand
+from refold.mx.operands import Operand, _method
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.relations import Slot
@@ -74,6 +74,9 @@ class Symbol(Operand):
 
     def astype(self, dtype: Any, **kwargs: Any) -> Any:
         return self._call("cast", self, dtype=dtype, **kwargs)
+
+    def split_v2(self, *args: Any, **kwargs: Any) -> Any:
+        return namespaces.plain(Symbol)["split_v2"](self, *args, **kwargs)
 
     # Outputs
 
@@ -270,16 +273,31 @@ class Symbol(Operand):
         type_dict: Mapping[str, Any] | None = None,
         stype_dict: Mapping[str, str] | None = None,
         group2ctx: Mapping[str, Context] | None = None,
+        shared_arg_names: Sequence[str] | None = None,
+        shared_exec: Executor | None = None,
+        shared_buffer: object = None,
         **shapes: Any,
     ) -> Executor:
-        """An executor on new arrays of zeros, given the shapes of the inputs."""
+        """An executor on new arrays of zeros, given the shapes of the inputs. With `shared_exec`,
+        it uses that one's auxiliary states, and its arrays for `shared_arg_names`."""
         _require_dense(stype_dict)
         # MXNet passes over this keyword of Module.bind, and its own examples give it.
         if "force_rebind" not in self.list_inputs():
             shapes.pop("force_rebind", None)
         context, requests = _context(ctx, group2ctx), binding.requests_for(self._net, grad_req)
         inference = self._infer_all(shapes, type_dict)
-        return Executor(inference, binding.allocated(inference, requests, context), context)
+        bound = binding.allocated(inference, requests, context)
+        if shared_exec is None:
+            return Executor(inference, bound, context)
+        require_known(shared := shared_arg_names or (), shared_exec.arg_dict, "shared argument")
+        arguments = dict(zip(self.list_arguments(), bound.arguments, strict=True))
+        gradients = dict(zip(self.list_arguments(), bound.gradients, strict=True))
+        for name in arguments.keys() & shared:
+            arguments[name] = shared_exec.arg_dict[name]
+            if (gradient := shared_exec.grad_dict[name]) is not None:
+                gradients[name] = gradient
+        states = dict(zip(self.list_auxiliary_states(), bound.states, strict=True))
+        return self.bind(context, arguments, gradients, requests, states | shared_exec.aux_dict)
 
     def bind(
         self,
@@ -328,6 +346,15 @@ class Symbol(Operand):
 
     def __setstate__(self, state: dict[str, str]) -> None:
         self._net = Net(graphs.from_json(state["handle"]))
+
+
+# The operators that are methods, beyond those that it shares with NDArray.
+_METHODS = """
+    arccos arccosh arcsin arcsinh arctan arctanh argmax_channel cbrt cosh degrees depth_to_space
+    diag pad radians rcbrt shape_array sinh size_array space_to_depth tan topk
+"""
+for _name in _METHODS.split():
+    setattr(Symbol, _name, _method(_name))
 
 
 def _both_spellings(attrs: Mapping[str, str]) -> dict[str, str]:
