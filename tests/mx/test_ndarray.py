@@ -105,3 +105,74 @@ def test_helpers_for_tests():
     with mx.test_utils.environment("REFOLD_TEST_VARIABLE", "1"):
         assert os.environ["REFOLD_TEST_VARIABLE"] == "1"
     assert "REFOLD_TEST_VARIABLE" not in os.environ
+
+
+def test_every_way_of_writing_changes_the_version():
+    array = nd.ones((2, 2))
+    for write in (
+        lambda: array.__iadd__(1),
+        lambda: array.__setitem__(np.array([0.0]), 3),
+        lambda: nd.sqrt(array, out=array),
+        lambda: nd.ones((2, 2), out=array),
+        lambda: nd.zeros((2, 2)).copyto(array),
+        lambda: array.expand_dims(0, inplace=True).__imul__(2),
+        lambda: array.detach().__setitem__(0, 1),
+    ):
+        version = array._version
+        write()
+        assert array._version > version
+
+
+def test_dlpack_shares_memory_whose_writes_cannot_be_seen():
+    array = nd.zeros((2, 3))
+    outside = np.from_dlpack(array[1])
+    twin = nd.from_dlpack(array.to_dlpack_for_write())
+    twin[1] = 5
+    assert array._version is twin._version is None
+    assert_array_equal(array.asnumpy(), [[0, 0, 0], [5, 5, 5]])
+    del array, twin
+    assert_array_equal(outside, [5, 5, 5])
+
+    source = np.arange(3, dtype="int32")
+    for adopted in (nd.from_dlpack(source), nd.from_numpy(source)):
+        adopted += 1
+    assert_array_equal(source, [2, 3, 4])
+    with pytest.raises(mx.MXNetError, match="from_dlpack cannot take this str"):
+        nd.from_dlpack("text")
+
+
+def test_an_executor_sees_writes_through_dlpack():
+    net = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=32, no_bias=True, name="fc")
+    executor = net.simple_bind(mx.cpu(), "null", data=(16, 32))
+    weight = nd.from_dlpack(executor.arg_dict["fc_weight"])
+    for value in (1, 2):
+        weight[:] = value
+        assert_array_equal(
+            executor.forward(data=nd.ones((16, 32)))[0], np.full((16, 32), 32 * value)
+        )
+
+
+def test_shapes_change_as_in_numpy():
+    array = nd.arange(6).reshape(1, 2, 3)
+    assert_array_equal(nd.moveaxis(array, 0, -1), np.moveaxis(array.asnumpy(), 0, -1))
+    assert_array_equal(array[0, 0].broadcast_to((2, 3)), [[0, 1, 2]] * 2)
+    assert_array_equal(nd.concatenate([array, array], axis=2).shape, (1, 2, 6))
+    assert_array_equal(nd.linspace(0, 1, 2, endpoint=False), [0, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("touch", "advice"),
+    [
+        (lambda: mx.gluon.nn.Dense(3), "gluon.nn.Dense.*SymbolBlock.imports"),
+        (lambda: mx.gluon.Trainer, "mx.mod.Module"),
+        (lambda: mx.autograd.record(), "autograd.*backward"),
+        (lambda: nd.ones(1).attach_grad(), "autograd"),
+        (lambda: nd.sparse.csr_matrix, "dense arrays"),
+        (lambda: nd.ones(1).tostype("csr"), "sparse storage"),
+        (lambda: nd.zeros(1, stype="row_sparse"), "sparse storage"),
+        (lambda: mx.npx.set_np(), "NumPy mode load as usual"),
+    ],
+)
+def test_what_is_out_of_scope_says_what_to_do(touch, advice):
+    with pytest.raises(mx.MXNetError, match=advice):
+        touch()

@@ -194,7 +194,8 @@ class Orthogonal(Initializer):
 
     def _init_weight(self, name: str, arr: NDArray) -> None:
         shape = len(arr), arr.size // len(arr)
-        draws = {"uniform": (np.random.uniform, -1), "normal": (np.random.normal, 0)}
+        generator = _generator()
+        draws = {"uniform": (generator.uniform, -1), "normal": (generator.normal, 0)}
         draw, first = _choice(draws, self.rand_type, "rand_type")
         left, _, right = np.linalg.svd(draw(first, 1, shape), full_matrices=False)
         arr[...] = self.scale * (left if left.shape == shape else right).reshape(arr.shape)

@@ -140,6 +140,8 @@ class MXIndexedRecordIO(MXRecordIO):
 
 
 def read_index(path: FileName, key_type: Callable[[Any], Any] = int) -> dict[Any, int]:
+    if Path(path).is_file() and not Path(path).stat().st_size:  # of a file with no records
+        return {}
     with reading(path) as file:
         try:
             lines = [line.split("\t") for line in file.read().decode().splitlines() if line.strip()]

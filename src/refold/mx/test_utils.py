@@ -8,8 +8,16 @@ from typing import Any
 import numpy as np
 
 from refold.mx.context import current_context as default_context
+from refold.mx.context import num_gpus
 
-__all__ = ["almost_equal", "assert_almost_equal", "default_context", "environment", "same"]
+__all__ = [
+    "almost_equal",
+    "assert_almost_equal",
+    "default_context",
+    "environment",
+    "list_gpus",
+    "same",
+]
 
 # (relative, absolute), by the size in bytes of the coarser float.
 _TOLERANCES = {2: (1e-2, 1e-1), 4: (1e-4, 1e-3), 8: (1e-5, 1e-20)}
@@ -19,6 +27,10 @@ def _tolerances(a: Any, b: Any, rtol: float | None, atol: float | None) -> tuple
     widths = [x.itemsize for x in map(np.asarray, (a, b)) if x.dtype.kind == "f"]
     relative, absolute = _TOLERANCES[min(widths)] if widths else (0, 0)
     return relative if rtol is None else rtol, absolute if atol is None else atol
+
+
+def list_gpus() -> range:
+    return range(num_gpus())
 
 
 def same(a: Any, b: Any) -> bool:

@@ -58,11 +58,13 @@ class NDArrayIter(BatchIter):
     def hard_reset(self) -> None:
         """`reset`, forgetting any samples rolled over."""
         self._order = Order(self.num_data, self.batch_size, self.last_batch_handle)
+        self.idx = np.arange(self.num_data)
         self.reset()
 
     def reset(self) -> None:
-        if self.shuffle:
-            np.random.shuffle(self._order.samples)
+        if self.shuffle:  # in two steps, so that a NumPy seed gives MXNet's order
+            np.random.shuffle(self.idx)
+            self._order.samples = self._order.samples[self.idx]
         self._order.restart()
 
     def _fetch(self) -> DataBatch | None:
@@ -117,9 +119,10 @@ class CSVIter(NDArrayIter):
     ) -> None:
         data = _read_csv(data_csv, as_shape(data_shape), dtype)
         if label_csv in (None, "NULL"):
-            label = NDArray._holding(np.zeros((len(data), 1)), cpu(), data.dtype)
+            label = NDArray._holding(np.zeros(len(data)), cpu(), data.dtype)
         else:
             label = _read_csv(label_csv, as_shape(label_shape), dtype)
+            label = label.reshape(-1) if label.shape[1:] == (1,) else label
         super().__init__(data, label, batch_size, data_name=data_name, label_name=label_name)
         self._order = Order(len(data), batch_size, "round" if round_batch else "pad")
         self.reset()

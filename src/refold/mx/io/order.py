@@ -1,17 +1,20 @@
 """Which samples go in each batch, above all in the last of an epoch."""
 
+import math
+
 import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import Array
 
-# What happens to a last batch that is not full.
-#   pad: it is filled from the start.          discard: it is dropped.
-#   roll_over: it opens the next epoch.        round: as pad, and the next epoch goes on from there.
 ENDINGS = ("pad", "discard", "roll_over")
 
 
 class Order:
+    """`ending` says what becomes of a last batch that is not full. "pad" fills it from the start,
+    "discard" drops it, and "roll_over" has it open the next epoch. "round" is like "pad", but the
+    next epoch goes on from there."""
+
     def __init__(self, count: int, batch_size: int, ending: str) -> None:
         if batch_size < 1 or count < 1:
             raise Error(f"cannot make batches of {batch_size} from {count} samples")
@@ -50,4 +53,4 @@ def share(count: int, part_index: int, num_parts: int) -> slice:
     """One worker's part of the samples."""
     if not 0 <= part_index < num_parts:
         raise Error(f"part_index must be from 0 to {num_parts - 1}, not {part_index}")
-    return slice(count * part_index // num_parts, count * (part_index + 1) // num_parts)
+    return slice(*[math.ceil(count * part / num_parts) for part in (part_index, part_index + 1)])

@@ -35,20 +35,21 @@ class Store:
         return group[name]
 
     def buffer(self, role: object, type: TensorType) -> NDArray:
-        """An input or an output. Only one binding runs at a time, so they can overlap."""
+        """An input or an output. Those of one role overlap, since one binding runs at a time."""
         largest = self._buffers.get((role, type.dtype))
         if largest is None or largest.size < type.size:
             largest = self._buffers[role, type.dtype] = NDArray._zeros(type, self.context)
         return reused(largest, type)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Roles:
     """What each argument of a net is for."""
 
     net: Net
     parameters: Sequence[str]
     labels: Collection[str]
+    carried: Collection[str]  # inputs that keep their value from batch to batch, in any bucket
     requests: Mapping[str, str]  # for those that get a gradient
 
 
@@ -97,7 +98,9 @@ class ExecutorGroup:
             type = inference.type_of(Output(node))
             if node.name in parameters or group is store.states:
                 return store.kept(group, node.name, type)
-            return store.buffer((node.name, group is store.gradients), type)
+            # A module's data must outlast another's forward pass, for its own backward.
+            owner = None if node.name in roles.carried else roles
+            return store.buffer((owner, node.name, group is store.gradients), type)
 
         def gradients() -> list[NDArray | None]:
             wanted = roles.requests

@@ -156,7 +156,9 @@ class Module(BaseModule):
             if self.binded and self.params_initialized:
                 store.arguments, store.states = self._store.arguments, self._store.states
         requests = self._requests(grad_req, inputs_need_grad) if for_training else {}
-        roles = Roles(self._symbol._net, self._param_names, self._labels, requests)
+        roles = Roles(
+            self._symbol._net, self._param_names, self._labels, self._state_names, requests
+        )
         self._switch(roles, store, Recent(), described(data_shapes), described(label_shapes))
         self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
         if shared_module is not None:

@@ -51,8 +51,9 @@ class NAG(SGD):
         descent = n.lr * (_clipped(grad, n.clip) + n.wd * weight)
         if not states:
             return [weight - descent]
-        velocity = n.momentum * states[0] - descent
-        return weight + n.momentum * velocity - descent, velocity
+        ahead = weight + n.momentum * (n.momentum * states[0] - descent) - descent
+        # As in MXNet, the decay that it remembers is that of the new weight.
+        return ahead, n.momentum * states[0] - n.lr * (_clipped(grad, n.clip) + n.wd * ahead)
 
 
 @OPTIMIZERS.register
@@ -249,8 +250,8 @@ class Ftrl(Traced):
     def __init__(
         self, lamda1: float = 0.01, learning_rate: float = 0.1, beta: float = 1, **kwargs: Any
     ) -> None:
-        super().__init__(learning_rate=learning_rate, **kwargs)
-        self.lamda1, self.beta = lamda1, beta
+        super().__init__(**kwargs)  # unlike the others, it leaves a schedule's base_lr alone
+        self.lr, self.lamda1, self.beta = learning_rate, lamda1, beta
 
     @staticmethod
     def _rule(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
