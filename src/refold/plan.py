@@ -1,8 +1,12 @@
 """What a step will do and how much memory it takes, known before it runs."""
 
+import base64
+import json
+import zlib
 from collections import Counter
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,56 @@ class PlannedLoop:
     slices: int
 
 
+class Use(IntEnum):
+    """What some bytes are for."""
+
+    ARGUMENT = 0  # a weight, a state or an input, which a plan cannot tell apart
+    GRADIENT = 1  # whatever the backward pass makes for itself
+    ACTIVATION = 2
+    RECOMPUTED = 3
+    SCRATCH = 4
+
+
+class PlannedTensor(NamedTuple):
+    """It is alive from kernel `start` until just before kernel `stop`, counted in `Plan.steps`."""
+
+    name: str
+    type: str
+    use: int
+    size: int
+    offset: int | None  # in the arena; None if it is an array of its own
+    start: int
+    stop: int
+
+
+class Trace(NamedTuple):
+    """A step from kernel to kernel. One turn of a loop stands for all of them."""
+
+    nanoseconds: list[int]  # predicted for each kernel, over all its turns
+    backward: int  # the first kernel of the backward pass, or else their number
+    tensors: list[PlannedTensor]
+    peak_bytes: int
+
+
+class Detail(NamedTuple):
+    """What reports show. Few plans are ever shown, so a plan holds this packed into a string."""
+
+    setting: str | int | None  # of `memory`
+    chosen: Trace
+    kept: Trace | None  # the same step under memory="keep", unless that is what was chosen
+
+    def pack(self) -> str:
+        return base64.b64encode(zlib.compress(json.dumps(self).encode(), 1)).decode()
+
+    @classmethod
+    def unpack(cls, packed: str) -> "Detail":
+        def trace(nanoseconds: list[int], backward: int, tensors: list[Any], peak: int) -> Trace:
+            return Trace(nanoseconds, backward, list(map(PlannedTensor._make, tensors)), peak)
+
+        setting, chosen, kept = json.loads(zlib.decompress(base64.b64decode(packed)))
+        return cls(setting, trace(*chosen), trace(*kept) if kept else None)
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """The memory and the kernels of one step. Print it for a summary."""
@@ -32,15 +86,21 @@ class Plan:
     extra_time: float  # predicted time over memory="keep", as a fraction
     steps: tuple[PlannedKernel, ...]
     recomputed: tuple[str, ...]  # the user's nodes whose forward work runs more than once
-    streamed: tuple[PlannedLoop, ...] = ()
+    streamed: tuple[PlannedLoop, ...]
+    _detail: str = field(compare=False)  # a packed Detail
 
     def __repr__(self) -> str:
         return f"<Plan: peak {format_bytes(self.peak_bytes)}, {len(self.steps)} kernels>"
 
+    def _repr_html_(self) -> str:
+        from refold.report.page import notebook_frame
+
+        return notebook_frame(self)
+
     def __str__(self) -> str:
         outside = format_bytes(self.peak_bytes - self.arena_bytes)
         streamed = "\n            ".join(
-            f"{_some(loop.nodes)} in {loop.slices} slices" for loop in self.streamed[:4]
+            f"{some_names(loop.nodes)} in {loop.slices} slices" for loop in self.streamed[:4]
         ) + f"\n            and {len(self.streamed) - 4} more loops" * (len(self.streamed) > 4)
         engines = Counter(step.provider for step in self.steps if step.provider)
         offloaded = "".join(f", {count} on {provider}" for provider, count in engines.items())
@@ -50,16 +110,15 @@ class Plan:
             f"  arena     {format_bytes(self.arena_bytes)} "
             f"(at most {format_bytes(self.live_bytes)} alive)\n"
             f"kernels     {len(self.steps)}{offloaded}\n"
-            f"recomputed  {_some(self.recomputed)}\n"
+            f"recomputed  {some_names(self.recomputed)}\n"
             f"streamed    {streamed or 'nothing'}\n"
             f"time        {self.extra_time:+.1%} over keeping everything, as predicted"
         )
 
 
-def _some(names: tuple[str, ...]) -> str:
-    if len(names) <= 3:
-        return ", ".join(names) or "nothing"
-    return f"{len(names)} nodes ({', '.join(names[:3])}, ...)"
+def some_names(names: tuple[str, ...]) -> str:
+    first = printable(", ".join(names[:3]))
+    return f"{len(names)} nodes ({first}, ...)" if len(names) > 3 else first or "nothing"
 
 
 def dump_plan(plan: Plan) -> dict[str, Any]:

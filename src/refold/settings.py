@@ -84,6 +84,11 @@ def cache_folder() -> Path | None:
         return None
 
 
+def runs_gpu_on_cpu() -> bool:
+    """Whether the CPU stands in for every GPU that a script names."""
+    return os.environ.get("REFOLD_GPU_AS_CPU") == "1"
+
+
 def verifies_passes() -> bool:
     """Whether the graph is checked after every pass, as it is in the tests."""
     return os.environ.get("REFOLD_VERIFY") == "1"

@@ -127,27 +127,32 @@ class Primitive:
         return self
 
     def apply(self, *inputs: Value) -> tuple[Value, ...]:
-        return Node(self, inputs).outputs
+        try:
+            types = self.infer(*[value.type for value in inputs])
+        except TypeMismatch as error:
+            given = ", ".join(str(value.type) for value in inputs)
+            raise TypeMismatch(f"{self.name}({given}): {error}") from None
+        return Node(self, inputs, types if isinstance(types, tuple) else (types,)).outputs
 
     def __call__(self, *inputs: Value) -> Value:
-        return Node(self, inputs).outputs[0]
+        return self.apply(*inputs)[0]
 
 
 class Node:
     __slots__ = ("inputs", "op", "origin", "outputs", "serial")
 
-    def __init__(self, op: Primitive, inputs: tuple[Value, ...]) -> None:
-        try:
-            types = op.infer(*[value.type for value in inputs])
-        except TypeMismatch as error:
-            given = ", ".join(str(value.type) for value in inputs)
-            raise TypeMismatch(f"{op.name}({given}): {error}") from None
+    def __init__(
+        self, op: Primitive, inputs: tuple[Value, ...], types: Iterable[TensorType]
+    ) -> None:
         self.op = op
         self.inputs = inputs
         self.origin = _origin.get()
         self.serial = next(_serials)
-        types = types if isinstance(types, tuple) else (types,)
-        self.outputs = tuple(Value(self, type) for type in types)
+        self.outputs = tuple([Value(self, type) for type in types])
+
+    def again(self, inputs: Iterable[Value]) -> tuple[Value, ...]:
+        """The same operation on other inputs of the same types."""
+        return Node(self.op, tuple(inputs), [value.type for value in self.outputs]).outputs
 
     def __repr__(self) -> str:
         return f"<{self.op.name} for {self.origin.name!r}>"
@@ -254,13 +259,13 @@ class Graph:
 
     def rewrite(self, visit: Visitor) -> Graph:
         """Rebuilds each node in order. `visit` is given the old node and its new inputs, and
-        returns its new outputs, or None for the same operation on those inputs."""
+        returns new outputs of the same types, or None for the same operation on those inputs."""
         new = {value: value for value in self.parameters}
         for node in self.nodes:
             inputs = tuple([new[value] for value in node.inputs])
             token = _origin.set(node.origin)
             try:
-                outputs = visit(node, inputs) or node.op.apply(*inputs)
+                outputs = visit(node, inputs) or node.again(inputs)
             finally:
                 _origin.reset(token)
             outputs = (outputs,) if isinstance(outputs, Value) else outputs

@@ -27,14 +27,30 @@ class Store:
 
 @dataclass(frozen=True)
 class Nest(Statement):
+    """Loops that are yet to be built, since planning needs only a kernel's scratch and cost."""
+
+    stores: Callable[[Counters], Sequence[Store]]
+    ahead: int = 0  # a hint: fetch what the outermost loop will read so many turns later
+
+    def build(self) -> Loops:
+        """Calls `stores` until the loops that it counts with need no more splitting."""
+        counters = Counters()
+        while True:
+            counters.guards = []
+            loops = counters.loops(self.stores(counters))
+            if not counters.refine(loops):
+                return loops
+
+
+@dataclass(frozen=True)
+class Loops:
     """At each point of `loops` where the guards hold, computes every value, then stores them.
     The points may be visited in any order, except that adding stores keep theirs. If one value
     is a fold, all are, over the same loops."""
 
     loops: tuple[Variable, ...]
     stores: tuple[Store, ...]
-    guards: tuple[Guard, ...] = ()
-    ahead: int = 0  # a hint: fetch what the outermost loop will read so many turns later
+    guards: tuple[Guard, ...]
 
 
 @dataclass(frozen=True)
@@ -114,11 +130,11 @@ class Counters:
         digits = self._digits.setdefault(name, [Variable(name, extent)] * (extent > 1))
         return flatten([d.index for d in digits], tuple(d.extent for d in digits)), digits
 
-    def nest(self, stores: Sequence[Store]) -> Nest:
+    def loops(self, stores: Sequence[Store]) -> Loops:
         loops = tuple(digit for name in self._outer for digit in self._digits[name])
-        return Nest(loops, tuple(stores), undecided(self.guards))
+        return Loops(loops, tuple(stores), undecided(self.guards))
 
-    def refine(self, nest: Nest) -> bool:
+    def refine(self, nest: Loops) -> bool:
         """Splits the counters that the nest divides; False if there are none."""
         indices = [store.offset for store in nest.stores] + [guard.at for guard in nest.guards]
         indices += [i for scalar in walk(s.value for s in nest.stores) for i in scalar.indices]
@@ -142,13 +158,3 @@ def _inner_extent(digit: Variable, division: Division) -> int | None:
     period = division.divisor // step
     inner = math.gcd(period, digit.extent)
     return inner if 1 < inner < digit.extent and (inner == period or inner >= 8) else None
-
-
-def build_nest(stores: Callable[[Counters], Sequence[Store]]) -> Nest:
-    """Calls `stores` until the loops that it counts with need no more splitting."""
-    counters = Counters()
-    while True:
-        counters.guards = []
-        nest = counters.nest(stores(counters))
-        if not counters.refine(nest):
-            return nest

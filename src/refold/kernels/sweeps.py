@@ -13,13 +13,14 @@ from refold.ir.indexing import Scatter
 from refold.ir.reductions import Reduce
 from refold.ir.types import Shape, divisors
 from refold.ir.views import Concat
-from refold.kernels.nest import Counters, Kernel, Nest, Store, build_nest
+from refold.kernels.nest import Counters, Kernel, Nest, Store
 from refold.kernels.reader import Place, Reader, Storage
 from refold.kernels.scalar import Buffer, Constant, Fold, Scalar, Space
 
 TILE = 16384  # elements: stays in the cache, and is worth handing to a thread
 LARGEST_ROW = 2**17
 SHORTEST_ROW = 256
+SHORT_AXIS = 3
 
 
 def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, Storage]]:
@@ -65,7 +66,7 @@ def describe_sweep(sweep: Sweep, kernel: Kernel, outliving: dict[Value, Storage]
     if isinstance(first.op, Concat) and len(values) == 1 and sweep.rows < first.size // LARGEST_ROW:
         for piece, start in _pieces(first):  # too few rows to share out: each piece on its own
             tiling = _tile(piece.shape, piece.size, piece.size, False)
-            nest = build_nest(partial(_place_piece, first, piece, start, tiling, outliving))
+            nest = Nest(partial(_place_piece, first, piece, start, tiling, outliving))
             kernel.add_phase([tiling.tile], [nest])
         return
 
@@ -100,6 +101,8 @@ def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool) -> _Tiling:
         w for w in itertools.accumulate((1, *shape[::-1]), lambda a, b: a * b) if w > 1 or in_lanes
     ]
     width = next((w for w in widths if w * work >= SHORTEST_ROW * size), size)
+    for wider in widths:  # a short axis joins the row, where its turns can share their loads
+        width = wider if width < wider <= min(SHORT_AXIS * width, TILE) and work > size else width
     rows = math.gcd(size // width, most_rows)
     if work // rows > LARGEST_ROW:
         finer = [rows * n for n in divisors(most_rows // rows)]
@@ -138,7 +141,7 @@ def _nests(values: list[Value], tiling: _Tiling, storage: dict[Value, Storage]) 
                 _store(v, position, compute(reader, counters, v, position), storage) for v in values
             ]
 
-        return build_nest(stores)
+        return Nest(stores)
 
     def scatter(counters: Counters) -> list[Store]:
         assert isinstance(first.op, Scatter)
@@ -153,9 +156,9 @@ def _nests(values: list[Value], tiling: _Tiling, storage: dict[Value, Storage]) 
             return [each_element(_fold)]
         case Concat():
             placers = [partial(_place_piece, first, *p, tiling, storage) for p in _pieces(first)]
-            return [build_nest(placer) for placer in placers]
+            return [Nest(placer) for placer in placers]
         case Scatter():
-            return [each_element(lambda *_: Constant(0, first.dtype)), build_nest(scatter)]
+            return [each_element(lambda *_: Constant(0, first.dtype)), Nest(scatter)]
     return [each_element(lambda reader, _, value, position: reader.compute(value, position))]
 
 

@@ -18,6 +18,8 @@ from refold.memory import cheapest_cut
 
 def cut(graph: Graph) -> Graph:
     """Returns `graph` itself if backward already reads the least."""
+    if not graph.nodes or graph.nodes[-1].origin.stage is Stage.FORWARD:
+        return graph
     hoisted, masks = _hoist_masks(graph)
     stored, needed = _choose(hoisted)
     repeated = [v for v in _behind(needed, stored) - stored - masks if v.op.kind is not Kind.VIEW]
@@ -42,8 +44,8 @@ def cut(graph: Graph) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         if node.origin.stage is Stage.BACKWARD:
             pairs = zip(node.inputs, inputs, strict=True)
-            return node.op.apply(*[recover(old) if _is_forward(old) else x for old, x in pairs])
-        outputs = node.op.apply(*inputs)
+            return node.again([recover(old) if _is_forward(old) else x for old, x in pairs])
+        outputs = node.again(inputs)
         made.update(zip(node.outputs, outputs, strict=True))
         if node.outputs[0] in stored and _can_pack(outputs[0]):
             packed[node.outputs[0]] = _pack(outputs[0])
@@ -74,7 +76,7 @@ def _hoist_masks(graph: Graph) -> tuple[Graph, set[Value]]:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value]:
         if node in early:
             return early[node]
-        outputs = node.op.apply(*inputs)
+        outputs = node.again(inputs)
         for test in graph.readers[node.outputs[0]] if node.origin.stage is Stage.FORWARD else ():
             compares = isinstance(test.op, Elementwise) and test.op.compares
             others = [x.op for x in test.inputs if x is not node.outputs[0]]

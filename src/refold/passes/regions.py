@@ -39,6 +39,9 @@ class Region:
     extent: int
     passages: dict[Node, Passage]
 
+    def wanted_by(self, node: Node, x: Value) -> Slicing | None:
+        return self.passages[node][node.inputs.index(x)] if node in self.passages else None
+
 
 def follow(node: Node, slot: int, slicing: Slicing) -> Passage | None:
     """How a slicing of one operand passes through a node, unless the node needs it whole."""
@@ -70,6 +73,11 @@ def is_always_stored(node: Node) -> bool:
     return node.op.kind in (Kind.CONTRACTION, Kind.NEST)
 
 
+def _is_large(value: Value, large_bytes: int) -> bool:
+    stored = is_always_stored(value.node) and value.node.origin.stage is Stage.FORWARD
+    return stored and value.type.nbytes > large_bytes
+
+
 def whole_step(graph: Graph, fixed: Container[Node]) -> list[Region]:
     """The region that an axis of the first inputs reaches, which is the batch in most graphs."""
     inputs = [x for x in graph.parameters if graph.readers[x]][:2]
@@ -81,12 +89,7 @@ def whole_step(graph: Graph, fixed: Container[Node]) -> list[Region]:
 def around_large_values(graph: Graph, large_bytes: int, fixed: Iterable[Node]) -> list[Region]:
     """Regions that make and use values above a size, and are joined to the rest by smaller ones."""
     regions, taken = [], set(fixed)
-    large = [
-        node.outputs[0]
-        for node in graph.nodes
-        if is_always_stored(node) and node.origin.stage is Stage.FORWARD
-        if node.outputs[0].type.nbytes > large_bytes
-    ]
+    large = [node.outputs[0] for node in graph.nodes if _is_large(node.outputs[0], large_bytes)]
     for value in sorted(large, key=lambda value: -value.type.nbytes):
         seeds = [(value, axis) for axis in range(value.rank)]
         if value.node not in taken and (best := _best_region(graph, seeds, large_bytes, taken)):
@@ -99,14 +102,19 @@ def _best_region(
     graph: Graph, seeds: list[tuple[Value, int]], large_bytes: int, taken: Container[Node]
 ) -> Region | None:
     def merit(region: Region) -> tuple[int, int]:
-        """The bytes that can stay inside it; then, an axis that is long enough."""
-        inside = [
-            node.outputs[0].type.nbytes
-            for node, passage in region.passages.items()
-            if is_always_stored(node) and passage[-1] and node.outputs[0].type.nbytes > large_bytes
-            if all(reader in region.passages for reader in graph.readers[node.outputs[0]])
-        ]
-        return sum(inside), -max(max(inside, default=0) // region.extent, FINE_ENOUGH)
+        """The forward bytes that stay in slices, less those that are needed in some other way;
+        then, an axis that is long enough."""
+        inside, needed = [0], 0
+        for node, (*_, how) in region.passages.items():
+            y = node.outputs[0]
+            if how and y.type.nbytes > large_bytes and node.origin.stage is Stage.FORWARD:
+                if any(region.wanted_by(reader, y) != how for reader in graph.readers[y]):
+                    needed += y.type.nbytes
+                elif is_always_stored(node):
+                    inside.append(y.type.nbytes)
+        return max(sum(inside) - needed // 4, any(inside)), -max(
+            max(inside) // region.extent, FINE_ENOUGH
+        )
 
     regions = [
         Region(
@@ -116,7 +124,8 @@ def _best_region(
         for value, axis in seeds
         if value.shape[axis] > 1
     ]
-    return max([region for region in regions if merit(region)[0]], key=merit, default=None)
+    best = max(regions, key=merit, default=None)
+    return best if best and merit(best)[0] else None
 
 
 def _flood(

@@ -26,7 +26,7 @@ def simplify(graph: Graph) -> Graph:
         key = (node.op, inputs, node.origin.stage, node.origin.mirror)
         if key not in first or (isinstance(node.op, HostPrimitive) and not node.op.repeatable):
             if (shorter := _shortcut(node, inputs)) is None:
-                first[key] = node.op.apply(*inputs)
+                first[key] = node.again(inputs)
                 settled.update(first[key])
             else:
                 first[key] = [settle(shorter)]

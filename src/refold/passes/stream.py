@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, parameter, working_for
@@ -17,7 +18,7 @@ TIERS = 4, 16  # a value is large if it is within one of these factors of the la
 FINEST = 8  # halvings of the largest value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Streaming:
     """One way to stream a graph: its loops, with slices of at most `slice_bytes` if possible."""
 
@@ -32,11 +33,12 @@ class Streaming:
     def sizes(self) -> list[int]:
         return [self.slice_size(stretch) for stretch in self.division.stretches]
 
+    @cached_property
     def overheads(self) -> tuple[float, float]:
         """Roughly, the multiply-adds that are repeated, and the bytes moved again by each slice."""
         multiply_adds = moved = 0.0
         for stretch, size in zip(self.division.stretches, self.sizes, strict=True):
-            for node, passage in stretch.work():
+            for node, passage in stretch.work:
                 if node.op.kind is Kind.CONTRACTION:
                     multiply_adds += node.op.operations(node) * (node not in stretch.members)
                     operands = zip((*node.inputs, *node.outputs), passage, (1, 1, 2), strict=True)
@@ -56,7 +58,7 @@ class Streaming:
             stage = Stage.FORWARD if unit in forward else Stage.BACKWARD
             if isinstance(unit, Node):
                 with working_for(unit.origin._replace(stage=stage)):
-                    outputs = unit.op.apply(*[made[x] for x in unit.inputs])
+                    outputs = unit.again([made[x] for x in unit.inputs])
                 made.update(zip(unit.outputs, outputs, strict=True))
             else:
                 largest = max(unit.members, key=lambda node: node.outputs[0].size)
@@ -143,7 +145,7 @@ def _body(stretch: Stretch, size: int) -> Graph:
     with working_for(Origin()):
         for (x, how), given in zip(stretch.imports, parameters, strict=True):
             made[x, how] = reshape(given, how.part(x.shape, size)) if how else given
-    for node, (*passage, how) in stretch.work():
+    for node, (*passage, how) in stretch.work:
         y, forward = node.outputs[0], node.origin.stage is Stage.FORWARD
         again = forward and node not in stretch.members and node.op.kind is not Kind.VIEW
         shape = how.part(y.shape, size) if how else y.shape

@@ -30,6 +30,7 @@ class Stretch:
     def stage(self) -> Stage:
         return min(node.origin.stage for node in self.members)
 
+    @cached_property
     def work(self) -> list[tuple[Node, Passage]]:
         """In an order that works."""
         both = [*self.members.items(), *[(x.node, how) for (x, _), how in self.copies.items()]]
@@ -39,10 +40,10 @@ class Stretch:
     def hidden(self) -> list[int]:
         """The bytes of each value that would be stored whole but for this loop."""
         leaving = set(self.exports)  # and what fusion would make part of these in any case
-        for node, _ in reversed(work := self.work()):
+        for node, _ in reversed(self.work):
             if node.outputs[0] in leaving and isinstance(node.op, Pointwise | Reshape):
                 leaving.update(node.inputs)
-        made = [node.outputs[0] for node, how in work if how[-1] and is_always_stored(node)]
+        made = [node.outputs[0] for node, how in self.work if how[-1] and is_always_stored(node)]
         return [value.type.nbytes for value in made if value not in leaving]
 
     @property

@@ -7,8 +7,8 @@ is nearly free; and each way to stream that. One cost model decides among them a
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 
 from refold import memory
 from refold.errors import BudgetError
@@ -59,7 +59,7 @@ class Chooser:
 
     def _least_cost(self, streaming: Streaming) -> float:
         """A guess from below, which saves compiling most ways to stream."""
-        multiply_adds, moved = streaming.overheads()
+        multiply_adds, moved = streaming.overheads
         extra = self.lowering.machine.seconds(multiply_adds, 0, moved)
         return self._whole.cost * (1 - CACHE_GAIN) + extra
 
@@ -73,12 +73,14 @@ class Chooser:
         if self._whole.cost <= most_cost or not choices:
             choices.append(self._spend(self._whole, most_cost))
         for ladder in self._ladders() if streams else ():
-            for streaming in reversed(ladder):
-                if self._least_cost(streaming) <= most_cost:
-                    tasks = self.lowering.tasks(self._streamed(streaming))
-                    if tasks.cost <= most_cost:
-                        choices.append(self._spend(tasks, most_cost))
-                        break
+            # The finest slices that the cache might pay for, else the finest that need no gift.
+            limits = most_cost, most_cost - CACHE_GAIN * self._whole.cost
+            rungs = [[s for s in ladder if self._least_cost(s) <= limit][-1:] for limit in limits]
+            for streaming in dict.fromkeys(rungs[0] + rungs[1]):
+                tasks = self.lowering.tasks(self._streamed(streaming))
+                if tasks.cost <= most_cost:
+                    choices.append(self._spend(tasks, most_cost))
+                    break
         return min(choices, key=lambda choice: choice.peak_bytes)
 
     def _spend(self, tasks: Tasks, most_cost: float) -> Choice:
@@ -96,42 +98,44 @@ class Chooser:
     # The least time for a peak
 
     def _within_budget(self, budget: int) -> Choice:
-        fitting: list[Choice] = []
-        floors: list[tuple[Tasks, memory.DoesNotFit]] = []
-
-        def attempt(tasks: Tasks) -> bool:
-            try:
-                arena = budget - tasks.outside_bytes
-                fitting.append(Choice(tasks, memory.fastest(tasks.problem, arena, self.advance)))
-            except memory.DoesNotFit as floor:
-                floors.append((tasks, floor))
-                return False
-            return True
-
+        trial = _Trial(budget, self.advance)
         if self.kept.peak_bytes <= budget and not self._mirrors:
-            fitting.append(self.kept)
-        attempt(self._whole)
-        room = budget - self._whole.outside_bytes
+            trial.fitting.append(self.kept)
+        trial.attempt(self._whole)
         for ladder in self._ladders():
-            for streaming in ladder:
-                if self._least_cost(streaming) >= min([c.cost for c in fitting], default=math.inf):
-                    break
-                if streaming is not ladder[-1] and self._is_too_coarse(streaming, room):
-                    continue
-                quick = self.lowering.tasks(self._streamed(streaming))
-                if quick.cost >= min([c.cost for c in fitting], default=math.inf):
-                    continue
-                if (
-                    any(map(attempt, self._with_smaller_bodies(quick, room)))
-                    and fitting[-1].cost <= quick.cost * 1.001
-                ):
-                    break  # it fits with no repeats, so finer slices have nothing to gain
-        if fitting:
-            return min(fitting, key=lambda choice: choice.cost)
-        tasks, floor = min(floors, key=lambda pair: pair[0].outside_bytes + pair[1].smallest_bytes)
-        smallest = tasks.outside_bytes + floor.smallest_bytes
+            self._descend(ladder, trial)
+        if trial.fitting:
+            return min(trial.fitting, key=lambda choice: choice.cost)
+        smallest, floor, tasks = trial.lowest_floor()
         smallest = smallest if self._mirrors else min(smallest, self.kept.peak_bytes)
         raise BudgetError(_explain(budget, smallest, floor, tasks), smallest)
+
+    def _descend(self, ladder: list[Streaming], trial: "_Trial") -> None:
+        """Tries ever finer slices, for as long as they might be faster than what fits."""
+        room = trial.budget - self._whole.outside_bytes
+
+        @cache
+        def lowered(rung: int) -> Tasks:
+            return self.lowering.tasks(self._streamed(ladder[rung]))
+
+        @cache
+        def fits(rung: int) -> bool:
+            ways = self._with_smaller_bodies(lowered(rung), room, to_the_floor=rung == finest)
+            return any(map(trial.attempt, ways))
+
+        finest = len(ladder) - 1
+        for rung, streaming in enumerate(ladder):
+            if self._least_cost(streaming) >= trial.best_cost:
+                return
+            if rung < finest and self._is_too_coarse(streaming, room):
+                continue
+            if lowered(rung).cost >= trial.best_cost:
+                continue
+            if not fits(rung):
+                if not trial.fitting and not fits(finest):
+                    return
+            elif trial.best_cost <= 1.001 * lowered(rung).cost:
+                return  # with no repeats, so finer slices have none to save
 
     def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
         for stretch in streaming.division.stretches:
@@ -141,7 +145,7 @@ class Chooser:
                 return True
         return False
 
-    def _with_smaller_bodies(self, quick: Tasks, room: int) -> Iterator[Tasks]:
+    def _with_smaller_bodies(self, quick: Tasks, room: int, to_the_floor: bool) -> Iterator[Tasks]:
         """The same loops with their bodies planned in ways that might fit, the fastest first."""
         arena = memory.keep(quick.problem).arena_bytes
         for_bodies = room - (arena - _largest_body(quick))
@@ -150,9 +154,59 @@ class Chooser:
                 yield self.lowering.tasks(
                     quick.joint, partial(memory.fastest, arena_bytes=for_bodies)
                 )
-        if _largest_body(quick) <= room:
+        if 2 * _largest_body(quick) <= room or arena <= room:
             yield quick
-        yield self.lowering.tasks(quick.joint, partial(memory.leanest, extra_cost=1e9))
+        if to_the_floor:
+            yield self.lowering.tasks(quick.joint, partial(memory.leanest, extra_cost=1e9))
+
+
+@dataclass
+class _Trial:
+    """What has been tried against a budget."""
+
+    budget: int
+    advance: Callable[[float], None]
+    fitting: list[Choice] = field(default_factory=list)
+    _floors: list[tuple[int, memory.DoesNotFit, Tasks]] = field(default_factory=list)
+    _hopeless: list[Tasks] = field(default_factory=list)
+
+    @property
+    def best_cost(self) -> float:
+        return min([choice.cost for choice in self.fitting], default=math.inf)
+
+    def attempt(self, tasks: Tasks) -> bool:
+        if _least_peak(tasks) > self.budget:
+            self._hopeless.append(tasks)
+            return False
+        return self._search(tasks)
+
+    def _search(self, tasks: Tasks) -> bool:
+        try:
+            arena = self.budget - tasks.outside_bytes
+            self.fitting.append(Choice(tasks, memory.fastest(tasks.problem, arena, self.advance)))
+        except memory.DoesNotFit as floor:
+            self._floors.append((tasks.outside_bytes + floor.smallest_bytes, floor, tasks))
+            return False
+        return True
+
+    def lowest_floor(self) -> tuple[int, memory.DoesNotFit, Tasks]:
+        for tasks in sorted(self._hopeless, key=_least_peak):
+            if all(_least_peak(tasks) < smallest for smallest, _, _ in self._floors):
+                self._search(tasks)
+        return min(self._floors, key=lambda found: found[0])
+
+
+def _least_peak(tasks: Tasks) -> int:
+    """No schedule needs less than its hungriest task does."""
+    problem = tasks.problem
+    sizes = [buffer.size * (buffer.home is None) for buffer in problem.buffers]
+    needs = []
+    for task in reversed(problem.tasks):
+        for written, read in task.overwrites:  # it may lie in a caller's array, as its result does
+            sizes[read] = min(sizes[read], sizes[written])
+        apart = {*task.reads, *task.writes} - {read for _, read in task.overwrites}
+        needs.append(task.scratch + sum(sizes[buffer] for buffer in apart))
+    return tasks.outside_bytes + max(needs, default=0)
 
 
 def _largest_body(tasks: Tasks) -> int:

@@ -2,45 +2,42 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
-from refold.ir.graph import Node, Stage
+from refold.ir.fused import Fused
+from refold.ir.graph import Node, Stage, Value
 from refold.ir.loop import Loop
+from refold.memory import Run
 from refold.offload.engine import Engine
-from refold.plan import Plan, PlannedKernel, PlannedLoop
-from refold.planning.tasks import Choice, workers
+from refold.plan import Detail, Plan, PlannedKernel, PlannedLoop, PlannedTensor, Trace, Use
+from refold.planning.tasks import Choice, Tasks, loop_operands, workers
 
 
-def summarise(choice: Choice, kept: Choice) -> Plan:
+def summarise(choice: Choice, kept: Choice, setting: str | int | None = None) -> Plan:
     loops = [node for node in choice.tasks.nodes if isinstance(node.op, Loop)]
+    walk = _Walk(choice)
+    detail = Detail(setting, walk.trace(), None if choice is kept else _Walk(kept).trace())
     return Plan(
         peak_bytes=choice.peak_bytes,
         arena_bytes=choice.schedule.arena_bytes,
         live_bytes=choice.schedule.live_bytes,
         extra_time=choice.cost / kept.cost - 1 if kept.cost else 0.0,
-        steps=tuple(_steps(choice)),
+        steps=tuple(_kernel(node, slices) for node, slices in walk.kernels),
         recomputed=tuple(filter(None, dict.fromkeys(_recomputed(choice)))),
         streamed=tuple(
             PlannedLoop(_names(n), n.op.slices) for n in loops if isinstance(n.op, Loop)
         ),
+        _detail=detail.pack(),
     )
+
+
+def _kernel(node: Node, slices: int) -> PlannedKernel:
+    provider = node.op.target.provider if isinstance(node.op, Engine) else None
+    return PlannedKernel(_names(node), provider, slices)
 
 
 def _names(node: Node) -> tuple[str, ...]:
     inner = node.op.body.nodes if isinstance(node.op, Engine) else workers(node)
     return tuple({n.origin.name: None for n in inner if n.origin.name})
-
-
-def _steps(choice: Choice) -> Iterator[PlannedKernel]:
-    tasks = choice.tasks
-    for run in choice.schedule.runs:
-        node = tasks.nodes[run.task]
-        if isinstance(node.op, Loop):
-            for step in _steps(tasks.bodies[node.op.turns[0].body]):
-                yield replace(step, slices=step.slices * node.op.slices)
-        elif not (tasks.joint.prepares and run.task in tasks.updates):
-            provider = node.op.target.provider if isinstance(node.op, Engine) else None
-            yield PlannedKernel(_names(node), provider)
 
 
 def _recomputed(choice: Choice) -> Iterator[str]:
@@ -50,3 +47,101 @@ def _recomputed(choice: Choice) -> Iterator[str]:
                 yield origin.name
     for body in choice.tasks.bodies.values():
         yield from _recomputed(body)
+
+
+class _Walk:
+    """Follows a schedule, and the first turn of each loop in it, noting kernels and tensors."""
+
+    def __init__(self, choice: Choice) -> None:
+        self.kernels: list[tuple[Node, int]] = []  # and how often each runs
+        self._choice = choice
+        self._seconds: list[float] = []
+        self._stages: list[int] = []
+        self._tensors: list[PlannedTensor] = []
+        self._follow(choice, base=0, slices=1, again=False)
+
+    def trace(self) -> Trace:
+        count = len(self.kernels)
+        arrays = [PlannedTensor(*array, None, 0, count) for array in _arrays(self._choice.tasks)]
+        return Trace(
+            [round(seconds * 1e9) for seconds in self._seconds],
+            next((at for at, stage in enumerate(self._stages) if stage), count),
+            [x for x in (*arrays, *self._tensors) if x.size and (x.start < x.stop or not count)],
+            self._choice.peak_bytes,
+        )
+
+    def _follow(self, choice: Choice, base: int, slices: int, again: bool) -> None:
+        """`base` is where its arena lies in the step's. With `again`, all of it has run before."""
+        tasks = choice.tasks
+        latest: dict[tuple[int, int], int] = {}  # a tensor's number, by buffer and offset
+        done: set[int] = set()
+        for run in choice.schedule.runs:
+            if tasks.joint.prepares and run.task in tasks.updates:
+                continue
+            task, repeated = tasks.problem.tasks[run.task], again or run.task in done
+            done.add(run.task)
+            start = len(self.kernels)
+            self._run(tasks, run, base, slices, repeated)
+            stop = len(self.kernels)
+            written = {at for home, at in run.writes if home is None}
+            for buffer, (_, at) in zip(task.reads, run.reads, strict=True):
+                if (number := latest.get((buffer, at))) is not None:
+                    end = start if at in written else stop  # a result may take its place
+                    self._tensors[number] = self._tensors[number]._replace(stop=end)
+            for buffer, (home, at) in zip(task.writes, run.writes, strict=True):
+                if home is None:
+                    latest[buffer, at] = len(self._tensors)
+                    made = _describe(tasks.values[buffer], repeated)
+                    self._tensors.append(PlannedTensor(*made, base + at, start, stop))
+
+    def _run(self, tasks: Tasks, run: Run, base: int, slices: int, repeated: bool) -> None:
+        node, task, start = tasks.nodes[run.task], tasks.problem.tasks[run.task], len(self.kernels)
+        scratch, offset = task.scratch, base + run.scratch
+        if isinstance(node.op, Loop):
+            scratch = sum(x.slot_bytes for x in loop_operands(node.op))  # the body's arena follows
+            body = tasks.bodies[node.op.turns[0].body]
+            self._follow(body, offset + scratch, slices * node.op.slices, repeated)
+            scale = task.cost * slices / (sum(self._seconds[start:]) or 1)
+            self._seconds[start:] = [seconds * scale for seconds in self._seconds[start:]]
+        else:
+            self.kernels.append((node, slices))
+            self._seconds.append(task.cost * slices)
+            self._stages.append(run.stage)
+        if scratch:
+            span = start, len(self.kernels)
+            self._tensors.append(
+                PlannedTensor(node.origin.name, "", Use.SCRATCH, scratch, offset, *span)
+            )
+
+
+def _describe(value: Value, repeated: bool = False) -> tuple[str, str, Use, int]:
+    """Its name, type, use and size."""
+    made = value
+    while isinstance(made.op, Fused | Loop):
+        body = made.op.body if isinstance(made.op, Fused) else made.op.turns[0].body
+        made = body.results[made.node.outputs.index(made)]
+    origin = made.node.origin
+    if origin.recomputed or (repeated and origin.stage is Stage.FORWARD):
+        use = Use.RECOMPUTED
+    else:
+        use = Use.ACTIVATION if origin.stage is Stage.FORWARD else Use.GRADIENT
+    return origin.name, str(value.type), use, value.type.nbytes
+
+
+def _arrays(tasks: Tasks) -> Iterator[tuple[str, str, Use, int]]:
+    """What lies outside the arena."""
+    joint, graph = tasks.joint, tasks.joint.graph
+    arrays: dict[int, tuple[str, str, Use, int]] = {}
+    for position, (home, value) in enumerate(zip(joint.result_homes, graph.results, strict=True)):
+        name, type, _, size = _describe(value)
+        if position < joint.updates.stop:
+            use = Use.ARGUMENT if position in joint.updates else Use.ACTIVATION
+        else:
+            use = Use.GRADIENT
+        arrays[home] = name, type, use, size
+    for home, value in zip(joint.parameter_homes, graph.parameters, strict=True):
+        name, type, _, size = _describe(value)
+        is_gradient = name.startswith("gradient ")  # as `join` names the ones that it adds
+        arrays[home] = name, type, Use.GRADIENT if is_gradient else Use.ARGUMENT, size
+    yield from arrays.values()
+    yield "host steps", "", Use.SCRATCH, tasks.outside_bytes - sum(joint.sizes)

@@ -6,14 +6,13 @@ views and evaluates cheap producers. A factor that already lies as the tile want
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from refold.ir.fused import Sweep
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Guard, Index, Source, Variable, flatten, undecided, unflatten
 from refold.ir.types import widened
-from refold.kernels.nest import Counters, Kernel, Nest, Repeat, Statement, Store, build_nest
+from refold.kernels.nest import Counters, Kernel, Nest, Repeat, Statement, Store
 from refold.kernels.reader import Reader, Storage
 from refold.kernels.scalar import Constant, Load, Scalar, convert, load, walk
 from refold.machine import Machine
@@ -176,7 +175,7 @@ class _Description:
             return [Store(packed, offset, self._of_a(row, self.first_k + at["k"]))]
 
         start = self.strip.index * (cut.strip * cut.depth)
-        nest = replace(build_nest(stores), ahead=ROWS_AHEAD * self._rows_contiguous)
+        nest = Nest(stores, ahead=ROWS_AHEAD * self._rows_contiguous)
         return Matrix(packed, start, *strides), [nest]
 
     def _right(self) -> tuple[Matrix, list[Nest]]:
@@ -200,7 +199,7 @@ class _Description:
             offset = at["p"] * size + at["k"] * cut.panel + at["j"]
             return [Store(packed, offset, self._of_b(self.first_k + at["k"], column))]
 
-        nest = replace(build_nest(stores), ahead=ROWS_AHEAD * columns_contiguous)
+        nest = Nest(stores, ahead=ROWS_AHEAD * columns_contiguous)
         return Matrix(packed, self.panel.index * size, cut.panel), [nest]
 
     def _result_in_place(self) -> Matrix | None:
@@ -234,7 +233,7 @@ class _Description:
                 self.sweep, self.storage, counters, at, load(sums, start + i * width + j)
             )
 
-        return Matrix(sums, start + self.panel.index * cut.panel, width), build_nest(stores)
+        return Matrix(sums, start + self.panel.index * cut.panel, width), Nest(stores)
 
     def _finish_apart(self, total: Callable[[Index, Index, Index], Scalar]) -> None:
         """A phase that runs the epilogue on `total(batch, row, column)`."""
@@ -253,7 +252,7 @@ class _Description:
                 self.sweep, self.storage, counters, product.in_result(*place), total(*place)
             )
 
-        self.kernel.add_phase([batch, block], [build_nest(stores)])
+        self.kernel.add_phase([batch, block], [Nest(stores)])
 
 
 def _repeat(loop: Variable, body: Sequence[Statement], guard: Guard) -> Repeat:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from refold.ir.index import Guard, Index, Variable, unflatten
 from refold.ir.types import INT64
-from refold.kernels.nest import Kernel, Nest, Phase, Repeat, Statement, Store
+from refold.kernels.nest import Kernel, Loops, Nest, Phase, Repeat, Statement, Store
 from refold.kernels.scalar import Buffer, Fold, Load, Space, walk
 from refold.machine import Machine
 from refold.runtime.cpu.builder import POINTER, Function, Module, Register
@@ -48,7 +48,7 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
         with point.code.region():  # it may read what the one before it wrote
             match statement:
                 case Nest():
-                    _emit_nest(point, statement)
+                    _emit_nest(point, statement.build(), statement.ahead)
                 case Multiply():
                     emit_multiply(point, statement)
                 case Repeat():
@@ -88,7 +88,7 @@ def _decided(guards: Sequence[Guard], point: Point) -> list[Guard]:
     return [test for test in tests if not test.always]
 
 
-def _emit_nest(point: Point, nest: Nest) -> None:
+def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
     vectors = choose_vectors(nest, point.machine)
     if vectors and vectors.stored_along:
         with _guarded_loops(point, nest.loops, nest.guards, vectors) as inner:
@@ -105,12 +105,12 @@ def _emit_nest(point: Point, nest: Nest) -> None:
     point = point.fix(jammed, 0) if jammed else point
     with _guarded_loops(point, outer_loops, nest.guards) as outer:
         for inner in _vector_points(outer, nest, vectors) if vectors else [outer]:
-            if nest.ahead and inner.count > 1:
-                _prefetch(inner, nest)
+            if ahead and inner.count > 1:
+                _prefetch(inner, nest, ahead)
             _emit_stores(inner, nest.stores, jammed)
 
 
-def _vector_points(point: Point, nest: Nest, vectors: Vectors) -> Iterator[Point]:
+def _vector_points(point: Point, nest: Loops, vectors: Vectors) -> Iterator[Point]:
     code, along, lanes = point.code, vectors.along, vectors.lanes
     limits = [guard for guard in nest.guards if along in guard.at.variables]
     if not limits:
@@ -126,10 +126,10 @@ def _vector_points(point: Point, nest: Nest, vectors: Vectors) -> Iterator[Point
         yield point.bind(along, single)
 
 
-def _prefetch(point: Point, nest: Nest) -> None:
+def _prefetch(point: Point, nest: Loops, ahead: int) -> None:
     for x in walk(store.value for store in nest.stores):
         if isinstance(x, Load) and point.stride(x.offset) == 1 and x.offset.stride(nest.loops[0]):
-            point.code.prefetch(point.shift(nest.loops[0], nest.ahead).address(x.buffer, x.offset))
+            point.code.prefetch(point.shift(nest.loops[0], ahead).address(x.buffer, x.offset))
 
 
 def _emit_stores(point: Point, stores: Sequence[Store], jammed: Variable | None) -> None:

@@ -62,7 +62,6 @@ class Catalogue:
         return self._keys[fused]
 
     def needs(self, fused: Fused) -> Needs:
-        # Descriptions are large and quick to make again, so none is kept.
         if (key := self.key(fused)) not in self._needs:
             kernel = describe(fused, self.machine)
             self._needs[key] = Needs(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from refold.ir.index import Index, Variable
-from refold.kernels.nest import Nest
+from refold.kernels.nest import Loops
 from refold.kernels.scalar import Apply, Fold, Load, walk
 from refold.machine import Machine
 from refold.runtime.cpu.folds import FOLD_VECTORS
@@ -20,7 +20,7 @@ class Vectors(NamedTuple):
     stored_along: Variable | None = None
 
 
-def choose_vectors(nest: Nest, machine: Machine) -> Vectors | None:
+def choose_vectors(nest: Loops, machine: Machine) -> Vectors | None:
     scalars = list(walk(store.value for store in nest.stores))
     folds = [scalar for scalar in scalars if isinstance(scalar, Fold)]
     if any(fold.in_lanes for fold in folds):
@@ -60,7 +60,7 @@ def choose_vectors(nest: Nest, machine: Machine) -> Vectors | None:
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
-def choose_jammed(nest: Nest, vectors: Vectors | None) -> Variable | None:
+def choose_jammed(nest: Loops, vectors: Vectors | None) -> Variable | None:
     """A short loop whose turns fold the same data, and so are best run side by side."""
     fold, *others = [store.value for store in nest.stores]
     if others or not isinstance(fold, Fold) or not (vectors or fold.in_lanes):

@@ -13,7 +13,7 @@ from refold.ir.fused import Sweep
 from refold.ir.graph import Node, Value
 from refold.ir.index import ZERO, Guard, Index, Source, Variable, flatten, undecided, unflatten
 from refold.ir.types import FLOAT32, Shape
-from refold.kernels.nest import Counters, Kernel, Nest, Repeat, Statement, Store, build_nest
+from refold.kernels.nest import Counters, Kernel, Nest, Repeat, Statement, Store
 from refold.kernels.reader import Reader, Storage
 from refold.kernels.scalar import Buffer, Scalar, load
 from refold.machine import Machine
@@ -135,7 +135,7 @@ class _Description:
                 self.spread_tile(self.a, first[0] + t, first[1] + c, *spread), row + t, c
             )
 
-        return build_nest(stores)
+        return Nest(stores)
 
 
 class _Convolution(_Description):
@@ -199,7 +199,7 @@ class _Convolution(_Description):
             spread = in_two_dimensions(toom_cook.spread_filter, TAPS, weight)
             return into.store(spread, slot * self.inputs + c, j)
 
-        return build_nest(stores)
+        return Nest(stores)
 
     def _finish(
         self, sums: _Planes, rows: int, columns: int, first_tile: Index, first_output: Index
@@ -223,9 +223,7 @@ class _Convolution(_Description):
             total = load(pixels.buffer, pixels.at(i * OUTPUTS + j, ZERO, o))
             return epilogue(self.sweep, self.storage, counters, Source(place, guards), total)
 
-        return Repeat(
-            (row,), (build_nest(gather), build_nest(finish)), undecided([Guard(tile, self.tiles)])
-        )
+        return Repeat((row,), (Nest(gather), Nest(finish)), undecided([Guard(tile, self.tiles)]))
 
 
 class _FilterGradient(_Description):
@@ -263,7 +261,7 @@ class _FilterGradient(_Description):
         multiply = Multiply(a, b, c, strip, panel, depth, fresh=Guard(step.index, 1))
         one_step = (
             self.spread_images(images, ZERO, (first_tile, first_input), (depth, height)),
-            build_nest(spread_features),
+            Nest(spread_features),
             Repeat((plane, strips, panels), (multiply,)),
         )
         body: list[Statement] = [
@@ -302,10 +300,10 @@ class _FilterGradient(_Description):
             at = Source((*channels, *unflatten(tap, (TAPS, TAPS))), guards)
             return epilogue(self.sweep, self.storage, counters, at, sum(terms[1:], terms[0]))
 
-        body += [build_nest(gather), *[build_nest(finish)] * alone]
+        body += [Nest(gather), *[Nest(finish)] * alone]
         kernel.add_phase([part, row_block, column_block], body)
         if not alone:
-            kernel.add_phase([row_block, column_block], [build_nest(finish)])
+            kernel.add_phase([row_block, column_block], [Nest(finish)])
 
 
 def _evenly(total: int, most: int, unit: int) -> tuple[int, int]:
