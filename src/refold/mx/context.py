@@ -6,6 +6,7 @@ from typing import Self
 
 from refold.errors import Error
 from refold.mx.scopes import Scope
+from refold.settings import runs_gpu_on_cpu
 
 __all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "num_gpus"]
 
@@ -69,5 +70,10 @@ def usable(ctx: Context | None) -> Context:
     if not isinstance(ctx, Context):
         raise Error(f"ctx must be a Context such as mx.cpu(), not {ctx!r}")
     if ctx.device_type == "gpu":
-        raise Error(f"{ctx} is not available: Refold runs on the CPU, so use mx.cpu()")
+        if runs_gpu_on_cpu():
+            return cpu(ctx.device_id)
+        raise Error(
+            f"{ctx} is not available: Refold runs on the CPU, so use mx.cpu(), or have the CPU "
+            "stand in with REFOLD_GPU_AS_CPU=1 or `refold run --gpu-as-cpu`"
+        )
     return ctx

@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
+from refold.mx.refusals import GLUON, refuse
+
 ALIASES = {
     "img": "image",
     "init": "initializer",
@@ -37,6 +39,8 @@ class _Redirection(MetaPathFinder, Loader):
         package, _, inner = fullname.partition(".")
         if package == "mxnet" and (name := own_name(inner)):
             return ModuleSpec(fullname, self, origin=name)
+        if fullname.startswith("mxnet.gluon."):
+            refuse(fullname, GLUON)
         return None
 
     def exec_module(self, module: ModuleType) -> None:

@@ -5,8 +5,10 @@ from typing import NoReturn
 
 from refold.errors import Error
 
+GLUON = "Gluon's layers or training"
+
 _ADVICE = {
-    "Gluon's layers or training": "export the block with MXNet (`block.export`), then run it with "
+    GLUON: "export the block with MXNet (`block.export`), then run it with "
     "gluon.SymbolBlock.imports or train it with mx.mod.Module",
     "autograd": "build a Symbol, then call `backward` on its executor or train it with "
     "mx.mod.Module",

@@ -1,9 +1,9 @@
 """Of Gluon, only what runs an exported model."""
 
+from refold.mx import refusals as _refusals
 from refold.mx.gluon import nn
 from refold.mx.gluon.block import SymbolBlock
-from refold.mx.refusals import refusing as _refusing
 
 __all__ = ["SymbolBlock", "nn"]
 
-__getattr__ = _refusing("gluon", "Gluon's layers or training")
+__getattr__ = _refusals.refusing("gluon", _refusals.GLUON)

@@ -14,7 +14,7 @@ from refold.mx.io.batches import DataBatch, DataDesc
 from refold.mx.messages import listing
 from refold.mx.module.module import Module
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.refusals import refuse
+from refold.mx.refusals import GLUON, refuse
 from refold.mx.symbol.creation import Group, load, var
 from refold.mx.symbol.symbol import Symbol
 
@@ -113,4 +113,4 @@ class SymbolBlock:
         return self.forward(*inputs)
 
     def initialize(self, *args: Any, **kwargs: Any) -> None:
-        refuse("SymbolBlock.initialize", "Gluon's layers or training")
+        refuse("SymbolBlock.initialize", GLUON)

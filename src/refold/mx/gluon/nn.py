@@ -1,8 +1,8 @@
 """`gluon.nn` has `SymbolBlock`, and no layers."""
 
+from refold.mx import refusals as _refusals
 from refold.mx.gluon.block import SymbolBlock
-from refold.mx.refusals import refusing as _refusing
 
 __all__ = ["SymbolBlock"]
 
-__getattr__ = _refusing("gluon.nn", "Gluon's layers or training")
+__getattr__ = _refusals.refusing("gluon.nn", _refusals.GLUON)
