@@ -231,7 +231,8 @@ case("SequenceMask", S, [1, 2], use_sequence_length=True, axis=1, value=7, gradi
 for mode, both in product(("lstm", "gru", "rnn_tanh", "rnn_relu"), (False, True)):
     cells = {"mode": mode, "bidirectional": both, "state_outputs": both, "between": (-0.6, 0.6)}
     case("RNN", (3, 2, 4), state_size=3, num_layers=1 + both, **cells)
-forward("RNN", (3, 2, 4), state_size=4, num_layers=1, mode="lstm", projection_size=2)
+PROJECTED = {"mode": "lstm", "projection_size": 2, "state_outputs": True, "bidirectional": True}
+forward("RNN", (3, 2, 3), (512,), (4, 2, 2), (4, 2, 4), state_size=4, num_layers=2, **PROJECTED)
 
 # Resizing and sampling
 case("UpSampling", (1, 2, 2, 3), (1, 1, 4, 6), scale=2, sample_type="nearest")

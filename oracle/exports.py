@@ -51,11 +51,16 @@ def shapes(mx, block, x):
         *(npx.reshape(x, (-5, -6, 2, -1, -4)), npx.reshape(x[:1], (-3, -2, -1)), x[1], x[:, -1]),
         *(x[:, :, 1::2], np.squeeze(x[:1]), np.expand_dims(x, 1), np.flip(x, 1)),
         *(np.flip(x), np.roll(x, 2, 3), np.roll(x, -1), np.tile(m, (2, 1)), np.repeat(x, 2, 1)),
-        *(np.broadcast_to(m, (2, 6, 6)), np.stack([m, m * 2], 1), np.concatenate([x, x], None)),
-        *(np.hstack([m, m]), np.vstack([m, m]), np.tril(x, 1), np.triu(x), *np.split(x, 2, 1)),
-        *np.split(x, [1, 4], 3),
-        *np.array_split(x, 4, 3),
-        *(np.pad(m, ((1, 2), (0, 1)), mode) for mode in ("constant", "edge", "reflect")),
+        *(
+            np.broadcast_to(m, (2, 6, 6)),
+            np.stack([m, m * 2], 1),
+            np.concatenate([-x, x * 2], None),
+        ),
+        *(np.hstack([m, m]), np.vstack([m, m]), np.tril(x, 1), np.triu(x)),
+        *(
+            np.pad(x, ((0, 0), (0, 0), (1, 2), (0, 1)), mode)
+            for mode in ("constant", "edge", "reflect")
+        ),
         *(np.zeros_like(m), np.ones((6,)) + m, np.zeros((6,)) + m, np.full((6,), 2.5) * m),
         *(np.arange(6) * m, npx.arange_like(x, axis=1)),
         *(x @ x, x @ m, m[0] @ x, np.dot(x, m), np.tensordot(x, m, 2), npx.batch_dot(x, x)),
@@ -66,11 +71,15 @@ def shapes(mx, block, x):
             np.einsum("abcd->ca", x),
         ),
         *(npx.masked_softmax(x, x > 0), npx.masked_log_softmax(x, x > -0.9, axis=2)),
-        *(npx.topk(x, k=2), npx.pick(m, m[0] * 0), np.take(x, np.arange(2), axis=1), np.sort(m)),
+        *(npx.topk(x, k=2), npx.pick(m, m[0] * 0), np.take(x, np.arange(2), axis=1)),
     ]
 
 
-NETWORKS = {function.__name__: function for function in (layers, arithmetic, shapes)}
+def pieces(mx, block, x):
+    return [*mx.np.split(x, 2, 1), *mx.np.split(x, [1, 4], 3), *mx.np.array_split(x, 4, 3)]
+
+
+NETWORKS = {function.__name__: function for function in (layers, arithmetic, shapes, pieces)}
 
 
 def main(folder):

@@ -1,6 +1,8 @@
-"""Each operator's values against NumPy, and its gradient against finite differences."""
+"""Each operator's values against NumPy, and its gradient against finite differences.
 
-import re
+Run as a script, it rewrites the table of operators in the manual.
+"""
+
 from pathlib import Path
 
 import numpy as np
@@ -245,7 +247,7 @@ def test_embedding_adds_the_gradients_of_a_repeated_row():
         (lambda x: x + x.astype("float16"), "'rhs' must have dtype float32"),
         (lambda x: nd.FullyConnected(x, num_hidden=2), "needs the inputs data, weight, bias"),
         (lambda x: nd.relu(sym.var("x")), "NDArray, not Symbol"),
-        (lambda x: nd.take(x, x, mode="raise"), "mode must be one of clip, wrap"),
+        (lambda x: nd.take(x, x, mode="mirror"), "mode must be one of clip, wrap"),
     ],
 )
 def test_mistakes_are_named(call, cause):
@@ -253,9 +255,24 @@ def test_mistakes_are_named(call, cause):
         call(nd.array(X))
 
 
+MANUAL = Path(__file__).parents[2] / "docs" / "mxnet.md"
+
+
+def manual_with_current_table():
+    families = {}
+    for op in sorted(set(OPERATORS.values()), key=lambda op: op.name.lower().lstrip("_")):
+        module = op.lowering.__module__.rpartition(".")[2]
+        aliases = ", ".join(f"`{name}`" for name in op.aliases if not name.startswith("_"))
+        entry = f"`{op.name}` ({aliases})" if aliases else f"`{op.name}`"
+        families.setdefault(module.replace("_", " "), []).append(entry)
+    rows = [f"| {family} | {', '.join(families[family])} |\n" for family in sorted(families)]
+    before, head, rest = MANUAL.read_text("utf-8").partition("| Family | Operators |\n|---|---|\n")
+    return before + head + "".join(rows) + rest[rest.index("\n#") :]
+
+
 def test_the_manual_lists_every_operator():
-    manual = (Path(__file__).parents[2] / "docs" / "mxnet.md").read_text(encoding="utf-8")
-    table = manual.split("## Operators")[1].split("\n## ")[0]
-    rows = [line for line in table.splitlines() if line.startswith("|")]
-    listed = re.findall(r"`(\w+)`", "".join(rows))
-    assert sorted(listed) == sorted({op.name for op in OPERATORS.values()})
+    assert MANUAL.read_text("utf-8") == manual_with_current_table(), f"run `python {__file__}`"
+
+
+if __name__ == "__main__":
+    MANUAL.write_text(manual_with_current_table(), "utf-8")

@@ -50,8 +50,9 @@ def positions(indices: Value, size: int, mode: str) -> Value:
 
 @operator("take", dtypes=dtype_of_first)
 def take(
-    a: Value, indices: Value, *, axis: int = 0, mode: Literal["clip", "wrap"] = "clip"
+    a: Value, indices: Value, *, axis: int = 0, mode: Literal["clip", "wrap", "raise"] = "clip"
 ) -> Value:
+    """A compiled kernel cannot raise, so "raise", the default of NumPy mode, wraps."""
     axis = axis_of(axis, a.rank)
     return indexing.take(a, positions(indices, a.shape[axis], mode), axis)
 

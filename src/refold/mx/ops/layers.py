@@ -172,13 +172,14 @@ def deconvolution(
     dilate: Shape = (),
     pad: Shape = (),
     adj: Shape = (),
-    target_shape: Shape = (),
+    target_shape: Shape | None = (),
     num_filter: Count,
     num_group: Count = 1,
     no_bias: bool = True,
     layout: Layout = None,
 ) -> Value:
     window, axis = sliding(kernel, stride, dilate, pad), channel_axis(layout, data.rank)
+    target_shape = target_shape or ()
     for name, sizes in (("adj", adj), ("target_shape", target_shape)):
         require(len(sizes) in (0, len(kernel)), f"{name} {sizes} does not match kernel {kernel}")
     pixels, before, after = [], [], []

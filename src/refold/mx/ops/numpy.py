@@ -11,7 +11,7 @@ from refold.ir.composites import Relu, Sigmoid
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
-from refold.ir.types import BOOL, FLOAT32, INT64, DType, Shape, require
+from refold.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, Shape, require
 from refold.ir.views import full_like, reshape
 from refold.mx.ops.arithmetic import REAL_FUNCTIONS, ROUNDINGS, Binary, Unary, hypot, modulo, power
 from refold.mx.ops.reductions import Fold, first_largest, first_smallest, variance
@@ -75,7 +75,8 @@ def _binary(
     reflected: bool = False,
 ) -> None:
     def beside(dtype: DType, is_int: bool) -> DType:
-        return working(_counting(dtype) if is_int else _floating(dtype))
+        own = working(_counting(dtype))
+        return own if is_int or own.kind == "f" else working(FLOAT64)
 
     def result(dtype: DType) -> DType:
         return BOOL if tests else dtype
