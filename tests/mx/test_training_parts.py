@@ -28,18 +28,20 @@ AFTER_THREE_STEPS = [
 ]
 
 
-def three_steps(name, own):
+def three_steps(name, own, copies=1):
     settings = {"learning_rate": 0.1, "wd": 0.2, "rescale_grad": 0.5, "clip_gradient": 0.6}
     update = mx.optimizer.get_updater(mx.optimizer.create(name, **settings, **own))
-    weight = nd.array([1, -2])
+    weight = nd.array(np.tile([1, -2], copies))
     for gradient in ([3, 0.5], [-0.4, -2], [0.1, 1]):
-        update(0, nd.array(gradient), weight)
+        update(0, nd.array(np.tile(gradient, copies)), weight)
+    assert weight._version > 3
     return weight.asnumpy()
 
 
+@pytest.mark.parametrize("copies", [1, 2**17], ids=["numpy", "native"])
 @pytest.mark.parametrize(("name", "own", "expected"), AFTER_THREE_STEPS)
-def test_optimizers_agree_with_mxnet(name, own, expected):
-    assert_allclose(three_steps(name, own), expected, rtol=1e-5, atol=1e-6)
+def test_optimizers_agree_with_mxnet(name, own, expected, copies):
+    assert_allclose(three_steps(name, own, copies), np.tile(expected, copies), rtol=1e-5, atol=1e-6)
 
 
 def test_an_optimizer_of_ones_own(monkeypatch):

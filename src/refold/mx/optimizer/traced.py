@@ -1,14 +1,17 @@
 """Optimizers whose rule is a graph, which is evaluated by hand or compiled into a step."""
 
 import math
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import combinations
 from types import SimpleNamespace
 from typing import Any, TypeGuard
 
 import numpy as np
 
+from refold.compile import Arena, Program, compile_step
 from refold.errors import Error
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Origin, Value, parameter, working_for
@@ -17,6 +20,10 @@ from refold.ir.views import reshape, slice_axis
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.optimizer.base import Index, Optimizer
 from refold.runtime.reference import evaluate
+from refold.settings import Options, current_options
+from refold.step import Step
+
+_WORTH_COMPILING = 2**18  # elements; on fewer, NumPy takes less time than compiling would
 
 Numbers = SimpleNamespace  # the settings of one step, each a value of no dimensions
 
@@ -65,10 +72,13 @@ class Traced(Optimizer):
                 name = self.idx2name.get(index, index)
                 raise Error(f"weight {name!r} has shape {weight.shape}, not {array.shape}")
         form = Form(type(self), weight._type, len(states))
-        numbers = np.array(self._advance(index), form.numbers.dtype)
-        given = [weight, grad.astype(weight.dtype, copy=False), *states]
-        results = evaluate(_alone(form), [*[array._array for array in given], numbers])
-        deliver(results, weight.context, out=[weight, *states])
+        numbers = NDArray(np.array(self._advance(index), form.numbers.dtype), weight.context)
+        given = [weight, grad.astype(weight.dtype, copy=False), *states, numbers]
+        if weight.size >= _WORTH_COMPILING and _suit_native_code(given, _alone(form)):
+            _run_natively(form, given)
+        else:
+            results = evaluate(_alone(form), [array._array for array in given])
+            deliver(results, weight.context, out=[weight, *states])
 
 
 def is_compilable(optimizer: Optimizer) -> TypeGuard[Traced]:
@@ -139,3 +149,34 @@ def optimizer_graph(forms: Sequence[tuple[str, Form]]) -> Graph:
 @lru_cache(maxsize=1024)
 def _alone(form: Form) -> Graph:
     return optimizer_graph([("weight", form)])
+
+
+def _suit_native_code(arrays: Sequence[NDArray], graph: Graph) -> bool:
+    memory = [array._array for array in arrays]
+    return (
+        [array._type for array in arrays] == [value.type for value in graph.parameters]
+        and all(values.flags.c_contiguous for values in memory)
+        and not any(np.may_share_memory(*pair) for pair in combinations(memory, 2))
+    )
+
+
+def _run_natively(form: Form, arrays: Sequence[NDArray]) -> None:
+    """Takes the weight, the gradient, the states and the numbers."""
+    program = _program(form, replace(current_options(), memory="keep"), threading.get_ident())
+    try:
+        program.bind(arrays)
+        program.forward()
+    finally:
+        program.bind(())
+        for position in _replaced(form):
+            arrays[position]._storage.version += 1
+
+
+def _replaced(form: Form) -> tuple[int, ...]:
+    return (0, *range(2, 2 + form.state_count))
+
+
+@lru_cache(maxsize=256)
+def _program(form: Form, options: Options, thread: int) -> Program:
+    """A program is bound to one set of arrays at a time, so each thread has its own."""
+    return compile_step(Step(_alone(form), states=_replaced(form)), options, Arena())
