@@ -1,0 +1,151 @@
+"""Whole training steps: Refold beside the peers that are installed, in one run.
+
+    python benchmarks/steps.py [--torch PYTHON] [--mxnet PYTHON] [--plot FILE.svg] [NETWORK ...]
+
+Each figure comes from a fresh process. A time is the best of five steps; a peak is resident memory
+over the imports. `--plot` measures the first network under several memory settings instead.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import networks
+import numpy as np
+
+M_MMAP_THRESHOLD = -3
+
+
+def resident_mib(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def symbol_step(mx, name):
+    net, shapes = networks.as_symbol(mx, name)
+    requests = {n: "null" if n in shapes else "write" for n in net.list_arguments()}
+    executor = net.simple_bind(mx.cpu(), grad_req=requests, **shapes)
+    for key, array in {**executor.arg_dict, **executor.aux_dict}.items():
+        array[:] = networks.initial(key, array.shape)
+
+    def step():
+        executor.forward(is_train=True)
+        executor.backward()
+        mx.nd.waitall()
+        return float(executor.outputs[0].asnumpy()[0])
+
+    return step, lambda: [g.asnumpy() for g in executor.grad_arrays if g is not None]
+
+
+def torch_step(name, mode):
+    import torch
+
+    builder, (network, shape) = networks.TorchBuilder(mode == "checkpoint"), networks.NETWORKS[name]
+    data = torch.from_numpy(networks.initial("data", shape))
+    if mode == "channels_last":
+        data = data.contiguous(memory_format=torch.channels_last)
+
+    def step():
+        builder.count = 0
+        for parameter in builder.parameters.values():
+            parameter.grad = None
+        loss = builder.loss(network(builder, data))
+        loss.backward()
+        return loss.item()
+
+    return step, lambda: [parameter.grad.numpy() for parameter in builder.parameters.values()]
+
+
+def measure_here(framework, name, mode):
+    os.environ.update(REFOLD_MEMORY=mode, MXNET_BACKWARD_DO_MIRROR=str(int(mode == "mirror")))
+    if mode == "checkpoint":  # or glibc keeps what was freed, and checkpointing saves nothing
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)
+    if framework == "torch":
+        import torch._dynamo  # noqa: F401 (checkpointing imports it, which is not tensor memory)
+    elif framework == "mxnet":
+        import mxnet as mx
+    else:
+        from refold import mx
+        from refold.mx import executor  # noqa: F401 (loads LLVM, as the peers load their libraries)
+    before = resident_mib("VmRSS")
+    step, gradients = torch_step(name, mode) if framework == "torch" else symbol_step(mx, name)
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        loss = step()
+        times.append(time.perf_counter() - start)
+    peak = resident_mib("VmHWM") - before
+    norm = sum(float(np.square(g, dtype="float64").sum()) for g in gradients()) ** 0.5
+    return {"seconds": min(times[1:]), "peak": peak, "loss": loss, "norm": norm}
+
+
+def measure(python, framework, name, mode):
+    command = [python, __file__, "--here", framework, name, mode]
+    for _ in range(2 if framework == "refold" else 1):  # the first run fills the cache
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(name, peers):
+    ours = measure(sys.executable, "refold", name, "auto")
+    print(f"{name}: refold {ours['seconds']:.3f} s, {ours['peak']:.0f} MiB")
+    for framework, mode in ("torch", "plain"), ("torch", "channels_last"), ("mxnet", "plain"):
+        if peers[framework]:
+            peer = measure(peers[framework], framework, name, mode)
+            error = max(abs(ours[key] / peer[key] - 1) for key in ("loss", "norm"))
+            print(
+                f"  {framework} {mode}: {peer['seconds']:.3f} s, {peer['peak']:.0f} MiB; refold takes "
+                f"{ours['seconds'] / peer['seconds']:.2f}x the time; results differ by {error:.0e}"
+            )
+
+
+def plot(name, peers, path):
+    import matplotlib.pyplot as pyplot
+
+    series = {
+        "Refold": (sys.executable, "refold", ["keep", "auto", "600MiB", "480MiB", "sublinear"]),
+        "PyTorch": (peers["torch"], "torch", ["plain", "checkpoint"]),
+        "MXNet": (peers["mxnet"], "mxnet", ["plain", "mirror"]),
+    }
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    for label, (python, framework, modes) in series.items():
+        points = {mode: measure(python, framework, name, mode) for mode in modes if python}
+        for turn, (mode, point) in enumerate(points.items()):
+            print(f"{label} {mode}: {point['seconds']:.2f} s, {point['peak']:.0f} MiB")
+            beside = {"xytext": (0, -14 if turn % 2 else 7), "textcoords": "offset points"}
+            axes.annotate(
+                mode, (point["peak"], point["seconds"]), ha="center", fontsize=8, **beside
+            )
+        axes.plot(
+            *[[p[key] for p in points.values()] for key in ("peak", "seconds")], "o-", label=label
+        )
+    axes.set(xlabel="measured peak (MiB)", ylabel="seconds a step", title=name, xlim=0, ylim=0)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(networks.NETWORKS))
+    parser.add_argument("--torch", help="a Python that has PyTorch")
+    parser.add_argument("--mxnet", help="a Python that has MXNet 1.9.1")
+    parser.add_argument("--plot", help="needs matplotlib")
+    parser.add_argument("--here", nargs=3, help=argparse.SUPPRESS)
+    chosen = parser.parse_args()
+    if chosen.here:
+        print(json.dumps(measure_here(*chosen.here)))
+    elif chosen.plot:
+        plot(chosen.names[0], vars(chosen), chosen.plot)
+    else:
+        for name in chosen.names:
+            compare(name, vars(chosen))
+
+
+if __name__ == "__main__":
+    main()
