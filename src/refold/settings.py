@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from refold.errors import Error
+from refold.limits import usable_cpus
 
 MEMORY_MODES = ("keep", "auto", "sublinear")
 MOST_THREADS = 1024
@@ -70,7 +70,11 @@ def current_options() -> Options:
         chosen["memory"] = _memory_from_environment()
     if "threads" not in chosen:
         threads = os.environ.get("REFOLD_THREADS")
-        chosen["threads"] = _parse_threads(threads, "REFOLD_THREADS") if threads else usable_cpus()
+        chosen["threads"] = (
+            _parse_threads(threads, "REFOLD_THREADS")
+            if threads
+            else min(usable_cpus(), MOST_THREADS)
+        )
     return Options(**chosen)
 
 
@@ -87,6 +91,14 @@ def cache_folder() -> Path | None:
 def runs_gpu_on_cpu() -> bool:
     """Whether the CPU stands in for every GPU that a script names."""
     return os.environ.get("REFOLD_GPU_AS_CPU") == "1"
+
+
+def environment_for(
+    memory: str | int | None, threads: int | None, gpu_as_cpu: bool
+) -> dict[str, str]:
+    """The environment of a process that is to start with these settings."""
+    chosen = {"MEMORY": memory, "THREADS": threads, "GPU_AS_CPU": int(gpu_as_cpu)}
+    return dict(os.environ) | {f"REFOLD_{name}": str(x) for name, x in chosen.items() if x}
 
 
 def verifies_passes() -> bool:
@@ -128,19 +140,3 @@ def _parse_threads(given: Any, name: str) -> int:
         if 1 <= count <= MOST_THREADS and not isinstance(given, bool):
             return count
     raise Error(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {given!r}")
-
-
-def usable_cpus() -> int:
-    """The CPUs this process may use, within its container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, _cpu_quota(Path("/sys/fs/cgroup")), MOST_THREADS)
-
-
-@cache
-def _cpu_quota(cgroup: Path) -> int:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # no such controller, or "max"
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return MOST_THREADS

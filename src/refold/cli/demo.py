@@ -16,6 +16,7 @@ from refold.mx import initializer, io, metric, module, random, symbol
 from refold.mx.model import BatchEndParam
 from refold.mx.symbol.symbol import Symbol
 from refold.plan import format_bytes
+from refold.report.findings import format_setting
 
 ALPHABET = 128  # ASCII
 LENGTH = 128  # of a sample, in characters
@@ -25,7 +26,7 @@ LOSSES_SHOWN = 6
 
 @dataclass(frozen=True)
 class Recipe:
-    memory: str
+    memory: str | int
     steps: int
     layers: int
     batch: int
@@ -74,7 +75,8 @@ def train(recipe: Recipe, advance: Advance) -> Outcome:
         ends.append(time.perf_counter())
         losses.append(float(np.log(state.eval_metric.get()[1])))
         state.eval_metric.reset()
-        advance(f"memory={recipe.memory}: loss {losses[-1]:.3f}", len(losses) / recipe.steps)
+        label = f"memory={format_setting(recipe.memory)}: loss {losses[-1]:.3f}"
+        advance(label, len(losses) / recipe.steps)
 
     random.seed(0)
     with refold.options(memory=recipe.memory):
@@ -92,37 +94,36 @@ def train(recipe: Recipe, advance: Advance) -> Outcome:
     return Outcome(losses, statistics.median(np.diff(ends)), planned, meter.peak_bytes())
 
 
-def demo(memory: str, steps: int, layers: int, batch: int) -> None:
+def demo(memory: str | int, steps: int, layers: int, batch: int) -> None:
+    label = format_setting(memory)
     say(f"Training a {layers}-layer character model on Python's reference manual:", "bold")
-    say(f"{steps} steps of {batch} x {LENGTH} characters, with memory=keep, then memory={memory}.")
+    say(f"{steps} steps of {batch} x {LENGTH} characters, with memory=keep, then memory={label}.")
     kept, lean = (_measure(Recipe(setting, steps, layers, batch)) for setting in ("keep", memory))
 
     heading("Loss")
-    rows = Rows(">step", ">keep", f">{memory}")
+    rows = Rows(">step", ">keep", f">{label}")
     for step in sorted({round(at) for at in np.linspace(0, steps - 1, LOSSES_SHOWN)}):
         rows.add(str(step + 1), f"{kept.losses[step]:.3f}", f"{lean.losses[step]:.3f}")
     rows.show()
 
     heading("Cost")
     rows = Rows("memory", ">step time", ">planned peak", ">measured peak")
-    for setting, run in (("keep", kept), (memory, lean)):
+    for setting, run in (("keep", kept), (label, lean)):
         sizes = map(format_bytes, (run.planned_bytes, run.measured_bytes))
         rows.add(setting, format_seconds(run.step_seconds), *sizes)
     rows.show()
     say()
     say(
-        f"With memory={memory}, training took {lean.measured_bytes / kept.measured_bytes:.0%} of "
+        f"With memory={label}, training took {lean.measured_bytes / kept.measured_bytes:.0%} of "
         f"the memory and {lean.step_seconds / kept.step_seconds:.0%} of the time.",
         "bold green",
     )
-    say(
-        "The plan counts tensors. The measure counts all that the process gained after its imports."
-    )
+    say("Planned: the tensors. Measured: all that the process gained after its imports.")
 
 
 def _measure(recipe: Recipe) -> Outcome:
     """A first process fills the cache, so that the second is measured without the compiler."""
     with progress_bar() as advance:
-        advance(f"memory={recipe.memory}: planning and compiling", None)
+        advance(f"memory={format_setting(recipe.memory)}: planning and compiling", None)
         in_new_process(partial(train, replace(recipe, steps=1)), lambda *_: None)
         return in_new_process(partial(train, recipe), advance)

@@ -1,7 +1,9 @@
 """What the commands print with. Text from a model is never markup, and never a control code."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -15,8 +17,8 @@ Advance = Callable[[str, float | None], None]  # what is being done, and the fra
 PIPE_WIDTH = 1000  # a pipe has no edge, so nothing is wrapped or cut for it
 
 
-def _console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def _console(file: TextIO | None = None) -> Console:
+    console = Console(file=file, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = PIPE_WIDTH
     return console
@@ -60,29 +62,53 @@ class Rows:
             say(line.rstrip())
 
 
+def draw_bar(cells: int) -> str:
+    console = _console()
+    return "\N{BLACK SQUARE}" * cells * (console.is_terminal and not console.options.ascii_only)
+
+
 def format_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 3}f} ms"
 
 
+class _NoTerminal:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def isatty(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def without_own_progress() -> AbstractContextManager[object]:
+    """The library draws a line of its own on a terminal, which would fight with the bar."""
+    return redirect_stderr(cast(TextIO, _NoTerminal(sys.stderr)))
+
+
 @contextmanager
 def progress_bar() -> Iterator[Advance]:
     """One line on standard error, gone at the end. A pipe gets nothing."""
-    console = _console(stderr=True)
+    console = _console(sys.stderr)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
-    with Progress(
+    bar = Progress(
         *columns,
         TimeElapsedColumn(),
         console=console,
+        redirect_stdout=False,
+        redirect_stderr=False,
         transient=True,
         refresh_per_second=4,  # drawing takes a core from the work that is being timed
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("", total=None)
+    )
+    with bar if console.is_terminal else nullcontext(), without_own_progress():
+        endless, measured = (bar.add_task("", total=total, visible=False) for total in (None, 1))
 
         def advance(label: str, fraction: float | None) -> None:
-            total = None if fraction is None else 1
-            bar.update(task, description=printable(label), total=total, completed=fraction or 0)
+            shown, hidden = (endless, measured) if fraction is None else (measured, endless)
+            bar.update(hidden, visible=False)
+            bar.update(shown, description=printable(label), completed=fraction or 0, visible=True)
 
         yield advance

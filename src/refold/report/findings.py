@@ -13,6 +13,12 @@ LARGEST_SHOWN = 10
 USES = ("weight", "gradient", "activation", "recomputed", "scratch")  # by Use
 PARTS = ("weights", "gradients", "activations", "activations", "scratch")  # by Use
 
+_UNITS = {
+    prefix + suffix: base**power
+    for power, prefix in zip((4, 3, 2, 1), "TGMK", strict=True)
+    for suffix, base in (("iB", 1024), ("B", 1000))
+}
+
 
 class Alternative(NamedTuple):
     """The same step under one value of `memory`."""
@@ -30,9 +36,7 @@ class Alternative(NamedTuple):
 
     @property
     def label(self) -> str:
-        if isinstance(self.setting, int):
-            return format_bytes(self.setting)
-        return self.setting or "this plan"
+        return format_setting(self.setting or "this plan")
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,17 @@ def levels(trace: Trace) -> list[int]:
         changes[tensor.start] += tensor.size
         changes[tensor.stop] -= tensor.size
     return list(accumulate(changes[:-1]))
+
+
+def format_setting(memory: str | int) -> str:
+    """As a user would type it."""
+    if isinstance(memory, str):
+        return memory
+    for unit, size in _UNITS.items():
+        number = f"{memory / size:.4g}"
+        if 1 <= float(number) < 10_000 and int(float(number) * size) == memory:
+            return number + unit
+    return format_bytes(memory).replace(" ", "")
 
 
 def share(part: int, whole: int) -> str:
