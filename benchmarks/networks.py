@@ -41,10 +41,11 @@ class SymbolBuilder(Builder):
         self.sym = mx.sym
 
     def conv(self, x, filters, size, stride=1, groups=1):
+        window = {"kernel": (size, size), "stride": (stride, stride), "pad": (size // 2,) * 2}
+        name = self.name("conv")
         return self.sym.Convolution(
-            x, num_filter=filters, kernel=(size, size), stride=(stride, stride), pad=(size // 2,) * 2,
-            num_group=groups, no_bias=True, name=self.name("conv"),
-        )  # fmt: skip
+            x, num_filter=filters, num_group=groups, no_bias=True, name=name, **window
+        )
 
     def double(self, x, filters):
         return self.sym.Deconvolution(

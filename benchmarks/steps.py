@@ -99,7 +99,7 @@ def compare(name, peers):
             peer = measure(peers[framework], framework, name, mode)
             error = max(abs(ours[key] / peer[key] - 1) for key in ("loss", "norm"))
             print(
-                f"  {framework} {mode}: {peer['seconds']:.3f} s, {peer['peak']:.0f} MiB; refold takes "
+                f"  {framework} {mode}: {peer['seconds']:.3f} s, {peer['peak']:.0f} MiB; we take "
                 f"{ours['seconds'] / peer['seconds']:.2f}x the time; results differ by {error:.0e}"
             )
 

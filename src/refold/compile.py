@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 from refold import cache, memory
+from refold.errors import Error
 from refold.ir.fused import Fused
 from refold.ir.graph import Node, Stage
+from refold.limits import usable_memory
 from refold.passes.block import block_reductions
 from refold.passes.layout import lay_out
 from refold.passes.narrow import narrow
 from refold.passes.simplify import expand, simplify
-from refold.plan import Plan, dump_plan, parse_plan
+from refold.plan import Plan, dump_plan, format_bytes, parse_plan
 from refold.planning.calls import list_calls
 from refold.planning.choose import Chooser
 from refold.planning.joint import join
@@ -40,6 +42,7 @@ def compile_step(step: Step, options: Options, arena: Arena) -> Program:
     """Raises BudgetError."""
     if recalled := _recall(step, options):
         plan, listing = recalled
+        _require_room(plan)
         found = {key: find_kernel(key) for key in listing.code_keys()}  # a host step is in no cache
         if all(found.values()):
             return link(plan, listing, {key: code for key, code in found.items() if code}, arena)
@@ -51,6 +54,7 @@ def compile_step(step: Step, options: Options, arena: Arena) -> Program:
 def _compile(step: Step, options: Options, arena: Arena) -> Program:
     catalogue = _catalogue(options)
     plan, listing, nodes = _plan(step, options, catalogue)
+    _require_room(plan)
     code: dict[str, Code] = {}
     with progress("Compiling") as advance:
         for key in (keys := listing.code_keys()):
@@ -91,6 +95,16 @@ def _plan(
     )
     cache.keep(_key(step, options), json.dumps([dump_plan(plan), listing]).encode())
     return plan, listing, nodes
+
+
+def _require_room(plan: Plan) -> None:
+    """The system would hand the memory out, and kill the process once it was used."""
+    if plan.peak_bytes > (usable := usable_memory()):
+        raise Error(
+            f"the step needs {format_bytes(plan.peak_bytes)}, but this machine has only "
+            f"{format_bytes(int(usable))} to give; set a budget, such as "
+            f'refold.options(memory="{int(0.8 * usable) >> 20}MiB")'
+        )
 
 
 def _catalogue(options: Options) -> Catalogue:

@@ -115,9 +115,11 @@ class Index:
         if found := rest._common_factor(divisor):
             factor, coarse, _ = found
             return whole + coarse // (divisor // factor)
+        for atom, n in rest.terms.items():  # (x // d + y) // e is (x + y * d) // (d * e)
+            if n == 1 and isinstance(atom, Division) and not atom.is_remainder:
+                dividend = atom.dividend + (rest - atom.index) * atom.divisor
+                return whole + dividend // (atom.divisor * divisor)
         match rest._lone_atom():
-            case Division(is_remainder=False) as inner:
-                return whole + inner.dividend // (inner.divisor * divisor)
             case Division() as inner if inner.divisor % divisor == 0:
                 return whole + inner.dividend // divisor % (inner.divisor // divisor)
         return whole + Division(rest, divisor, is_remainder=False).index

@@ -7,6 +7,7 @@ reads from, so no cycle can form. Sweeps too small to be worth a kernel then rid
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -152,12 +153,10 @@ def _candidates(
         if not grows:
             yield latest
     start = max(latest.position + 1 if latest else 0, len(groups) - NEARBY)
-    for group in reversed(groups[start:]):
-        if group.kind is Kind.CONTRACTION:
-            break
-        minor = max(group.work, member.work) <= 16 * SMALL
-        if not floats and not group.floats and (minor or _shared_reads(group, member)):
-            yield group
+    recent = itertools.takewhile(lambda g: g.kind is not Kind.CONTRACTION, reversed(groups[start:]))
+    nearby = [group for group in recent if not floats and not group.floats]
+    yield from [group for group in nearby if _shared_reads(group, member)]
+    yield from [group for group in nearby if max(group.work, member.work) <= 16 * SMALL]
 
 
 def _shared_reads(group: _Group, member: _Member) -> list[_Read]:

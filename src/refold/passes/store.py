@@ -10,7 +10,7 @@ from refold.ir.indexing import Gather
 from refold.ir.views import Broadcast, Reshape, Slice
 from refold.ir.windows import Unfold
 
-CHEAP_OPERATIONS = 8  # for each element: about what reading it from memory takes
+CHEAP_OPERATIONS = 12  # for each element: about what reading it from memory takes
 MOST_REPEATED_OPERATIONS = 24  # for each element, over all of its copies
 MOST_COPIES = 6
 MOST_OPERATIONS = 160  # inside one stored value, to bound the time that compiling it takes

@@ -1,0 +1,164 @@
+"""The thread pool, the cache and the arena, through the public API."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import refold
+from refold import compile as compiler
+from refold import mx
+from refold.runtime.cpu import jit, kernels
+
+
+def bind(units=96, batch=256, grad_req="write", **options):
+    x = mx.sym.Variable("data")
+    with mx.name.NameManager():  # a plan holds its nodes' names, so the cache goes by them too
+        for layer in range(3):
+            x = mx.sym.FullyConnected(x, num_hidden=units, name=f"fc{layer}")
+            x = mx.sym.tanh(mx.sym.BatchNorm(x, fix_gamma=False, name=f"bn{layer}"))
+        loss = mx.sym.sum(x * x)
+    with refold.options(**options):
+        executor = loss.simple_bind(mx.cpu(), grad_req, data=(batch, units))
+    rng = np.random.default_rng(0)
+    for array in executor.arg_arrays:
+        array[:] = rng.uniform(-1, 1, array.shape)
+    return executor
+
+
+def gradients(executor):
+    executor.forward_backward()
+    return np.concatenate([gradient.asnumpy().ravel() for gradient in executor.grad_arrays])
+
+
+def python(script, **environment):
+    command = [sys.executable, "-c", "from test_runtime import *\n" + textwrap.dedent(script)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_any_number_of_threads_gives_the_same_bits(threads):
+    one = gradients(bind(batch=2048, threads=1))
+    np.testing.assert_array_equal(gradients(bind(batch=2048, threads=threads)), one)
+
+
+def test_executors_run_side_by_side_in_threads():
+    expected = gradients(bind(threads=2))
+
+    def repeat(_):
+        executor = bind(threads=2)
+        return all(np.array_equal(gradients(executor), expected) for _ in range(30))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(repeat, range(3)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_old_and_new_executors():
+    done = python("""
+        executor = bind(threads=2)
+        expected = gradients(executor)
+        if (child := os.fork()) == 0:
+            same = np.array_equal(gradients(executor), expected)
+            os._exit(0 if same and np.isfinite(gradients(bind(units=40, threads=2))).all() else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert np.array_equal(gradients(executor), expected)
+    """)
+    assert done.returncode == 0, done.stderr
+
+
+def test_an_interrupted_step_stops_and_can_be_run_again():
+    executor = bind(units=512, batch=2048, threads=2)
+    expected = gradients(executor)
+
+    def keep_stepping():
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        while True:
+            executor.forward_backward()
+
+    with pytest.raises(KeyboardInterrupt):
+        keep_stepping()
+    np.testing.assert_array_equal(gradients(executor), expected)
+
+
+def test_binding_again_and_again_leaves_no_threads_or_code_behind():
+    gradients(bind(threads=2))
+    gc.collect()
+    threads, loaded = threading.active_count(), len(kernels._loaded)
+    for batch in range(250, 256):
+        gradients(bind(batch=batch, threads=2))
+    gc.collect()
+    assert threading.active_count() <= threads
+    assert len(kernels._loaded) <= loaded
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The modules compiled, with a cache of this test's own."""
+    monkeypatch.setenv("REFOLD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(kernels, "_loaded", {})
+    made, compile_module = [], jit.compile_module
+    monkeypatch.setattr(jit, "compile_module", lambda *a: made.append(a) or compile_module(*a))
+    return made
+
+
+def test_equal_layers_share_their_kernels(compilations):
+    executor = bind()
+    gradients(executor)
+    assert 0 < len(compilations) < 0.7 * len(executor.plan.steps)
+
+
+def test_a_warm_cache_needs_no_planning_and_no_compiling(compilations, monkeypatch):
+    first = bind()
+    expected = gradients(first)
+    compilations.clear()
+    kernels._loaded.clear()
+    monkeypatch.setattr(compiler, "join", None)
+    second = bind()
+    np.testing.assert_array_equal(gradients(second), expected)
+    assert (compilations, second.plan) == ([], first.plan)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[::-1]])
+def test_a_damaged_cache_costs_only_time(compilations, tmp_path, damage):
+    expected = gradients(bind())
+    for entry in (tmp_path / "cache").iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    compilations.clear()
+    kernels._loaded.clear()
+    np.testing.assert_array_equal(gradients(bind()), expected)
+    assert compilations
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(compilations, tmp_path):
+    (tmp_path / "cache").write_text("a file is in the way")
+    assert np.isfinite(gradients(bind())).all()
+
+
+def test_packed_weights_follow_the_bound_array():
+    executor = bind(units=256, batch=8, grad_req="null")
+    executor.aux_dict["bn0_moving_var"][:] = 100
+    plain = bind(units=256, batch=8, grad_req="null", memory="sublinear")
+    plain.aux_dict["bn0_moving_var"][:] = 100
+    assert executor.plan.peak_bytes > plain.plan.peak_bytes + 3 * 256 * 200 * 4
+    for _ in range(3):
+        np.testing.assert_array_equal(executor.forward()[0].asnumpy(), plain.forward()[0].asnumpy())
+        for each in executor, plain:
+            each.arg_dict["fc0_weight"][::2] *= -0.5
+
+
+def test_a_step_larger_than_the_machine_is_refused_with_a_budget():
+    x = mx.sym.Variable("x")
+    square = mx.sym.dot(x, x, transpose_b=True)
+    with refold.options(memory="keep"):
+        executor = mx.sym.dot(square, x).simple_bind(mx.cpu(), "null", x=(2_000_000, 2))
+    with pytest.raises(refold.Error, match=r"needs 14\.55 TiB.*memory=\"\d+MiB\""):
+        executor.forward()

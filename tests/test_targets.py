@@ -1,0 +1,58 @@
+"""Other processors: their code must compile, and their vector widths must work on this one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from native import assert_matches_reference, draw, training_step
+from samples import SAMPLES
+
+from refold import compile as compiler
+from refold.ir.fused import Fused
+from refold.machine import Machine
+from refold.runtime.cpu import jit
+from refold.runtime.cpu.emit import emit_kernel
+from refold.runtime.cpu.kernels import Catalogue, describe
+from refold.runtime.cpu.pool import pool_module
+from refold.settings import Options
+
+FAMILIES = (
+    "convolve",
+    "matmul(",
+    "dense",
+    "sum(",
+    "max pool",
+    "Softmax",
+    "transpose",
+    "pad",
+    "take",
+)
+CHOSEN = [
+    s for s in SAMPLES if s.name.startswith(FAMILIES) or s.name in ("erf", "log", "batch norm")
+]
+TARGETS = {
+    "avx512": Machine("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32, True, 2),
+    "aarch64": Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, True, 2),
+}
+
+
+@pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
+@pytest.mark.parametrize("sample", CHOSEN, ids=lambda sample: sample.name)
+def test_kernels_at_each_vector_width(sample, vector_bytes, registers, monkeypatch):
+    machine = replace(jit.host(), vector_bytes=vector_bytes, registers=registers)
+    monkeypatch.setattr(jit, "host", lambda: machine)
+    graph, rng = sample.graph(sample.dtypes[0]), np.random.default_rng(0)
+    assert_matches_reference(graph, [draw(rng, x.type, sample.low) for x in graph.parameters])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_compile_for_other_processors(target):
+    machine, text = TARGETS[target], ""
+    for sample in CHOSEN[::3]:
+        step = training_step(sample.graph(sample.dtypes[0]))
+        *_, nodes = compiler._plan(step, Options("keep"), Catalogue(machine))
+        for fused in [node.op for node in nodes.values() if isinstance(node.op, Fused)]:
+            text += (module := emit_kernel(describe(fused, machine), machine))
+            assert jit.compile_module(module, machine).startswith(b"\x7fELF")
+    assert f"@llvm.fma.v{machine.vector_bytes // 4}f32" in text
+    assert jit.compile_module(pool_module(machine.triple), machine)
