@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint oracle
+.PHONY: test demo lint package browser oracle
 
 test: lint
 	$(BIN)/pytest -q
@@ -20,6 +20,14 @@ oracle: .venv/ready .venv/mxnet/ready
 	$(PYTHON) -m venv .venv/mxnet
 	.venv/mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5
 	touch $@
+
+# Builds the wheel, installs it outside the checkout, and uses it.
+package:
+	PYTHON=$(PYTHON) .ci/package
+
+# Tests the report in a browser. Needs chromium on the PATH, or named by CHROMIUM.
+browser: .venv/ready
+	$(BIN)/pytest -q browser
 
 demo: .venv/ready
 	$(BIN)/refold demo

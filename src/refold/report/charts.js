@@ -82,7 +82,7 @@ class Plot {
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = "12px system-ui, sans-serif";
     Object.assign(this, { pen, xRange, yRange, left, right: width - 6, top: 22, bottom: height - 24 });
-    for (const [value, label] of ticks(yUnits, yRange, 5)) {
+    for (const [value, label] of ticks(yUnits, yRange, 6)) {
       this.line([[left, this.y(value)], [this.right, this.y(value)]], "rule");
       this.text(label, left - 8, this.y(value) + 4, "right");
     }

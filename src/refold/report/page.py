@@ -13,7 +13,7 @@ from refold.report.findings import USES, Findings, levels, share
 
 NAMES_LISTED = 200
 LOOPS_LISTED = 12
-FRAME_PIXELS = 1250
+FRAME_PIXELS = 1420
 
 
 def notebook_frame(plan: Plan) -> str:
