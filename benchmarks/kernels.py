@@ -116,9 +116,8 @@ def kernel_table(product_limit, copy_limit):
         ("sum of columns", S.sum(x, axis=0), [large], 0, lambda a: a.sum(0), lambda a: a.sum(0)),
         ("transpose", S.transpose(x), [large], 0, lambda a: a.T.copy(), lambda a: a.T.contiguous()),
     ]
-    print(
-        "| Kernel | ms | Share of the limit | Time over NumPy's | Over PyTorch's |\n|---|---|---|---|---|"
-    )
+    print("| Kernel | ms | Share of the limit | Time over NumPy's | Over PyTorch's |")
+    print("|---" * 5 + "|")
     for name, net, shapes, operations, in_numpy, in_torch in rows:
         arrays = arrays_of(shapes)
         executor = bind(net, arrays)
@@ -154,9 +153,8 @@ def fusion_table(copy_limit):
             [row, square, (2048, 1024)],
         ),
     ]
-    print(
-        "| Net | Fused, ms | Times faster than `fuse=False` | Share of the copy limit |\n|---|---|---|---|"
-    )
+    print("| Net | Fused, ms | Times faster than `fuse=False` | Share of the copy limit |")
+    print("|---" * 4 + "|")
     for number, (heads, dtype, shapes) in enumerate(nets, start=1):
         executors = [bind(S.Group(heads), arrays_of(shapes, dtype), fuse=f) for f in (True, False)]
         fused, apart = (best_seconds(executor.forward) for executor in executors)
@@ -171,9 +169,7 @@ def overheads():
     executor.forward()
     cold = time.perf_counter() - start
     call = best_seconds(lambda: [executor.forward() for _ in range(1000)]) / 1000
-    print(
-        f"Three operators: {cold * 1e3:.0f} ms to bind, compile and run; then {call * 1e6:.1f} us a call"
-    )
+    print(f"Three operators: {cold * 1e3:.0f} ms to a first result, then {call * 1e6:.1f} us")
 
 
 if __name__ == "__main__":

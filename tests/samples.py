@@ -78,7 +78,7 @@ def view_samples():
     yield Sample("fill", lambda x: x * v.full((3, 5), 2, x.dtype), [(3, 5)], SOME)
     yield Sample("iota", lambda x: x + v.iota((3, 11), x.dtype), [(3, 11)], SOME)
     yield Sample("reshape", lambda x: v.reshape(v.transpose(x, (1, 0)), (5, 6)), [(3, 10)], SOME)
-    for shape in [(3, 5, 7), (16, 2, 24), (1, 9, 1), (0, 2, 3), (64, 33, 40)]:
+    for shape in [(3, 5, 7), (16, 2, 24), (1, 9, 1), (0, 2, 3), (64, 33, 40), (1200, 1, 37)]:
         yield Sample(f"transpose{shape}", lambda x: v.transpose(x, (2, 1, 0)), [shape])
     yield Sample("square", lambda x: v.transpose(x, (1, 0)), [(16, 8)], (*SOME, "bool"))
     yield Sample("broadcast", lambda x: v.broadcast(x, (4, 3, 19)), [(3, 1)], SOME)

@@ -92,3 +92,12 @@ def test_channels_stay_last_between_convolutions():
 
     # One kernel turns the input, and one turns the result back.
     assert len(plan_of(network, (8, 16, 32, 32), (16, 16, 3, 3)).steps) <= 4 + 2
+
+
+def test_a_chain_of_unaligned_reshapes_is_stored_before_its_index_explodes():
+    def shuffle(x):
+        for turn in range(40):
+            x = views.transpose(views.reshape(x, (6, 35) if turn % 2 else (10, 21)), (1, 0))
+        return x
+
+    assert_matches_reference(graph_of(shuffle, (210,)))

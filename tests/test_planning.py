@@ -123,3 +123,17 @@ def test_inference_streams_too():
     net, shapes = attention(4096)
     with refold.options(memory="4MiB"):
         assert net.plan("null", **shapes).streamed
+
+
+def test_float16_gradients_are_summed_over_slices_in_float32():
+    hidden = S.relu(S.FullyConnected(S.Variable("data"), num_hidden=512, name="first"))
+    net, found = S.FullyConnected(hidden, num_hidden=16, name="second"), []
+    for memory in "keep", "1600KiB":
+        with refold.options(memory=memory, threads=2):
+            executor = net.simple_bind(mx.cpu(), data=(8192, 16), type_dict={"data": "float16"})
+        for array in executor.arg_arrays:
+            array[:] = np.random.default_rng(0).uniform(0, 0.1, array.shape)
+        executor.forward_backward()
+        found.append(executor.grad_dict["second_weight"].asnumpy())
+    assert executor.plan.streamed[0].slices >= 32
+    np.testing.assert_allclose(*found, rtol=1.5e-3)

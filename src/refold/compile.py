@@ -91,7 +91,7 @@ def _plan(
 
     plan, listing = (
         summarise(choice, kept),
-        list_calls(choice, name, options.threads, len(step.arrays)),
+        list_calls(choice, name, options.threads),
     )
     cache.keep(_key(step, options), json.dumps([dump_plan(plan), listing]).encode())
     return plan, listing, nodes

@@ -141,11 +141,13 @@ class Normalize(Composite):
         if 0 not in self.axes or x.size <= 2**16:  # it stays in the cache for a second pass
             mean = reduce_mean(x, self.axes)
             return mean, reduce_mean((x - mean) * (x - mean), self.axes)
-        # One pass over the batch. Measuring from one of the samples, and not from zero, keeps
-        # the two terms of the variance from cancelling when the mean is large.
+        # One pass over the batch. Measuring from the mean of a few samples, and not from zero,
+        # keeps the two terms of the variance from cancelling when the mean is large.
         sample = x
         for axis in self.axes:
-            sample = slice_axis(sample, axis, x.shape[axis] // 2, x.shape[axis] // 2 + 1)
+            step = max(x.shape[axis] // round(64 ** (1 / len(self.axes))), 1)
+            sample = slice_axis(sample, axis, step // 2, None, step)
+        sample = reduce_mean(sample, self.axes)
         offsets = x - sample
         drift = reduce_mean(offsets, self.axes)
         return sample + drift, maximum(reduce_mean(offsets * offsets, self.axes) - drift * drift, 0)

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from refold.ir.elementwise import Pointwise
 from refold.ir.fused import Fused, Sweep
 from refold.ir.graph import Graph, Value
 from refold.ir.index import Guard, Variable, flatten, unflatten
 from refold.ir.indexing import Scatter
 from refold.ir.reductions import Reduce
 from refold.ir.types import Shape, divisors
-from refold.ir.views import Concat
+from refold.ir.views import Concat, Transpose
 from refold.kernels.nest import Counters, Kernel, Nest, Store
 from refold.kernels.reader import Place, Reader, Storage
 from refold.kernels.scalar import Buffer, Constant, Fold, Scalar, Space
@@ -21,6 +22,7 @@ TILE = 16384  # elements: stays in the cache, and is worth handing to a thread
 LARGEST_ROW = 2**17
 SHORTEST_ROW = 256
 SHORT_AXIS = 3
+LINE = 16  # elements
 
 
 def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, Storage]]:
@@ -72,6 +74,7 @@ def describe_sweep(sweep: Sweep, kernel: Kernel, outliving: dict[Value, Storage]
 
     heaviest = max(values, key=_work)
     tiling = _tile(heaviest.shape, _work(heaviest), sweep.rows, _folds_in_lanes(heaviest))
+    tiling = _tile_to_turn(heaviest, sweep.rows, {*outliving, *values}) or tiling
     storage = dict(outliving)
     for value in values:
         if value not in storage:
@@ -111,6 +114,19 @@ def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool) -> _Tiling:
     most = min(rows, max(TILE * rows // work, 32 if rows == size and not in_lanes else 1))
     even = max(n for n in divisors(rows) if n <= most)
     return _Tiling(rows, even if 2 * even > most else most)
+
+
+def _tile_to_turn(value: Value, most_rows: int, stored: set[Value]) -> _Tiling | None:
+    """A transposing copy needs tiles that hold whole cache lines of its source, too."""
+    while isinstance(value.op, Pointwise) and value.node.inputs[0] not in stored:
+        value = value.node.inputs[0]
+    if not isinstance(value.op, Transpose):
+        return None
+    axis = value.op.order.index(value.rank - 1)
+    rows = math.prod(value.shape[: axis + 1])
+    if value.size // rows * LINE <= TILE or most_rows % rows or axis == value.rank - 1:
+        return None
+    return _Tiling(rows, min(rows, LINE if value.shape[axis] % LINE != LINE // 2 else LINE // 2))
 
 
 def _runs(values: list[Value], storage: dict[Value, Storage]) -> list[list[Value]]:

@@ -174,7 +174,7 @@ def _rows_if_joined(group: _Group, member: _Member) -> int | None:
     inner = [member.reads[m.value] for m in group.members if m.value in member.reads]
     if group.kind is Kind.CONTRACTION:
         follows = isinstance(member.value.op, Pointwise | Reshape)
-        return group.rows if follows and all(read.pointwise for read in inner) else None
+        return group.rows if follows and inner and all(read.pointwise for read in inner) else None
     reads = inner or _shared_reads(group, member)
     rows = math.gcd(group.rows, member.rows, *[read.rows for read in reads])
     work = max(group.work, member.work)

@@ -14,6 +14,7 @@ CHEAP_OPERATIONS = 12  # for each element: about what reading it from memory tak
 MOST_REPEATED_OPERATIONS = 24  # for each element, over all of its copies
 MOST_COPIES = 6
 MOST_OPERATIONS = 160  # inside one stored value, to bound the time that compiling it takes
+MOST_RESHAPES = 5  # each can double the size of an index
 PACKINGS = 3  # how often a contraction is taken to read an element of its input
 
 
@@ -37,6 +38,7 @@ class _Use(NamedTuple):
     root: Node  # the stored node that it is inside
     path: tuple[Node, ...] = ()  # the views that lead there
     repeats: float = 1  # how often it computes each element
+    reshapes: int = 0  # on the path, and between other views
 
 
 def underlying(value: Value) -> Value:
@@ -63,7 +65,7 @@ def choose_stored(graph: Graph, inline: bool) -> set[Value]:
                 value.op.kind is not Kind.VIEW or any(len(u.path) > MOST_COPIES * 4 for u in copies)
             )
         if value.op.kind is Kind.VIEW:
-            return False
+            return bool(value.node.inputs) and any(use.reshapes > MOST_RESHAPES for use in copies)
         expression, repeats = expressions[value], sum(use.repeats for use in copies)
         if len(copies) > 1 or repeats > 1:
             extra = expression.operations * (repeats - 1)
@@ -146,11 +148,14 @@ def _operations_each(node: Node) -> float:
 
 def _through(node: Node, position: int, copies: set[_Use]) -> set[_Use]:
     """The copies of an input that the copies of `node` need."""
-    if not _moves(node) or isinstance(node.op, Reshape) or position > 0:
+    if isinstance(node.op, Reshape):
+        old, new = ([n for n in x.shape if n > 1] for x in (*node.inputs, *node.outputs))
+        return {u._replace(reshapes=u.reshapes + (old != new and bool(u.path))) for u in copies}
+    if not _moves(node) or position > 0:
         return copies
     ratio = 1.0
     if isinstance(node.op, Broadcast | Slice | Unfold | Gather):
         ratio = node.outputs[0].size / max(node.inputs[0].size, 1)
     # More than enough to be "too many" is kept, but not all, which could grow without bound.
     some = sorted(copies, key=lambda use: (-use.repeats, use.root.serial))[: MOST_COPIES + 1]
-    return {_Use(use.root, (*use.path, node), use.repeats * ratio) for use in some}
+    return {use._replace(path=(*use.path, node), repeats=use.repeats * ratio) for use in some}

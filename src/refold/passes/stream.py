@@ -8,7 +8,7 @@ from functools import cached_property
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, parameter, working_for
 from refold.ir.loop import Loop, Turns
-from refold.ir.types import INT32, INT64, TensorType
+from refold.ir.types import INT32, INT64, TensorType, widened
 from refold.ir.views import Iota, iota, reshape
 from refold.passes.regions import Slicing, around_large_values, is_always_stored, whole_step
 from refold.passes.simplify import simplify
@@ -126,7 +126,8 @@ def _loop(stretch: Stretch, size: int, made: dict[Value, Value]) -> dict[Value, 
     whole, rest = divmod(stretch.extent, size)
     turns = [Turns(_body(stretch, n), times) for n, times in ((size, whole), (rest, 1)) if n]
     outputs = Loop(tuple(turns), tuple(sliced), joined).apply(*inputs)
-    return {old: reshape(new, old.shape) for old, new in zip(stretch.exports, outputs, strict=True)}
+    pairs = zip(stretch.exports, outputs, strict=True)
+    return {old: cast(reshape(new, old.shape), old.dtype) for old, new in pairs}
 
 
 def _counts(stretch: Stretch) -> bool:
@@ -159,7 +160,8 @@ def _body(stretch: Stretch, size: int) -> Graph:
     for y in stretch.exports:
         how = stretch.members[y.node][-1]
         with working_for(y.node.origin):
-            results.append(reshape(made[y, how], boundary(y, how).shape))
+            part = reshape(made[y, how], boundary(y, how).shape)
+            results.append(part if how else cast(part, widened(y.dtype)))
     return simplify(Graph((*parameters, *[numbers] * _counts(stretch)), tuple(results)))
 
 

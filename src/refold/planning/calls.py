@@ -10,13 +10,14 @@ from refold.runtime.cpu.listing import ARENA, Call, Listing, LoopListing, Role
 
 
 def list_calls(
-    choice: Choice, name: Callable[[Node], str], threads: int, given: int | None = None
+    choice: Choice, name: Callable[[Node], str], threads: int, is_body: bool = False
 ) -> Listing:
-    """`given` counts the caller's arrays. A loop's body has no others, and no roles."""
-    tasks, sizes = choice.tasks, choice.tasks.joint.sizes
+    tasks = choice.tasks
+    replaced = {tasks.joint.result_homes[result] for result in tasks.joint.replaced}
 
     def role(run: Run) -> Role:
-        if run.task not in tasks.updates or given is None:
+        lasts = run.task in tasks.updates or any(home in replaced for home, _ in run.writes)
+        if not lasts or is_body:
             return Role(run.stage)
         if tasks.joint.prepares:
             return Role.PREPARE
@@ -30,10 +31,12 @@ def list_calls(
         )
 
     def loop(op: Loop) -> LoopListing:
-        turns = [(list_calls(tasks.bodies[body], name, threads), times) for body, times in op.turns]
+        turns = [
+            (list_calls(tasks.bodies[body], name, threads, is_body=True), times)
+            for body, times in op.turns
+        ]
         return LoopListing(loop_operands(op), len(op.sliced), turns)
 
-    count = len(sizes) if given is None else given
     loops = {name(node): loop(node.op) for node in tasks.nodes if isinstance(node.op, Loop)}
     calls = [call(run) for run in choice.schedule.runs]
-    return Listing(calls, count, sizes[count:], choice.schedule.arena_bytes, threads, loops)
+    return Listing(calls, tasks.joint.derived, choice.schedule.arena_bytes, threads, loops)

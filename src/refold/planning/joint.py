@@ -1,7 +1,7 @@
 """A step as one graph, forward and backward together, and the array that each end of it is in."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,13 +16,14 @@ from refold.passes.differentiate import differentiate
 from refold.passes.pack import pack_weights
 from refold.passes.simplify import simplify
 from refold.passes.store import underlying
+from refold.runtime.cpu.listing import Derived
 from refold.settings import verifies_passes
 from refold.step import Step
 
 
 @dataclass(frozen=True)
 class Joint:
-    """Arrays are numbered as in `Step.arrays`; any beyond those belong to the program."""
+    """Arrays are numbered as in `Step.arrays`; those in `derived` follow."""
 
     graph: Graph
     sizes: tuple[int, ...]  # of each array, in bytes
@@ -30,6 +31,7 @@ class Joint:
     result_homes: tuple[int, ...]
     updates: range  # the results that change state. They follow the outputs; gradients follow them.
     pauses: bool  # the caller has control between forward and backward
+    derived: tuple[Derived, ...] = ()
     prepares: bool = False  # the updates are packed weights, which change only when those do
 
     @property
@@ -62,6 +64,7 @@ class Joint:
                 *range(len(self.sizes), len(self.sizes) + len(packed)),
             ),
             updates=range(len(self.result_homes), len(joint.graph.results)),
+            derived=_derivations(self.graph.parameters, packed),
             prepares=True,
         )
 
@@ -126,7 +129,20 @@ def join(step: Step) -> Joint:
         (*output_homes, *step.states, *snapshot_homes, *learning_homes),
         updates=range(len(outputs), len(forward.results)),
         pauses=not step.joint,
+        derived=_derivations(parameters, snapshots),
     )
+
+
+def _derivations(parameters: tuple[Value, ...], values: Sequence[Value]) -> tuple[Derived, ...]:
+    """For values that are each a rearranged copy of one parameter."""
+    position = {value: number for number, value in enumerate(parameters)}
+    found = []
+    for value in values:
+        source = value
+        while source not in position:
+            (source,) = source.node.inputs
+        found.append(Derived(value.type.nbytes, position[source], repr(Graph((source,), (value,)))))
+    return tuple(found)
 
 
 def join_body(body: Graph, loop: Loop) -> Joint:

@@ -96,10 +96,14 @@ def as_tasks(
     lasting = {*joint.updates, *joint.replaced}
     updating = {underlying(graph.results[position]).node for position in lasting}
 
+    stateful = {underlying(graph.results[position]).node for position in joint.updates}
+
     def task(node: Node) -> Task:
         reads = tuple(number[underlying(value)] for value in node.inputs)
         writes = tuple(number[value] for value in node.outputs)
         pairs = node.op.overwrites if isinstance(node.op, Fused) else ()
+        if node in stateful:  # a replay skips it, so nothing else may come to live in its array
+            pairs = tuple((y, x) for y, x in pairs if node.inputs[x] in homes)
         repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
         if isinstance(node.op, Loop):
             seconds, scratch_bytes = _loop_needs(node.op, bodies, machine)

@@ -16,7 +16,7 @@ class Role(IntEnum):
     BACKWARD = 1
     UPDATE = 2  # forward work that changes state
     COMMIT = 3  # backward work that changes a weight, or adds to a gradient
-    PREPARE = 4  # fills one of the program's own arrays from the caller's
+    PREPARE = 4  # packs weights
 
 
 class Call(NamedTuple):
@@ -28,10 +28,17 @@ class Call(NamedTuple):
     arguments: Sequence[Sequence[int]]  # (array, offset) of its inputs, outputs and scratch
 
 
+class Derived(NamedTuple):
+    """An array that is made from one of the caller's: packed weights, or a state as it was."""
+
+    size: int
+    source: int
+    recipe: str
+
+
 class Listing(NamedTuple):
     calls: Sequence[Call]
-    given: int  # how many arrays the caller has
-    own_sizes: Sequence[int]  # of the arrays that it keeps beside those
+    derived: Sequence[Derived]  # numbered after the caller's arrays
     arena_bytes: int
     threads: int
     loops: Mapping[str, LoopListing]
@@ -64,11 +71,13 @@ class LoopListing(NamedTuple):
 
 def parse_listing(fields: Any) -> Listing:
     """From what `json` made of one."""
-    calls, *rest, loops = fields
+    calls, derived, *rest, loops = fields
     loops = {
         key: LoopListing(
             [Operand(*x) for x in operands], inputs, [(parse_listing(b), n) for b, n in turns]
         )
         for key, (operands, inputs, turns) in loops.items()
     }
-    return Listing._make([[Call(*call) for call in calls], *rest, loops])
+    return Listing._make(
+        [[Call(*call) for call in calls], [Derived(*x) for x in derived], *rest, loops]
+    )

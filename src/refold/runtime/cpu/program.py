@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from refold.ir.types import INT64, UINT8, Array
 from refold.memory import ALIGNMENT
 from refold.plan import Plan, format_bytes
 from refold.runtime.cpu.kernels import LoadedKernel
-from refold.runtime.cpu.listing import Listing, Role
+from refold.runtime.cpu.listing import Derived, Listing, Role
 from refold.runtime.cpu.pool import Entry, Table
 
 # Given the bytes from each of its arguments' addresses on, a host step does its work.
@@ -58,6 +59,11 @@ class Arena:
 
     def __init__(self) -> None:
         self.adopt(allocate(0))
+        self._derived: WeakValueDictionary[tuple[int, str], Array] = WeakValueDictionary()
+
+    def derived(self, source: Array, how: Derived) -> Array:
+        """Programs that derive the same from the same share it."""
+        return self._derived.setdefault((source.ctypes.data, how.recipe), allocate(how.size))
 
     def adopt(self, block: Array) -> None:
         self.block, self.address = block, block.ctypes.data
@@ -89,17 +95,18 @@ class Program:
         self, plan: Plan, listing: Listing, code: Mapping[str, Code], arena: Arena
     ) -> None:
         self.plan, self._listing, self._code, self._arena = plan, listing, code, arena
-        self._own = [allocate(size) for size in listing.own_sizes]
+        self._derived: list[Array] = []
         places = [place for call in listing.calls for place in call.arguments]
         self._homes, self._offsets = np.array(places, INT64).reshape(-1, 2).T
         self._pointers = np.zeros(len(places), INT64)
         counts = [len(call.arguments) for call in listing.calls]
         self._first_pointer = list(itertools.accumulate(counts, initial=0))
+        sources = {derived.source for derived in listing.derived}
         self._preparations = [  # (one of the caller's arrays, a call that packs it)
             (home, number)
             for number, call in enumerate(listing.calls)
             for home, _ in call.arguments
-            if call.role == Role.PREPARE and 0 <= home < listing.given
+            if call.role == Role.PREPARE and home in sources
         ]
         self._pieces: dict[tuple[Role, ...], tuple[list[Table | int], list[Table | int]]] = {}
         self.bind(())
@@ -142,10 +149,12 @@ class Program:
                 self._run_pieces(binding)
 
     def _arrays(self) -> list[Array]:
-        return [*[tensor._array for tensor in self._tensors], *self._own, self._arena.block]
+        return [*[tensor._array for tensor in self._tensors], *self._derived, self._arena.block]
 
     def _point_at_arrays(self) -> None:
-        self._arena.reserve(self._listing.arena_bytes)
+        arena, tensors = self._arena, self._tensors
+        arena.reserve(self._listing.arena_bytes)
+        self._derived = [arena.derived(tensors[x.source]._array, x) for x in self._listing.derived]
         starts = np.array([array.ctypes.data for array in self._arrays()], INT64)
         np.add(starts[self._homes], self._offsets, out=self._pointers)
         self._arena_address = self._arena.address
