@@ -70,6 +70,8 @@ def _read(name: str, path: Path, model: Model) -> list[tuple[str, Array]]:
             raise Error(str(error)) from None
         if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for _, x in arrays):
             raise Error("it holds something other than real numbers")
+        if empty := [x.shape for _, x in arrays if not x.size]:
+            raise Error(f"it holds an empty array, of shape {empty[0]}")
         return arrays
 
 
