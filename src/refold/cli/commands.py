@@ -218,7 +218,7 @@ def run(**given: Any) -> None:
     context_settings={"show_default": True}, epilog=_examples("demo", "demo --memory sublinear")
 )
 @click.option("-m", "--memory", type=MEMORY, default="64MiB", help="For the second run.")
-@click.option("--steps", type=click.IntRange(2), default=60, help="Of each run.")
+@click.option("--steps", type=click.IntRange(2), default=40, help="Of each run.")
 @click.option("--layers", type=click.IntRange(1), default=24, help="The depth of the model.")
 @click.option("--batch", type=click.IntRange(1), default=32, help="Samples in a step.")
 def demo(**given: Any) -> None:
