@@ -15,7 +15,7 @@ import pytest
 import refold
 from refold import compile as compiler
 from refold import mx
-from refold.runtime.cpu import jit, kernels
+from refold.runtime.cpu import jit
 
 
 def bind(units=96, batch=256, grad_req="write", **options):
@@ -89,22 +89,25 @@ def test_an_interrupted_step_stops_and_can_be_run_again():
     np.testing.assert_array_equal(gradients(executor), expected)
 
 
+def libraries():
+    return sum(type(thing) is jit.Library for thing in gc.get_objects())
+
+
 def test_binding_again_and_again_leaves_no_threads_or_code_behind():
     gradients(bind(threads=2))
     gc.collect()
-    threads, loaded = threading.active_count(), len(kernels._loaded)
+    threads, loaded = threading.active_count(), libraries()
     for batch in range(250, 256):
         gradients(bind(batch=batch, threads=2))
     gc.collect()
     assert threading.active_count() <= threads
-    assert len(kernels._loaded) <= loaded
+    assert libraries() <= loaded
 
 
 @pytest.fixture
 def compilations(monkeypatch, tmp_path):
     """The modules compiled, with a cache of this test's own."""
     monkeypatch.setenv("REFOLD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(kernels, "_loaded", {})
     made, compile_module = [], jit.compile_module
     monkeypatch.setattr(jit, "compile_module", lambda *a: made.append(a) or compile_module(*a))
     return made
@@ -120,7 +123,6 @@ def test_a_warm_cache_needs_no_planning_and_no_compiling(compilations, monkeypat
     first = bind()
     expected = gradients(first)
     compilations.clear()
-    kernels._loaded.clear()
     monkeypatch.setattr(compiler, "join", None)
     second = bind()
     np.testing.assert_array_equal(gradients(second), expected)
@@ -133,7 +135,6 @@ def test_a_damaged_cache_costs_only_time(compilations, tmp_path, damage):
     for entry in (tmp_path / "cache").iterdir():
         entry.write_bytes(damage(entry.read_bytes()))
     compilations.clear()
-    kernels._loaded.clear()
     np.testing.assert_array_equal(gradients(bind()), expected)
     assert compilations
 

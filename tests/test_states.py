@@ -59,3 +59,18 @@ def test_a_compiled_update_waits_for_the_product_that_reads_its_weight():
     h = data @ first.T
     expected = second - 0.1 * 2 * second @ h.T @ h
     np.testing.assert_allclose(module.get_params()[0]["b"].asnumpy(), expected, atol=1e-4)
+
+
+def test_a_compiled_update_does_not_overwrite_a_weight_that_its_gradient_reads():
+    w, start = S.var("w", shape=(33, 16)), np.random.default_rng(0).normal(0, 0.3, (33, 16))
+    penalty = S.sum(S.square(S.dot(w, w, transpose_b=True)))
+    module = mx.mod.Module(S.MakeLoss(penalty + S.sum(S.var("data"))), label_names=None)
+    module.fit(
+        mx.io.NDArrayIter(np.zeros((1, 1), "float32"), batch_size=1),
+        num_epoch=1,
+        eval_metric="loss",
+        arg_params={"w": mx.nd.array(start)},
+        optimizer_params={"learning_rate": 0.1},
+    )
+    expected = start - 0.1 * 4 * start @ start.T @ start
+    np.testing.assert_allclose(module.get_params()[0]["w"].asnumpy(), expected, atol=1e-4)

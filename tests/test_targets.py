@@ -52,7 +52,7 @@ def test_kernels_compile_for_other_processors(target):
         step = training_step(sample.graph(sample.dtypes[0]))
         *_, nodes = compiler._plan(step, Options("keep"), Catalogue(machine))
         for fused in [node.op for node in nodes.values() if isinstance(node.op, Fused)]:
-            text += (module := emit_kernel(describe(fused, machine), machine))
+            text += (module := emit_kernel(describe(fused, machine), machine, "key"))
             assert jit.compile_module(module, machine).startswith(b"\x7fELF")
     assert f"@llvm.fma.v{machine.vector_bytes // 4}f32" in text
     assert jit.compile_module(pool_module(machine.triple), machine)

@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from refold.settings import cache_folder
@@ -18,15 +17,19 @@ def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=_DIGEST_BYTES).digest()
 
 
-@cache
 def _version() -> bytes:
-    """Follows the source itself, so that an edited compiler never meets its older output."""
+    """Follows the source itself, so that an edited compiler never meets its older output. With
+    no source to read, as in a frozen program, nothing is shared between processes."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
-    return _digest(sys.version.encode() + b"".join(_digest(file.read_bytes()) for file in files))
+    source = b"".join(_digest(file.read_bytes()) for file in files) or os.urandom(_DIGEST_BYTES)
+    return _digest(sys.version.encode() + source)
+
+
+_VERSION = _version()  # now, before an upgrade can change the files under this process
 
 
 def key_for(*parts: object) -> str:
-    return _digest(_version() + repr(parts).encode()).hex()
+    return _digest(_VERSION + repr(parts).encode()).hex()
 
 
 def fetch(key: str) -> bytes | None:

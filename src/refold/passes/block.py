@@ -11,6 +11,7 @@ from refold.ir.graph import Graph, Node, Stage, Value
 from refold.ir.reductions import Reduce
 from refold.ir.types import divisors
 from refold.ir.views import pad, reshape, transpose
+from refold.passes.simplify import simplify
 
 BLOCK_ELEMENTS = 16384
 LONGEST_ROW = 32768
@@ -21,11 +22,15 @@ MOST_BLOCKS = 4096  # that are summed in one go
 
 def block_reductions(graph: Graph, stage: Stage) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-        if isinstance(node.op, Reduce) and node.origin.stage is stage:
+        if isinstance(node.op, Reduce) and is_long(node):
             return reshape(_blocked(node.op, inputs), node.outputs[0].shape)
         return None
 
-    return graph.rewrite(visit)
+    def is_long(node: Node) -> bool:
+        is_ours = isinstance(node.op, Reduce) and node.origin.stage is stage
+        return is_ours and node.inputs[0].size >= 2 * FEWEST_ROWS * node.outputs[0].size
+
+    return simplify(graph.rewrite(visit)) if any(map(is_long, graph.nodes)) else graph
 
 
 def _blocked(op: Reduce, factors: tuple[Value, ...], most_rows: int = 0) -> Value:

@@ -116,6 +116,7 @@ def _group(
     for member in members:
         value, apart = member.value, member.value in alone
         sources = {group_of[read] for read in member.reads if read in group_of}
+        # What replaces a parameter also waits for all that read it.
         sources |= reading[victims[value]] if value in victims else set()
         floats = enabled and member.work <= SMALL and all(source.floats for source in sources)
         floats &= (
@@ -125,6 +126,10 @@ def _group(
         )
         for group in _candidates(member, sources, floats, groups) if enabled else ():
             fits = group.suits(value, apart) and len(group.members) < MOST_VALUES
+            # A tile must not be written over what other tiles are yet to read.
+            fits &= all(
+                m.reads[x].pointwise for m in group.members if (x := victims.get(value)) in m.reads
+            )
             if fits and (rows := _rows_if_joined(group, member)):
                 group.members.append(member)
                 group.rows = rows

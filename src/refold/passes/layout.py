@@ -9,12 +9,13 @@ import itertools
 import math
 from dataclasses import replace
 
-from refold.ir.contractions import Convolution, ConvolveBack, Correlate
+from refold.ir.contractions import Convolution, ConvolveBack, Correlate, MatMul
 from refold.ir.elementwise import Copy, Pointwise
 from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.types import Axes, Shape, inverse
 from refold.ir.views import Broadcast, Reshape, Transpose, move_axis, pad, reshape, transpose
 from refold.ir.windows import Overlap, Unfold
+from refold.passes.simplify import simplify
 
 FEW_CHANNELS = 8  # below this, a window's rows are read whole, and so must be padded in memory
 MOST_DEPTH = 64  # of an expression that is rebuilt in another order
@@ -56,7 +57,11 @@ def lay_out(graph: Graph) -> Graph:
         unbound[y] = depth
         return y
 
-    return graph.rewrite(visit)
+    def could_change(node: Node) -> bool:
+        reads_turned = any(map(_is_turned, node.inputs)) and not isinstance(node.op, MatMul)
+        return reads_turned or isinstance(node.op, Convolution)
+
+    return simplify(graph.rewrite(visit)) if any(map(could_change, graph.nodes)) else graph
 
 
 def _is_turned(x: Value) -> bool:

@@ -12,6 +12,7 @@ from refold.ir.reductions import sum_products
 from refold.ir.types import widened
 from refold.ir.views import move_axis, pad, reshape, reverse, slice_axis
 from refold.ir.windows import Overlap, Unfold, Window
+from refold.passes.simplify import simplify
 
 THIN_CHANNELS = 8  # with fewer than this both in and out, vectors run along the pixels
 
@@ -19,36 +20,35 @@ THIN_CHANNELS = 8  # with fewer than this both in and out, vectors run along the
 def narrow(graph: Graph) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op, y = node.op, node.outputs[0]
-        if not isinstance(op, MatMul | Convolution):
+        if not _is_narrow(node):
             return None
         a, b = (cast(x, widened(x.dtype)) for x in inputs)
-        narrowed = _product(a, b) if isinstance(op, MatMul) else _convolution(op, a, b)
-        return narrowed and cast(reshape(narrowed, y.shape), y.dtype)
+        if isinstance(op, Convolution):
+            narrowed = _depthwise(op, a, b) if op.groups > 1 else _thin(op, a, b)
+        else:
+            narrowed = _product(a, b)
+        return cast(reshape(narrowed, y.shape), y.dtype)
 
-    return graph.rewrite(visit)
+    return simplify(graph.rewrite(visit)) if any(map(_is_narrow, graph.nodes)) else graph
+
+
+def _is_narrow(node: Node) -> bool:
+    op, shapes = node.op, [x.shape for x in node.inputs]
+    if isinstance(op, Convolution) and not op.channels_last:
+        images, filters = op.shapes(*shapes)
+        is_thin = op.groups == 1 and max(filters[:2]) < THIN_CHANNELS
+        return is_thin or op.groups == images[1] == filters[0]
+    return isinstance(op, MatMul) and 1 in (*shapes[0][-2:], shapes[1][-1])
 
 
 def _with_axis(x: Value, axis: int, count: int = 1) -> Value:
     return reshape(x, (*x.shape[:axis], *[1] * count, *x.shape[axis:]))
 
 
-def _product(a: Value, b: Value) -> Value | None:
+def _product(a: Value, b: Value) -> Value:
     if a.shape[-1] == 1:
         return a * b
-    if 1 in (a.shape[-2], b.shape[-1]):
-        return sum_products(_with_axis(a, a.rank), _with_axis(b, -2), [-2])
-    return None
-
-
-def _convolution(op: Convolution, a: Value, b: Value) -> Value | None:
-    images, filters = op.shapes(a.shape, b.shape)
-    if op.channels_last:
-        return None
-    if op.groups == images[1] == filters[0]:
-        return _depthwise(op, a, b)
-    if op.groups == 1 and max(filters[:2]) < THIN_CHANNELS:
-        return _thin(op, a, b)
-    return None
+    return sum_products(_with_axis(a, a.rank), _with_axis(b, -2), [-2])
 
 
 def _taps_first(filters: Value, window: Window) -> Value:

@@ -64,7 +64,7 @@ class Streaming:
                 largest = max(unit.members, key=lambda node: node.outputs[0].size)
                 with working_for(Origin(largest.origin.name, stage=stage)):
                     made.update(_loop(unit, self.slice_size(unit), made))
-        return Graph(graph.parameters, tuple(made[value] for value in graph.results))
+        return simplify(Graph(graph.parameters, tuple(made[value] for value in graph.results)))
 
 
 def ways_to_stream(graph: Graph, fixed: set[Node], pauses: bool) -> Iterator[list[Streaming]]:

@@ -22,6 +22,7 @@ from refold.planning.tasks import Choice, Tasks
 
 AUTO_EXTRA_TIME = 0.03
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
+MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no minutes searching
 CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the cache
 MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena of a loop
 
@@ -37,6 +38,12 @@ class Chooser:
     def choose(self, setting: str | int) -> Choice:
         if isinstance(setting, int):
             return self._within_budget(setting)
+        if (
+            setting == "auto"
+            and len(self.joint.graph.nodes) > MOST_AUTO_NODES
+            and not self._mirrors
+        ):
+            return self.kept
         if setting == "auto":
             most_cost = (1 + AUTO_EXTRA_TIME) * min(self.kept.cost, self._whole.cost)
             return self._leanest(most_cost, self.kept.schedule.arena_bytes >= WORTH_STREAMING)

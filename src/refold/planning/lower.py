@@ -11,7 +11,6 @@ from refold.machine import Machine, Needs
 from refold.passes.block import block_reductions
 from refold.passes.cut import cut
 from refold.passes.fuse import fuse
-from refold.passes.simplify import simplify
 from refold.planning.joint import Joint, join_body
 from refold.planning.tasks import Choice, Tasks, as_tasks
 
@@ -31,7 +30,6 @@ class Lowering:
     def fused(self, joint: Joint) -> Joint:
         return joint.through(
             partial(block_reductions, stage=Stage.BACKWARD),
-            simplify,
             *[cut] * self._thrifty,
             joint.separate_results,
             partial(fuse, enabled=self._fuses, apart=joint.updates, replaced=joint.replaced),

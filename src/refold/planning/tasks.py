@@ -104,6 +104,8 @@ def as_tasks(
         pairs = node.op.overwrites if isinstance(node.op, Fused) else ()
         if node in stateful:  # a replay skips it, so nothing else may come to live in its array
             pairs = tuple((y, x) for y, x in pairs if node.inputs[x] in homes)
+        for y, x in _same_home(node, homes) if node in updating else ():
+            assert (y, x) in pairs, f"{node} would write over an array that it is still reading"
         repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
         if isinstance(node.op, Loop):
             seconds, scratch_bytes = _loop_needs(node.op, bodies, machine)
@@ -131,6 +133,15 @@ def as_tasks(
         joint,
         bodies,
     )
+
+
+def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
+    read = {homes[x]: position for position, x in enumerate(node.inputs) if x in homes}
+    return [
+        (position, read[homes[y]])
+        for position, y in enumerate(node.outputs)
+        if homes.get(y) in read
+    ]
 
 
 def workers(node: Node) -> list[Node]:

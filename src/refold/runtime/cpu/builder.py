@@ -133,17 +133,24 @@ class Module:
 
 class Function:
     def __init__(
-        self, module: Module, name: str, *parameters: DType, returns: str = "void"
+        self,
+        module: Module,
+        name: str,
+        *parameters: DType,
+        returns: str = "void",
+        exported: bool = False,
     ) -> None:
         module.functions[name] = self
         self.module, self.name, self.returns = module, name, returns
         self.parameters = [Register(self, f"%p{i}", dtype) for i, dtype in enumerate(parameters)]
+        self._linkage = "external" if exported else "internal"
         self._scopes = [_Scope(0)]
         self._cells: list[str] = []
         self._names = 0
 
     def __str__(self) -> str:
-        head = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))})"
+        parameters = ", ".join(map(str, self.parameters))
+        head = f"define {self._linkage} {self.returns} @{self.name}({parameters})"
         end = "ret void" if self.returns == "void" else "unreachable"
         return "\n".join([head + " nounwind {", *self._cells, *self._scopes[0].lines, end, "}"])
 

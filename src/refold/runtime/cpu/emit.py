@@ -1,4 +1,4 @@
-"""Emits a kernel as an LLVM module with a function `phaseN(arguments, chunk, thread)` a phase."""
+"""Emits a kernel as an LLVM module with a function of (arguments, chunk, thread) a phase."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,12 +16,15 @@ from refold.runtime.cpu.tiles import Multiply, emit_multiply
 from refold.runtime.cpu.vectorize import Vectors, choose_jammed, choose_vectors
 
 
-def emit_kernel(kernel: Kernel, machine: Machine) -> str:
+def phase_name(key: str, number: int) -> str:
+    return f"kernel_{key}_{number}"
+
+
+def emit_kernel(kernel: Kernel, machine: Machine, key: str) -> str:
     module = Module()
     for number, phase in enumerate(kernel.phases):
-        _emit_phase(
-            Function(module, f"phase{number}", POINTER, INT64, INT64), phase, kernel, machine
-        )
+        code = Function(module, phase_name(key, number), POINTER, INT64, INT64, exported=True)
+        _emit_phase(code, phase, kernel, machine)
     return str(module)
 
 

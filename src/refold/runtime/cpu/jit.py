@@ -1,7 +1,6 @@
 """Turns LLVM text into machine code, and machine code into functions that can be called."""
 
 import ctypes
-import itertools
 import os
 import threading
 from collections.abc import Iterable
@@ -17,7 +16,6 @@ from refold.machine import Machine
 VERSION: str = llvmlite.__version__
 
 _lock = threading.RLock()
-_library_numbers = itertools.count()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway through a job
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -45,22 +43,25 @@ def host() -> Machine:
     return Machine(triple, cpu, features.flatten(), vector_bytes, registers, has_fma)
 
 
-@cache
-def _target(triple: str, cpu: str, features: str) -> Any:
-    if triple == host().triple:
+def _new_target(machine: Machine) -> Any:
+    if machine.triple == host().triple:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    target = llvm.Target.from_triple(machine.triple)
+    settings = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+    return target.create_target_machine(machine.cpu, machine.features, **settings)
+
+
+_shared_target = cache(_new_target)  # an engine must own its target, but compiling need not
 
 
 def compile_module(text: str, machine: Machine) -> bytes:
     """An object file. The text is already optimised, but for its variables."""
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        target = _target(machine.triple, machine.cpu, machine.features)
+        target = _shared_target(machine)
         module.triple, module.data_layout = machine.triple, str(target.target_data)
         with llvm.create_new_module_pass_manager() as passes:
             passes.add_sroa_pass()
@@ -76,19 +77,17 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-@cache
-def _linker() -> Any:
-    _target(host().triple, host().cpu, host().features)
-    return llvm.create_lljit_compiler()
-
-
 class Library:
-    """Machine code that stays loaded for as long as this object lives."""
+    """Object files, loaded for as long as this object lives. One engine packs them all into the
+    same pages; ORC would give each its own, which for a large network is tens of megabytes."""
 
-    def __init__(self, code: bytes, names: Iterable[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name in (names := list(names)):
-            builder.export_symbol(name)
+    def __init__(self, objects: Iterable[bytes]) -> None:
         with _lock:
-            self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
-        self.addresses: list[int] = [self._tracker[name] for name in names]
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_target(host()))
+            for code in objects:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with _lock:
+            return int(self._engine.get_function_address(name))

@@ -1,7 +1,9 @@
 """From a fused node to loaded machine code. Equal nodes are described and compiled once."""
 
 import json
-from weakref import WeakValueDictionary
+from collections.abc import Mapping
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from refold import cache
 from refold.ir.fused import Fused
@@ -11,7 +13,7 @@ from refold.kernels.sweeps import describe_sweep, lay_out_storage
 from refold.machine import Machine, Needs
 from refold.runtime.cpu import jit
 from refold.runtime.cpu.contraction import describe_contraction
-from refold.runtime.cpu.emit import emit_kernel
+from refold.runtime.cpu.emit import emit_kernel, phase_name
 from refold.runtime.cpu.winograd import describe_winograd, suits_winograd
 
 
@@ -27,25 +29,22 @@ def describe(fused: Fused, machine: Machine) -> Kernel:
     return kernel
 
 
-class LoadedKernel:
-    """The function and the number of chunks of each phase."""
-
-    def __init__(self, stored: bytes) -> None:
-        header, _, code = stored.partition(b"\n")
-        self.chunks: list[int] = json.loads(header)
-        names = [f"phase{number}" for number in range(len(self.chunks))]
-        self._library = jit.Library(code, names) if names else None
-        self.functions = self._library.addresses if self._library else []
+class LoadedKernel(NamedTuple):
+    functions: list[int]  # the address of each phase
+    chunks: list[int]
+    library: jit.Library  # which they keep loaded
 
 
-_loaded: WeakValueDictionary[str, LoadedKernel] = WeakValueDictionary()
-
-
-def find_kernel(key: str) -> LoadedKernel | None:
-    """One that was compiled before, in this process or another."""
-    if (kernel := _loaded.get(key)) is None and (stored := cache.fetch(key)) is not None:
-        _loaded[key] = kernel = LoadedKernel(stored)
-    return kernel
+def load_kernels(compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
+    """From what `Catalogue.compile` gave for each key."""
+    parts = {key: stored.partition(b"\n") for key, stored in compiled.items()}
+    library = jit.Library(code for _, _, code in parts.values())
+    loaded = {}
+    for key, (header, _, _) in parts.items():
+        chunks = json.loads(header)
+        functions = [library.address(phase_name(key, number)) for number in range(len(chunks))]
+        loaded[key] = LoadedKernel(functions, chunks, library)
+    return loaded
 
 
 class Catalogue:
@@ -53,7 +52,7 @@ class Catalogue:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._keys: dict[Fused, str] = {}
+        self._keys: WeakKeyDictionary[Fused, str] = WeakKeyDictionary()
         self._needs: dict[str, Needs] = {}
 
     def key(self, fused: Fused) -> str:
@@ -69,12 +68,12 @@ class Catalogue:
             )
         return self._needs[key]
 
-    def load(self, fused: Fused) -> LoadedKernel:
+    def compile(self, fused: Fused) -> bytes:
+        """A line with the number of chunks of each phase, then an object file."""
         key = self.key(fused)
-        if (loaded := find_kernel(key)) is None:
+        if (stored := cache.fetch(key)) is None:
             kernel = describe(fused, self.machine)
             header = json.dumps([phase.chunks for phase in kernel.phases]).encode()
-            code = jit.compile_module(emit_kernel(kernel, self.machine), self.machine)
+            code = jit.compile_module(emit_kernel(kernel, self.machine, key), self.machine)
             cache.keep(key, stored := header + b"\n" + code)
-            _loaded[key] = loaded = LoadedKernel(stored)
-        return loaded
+        return stored

@@ -101,16 +101,17 @@ def _native() -> tuple[Any, Any]:
     key = disk.key_for("pool", jit.host(), jit.VERSION)
     if (code := disk.fetch(key)) is None:
         disk.keep(key, code := jit.compile_module(pool_module(jit.host().triple), jit.host()))
-    _libraries.append(library := jit.Library(code, ["work", "stop"]))
+    _libraries.append(library := jit.Library([code]))
     work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-    return work(library.addresses[0]), ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses[1])
+    stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    return work(library.address("work")), stop(library.address("stop"))
 
 
 def pool_module(triple: str) -> str:
     module = Module()
     _emit_wait(Function(module, "wait_for", POINTER, INT64), triple)
-    _emit_work(Function(module, "work", POINTER, INT64, INT64, returns="i64"))
-    _emit_stop(Function(module, "stop", POINTER))
+    _emit_work(Function(module, "work", POINTER, INT64, INT64, returns="i64", exported=True))
+    _emit_stop(Function(module, "stop", POINTER, exported=True))
     return str(module)
 
 
