@@ -1,12 +1,14 @@
 """MXNet's symbolic API, in its 1.x and 2.0 spellings, on Refold's compiler.
 
-Each submodule is imported when it is first used.
+Symbols and arrays, and with them the compiler, are imported at once; any other submodule when it is
+first used.
 """
 
 from importlib import import_module as _import_module
 from typing import Any as _Any
 
 from refold.mx import importing as _importing
+from refold.mx import ndarray, symbol
 from refold.mx.attribute import AttrScope
 from refold.mx.base import MXNetError
 from refold.mx.context import Context, cpu, cpu_pinned, current_context, gpu
@@ -21,6 +23,8 @@ __all__ = [
     "current_context",
     "gpu",
     "install",
+    "ndarray",
+    "symbol",
 ]
 
 __version__ = "1.9.1"  # the release whose results are the reference; scripts test it
