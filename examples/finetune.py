@@ -57,7 +57,7 @@ def finetune(args):
         batch_end_callback=mx.callback.Speedometer(args.batch_size),
         epoch_end_callback=mx.callback.do_checkpoint(args.save),
     )
-    print(module._exec_group.execs[0].plan)
+    print(module.plan)
 
 
 def main():

@@ -53,7 +53,3 @@ def assert_same_values(actual, expected, tolerance=1e-5):
     assert actual.keys() == expected.keys()
     for name in actual:
         np.testing.assert_allclose(actual[name], expected[name], tolerance, tolerance, err_msg=name)
-
-
-def plan_of(module):
-    return module._exec_group.execs[0].plan

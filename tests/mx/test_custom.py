@@ -113,3 +113,36 @@ def test_a_failure_names_the_operator_and_the_method():
         nd.Custom(nd.ones(1), op_type="cube", size=1)
     with pytest.raises(refold.Error, match="'unheard' is registered"):
         nd.Custom(nd.ones(1), op_type="unheard")
+
+
+class Tally(mx.operator.CustomOp):
+    def forward(self, is_train, req, in_data, out_data, aux):
+        aux[0] += 1
+        self.assign(out_data[0], req[0], in_data[0] * aux[0])
+
+    def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+        self.assign(in_grad[0], req[0], out_grad[0] * aux[0])
+        aux[0] += 10
+
+
+@mx.operator.register("tally")
+class TallyProp(mx.operator.CustomOpProp):
+    def list_auxiliary_states(self):
+        return ["count"]
+
+    def infer_shape(self, in_shape):
+        return in_shape, in_shape, [(1,)]
+
+    def create_operator(self, ctx, shapes, dtypes):
+        return Tally()
+
+
+def test_both_passes_change_a_state_once_even_if_forward_is_repeated():
+    net = sym.load_json(sym.Custom(sym.var("x"), op_type="tally", name="t").tojson())
+    executor = net.simple_bind(mx.cpu(), x=(1,))
+    executor.forward(is_train=True, x=np.ones(1))
+    executor.backward(nd.ones(1))
+    arrays = executor.outputs[0], executor.grad_dict["x"], executor.aux_dict["t_count"]
+    assert [array.asscalar() for array in arrays] == [1, 1, 11]
+    executor.forward_backward()
+    assert [array.asscalar() for array in arrays] == [12, 12, 22]

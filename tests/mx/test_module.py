@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from mx.networks import assert_same_values, convnet, perceptron, plan_of, samples, started, values
+from mx.networks import assert_same_values, convnet, perceptron, samples, started, values
 
 import refold
 from refold import mx
@@ -103,15 +103,15 @@ def test_fit_keeps_to_the_smallest_budget_that_it_names(reference):
 
     module = module_within(error.value.smallest_bytes)
     assert_same_values(fitted(module, pictures(), "sgd", MOMENTUM), reference, 1e-4)
-    assert plan_of(module).recomputed
-    assert plan_of(module).peak_bytes <= error.value.smallest_bytes
+    assert module.plan.recomputed
+    assert module.plan.peak_bytes <= error.value.smallest_bytes
 
 
 def test_the_plan_counts_optimizer_states_and_no_gradients():
     def outside_arena(optimizer):
         module = started(perceptron(), table())
         weights = sum(array.nbytes for array in fitted(module, table(), optimizer, {}).values())
-        return plan_of(module).peak_bytes - plan_of(module).arena_bytes, weights
+        return module.plan.peak_bytes - module.plan.arena_bytes, weights
 
     (plain, weights), (adam, _) = outside_arena("sgd"), outside_arena("adam")
     inputs_and_outputs, settings = 8 * (4 + 1 + 3) * 4, 4 * 8 * 4
@@ -122,10 +122,10 @@ def test_the_plan_counts_optimizer_states_and_no_gradients():
 def test_settings_change_between_steps_without_compiling():
     module = started(perceptron(), table())
     before = fitted(module, table(), "sgd", {"learning_rate": 0.1})
-    plan = plan_of(module)
+    plan = module.plan
     module._optimizer.set_learning_rate(0)
     assert_same_values(fitted(module, table(), "sgd", {}), before, 0)
-    assert plan_of(module) is plan
+    assert module.plan is plan
 
 
 def test_a_shared_weight_is_read_everywhere_before_it_is_updated():
@@ -248,7 +248,7 @@ def test_inference_needs_no_label_and_follows_the_input_shape():
         data = mx.nd.array(samples(*shape)[0])
         module.forward(mx.io.DataBatch([data]))
         np.testing.assert_allclose(module.get_outputs()[0], trained.predict(data), 1e-5)
-        plans.append(plan_of(module))
+        plans.append(module.plan)
     assert plans[0] is plans[2] is not plans[1]
     for rows in range(1, 2 * MOST_KEPT):
         module.reshape([("data", (rows, 3, 8, 8))])
@@ -371,3 +371,26 @@ def test_summary_counts_each_trainable_parameter(capsys):
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["conv0(Convolution)", "4x8x8", "108", "data"] in lines
     assert ["Total", "params:", str(108 + 8 + 15)] in lines
+
+
+def test_a_chain_of_modules_learns_as_one_module_does():
+    def head(x):
+        x = mx.sym.FullyConnected(x, num_hidden=3, name="head")
+        return mx.sym.SoftmaxOutput(x, name="softmax")
+
+    body = mx.sym.tanh(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=5, name="body"))
+    chain = mx.mod.SequentialModule().add(mx.mod.Module(body, label_names=None))
+    chain.add(mx.mod.Module(head(mx.sym.var("data"))), take_labels=True, auto_wiring=True)
+    whole, rng = mx.mod.Module(head(body)), np.random.default_rng(0)
+    batches = mx.io.NDArrayIter(rng.random((8, 4), np.float32), rng.integers(0, 3, 8), 4)
+    whole.bind(batches.provide_data, batches.provide_label)
+    start = {n: mx.nd.array(rng.random(x.shape)) for n, x in whole._arrays()[0].items()}
+    for module in (whole, chain):
+        module.fit(batches, num_epoch=2, arg_params=start, optimizer_params={"learning_rate": 1})
+    assert_same_values(chain.get_params()[0], whole.get_params()[0])
+
+
+def test_the_profiler_says_once_that_it_records_nothing():
+    with pytest.warns(UserWarning, match="records nothing"):
+        mx.profiler.set_state("run")
+    assert mx.profiler.dumps() == ""

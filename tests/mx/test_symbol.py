@@ -189,3 +189,16 @@ def test_simple_bind_shares_the_arrays_that_it_is_told_to():
     for side, name in (("arg", "bn_beta"), ("grad", "bn_beta"), ("aux", "bn_moving_var")):
         assert getattr(second, f"{side}_dict")[name] is getattr(first, f"{side}_dict")[name]
     assert second.arg_dict["bn_gamma"] is not first.arg_dict["bn_gamma"]
+
+
+def test_automatic_names_leave_out_the_namespace():
+    x = mx.sym.var("x")
+    with mx.name.NameManager():
+        made = mx.sym.contrib.box_iou(x, x), mx.sym.linalg.gemm2(x, x), mx.sym.random.uniform()
+    assert [symbol.name for symbol in made] == ["box_iou0", "gemm20", "_random_uniform0"]
+
+
+def test_the_misspelt_order_in_an_export_of_sort_is_understood():
+    text = mx.sym.sort(mx.sym.var("x"), is_ascend=False).tojson()
+    net = mx.sym.load_json(text.replace("is_ascend", "is_ascend_s"))
+    assert net.eval(x=mx.nd.array([1, 3, 2]))[0].asnumpy().tolist() == [3, 2, 1]

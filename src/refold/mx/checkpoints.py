@@ -1,5 +1,6 @@
 """A model on disk: `PREFIX-symbol.json`, and `PREFIX-EPOCH.params` with names tagged by kind."""
 
+import logging
 from collections.abc import Mapping
 
 from refold.errors import Error
@@ -46,7 +47,8 @@ def save_checkpoint(
 ) -> None:
     if symbol is not None:
         symbol.save(f"{prefix}-symbol.json", remove_amp_cast)
-    write_params(epoch_file(prefix, epoch), arg_params, aux_params or {})
+    write_params(fname := epoch_file(prefix, epoch), arg_params, aux_params or {})
+    logging.info('Saved checkpoint to "%s"', fname)
 
 
 def load_params(prefix: FileName, epoch: int) -> tuple[Params, Params]:

@@ -18,6 +18,7 @@ from refold.ir.random import KEY
 from refold.ir.types import TensorType
 from refold.mx import binding
 from refold.mx.context import Context
+from refold.mx.custom_states import CustomStates
 from refold.mx.inference import Inference, infer_all, infer_from
 from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
 from refold.mx.messages import listing, require_known
@@ -115,6 +116,7 @@ class Executor:
         self._learns = any(request != "null" for request in bound.requests)
         self._workspace = workspace or Workspace()
         self._forward_steps: dict[bool, Step] = {}
+        self._custom_states: dict[bool, CustomStates] = {}  # of each of those
         self._runners: dict[_Variant, _Runner] = {}
         self._heads: dict[int, NDArray] = {}  # what the last backward was given
         self._training: bool | None = None  # the mode of the last forward
@@ -150,7 +152,8 @@ class Executor:
 
     @cached_property
     def _first_plan(self) -> Plan:
-        return plan_step(usual_step(self._inference, self._bound.requests), self._options)
+        step = usual_step(self._inference, self._bound.requests, context=self._context)
+        return plan_step(step, self._options)
 
     def forward(self, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
         """Copies any arguments given by name into the bound arrays, and computes `outputs`."""
@@ -182,10 +185,11 @@ class Executor:
         try:
             if runner is not resumable:
                 _mark_written(runner.outputs)
-                runner.program.forward(update_states=False)
+                with self._last_states.rewound():
+                    runner.program.forward(update_states=False)
             runner.program.backward()
         finally:
-            _mark_written(runner.learnt)
+            self._end_backward(runner)
 
     def forward_backward(self, out_grads: Any = None, **kwargs: Any) -> list[NDArray]:
         """A training `forward` and its `backward` as one step, which can need less memory."""
@@ -216,7 +220,11 @@ class Executor:
             runner.program.run()
         finally:
             _mark_written(runner.outputs_and_states)
-            _mark_written(runner.learnt)
+            self._end_backward(runner)
+
+    def _end_backward(self, runner: _Runner) -> None:
+        _mark_written(runner.learnt)
+        self._last_states.after_backward()
 
     def _variant(self, training: bool, joint: bool = False) -> _Variant:
         """Expects the heads of the last backward, so that a training loop never replays."""
@@ -229,6 +237,8 @@ class Executor:
         runner.point_at(tuple(self._heads.values()) if variant.heads else arrays)
         if fresh:
             self._training = variant.training
+            self._last_states = self._custom_states[variant.training]
+            self._last_states.before_forward()
             if runner.random:
                 self._own.key[:] = next_key()
         self._last = runner
@@ -247,7 +257,9 @@ class Executor:
 
     def _forward_step(self, training: bool) -> Step:
         if training not in self._forward_steps:
-            self._forward_steps[training] = lower(self._inference, training)
+            step = self._forward_steps[training] = lower(self._inference, training, self._context)
+            arrays = self._bound.arguments + self._bound.states
+            self._custom_states[training] = CustomStates(step.graph, arrays)
         return self._forward_steps[training]
 
     def _head_gradients(self, out_grads: Any, training: bool) -> dict[int, NDArray]:
@@ -298,7 +310,8 @@ class Executor:
         observer = self._observer
         observer._own.key[:] = self._own.key
         runner = observer._begin(_Variant(bool(self._training)), fresh=False)
-        runner.program.forward(update_states=False)
+        with self._last_states.rewound():
+            runner.program.forward(update_states=False)
         for head, name, value in zip(
             observer._net.heads, observer._output_names, observer.outputs, strict=True
         ):
@@ -373,7 +386,7 @@ class Executor:
             old.requests,
             list(map(resized, net.states, old.states)),
         )
-        return Executor(inference, bound, self._context, self._options)
+        return Executor(inference, bound, self._context, self._options, self._workspace)
 
 
 def reused(array: NDArray, type: TensorType) -> NDArray:

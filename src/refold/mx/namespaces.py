@@ -5,75 +5,30 @@ from functools import partial
 from typing import Any
 
 from refold.errors import Error
-from refold.mx.nodes import stored_key
 from refold.mx.operands import Operand, operator_functions
-from refold.mx.ops.attributes import spell
-from refold.mx.ops.registry import OPERATORS, Operator
 
 Functions = dict[str, Callable[..., Any]]
-
-_NOT_SETTINGS = ("name", "attr", "out")
 
 
 def plain(kind: type[Operand]) -> Functions:
     """What `mx.sym` or `mx.nd` holds directly."""
-    functions = operator_functions(kind, internal=False)
-    functions |= {"split_v2": partial(_split_v2, kind), "eye": partial(_eye, kind)}
-    return functions | {n: _matching(kind, n) for n in functions if _has_named_inputs(n)}
+    written_here: Functions = {"split_v2": _split_v2, "eye": partial(_eye, kind)}
+    return operator_functions(kind, internal=False) | written_here
 
 
 def prefixed(kind: type[Operand], prefix: str) -> Functions:
     """The operators whose names have that prefix, without it."""
     return {
-        name.removeprefix(prefix): _matching(kind, name) if _has_named_inputs(name) else call
+        name.removeprefix(prefix): call
         for name, call in operator_functions(kind, internal=True).items()
         if name.startswith(prefix)
     }
 
 
-def _has_named_inputs(name: str) -> bool:
-    return name in OPERATORS and OPERATORS[name].named_inputs is not None
-
-
-def _matching(kind: type[Operand], name: str) -> Callable[..., Any]:
-    """Calls an operator whose settings decide which inputs it has."""
-    op = OPERATORS[name]
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not all(isinstance(value, Operand | None) for value in args):
-            return kind._call(name, *args, **kwargs)
-        named = {key: value for key, value in kwargs.items() if isinstance(value, Operand)}
-        rest = {key: v for key, v in kwargs.items() if key not in named and v is not None}
-        inputs, names = [value for value in args if value is not None], _input_names(op, rest)
-        inputs += [named.pop(key, None) for key in names[len(inputs) :]]
-        if named and names:
-            raise Error(f"{name} takes the inputs {', '.join(names)}, but got {', '.join(named)}")
-        return kind._call(name, *inputs, *named.values(), **rest)
-
-    call.__name__ = call.__qualname__ = name
-    return call
-
-
-def _input_names(op: Operator, given: dict[str, Any]) -> list[str]:
-    assert op.named_inputs
-    attrs = {stored_key(key): spell(v) for key, v in given.items() if key not in _NOT_SETTINGS}
-    try:
-        return list(op.named_inputs(op.parse(attrs)))
-    except Error as error:
-        raise Error(f"{op.name}: {error}") from None
-
-
-def _split_v2(
-    kind: type[Operand],
-    ary: Any,
-    indices_or_sections: Any,
-    axis: int = 0,
-    squeeze_axis: bool = False,
-) -> Any:
-    """Into that many equal parts, or at those indices."""
-    if isinstance(indices_or_sections, tuple | list):
-        return kind._call("_split_v2", ary, (0, *indices_or_sections), axis, squeeze_axis)
-    return kind._call("split", ary, indices_or_sections, axis, squeeze_axis)
+def _split_v2(ary: Operand, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(ary, Operand):
+        raise Error(f"split_v2 takes a Symbol or an NDArray, not {type(ary).__name__}")
+    return ary.split_v2(*args, **kwargs)
 
 
 def commutative(kind: type[Operand], name: str) -> Callable[[Any, Any], Any]:

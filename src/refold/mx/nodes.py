@@ -83,7 +83,7 @@ class Node:
     def is_unregistered(self) -> bool:
         """Whether it is a Custom operator whose type has not been registered yet."""
         is_custom = self.op is not None and self.op.name == "Custom"
-        return is_custom and self.attrs.get("op_type") not in custom._TYPES
+        return is_custom and not custom.is_defined(self.settings.op_type)
 
     @property
     def input_names(self) -> Sequence[str]:
@@ -108,9 +108,9 @@ class Node:
     @property
     def states(self) -> list[Output]:
         """The inputs that it updates."""
-        if self.op is None or not self.op.states:
+        if self.op is None or not (states := self.op.states(self.settings)):
             return []
-        return [self.inputs[self.op.inputs.index(name)] for name in self.op.states]
+        return [x for name, x in zip(self.input_names, self.inputs, strict=False) if name in states]
 
     def failure(self, cause: object) -> Error:
         return Error(f"{self.op.name if self.op else 'variable'} {self.name!r}: {cause}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 import refold.mx.ops  # noqa: F401 (fills OPERATORS)
 from refold.errors import Error
 from refold.mx.messages import require_known
+from refold.mx.nodes import stored_key
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS, Operator
 
@@ -70,6 +72,26 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real | np.bool_)
 
 
+def _in_order(
+    op: Operator, attrs: Mapping[str, str], placed: list[Any], named: Mapping[str, Any]
+) -> list[Any]:
+    """Joins the inputs given by position and those given by name."""
+    names: Sequence[str] = op.inputs
+    if op.named_inputs:  # its settings decide which inputs it has, so a None holds no place
+        placed = [value for value in placed if value is not None]
+        try:
+            names = op.named_inputs(op.parse({stored_key(key): attrs[key] for key in attrs}))
+        except Error as error:
+            raise Error(f"{op.name}: {error}") from None
+    if op.variadic and not names:
+        return [*placed, *named.values()]
+    require_known(named, names, f"{op.name} input")
+    for name, value in zip(names, placed, strict=False):
+        if name in named and value is not None:
+            raise Error(f"{op.name} got {name!r} twice")
+    return [named.get(name, value) for name, value in zip_longest(names, placed)]
+
+
 def _sign(function: str, reflected: bool = False) -> Callable[[_Operand, Any], _Operand]:
     def method(self: _Operand, other: Any) -> _Operand:
         result: _Operand = self._binary(function, *((other, self) if reflected else (self, other)))
@@ -94,15 +116,19 @@ class Operand:
     ) -> tuple[list[Self | None], dict[str, str]]:
         """The inputs of a call, in order and with None for those left out, and its attributes."""
         count = len(args) if op.variadic else len(op.inputs)
-        inputs = dict(zip(range(count) if op.variadic else op.inputs, args, strict=False))
         if len(args) > count + len(op.attributes):
             raise Error(f"{op.name} got too many arguments")
         attrs = dict(zip(op.attributes, args[count:], strict=False))
+        named = {}
         for key, value in kwargs.items():
-            if key in inputs or key in attrs:
+            if key in attrs:
                 raise Error(f"{op.name} got {key!r} twice")
-            (inputs if key in op.inputs or isinstance(value, Operand) else attrs)[key] = value
-        for which, value in inputs.items():
+            if key not in op.inputs and not isinstance(value, Operand):
+                attrs[key] = value
+            elif value is not None:
+                named[key] = value
+        placed = zip(range(count) if op.variadic else op.inputs, args, strict=False)
+        for which, value in (*placed, *named.items()):
             if value is not None and not isinstance(value, cls):
                 kind = type(value).__name__
                 raise Error(
@@ -113,10 +139,7 @@ class Operand:
             for key, value in attrs.items()
             if value is not None or op.accepts_none(key)
         }
-        if op.variadic:
-            return list(inputs.values()), texts
-        require_known(map(str, inputs), op.inputs, f"{op.name} input")
-        return [inputs.get(name) for name in op.inputs], texts
+        return _in_order(op, texts, list(args[:count]), named), texts
 
     @classmethod
     def _binary(cls, function: str, lhs: Any, rhs: Any, **kwargs: Any) -> Any:
@@ -156,6 +179,12 @@ class Operand:
 
     def __abs__(self) -> Any:
         return self._call("abs", self)
+
+    def split_v2(self, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False) -> Any:
+        """Into that many equal parts, or at those indices."""
+        if isinstance(indices_or_sections, tuple | list):
+            return self._call("_split_v2", self, (0, *indices_or_sections), axis, squeeze_axis)
+        return self._call("_split_v2", self, (), axis, squeeze_axis, sections=indices_or_sections)
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,9 +15,10 @@ from refold.ir.types import Array, TensorType
 from refold.ir.views import full_like
 from refold.mx import ndarray as nd
 from refold.mx.context import cpu
+from refold.mx.custom_states import Stateful
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.ops import custom
-from refold.mx.ops.registry import OPERATORS
+from refold.mx.ops.registry import OPERATORS, Run
 from refold.mx.ops.relations import Slots, open_sizes
 
 __all__ = ["CustomOp", "CustomOpProp", "get_all_registered_operators", "register"]
@@ -67,7 +68,8 @@ class CustomOpProp:
 
     def infer_type(self, in_type: Any) -> Any:
         first = in_type[0] if in_type else np.float32
-        return [first] * len(in_type), [first] * len(self.list_outputs()), []
+        groups = in_type, self.list_outputs(), self.list_auxiliary_states()
+        return tuple([first] * len(group) for group in groups)
 
     def declare_backward_dependency(self, out_grad: Any, in_data: Any, out_data: Any) -> Any:
         """Those of the given numbers whose arrays `backward` reads. The others are not kept."""
@@ -97,8 +99,7 @@ class _Definition:
         with self.calling("__init__"):
             self.prop: CustomOpProp = prop(**options)  # type: ignore[arg-type]
         self.inputs, self.outputs = self.prop.list_arguments(), self.prop.list_outputs()
-        if self.prop.list_auxiliary_states():
-            raise Error(f"{name!r} cannot have auxiliary states; keep them in its CustomOp")
+        self.states = self.prop.list_auxiliary_states()
 
     @contextmanager
     def calling(self, method: str) -> Iterator[None]:
@@ -109,14 +110,17 @@ class _Definition:
             raise Error(f"{method} of custom operator {self.name!r} failed: {cause}") from error
 
     def _inferred(self, method: str, given: list[Any], read: Callable[[Any], Any]) -> list[Any]:
-        """What a method of the user's says of each input, then of each output."""
-        if len(given) != len(self.inputs):
-            raise Error(f"{self.name!r} takes the inputs {', '.join(self.inputs)}")
+        """What a method of the user's says of each input, each state and each output. `given` is
+        what is known of the inputs and states."""
+        if len(given) != len(names := [*self.inputs, *self.states]):
+            raise Error(f"{self.name!r} takes the inputs {', '.join(names)}")
         with self.calling(method):
-            inputs, outputs, *_ = getattr(self.prop, method)(given)
-            if (len(inputs), len(outputs)) != (len(self.inputs), len(self.outputs)):
-                raise ValueError("it must answer for each input and each output")
-            return [read(answer) for answer in (*inputs, *outputs)]
+            inputs, outputs, *rest = getattr(self.prop, method)(given[: len(self.inputs)])
+            states = rest[0] if rest else []
+            answers, asked = (inputs, states, outputs), (self.inputs, self.states, self.outputs)
+            if list(map(len, answers)) != list(map(len, asked)):
+                raise ValueError("it must answer for each input, output and auxiliary state")
+            return [read(answer) for group in answers for answer in group]
 
     def relate_shapes(self, inputs: Slots, outputs: Slots) -> None:
         if inputs and not inputs[0].complete:
@@ -125,7 +129,7 @@ class _Definition:
         try:
             shapes = self._inferred("infer_shape", given, as_shape)
         except Error:
-            if all(given):
+            if all(given[: len(self.inputs)]):
                 raise
             return  # it may need a shape that is yet to be found
         for slot, shape in zip((*inputs, *outputs), shapes, strict=False):
@@ -141,12 +145,15 @@ class _Definition:
             if slot.dtype is None or slot in outputs:
                 slot.learn_dtype(dtype)
 
-    def lower(self, inputs: Sequence[Value], training: bool) -> Sequence[Value]:
+    def lower(self, inputs: Sequence[Value], run: Run) -> Sequence[Value]:
         shapes = self._inferred("infer_shape", [list(x.shape) for x in inputs], as_shape)
         dtypes = self._inferred("infer_type", [x.dtype.type for x in inputs], as_dtype)
         results = tuple(map(TensorType, shapes, dtypes))[len(inputs) :]
-        use = _Use(self, tuple(x.type for x in inputs), results)
-        return (_Forward if self.prop.need_top_grad_ else _Loss)(use, training).apply(*inputs)
+        types, count = tuple(x.type for x in inputs), len(self.inputs)
+        use = _Use(self, types[:count], types[count:], results)
+        made = (_Forward if self.prop.need_top_grad_ else _Loss)(use, run.training).apply(*inputs)
+        run.updates.update(zip(inputs[count:], made[len(results) :], strict=True))
+        return made[: len(results)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,7 +162,9 @@ class _Use:
 
     definition: _Definition
     inputs: tuple[TensorType, ...]
+    states: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
+    late_states: list[Array] = field(default_factory=list)  # as the last backward left them
 
     @cached_property
     def instance(self) -> CustomOp:
@@ -198,30 +207,43 @@ class _Call(HostPrimitive):
 
 
 @dataclass(frozen=True)
-class _Forward(_Call):
+class _Forward(_Call, Stateful):
+    """The states follow the inputs, and their new values follow the outputs."""
+
     training: bool
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
-        return self.use.outputs
+        return self.use.outputs + self.use.states
 
     def reference(self, *arrays: Array) -> tuple[Array, ...]:
         instance, results = self.use.instance, _zeros(self.use.outputs)
+        given, count = [_copied(array) for array in arrays], len(self.use.inputs)
         with self.use.definition.calling("forward"):
             instance.forward(
                 is_train=self.training,
                 req=["write"] * len(results),
-                in_data=[_copied(array) for array in arrays],
+                in_data=given[:count],
                 out_data=list(results),
-                aux=[],
+                aux=given[count:],
             )
-        return tuple(map(np.asarray, results))
+        return tuple(map(np.asarray, results + given[count:]))
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        heads = [dy or full_like(y, 0) for dy, y in zip(arriving, node.outputs, strict=True)]
-        known = [*heads, *node.inputs, *node.outputs]
-        read = [known[position] for position in self.use.dependencies]
-        after = [] if set(read) & set(node.outputs) else node.outputs[:1]  # so that forward runs
-        return _Backward(self.use).apply(*read, *after)
+        use = self.use
+        outputs, states = node.outputs[: len(use.outputs)], node.outputs[len(use.outputs) :]
+        heads = [dy or full_like(y, 0) for dy, y in zip(arriving, outputs, strict=False)]
+        known = [*heads, *node.inputs[: len(use.inputs)], *outputs]
+        read = [*states, *[known[position] for position in use.dependencies]]
+        after = [] if set(read) & set(node.outputs) else outputs[:1]  # so that forward runs
+        return [*_Backward(use).apply(*read, *after), *[None] * len(states)]
+
+    @property
+    def state_count(self) -> int:
+        return len(self.use.states)
+
+    def take_late_states(self) -> list[Array]:
+        states, self.use.late_states[:] = list(self.use.late_states), []
+        return states
 
 
 @dataclass(frozen=True)
@@ -237,7 +259,8 @@ class _Backward(_Call):
     def reference(self, *arrays: Array) -> tuple[Array, ...]:
         use, count = self.use, len(self.use.outputs)
         known, results = _zeros([*use.outputs, *use.inputs, *use.outputs]), _zeros(use.inputs)
-        for position, array in zip(use.dependencies, arrays, strict=False):
+        states = [_copied(array) for array in arrays[: len(use.states)]]
+        for position, array in zip(use.dependencies, arrays[len(states) :], strict=False):
             known[position] = _copied(array)
         with use.definition.calling("backward"):
             use.instance.backward(
@@ -246,6 +269,7 @@ class _Backward(_Call):
                 in_data=known[count:-count],
                 out_data=known[-count:],
                 in_grad=list(results),
-                aux=[],
+                aux=list(states),
             )
+        use.late_states[:] = map(np.asarray, states)
         return tuple(map(np.asarray, results))

@@ -152,13 +152,15 @@ def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> No
         for key in HIDDEN_KEYS:  # weight_lr_mult is the lr_mult of the input called weight
             if (text := attrs.pop(f"{name}_{key}", None)) is not None and source.op is None:
                 source.attrs[stored_key(key)] = text
+    if op.name in ("sort", "argsort") and "is_ascend_s" in attrs:  # a slip of 2.0.0b1's exporter
+        attrs["is_ascend"] = attrs.pop("is_ascend_s")
     if version < _LAST_AXIS_SINCE and op.name in ("argmax", "argmin") and attrs.get("axis") == "-1":
         del attrs["axis"]
     node = Node(op, record.name, attrs)
     if node.is_unregistered and ports > 1:  # only its definition could name its outputs
         return _stand_in(record, inputs, ports)
     names = node.input_names
-    implied = op.states if version < _STATES_LISTED_SINCE else ()
+    implied = op.states(node.settings) if version < _STATES_LISTED_SINCE else ()
     if missing := [name for name in names[len(inputs) :] if name not in implied]:
         raise node.failure(f"has no input for {listing(missing)}")
     node.connect(inputs)

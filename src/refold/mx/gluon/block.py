@@ -24,7 +24,9 @@ class _Parameter:
         self.name, self._find = name, find
 
     def data(self, ctx: Context | None = None) -> NDArray:
-        return self._find()[self.name]
+        if (array := self._find().get(self.name)) is None:
+            raise Error(f"parameter {self.name!r} has no value yet; call load_parameters")
+        return array
 
     def set_data(self, data: NDArray) -> None:
         copy_into(self._find(), {self.name: data}, "parameter")
@@ -35,9 +37,18 @@ class _Parameter:
 
 
 class _Parameters(dict[str, _Parameter]):
+    def __init__(self, block: SymbolBlock) -> None:
+        names = block._parameter_names
+        super().__init__({name: _Parameter(name, block._arrays) for name in names})
+        self.load = block.load_parameters
+
     def reset_ctx(self, ctx: Context | Sequence[Context]) -> None:
-        for context in ctx if isinstance(ctx, Sequence) else [ctx]:
-            usable(context)
+        _require_usable(ctx)
+
+
+def _require_usable(ctx: Context | Sequence[Context] | None) -> None:
+    for context in ctx if isinstance(ctx, Sequence) else [ctx]:
+        usable(context)
 
 
 class SymbolBlock:
@@ -74,23 +85,28 @@ class SymbolBlock:
 
     def load_parameters(self, filename: FileName, ctx: Any = None, **leniency: Any) -> None:
         """The file must hold every parameter of the graph, and may hold more."""
-        for context in ctx if isinstance(ctx, Sequence) else [ctx]:
-            usable(context)
+        _require_usable(ctx)
         arguments, states = read_params(filename)
-        arrays, module = arguments | states, self._module
-        if missing := [n for n in module._param_names + module._aux_names if n not in arrays]:
+        arrays = arguments | states
+        if missing := [name for name in self._parameter_names if name not in arrays]:
             raise Error(
                 f"{filename} has no parameter {listing(missing)}; "
                 "if one of them is an input, list it in input_names"
             )
         self._start(arrays, ctx)
 
+    load_params = load_parameters
+
+    @property
+    def _parameter_names(self) -> list[str]:
+        return self._module._param_names + self._module._aux_names
+
     def _arrays(self) -> Params:
         arguments, states = self._module._current_params()
         return arguments | states
 
     def collect_params(self) -> _Parameters:
-        return _Parameters({name: _Parameter(name, self._arrays) for name in self._arrays()})
+        return _Parameters(self)
 
     def hybridize(self, active: bool = True, **flags: Any) -> None:
         """It is always compiled."""

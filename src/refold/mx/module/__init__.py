@@ -3,5 +3,6 @@
 from refold.mx.module.base_module import BaseModule
 from refold.mx.module.bucketing_module import BucketingModule
 from refold.mx.module.module import Module
+from refold.mx.module.sequential_module import SequentialModule
 
-__all__ = ["BaseModule", "BucketingModule", "Module"]
+__all__ = ["BaseModule", "BucketingModule", "Module", "SequentialModule"]

@@ -53,6 +53,7 @@ class BucketingModule(BaseModule):
     symbol, output_names = _of_current("symbol"), _of_current("output_names")
     data_names, data_shapes = _of_current("data_names"), _of_current("data_shapes")
     label_shapes, output_shapes = _of_current("label_shapes"), _of_current("output_shapes")
+    plan = _of_current("plan")
 
     def bind(
         self,

@@ -26,6 +26,7 @@ from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
 from refold.mx.recent import Recent
 from refold.mx.symbol.symbol import Symbol
+from refold.plan import Plan
 
 Names = Sequence[str] | None
 STEPS = ("forward", "backward", "forward_backward", "update")
@@ -124,7 +125,18 @@ class Module(BaseModule):
             (name, array.shape) for name, array in zip(self._output_names, outputs, strict=True)
         ]
 
+    # MXNet's tutorials read these, though they are private.
+    _data_shapes = property(lambda self: self.data_shapes if self.binded else None)
+    _label_shapes = property(lambda self: self.label_shapes if self.binded else None)
+    _arg_params = property(lambda self: self._current_params()[0])
+    _aux_params = property(lambda self: self._current_params()[1])
+
     # Binding
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of what ran last at the current shapes, as `Executor.plan`."""
+        return self._exec_group.executor.plan
 
     @property
     def _exec_group(self) -> ExecutorGroup:

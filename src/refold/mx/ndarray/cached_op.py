@@ -46,7 +46,7 @@ class CachedOp:
             raise Error(f"this CachedOp takes an NDArray for {listing(names_of(net.variables))}")
         context = inputs[0].context if inputs else usable(default_ctx or default_device)
         types = tuple(array._type for array in inputs)
-        step, program = self._programs.get(types, lambda: self._compile(types))
+        step, program = self._programs.get((types, context), lambda: self._compile(types, context))
         given = dict(zip(net.variables, inputs, strict=True))
         ordered = [given[node] for node in (*net.arguments, *net.states)]
         arrays = [a if a._array.flags.c_contiguous else a.copy() for a in ordered]
@@ -56,11 +56,13 @@ class CachedOp:
         outputs = [NDArray._zeros(value.type, context) for value in step.outputs]
         program.bind([*arrays, *keys, *outputs])
         program.forward()
+        for position in step.states:
+            ordered[position][...] = arrays[position]  # which may be a copy
         if out is not None:
             return deliver([output._array for output in outputs], context, out)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _compile(self, types: tuple[TensorType, ...]) -> tuple[Step, Program]:
+    def _compile(self, types: tuple[TensorType, ...], context: Context) -> tuple[Step, Program]:
         given = dict(zip(self._net.variables, types, strict=True))
-        step = lower(infer_from(self._net, given), training=False)
+        step = lower(infer_from(self._net, given), training=False, context=context)
         return step, compile_step(step, self._options, self._arena)

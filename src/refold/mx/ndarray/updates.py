@@ -1,5 +1,6 @@
 """The optimizer steps that scripts call by hand. Each changes its states in place."""
 
+import sys
 from typing import Any
 
 from refold.mx.ndarray.ndarray import NDArray
@@ -7,97 +8,63 @@ from refold.mx.ndarray.ndarray import NDArray
 __all__ = ["adam_update", "nag_mom_update", "rmsprop_update", "sgd_mom_update", "sgd_update"]
 
 
-def _clipped(x: Any, bound: float | None) -> Any:
-    return x if bound is None or bound < 0 else x.clip(-bound, bound)
-
-
-def _delivered(weight: Any, out: NDArray | None) -> Any:
-    return weight if out is None else weight.copyto(out)
-
-
-def _sgd_gradient(
-    weight: Any,
-    grad: Any,
-    wd: float = 0,
-    rescale_grad: float = 1,
-    clip_gradient: float | None = None,
-    lazy_update: bool = True,
+def _step(
+    rule: str,
+    weight: NDArray,
+    grad: NDArray,
+    *states: NDArray,
+    lr: float,
+    out: NDArray | None = None,
     name: str | None = None,
-) -> Any:
-    return _clipped(grad * rescale_grad, clip_gradient) + weight * wd
+    **settings: Any,
+) -> NDArray:
+    """One update by the optimizer of that name."""
+    from refold.mx.optimizer import create  # which is itself built on mx.nd
+
+    new = weight if out is weight else weight.copy()
+    create(rule, learning_rate=lr, **settings).update(0, new, grad, states)
+    return new if out is None or out is new else new.copyto(out)
 
 
-def _adaptive_gradient(
-    weight: Any, grad: Any, clip_gradient: float | None = None, **settings: Any
-) -> Any:
-    """Here the decay is clipped too."""
-    return _clipped(_sgd_gradient(weight, grad, **settings), clip_gradient)
-
-
-def sgd_update(weight: Any, grad: Any, lr: float, *, out: Any = None, **settings: Any) -> Any:
-    return _delivered(weight - _sgd_gradient(weight, grad, **settings) * lr, out)
+def sgd_update(weight: NDArray, grad: NDArray, lr: float, **settings: Any) -> NDArray:
+    return _step("sgd", weight, grad, lr=lr, **settings)
 
 
 def sgd_mom_update(
-    weight: Any,
-    grad: Any,
-    mom: Any,
-    lr: float,
-    momentum: float = 0,
-    *,
-    out: Any = None,
-    **settings: Any,
-) -> Any:
-    mom[:] = mom * momentum - _sgd_gradient(weight, grad, **settings) * lr
-    return _delivered(weight + mom, out)
+    weight: NDArray, grad: NDArray, mom: NDArray, lr: float, momentum: float = 0, **settings: Any
+) -> NDArray:
+    return _step("sgd", weight, grad, mom, lr=lr, momentum=momentum, **settings)
 
 
 def nag_mom_update(
-    weight: Any,
-    grad: Any,
-    mom: Any,
-    lr: float,
-    momentum: float = 0,
-    *,
-    out: Any = None,
-    **settings: Any,
-) -> Any:
-    step = _sgd_gradient(weight, grad, **settings) * lr
-    mom[:] = mom * momentum - step
-    return _delivered(weight + mom * momentum - step, out)
+    weight: NDArray, grad: NDArray, mom: NDArray, lr: float, momentum: float = 0, **settings: Any
+) -> NDArray:
+    return _step("nag", weight, grad, mom, lr=lr, momentum=momentum, **settings)
 
 
 def adam_update(
-    weight: Any,
-    grad: Any,
-    mean: Any,
-    var: Any,
+    weight: NDArray,
+    grad: NDArray,
+    mean: NDArray,
+    var: NDArray,
     lr: float,
     beta1: float = 0.9,
     beta2: float = 0.999,
     epsilon: float = 1e-8,
-    *,
-    out: Any = None,
     **settings: Any,
-) -> Any:
-    grad = _adaptive_gradient(weight, grad, **settings)
-    mean[:] = mean * beta1 + grad * (1 - beta1)
-    var[:] = var * beta2 + grad * grad * (1 - beta2)
-    return _delivered(weight - mean * lr / (var.sqrt() + epsilon), out)
+) -> NDArray:
+    """Correcting the bias of early steps is left to the caller, so this is taken as a late one."""
+    settings |= {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
+    return _step("adam", weight, grad, mean, var, lr=lr, begin_num_update=sys.maxsize, **settings)
 
 
 def rmsprop_update(
-    weight: Any,
-    grad: Any,
-    n: Any,
+    weight: NDArray,
+    grad: NDArray,
+    n: NDArray,
     lr: float,
     gamma1: float = 0.95,
     epsilon: float = 1e-8,
-    *,
-    clip_weights: float | None = None,
-    out: Any = None,
     **settings: Any,
-) -> Any:
-    grad = _adaptive_gradient(weight, grad, **settings)
-    n[:] = n * gamma1 + grad * grad * (1 - gamma1)
-    return _delivered(_clipped(weight - grad * lr / (n + epsilon).sqrt(), clip_weights), out)
+) -> NDArray:
+    return _step("rmsprop", weight, grad, n, lr=lr, gamma1=gamma1, epsilon=epsilon, **settings)

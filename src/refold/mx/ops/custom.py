@@ -17,13 +17,16 @@ class Definition(Protocol):
     def inputs(self) -> Sequence[str]: ...
 
     @property
+    def states(self) -> Sequence[str]: ...
+
+    @property
     def outputs(self) -> Sequence[str]: ...
 
     def relate_shapes(self, inputs: Slots, outputs: Slots) -> None: ...
 
     def relate_dtypes(self, inputs: Slots, outputs: Slots) -> None: ...
 
-    def lower(self, inputs: Sequence[Value], training: bool) -> Sequence[Value]: ...
+    def lower(self, inputs: Sequence[Value], run: Run) -> Sequence[Value]: ...
 
 
 _TYPES: dict[str, Callable[[dict[str, str]], Definition]] = {}
@@ -34,8 +37,12 @@ def define(op_type: str, definition: Callable[[dict[str, str]], Definition]) -> 
     graph_of.cache_clear()  # which may hold an earlier definition
 
 
+def is_defined(op_type: str) -> bool:
+    return op_type in _TYPES
+
+
 def _definition(op_type: str, /, **options: str) -> Definition:
-    if op_type not in _TYPES:
+    if not is_defined(op_type):
         raise Error(f"no operator of type {op_type!r} is registered; use mx.operator.register")
     return _TYPES[op_type](options)
 
@@ -47,7 +54,12 @@ def _defined(settings: Settings) -> Definition:
 
 def _outputs(settings: Settings) -> Sequence[str]:
     """A graph loads before its operators are registered, so that they can be cut off."""
-    return _defined(settings).outputs if settings.op_type in _TYPES else ["output"]
+    return _defined(settings).outputs if is_defined(settings.op_type) else ["output"]
+
+
+def _inputs(settings: Settings) -> Sequence[str]:
+    definition = _defined(settings)
+    return [*definition.inputs, *definition.states]
 
 
 @operator(
@@ -55,7 +67,8 @@ def _outputs(settings: Settings) -> Sequence[str]:
     shapes=lambda settings, inputs, outputs: _defined(settings).relate_shapes(inputs, outputs),
     dtypes=lambda settings, inputs, outputs: _defined(settings).relate_dtypes(inputs, outputs),
     outputs=_outputs,
-    named_inputs=lambda settings: _defined(settings).inputs,
+    named_inputs=_inputs,
+    states=lambda settings: _defined(settings).states if is_defined(settings.op_type) else (),
 )
 def custom(*data: Value, op_type: str, run: Run, **options: str) -> Sequence[Value]:
-    return _definition(op_type, **options).lower(data, run.training)
+    return _definition(op_type, **options).lower(data, run)

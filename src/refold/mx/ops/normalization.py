@@ -43,7 +43,7 @@ _BATCH_NORM = {
     "shapes": _per_channel,
     "dtypes": _wide_statistics,
     "outputs": _with_statistics("mean", "var"),
-    "states": ("moving_mean", "moving_var"),
+    "states": lambda settings: ("moving_mean", "moving_var"),
     "initial": {"moving_mean": '["zero", {}]', "moving_var": '["one", {}]'},
 }
 

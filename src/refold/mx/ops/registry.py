@@ -59,7 +59,7 @@ class Operator:
     dtypes: Relation = same_dtype
     outputs: Callable[[Settings], Sequence[str]] = lambda settings: ("output",)
     takes_optional: Callable[[Settings], bool] = lambda settings: False  # inputs with a default
-    states: tuple[str, ...] = ()  # the inputs that are auxiliary states
+    states: Callable[[Settings], Sequence[str]] = lambda settings: ()  # the inputs that it updates
     initial: Mapping[str, str] = field(default_factory=dict)  # `__init__` of some inputs
     inferred_shape: bool = False  # inference completes its `shape` attribute
     # For the few whose inputs are not all or none of the optional ones, or are named but variadic.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from refold.compile import plan_step
 from refold.errors import Error
-from refold.mx import binding, namespaces
+from refold.mx import binding
 from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
 from refold.mx.backends import partitioned
@@ -24,7 +25,7 @@ from refold.mx.messages import OutOfRange, listing, require_known
 from refold.mx.missing import require_operators
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, names_of, stored_key
-from refold.mx.operands import Operand, _method
+from refold.mx.operands import Operand
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.relations import Slot
@@ -49,7 +50,7 @@ class Symbol(Operand):
         op, chosen = OPERATORS[name], kwargs.pop("name", None)
         notes = scoped(kwargs.pop("attr", None))
         inputs, attrs = cls._sort_arguments(op, args, kwargs)
-        node = Node(op, str(naming.current().get(chosen, name.lower())), notes | attrs)
+        node = Node(op, str(naming.current().get(chosen, _stem(name))), notes | attrs)
         try:
             sources = [None if symbol is None else symbol._only_output() for symbol in inputs]
         except Error as error:
@@ -74,9 +75,6 @@ class Symbol(Operand):
 
     def astype(self, dtype: Any, **kwargs: Any) -> Any:
         return self._call("cast", self, dtype=dtype, **kwargs)
-
-    def split_v2(self, *args: Any, **kwargs: Any) -> Any:
-        return namespaces.plain(Symbol)["split_v2"](self, *args, **kwargs)
 
     # Outputs
 
@@ -279,7 +277,7 @@ class Symbol(Operand):
         **shapes: Any,
     ) -> Executor:
         """An executor on new arrays of zeros, given the shapes of the inputs. With `shared_exec`,
-        it uses that one's auxiliary states, and its arrays for `shared_arg_names`."""
+        it uses that one's arena and auxiliary states, and its arrays for `shared_arg_names`."""
         _require_dense(stype_dict)
         # MXNet passes over this keyword of Module.bind, and its own examples give it.
         if "force_rebind" not in self.list_inputs():
@@ -297,7 +295,8 @@ class Symbol(Operand):
             if (gradient := shared_exec.grad_dict[name]) is not None:
                 gradients[name] = gradient
         states = dict(zip(self.list_auxiliary_states(), bound.states, strict=True))
-        return self.bind(context, arguments, gradients, requests, states | shared_exec.aux_dict)
+        states |= shared_exec.aux_dict
+        return self.bind(context, arguments, gradients, requests, states, shared_exec=shared_exec)
 
     def bind(
         self,
@@ -310,11 +309,13 @@ class Symbol(Operand):
         shared_exec: Executor | None = None,
     ) -> Executor:
         """An executor on the caller's arrays, given as lists or by name. They are shared, not
-        copied. An argument with no array in `args_grad` gets no gradient."""
+        copied. An argument with no array in `args_grad` gets no gradient. It shares the arena of
+        `shared_exec`, so the two may not run at the same time."""
         require_operators(self._net)  # before any complaint about their arguments
         context = _context(ctx, group2ctx)
         bound = binding.collected(self._net, args, args_grad, grad_req, aux_states)
-        return Executor(binding.checked(self._net, bound), bound, context)
+        workspace = shared_exec._workspace if shared_exec else None
+        return Executor(binding.checked(self._net, bound), bound, context, workspace=workspace)
 
     _bind, _simple_bind = bind, simple_bind  # their names in MXNet 2
 
@@ -348,13 +349,9 @@ class Symbol(Operand):
         self._net = Net(graphs.from_json(state["handle"]))
 
 
-# The operators that are methods, beyond those that it shares with NDArray.
-_METHODS = """
-    arccos arccosh arcsin arcsinh arctan arctanh argmax_channel cbrt cosh degrees depth_to_space
-    diag pad radians rcbrt shape_array sinh size_array space_to_depth tan topk
-"""
-for _name in _METHODS.split():
-    setattr(Symbol, _name, _method(_name))
+def _stem(operator: str) -> str:
+    """What an automatic name begins with: the name of MXNet's function for the operator."""
+    return re.sub("^_(contrib|image|linalg|random(?=.*_like$))_", "", operator).lower()
 
 
 def _both_spellings(attrs: Mapping[str, str]) -> dict[str, str]:

@@ -1,0 +1,17 @@
+"""`mx.executor_manager`, from which the data loaders of R-CNN and its heirs import one function."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from refold.errors import Error
+
+__all__: list[str] = []
+
+
+def _split_input_slice(batch_size: int, work_load_list: Sequence[float]) -> list[slice]:
+    """The rows of a batch for each device, in proportion to its work load."""
+    shares = [round(load * batch_size / sum(work_load_list)) for load in work_load_list]
+    ends = [0, *[min(end, batch_size) for end in accumulate(shares[:-1])], batch_size]
+    if len(set(ends)) < len(ends):
+        raise Error(f"a batch of {batch_size} is too small to split among {len(shares)} devices")
+    return [slice(start, stop) for start, stop in pairwise(ends)]
