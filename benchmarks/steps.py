@@ -2,7 +2,7 @@
 
     python benchmarks/steps.py [--torch PYTHON] [--mxnet PYTHON] [--plot FILE.svg] [NETWORK ...]
 
-Each figure comes from a fresh process. A time is the best of five steps; a peak is resident memory
+Each figure comes from a fresh process. A time is the best of four steps; a peak is resident memory
 over the imports. `--plot` measures the first network under several memory settings instead.
 """
 
@@ -61,7 +61,7 @@ def torch_step(name, mode):
     return step, lambda: [parameter.grad.numpy() for parameter in builder.parameters.values()]
 
 
-def measure_here(framework, name, mode):
+def measure_here(framework, name, mode, steps):
     os.environ.update(REFOLD_MEMORY=mode, MXNET_BACKWARD_DO_MIRROR=str(int(mode == "mirror")))
     if mode == "checkpoint":  # or glibc keeps what was freed, and checkpointing saves nothing
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)
@@ -71,22 +71,21 @@ def measure_here(framework, name, mode):
         import mxnet as mx
     else:
         from refold import mx
-        from refold.mx import executor  # noqa: F401 (loads LLVM, as the peers load their libraries)
     before = resident_mib("VmRSS")
     step, gradients = torch_step(name, mode) if framework == "torch" else symbol_step(mx, name)
     times = []
-    for _ in range(6):
+    for _ in range(int(steps)):
         start = time.perf_counter()
         loss = step()
         times.append(time.perf_counter() - start)
     peak = resident_mib("VmHWM") - before
     norm = sum(float(np.square(g, dtype="float64").sum()) for g in gradients()) ** 0.5
-    return {"seconds": min(times[1:]), "peak": peak, "loss": loss, "norm": norm}
+    return {"seconds": min(times), "peak": peak, "loss": loss, "norm": norm}
 
 
 def measure(python, framework, name, mode):
-    command = [python, __file__, "--here", framework, name, mode]
-    for _ in range(2 if framework == "refold" else 1):  # the first run fills the cache
+    for steps in ("1", "4") if framework == "refold" else ("4",):  # the first run fills the cache
+        command = [python, __file__, "--here", framework, name, mode, steps]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -108,7 +107,7 @@ def plot(name, peers, path):
     import matplotlib.pyplot as pyplot
 
     series = {
-        "Refold": (sys.executable, "refold", ["keep", "auto", "600MiB", "480MiB", "sublinear"]),
+        "Refold": (sys.executable, "refold", ["keep", "auto", "500MiB", "sublinear"]),
         "PyTorch": (peers["torch"], "torch", ["plain", "checkpoint"]),
         "MXNet": (peers["mxnet"], "mxnet", ["plain", "mirror"]),
     }
@@ -136,7 +135,7 @@ def main():
     parser.add_argument("--torch", help="a Python that has PyTorch")
     parser.add_argument("--mxnet", help="a Python that has MXNet 1.9.1")
     parser.add_argument("--plot", help="needs matplotlib")
-    parser.add_argument("--here", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--here", nargs=4, help=argparse.SUPPRESS)
     chosen = parser.parse_args()
     if chosen.here:
         print(json.dumps(measure_here(*chosen.here)))

@@ -9,7 +9,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from refold.cli.terminal import Advance, without_own_progress
+from refold import progress
+from refold.cli.terminal import Advance
 from refold.errors import Error
 
 _T = TypeVar("_T")
@@ -65,7 +66,7 @@ def in_new_process(work: Callable[[Advance], _T], advance: Advance) -> _T:
 def _serve(work: Callable[[Advance], Any], parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends this process
     try:
-        with without_own_progress():
+        with progress.hidden():
             parent.send(("result", work(lambda *state: parent.send(("progress", state)))))
     except (Error, MemoryError) as error:
         parent.send(("error", error))

@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
-from typing import Any, TextIO, cast
+from contextlib import contextmanager, nullcontext
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from refold import progress
 from refold.plan import printable
 
 Advance = Callable[[str, float | None], None]  # what is being done, and the fraction done of it
@@ -73,22 +74,6 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 3}f} ms"
 
 
-class _NoTerminal:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def isatty(self) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-def without_own_progress() -> AbstractContextManager[object]:
-    """The library draws a line of its own on a terminal, which would fight with the bar."""
-    return redirect_stderr(cast(TextIO, _NoTerminal(sys.stderr)))
-
-
 @contextmanager
 def progress_bar() -> Iterator[Advance]:
     """One line on standard error, gone at the end. A pipe gets nothing."""
@@ -103,7 +88,7 @@ def progress_bar() -> Iterator[Advance]:
         transient=True,
         refresh_per_second=4,  # drawing takes a core from the work that is being timed
     )
-    with bar if console.is_terminal else nullcontext(), without_own_progress():
+    with bar if console.is_terminal else nullcontext(), progress.hidden():
         endless, measured = (bar.add_task("", total=total, visible=False) for total in (None, 1))
 
         def advance(label: str, fraction: float | None) -> None:

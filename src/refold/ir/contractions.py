@@ -1,5 +1,6 @@
 """Matrix products and convolutions. 16-bit floats accumulate in 32 bits."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -73,8 +74,8 @@ def _product_like(like: Value, a: Value, b: Value) -> Value:
 
 def matmul(a: Value, b: Value) -> Value:
     """The product of matrices, or of stacks of them, whose leading axes broadcast."""
-    batch = tuple(map(max, *[(1,) * (max(a.rank, b.rank) - x.rank) + x.shape[:-2] for x in (a, b)]))
-    batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else batch
+    sizes = itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1)
+    batch = tuple(second if first == 1 else first for first, second in sizes)[::-1]
     return MatMul()(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))
 
 

@@ -113,7 +113,8 @@ def _expressions(graph: Graph, stored: set[Value]) -> dict[Value, _Expression]:
     found: dict[Value, _Expression] = {}
 
     def seen_by(node: Node, value: Value) -> _Expression:
-        alone = len(graph.readers[value]) == 1 and isinstance(node.op, Reshape) >= _moves(node)
+        in_step = isinstance(node.op, Reshape) or not _moves(node)
+        alone = len(graph.readers[value]) == 1 and in_step
         if value in stored:
             is_product = value.op.kind is Kind.CONTRACTION
             same_stage = value.node.origin.stage is node.origin.stage

@@ -77,19 +77,16 @@ def divide(graph: Graph, regions: Iterable[Region], pauses: bool) -> Division:
 
 
 def _floating(graph: Graph, region_of: dict[Node, Region]) -> set[Node]:
-    """What is done wherever it is needed: views, and backward's small change of forward values."""
+    """What is done wherever it is needed: views, and backward's light work on forward values."""
     found: set[Node] = set()
-    from_forward: set[Node] = set()
+    from_forward = {x.node for x in graph.parameters}
     for node in graph.nodes:
-        light = node.op.kind is Kind.VIEW or (
-            node.op.kind is Kind.ELEMENTWISE and node in region_of
-        )
-        derived = light and all(
-            x.node in from_forward or x.op.kind is Kind.PARAMETER for x in node.inputs
-        )
+        is_view = node.op.kind is Kind.VIEW
+        light = is_view or (node.op.kind is Kind.ELEMENTWISE and node in region_of)
+        derived = light and all(x.node in from_forward for x in node.inputs)
         if derived or node.origin.stage is Stage.FORWARD:
             from_forward.add(node)
-        if node.op.kind is Kind.VIEW or (derived and node.origin.stage is Stage.BACKWARD):
+        if is_view or (derived and node.origin.stage is Stage.BACKWARD):
             found.add(node)
     return found
 
@@ -107,13 +104,7 @@ def _group(
             stage, lowest = node.origin.stage, max(levels.values(), default=0) + 1
         region = region_of.get(node)
         passage = region.passages[node] if region else (None,) * (len(node.inputs) + 1)
-        terms = {summed_in.get(underlying(x)) for x in node.inputs if len(graph.readers[x]) == 1}
-        if (
-            node.op == add
-            and all(len(graph.readers[x]) == 1 for x in node.inputs)
-            and len(terms) == 1
-            and (shared := terms.pop())
-        ):
+        if shared := _adds_sums_of(node, graph, summed_in):
             # The sum of two sums over the slices is one too.
             (region, levels[node]), passage = shared, (None, None, None)
             region_of[node] = region
@@ -130,6 +121,16 @@ def _group(
             if passage[-1] is None:
                 summed_in[node.outputs[0]] = key
     return list(stretches.values())
+
+
+def _adds_sums_of(
+    node: Node, graph: Graph, summed_in: dict[Value, tuple[Region, int]]
+) -> tuple[Region, int] | None:
+    """The stretch that makes both terms of an addition, each as a sum over its slices."""
+    if node.op != add or any(len(graph.readers[x]) > 1 for x in node.inputs):
+        return None
+    first, second = (summed_in.get(underlying(x)) for x in node.inputs)
+    return first if first == second else None
 
 
 def _is_tight(

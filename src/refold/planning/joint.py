@@ -31,6 +31,7 @@ class Joint:
     result_homes: tuple[int, ...]
     updates: range  # the results that change state. They follow the outputs; gradients follow them.
     pauses: bool  # the caller has control between forward and backward
+    gradient_homes: frozenset[int] = frozenset()
     derived: tuple[Derived, ...] = ()
     prepares: bool = False  # the updates are packed weights, which change only when those do
 
@@ -129,6 +130,7 @@ def join(step: Step) -> Joint:
         (*output_homes, *step.states, *snapshot_homes, *learning_homes),
         updates=range(len(outputs), len(forward.results)),
         pauses=not step.joint,
+        gradient_homes=frozenset(head_homes + ([] if step.optimizer else learning_homes)),
         derived=_derivations(parameters, snapshots),
     )
 

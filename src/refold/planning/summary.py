@@ -12,7 +12,7 @@ from refold.plan import Detail, Plan, PlannedKernel, PlannedLoop, PlannedTensor,
 from refold.planning.tasks import Choice, Tasks, loop_operands, workers
 
 
-def summarise(choice: Choice, kept: Choice, setting: str | int | None = None) -> Plan:
+def summarise(choice: Choice, kept: Choice, setting: str | int) -> Plan:
     loops = [node for node in choice.tasks.nodes if isinstance(node.op, Loop)]
     walk = _Walk(choice)
     detail = Detail(setting, walk.trace(), None if choice is kept else _Walk(kept).trace())
@@ -141,7 +141,7 @@ def _arrays(tasks: Tasks) -> Iterator[tuple[str, str, Use, int]]:
         arrays[home] = name, type, use, size
     for home, value in zip(joint.parameter_homes, graph.parameters, strict=True):
         name, type, _, size = _describe(value)
-        is_gradient = name.startswith("gradient ")  # as `join` names the ones that it adds
+        is_gradient = home in joint.gradient_homes
         arrays[home] = name, type, Use.GRADIENT if is_gradient else Use.ARGUMENT, size
     yield from arrays.values()
     yield "host steps", "", Use.SCRATCH, tasks.outside_bytes - sum(joint.sizes)

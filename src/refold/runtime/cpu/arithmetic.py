@@ -1,7 +1,5 @@
 """The functions of scalar expressions, in LLVM instructions. No flag lets LLVM reorder floats."""
 
-import numpy as np
-
 from refold.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 from refold.machine import Machine
 from refold.runtime.cpu.builder import Register
@@ -60,7 +58,8 @@ def compute(function: str, operands: list[Register], dtype: DType, machine: Mach
         case "shift_right":
             b = b.combine("and", 8 * b.dtype.itemsize - 1)
     if function in _OPCODES:
-        return a.combine(_OPCODES[function]["fi".find(a.dtype.kind)], b)
+        floats, signed, unsigned = _OPCODES[function]
+        return a.combine({"f": floats, "i": signed}.get(a.dtype.kind, unsigned), b)
     if function in _INTRINSICS:
         return code.intrinsic(_INTRINSICS[function], a)
     # What is rare, or float64, goes to the C library a lane at a time.
@@ -116,5 +115,5 @@ def _round_to_odd(x: Register) -> Register:
     back = nearest.convert("fpext", FLOAT64)
     overshot = code.intrinsic("fabs", x).combine("fcmp olt", code.intrinsic("fabs", back))
     bits = nearest.convert("bitcast", INT32) - overshot.convert("zext", INT32)
-    inexact = x.combine("fcmp one", back).convert("zext", np.dtype("int32"))
+    inexact = x.combine("fcmp one", back).convert("zext", INT32)
     return bits.combine("or", inexact).convert("bitcast", FLOAT32)

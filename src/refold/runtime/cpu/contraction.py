@@ -5,6 +5,7 @@ it by every panel, and hands the sums to the epilogue while they are in the cach
 views and evaluates cheap producers. A factor that already lies as the tile wants it is not packed.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from refold.runtime.cpu.blocking import PACKING_COST, ceil_div, choose_blocking
 from refold.runtime.cpu.products import Product, as_products
 from refold.runtime.cpu.tiles import Matrix, Multiply
 
+BUSY_ROWS = 4  # a tile with fewer takes as long, waiting for its sums
 ROWS_AHEAD = 6  # packing reads short pieces of distant rows, which no processor foresees
 ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
 
@@ -60,71 +62,67 @@ class _Description:
         self.machine, self.dtype = machine, widened(product.a.dtype)
 
     def add_phases(self) -> None:
-        product = self.product
-        if not product.depth:
+        if not self.product.depth:
             self._finish_apart(lambda *_: Constant(0, self.dtype))
             return
-        plain = self.sweep.values[1:] == () and product.a.dtype == self.dtype
-        self.cut = cut = choose_blocking(
-            product,
-            self.dtype,
-            self.machine,
-            self._rows_contiguous,
-            not plain,
-            self.sweep.is_gradient,
-        )
+        self._block()
+        if self.cut.parts > 1:
+            self._multiply_in_parts()
+        elif self.is_plain and (result := self._result_in_place()):
+            self._multiply(result)
+        else:
+            sums, finish = self._result_through_epilogue()
+            on_last_step = Guard(self.step.index - (self.cut.steps - 1), 1)
+            self._multiply(sums, Repeat((), (finish,), undecided([on_last_step])))
 
-        self.batch, part = Variable("batch", product.batch), Variable("part", cut.parts)
-        row_block, column_block = (
-            Variable("rows", cut.row_blocks),
-            Variable("columns", cut.column_blocks),
-        )
-        step, self.band = Variable("step", cut.steps), Variable("band", cut.bands)
+    def _block(self) -> None:
+        """Names the loops, and the corner of the block that each stands at."""
+        product = self.product
+        self.is_plain = len(self.sweep.values) == 1 and product.a.dtype == self.dtype
+        traits = self._rows_contiguous, not self.is_plain, self.sweep.is_gradient
+        self.cut = cut = choose_blocking(product, self.dtype, self.machine, *traits)
+
+        self.batch, self.part = Variable("batch", product.batch), Variable("part", cut.parts)
+        self.row_block = Variable("rows", cut.row_blocks)
+        self.column_block = Variable("columns", cut.column_blocks)
+        self.step, self.band = Variable("step", cut.steps), Variable("band", cut.bands)
         self.strip, self.panel = Variable("strip", cut.strips), Variable("panel", cut.panels)
-        self.first_k = (part.index * cut.steps + step.index) * cut.depth
-        self.first_column = column_block.index * cut.columns
-        self.band_row = row_block.index * cut.rows + self.band.index * (cut.strips * cut.strip)
+
+        self.first_k = (self.part.index * cut.steps + self.step.index) * cut.depth
+        self.first_column = self.column_block.index * cut.columns
+        self.band_row = self.row_block.index * cut.rows + self.band.index * (cut.strips * cut.strip)
         self.strip_row = self.band_row + self.strip.index * cut.strip
         self.panel_column = self.first_column + self.panel.index * cut.panel
 
-        b, pack_b = self._right()
-        a, pack_a = self._left()
-        packings = cut.column_blocks * product.rows * bool(
-            pack_a
-        ) + 2 * cut.row_blocks * product.columns * bool(pack_b)
-        each_depth = max(product.rows, 4) * product.columns + PACKING_COST * packings / 2
-        self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
-        finish: list[Statement] = []
-        if cut.parts > 1:
-            shape = (
-                cut.parts,
-                product.batch,
-                cut.row_blocks * cut.rows,
-                cut.column_blocks * cut.columns,
-            )
-            parts = self.kernel.shared(self.dtype, shape[0] * shape[1] * shape[2] * shape[3])
-            place = (part.index, self.batch.index, self.strip_row, self.panel_column)
-            c = Matrix(parts, flatten(place, shape), shape[3])
-        elif plain and (in_place := self._result_in_place()):
-            c = in_place
-        else:
-            c, nest = self._result_through_epilogue()
-            finish = [Repeat((), (nest,), undecided([Guard(step.index - (cut.steps - 1), 1)]))]
-
-        multiply = Multiply(a, b, c, cut.strip, cut.panel, cut.depth, fresh=Guard(step.index, 1))
+    def _multiply(self, c: Matrix, *after_strip: Statement) -> None:
+        product, cut = self.product, self.cut
+        (b, pack_b), (a, pack_a) = self._right(), self._left()
+        multiply = Multiply(a, b, c, cut.strip, cut.panel, cut.depth, Guard(self.step.index, 1))
         panels = _repeat(self.panel, [multiply], Guard(self.panel_column, product.columns))
-        strips = _repeat(self.strip, [panels, *finish], Guard(self.strip_row, product.rows))
+        strips = _repeat(self.strip, [panels, *after_strip], Guard(self.strip_row, product.rows))
         bands = _repeat(self.band, [*pack_a, strips], Guard(self.band_row, product.rows))
-        steps = _repeat(step, [*pack_b, bands], Guard(self.first_k, product.depth))
-        self.kernel.add_phase([self.batch, part, row_block, column_block], [steps])
+        steps = _repeat(self.step, [*pack_b, bands], Guard(self.first_k, product.depth))
+        self.kernel.add_phase([self.batch, self.part, self.row_block, self.column_block], [steps])
 
-        if cut.parts > 1:
+        packed = len(pack_a) * cut.column_blocks * product.rows / 2
+        packed += len(pack_b) * cut.row_blocks * product.columns
+        each_depth = max(product.rows, BUSY_ROWS) * product.columns + PACKING_COST * packed
+        self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
 
-            def total(*place: Index) -> Scalar:
-                terms = [load(parts, flatten((ZERO + p, *place), shape)) for p in range(cut.parts)]
-                return sum(terms[1:], terms[0])
+    def _multiply_in_parts(self) -> None:
+        """Each part of the depth has a result of its own, and a second phase sums them."""
+        cut = self.cut
+        rows, columns = cut.row_blocks * cut.rows, cut.column_blocks * cut.columns
+        shape = cut.parts, self.product.batch, rows, columns
+        parts = self.kernel.shared(self.dtype, math.prod(shape))
+        corner = self.part.index, self.batch.index, self.strip_row, self.panel_column
+        self._multiply(Matrix(parts, flatten(corner, shape), columns))
 
-            self._finish_apart(total)
+        def total(*place: Index) -> Scalar:
+            terms = [load(parts, flatten((ZERO + p, *place), shape)) for p in range(cut.parts)]
+            return sum(terms[1:], terms[0])
+
+        self._finish_apart(total)
 
     def _element(self, x: Value, source: Source, *guards: Guard) -> Scalar:
         guarded = Source(source.position, (*source.guards, *guards))
