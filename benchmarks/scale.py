@@ -53,4 +53,3 @@ if __name__ == "__main__":
     report("ResNet-1001, 32x32", deep_resnet(1001), memory="600MiB")
     report("667 dense layers", dense_chain(667), memory="120MiB", stream=False)
     report("6,667 dense layers", dense_chain(6667), memory="600MiB", stream=False)
-    report("50,000 dense layers", dense_chain(50_000), memory="auto")
