@@ -56,7 +56,7 @@ class SymbolBuilder(Builder):
         return self.sym.BatchNorm(x, fix_gamma=False, eps=1e-5, name=self.name("norm"))
 
     def relu(self, x):
-        return self.sym.relu(x)
+        return self.sym.Activation(x, act_type="relu")
 
     def pool(self, x, size, pad):
         return self.sym.Pooling(
