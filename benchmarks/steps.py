@@ -63,6 +63,7 @@ def torch_step(name, mode):
 
 def measure_here(framework, name, mode, steps):
     os.environ.update(REFOLD_MEMORY=mode, MXNET_BACKWARD_DO_MIRROR=str(int(mode == "mirror")))
+    os.environ["OMP_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))  # MXNet would take half
     if mode == "checkpoint":  # or glibc keeps what was freed, and checkpointing saves nothing
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)
     if framework == "torch":
