@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def isolated_environment(tmp_path_factory):
     """A cold cache, no settings from outside, and the graph verified after every pass."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("REFOLD_", "MXNET_"))]:
             patch.delenv(name)
