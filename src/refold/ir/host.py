@@ -15,6 +15,7 @@ from refold.ir.types import INT64, Array, Axes, TensorType, require
 class HostPrimitive(Primitive):
     kind = Kind.HOST
     repeatable: ClassVar[bool] = True  # False if a second run might differ, or be noticed
+    takes_tensors: ClassVar[bool] = False  # on a GPU, `run` gets its memory and not NumPy copies
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Fills `outputs`. All the arrays are C-contiguous, and valid only during the call."""
