@@ -1,5 +1,8 @@
 """The errors that users can catch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Base of every error that Refold raises."""
@@ -14,3 +17,14 @@ class BudgetError(Error):
 
     def __reduce__(self) -> tuple[type["BudgetError"], tuple[str, int]]:
         return type(self), (str(self), self.smallest_bytes)
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Goes round the imports of an optional library."""
+    try:
+        yield
+    except ImportError as error:
+        raise Error(
+            f"{purpose} needs the {extra} extra: pip install 'refold[{extra}]' ({error})"
+        ) from error

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.errors import Error
+from refold.errors import needs_extra
 from refold.ir.types import Array
 from refold.translate.draft import Draft, Port
 
@@ -21,10 +21,8 @@ Store = Callable[[str, Array], Mapping[str, object]]
 
 def extra(module: str) -> Any:
     """`onnx` or `onnxruntime`."""
-    try:
+    with needs_extra("onnx", "ONNX"):
         return importlib.import_module(module)
-    except ImportError as error:
-        raise Error(f"{module} is needed: pip install 'refold[onnx]' ({error})") from error
 
 
 def is_large(draft: Draft) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from refold.mx.random import next_key
 from refold.mx.refusals import refuse
 from refold.mx.storage import Storage, allocate
 from refold.runtime.reference import evaluate
+
+if TYPE_CHECKING:
+    import torch
 
 
 def _in_place(function: str) -> Callable[[NDArray, Any], NDArray]:
@@ -74,6 +77,12 @@ class NDArray(Operand):
 
     def _view(self, array: Array) -> NDArray:
         return NDArray(array, self._context, self._storage)
+
+    def _as_tensor(self) -> torch.Tensor:
+        """Its memory, on whichever device. Whoever writes to it counts that in `_storage`."""
+        import torch
+
+        return torch.from_numpy(self._array)
 
     def _write(self, key: Any, values: Any) -> None:
         try:

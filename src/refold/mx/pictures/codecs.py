@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.errors import Error
+from refold.errors import Error, needs_extra
 from refold.ir.types import Array
 
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")  # none runs another program
@@ -13,11 +13,9 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def pillow() -> Any:
-    try:
+    with needs_extra("image", "reading or writing an image"):
         import PIL.Image
         import PIL.ImageOps
-    except ImportError:
-        raise Error("images need Pillow: pip install 'refold[image]'") from None
     return PIL
 
 
