@@ -17,6 +17,11 @@ class HostPrimitive(Primitive):
     repeatable: ClassVar[bool] = True  # False if a second run might differ, or be noticed
     takes_tensors: ClassVar[bool] = False  # on a GPU, `run` gets its memory and not NumPy copies
 
+    @property
+    def overwrites(self) -> tuple[tuple[int, int], ...]:
+        """The (output, input) pairs that `run` may be given in the same memory."""
+        return ()
+
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Fills `outputs`. All the arrays are C-contiguous, and valid only during the call."""
         results = self.reference(*inputs)

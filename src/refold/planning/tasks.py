@@ -101,7 +101,7 @@ def as_tasks(
     def task(node: Node) -> Task:
         reads = tuple(number[underlying(value)] for value in node.inputs)
         writes = tuple(number[value] for value in node.outputs)
-        pairs = node.op.overwrites if isinstance(node.op, Fused) else ()
+        pairs = node.op.overwrites if isinstance(node.op, Fused | HostPrimitive) else ()
         if node in stateful:  # a replay skips it, so nothing else may come to live in its array
             pairs = tuple((y, x) for y, x in pairs if node.inputs[x] in homes)
         for y, x in _same_home(node, homes) if node in updating else ():
