@@ -25,6 +25,7 @@ class Step:
     # An optimizer, for a joint step that accumulates nothing. Its parameters are those of
     # `gradients`, then their gradients, then its own: states first, then settings such as the
     # learning rate. Its results replace the first and those states. No gradient has an array.
+    # Its host steps, such as sums over workers, run as soon as their gradients are made.
     optimizer: Graph | None = None
 
     @property

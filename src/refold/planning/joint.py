@@ -13,6 +13,7 @@ from refold.ir.verify import verify
 from refold.ir.views import Reshape, full_like, reshape
 from refold.machine import Machine
 from refold.passes.differentiate import differentiate
+from refold.passes.hasten import hasten
 from refold.passes.pack import pack_weights
 from refold.passes.simplify import simplify
 from refold.passes.store import underlying
@@ -110,21 +111,23 @@ def join(step: Step) -> Joint:
 
     heads = {i: parameter(f"gradient of output {i}", outputs[i].type) for i in step.heads}
     given = dict(zip((*parameters, *heads.values()), parameter_homes + head_homes, strict=True))
+    urgent: set[Node] = set()
     with working_for(Origin(stage=Stage.BACKWARD)):
         seeds = [heads.get(i) or full_like(output, 1) for i, output in enumerate(outputs)]
         wanted = [parameters[i] for i in step.gradients]
         results = differentiate(Graph(parameters, outputs), seeds, wanted) if wanted else []
         if step.optimizer:
             given.update(zip(own, learning_homes, strict=True))
-            results = _optimize(step.optimizer, (*wanted, *results, *own))
+            results, urgent = _optimize(step.optimizer, (*wanted, *results, *own))
             learning_homes = [*step.gradients, *learning_homes][: len(results)]
         for number, position in enumerate(step.gradients):
             if position in step.accumulated:
                 earlier = parameter(f"gradient {position}", parameters[position].type)
                 given[earlier], results[number] = learning_homes[number], earlier + results[number]
 
+    graph = Graph(tuple(given), (*forward.results, *results))
     return Joint(
-        Graph(tuple(given), (*forward.results, *results)),
+        hasten(graph, urgent) if urgent else graph,
         tuple(sizes),
         tuple(given.values()),
         (*output_homes, *step.states, *snapshot_homes, *learning_homes),
@@ -188,8 +191,12 @@ def _add_to(graph: Graph, totals: dict[int, Value]) -> Graph:
     return Graph(extended, tuple(results)).rewrite(visit)
 
 
-def _optimize(optimizer: Graph, arguments: tuple[Value, ...]) -> list[Value]:
-    """Every new value is complete before any is copied over an old one. The copies mostly fuse."""
+def _optimize(optimizer: Graph, arguments: tuple[Value, ...]) -> tuple[list[Value], set[Node]]:
+    """Every new value is complete before any is copied over an old one. The copies mostly fuse.
+
+    Also gives the host steps and what leads to them. These free no memory themselves, so the
+    planner would leave them at the end, and every gradient waiting for them.
+    """
     made = dict(zip(optimizer.parameters, arguments, strict=True))
     for node in optimizer.nodes:
         with working_for(node.origin._replace(stage=Stage.BACKWARD)):
@@ -197,7 +204,9 @@ def _optimize(optimizer: Graph, arguments: tuple[Value, ...]) -> list[Value]:
                 zip(node.outputs, node.op.apply(*map(made.__getitem__, node.inputs)), strict=True)
             )
     staged = [Copy()(made[result]) for result in optimizer.results]
-    return [Copy()(value) for value in staged]
+    hosts = [node.outputs[0] for node in optimizer.nodes if node.op.kind is Kind.HOST]
+    urgent = {made[n.outputs[0]].node for n in Graph(optimizer.parameters, tuple(hosts)).nodes}
+    return [Copy()(value) for value in staged], urgent
 
 
 def _snapshot_states(step: Step, graph: Graph) -> tuple[Graph, list[Value]]:
