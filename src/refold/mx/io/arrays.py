@@ -36,6 +36,9 @@ class NDArrayIter(BatchIter):
         last_batch_handle: str = "pad",
         data_name: str = "data",
         label_name: str = "softmax_label",
+        *,
+        num_parts: int = 1,
+        part_index: int = 0,
     ) -> None:
         super().__init__(batch_size)
         self.data, self.label = _named(data, data_name), _named(label, label_name)
@@ -48,6 +51,8 @@ class NDArrayIter(BatchIter):
                     f"{name!r} has {len(source)} samples, "
                     f"but {self.data[0][0]!r} has {self.num_data}"
                 )
+        part = share(self.num_data, part_index, num_parts)
+        self._first, self.num_data = part.start, part.stop - part.start
         self.provide_data, self.provide_label = (
             [DataDesc(name, (batch_size, *x.shape[1:]), _dtype(x)) for name, x in group]
             for group in (self.data, self.label)
@@ -70,7 +75,7 @@ class NDArrayIter(BatchIter):
     def _fetch(self) -> DataBatch | None:
         if (taken := self._order.take()) is None:
             return None
-        rows, pad = taken
+        rows, pad = self._first + taken[0], taken[1]
         data, label = ([_rows(x, rows) for _, x in group] for group in (self.data, self.label))
         return DataBatch(data, label, pad)
 
@@ -116,6 +121,8 @@ class CSVIter(NDArrayIter):
         label_name: str = "softmax_label",
         prefetch_buffer: int = 4,
         ctx: Any = None,
+        num_parts: int = 1,
+        part_index: int = 0,
     ) -> None:
         data = _read_csv(data_csv, as_shape(data_shape), dtype)
         if label_csv in (None, "NULL"):
@@ -123,8 +130,16 @@ class CSVIter(NDArrayIter):
         else:
             label = _read_csv(label_csv, as_shape(label_shape), dtype)
             label = label.reshape(-1) if label.shape[1:] == (1,) else label
-        super().__init__(data, label, batch_size, data_name=data_name, label_name=label_name)
-        self._order = Order(len(data), batch_size, "round" if round_batch else "pad")
+        super().__init__(
+            data,
+            label,
+            batch_size,
+            data_name=data_name,
+            label_name=label_name,
+            num_parts=num_parts,
+            part_index=part_index,
+        )
+        self._order = Order(self.num_data, batch_size, "round" if round_batch else "pad")
         self.reset()
 
 

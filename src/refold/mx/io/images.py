@@ -136,10 +136,12 @@ class ImageRecordIter(BatchIter):
         self.reset()
 
     def _mean_image(self, path: FileName) -> Array:
-        """From the file, which is first made if there is none."""
+        """From the file, which is first made if there is none: of all parts, since the workers
+        share it."""
         if not Path(path).exists():
-            total = sum(self._sample(n, self._random)[0].astype(float) for n in self._numbers)
-            creation.save(path, {"mean_img": creation.array(total / len(self._numbers))})
+            count = len(self._file)
+            total = sum(self._sample(n, self._random)[0].astype(float) for n in range(count))
+            creation.save(path, {"mean_img": creation.array(total / count)})
         loaded = creation.load(path)
         arrays = list(loaded.values() if isinstance(loaded, dict) else loaded)
         if [array.shape for array in arrays] != [self._shape]:
