@@ -16,6 +16,7 @@ from refold.limits import usable_cpus
 
 MEMORY_MODES = ("keep", "auto", "sublinear")
 MOST_THREADS = 1024
+WORKER_TIMEOUT, LONGEST_TIMEOUT = 600, 1_000_000  # seconds
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -71,11 +72,31 @@ def current_options() -> Options:
     if "threads" not in chosen:
         threads = os.environ.get("REFOLD_THREADS")
         chosen["threads"] = (
-            _parse_threads(threads, "REFOLD_THREADS")
-            if threads
-            else min(usable_cpus(), MOST_THREADS)
+            _parse_threads(threads, "REFOLD_THREADS") if threads else _share_of_cpus()
         )
     return Options(**chosen)
+
+
+def _share_of_cpus() -> int:
+    """The workers that torchrun starts on one machine divide its CPUs."""
+    workers = os.environ.get("LOCAL_WORLD_SIZE", "")
+    share = usable_cpus() // max(int(workers) if workers.isdecimal() else 1, 1)
+    return min(max(share, 1), MOST_THREADS)
+
+
+def missing_launch_variables() -> list[str]:
+    """Those that torchrun sets for a worker, and this process lacks."""
+    needed = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    return [name for name in needed if not os.environ.get(name)]
+
+
+def worker_timeout() -> float:
+    """How many seconds a worker waits for the others before it gives them up."""
+    given = os.environ.get("REFOLD_WORKER_TIMEOUT") or WORKER_TIMEOUT
+    with suppress(ValueError):
+        if 1 <= float(given) <= LONGEST_TIMEOUT:
+            return float(given)
+    raise Error(f"REFOLD_WORKER_TIMEOUT must be from 1 to {LONGEST_TIMEOUT} seconds, not {given!r}")
 
 
 def cache_folder() -> Path | None:

@@ -1,16 +1,18 @@
-"""`mx.kv`: a store of arrays by key, inside one process."""
+"""`mx.kv`: a store of arrays by key, in one process or alike in several."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 from refold.errors import Error
 from refold.mx.binding import require_like
+from refold.mx.buckets import sum_in_place
 from refold.mx.formats.files import FileName
 from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.base import Index
 from refold.mx.refusals import refuse
+from refold.mx.workers import Workers, joined
 
 __all__ = ["KVStore", "create"]
 
@@ -22,23 +24,37 @@ _LOCAL = (
     "local_allreduce_cpu",
     "local_allreduce_device",
 )
+_DISTRIBUTED = ("dist_sync", "dist_device_sync", "dist_sync_device", "dist_device", "dist")
+
+_Total = tuple[Index, NDArray, NDArray]  # a key, its stored array, and the sum of what was pushed
 
 
 class KVStore:
-    """Each method takes a key or a list of keys, and for each an array or a list of arrays."""
+    """Each method takes a key or a list of keys, and for each an array or a list of arrays.
 
-    rank, num_workers = 0, 1
+    If it is distributed, every worker holds all the values, and must make the same calls of
+    `init` and `push` in the same order.
+    """
 
-    def __init__(self, type: str) -> None:
-        self.type = type
+    def __init__(self, type: str, workers: Workers | None = None) -> None:
+        self.type, self._workers = type, workers
+        self.rank, self.num_workers = (workers.rank, workers.count) if workers else (0, 1)
         self._values: dict[Index, NDArray] = {}
         self._updater: Callable[[Any, NDArray, NDArray], object] | None = None
 
     def init(self, key: Any, value: Any) -> None:
+        """All workers get the values of worker 0."""
+        new: dict[Index, NDArray] = {}
         for name, arrays in _grouped(key, value):
-            if name in self._values:
+            if name in self._values or name in new:
                 raise Error(f"the kvstore already has the key {name!r}")
-            self._values[name] = arrays[0].copy()
+            new[name] = arrays[0].copy()
+        if self._workers:
+            self._workers.compare("initialising keys", _described(list(new), list(new.values())))
+            with self._workers.in_step():
+                for array in new.values():
+                    self._workers.broadcast(array)
+        self._values |= new
 
     def _entries(self, key: Any, value: Any) -> Iterator[tuple[Index, NDArray, list[NDArray]]]:
         for name, arrays in _grouped(key, value):
@@ -49,13 +65,30 @@ class KVStore:
             yield name, self._values[name], arrays
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
-        """The sum of the arrays replaces the stored one or, with an optimizer, is its gradient."""
-        for name, stored, arrays in self._entries(key, value):
-            total = sum(arrays[1:], arrays[0])
+        """The sum of the arrays, over all workers, replaces the stored one or, with an optimizer,
+        is its gradient."""
+        totals = (
+            (name, stored, _total(arrays, stored))
+            for name, stored, arrays in self._entries(key, value)
+        )
+        for name, stored, total in self._over_workers(totals):
             if self._updater is None:
                 stored[...] = total
             else:
                 self._updater(name, total, stored)
+
+    def _over_workers(self, totals: Iterable[_Total]) -> Iterable[_Total]:
+        if self._workers is None:
+            return totals
+        copies = [(name, stored, total.copy()) for name, stored, total in totals]
+        if isinstance(self._updater, Updater):
+            doing = f"pushing to {self._updater._summary()}"
+        else:
+            doing = "pushing" if self._updater is None else "pushing to an updater"
+        names = [name for name, _, _ in copies]
+        self._workers.compare(doing, _described(names, [total for _, _, total in copies]))
+        sum_in_place(self._workers, [total for _, _, total in copies])
+        return copies
 
     def pull(
         self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True
@@ -77,6 +110,16 @@ class KVStore:
 
     def _set_updater(self, updater: Callable[[Any, NDArray, NDArray], object]) -> None:
         self._updater = updater
+
+    def set_gradient_compression(self, compression_params: Any) -> NoReturn:
+        refuse("set_gradient_compression", "gradient compression")
+
+    def barrier(self) -> None:
+        """Waits until every worker has called it."""
+        if self._workers:
+            self._workers.meet("at a barrier")
+
+    _barrier = barrier  # MXNet's spelling
 
     def save_optimizer_states(self, fname: FileName, dump_optimizer: bool = False) -> None:
         self._optimizing()._save(fname, dump_optimizer)
@@ -101,9 +144,22 @@ def _grouped(key: Any, value: Any) -> Iterator[tuple[Index, list[NDArray]]]:
         yield name, arrays
 
 
+def _total(arrays: Sequence[NDArray], stored: NDArray) -> NDArray:
+    first, *rest = (array.as_in_context(stored.context) for array in arrays)
+    return sum(rest, first)
+
+
+def _described(keys: Sequence[Index], arrays: Sequence[NDArray]) -> dict[str, NDArray]:
+    return {f"key {str(key)!r}": array for key, array in zip(keys, arrays, strict=True)}
+
+
 def create(name: str = "local") -> KVStore:
-    """All the local kinds are the same store."""
-    if str(name).startswith(("dist", "horovod", "byteps")):
-        refuse(f"kvstore {name!r}", "distributed training")
-    require_known([str(name).lower()], _LOCAL, "kvstore")
-    return KVStore(name)
+    """All the local kinds are the same store, and so are all the distributed ones. The first
+    distributed store waits until every worker has made one."""
+    kind = str(name).lower()
+    if kind.startswith("dist") and "async" in kind:
+        refuse(f"kvstore {name!r}", "asynchronous distributed training")
+    if kind.startswith(("horovod", "byteps")):
+        refuse(f"kvstore {name!r}", "other libraries for distributed training")
+    require_known([kind], (*_LOCAL, *_DISTRIBUTED), "kvstore")
+    return KVStore(name, joined() if kind in _DISTRIBUTED else None)

@@ -99,10 +99,10 @@ class FeedForward:
         size = min(len(X), self.numpy_batch_size)
         return NDArrayIter(X, y, size, training, "roll_over" if training else "pad")
 
-    def _module(self, batches: Any, logger: Any = None) -> Module:
+    def _module(self, batches: Any, logger: Any = None, loads: Any = None) -> Module:
         provided = batches.provide_data, getattr(batches, "provide_label", None) or ()
         data, labels = ([desc[0] for desc in descs] for descs in provided)
-        return Module(self.symbol, data, labels, logger or logging, self.ctx)
+        return Module(self.symbol, data, labels, logger or logging, self.ctx, loads)
 
     def _predicting(self, batches: Any) -> Module:
         """Keeps one module, and with it the plans of recent shapes."""
@@ -172,7 +172,7 @@ class FeedForward:
             batches = ResizeIter(batches, self.epoch_size, reset_internal=False)
         if isinstance(eval_data, list | tuple):
             eval_data = self._batches(np.asarray(eval_data[0]), eval_data[1])
-        module = self._module(batches, logger)
+        module = self._module(batches, logger, work_load_list)
         batches.reset()
         module.fit(
             batches,

@@ -14,7 +14,9 @@ _ADVICE = {
     "mx.mod.Module",
     "sparse storage": "use dense arrays",
     "the NumPy interface": "use mx.nd or NumPy itself; graphs exported in NumPy mode load as usual",
-    "distributed training": "use the 'local' kvstore",
+    "asynchronous distributed training": "use the 'dist_sync' kvstore",
+    "other libraries for distributed training": "use the 'dist_sync' kvstore under torchrun",
+    "gradient compression": "leave it out, and gradients are summed exactly",
 }
 
 

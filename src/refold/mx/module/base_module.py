@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from refold.mx.initializer import Uniform
 from refold.mx.io.batches import DataBatch
 from refold.mx.ndarray.creation import concatenate
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.workers import Workers
 
 DEFAULT_INITIALIZER = Uniform(0.01)
 DEFAULT_OPTIMIZER_PARAMS = (("learning_rate", 0.01),)
@@ -78,6 +79,20 @@ class BaseModule:
         self.forward_backward(data_batch)
         self.update()
 
+    @property
+    def _kv_workers(self) -> Workers | None:
+        """Those that it trains with, if its kvstore is distributed."""
+        return None
+
+    def _end_epoch(self) -> None:
+        """Where the contexts' auxiliary states come together."""
+
+    def _update_metric_with(self, eval_metric: Any, batch: Any) -> None:
+        if isinstance(batch, list):
+            self.update_metric(eval_metric, [part.label for part in batch], pre_sliced=True)
+        else:
+            self.update_metric(eval_metric, batch.label)
+
     def _current_params(self) -> tuple[Params, Params]:
         """`get_params` for a reader that will not keep them, and so needs no copy."""
         arguments, states = self.get_params()
@@ -134,7 +149,7 @@ class BaseModule:
         eval_metric.reset()
         nbatch = -1
         for nbatch, eval_batch in self._evaluated(eval_data, num_batch, reset):
-            self.update_metric(eval_metric, eval_batch.label)
+            self._update_metric_with(eval_metric, eval_batch)
             _call_all(batch_end_callback, BatchEndParam(epoch, nbatch, eval_metric, locals()))
         _call_all(score_end_callback, BatchEndParam(epoch, nbatch + 1, eval_metric, locals()))
         return list(eval_metric.get_name_value())
@@ -223,6 +238,7 @@ class BaseModule:
             ):
                 self.logger.info("Epoch[%d] Train-%s=%f", epoch, name, value)
             self.logger.info("Epoch[%d] Time cost=%.3f", epoch, time.perf_counter() - started)
+            self._end_epoch()
             _call_all(epoch_end_callback, epoch, self.symbol, *self._current_params())
             if eval_data is not None:
                 callbacks = eval_batch_end_callback, eval_end_callback
@@ -230,6 +246,24 @@ class BaseModule:
                 for name, value in self.score(eval_data, chosen, None, *callbacks, epoch=epoch):
                     self.logger.info("Epoch[%d] Validation-%s=%f", epoch, name, value)
             train_data.reset()
+
+    def _common_batches(self, train_data: Any, epoch: int) -> Iterator[Any]:
+        """Every worker must take every step, so the epoch ends when any runs out of batches."""
+        if (workers := self._kv_workers) is None:
+            yield from train_data
+            return
+        for count, batch in enumerate(chain(train_data, [None])):
+            supplied = workers.meet(f"starting batch {count} of epoch {epoch}", batch is not None)
+            if all(supplied):
+                yield batch
+                continue
+            if batch is not None:
+                short = supplied.index(False)
+                if not count:
+                    raise Error(f"train_data gave worker {short} no batch in epoch {epoch}")
+                line = "Epoch[%d] ends after %d batches, since worker %d has no more"
+                self.logger.warning(line, epoch, count, short)
+            return
 
     def _train_epoch(
         self,
@@ -241,12 +275,12 @@ class BaseModule:
     ) -> list[tuple[str, Any]]:
         eval_metric.reset()
         values = None
-        for nbatch, data_batch in enumerate(train_data):
+        for nbatch, data_batch in enumerate(self._common_batches(train_data, epoch)):
             self.prepare(data_batch)
             if monitor is not None:
                 monitor.tic()
             self._learn(data_batch)
-            self.update_metric(eval_metric, data_batch.label)
+            self._update_metric_with(eval_metric, data_batch)
             if monitor is not None:
                 monitor.toc_print()
             values = eval_metric.get_global_name_value()  # before a callback can reset it

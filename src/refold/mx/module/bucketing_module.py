@@ -41,7 +41,7 @@ class BucketingModule(BaseModule):
         if default_bucket_key is None:
             raise Error("a BucketingModule needs a default_bucket_key")
         self._sym_gen, self._default_bucket_key = sym_gen, default_bucket_key
-        self._settings = (logger, context, None, fixed_param_names, state_names)
+        self._settings = (logger, context, work_load_list, fixed_param_names, state_names)
         self._default = self._curr_module = self._generate(default_bucket_key)
         self._buckets = {default_bucket_key: self._default}
         self._monitor: Monitor | None = None
@@ -53,7 +53,7 @@ class BucketingModule(BaseModule):
     symbol, output_names = _of_current("symbol"), _of_current("output_names")
     data_names, data_shapes = _of_current("data_names"), _of_current("data_shapes")
     label_shapes, output_shapes = _of_current("label_shapes"), _of_current("output_shapes")
-    plan = _of_current("plan")
+    plan, _kv_workers = _of_current("plan"), _of_current("_kv_workers")
 
     def bind(
         self,
@@ -121,6 +121,9 @@ class BucketingModule(BaseModule):
     def _current_params(self) -> tuple[Params, Params]:
         return self._default._current_params()
 
+    def _end_epoch(self) -> None:
+        self._default._end_epoch()
+
     def init_optimizer(self, *args: Any, **kwargs: Any) -> None:
         self._default.init_optimizer(*args, **kwargs)
         self._curr_module.borrow_optimizer(self._default)
@@ -166,7 +169,7 @@ class BucketingModule(BaseModule):
             self._module_for(data_batch)._learn(data_batch)
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
-        self._curr_module.update_metric(eval_metric, labels)
+        self._curr_module.update_metric(eval_metric, labels, pre_sliced)
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
         return self._curr_module.get_outputs(merge_multi_context)

@@ -1,45 +1,24 @@
 """One symbol bound at one set of input shapes, on arrays that it shares with other bindings."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from refold.errors import Error
-from refold.ir.types import TensorType
 from refold.mx import binding
 from refold.mx.context import Context
-from refold.mx.executor import Executor, Workspace, reused
-from refold.mx.inference import Inference, infer_all
+from refold.mx.executor import Executor, copy_into
+from refold.mx.inference import Inference
 from refold.mx.io.batches import DataDesc
+from refold.mx.messages import listing, require_known
+from refold.mx.module import budget
+from refold.mx.module.division import Cut, Division
+from refold.mx.module.replicas import Replicas, Store, add_into, memory_of
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Node, Output, names_of
-from refold.settings import current_options
-
-
-class Store:
-    """What the bindings of a model share, whatever their shapes or buckets."""
-
-    def __init__(self, context: Context) -> None:
-        self.context, self.options, self.workspace = context, current_options(), Workspace()
-        self.arguments: dict[str, NDArray] = {}
-        self.states: dict[str, NDArray] = {}
-        self.gradients: dict[str, NDArray] = {}
-        self._buffers: dict[object, NDArray] = {}
-
-    def kept(self, group: dict[str, NDArray], name: str, type: TensorType) -> NDArray:
-        """The one array of that name in `group`."""
-        if name not in group:
-            group[name] = NDArray._zeros(type, self.context)
-        if (held := group[name]._type) != type:
-            raise Error(f"parameter {name!r} is {held}, but these inputs need it to be {type}")
-        return group[name]
-
-    def buffer(self, role: object, type: TensorType) -> NDArray:
-        """An input or an output. Those of one role overlap, since one binding runs at a time."""
-        largest = self._buffers.get((role, type.dtype))
-        if largest is None or largest.size < type.size:
-            largest = self._buffers[role, type.dtype] = NDArray._zeros(type, self.context)
-        return reused(largest, type)
+from refold.mx.optimizer.compiled import CompiledUpdate
+from refold.plan import Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +30,7 @@ class Roles:
     labels: Collection[str]
     carried: Collection[str]  # inputs that keep their value from batch to batch, in any bucket
     requests: Mapping[str, str]  # for those that get a gradient
+    loads: Sequence[float]  # each context's share of a batch
 
 
 def _label_position(node: Node) -> int | None:
@@ -75,63 +55,262 @@ def _with_plain_labels(net: Net) -> Net:
     return Net(twin.heads)
 
 
-def _inferred(net: Net, inputs: Sequence[DataDesc]) -> Inference:
-    used = [desc for desc in inputs if desc.name in names_of(net.arguments)]
-    shapes = binding.given_shapes(net, (), {desc.name: desc.shape for desc in used})
-    return infer_all(net, shapes, binding.given_dtypes(net, (), {d.name: d.dtype for d in used}))
+def _bound(roles: Roles, inference: Inference, store: Store) -> Executor:
+    net, parameters = inference.net, set(roles.parameters)
+
+    def array(node: Node, group: dict[str, NDArray]) -> NDArray:
+        type = inference.type_of(Output(node))
+        if node.name in parameters or group is store.states:
+            return store.kept(group, node.name, type)
+        # A module's data must outlast another's forward pass, for its own backward.
+        owner = None if node.name in roles.carried else roles
+        return store.buffer((owner, node.name, group is store.gradients), type)
+
+    def gradients() -> list[NDArray | None]:
+        wanted = roles.requests
+        return [array(n, store.gradients) if n.name in wanted else None for n in net.arguments]
+
+    bound = binding.Bound(
+        [array(node, store.arguments) for node in net.arguments],
+        gradients,
+        [roles.requests.get(node.name, "null") for node in net.arguments],
+        [array(node, store.states) for node in net.states],
+    )
+    outputs = [store.buffer(i, inference.type_of(head)) for i, head in enumerate(net.heads)]
+    return Executor(inference, bound, store.context, store.options, store.workspace, outputs)
 
 
 class ExecutorGroup:
-    """MXNet has an executor for each device, and lists of arrays to match. Here there is one."""
+    """An executor for each context that has a share of the batch. They run one after another."""
 
     def __init__(
-        self, roles: Roles, store: Store, data: Sequence[DataDesc], labels: Sequence[DataDesc]
+        self, roles: Roles, replicas: Replicas, data: Sequence[DataDesc], labels: Sequence[DataDesc]
     ) -> None:
         self.data_shapes, self.label_shapes = list(data), list(labels)
         self.missing_labels = [n for n in roles.labels if all(n != desc.name for desc in labels)]
         net = _with_plain_labels(roles.net) if self.missing_labels else roles.net
-        inference = _inferred(net, [*data, *labels])
+        self._net, self._requests, self.replicas = net, roles.requests, replicas
+        self.division = division = Division(net, [*data, *labels], roles.loads)
+        self.batch_size = division.batch_size
         parameters = set(roles.parameters)
         self.param_names = [name for name in names_of(net.arguments) if name in parameters]
-
-        def array(node: Node, group: dict[str, NDArray]) -> NDArray:
-            type = inference.type_of(Output(node))
-            if node.name in parameters or group is store.states:
-                return store.kept(group, node.name, type)
-            # A module's data must outlast another's forward pass, for its own backward.
-            owner = None if node.name in roles.carried else roles
-            return store.buffer((owner, node.name, group is store.gradients), type)
-
-        def gradients() -> list[NDArray | None]:
-            wanted = roles.requests
-            return [array(n, store.gradients) if n.name in wanted else None for n in net.arguments]
-
-        bound = binding.Bound(
-            [array(node, store.arguments) for node in net.arguments],
-            gradients,
-            [roles.requests.get(node.name, "null") for node in net.arguments],
-            [array(node, store.states) for node in net.states],
-        )
-        outputs = [store.buffer(i, inference.type_of(head)) for i, head in enumerate(net.heads)]
-        self.executor = Executor(
-            inference, bound, store.context, store.options, store.workspace, outputs
-        )
-        self.execs = [self.executor]
         self.learning = [name for name in self.param_names if name in roles.requests]
-
-    @cached_property
-    def batch_size(self) -> int:
-        first = self.data_shapes[0]
-        return int(first.shape[max(DataDesc.get_batch_axis(first.layout), 0)])
+        self._cuts = {desc.name: division.of_input(desc) for desc in (*data, *labels)}
+        self._stores = [replicas.stores[number] for number in division.rows]
+        self.execs: list[Executor] = []
+        for store, inference in zip(self._stores, division.inferences, strict=True):
+            replicas.furnish(store)
+            self.execs.append(_bound(roles, inference, store))
+        self.executor = self.execs[0]
+        self._devices = self._tenants(gradients=bool(roles.requests))  # for what ran last
 
     @property
     def param_arrays(self) -> list[list[NDArray]]:
-        return [[self.executor.arg_dict[name]] for name in self.param_names]
+        return [[executor.arg_dict[name] for executor in self.execs] for name in self.param_names]
 
     @property
     def grad_arrays(self) -> list[list[NDArray | None]]:
-        return [[self.executor.grad_dict[name]] for name in self.param_names]
+        return [[executor.grad_dict[name] for executor in self.execs] for name in self.param_names]
 
     @property
     def aux_arrays(self) -> list[list[NDArray]]:
-        return [[array] for array in self.executor.aux_arrays]
+        return [list(parts) for parts in zip(*[e.aux_arrays for e in self.execs], strict=True)]
+
+    # Memory
+
+    @cached_property
+    def _bytes(self) -> tuple[int, int]:
+        """Of the weights, and of their gradients."""
+        arrays = self.replicas.first.arguments
+        sizes = {name: arrays[name]._type.nbytes for name in self.param_names}
+        return sum(sizes.values()), sum(sizes[name] for name in self.learning)
+
+    def _tenants(
+        self, gradients: bool, update: CompiledUpdate | None = None
+    ) -> list[budget.Tenants]:
+        """With an `update`, the first executor has its state, and reads the carrier's gradients."""
+        weights, gradient_bytes = self._bytes
+        devices: dict[Context, dict[Executor, int]] = {}
+        for executor, store in zip(self.execs, self._stores, strict=True):
+            own = gradient_bytes * gradients
+            own += update.state_bytes if update and executor is self.executor else 0
+            devices.setdefault(memory_of(store.context), {})[executor] = weights + own
+        tenants = []
+        for counted in devices.values():
+            twice = weights * (len(counted) - 1)
+            if update and self.executor in counted and self._carrier is not self.executor:
+                twice += gradient_bytes
+            tenants.append(budget.Tenants(counted, sum(counted.values()) - twice))
+        return tenants
+
+    def _each(
+        self,
+        action: Callable[[Executor], object],
+        gradients: bool = True,
+        update: CompiledUpdate | None = None,
+    ) -> None:
+        if len(self.execs) == 1:
+            action(self.executor)
+            return
+        devices = self._tenants(gradients, update)
+        budget.within(self.replicas.first.options.memory, devices, action)
+        self._devices = devices
+
+    @property
+    def plan(self) -> Plan:
+        """That of the device that needs the most."""
+        if len(self.execs) == 1:
+            return self.executor.plan
+        budget.within(self.replicas.first.options.memory, self._devices, lambda each: each.plan)
+        return max((tenants.plan() for tenants in self._devices), key=lambda plan: plan.peak_bytes)
+
+    # Inputs and outputs
+
+    def _cut_of(self, name: str) -> Cut:
+        if name not in self._cuts:
+            node = next(node for node in self._net.arguments if node.name == name)
+            self._cuts[name] = self.division.of_value(Output(node))
+        return self._cuts[name]
+
+    @cached_property
+    def output_cuts(self) -> list[Cut]:
+        return [self.division.of_value(head) for head in self._net.heads]
+
+    def load(self, arrays: Mapping[str, Any], what: str) -> None:
+        """Each is a whole array, or a list with a part for each context."""
+        parts = {
+            name: given if isinstance(given, list) else self._parts(self._cut_of(name), given)
+            for name, given in arrays.items()
+        }
+        for name, found in parts.items():
+            if len(found) != len(self.execs):
+                raise Error(
+                    f"{what} {name!r} has {len(found)} parts for {len(self.execs)} contexts"
+                )
+        for number, executor in enumerate(self.execs):
+            copy_into(executor.arg_dict, {name: x[number] for name, x in parts.items()}, what)
+
+    def _parts(self, cut: Cut, array: Any) -> list[Any]:
+        """What cannot be split goes whole to each executor, which will take it or refuse it."""
+        return cut.split(array) if cut.fits(array) else [array] * len(self.execs)
+
+    def outputs(self, merged: bool) -> list[Any]:
+        parts = [list(arrays) for arrays in zip(*[e.outputs for e in self.execs], strict=True)]
+        return list(map(Cut.joined, self.output_cuts, parts)) if merged else parts
+
+    def arguments(self, names: Sequence[str], merged: bool) -> list[Any]:
+        parts = [[executor.arg_dict[name] for executor in self.execs] for name in names]
+        return list(map(Cut.joined, map(self._cut_of, names), parts)) if merged else parts
+
+    def input_gradient(self, name: str, merged: bool) -> Any:
+        parts: list[Any] = [executor.grad_dict[name] for executor in self.execs]
+        if not merged:
+            return parts
+        if parts[0] is None or self._cuts[name].axis is not None:
+            return None if parts[0] is None else self._cuts[name].joined(parts)
+        return sum((part.as_in_context(parts[0].context) for part in parts[1:]), parts[0])
+
+    def update_metric(self, metric: Any, labels: Mapping[str, Any], names: Sequence[str]) -> None:
+        """Context by context, so the order of a flattened output's rows is that of its labels."""
+        cuts = [self._cuts.get(n) or self.division.of_input(DataDesc(n, ())) for n in labels]
+        if not all(map(Cut.fits, cuts, labels.values())):
+            metric.update_dict(dict(labels), dict(zip(names, self.outputs(True), strict=True)))
+            return
+        parts = dict(zip(labels, map(Cut.split, cuts, labels.values()), strict=True))
+        for number, executor in enumerate(self.execs):
+            outputs = dict(zip(names, executor.outputs, strict=True))
+            metric.update_dict({name: x[number] for name, x in parts.items()}, outputs)
+
+    # Running
+
+    def forward(self, training: bool) -> None:
+        self._each(lambda executor: executor.forward(training), training and bool(self._requests))
+        if training:
+            self._note_training()
+
+    def backward(self, out_grads: Any) -> None:
+        heads = dict(zip(self.execs, self._head_gradients(out_grads), strict=True))
+        self._each(lambda executor: executor.backward(heads[executor]))
+
+    def _head_gradients(self, out_grads: Any) -> list[Any]:
+        """For each executor."""
+        if out_grads is None or len(self.execs) == 1:
+            return [out_grads] * len(self.execs)
+        names = self._net.output_names
+        if isinstance(out_grads, Mapping):
+            require_known(out_grads, names, "output")
+            out_grads = [out_grads.get(name) for name in names]
+        given = out_grads if isinstance(out_grads, list | tuple) else [out_grads]
+        if len(given) > len(names):
+            raise Error(f"out_grads has {len(given)} arrays for the outputs {listing(names)}")
+        parts = list(map(self._parts, self.output_cuts, given))
+        return [
+            [_beside(store, head[number]) for head in parts]
+            for number, store in enumerate(self._stores)
+        ]
+
+    def forward_backward(self) -> None:
+        self._each(Executor.forward_backward)
+        self._note_training()
+
+    def _note_training(self) -> None:
+        for store in self._stores:
+            store.trained = True
+
+    def summed_gradients(self) -> dict[str, NDArray]:
+        """Moves the other contexts' gradients into the first one's, which keeps their sum."""
+        totals = {name: _gradient(self.executor, name) for name in self.learning}
+        for store in self.replicas.stores[1:]:
+            for name in totals.keys() & store.gradients.keys():
+                if store in self._stores or self._requests[name] == "add":
+                    add_into(totals[name], store.gradients[name])
+                    store.gradients[name][...] = 0
+        return totals
+
+    @cached_property
+    def _carrier(self) -> Executor:
+        """Whose arrays hold the sum of the other contexts' gradients, on the first one's device."""
+        home = memory_of(self._stores[0].context)
+        pairs = list(zip(self.execs, self._stores, strict=True))[1:]
+        return next((e for e, store in pairs if memory_of(store.context) == home), self.executor)
+
+    def ready_to_train(self, update: CompiledUpdate) -> None:
+        """Compiles what `train` will run. Raises BudgetError."""
+
+        def ready(executor: Executor) -> None:
+            if executor is self.executor:
+                executor._ready_to_train(update.graph)
+            else:
+                executor._runner(executor._variant(training=True, joint=True))
+
+        self._each(ready, update=update)
+
+    def train(self, update: CompiledUpdate, arrays: Sequence[NDArray]) -> None:
+        """The first context goes last, and its step adds the others' gradients and updates."""
+        others = sorted(self.execs[1:], key=lambda executor: executor is not self._carrier)
+        terms = [_gradient(self._carrier, name) for name in update.names] if others else []
+        for executor in others:
+            executor.forward_backward()
+        for executor in others:
+            for name, term in zip(update.names, terms, strict=True):
+                if executor is not others[0]:
+                    add_into(term, _gradient(executor, name))
+                elif executor is not self._carrier:
+                    term[...] = _gradient(executor, name)
+        self._note_training()
+        try:
+            self.executor._train(update.graph, [*arrays, *terms])
+        finally:  # Ctrl-C may come just after the update
+            self.replicas.spread_weights()
+
+
+def _gradient(executor: Executor, name: str) -> NDArray:
+    gradient = executor.grad_dict[name]
+    assert gradient is not None
+    return gradient
+
+
+def _beside(store: Store, array: Any) -> Any:
+    """On the store's device, if it is an array."""
+    near = not isinstance(array, NDArray) or memory_of(array.context) == memory_of(store.context)
+    return array if near else array.as_in_context(store.context)

@@ -1,18 +1,27 @@
-"""A module's optimizer, which the buckets of a model share."""
+"""A module's optimizer, which the buckets of a model share, and its ties to other workers."""
 
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from refold.mx import buckets
 from refold.mx import kvstore as kv
 from refold.mx.module.executor_group import ExecutorGroup
+from refold.mx.module.replicas import Replicas
+from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater, create
 from refold.mx.optimizer.compiled import CompiledUpdate, Weight
 from refold.mx.optimizer.traced import Traced
 from refold.mx.symbol.symbol import Symbol
+from refold.mx.workers import Workers
 
 
 class Learner:
+    """Every worker applies the same summed gradients to the same weights, so none is a server."""
+
     def __init__(
         self,
         symbol: Symbol,
@@ -21,10 +30,16 @@ class Learner:
         optimizer: Optimizer | str,
         settings: Any,
     ) -> None:
-        if isinstance(kvstore, str):
-            kv.create(kvstore)  # refuses any that is not local; one device has nothing to share
+        store = kv.create(kvstore) if isinstance(kvstore, str) else kvstore
+        self.workers: Workers | None = getattr(store, "_workers", None)
         names: dict[Any, str] = dict(enumerate(group.param_names))
-        rescale = 1 / group.batch_size
+        self._indices = {name: index for index, name in names.items()}
+        self._model = {*group.param_names, *group.executor.aux_dict}
+        samples = group.batch_size
+        if self.workers:
+            samples = sum(self.workers.meet("making an optimizer", samples))
+            self._broadcast(self.workers, group)
+        rescale = 1 / samples
         if not isinstance(optimizer, Optimizer):
             settings = {"rescale_grad": rescale, **dict(settings or ())}
             optimizer = create(optimizer, sym=symbol, param_idx2name=names, **settings)
@@ -36,23 +51,87 @@ class Learner:
             )
         optimizer.idx2name = optimizer.idx2name or names
         self.updater = Updater(optimizer)
-        self._indices = {name: index for index, name in names.items()}
         self._compiled: WeakKeyDictionary[ExecutorGroup, CompiledUpdate] = WeakKeyDictionary()
 
-    def _weights(self, group: ExecutorGroup) -> list[Weight]:
-        arrays = group.executor.arg_dict
-        return [Weight(self._indices.get(n, n), n, arrays[n]) for n in group.learning]
+    def _weights(self, group: ExecutorGroup, names: Sequence[str]) -> list[Weight]:
+        arrays = group.replicas.first.arguments
+        return [Weight(self._indices.get(name, name), name, arrays[name]) for name in names]
 
     def update(self, group: ExecutorGroup) -> None:
         """From the gradients of the last backward pass."""
-        for index, name, array in self._weights(group):
-            gradient = group.executor.grad_dict[name]
-            assert gradient is not None
+        self._apply(group, self._agree(group))
+
+    def _apply(self, group: ExecutorGroup, names: Sequence[str]) -> None:
+        """No weight changes until every sum is complete."""
+        weights, found = self._weights(group, names), group.summed_gradients()
+        gradients = [
+            found[name] if name in found else NDArray._zeros(array._type, array.context)
+            for _, name, array in weights
+        ]
+        if self.workers:
+            buckets.sum_in_place(self.workers, gradients)
+        for (index, _, array), gradient in zip(weights, gradients, strict=True):
             self.updater(index, gradient, array)
+        group.replicas.spread_weights()
 
     def train(self, group: ExecutorGroup, optimizer: Traced) -> None:
-        """Forward, backward and update in one compiled step."""
+        """Forward, backward, the sums and the update in one compiled step."""
         if (compiled := self._compiled.get(group)) is None or compiled.optimizer is not optimizer:
-            compiled = CompiledUpdate(optimizer, self.updater, self._weights(group))
+            weights = self._weights(group, self._names(group))
+            combine = partial(buckets.summed, self.workers) if self.workers else None
+            compiled = CompiledUpdate(
+                optimizer, self.updater, weights, len(group.execs) > 1, combine
+            )
             self._compiled[group] = compiled
-        compiled.run(group.executor)
+        group.ready_to_train(compiled)  # a step that cannot fit makes no state, nor counts
+        if self.workers is None:
+            group.train(compiled, compiled.advance())
+        elif len(names := self._agree(group)) > len(group.learning):
+            group.forward_backward()  # its step has no place for the other workers' weights
+            self._apply(group, names)
+        else:
+            with self.workers.in_step():
+                arrays = compiled.advance()
+                with _tearing(group.replicas):
+                    group.train(compiled, arrays)
+
+    def _names(self, group: ExecutorGroup) -> Sequence[str]:
+        return self._in_order(set(group.learning)) if self.workers else group.learning
+
+    def _in_order(self, names: set[str]) -> list[str]:
+        """The order of the default bucket, which is the same for workers in any other."""
+        return sorted(names, key=lambda name: (self._indices.get(name, len(self._indices)), name))
+
+    def _agree(self, group: ExecutorGroup) -> Sequence[str]:
+        """The weights to update: those for which any worker has a gradient."""
+        if self.workers is None:
+            return group.learning
+        doing = f"updating a model with {self.updater._summary()}"
+        news = self.workers.meet(doing, [group.replicas.broadcast, group.learning])
+        if not all(broadcast for broadcast, _ in news):
+            self._broadcast(self.workers, group)
+        return self._in_order({name for _, names in news for name in names})
+
+    def _broadcast(self, workers: Workers, group: ExecutorGroup) -> None:
+        replicas, names = group.replicas, {*self._model, *group.param_names}
+        replicas.unify_states()
+        held = replicas.first.arguments | replicas.first.states
+        ordered = self._in_order(names & held.keys())
+        workers.compare(
+            "broadcasting a model", {f"parameter {name!r}": held[name] for name in ordered}
+        )
+        with workers.in_step(), _tearing(replicas):
+            for name in ordered:
+                workers.broadcast(held[name])
+        replicas.spread()
+        replicas.broadcast = True
+
+
+@contextmanager
+def _tearing(replicas: Replicas) -> Iterator[None]:
+    """Goes round changes that wait on other workers. Ctrl-C never comes in the middle of a step."""
+    try:
+        yield
+    except Exception:
+        replicas.torn = True
+        raise

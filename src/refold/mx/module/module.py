@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any, Self
 
 from refold.errors import Error
@@ -18,14 +19,16 @@ from refold.mx.io.batches import DataDesc, described
 from refold.mx.messages import listing, require_known
 from refold.mx.module import executor_group
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule
-from refold.mx.module.executor_group import ExecutorGroup, Roles, Store
+from refold.mx.module.division import Cut, batch_axis, checked_loads
+from refold.mx.module.executor_group import ExecutorGroup, Roles
 from refold.mx.module.learner import Learner
+from refold.mx.module.replicas import Replicas, Store
 from refold.mx.monitor import Monitor
-from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
 from refold.mx.recent import Recent
 from refold.mx.symbol.symbol import Symbol
+from refold.mx.workers import Workers
 from refold.plan import Plan
 
 Names = Sequence[str] | None
@@ -35,7 +38,7 @@ STEPS = ("forward", "backward", "forward_backward", "update")
 class Module(BaseModule):
     """Every argument that is not data, a label or a state is a parameter.
 
-    Given several contexts, it runs whole batches on the first.
+    Given several contexts, it splits each batch among them in proportion to `work_load_list`.
     """
 
     def __init__(
@@ -56,6 +59,9 @@ class Module(BaseModule):
             raise Error(f"a Module needs a Symbol, not {type(symbol).__name__}")
         self._symbol = symbol
         self._context = list(context) if isinstance(context, list | tuple) else [context]
+        if not self._context:
+            raise Error("a Module needs at least one context")
+        self._loads = checked_loads(work_load_list, len(self._context))
         self._data_names, self._label_names, self._state_names, self._fixed_param_names = (
             [names] if isinstance(names, str) else list(names or ())
             for names in (data_names, label_names, state_names, fixed_param_names)
@@ -92,9 +98,9 @@ class Module(BaseModule):
         remove_amp_cast: bool = True,
     ) -> None:
         parameters = self._current_params()
-        checkpoints.save_checkpoint(prefix, epoch, self._symbol, *parameters, remove_amp_cast)
-        if save_optimizer_states:
+        if save_optimizer_states:  # first, so that an epoch with parameters has all its files
             self.save_optimizer_states(checkpoints.epoch_file(prefix, epoch, "states"))
+        checkpoints.save_checkpoint(prefix, epoch, self._symbol, *parameters, remove_amp_cast)
 
     # Names and shapes
 
@@ -120,10 +126,9 @@ class Module(BaseModule):
 
     @property
     def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
-        outputs = self._exec_group.executor.outputs
-        return [
-            (name, array.shape) for name, array in zip(self._output_names, outputs, strict=True)
-        ]
+        group = self._exec_group
+        outputs = zip(self._output_names, group.output_cuts, group.executor.outputs, strict=True)
+        return [(name, cut.whole(array.shape)) for name, cut, array in outputs]
 
     # MXNet's tutorials read these, though they are private.
     _data_shapes = property(lambda self: self.data_shapes if self.binded else None)
@@ -135,8 +140,13 @@ class Module(BaseModule):
 
     @property
     def plan(self) -> Plan:
-        """The plan of what ran last at the current shapes, as `Executor.plan`."""
-        return self._exec_group.executor.plan
+        """The plan of what ran last at the current shapes, as `Executor.plan`. Its bytes are
+        those of all the contexts on one device, and of the fullest device if there are several."""
+        return self._exec_group.plan
+
+    @property
+    def _store(self) -> Store:
+        return self._replicas.first
 
     @property
     def _exec_group(self) -> ExecutorGroup:
@@ -162,16 +172,17 @@ class Module(BaseModule):
             return
         if shared_module is not None:
             shared_module._require()
-            store = shared_module._store
+            replicas = shared_module._replicas
         else:
-            store = Store(usable(self._context[0]))
+            replicas = Replicas([usable(context) for context in self._context])
             if self.binded and self.params_initialized:
-                store.arguments, store.states = self._store.arguments, self._store.states
+                replicas.take_over(self._replicas)
         requests = self._requests(grad_req, inputs_need_grad) if for_training else {}
+        loads = self._loads if len(self._loads) <= len(replicas.stores) else [1.0]
         roles = Roles(
-            self._symbol._net, self._param_names, self._labels, self._state_names, requests
+            self._symbol._net, self._param_names, self._labels, self._state_names, requests, loads
         )
-        self._switch(roles, store, Recent(), described(data_shapes), described(label_shapes))
+        self._switch(roles, replicas, Recent(), described(data_shapes), described(label_shapes))
         self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
         if shared_module is not None:
             self.params_initialized = shared_module.params_initialized
@@ -195,13 +206,17 @@ class Module(BaseModule):
         """`forward` does this by itself. The plans of the last few shapes are kept."""
         self._require()
         self._switch(
-            self._roles, self._store, self._groups, described(data_shapes), described(label_shapes)
+            self._roles,
+            self._replicas,
+            self._groups,
+            described(data_shapes),
+            described(label_shapes),
         )
 
     def _switch(
         self,
         roles: Roles,
-        store: Store,
+        replicas: Replicas,
         groups: Recent[ExecutorGroup],
         data: list[DataDesc],
         labels: list[DataDesc],
@@ -213,17 +228,26 @@ class Module(BaseModule):
                 f"but data_names has {listing(self._data_names)}"
             )
         key = tuple((desc.name, desc.shape, desc.dtype) for desc in (*data, *labels))
-        self._group = groups.get(key, lambda: ExecutorGroup(roles, store, data, labels))
+        self._group = groups.get(key, lambda: self._new_group(roles, replicas, data, labels))
         self._roles: Roles = roles
-        self._store: Store = store
+        self._replicas: Replicas = replicas
         self._groups: Recent[ExecutorGroup] = groups
         if self._monitor is not None:
-            self._monitor.install(self._group.executor)
+            self.install_monitor(self._monitor)
         if labels:
             self._bound_labels = labels
 
+    def _new_group(
+        self, roles: Roles, replicas: Replicas, data: list[DataDesc], labels: list[DataDesc]
+    ) -> ExecutorGroup:
+        group = ExecutorGroup(roles, replicas, data, labels)
+        if obstacle := group.division.obstacle:
+            self.logger.warning("the batch runs whole on the first context, since %s", obstacle)
+        return group
+
     def install_monitor(self, mon: Monitor) -> None:
-        mon.install(self._exec_group.executor)
+        for executor in self._exec_group.execs:
+            mon.install(executor)
         self._monitor = mon
 
     # Parameters
@@ -232,7 +256,12 @@ class Module(BaseModule):
         if self._loaded is not None:
             return self._loaded
         self._require(parameters=True)
-        return self._arrays()
+        self._replicas.require_whole()
+        (arguments, states), means = self._arrays(), self._replicas.mean_states()
+        return arguments, {name: means[name] for name in states}
+
+    def _end_epoch(self) -> None:
+        self._replicas.unify_states()
 
     def _arrays(self) -> tuple[Params, Params]:
         arguments, states = self._store.arguments, self._store.states
@@ -242,7 +271,7 @@ class Module(BaseModule):
         )
 
     def get_params(self) -> tuple[Params, Params]:
-        """Copies of the arguments and of the auxiliary states."""
+        """Copies of the arguments, and of the auxiliary states averaged over the contexts."""
         arguments, states = (
             {n: a.copy() for n, a in group.items()} for group in self._current_params()
         )
@@ -274,6 +303,7 @@ class Module(BaseModule):
                     f"no value is given for {listing(missing)}; "
                     "if that is meant, pass allow_missing=True"
                 )
+        self._replicas.unify_states()
         copy_into(targets, {n: v for n, v in offered.items() if n in targets}, "parameter")
         if initializer is not None:
             fill = initializers.create(initializer) if isinstance(initializer, str) else initializer
@@ -281,6 +311,9 @@ class Module(BaseModule):
             for name in (*sorted(arguments), *sorted(states)):
                 if name not in offered:
                     fill(initializers.InitDesc(name, attrs.get(name)), targets[name])
+        self._replicas.spread()
+        self._replicas.broadcast = False
+        self._replicas.torn &= initializer is None and not targets.keys() <= offered.keys()
         self.params_initialized = True
 
     def set_params(
@@ -307,8 +340,9 @@ class Module(BaseModule):
         optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
         force_init: bool = False,
     ) -> None:
-        """An optimizer given by name averages over the batch, and follows the symbol's `lr_mult`
-        and `wd_mult`."""
+        """An optimizer given by name averages over the batches of all workers, and follows the
+        symbol's `lr_mult` and `wd_mult`. A distributed `kvstore` gives all the parameters of
+        worker 0."""
         self._require(parameters=True)
         if self.optimizer_initialized and not force_init:
             self.logger.warning(
@@ -330,10 +364,16 @@ class Module(BaseModule):
         return self._learner.updater
 
     @property
+    def _kv_workers(self) -> Workers | None:
+        return self._learner.workers if self.optimizer_initialized else None
+
+    @property
     def _optimizer(self) -> Optimizer:
         return self._updater.optimizer
 
     def save_optimizer_states(self, fname: FileName) -> None:
+        self._require(optimizer=True)
+        self._replicas.require_whole()
         self._updater._save(fname)
 
     def load_optimizer_states(self, fname: FileName) -> None:
@@ -344,7 +384,11 @@ class Module(BaseModule):
     def _feed(self, batch: Any, to_learn: bool = False) -> ExecutorGroup:
         """Copies a batch into the binding for its shapes."""
         self._require(parameters=True)
-        data, labels = list(batch.data), list(getattr(batch, "label", None) or ())
+        if isinstance(batch, list):  # a batch for each context
+            data = _rejoined([part.data for part in batch], self._group.data_shapes)
+            labels = _rejoined([part.label or () for part in batch], self._bound_labels)
+        else:
+            data, labels = list(batch.data), list(getattr(batch, "label", None) or ())
         data_shapes = _fitted(self._group.data_shapes, data, "data")
         known = self._bound_labels or [DataDesc(name, ()) for name in self._label_names]
         used = labels[: len(known)] if self._bound_labels or (to_learn and self._labels) else []
@@ -357,7 +401,7 @@ class Module(BaseModule):
             self._require_labels()
         arrays = self._group.executor.arg_dict
         pairs = zip(data_shapes + label_shapes, data + used, strict=True)
-        copy_into(arrays, {desc.name: x for desc, x in pairs if desc.name in arrays}, "input")
+        self._group.load({desc.name: x for desc, x in pairs if desc.name in arrays}, "input")
         return self._group
 
     def _require_labels(self) -> None:
@@ -372,19 +416,19 @@ class Module(BaseModule):
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """The batch may have any shapes that the parameters allow, and needs no label."""
         training = self.for_training if is_train is None else is_train
-        self._feed(data_batch).executor.forward(training)
+        self._feed(data_batch).forward(training)
 
     def backward(self, out_grads: Any = None) -> None:
         self._require(parameters=True)
         self._require_labels()
-        self._group.executor.backward(out_grads)
+        self._group.backward(out_grads)
 
     def forward_backward(self, data_batch: Any) -> None:
         """One joint step, which can need less memory than `forward` and then `backward`."""
         if self._customised(Module, "forward", "backward"):
             super().forward_backward(data_batch)
         else:
-            self._feed(data_batch, to_learn=True).executor.forward_backward()
+            self._feed(data_batch, to_learn=True).forward_backward()
 
     def update(self) -> None:
         self._require(parameters=True, optimizer=True)
@@ -401,37 +445,36 @@ class Module(BaseModule):
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         names = [desc.name for desc in self._bound_labels] or self._label_names or self._labels
+        if pre_sliced:  # a list of labels for each context
+            labels = _rejoined(labels, self._bound_labels)
         given = dict(zip(names or map(str, range(len(labels or ()))), labels or (), strict=False))
-        outputs = zip(self._output_names, self._exec_group.executor.outputs, strict=True)
-        eval_metric.update_dict(given, dict(outputs))
+        self._exec_group.update_metric(eval_metric, given, self._output_names)
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
         """The next `forward` overwrites them."""
-        return _listed(self._exec_group.executor.outputs, merge_multi_context)
+        return self._exec_group.outputs(merge_multi_context)
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
         if not self.inputs_need_grad:
             raise Error("to get the gradients of the inputs, bind with inputs_need_grad=True")
-        gradients = self._exec_group.executor.grad_dict
-        return _listed([gradients[desc.name] for desc in self.data_shapes], merge_multi_context)
+        group = self._exec_group
+        return [group.input_gradient(desc.name, merge_multi_context) for desc in group.data_shapes]
 
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
-        arrays = self._exec_group.executor.arg_dict
-        return _listed([arrays[name] for name in self._state_names], merge_multi_context)
+        return self._exec_group.arguments(self._state_names, merge_multi_context)
 
     def set_states(self, states: Sequence[Any] | None = None, value: float | None = None) -> None:
-        """Fills the inputs in `state_names`, from arrays or with one value."""
+        """Fills the inputs in `state_names` with one value, or from what `get_states` gives."""
         if (states is None) == (value is None):
             raise Error("set_states takes either states or value")
         if states is not None and len(states) != len(self._state_names):
             raise Error(f"got {len(states)} states for {listing(self._state_names)}")
-        arrays = self._exec_group.executor.arg_dict
-        if states is None:
-            for name in self._state_names:
-                arrays[name][...] = value
-        else:
-            given = [state[0] if isinstance(state, list) else state for state in states]
-            copy_into(arrays, dict(zip(self._state_names, given, strict=True)), "state")
+        if states is not None:
+            self._exec_group.load(dict(zip(self._state_names, states, strict=True)), "state")
+            return
+        for parts in self.get_states(merge_multi_context=False):
+            for array in parts:
+                array[...] = value
 
 
 def _fitted(descs: Sequence[DataDesc], arrays: Sequence[Any], what: str) -> list[DataDesc]:
@@ -444,5 +487,10 @@ def _fitted(descs: Sequence[DataDesc], arrays: Sequence[Any], what: str) -> list
     return [DataDesc(desc.name, array.shape, desc.dtype, desc.layout) for desc, array in pairs]
 
 
-def _listed(arrays: Sequence[NDArray | None], merged: bool) -> list[Any]:
-    return list(arrays) if merged else [[array] for array in arrays]
+def _rejoined(parts: Sequence[Sequence[Any]], descs: Sequence[DataDesc]) -> list[Any]:
+    """Whole inputs, from a list of them for each context."""
+    axes = chain((batch_axis(desc.layout) for desc in descs), repeat(0))
+    return [
+        Cut(axis, [array.shape[axis or 0] for array in arrays]).joined(arrays)
+        for arrays, axis in zip(zip(*parts, strict=False), axes, strict=False)
+    ]

@@ -8,7 +8,9 @@ from refold.errors import Error
 from refold.mx.checkpoints import Params
 from refold.mx.io.batches import DataBatch, DataDesc
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, BaseModule
+from refold.mx.module.replicas import HALF_UPDATED
 from refold.mx.monitor import Monitor
+from refold.mx.workers import Workers
 
 
 class _Link(NamedTuple):
@@ -28,6 +30,7 @@ class SequentialModule(BaseModule):
     def __init__(self, logger: Any = logging) -> None:
         super().__init__(logger)
         self._links: list[_Link] = []
+        self._torn = False  # an update reached only some of the modules
 
     def add(self, module: BaseModule, take_labels: bool = False, auto_wiring: bool = False) -> Self:
         """With `auto_wiring`, the outputs before it are its data, whatever their names."""
@@ -99,9 +102,11 @@ class SequentialModule(BaseModule):
             if shared := names & owned:
                 raise Error(f"two of the modules have a parameter named {min(shared)!r}")
             owned |= names
-        self.params_initialized = True
+        self.params_initialized, self._torn = True, False
 
     def get_params(self) -> tuple[Params, Params]:
+        if self._torn:
+            raise Error(HALF_UPDATED)
         arguments: Params = {}
         states: Params = {}
         for more_arguments, more_states in (module.get_params() for module in self._modules):
@@ -128,8 +133,22 @@ class SequentialModule(BaseModule):
         first.backward(out_grads)
 
     def update(self) -> None:
+        first, *others = self._modules
+        first.update()
+        try:
+            for module in others:
+                module.update()
+        except Error:
+            self._torn = self._kv_workers is not None
+            raise
+
+    @property
+    def _kv_workers(self) -> Workers | None:
+        return next(filter(None, (getattr(m, "_kv_workers", None) for m in self._modules)), None)
+
+    def _end_epoch(self) -> None:
         for module in self._modules:
-            module.update()
+            module._end_epoch()
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         for link in self._links:

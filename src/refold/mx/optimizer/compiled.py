@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from refold.errors import Error
-from refold.mx.executor import Executor
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import Index
-from refold.mx.optimizer.traced import Form, Traced, arrays_in, optimizer_graph
+from refold.mx.optimizer.traced import Combine, Form, Traced, arrays_in, optimizer_graph
 from refold.mx.optimizer.updater import Updater
 
 
@@ -20,11 +19,21 @@ class Weight(NamedTuple):
 class CompiledUpdate:
     """Works on the updater's own states, so steps taken here and by hand can be mixed."""
 
-    def __init__(self, optimizer: Traced, updater: Updater, weights: Sequence[Weight]) -> None:
+    def __init__(
+        self,
+        optimizer: Traced,
+        updater: Updater,
+        weights: Sequence[Weight],
+        adds: bool,
+        combine: Combine | None,
+    ) -> None:
+        """The last two are for `optimizer_graph`."""
         self.optimizer, self._updater, self._weights = optimizer, updater, weights
         self._forms = [self._form(weight) for weight in weights]
         pairs = list(zip(weights, self._forms, strict=True))
-        self._graph = optimizer_graph([(weight.name, form) for weight, form in pairs])
+        self.names = [weight.name for weight in weights]
+        self.graph = optimizer_graph([(w.name, form) for w, form in pairs], adds, combine)
+        self.state_bytes = sum(type.nbytes for form in self._forms for type in form.states)
         self._numbers = [NDArray._zeros(form.numbers, w.array.context) for w, form in pairs]
         self._states: list[NDArray] | None = None
 
@@ -33,16 +42,16 @@ class CompiledUpdate:
         master = optimizer._has_master_copy(array.dtype)
         return Form(type(optimizer), array._type, optimizer._state_count, master)
 
-    def run(self, executor: Executor) -> None:
-        executor._ready_to_train(self._graph)  # a step that cannot fit makes no state, nor counts
+    def advance(self) -> list[NDArray]:
+        """Counts a step, and gives the states and the numbers for it."""
         states = [arrays_in(self._updater._state(w.key, w.array)) for w in self._weights]
         flat = [array for group in states for array in group]
         if self._states is None or list(map(id, flat)) != list(map(id, self._states)):
             self._check(states)
             self._states = flat
         for weight, numbers in zip(self._weights, self._numbers, strict=True):
-            numbers._write(..., self.optimizer._advance(weight.key))
-        executor._train(self._graph, [*flat, *self._numbers])
+            numbers[...] = self.optimizer._advance(weight.key)
+        return [*flat, *self._numbers]
 
     def _check(self, states: Sequence[Sequence[NDArray]]) -> None:
         """States may come from a file, and native code trusts their sizes."""

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations
@@ -17,6 +17,7 @@ from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Origin, Value, parameter, working_for
 from refold.ir.types import FLOAT32, TensorType, widened
 from refold.ir.views import reshape, slice_axis
+from refold.mx.context import cpu
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.optimizer.base import Index, Optimizer
 from refold.runtime.reference import evaluate
@@ -26,6 +27,7 @@ from refold.step import Step
 _WORTH_COMPILING = 2**18  # elements; on fewer, NumPy takes less time than compiling would
 
 Numbers = SimpleNamespace  # the settings of one step, each a value of no dimensions
+Combine = Callable[[Sequence[Value]], list[Value]]
 
 
 class Traced(Optimizer):
@@ -72,12 +74,12 @@ class Traced(Optimizer):
                 name = self.idx2name.get(index, index)
                 raise Error(f"weight {name!r} has shape {weight.shape}, not {array.shape}")
         form = Form(type(self), weight._type, len(states))
-        numbers = NDArray(np.array(self._advance(index), form.numbers.dtype), weight.context)
+        numbers = NDArray(np.array(self._advance(index), form.numbers.dtype), cpu())
         given = [weight, grad.astype(weight.dtype, copy=False), *states, numbers]
         if weight.size >= _WORTH_COMPILING and _suit_native_code(given, _alone(form)):
             _run_natively(form, given)
         else:
-            results = evaluate(_alone(form), [array._array for array in given])
+            results = evaluate(_alone(form), [np.asarray(array) for array in given])
             deliver(results, weight.context, out=[weight, *states])
 
 
@@ -130,18 +132,27 @@ class Form:
         return [cast(value, old.dtype) for value, old in pairs]
 
 
-def optimizer_graph(forms: Sequence[tuple[str, Form]]) -> Graph:
-    """Updates the named weights, in the form that `Step.optimizer` takes."""
+def optimizer_graph(
+    forms: Sequence[tuple[str, Form]], adds: bool = False, combine: Combine | None = None
+) -> Graph:
+    """Updates the named weights, in the form that `Step.optimizer` takes. If it `adds`, its last
+    parameters are further terms of the gradients. The gradients then go through `combine`."""
     weights = [parameter(name, form.weight) for name, form in forms]
     grads = [parameter(name, form.weight) for name, form in forms]
     states = [[parameter(name, type) for type in form.states] for name, form in forms]
     numbers = [parameter(name, form.numbers) for name, form in forms]
+    terms = [parameter(name, form.weight) for name, form in forms if adds]
+    totals = list(grads)
+    for i, term in enumerate(terms):
+        with working_for(Origin(forms[i][0])):
+            totals[i] += term
+    totals = combine(totals) if combine else totals
     new = []
     for i, (name, form) in enumerate(forms):
         with working_for(Origin(name)):
-            new.append(form.apply(weights[i], grads[i], states[i], numbers[i]))
+            new.append(form.apply(weights[i], totals[i], states[i], numbers[i]))
     return Graph(
-        (*weights, *grads, *[state for group in states for state in group], *numbers),
+        (*weights, *grads, *[state for group in states for state in group], *numbers, *terms),
         (*[group[0] for group in new], *[state for group in new for state in group[1:]]),
     )
 
@@ -152,6 +163,8 @@ def _alone(form: Form) -> Graph:
 
 
 def _suit_native_code(arrays: Sequence[NDArray], graph: Graph) -> bool:
+    if any(array.context.device_type == "gpu" for array in arrays):
+        return False
     memory = [array._array for array in arrays]
     return (
         [array._type for array in arrays] == [value.type for value in graph.parameters]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.mx.context import cpu
+from refold.mx.context import Context, cpu
 from refold.mx.formats.files import FileName, reading, writing
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import Index, Optimizer
@@ -20,6 +20,7 @@ class Updater:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.states: dict[Index, Any] = {}
+        self._unplaced: set[Index] = set()  # loaded, and not yet moved to their weight's context
 
     def __call__(self, index: Index, grad: NDArray, weight: NDArray) -> None:
         self.optimizer.update_multi_precision(index, weight, grad, self._state(index, weight))
@@ -27,7 +28,19 @@ class Updater:
     def _state(self, index: Index, weight: NDArray) -> Any:
         if index not in self.states:
             self.states[index] = self.optimizer.create_state_multi_precision(index, weight)
+        elif index in self._unplaced:
+            self._unplaced.remove(index)
+            self.states[index] = _placed(self.states[index], weight.context)
         return self.states[index]
+
+    def _summary(self) -> str:
+        """What workers compare, since each updates its own copy of the weights."""
+        optimizer = self.optimizer
+        names = "learning_rate", "rescale_grad", "wd", "clip_gradient", "num_update"
+        own = getattr(optimizer, "_settings", ())
+        numbers = {name: getattr(optimizer, name, None) for name in (*names, *own)}
+        settings = ", ".join(f"{n}={float(x):.9g}" for n, x in numbers.items() if x is not None)
+        return f"{type(optimizer).__name__}({settings}) and {len(self.states)} states"
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
         """The states as a NumPy archive; with `dump_optimizer`, the step counts too."""
@@ -35,7 +48,7 @@ class Updater:
 
         def describe(state: Any) -> Any:
             if isinstance(state, NDArray):
-                arrays[name := f"array{len(arrays)}"] = state._array
+                arrays[name := f"array{len(arrays)}"] = np.asarray(state)
                 return {"array": name}
             if isinstance(state, tuple | list):
                 return list(map(describe, state))
@@ -64,6 +77,7 @@ class Updater:
                 "these are not optimizer states saved by Refold; MXNet's are pickles, which are "
                 "never loaded"
             ) from None
+        self._unplaced = set(self.states)
         if counts := {index: count for index, _, count in layout if count is not None}:
             self.optimizer._index_update_count = counts
             self.optimizer.num_update = max(counts.values())
@@ -75,6 +89,12 @@ class Updater:
     def _load(self, fname: FileName) -> None:
         with reading(fname) as file:
             self.set_states(file.read())
+
+
+def _placed(state: Any, context: Context) -> Any:
+    if isinstance(state, tuple):
+        return tuple(_placed(part, context) for part in state)
+    return state.as_in_context(context) if isinstance(state, NDArray) else state
 
 
 def get_updater(optimizer: Optimizer) -> Updater:

@@ -1,0 +1,132 @@
+"""A model's arrays, on each of its contexts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import TensorType, widened
+from refold.mx.context import Context, cpu
+from refold.mx.executor import Workspace, reused
+from refold.mx.ndarray.ndarray import NDArray
+from refold.settings import current_options
+
+HALF_UPDATED = (
+    "training failed in the middle of an update, so only some parameters have had it; "
+    "load the last checkpoint"
+)
+
+
+def memory_of(context: Context) -> Context:
+    """The same for all contexts whose arrays are in one memory."""
+    return context if context.device_type == "gpu" else cpu()
+
+
+def add_into(total: NDArray, part: NDArray) -> None:
+    """Unlike `+=`, it allocates nothing on one device, and takes no GPU's array to the host."""
+    if "gpu" in (total.context.device_type, part.context.device_type):
+        target = total._as_tensor()
+        target.add_(part._as_tensor().to(target.device))
+    else:
+        with np.errstate(all="ignore"):
+            np.add(total._array, part._array, out=total._array)
+    total._storage.version += 1
+
+
+class Store:
+    """What the bindings of a model share on one context, whatever their shapes or buckets."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.options, self.workspace = context, current_options(), Workspace()
+        self.arguments: dict[str, NDArray] = {}
+        self.states: dict[str, NDArray] = {}
+        self.gradients: dict[str, NDArray] = {}
+        self.trained = False  # whether its auxiliary states have gone their own way
+        self._buffers: dict[object, NDArray] = {}
+
+    def kept(self, group: dict[str, NDArray], name: str, type: TensorType) -> NDArray:
+        """The one array of that name in `group`."""
+        if name not in group:
+            group[name] = NDArray._zeros(type, self.context)
+        if (held := group[name]._type) != type:
+            raise Error(f"parameter {name!r} is {held}, but these inputs need it to be {type}")
+        return group[name]
+
+    def buffer(self, role: object, type: TensorType) -> NDArray:
+        """An input or an output. Those of one role overlap, since one binding runs at a time."""
+        largest = self._buffers.get((role, type.dtype))
+        if largest is None or largest.size < type.size:
+            largest = self._buffers[role, type.dtype] = NDArray._zeros(type, self.context)
+        return reused(largest, type)
+
+
+class Replicas:
+    """A store for each context. The first has the weights that are set, updated and saved. Each
+    other device has one copy of them, whatever its number of contexts."""
+
+    def __init__(self, contexts: Sequence[Context]) -> None:
+        self.stores = [Store(context) for context in contexts]
+        self.first = self.stores[0]
+        self.broadcast = False  # whether other workers have had the values that were last set
+        self.torn = False  # an update stopped part way
+        self._owners: dict[Context, Store] = {}  # of each device's weights
+        for store in self.stores:
+            self._owners.setdefault(memory_of(store.context), store)
+
+    def take_over(self, old: Replicas) -> None:
+        old.unify_states()
+        self.first.arguments, self.first.states = old.first.arguments, old.first.states
+        self.torn = old.torn
+
+    def require_whole(self) -> None:
+        if self.torn:
+            raise Error(HALF_UPDATED)
+
+    def furnish(self, store: Store) -> None:
+        """Gives a store whichever of the first one's weights and states it lacks."""
+        owner, context = self._owners[memory_of(store.context)], store.context
+        for name in self.first.arguments.keys() - store.arguments.keys():
+            if name not in owner.arguments:
+                owner.arguments[name] = self.first.arguments[name].copyto(owner.context)
+            weight = owner.arguments[name]
+            same = weight.context == context
+            store.arguments[name] = (
+                weight if same else NDArray(weight._array, context, weight._storage)
+            )
+        for name in self.first.states.keys() - store.states.keys():
+            store.states[name] = self.first.states[name].copyto(context)
+
+    def spread_weights(self) -> None:
+        for store in list(self._owners.values())[1:]:
+            for name, array in store.arguments.items():
+                array[...] = self.first.arguments[name]
+
+    def mean_states(self) -> dict[str, NDArray]:
+        """The auxiliary states, averaged over the contexts that have trained."""
+        trained = [store.states for store in self.stores if store.trained]
+        if not any(store.trained for store in self.stores[1:]):
+            return self.first.states
+        means = {}
+        for name, own in self.first.states.items():
+            found = [states[name].asnumpy() for states in trained if name in states]
+            mean = np.mean(found, axis=0, dtype=np.promote_types(widened(own._type.dtype), "f4"))
+            means[name] = NDArray._holding(np.asarray(mean), own.context, own.dtype)
+        return means
+
+    def unify_states(self) -> None:
+        """Gives every context the mean."""
+        means = self.mean_states()
+        for store in self.stores:
+            for name, array in store.states.items():
+                if array is not means[name]:
+                    array[...] = means[name]
+            store.trained = False
+
+    def spread(self) -> None:
+        """After new values have been written to the first store."""
+        for store in self.stores:
+            store.trained = False
+        self.spread_weights()
+        self.unify_states()

@@ -1,0 +1,181 @@
+"""The processes that train one model together, through `torch.distributed`.
+
+Collectives pair up by their order alone, so workers that fell out of step would hang, or add
+unrelated arrays. Every exchange therefore opens with `meet`, in which each says what it is doing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from refold.errors import Error, needs_extra
+from refold.mx.ndarray.ndarray import NDArray
+from refold.settings import missing_launch_variables, worker_timeout
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Workers:
+    """It has process groups of its own, so a script's collectives cannot come between ours."""
+
+    def __init__(self) -> None:
+        with needs_extra("torch", "distributed training"):
+            import torch
+            import torch.distributed
+
+        self._torch, self._dist = torch, torch.distributed
+        self._timeout = timedelta(seconds=worker_timeout())
+        self._groups: dict[str, Any] = {}  # by type of device
+        self._parted: str | None = None  # why, if this worker has left the others
+        if not self._dist.is_available():
+            raise Error("distributed training needs a PyTorch that has torch.distributed")
+        self._started = not self._dist.is_initialized()
+        if self._started and (missing := missing_launch_variables()):
+            raise Error(
+                f"distributed training needs a launcher, and none has set {', '.join(missing)}; "
+                "start the script as in `torchrun --nproc-per-node 2 train.py`"
+            )
+        try:
+            if self._started:
+                self._dist.init_process_group("gloo", timeout=self._timeout)
+            self._groups["cpu"] = self._dist.new_group(backend="gloo", timeout=self._timeout)
+        except (RuntimeError, ValueError) as error:
+            raise Error(f"cannot join the other workers: {_gist(error)}") from error
+        self.rank: int = self._dist.get_rank()
+        self.count: int = self._dist.get_world_size()
+        atexit.register(self._shut_down)
+
+    def meet(self, doing: str, news: Any = None) -> list[Any]:
+        """Waits for all, and gives each one's `news`, which is JSON data. If they are not `doing`
+        the same, all of them raise."""
+        message = json.dumps([doing, news]).encode()
+        with self.in_step():
+            stamps = self._gather(len(message).to_bytes(8) + hashlib.sha256(message).digest())
+            if len(set(stamps)) == 1:
+                return [news] * self.count
+            longest = max(int.from_bytes(stamp[:8]) for stamp in stamps)
+            said = [json.loads(text) for text in self._gather(message.ljust(longest))]
+        for rank, (other, _) in enumerate(said):
+            if other != said[0][0]:
+                raise Error(
+                    f"the workers are out of step: worker 0 is {said[0][0]}, "
+                    f"but worker {rank} is {other}"
+                )
+        return [told for _, told in said]
+
+    def compare(self, doing: str, arrays: Mapping[str, NDArray]) -> None:
+        """Meets, and raises unless all have arrays of the same names and types, in one order."""
+        kinds = {name: f"{array._type}{_place_of(array)}" for name, array in arrays.items()}
+        first, *others = self.meet(doing, kinds)
+        for rank, other in enumerate(others, start=1):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    raise Error(
+                        f"the workers differ in {name}: it is {first.get(name, 'missing')} in "
+                        f"worker 0, but {other.get(name, 'missing')} in worker {rank}"
+                    )
+            for name, another in zip(first, other, strict=True):
+                if name != another:
+                    raise Error(f"worker 0 has {name} where worker {rank} has {another}")
+
+    def broadcast(self, array: NDArray) -> None:
+        """Gives it the values that worker 0 has."""
+        try:
+            self._run(self._dist.broadcast, array._as_tensor(), src=0)
+        finally:
+            array._storage.version += 1
+
+    def sum(self, parts: Sequence[Any], totals: Sequence[Any], scratch: Any = None) -> None:
+        """Adds tensors or NumPy arrays over all workers, in one collective. A total may be in its
+        part's memory. Several travel together in `scratch`, which is made if it is not given."""
+        tensor = self._torch.as_tensor
+        sources, targets = ([tensor(x).view(-1) for x in group] for group in (parts, totals))
+        if len(sources) == 1:
+            self._run(self._dist.all_reduce, targets[0].copy_(sources[0]))
+            return
+        flat = self._torch.cat(sources, out=None if scratch is None else tensor(scratch))
+        self._run(self._dist.all_reduce, flat)
+        pieces = flat.split_with_sizes([len(target) for target in targets])
+        for target, total in zip(targets, pieces, strict=True):
+            target.copy_(total)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Goes round collectives that must all run. A worker that fails among them leaves for
+        good, so that the others need not wait for it."""
+        if self._parted is not None:
+            raise Error(self._parted)
+        try:
+            yield
+        except BaseException as error:
+            self._part(f"worker {self.rank} has left the others, after {error!r}")
+            raise
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        """All messages must be of one length."""
+        mine = self._torch.frombuffer(bytearray(message), dtype=self._torch.uint8)
+        rows = mine.new_empty(self.count, len(message))
+        self._run(lambda x, **options: self._dist.all_gather(list(rows), x, **options), mine)
+        return [row.tobytes() for row in rows.numpy()]
+
+    def _run(self, collective: Callable[..., Any], tensor: Tensor, **options: Any) -> None:
+        if self._parted is not None:
+            raise Error(self._parted)
+        try:
+            work = collective(tensor, group=self._group_for(tensor), async_op=True, **options)
+            # NCCL waits, and so notices a failure, only if it is given a limit.
+            work.wait(self._timeout) if tensor.is_cuda else work.wait()
+            return
+        except (RuntimeError, ValueError) as error:
+            cause, work = _gist(error), None  # its frames would keep the connections open
+        self._part(
+            f"worker {self.rank} has lost the others: one has stopped, or has not answered in "
+            f"{self._timeout.total_seconds():g} s, which REFOLD_WORKER_TIMEOUT sets ({cause})"
+        )
+        raise Error(self._parted)
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        if (device := tensor.device.type) not in self._groups:
+            # At its own limit NCCL ends the process, with no error to catch, so ours comes first.
+            self._groups[device] = self._dist.new_group(backend="nccl", timeout=2 * self._timeout)
+        return self._groups[device]
+
+    def _part(self, reason: str) -> None:
+        """Closes the connections, which fails whatever the others are waiting for."""
+        self._parted = self._parted or reason
+        if "cuda" in self._groups:
+            self._groups["cuda"].abort()
+        self._close()
+
+    def _close(self) -> None:
+        while self._groups:
+            with suppress(RuntimeError, ValueError, AssertionError):  # the script may have done it
+                self._dist.destroy_process_group(self._groups.popitem()[1])
+
+    def _shut_down(self) -> None:
+        self._close()
+        if self._started and self._dist.is_initialized():
+            self._dist.destroy_process_group()
+
+
+@cache
+def joined() -> Workers:
+    """The first call waits for every worker to make it."""
+    return Workers()
+
+
+def _place_of(array: NDArray) -> str:
+    return " on a GPU" if array.context.device_type == "gpu" else ""
+
+
+def _gist(error: Exception) -> str:
+    """Without the C++ source position before it, and the advice after."""
+    return str(error).partition("\n")[0].split("] ", 1)[-1].partition(". ")[0]

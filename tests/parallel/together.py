@@ -1,0 +1,208 @@
+"""What each of two workers checks under torchrun: `together.py FOLDER`.
+
+Each check leaves FOLDER/NAME.RANK, which is empty if it passed.
+"""
+
+import logging.handlers
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+from mx.networks import assert_same_values, convnet, perceptron, samples, values
+from parallel import models
+from parallel.models import by_hand, fitted, initialised, sentences, table
+
+import refold
+from refold import mx
+from refold.limits import usable_cpus
+from refold.settings import current_options
+
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def half(kv, *features):
+    return table(*features, part=kv.rank, parts=2)
+
+
+def mine(kv, net, *features, **settings):
+    """Only worker 0 starts with the weights that `alone` does."""
+    return initialised(mx.mod.Module(net, **settings), half(kv, *features), seed=kv.rank)
+
+
+def alone(net, *features):
+    return fitted(initialised(mx.mod.Module(net), table(*features)), table(*features))
+
+
+def assert_alike(arrays):
+    """That they have the bits that they have in worker 0."""
+    store, copies = mx.kv.create("dist"), [mx.nd.zeros(x.shape) for x in arrays.values()]
+    store.broadcast(list(arrays), [mx.nd.array(x) for x in arrays.values()], copies)
+    assert_same_values(arrays, dict(zip(arrays, copies, strict=True)), 0)
+
+
+@check
+def the_store_sums_over_workers(kv, _):
+    assert (kv.type, kv.num_workers) == ("dist_sync", 2)
+    assert current_options().threads == max(usable_cpus() // 2, 1)
+    store, own = mx.kv.create("dist_device_sync"), kv.rank + 1
+    out = [mx.nd.zeros((2, 3)), mx.nd.zeros(2**18), mx.nd.zeros(1, dtype="float16")]
+    store.broadcast([3, "large", "half"], [x + own for x in out], out)
+    assert [x.asnumpy().max() for x in out] == [1, 1, 1]
+    pushed = [[x * own, x] for x in out]
+    store.pushpull([3, "large", "half"], pushed, out)
+    assert [x.asnumpy().min() for x in out] == [5, 5, 5]
+
+    store.set_optimizer(mx.optimizer.SGD(learning_rate=0.5))
+    gradient = mx.nd.full((3, 2), own).reshape((2, 3))
+    store.push(3, gradient)
+    store._barrier()
+    store.pull(3, out[0])
+    assert (out[0].asnumpy().max(), gradient.asnumpy().max()) == (3.5, own)
+
+
+@check
+def half_batches_teach_what_whole_ones_do(kv, _):
+    expected = alone(perceptron())
+    for train, store in ((fitted, "dist_sync"), (by_hand, kv)):
+        found = train(mine(kv, perceptron()), half(kv), store)
+        assert_same_values(found, expected)
+        assert_alike(found)
+    module = mine(kv, perceptron(), context=[mx.cpu(0), mx.cpu(1)])
+    assert_same_values(fitted(module, half(kv), kv), expected)
+    module = models.chain(half(kv), seed=kv.rank)
+    assert_same_values(fitted(module, half(kv), kv), fitted(models.chain(), table()))
+
+    start = mine(kv, perceptron()).get_params()[0]
+    model = mx.model.FeedForward(perceptron(), num_epoch=2, arg_params=start, **models.MOMENTUM)
+    model.fit(half(kv), kvstore="dist_sync")
+    assert_same_values(model.arg_params, expected)
+
+
+@check
+def a_budget_holds_though_the_plans_differ(kv, _):
+    def within(budget):
+        with refold.options(memory=budget, threads=1 + kv.rank):
+            return mine(kv, models.deep(), 3, 24, 24)
+
+    with pytest.raises(refold.BudgetError) as error:
+        fitted(within(1), half(kv, 3, 24, 24), kv)
+    smallest, expected = error.value.smallest_bytes, alone(models.deep(), 3, 24, 24)
+    for budget in (smallest, "keep" if kv.rank else smallest):
+        module = within(budget)
+        assert_same_values(fitted(module, half(kv, 3, 24, 24), kv), expected)
+        sums = [step.slices for step in module.plan.steps if step.nodes == ("kvstore",)]
+        assert sums == [1]
+        assert not module._store.gradients
+        if budget != "keep":
+            assert module.plan.streamed
+            assert module.plan.peak_bytes <= budget
+
+
+@check
+def gradients_need_not_all_exist_at_once(kv, _):
+    module, expected = mine(kv, models.wide(), 576), alone(models.wide(), 576)
+    assert_same_values(fitted(module, half(kv, 576), kv), expected)
+    assert sum(step.nodes == ("kvstore",) for step in module.plan.steps) == 9
+    assert 2**20 <= module.plan.arena_bytes < 3 * 2**20
+
+    module = mine(kv, models.wide(), 576)  # one worker's sums are in its step, and one's are not
+    assert_same_values((fitted, by_hand_in_fit)[kv.rank](module, half(kv, 576), kv), expected)
+
+
+def by_hand_in_fit(module, batches, kv):
+    return fitted(module, batches, kv, monitor=mx.mon.Monitor(100, pattern="none"))
+
+
+@check
+def workers_may_be_in_different_buckets(kv, _):
+    batches = sentences([3, 2, 2, 4]), sentences([2, 3, 2, 2], seed=1)
+    found = fitted(models.bucketed(), batches[kv.rank], kv, epochs=1)
+
+    module = models.bucketed()
+    indices = {name: index for index, name in enumerate(module.get_params()[0])}
+    names = dict(enumerate(indices))
+    optimizer = mx.optimizer.SGD(rescale_grad=1 / 8, param_idx2name=names, **models.MOMENTUM)
+    update = mx.optimizer.get_updater(optimizer)
+    for pair in zip(*batches, strict=True):
+        totals = {}
+        for batch in pair:
+            module.forward_backward(batch)
+            group = module._curr_module._exec_group
+            for name, (gradient,) in zip(group.param_names, group.grad_arrays, strict=True):
+                totals[name] = totals.get(name, 0) + gradient
+        for name, total in totals.items():
+            update(indices[name], total, module._default._store.arguments[name])
+    assert_same_values(found, values(module))
+
+
+@check
+def new_values_and_statistics_come_from_worker_0(kv, _):
+    module = mine(kv, convnet(1), 3, 4, 4)
+    module.set_params({}, {"bn0_moving_mean": mx.nd.full(4, 7 + kv.rank)}, allow_missing=True)
+    module.init_optimizer(kv)
+    assert values(module)["bn0_moving_mean"].max() == 7
+    assert_alike(values(module))
+
+    module = mine(kv, perceptron())
+    fitted(module, half(kv), kv)
+    if kv.rank:
+        module.init_params(mx.init.One(), force_init=True)
+    assert_alike(fitted(module, half(kv)))
+
+
+@check
+def an_epoch_ends_with_the_shortest_shard(kv, folder):
+    batches = mx.io.NDArrayIter(*samples(17, 4), 4, num_parts=2, part_index=kv.rank)
+    logger, log = logging.Logger("fit"), logging.handlers.BufferingHandler(100)
+    logger.addHandler(log)
+    module = mine(kv, perceptron(), logger=logger)
+    save = mx.callback.module_checkpoint(module, folder / "model", save_optimizer_states=True)
+    found = fitted(module, batches, kv, epoch_end_callback=save)
+    assert module._optimizer.num_update == 4
+    said = [record.getMessage() for record in log.buffer]
+    assert ("Epoch[1] ends after 2 batches, since worker 1 has no more" in said) == (not kv.rank)
+    assert_same_values(mx.model.load_params(folder / "model", 2)[0], found, 0)  # both wrote it
+    with pytest.raises(refold.Error, match="no batch in epoch 0"):
+        module.fit(models.Batches(list(batches) * kv.rank), num_epoch=1)
+
+
+@check
+def disagreements_are_named_and_harm_nothing(kv, _):
+    def head(classes, name="fc"):
+        x = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=classes, name=name)
+        return mine(kv, mx.sym.SoftmaxOutput(x, name="softmax"))
+
+    with pytest.raises(refold.Error, match=r"'fc_weight'.*3,4.* worker 0.*4,4.* worker 1"):
+        head(3 + kv.rank).init_optimizer(kv)
+    with pytest.raises(refold.Error, match=r"'fc0_weight'.*missing in worker 1"):
+        head(3, f"fc{kv.rank}").init_optimizer(kv)
+    rate = {"learning_rate": 1 + kv.rank}
+    with pytest.raises(refold.Error, match=r"0 is .*learning_rate=1,.* 1 is .*learning_rate=2,"):
+        head(3).fit(half(kv), num_epoch=1, kvstore=kv, optimizer_params=rate)
+    module = head(3)
+    module.init_optimizer(kv)
+    module.forward_backward(half(kv).next())
+    with pytest.raises(refold.Error, match="worker 0 is at a barrier, but worker 1 is updating"):
+        (kv.barrier, module.update)[kv.rank]()
+    with pytest.raises(refold.Error, match="key 'a'"):
+        kv.init("ab"[kv.rank], mx.nd.ones(1))
+    module.update()
+    assert_alike(values(module))
+
+
+if __name__ == "__main__":
+    folder, store = Path(sys.argv[1]), mx.kv.create("dist_sync")
+    for name, function in CHECKS.items():
+        report = folder / f"{name}.{store.rank}"
+        try:
+            function(store, folder)
+        except BaseException:
+            report.write_text(traceback.format_exc())
+            raise
+        report.write_text("")
