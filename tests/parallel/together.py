@@ -5,8 +5,11 @@ Each check leaves FOLDER/NAME.RANK, which is empty if it passed.
 
 import logging.handlers
 import sys
+import time
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from mx.networks import assert_same_values, convnet, perceptron, samples, values
@@ -16,6 +19,7 @@ from parallel.models import by_hand, fitted, initialised, sentences, table
 import refold
 from refold import mx
 from refold.limits import usable_cpus
+from refold.mx.workers import Workers
 from refold.settings import current_options
 
 CHECKS = {}
@@ -142,6 +146,18 @@ def workers_may_be_in_different_buckets(kv, _):
 
 
 @check
+def a_chain_that_is_half_updated_is_not_saved(kv, folder):
+    module = models.chain(half(kv))
+    module.init_optimizer(kv)
+    module.forward_backward(half(kv).next())
+    module._modules[1]._optimizer.set_learning_rate(kv.rank)
+    with pytest.raises(refold.Error, match="out of step"):
+        module.update()
+    with pytest.raises(refold.Error, match="middle of an update"):
+        module.save_params(folder / "chain.params")
+
+
+@check
 def new_values_and_statistics_come_from_worker_0(kv, _):
     module = mine(kv, convnet(1), 3, 4, 4)
     module.set_params({}, {"bn0_moving_mean": mx.nd.full(4, 7 + kv.rank)}, allow_missing=True)
@@ -194,6 +210,23 @@ def disagreements_are_named_and_harm_nothing(kv, _):
         kv.init("ab"[kv.rank], mx.nd.ones(1))
     module.update()
     assert_alike(values(module))
+
+
+@check
+def a_worker_that_fails_in_a_step_releases_the_other(kv, folder):
+    """It comes last, since the workers part for good. They stay alive until both have."""
+    module = mine(kv, perceptron())
+    before = fitted(module, half(kv), kv)
+    failure = mock.patch.object(Workers, "sum", side_effect=KeyboardInterrupt)
+    raised = (refold.Error, KeyboardInterrupt)[kv.rank]
+    with failure if kv.rank else nullcontext(), pytest.raises(raised):
+        fitted(module, half(kv))
+    (folder / f"parted-{kv.rank}").touch()
+    while not (folder / f"parted-{1 - kv.rank}").exists():
+        time.sleep(0.01)
+    assert_same_values(values(module), before, 0)
+    with pytest.raises(refold.Error, match=("lost the others", "left the others")[kv.rank]):
+        kv.barrier()
 
 
 if __name__ == "__main__":

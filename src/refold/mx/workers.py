@@ -12,7 +12,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from refold.errors import Error, needs_extra
@@ -51,6 +50,8 @@ class Workers:
             raise Error(f"cannot join the other workers: {_gist(error)}") from error
         self.rank: int = self._dist.get_rank()
         self.count: int = self._dist.get_world_size()
+        self.completed = 0  # collectives
+        self._world = self._dist.group.WORLD
         atexit.register(self._shut_down)
 
     def meet(self, doing: str, news: Any = None) -> list[Any]:
@@ -99,7 +100,9 @@ class Workers:
         tensor = self._torch.as_tensor
         sources, targets = ([tensor(x).view(-1) for x in group] for group in (parts, totals))
         if len(sources) == 1:
-            self._run(self._dist.all_reduce, targets[0].copy_(sources[0]))
+            if targets[0].data_ptr() != sources[0].data_ptr():
+                targets[0].copy_(sources[0])
+            self._run(self._dist.all_reduce, targets[0])
             return
         flat = self._torch.cat(sources, out=None if scratch is None else tensor(scratch))
         self._run(self._dist.all_reduce, flat)
@@ -133,9 +136,10 @@ class Workers:
             work = collective(tensor, group=self._group_for(tensor), async_op=True, **options)
             # NCCL waits, and so notices a failure, only if it is given a limit.
             work.wait(self._timeout) if tensor.is_cuda else work.wait()
+            self.completed += 1
             return
         except (RuntimeError, ValueError) as error:
-            cause, work = _gist(error), None  # its frames would keep the connections open
+            cause, work = _gist(error), None  # it would keep the connections open
         self._part(
             f"worker {self.rank} has lost the others: one has stopped, or has not answered in "
             f"{self._timeout.total_seconds():g} s, which REFOLD_WORKER_TIMEOUT sets ({cause})"
@@ -162,14 +166,20 @@ class Workers:
 
     def _shut_down(self) -> None:
         self._close()
-        if self._started and self._dist.is_initialized():
+        if self._started and self._world is self._dist.group.WORLD:
             self._dist.destroy_process_group()
+        self._world = None  # its threads must end before the interpreter does
 
 
-@cache
+_joined: Workers | None = None
+
+
 def joined() -> Workers:
-    """The first call waits for every worker to make it."""
-    return Workers()
+    """Waits for every worker, the first time and after the script has replaced its group."""
+    global _joined
+    if _joined is None or _joined._world is not _joined._dist.group.WORLD:
+        _joined = Workers()
+    return _joined
 
 
 def _place_of(array: NDArray) -> str:

@@ -178,12 +178,11 @@ class ExecutorGroup:
 
     def load(self, arrays: Mapping[str, Any], what: str) -> None:
         """Each is a whole array, or a list with a part for each context."""
-        parts = {
-            name: given if isinstance(given, list) else self._parts(self._cut_of(name), given)
-            for name, given in arrays.items()
-        }
-        for name, found in parts.items():
-            if len(found) != len(self.execs):
+        parts = {}
+        for name, given in arrays.items():
+            found = given if isinstance(given, list) else [given]
+            parts[name] = self._parts(self._cut_of(name), *found) if len(found) == 1 else found
+            if len(parts[name]) != len(self.execs):
                 raise Error(
                     f"{what} {name!r} has {len(found)} parts for {len(self.execs)} contexts"
                 )

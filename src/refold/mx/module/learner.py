@@ -90,10 +90,8 @@ class Learner:
             group.forward_backward()  # its step has no place for the other workers' weights
             self._apply(group, names)
         else:
-            with self.workers.in_step():
-                arrays = compiled.advance()
-                with _tearing(group.replicas):
-                    group.train(compiled, arrays)
+            with _changing(group.replicas, self.workers):
+                group.train(compiled, compiled.advance())
 
     def _names(self, group: ExecutorGroup) -> Sequence[str]:
         return self._in_order(set(group.learning)) if self.workers else group.learning
@@ -120,7 +118,7 @@ class Learner:
         workers.compare(
             "broadcasting a model", {f"parameter {name!r}": held[name] for name in ordered}
         )
-        with workers.in_step(), _tearing(replicas):
+        with _changing(replicas, workers, at_once=True):
             for name in ordered:
                 workers.broadcast(held[name])
         replicas.spread()
@@ -128,10 +126,13 @@ class Learner:
 
 
 @contextmanager
-def _tearing(replicas: Replicas) -> Iterator[None]:
-    """Goes round changes that wait on other workers. Ctrl-C never comes in the middle of a step."""
-    try:
-        yield
-    except Exception:
-        replicas.torn = True
-        raise
+def _changing(replicas: Replicas, workers: Workers, at_once: bool = False) -> Iterator[None]:
+    """Goes round changes to the weights, which begin `at_once` or after the first collective.
+    Ctrl-C never comes between a step's updates, but a failure can."""
+    with workers.in_step():
+        before = workers.completed
+        try:
+            yield
+        except Exception:
+            replicas.torn |= at_once or workers.completed > before
+            raise

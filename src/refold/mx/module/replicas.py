@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import TensorType, widened
+from refold.ir.types import TensorType
 from refold.mx.context import Context, cpu
 from refold.mx.executor import Workspace, reused
 from refold.mx.ndarray.ndarray import NDArray
@@ -111,7 +111,7 @@ class Replicas:
         means = {}
         for name, own in self.first.states.items():
             found = [states[name].asnumpy() for states in trained if name in states]
-            mean = np.mean(found, axis=0, dtype=np.promote_types(widened(own._type.dtype), "f4"))
+            mean = np.mean(found, axis=0, dtype=np.float64)
             means[name] = NDArray._holding(np.asarray(mean), own.context, own.dtype)
         return means
 
