@@ -4,6 +4,10 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from refold import mx
+from refold.mx.context import runtime_of
+from refold.runtime.devices import count_gpus, has_gpu_libraries
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,5 +26,33 @@ def isolated_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("REFOLD_", "MXNET_"))]:
             patch.delenv(name)
         patch.setenv("REFOLD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         patch.setenv("REFOLD_VERIFY", "1")
         yield
+
+
+GPUS = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not count_gpus():
+        pytest.skip("needs a GPU")
+
+
+def context_named(name, monkeypatch):
+    if name == "interpreter":
+        if not has_gpu_libraries():
+            pytest.skip("needs Triton, which is for Linux")
+        monkeypatch.setenv("REFOLD_GPU_AS_CPU", "triton")
+    return mx.cpu() if name == "cpu" else mx.gpu()
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, monkeypatch):
+    """A context of the GPU runtime: under Triton's interpreter, and on a GPU if there is one."""
+    return context_named(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def runtime(request, monkeypatch):
+    return runtime_of(context_named(request.param, monkeypatch))

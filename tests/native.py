@@ -1,11 +1,14 @@
-"""Runs graphs on the CPU runtime, with guard bytes round every array and the arena."""
+"""Runs graphs on a runtime, with guard bytes round every array and the arena."""
 
 import numpy as np
 
-from refold.compile import Arena, compile_step
+from refold.compile import Arena, compile_step, plan_step
 from refold.ir.graph import Graph, parameter
+from refold.ir.types import UINT8, TensorType
 from refold.passes.differentiate import differentiate
-from refold.runtime.cpu.program import PlainTensor
+from refold.runtime.base import typed
+from refold.runtime.devices import cpu_runtime
+from refold.runtime.program import PlainTensor
 from refold.runtime.reference import evaluate
 from refold.settings import Options
 from refold.step import Step
@@ -16,26 +19,32 @@ TOLERANCE = {2: 4e-3, 4: 2e-5, 8: 1e-12}
 
 
 class Guarded:
-    def __init__(self):
-        self.blocks = []
+    def __init__(self, runtime):
+        self.runtime, self.blocks = runtime, []
 
-    def empty(self, shape, dtype):
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        self.blocks.append(np.full(size + 2 * GUARD_BYTES, POISON, "uint8"))
-        return self.blocks[-1][GUARD_BYTES : GUARD_BYTES + size].view(dtype).reshape(shape)
+    def empty(self, type):
+        self.blocks.append(block := self.runtime.allocate(type.nbytes + 2 * GUARD_BYTES))
+        block.fill(POISON)
+        return typed(block[GUARD_BYTES:], type)
 
     def check(self):
-        for block in self.blocks:
+        for block in map(np.asarray, self.blocks):
             assert (block[:GUARD_BYTES] == POISON).all(), "wrote before a buffer"
             assert (block[-GUARD_BYTES:] == POISON).all(), "wrote past a buffer"
 
 
-def run_step(step, arguments, heads=(), **options):
+def planned(step, runtime=None, **options):
+    options = Options(**{"threads": 2, "memory": "keep", **options})
+    return plan_step(step, options, (runtime or cpu_runtime()).catalogue(options))
+
+
+def run_step(step, arguments, heads=(), runtime=None, **options):
     """Returns the outputs, the gradients and the plan."""
-    memory, arena = Guarded(), Arena()
+    runtime = runtime or cpu_runtime()
+    memory, arena = Guarded(runtime), Arena(runtime)
     program = compile_step(step, Options(**{"threads": 2, "memory": "keep", **options}), arena)
-    arena.adopt(memory.empty((program.plan.arena_bytes,), "uint8"))
-    arrays = [memory.empty(type.shape, type.dtype) for type in step.arrays]
+    arena.adopt(memory.empty(TensorType((program.plan.arena_bytes,), UINT8)))
+    arrays = [memory.empty(type) for type in step.arrays]
     given = [*arrays[: len(arguments)], *arrays[len(arrays) - len(heads) :]]
     for array, values in zip(given, [*arguments, *heads], strict=True):
         array[...] = values
@@ -47,8 +56,8 @@ def run_step(step, arguments, heads=(), **options):
         program.backward()
     memory.check()
     for array, values in zip(given, [*arguments, *heads], strict=True):
-        np.testing.assert_array_equal(array, values, "an argument was written")
-    written = arrays[len(arguments) : len(arrays) - len(heads)]
+        np.testing.assert_array_equal(np.asarray(array), values, "an argument was written")
+    written = list(map(np.asarray, arrays[len(arguments) : len(arrays) - len(heads)]))
     return written[: len(step.outputs)], written[len(step.outputs) :], program.plan
 
 

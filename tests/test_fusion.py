@@ -1,15 +1,13 @@
 """What shares a kernel, and what is stored."""
 
 import pytest
-from native import assert_matches_reference
+from native import assert_matches_reference, planned
 from samples import window
 
-from refold.compile import plan_step
 from refold.ir import composites, elementwise, reductions, views
 from refold.ir.contractions import Convolve, matmul
 from refold.ir.graph import Origin, trace, working_for
 from refold.ir.types import FLOAT32, TensorType
-from refold.settings import Options
 from refold.step import Step
 
 SQUARE = (512, 512)
@@ -21,7 +19,7 @@ def graph_of(function, *shapes):
 
 
 def plan_of(function, *shapes, fuse=True):
-    return plan_step(Step(graph_of(function, *shapes)), Options("keep", fuse, threads=2))
+    return planned(Step(graph_of(function, *shapes)), fuse=fuse)
 
 
 def named(name, function, *inputs):

@@ -1,4 +1,4 @@
-"""Every primitive, natively against the reference, and its gradient against finite differences."""
+"""Every primitive on each runtime against the reference, and its gradient against differences."""
 
 import numpy as np
 import pytest
@@ -36,9 +36,10 @@ def test_every_primitive_has_a_sample():
 
 
 @pytest.mark.parametrize(("sample", "dtype"), CASES)
-def test_native_matches_reference(sample, dtype):
+def test_native_matches_reference(sample, dtype, runtime):
     graph = sample.graph(dtype)
-    assert_matches_reference(graph, arguments_for(sample, graph, np.random.default_rng(0)))
+    arguments = arguments_for(sample, graph, np.random.default_rng(0))
+    assert_matches_reference(graph, arguments, runtime=runtime)
 
 
 @pytest.mark.parametrize("sample", [s for s in DIFFERENTIABLE if s.id != "casts"])

@@ -9,10 +9,10 @@ from samples import SAMPLES
 
 from refold import compile as compiler
 from refold.ir.fused import Fused
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu import jit
 from refold.runtime.cpu.emit import emit_kernel
-from refold.runtime.cpu.kernels import Catalogue, describe
+from refold.runtime.cpu.kernels import CpuCatalogue, describe
 from refold.runtime.cpu.pool import pool_module
 from refold.settings import Options
 
@@ -31,8 +31,8 @@ CHOSEN = [
     s for s in SAMPLES if s.name.startswith(FAMILIES) or s.name in ("erf", "log", "batch norm")
 ]
 TARGETS = {
-    "avx512": Machine("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32, True, 2),
-    "aarch64": Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, True, 2),
+    "avx512": Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32, True, 2),
+    "aarch64": Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, True, 2),
 }
 
 
@@ -50,7 +50,7 @@ def test_kernels_compile_for_other_processors(target):
     machine, text = TARGETS[target], ""
     for sample in CHOSEN[::3]:
         step = training_step(sample.graph(sample.dtypes[0]))
-        *_, nodes = compiler._plan(step, Options("keep"), Catalogue(machine))
+        *_, nodes = compiler._plan(step, Options("keep"), CpuCatalogue(machine), "key")
         for fused in [node.op for node in nodes.values() if isinstance(node.op, Fused)]:
             text += (module := emit_kernel(describe(fused, machine), machine, "key"))
             assert jit.compile_module(module, machine).startswith(b"\x7fELF")

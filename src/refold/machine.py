@@ -1,28 +1,64 @@
-"""What passes and kernels need to know of a processor."""
+"""What passes and kernels need to know of a device.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+The cost model's constants are fixed, not measured, so that a plan is reproducible.
+"""
 
-from refold.ir.types import DType
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
-# The cost model's constants. They are fixed, not measured, so that a plan is reproducible.
+from refold.ir.types import FLOAT16, FLOAT32, DType
+
+CACHED_COST = 0.5  # the share that moving a value costs while it is in the cache
+
 CYCLES_PER_SECOND = 3.0e9
 BYTES_PER_SECOND_AND_THREAD = 11e9
 MOST_BYTES_PER_SECOND = 90e9
-CACHED_BYTES, CACHED_COST = 4 * 2**20, 0.5  # moving a value this small costs this share
 SECONDS_PER_KERNEL = 1e-6
 SECONDS_PER_TURN, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to each turn of a loop
+
+# Those of a data-centre GPU, at about two thirds of what its maker states.
+GPU_OPERATIONS_PER_SECOND = 22e12
+GPU_BYTES_PER_SECOND = 2.2e12
+TENSOR_CORE_GAIN = {FLOAT32: 6, FLOAT16: 12}
+SECONDS_PER_LAUNCH = 12e-6  # from Python
 
 
 class Needs(NamedTuple):
     """What only a runtime knows of a kernel."""
 
     scratch_bytes: int = 0
-    multiply_adds: int = 0
+    multiply_adds: float = 0
+    working_bytes: int = 0  # what a library allocates for it, outside the arena
+    extra_seconds: float = 0  # beyond one pass over its inputs and outputs
+
+
+class Machine(ABC):
+    cached_bytes: ClassVar[int]  # a value this small is still in the cache for the next kernel
+    library_products: ClassVar[bool]  # another library runs contractions, so nothing fuses there
+
+    @property
+    def library_bytes(self) -> int:
+        """What that library holds for good, once it has run one."""
+        return 0
+
+    @abstractmethod
+    def channels_last(self, dtype: DType) -> bool:
+        """Whether its convolutions are faster that way."""
+
+    @abstractmethod
+    def seconds(self, multiply_adds: float, operations: float, moved_bytes: float) -> float:
+        """The predicted time of a kernel."""
+
+    @abstractmethod
+    def slicing_seconds(self, operands: int, turns: int, moved_bytes: int) -> float:
+        """What a loop adds to the time of its bodies."""
 
 
 @dataclass(frozen=True)
-class Machine:
+class Processor(Machine):
+    cached_bytes, library_products = 4 * 2**20, False
+
     triple: str
     cpu: str
     features: str
@@ -39,10 +75,44 @@ class Machine:
         """The columns of a matrix product that are summed in registers at once."""
         return self.lanes(dtype) * (4 if self.registers > 16 and self.vector_bytes == 16 else 2)
 
+    def channels_last(self, dtype: DType) -> bool:
+        return True
+
     def seconds(self, multiply_adds: float, operations: float, moved_bytes: float) -> float:
-        """The predicted time of a kernel. Arithmetic and memory traffic hardly overlap in
-        products, and only partly elsewhere."""
+        """Arithmetic and memory traffic hardly overlap in products, and only partly elsewhere."""
         per_second = self.threads * CYCLES_PER_SECOND * 2 * (self.vector_bytes // 4)
         bandwidth = min(self.threads * BYTES_PER_SECOND_AND_THREAD, MOST_BYTES_PER_SECOND)
         arithmetic = (multiply_adds / 0.92 + operations * 0.7) / per_second
         return SECONDS_PER_KERNEL + arithmetic + moved_bytes / bandwidth
+
+    def slicing_seconds(self, operands: int, turns: int, moved_bytes: int) -> float:
+        copying = replace(self, threads=1).seconds(0, 0, moved_bytes)
+        return copying + turns * (SECONDS_PER_TURN + SECONDS_PER_OPERAND * operands)
+
+
+@dataclass(frozen=True)
+class Gpu(Machine):
+    cached_bytes, library_products = 16 * 2**20, True
+
+    tf32: bool = False
+    blas_workspace: int = 0
+
+    @property
+    def library_bytes(self) -> int:
+        return self.blas_workspace
+
+    def product_gain(self, dtype: DType) -> float:
+        """How many times faster than other arithmetic its contractions are."""
+        return TENSOR_CORE_GAIN.get(dtype, 1) if self.tf32 or dtype != FLOAT32 else 1
+
+    def channels_last(self, dtype: DType) -> bool:
+        """cuDNN wants that for tensor cores, and channels first otherwise."""
+        return self.product_gain(dtype) > 1
+
+    def seconds(self, multiply_adds: float, operations: float, moved_bytes: float) -> float:
+        arithmetic = (multiply_adds + operations) / GPU_OPERATIONS_PER_SECOND
+        return SECONDS_PER_LAUNCH + max(arithmetic, moved_bytes / GPU_BYTES_PER_SECOND)
+
+    def slicing_seconds(self, operands: int, turns: int, moved_bytes: int) -> float:
+        each_turn = SECONDS_PER_TURN + SECONDS_PER_LAUNCH * operands
+        return self.seconds(0, 0, moved_bytes) + turns * each_turn

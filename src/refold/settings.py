@@ -31,6 +31,7 @@ class Options:
     fuse: bool = True
     stream: bool = True
     threads: int = 1
+    tf32: bool = False
 
 
 @contextmanager
@@ -40,10 +41,12 @@ def options(
     fuse: bool | None = None,
     stream: bool | None = None,
     threads: int | None = None,
+    tf32: bool | None = None,
 ) -> Iterator[None]:
     """Settings for the graphs that this thread binds or plans inside the `with` block.
 
     `memory` is "keep", "auto", "sublinear", or a size such as 500_000_000, "1.5GB" or "400MiB".
+    `tf32` lets a GPU round the inputs of float32 products to 10 bits, for its tensor cores.
     Blocks nest; a setting left out keeps its value.
     """
     chosen = dict(_chosen.get({}))
@@ -51,7 +54,7 @@ def options(
         chosen["memory"] = _parse_memory(memory, "memory")
     if threads is not None:
         chosen["threads"] = _parse_threads(threads, "threads")
-    for name, switch in (("fuse", fuse), ("stream", stream)):
+    for name, switch in (("fuse", fuse), ("stream", stream), ("tf32", tf32)):
         if switch is not None:
             if switch not in (True, False):
                 raise Error(f"{name} must be True or False, not {switch!r}")
@@ -68,6 +71,8 @@ def current_options() -> Options:
     chosen = dict(_chosen.get({}))
     if "memory" not in chosen:
         chosen["memory"] = _memory_from_environment()
+    if "tf32" not in chosen:
+        chosen["tf32"] = os.environ.get("MXNET_CUDA_TENSOR_OP_MATH_ALLOW_CONVERSION") == "1"
     if "threads" not in chosen:
         threads = os.environ.get("REFOLD_THREADS")
         chosen["threads"] = (
@@ -91,6 +96,11 @@ def cache_folder() -> Path | None:
 def runs_gpu_on_cpu() -> bool:
     """Whether the CPU stands in for every GPU that a script names."""
     return os.environ.get("REFOLD_GPU_AS_CPU") == "1"
+
+
+def interprets_gpu() -> bool:
+    """Whether the GPU's runtime does so instead, on CPU tensors under Triton's interpreter."""
+    return os.environ.get("REFOLD_GPU_AS_CPU") == "triton"
 
 
 def environment_for(

@@ -155,7 +155,7 @@ def test_options_are_read_at_bind_and_plans_need_no_run(monkeypatch):
     with refold.options(memory="sublinear"):
         executor = product()
     executor.plan  # noqa: B018
-    ((step, options),) = seen
+    ((step, options, _),) = seen
     assert (step.gradients, step.joint, options.memory) == ((0,), False, "sublinear")
 
 

@@ -14,7 +14,7 @@ from refold.cli.terminal import Advance, Rows, format_seconds, heading, progress
 from refold.ir.types import Shape
 from refold.plan import Detail, format_bytes, some_names
 from refold.report.findings import format_setting
-from refold.runtime.cpu.profile import time_kernels
+from refold.runtime.profile import time_kernels
 from refold.settings import Options, current_options, options
 
 SECONDS, LEAST_STEPS, MOST_STEPS = 3.0, 3, 1000  # unless the user gives a number of steps

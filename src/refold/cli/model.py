@@ -201,4 +201,4 @@ def fill_at_random(arrays: Mapping[str, Any]) -> dict[str, Array]:
     generator = np.random.default_rng(0)
     for array in arrays.values():
         array[...] = generator.random(array.shape, np.float32)
-    return {name: array._array for name, array in arrays.items()}
+    return {name: array._values for name, array in arrays.items()}

@@ -23,6 +23,7 @@ class Store:
     offset: Index
     value: Scalar
     adds: bool = False
+    in_order: tuple[Variable, ...] = ()  # the loops along which its additions keep their order
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Nest(Statement):
 @dataclass(frozen=True)
 class Loops:
     """At each point of `loops` where the guards hold, computes every value, then stores them.
-    The points may be visited in any order, except that adding stores keep theirs. If one value
+    The points may be visited in any order, except as an adding store demands. If one value
     is a fold, all are, over the same loops."""
 
     loops: tuple[Variable, ...]
@@ -68,6 +69,8 @@ class Phase:
 
     grid: tuple[Variable, ...]
     body: tuple[Statement, ...]
+    private_bytes: int
+    work: int  # elements that its longest statement visits in all, if that is known
 
     @property
     def chunks(self) -> int:
@@ -82,7 +85,6 @@ class Kernel:
     arguments: int
     phases: list[Phase] = field(default_factory=list)
     shared_bytes: int = 0
-    private_bytes: int = 0
     multiply_adds: int = 0  # that its contractions take, by the method chosen
     _private_in_phase: int = 0
 
@@ -95,12 +97,15 @@ class Kernel:
         """A buffer for the phase that is being built."""
         buffer = Buffer(Space.PRIVATE, self._private_in_phase, dtype, size)
         self._private_in_phase += _whole_lines(buffer)
-        self.private_bytes = max(self.private_bytes, self._private_in_phase)
         return buffer
 
-    def add_phase(self, grid: Iterable[Variable], body: Iterable[Statement]) -> None:
-        self.phases.append(Phase(tuple(grid), tuple(body)))
+    def add_phase(self, grid: Iterable[Variable], body: Iterable[Statement], work: int = 0) -> None:
+        self.phases.append(Phase(tuple(grid), tuple(body), self._private_in_phase, work))
         self._private_in_phase = 0
+
+    @property
+    def private_bytes(self) -> int:
+        return max([phase.private_bytes for phase in self.phases], default=0)
 
     def scratch_bytes(self, threads: int) -> int:
         return self.shared_bytes + threads * self.private_bytes

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 from refold.ir.index import Atom, Division, Guard, Index, Variable
 from refold.ir.types import BOOL, FLOAT16, FLOAT32, DType
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
+
+_T = TypeVar("_T")
 
 
 class Space(Enum):
@@ -189,6 +191,28 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             if part not in seen:
                 seen.add(part)
                 pending.append(part)
+
+
+def evaluate(
+    root: Scalar,
+    values: dict[Scalar, _T],
+    leaf: Callable[[Scalar], _T],
+    apply: Callable[[str, list[_T], DType], _T],
+) -> _T:
+    """Works up from the leaves, with no recursion, noting each part's result in `values`."""
+    pending = [root]
+    while pending:
+        scalar = pending[-1]
+        if scalar in values:
+            pending.pop()
+        elif not isinstance(scalar, Apply):
+            values[scalar] = leaf(scalar)
+        elif missing := [x for x in scalar.arguments if x not in values]:
+            pending += reversed(missing)
+        else:
+            operands = [values[x] for x in scalar.arguments]
+            values[scalar] = apply(scalar.function, operands, scalar.dtype)
+    return values[root]
 
 
 def atoms(index: Index) -> Iterator[Atom]:

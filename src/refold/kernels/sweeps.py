@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from refold.ir.elementwise import Pointwise
@@ -60,28 +60,32 @@ class _Tiling:
         return unflatten(row * width + counters.count("column", width), shape)
 
 
-def describe_sweep(sweep: Sweep, kernel: Kernel, outliving: dict[Value, Storage]) -> None:
+def describe_sweep(
+    sweep: Sweep, kernel: Kernel, outliving: dict[Value, Storage], tile: int = TILE
+) -> None:
+    """Adds phases whose chunks visit about `tile` elements, where the values allow it."""
     values = [value for value in sweep.values if value.size]
     if not values:
         return
     first = values[0]
     if isinstance(first.op, Concat) and len(values) == 1 and sweep.rows < first.size // LARGEST_ROW:
         for piece, start in _pieces(first):  # too few rows to share out: each piece on its own
-            tiling = _tile(piece.shape, piece.size, piece.size, False)
+            tiling = _tile(piece.shape, piece.size, piece.size, False, tile)
             nest = Nest(partial(_place_piece, first, piece, start, tiling, outliving))
-            kernel.add_phase([tiling.tile], [nest])
+            kernel.add_phase([tiling.tile], [nest], piece.size)
         return
 
     heaviest = max(values, key=_work)
-    tiling = _tile(heaviest.shape, _work(heaviest), sweep.rows, _folds_in_lanes(heaviest))
+    tiling = _tile(heaviest.shape, _work(heaviest), sweep.rows, _folds_in_lanes(heaviest), tile)
     tiling = _tile_to_turn(heaviest, sweep.rows, {*outliving, *values}) or tiling
     storage = dict(outliving)
     for value in values:
         if value not in storage:
             size = value.size // tiling.rows * tiling.height
             storage[value] = Storage(kernel.private(value.dtype, size), tiling.tile.index * size)
-    nests = [nest for run in _runs(values, storage) for nest in _nests(run, tiling, storage)]
-    kernel.add_phase([tiling.tile], nests)
+    runs = _runs(values, storage)
+    nests = [nest for run in runs for nest in _nests(run, tiling, storage, sweep.is_gradient)]
+    kernel.add_phase([tiling.tile], nests, _work(heaviest))
 
 
 def _work(value: Value) -> int:
@@ -97,7 +101,7 @@ def _folds_in_lanes(value: Value) -> bool:
     return bool(long) and long[-1] in value.op.axes
 
 
-def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool) -> _Tiling:
+def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) -> _Tiling:
     """Rows are whole trailing axes where they can be, so that inner loops need no division."""
     size = math.prod(shape)
     widths = [
@@ -105,13 +109,13 @@ def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool) -> _Tiling:
     ]
     width = next((w for w in widths if w * work >= SHORTEST_ROW * size), size)
     for wider in widths:  # a short axis joins the row, where its turns can share their loads
-        width = wider if width < wider <= min(SHORT_AXIS * width, TILE) and work > size else width
+        width = wider if width < wider <= min(SHORT_AXIS * width, tile) and work > size else width
     rows = math.gcd(size // width, most_rows)
     if work // rows > LARGEST_ROW:
         finer = [rows * n for n in divisors(most_rows // rows)]
         wide_enough = [n for n in finer if in_lanes or size // n >= 32 or n == size]
-        rows = next((n for n in wide_enough if work // n <= TILE), (wide_enough or [rows])[-1])
-    most = min(rows, max(TILE * rows // work, 32 if rows == size and not in_lanes else 1))
+        rows = next((n for n in wide_enough if work // n <= tile), (wide_enough or [rows])[-1])
+    most = min(rows, max(tile * rows // work, 32 if rows == size and not in_lanes else 1))
     even = max(n for n in divisors(rows) if n <= most)
     return _Tiling(rows, even if 2 * even > most else most)
 
@@ -147,7 +151,9 @@ def _fold_alike(a: Value, b: Value) -> bool:
     return both and (a.shape, a.node.inputs[0].shape) == (b.shape, b.node.inputs[0].shape)
 
 
-def _nests(values: list[Value], tiling: _Tiling, storage: dict[Value, Storage]) -> list[Nest]:
+def _nests(
+    values: list[Value], tiling: _Tiling, storage: dict[Value, Storage], is_gradient: bool
+) -> list[Nest]:
     first = values[0]
 
     def each_element(compute: Callable[[Reader, Counters, Value, Place], Scalar]) -> Nest:
@@ -162,10 +168,13 @@ def _nests(values: list[Value], tiling: _Tiling, storage: dict[Value, Storage]) 
     def scatter(counters: Counters) -> list[Store]:
         assert isinstance(first.op, Scatter)
         reader, axis, (updates, indices) = Reader(storage), first.op.axis, first.node.inputs
-        position = tiling.position(counters, updates.shape)
+        assert tiling.rows == 1, "an update may land anywhere"
+        position = tuple(counters.count(f"axis{n}", size) for n, size in enumerate(updates.shape))
         at = reader.look_up(reader.read(indices, position), first.shape[axis])
         target = (*position[:axis], at, *position[axis + 1 :])
-        return [_store(first, target, reader.read(updates, position), storage, adds=True)]
+        store = _store(first, target, reader.read(updates, position), storage)
+        _, along = counters.fold_over(f"axis{axis}", updates.shape[axis])
+        return [replace(store, adds=True, in_order=() if is_gradient else tuple(along))]
 
     match first.op:
         case Reduce():
@@ -178,15 +187,9 @@ def _nests(values: list[Value], tiling: _Tiling, storage: dict[Value, Storage]) 
     return [each_element(lambda reader, _, value, position: reader.compute(value, position))]
 
 
-def _store(
-    value: Value,
-    position: Place,
-    element: Scalar,
-    storage: dict[Value, Storage],
-    adds: bool = False,
-) -> Store:
+def _store(value: Value, position: Place, element: Scalar, storage: dict[Value, Storage]) -> Store:
     buffer, start = storage[value]
-    return Store(buffer, flatten(position, value.shape) - start, element, adds)
+    return Store(buffer, flatten(position, value.shape) - start, element)
 
 
 def _pieces(joined: Value) -> list[tuple[Value, int]]:

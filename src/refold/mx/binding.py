@@ -14,7 +14,7 @@ from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.ops.relations import Sizes, open_sizes
-from refold.mx.storage import address
+from refold.runtime.base import address
 
 Arrays: TypeAlias = Sequence[NDArray | None] | Mapping[str, NDArray | None]
 Requests: TypeAlias = str | Sequence[str] | Mapping[str, str]
@@ -129,7 +129,7 @@ def _complete(given: Arrays | None, nodes: Sequence[Node], what: str) -> list[ND
     return arrays
 
 
-def checked(net: Net, bound: Bound) -> Inference:
+def checked(net: Net, bound: Bound, context: Context) -> Inference:
     """The types that the caller's arrays imply, once they are found fit to be shared."""
     arguments = list(zip(net.arguments, bound.arguments, strict=True))
     states = list(zip(net.states, bound.states, strict=True))
@@ -143,7 +143,8 @@ def checked(net: Net, bound: Bound) -> Inference:
     _check_memory(
         [(f"argument {node.name!r}", array, False) for node, array in arguments]
         + [(f"auxiliary state {node.name!r}", array, True) for node, array in states]
-        + [(f"the gradient of {node.name!r}", array, True) for node, _, array in gradients]
+        + [(f"the gradient of {node.name!r}", array, True) for node, _, array in gradients],
+        context,
     )
     for node, argument, gradient in gradients:
         require_like(argument, gradient.shape, f"the gradient of {node.name!r}")
@@ -158,12 +159,14 @@ def require_like(array: NDArray, shape: tuple[int, ...], what: str) -> None:
         raise Error(f"{what} must have shape {array.shape}, not {shape}")
 
 
-def _check_memory(arrays: Sequence[tuple[str, NDArray, bool]]) -> None:
+def _check_memory(arrays: Sequence[tuple[str, NDArray, bool]], context: Context) -> None:
     """Takes (description, array, whether a step writes it)."""
     spans = []
     for what, array, written in arrays:
         if not isinstance(array, NDArray):
             raise Error(f"{what} must be an NDArray, not {type(array).__name__}")
+        if array.context._gpu != context._gpu:
+            raise Error(f"{what} is on {array.context}, not {context}; move it with as_in_context")
         if not array._array.flags.c_contiguous:
             raise Error(f"{what} is a view with gaps or out of order; bind a copy() of it")
         if array.size:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self
 
 from refold.errors import Error
 from refold.mx.scopes import Scope
-from refold.settings import runs_gpu_on_cpu
+from refold.runtime.base import Catalogue, Runtime
+from refold.runtime.devices import count_gpus, cpu_runtime, gpu_runtime, has_gpu_libraries
+from refold.runtime.gpu.catalogue import GpuCatalogue
+from refold.settings import Options, interprets_gpu, runs_gpu_on_cpu
 
 __all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "num_gpus"]
 
@@ -32,6 +35,11 @@ class Context(Scope):
     def device_typeid(self) -> int:
         return _TYPE_IDS[self.device_type]
 
+    @property
+    def _gpu(self) -> int | None:
+        """The number of its GPU; None for the host's memory."""
+        return self.device_id if self.device_type == "gpu" else None
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Context) and vars(self) == vars(other)
 
@@ -51,13 +59,13 @@ def cpu_pinned(device_id: int = 0) -> Context:
 
 
 def gpu(device_id: int = 0) -> Context:
-    """A GPU can be named, but nothing can be put or run on it."""
+    """It can always be named. Putting an array there is what needs it to exist."""
     return Context("gpu", device_id)
 
 
 def num_gpus() -> int:
     """How many GPUs Refold can use."""
-    return 0
+    return 0 if runs_gpu_on_cpu() or interprets_gpu() else count_gpus()
 
 
 def current_context() -> Context:
@@ -69,11 +77,33 @@ def usable(ctx: Context | None) -> Context:
     ctx = current_context() if ctx is None else ctx
     if not isinstance(ctx, Context):
         raise Error(f"ctx must be a Context such as mx.cpu(), not {ctx!r}")
-    if ctx.device_type == "gpu":
-        if runs_gpu_on_cpu():
-            return cpu(ctx.device_id)
-        raise Error(
-            f"{ctx} is not available: Refold runs on the CPU, so use mx.cpu(), or have the CPU "
-            "stand in with REFOLD_GPU_AS_CPU=1 or `refold run --gpu-as-cpu`"
-        )
-    return ctx
+    if ctx._gpu is None or interprets_gpu():
+        return ctx
+    if runs_gpu_on_cpu():
+        return cpu(ctx.device_id)
+    if ctx._gpu in range(count := count_gpus()):
+        return ctx
+    if count:
+        cause = f"this machine has only {', '.join(str(gpu(n)) for n in range(count))}"
+    elif has_gpu_libraries():
+        cause = "PyTorch finds no CUDA device"
+    else:
+        cause = "a GPU needs the gpu extra (pip install 'refold[gpu]')"
+    raise Error(
+        f"{ctx} is not available: {cause}. Use mx.cpu(), or have the CPU stand in with "
+        "REFOLD_GPU_AS_CPU=1 or `refold run --gpu-as-cpu`"
+    )
+
+
+def runtime_of(ctx: Context) -> Runtime:
+    """Of a usable context."""
+    if ctx._gpu is None:
+        return cpu_runtime()
+    return gpu_runtime("cpu" if interprets_gpu() else f"cuda:{ctx._gpu}")
+
+
+def catalogue_for(ctx: Context, options: Options) -> Catalogue[Any]:
+    """What planning needs. A GPU can be planned for where there is none."""
+    if ctx._gpu is None or runs_gpu_on_cpu():
+        return cpu_runtime().catalogue(options)
+    return GpuCatalogue(options, has_cublas=not interprets_gpu())

@@ -17,7 +17,7 @@ from refold.ir.graph import Graph
 from refold.ir.random import KEY
 from refold.ir.types import TensorType
 from refold.mx import binding
-from refold.mx.context import Context
+from refold.mx.context import Context, catalogue_for, runtime_of
 from refold.mx.custom_states import CustomStates
 from refold.mx.inference import Inference, infer_all, infer_from
 from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
@@ -79,8 +79,8 @@ class _Arrays(NamedTuple):
 class Workspace:
     """The arena of executors that never run at the same time."""
 
-    def __init__(self) -> None:
-        self.arena = Arena()
+    def __init__(self, context: Context) -> None:
+        self.arena = Arena(runtime_of(context))
         self.resumable: _Runner | None = None  # whose forward pass the arena holds
 
 
@@ -114,7 +114,7 @@ class Executor:
         self._options = options or current_options()
         self._own = _Arrays(NDArray._zeros(KEY, context), tuple(self.outputs))
         self._learns = any(request != "null" for request in bound.requests)
-        self._workspace = workspace or Workspace()
+        self._workspace = workspace or Workspace(context)
         self._forward_steps: dict[bool, Step] = {}
         self._custom_states: dict[bool, CustomStates] = {}  # of each of those
         self._runners: dict[_Variant, _Runner] = {}
@@ -153,7 +153,7 @@ class Executor:
     @cached_property
     def _first_plan(self) -> Plan:
         step = usual_step(self._inference, self._bound.requests, context=self._context)
-        return plan_step(step, self._options)
+        return plan_step(step, self._options, catalogue_for(self._context, self._options))
 
     def forward(self, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
         """Copies any arguments given by name into the bound arrays, and computes `outputs`."""
@@ -283,8 +283,10 @@ class Executor:
                 raise Error(f"{what} must be an NDArray, not {type(head).__name__}")
             binding.require_like(output, head.shape, what)
             # An output may serve as its own gradient, which the step must not then overwrite.
-            shareable = head._array.flags.c_contiguous and head._storage not in self._written
-            heads[position] = head.astype(output.dtype, copy=not shareable)
+            shareable = head._suits(self._context) and head._storage not in self._written
+            if not shareable or head.dtype != output.dtype:
+                head = NDArray._holding(head._array, self._context, output.dtype)
+            heads[position] = head
         return heads
 
     @cached_property

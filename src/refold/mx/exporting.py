@@ -83,7 +83,7 @@ def as_arrays(params: Mapping[str, Any]) -> dict[str, Array]:
     for key, value in params.items():
         if not isinstance(value, NDArray | np.ndarray):
             raise Error(f"parameter {key!r} must be an array, not {type(value).__name__}")
-        array = value._array if isinstance(value, NDArray) else value
+        array = value._values if isinstance(value, NDArray) else value
         as_dtype(array.dtype)
         arrays[key[4:] if str(key).startswith(("arg:", "aux:")) else key] = array
     return arrays

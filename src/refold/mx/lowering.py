@@ -24,7 +24,7 @@ def lower(inference: Inference, training: bool, context: Context | None = None) 
     step, values = _lowered(inference, training)
     if training or not any(map(region_of, inference.net.nodes)):
         return step
-    gpu = context.device_id if context and context.device_type == "gpu" else None
+    gpu = context._gpu if context else None
     owners: dict[graph.Node, Region | None] = {}
     for node, outputs in values.items():
         region, pending = inference.switches.region(node, gpu), list(outputs)

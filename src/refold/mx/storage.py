@@ -1,12 +1,15 @@
 """The memory of arrays."""
 
 import math
+from typing import cast
 
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array, DType, Shape
+from refold.ir.types import Array, DType, Shape, TensorType
+from refold.mx.context import Context, runtime_of
 from refold.plan import format_bytes
+from refold.runtime.base import Memory, address, typed
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -33,5 +36,10 @@ def allocate(shape: Shape, dtype: DType) -> Array:
         raise Error(f"cannot allocate {dtype} of shape {shape} ({format_bytes(size)})") from None
 
 
-def address(array: Array) -> int:
-    return int(array.ctypes.data)
+def allocate_on(context: Context, type: TensorType) -> Memory:
+    """Zeros, in a usable context."""
+    if context._gpu is None or min(type.shape, default=0) < 0:
+        return allocate(type.shape, type.dtype)
+    block = runtime_of(context).allocate(type.nbytes)
+    block.fill(0)
+    return cast(Memory, typed(block, type))

@@ -41,8 +41,23 @@ def draft_of(body: Graph) -> tuple[Draft, dict[Node, str]]:
     return translate(body, inputs, [f"output{n}" for n in range(len(body.results))], {})
 
 
+def _whereabouts(array: Any) -> tuple[str, int, type, tuple[int, ...], int]:
+    """Its device's kind and number, element type, shape and address."""
+    if isinstance(array, np.ndarray):
+        return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
+    dtype = np.dtype(str(array.dtype).removeprefix("torch."))
+    return (
+        array.device.type,
+        array.device.index or 0,
+        dtype.type,
+        tuple(array.shape),
+        array.data_ptr(),
+    )
+
+
 @dataclass(frozen=True, repr=False)
 class Engine(HostPrimitive):
+    takes_tensors = True
     body: Graph
     target: Target
 
@@ -54,7 +69,8 @@ class Engine(HostPrimitive):
         self.run([np.asarray(array, order="C") for array in arrays], outputs)
         return outputs
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """On NumPy's arrays, or PyTorch's."""
         session, read = self._session
         binding = session.io_binding()
         for bind, prefix, arrays in (
@@ -63,8 +79,9 @@ class Engine(HostPrimitive):
         ):
             for number, array in enumerate(arrays):
                 if (name := f"{prefix}{number}") in read:
-                    bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+                    bind(name, *_whereabouts(array))
         try:
+            binding.synchronize_inputs()  # the provider has a stream of its own
             session.run_with_iobinding(binding)
         except Exception as error:  # its errors have no base of their own
             raise self._failure(error) from error

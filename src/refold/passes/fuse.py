@@ -70,17 +70,24 @@ class _Group:
         return self.first.op.kind
 
 
-def fuse(graph: Graph, enabled: bool, apart: Collection[int], replaced: Mapping[int, int]) -> Graph:
+def fuse(
+    graph: Graph,
+    enabled: bool,
+    into_products: bool,
+    apart: Collection[int],
+    replaced: Mapping[int, int],
+) -> Graph:
     """A graph of Fused and host nodes, and reshapes between them.
 
+    Without `into_products`, a contraction reads only views, and its sweep holds nothing else.
     The results at the positions `apart` share their kernels only with each other. A result in
     `replaced` is written over that parameter, so stays behind the parameter's other readers.
     """
-    stored = choose_stored(graph, inline=enabled)
+    stored = choose_stored(graph, enabled, into_products)
     alone = {underlying(graph.results[position]) for position in apart}
     members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
     victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in replaced.items()}
-    groups = _group(members, alone, victims, enabled)
+    groups = _group(members, alone, victims, enabled, into_products)
     return _rebuild(graph, _gather_kernels(groups) if enabled else [[group] for group in groups])
 
 
@@ -108,7 +115,11 @@ def _member(root: Value, stored: set[Value]) -> _Member:
 
 
 def _group(
-    members: list[_Member], alone: set[Value], victims: dict[Value, Value], enabled: bool
+    members: list[_Member],
+    alone: set[Value],
+    victims: dict[Value, Value],
+    enabled: bool,
+    into_products: bool,
 ) -> list[_Group]:
     groups: list[_Group] = []
     group_of: dict[Value, _Group] = {}
@@ -126,6 +137,7 @@ def _group(
         )
         for group in _candidates(member, sources, floats, groups) if enabled else ():
             fits = group.suits(value, apart) and len(group.members) < MOST_VALUES
+            fits &= into_products or group.kind is not Kind.CONTRACTION
             # A tile must not be written over what other tiles are yet to read.
             fits &= all(
                 m.reads[x].pointwise for m in group.members if (x := victims.get(value)) in m.reads

@@ -1,8 +1,9 @@
 """Chooses the order in which each value's axes are stored.
 
-A stored value is always row-major, so a layout is a transposition. Convolutions are made to give
-their channels last, with a transposed view that restores the shape. Every later primitive that
-can is then moved in front of that view, until the next convolution reads through it.
+A stored value is always row-major, so a layout is a transposition. Where the machine prefers it,
+convolutions are made to give their channels last, with a transposed view that restores the shape.
+Every later primitive that can is then moved in front of that view, until the next convolution
+reads through it.
 """
 
 import itertools
@@ -15,13 +16,14 @@ from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.types import Axes, Shape, inverse
 from refold.ir.views import Broadcast, Reshape, Transpose, move_axis, pad, reshape, transpose
 from refold.ir.windows import Overlap, Unfold
+from refold.machine import Machine
 from refold.passes.simplify import simplify
 
 FEW_CHANNELS = 8  # below this, a window's rows are read whole, and so must be padded in memory
 MOST_DEPTH = 64  # of an expression that is rebuilt in another order
 
 
-def lay_out(graph: Graph) -> Graph:
+def lay_out(graph: Graph, machine: Machine) -> Graph:
     unbound: dict[Value, int] = {}  # values computed from positions alone, with their depth
     arranged: dict[tuple[Value, Axes], Value] = {}
 
@@ -36,7 +38,7 @@ def lay_out(graph: Graph) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op = node.op
         if isinstance(op, Convolution):
-            return _channels_last(op, *inputs)
+            return _channels_last(op, *inputs) if machine.channels_last(inputs[0].dtype) else None
         if isinstance(op, Transpose):
             return transpose(inputs[0], op.order)
         leader = max(inputs, key=lambda x: (_weight(x, unbound), _is_turned(x)), default=None)

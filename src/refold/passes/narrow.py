@@ -12,15 +12,19 @@ from refold.ir.reductions import sum_products
 from refold.ir.types import widened
 from refold.ir.views import move_axis, pad, reshape, reverse, slice_axis
 from refold.ir.windows import Overlap, Unfold, Window
+from refold.machine import Machine
 from refold.passes.simplify import simplify
 
 THIN_CHANNELS = 8  # with fewer than this both in and out, vectors run along the pixels
 
 
-def narrow(graph: Graph) -> Graph:
+def narrow(graph: Graph, machine: Machine) -> Graph:
+    def is_narrow(node: Node) -> bool:
+        return _is_narrow(node) or (machine.library_products and _is_integral(node))
+
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op, y = node.op, node.outputs[0]
-        if not _is_narrow(node):
+        if not is_narrow(node):
             return None
         a, b = (cast(x, widened(x.dtype)) for x in inputs)
         if isinstance(op, Convolution):
@@ -29,7 +33,7 @@ def narrow(graph: Graph) -> Graph:
             narrowed = _product(a, b)
         return cast(reshape(narrowed, y.shape), y.dtype)
 
-    return simplify(graph.rewrite(visit)) if any(map(_is_narrow, graph.nodes)) else graph
+    return simplify(graph.rewrite(visit)) if any(map(is_narrow, graph.nodes)) else graph
 
 
 def _is_narrow(node: Node) -> bool:
@@ -39,6 +43,11 @@ def _is_narrow(node: Node) -> bool:
         is_thin = op.groups == 1 and max(filters[:2]) < THIN_CHANNELS
         return is_thin or op.groups == images[1] == filters[0]
     return isinstance(op, MatMul) and 1 in (*shapes[0][-2:], shapes[1][-1])
+
+
+def _is_integral(node: Node) -> bool:
+    """A library's products take only floats."""
+    return isinstance(node.op, MatMul) and node.outputs[0].dtype.kind != "f"
 
 
 def _with_axis(x: Value, axis: int, count: int = 1) -> Value:

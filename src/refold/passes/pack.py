@@ -4,13 +4,13 @@ from refold.ir.contractions import Convolve, MatMul, swap_last
 from refold.ir.elementwise import Copy
 from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.views import Reshape, Transpose, move_axis, reshape
-from refold.machine import Machine
+from refold.machine import Processor
 
 MOST_ROWS = 1024  # with more, packing on every run costs too little to be worth the memory
 FEWEST_WEIGHTS = 16384
 
 
-def pack_weights(graph: Graph, machine: Machine) -> Graph:
+def pack_weights(graph: Graph, machine: Processor) -> Graph:
     """The packed weights become further results, which need computing only when they change."""
     packed: dict[Value, Value] = {}
 

@@ -48,12 +48,13 @@ def underlying(value: Value) -> Value:
     return value
 
 
-def choose_stored(graph: Graph, inline: bool) -> set[Value]:
-    """Without `inline`, only views are left to their readers."""
-    stored = _required(graph)
+def choose_stored(graph: Graph, inline: bool, into_products: bool) -> set[Value]:
+    """Without `inline`, only views are left to their readers; without `into_products`, only
+    views are left to contractions."""
+    stored = _required(graph, into_products)
     if not inline:
         stored.update(n.outputs[0] for n in graph.nodes if n.op.kind is Kind.ELEMENTWISE)
-    expressions = _expressions(graph, stored)
+    expressions = _expressions(graph, stored, into_products)
     is_product = (node.op.kind is Kind.CONTRACTION for node in graph.nodes)
     products_before = dict(zip(graph.nodes, itertools.accumulate(is_product), strict=True))
     uses: dict[Value, set[_Use]] = {}
@@ -91,7 +92,7 @@ def choose_stored(graph: Graph, inline: bool) -> set[Value]:
     return stored
 
 
-def _required(graph: Graph) -> set[Value]:
+def _required(graph: Graph, into_products: bool) -> set[Value]:
     """What must be stored, whatever it costs."""
     stored = {*graph.parameters, *map(underlying, graph.results)}
     computed: dict[Value, Value] = {}  # for each view, what it is a view of
@@ -103,20 +104,22 @@ def _required(graph: Graph) -> set[Value]:
             stored.update(node.outputs)
         if node.op.kind is Kind.HOST:
             stored.update(map(underlying, node.inputs))
+        if node.op.kind is Kind.CONTRACTION and not into_products:
+            stored.update(source for source in sources if source.op.kind is not Kind.VIEW)
         for source in sources:  # whether to repeat forward work is not ours to decide
             if source.node.origin.stage < node.origin.stage and source.op.kind is not Kind.VIEW:
                 stored.add(source)
     return stored
 
 
-def _expressions(graph: Graph, stored: set[Value]) -> dict[Value, _Expression]:
+def _expressions(graph: Graph, stored: set[Value], epilogues: bool) -> dict[Value, _Expression]:
     found: dict[Value, _Expression] = {}
 
     def seen_by(node: Node, value: Value) -> _Expression:
         in_step = isinstance(node.op, Reshape) or not _moves(node)
         alone = len(graph.readers[value]) == 1 and in_step
         if value in stored:
-            is_product = value.op.kind is Kind.CONTRACTION
+            is_product = epilogues and value.op.kind is Kind.CONTRACTION
             same_stage = value.node.origin.stage is node.origin.stage
             return _Expression(frozenset([value]), 0, is_product and alone and same_stage)
         inner = found[value]

@@ -1,4 +1,4 @@
-"""Writes a chosen schedule down for the CPU runtime."""
+"""Writes a chosen schedule down for a runtime."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from refold.ir.graph import Node, Stage
 from refold.ir.loop import Loop
 from refold.memory import Run
 from refold.planning.tasks import Choice, loop_operands
-from refold.runtime.cpu.listing import ARENA, Call, Listing, LoopListing, Role
+from refold.runtime.listing import ARENA, Call, Listing, LoopListing, Role
 
 
 def list_calls(

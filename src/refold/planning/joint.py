@@ -11,12 +11,12 @@ from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, parameter, 
 from refold.ir.loop import Loop
 from refold.ir.verify import verify
 from refold.ir.views import Reshape, full_like, reshape
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.passes.differentiate import differentiate
 from refold.passes.pack import pack_weights
 from refold.passes.simplify import simplify
 from refold.passes.store import underlying
-from refold.runtime.cpu.listing import Derived
+from refold.runtime.listing import Derived
 from refold.settings import verifies_passes
 from refold.step import Step
 
@@ -53,7 +53,7 @@ class Joint:
                     raise Error(f"after {name}: {error}") from error
         return replace(self, graph=graph)
 
-    def with_packed_weights(self, machine: Machine) -> "Joint":
+    def with_packed_weights(self, machine: Processor) -> "Joint":
         """For a step that has only outputs."""
         joint = self.through(partial(pack_weights, machine=machine))
         packed = joint.graph.results[len(self.result_homes) :]

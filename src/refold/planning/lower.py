@@ -32,7 +32,13 @@ class Lowering:
             partial(block_reductions, stage=Stage.BACKWARD),
             *[cut] * self._thrifty,
             joint.separate_results,
-            partial(fuse, enabled=self._fuses, apart=joint.updates, replaced=joint.replaced),
+            partial(
+                fuse,
+                enabled=self._fuses,
+                into_products=not self.machine.library_products,
+                apart=joint.updates,
+                replaced=joint.replaced,
+            ),
         )
 
     def tasks(self, fused: Joint, schedule_body: Scheduler = memory.keep) -> Tasks:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from refold import memory
 from refold.ir.fused import Fused
@@ -13,18 +13,11 @@ from refold.ir.host import HostPrimitive
 from refold.ir.indexing import Gather
 from refold.ir.loop import Loop
 from refold.ir.views import Reshape, Slice
-from refold.machine import (
-    CACHED_BYTES,
-    CACHED_COST,
-    SECONDS_PER_OPERAND,
-    SECONDS_PER_TURN,
-    Machine,
-    Needs,
-)
+from refold.machine import CACHED_COST, Machine, Needs
 from refold.memory import Buffer, Problem, Repeat, Task
 from refold.passes.store import underlying
 from refold.planning.joint import Joint
-from refold.runtime.cpu.listing import Operand
+from refold.runtime.listing import Operand
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,8 @@ class Tasks:
     updates: frozenset[int]  # the tasks whose effect outlasts the step
     joint: Joint
     bodies: Mapping[Graph, Choice]  # of its loops
+    working_bytes: int  # the most that one task allocates for itself
+    library_bytes: int  # see Machine
 
     def name_of(self, value: Value) -> str:
         """The user's node that a buffer's value comes from."""
@@ -46,9 +41,8 @@ class Tasks:
 
     @property
     def outside_bytes(self) -> int:
-        """What the step needs beside its arena: its arrays, and what a host step allocates."""
-        hosts = [n.op.working_bytes(n) for n in self.nodes if isinstance(n.op, HostPrimitive)]
-        return sum(self.joint.sizes) + max(hosts, default=0)
+        """What the step needs beside its arena: its arrays, and what others allocate for it."""
+        return sum(self.joint.sizes) + self.working_bytes + self.library_bytes
 
     @property
     def cost(self) -> float:
@@ -98,7 +92,15 @@ def as_tasks(
 
     stateful = {underlying(graph.results[position]).node for position in joint.updates}
 
-    def task(node: Node) -> Task:
+    def needs_of(node: Node) -> Needs:
+        if isinstance(node.op, Loop):
+            return _loop_needs(node.op, bodies, machine)
+        if isinstance(node.op, Fused):
+            return needs(node.op)
+        assert isinstance(node.op, HostPrimitive)
+        return Needs(working_bytes=node.op.working_bytes(node))
+
+    def task(node: Node, needs: Needs) -> Task:
         reads = tuple(number[underlying(value)] for value in node.inputs)
         writes = tuple(number[value] for value in node.outputs)
         pairs = node.op.overwrites if isinstance(node.op, Fused) else ()
@@ -107,17 +109,13 @@ def as_tasks(
         for y, x in _same_home(node, homes) if node in updating else ():
             assert (y, x) in pairs, f"{node} would write over an array that it is still reading"
         repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
-        if isinstance(node.op, Loop):
-            seconds, scratch_bytes = _loop_needs(node.op, bodies, machine)
-        else:
-            scratch_bytes, multiply_adds = needs(node.op) if isinstance(node.op, Fused) else Needs()
-            seconds = _predict_seconds(node, multiply_adds, machine)
+        own = 0 if isinstance(node.op, Loop) else _predict_seconds(node, needs, machine)
         once = node in updating or (isinstance(node.op, HostPrimitive) and not node.op.repeatable)
         return Task(
             reads,
             writes,
-            seconds,
-            scratch_bytes,
+            own + needs.extra_seconds,
+            needs.scratch_bytes,
             tuple((writes[output], reads[input]) for output, input in pairs),
             Repeat.NEVER if once else repeat,
             node.origin.stage,
@@ -125,13 +123,19 @@ def as_tasks(
 
     buffers = tuple(Buffer(value.type.nbytes, homes.get(value)) for value in values)
     updates = frozenset(position for position, node in enumerate(nodes) if node in updating)
+    needed = list(map(needs_of, nodes))
+    holds = machine.library_bytes and any(
+        worker.op.kind is Kind.CONTRACTION for node in nodes for worker in workers(node)
+    )
     return Tasks(
-        Problem(buffers, tuple(map(task, nodes)), joint.pauses),
+        Problem(buffers, tuple(map(task, nodes, needed)), joint.pauses),
         nodes,
         values,
         updates,
         joint,
         bodies,
+        max([x.working_bytes for x in needed], default=0),
+        machine.library_bytes if holds else 0,
     )
 
 
@@ -161,17 +165,17 @@ def _demand(node: Node) -> Repeat:
     return Repeat.ALWAYS if any(value.node.origin.mirror for value in stored) else Repeat.IF_IT_PAYS
 
 
-def _predict_seconds(node: Node, multiply_adds: int, machine: Machine) -> float:
+def _predict_seconds(node: Node, needs: Needs, machine: Machine) -> float:
     body = node.op.body if isinstance(node.op, Fused) else Graph(node.inputs, node.outputs)
     others = sum(n.op.operations(n) for n in body.nodes if n.op.kind is not Kind.CONTRACTION)
-    read = sum(_bytes_read(body, x) * _remoteness(x) for x in body.parameters)
-    written = sum(y.type.nbytes * _remoteness(y) for y in body.results)
-    return machine.seconds(multiply_adds, others, read + written)
+    read = sum(_bytes_read(body, x) * _remoteness(x, machine) for x in body.parameters)
+    written = sum(y.type.nbytes * _remoteness(y, machine) for y in body.results)
+    return machine.seconds(needs.multiply_adds, others, read + written)
 
 
-def _remoteness(value: Value) -> float:
+def _remoteness(value: Value, machine: Machine) -> float:
     """A small value that a kernel has just made is likely still in the cache."""
-    return CACHED_COST if value.type.nbytes <= CACHED_BYTES and value.node.inputs else 1
+    return CACHED_COST if value.type.nbytes <= machine.cached_bytes and value.node.inputs else 1
 
 
 def loop_operands(loop: Loop) -> list[Operand]:
@@ -188,16 +192,17 @@ def loop_operands(loop: Loop) -> list[Operand]:
     return operands
 
 
-def _loop_needs(loop: Loop, bodies: Mapping[Graph, Choice], machine: Machine) -> tuple[float, int]:
-    """Seconds, and bytes of scratch."""
-    operands = loop_operands(loop)
+def _loop_needs(loop: Loop, bodies: Mapping[Graph, Choice], machine: Machine) -> Needs:
+    operands, planned = loop_operands(loop), [bodies[body] for body, _ in loop.turns]
     zeroed = sum(x.size for x in operands[len(loop.sliced) :] if not x.rows)
     copied = sum(2 * x.size for x in operands if x.slot_bytes)
-    seconds = replace(machine, threads=1).seconds(0, 0, zeroed + copied)
-    each_turn = SECONDS_PER_TURN + SECONDS_PER_OPERAND * len(operands)
-    seconds += sum(times * (bodies[body].cost + each_turn) for body, times in loop.turns)
-    arena = max(bodies[body].schedule.arena_bytes for body, _ in loop.turns)
-    return seconds, arena + sum(x.slot_bytes for x in operands)
+    seconds = machine.slicing_seconds(len(operands), loop.slices, zeroed + copied)
+    arena = max(body.schedule.arena_bytes for body in planned)
+    return Needs(
+        scratch_bytes=arena + sum(x.slot_bytes for x in operands),
+        working_bytes=max(body.tasks.working_bytes for body in planned),
+        extra_seconds=seconds + sum(times * bodies[body].cost for body, times in loop.turns),
+    )
 
 
 def _bytes_read(body: Graph, value: Value) -> int:

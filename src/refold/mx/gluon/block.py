@@ -7,7 +7,7 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx.checkpoints import Params, read_params
-from refold.mx.context import Context, usable
+from refold.mx.context import Context, cpu, usable
 from refold.mx.executor import copy_into
 from refold.mx.formats.files import FileName
 from refold.mx.io.batches import DataBatch, DataDesc
@@ -40,15 +40,7 @@ class _Parameters(dict[str, _Parameter]):
     def __init__(self, block: SymbolBlock) -> None:
         names = block._parameter_names
         super().__init__({name: _Parameter(name, block._arrays) for name in names})
-        self.load = block.load_parameters
-
-    def reset_ctx(self, ctx: Context | Sequence[Context]) -> None:
-        _require_usable(ctx)
-
-
-def _require_usable(ctx: Context | Sequence[Context] | None) -> None:
-    for context in ctx if isinstance(ctx, Sequence) else [ctx]:
-        usable(context)
+        self.load, self.reset_ctx = block.load_parameters, block.reset_ctx
 
 
 class SymbolBlock:
@@ -62,7 +54,7 @@ class SymbolBlock:
     ) -> None:
         self._symbol = outputs if isinstance(outputs, Symbol) else Group(outputs)
         self._names = [str(variable.name) for variable in inputs]
-        self._start({name: given.data() for name, given in (params or {}).items()}, None)
+        self._start({name: given.data() for name, given in (params or {}).items()}, cpu())
 
     @staticmethod
     def imports(
@@ -75,17 +67,24 @@ class SymbolBlock:
     ) -> SymbolBlock:
         names = [input_names] if isinstance(input_names, str) else input_names
         block = SymbolBlock(load(symbol_file), list(map(var, names)))
+        if ctx is not None:
+            block.reset_ctx(ctx)
         if param_file is not None:
-            block.load_parameters(param_file, ctx)
+            block.load_parameters(param_file)
         return block
 
     def _start(self, arrays: Params, ctx: Any) -> None:
-        self._module = Module(self._symbol, self._names, None, context=ctx)
+        """It runs in the first of several contexts."""
+        contexts = ctx if isinstance(ctx, Sequence) and ctx else [ctx]
+        self._context, *_ = map(usable, contexts)
+        self._module = Module(self._symbol, self._names, None, context=self._context)
         self._module._loaded = arrays, {}
+
+    def reset_ctx(self, ctx: Context | Sequence[Context]) -> None:
+        self._start(self._arrays(), ctx)
 
     def load_parameters(self, filename: FileName, ctx: Any = None, **leniency: Any) -> None:
         """The file must hold every parameter of the graph, and may hold more."""
-        _require_usable(ctx)
         arguments, states = read_params(filename)
         arrays = arguments | states
         if missing := [name for name in self._parameter_names if name not in arrays]:
@@ -93,7 +92,7 @@ class SymbolBlock:
                 f"{filename} has no parameter {listing(missing)}; "
                 "if one of them is an input, list it in input_names"
             )
-        self._start(arrays, ctx)
+        self._start(arrays, ctx or self._context)
 
     load_params = load_parameters
 

@@ -183,7 +183,7 @@ class ImageRecordIter(BatchIter):
         def fill(place: int, seed: int) -> int:
             random = Random(seed)  # its own, so that the order of the threads changes nothing
             pixels, label[place], identity = self._sample(self._numbers[rows[place]], random)
-            data[place] = like(data._array, self._normalized(pixels, random))
+            data[place] = like(data._values, self._normalized(pixels, random))
             return identity
 
         seeds = [self._random.getrandbits(64) for _ in rows]

@@ -20,7 +20,7 @@ class Store:
     """What the bindings of a model share, whatever their shapes or buckets."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.options, self.workspace = context, current_options(), Workspace()
+        self.context, self.options, self.workspace = context, current_options(), Workspace(context)
         self.arguments: dict[str, NDArray] = {}
         self.states: dict[str, NDArray] = {}
         self.gradients: dict[str, NDArray] = {}

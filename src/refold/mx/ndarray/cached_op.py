@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from refold.compile import Arena, Program, compile_step
 from refold.errors import Error
 from refold.ir.types import TensorType
-from refold.mx.context import Context, usable
+from refold.mx.context import Context, runtime_of, usable
 from refold.mx.inference import infer_from
 from refold.mx.lowering import lower
 from refold.mx.messages import listing
@@ -30,7 +30,7 @@ class CachedOp:
     def __init__(self, sym: Symbol, flags: Iterable[Any] = (), thread_safe: bool = False) -> None:
         self._net = sym._net
         self._options = current_options()
-        self._arena = Arena()
+        self._arenas: dict[int | None, Arena] = {}  # by GPU
         self._programs: Recent[tuple[Step, Program]] = Recent()
 
     def __call__(
@@ -49,7 +49,7 @@ class CachedOp:
         step, program = self._programs.get((types, context), lambda: self._compile(types, context))
         given = dict(zip(net.variables, inputs, strict=True))
         ordered = [given[node] for node in (*net.arguments, *net.states)]
-        arrays = [a if a._array.flags.c_contiguous else a.copy() for a in ordered]
+        arrays = [a if a._suits(context) else a.copyto(context) for a in ordered]
         keys = [NDArray._zeros(key.type, context) for key in step.graph.parameters[len(arrays) :]]
         for key in keys:
             key[:] = next_key()
@@ -65,4 +65,5 @@ class CachedOp:
     def _compile(self, types: tuple[TensorType, ...], context: Context) -> tuple[Step, Program]:
         given = dict(zip(self._net.variables, types, strict=True))
         step = lower(infer_from(self._net, given), training=False, context=context)
-        return step, compile_step(step, self._options, self._arena)
+        arena = self._arenas.setdefault(context._gpu, Arena(runtime_of(context)))
+        return step, compile_step(step, self._options, arena)

@@ -18,6 +18,7 @@ from refold.mx.ndarray.sharing import (
     to_dlpack_for_read,
     to_dlpack_for_write,
 )
+from refold.runtime.devices import wait_for_gpus
 
 __all__ = [
     "arange",
@@ -118,14 +119,15 @@ def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = Tr
 
 def moveaxis(tensor: NDArray, source: Any, destination: Any) -> Any:
     try:
-        moved = np.moveaxis(tensor._array, source, destination)
+        moved = np.moveaxis(tensor._values, source, destination)
     except ValueError as error:
         raise Error(f"moveaxis: {error}") from None
     return deliver([moved], tensor.context, out=None)
 
 
 def waitall() -> None:
-    """Returns at once: every operation is finished when its call returns."""
+    """Only a GPU can still be at work when a call returns."""
+    wait_for_gpus()
 
 
 def load(fname: FileName) -> Any:
@@ -144,4 +146,4 @@ def save(fname: FileName, data: NDArray | Sequence[NDArray] | Mapping[str, NDArr
         isinstance(n, str) for n in names
     ):
         raise Error("save takes an NDArray, a list of them, or a dict from strings to them")
-    params.save(fname, [values._array for values in arrays], names)
+    params.save(fname, [values._values for values in arrays], names)

@@ -1,4 +1,4 @@
-"""Arrays. Their operators run at once, on the NumPy reference."""
+"""Arrays. Their operators run at once, on the NumPy reference, wherever the arrays are."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
 from refold.mx.random import next_key
 from refold.mx.refusals import refuse
-from refold.mx.storage import Storage, allocate
+from refold.mx.storage import Storage, allocate_on
+from refold.runtime.base import Memory, may_share_memory
+from refold.runtime.devices import wait_for_gpus
 from refold.runtime.reference import evaluate
 
 if TYPE_CHECKING:
@@ -50,20 +52,20 @@ class NDArray(Operand):
     __slots__ = ("__weakref__", "_array", "_context", "_storage")
     _broadcasts = True
 
-    def __init__(self, array: Array, context: Context, storage: Storage | None = None) -> None:
+    def __init__(self, array: Memory, context: Context, storage: Storage | None = None) -> None:
         self._array = array
         self._context = context
         self._storage = storage or Storage()
 
     @classmethod
     def _zeros(cls, type: TensorType, context: Context) -> NDArray:
-        return cls(allocate(type.shape, type.dtype), context)
+        return cls(allocate_on(context, type), context)
 
     @classmethod
-    def _holding(cls, values: Array, context: Context, dtype: Any = None) -> NDArray:
+    def _holding(cls, values: Memory, context: Context, dtype: Any = None) -> NDArray:
         """A new array with a copy of `values`."""
         dtype = values.dtype if dtype is None else as_dtype(dtype)
-        array = cls(allocate(values.shape, dtype), context)
+        array = cls._zeros(TensorType(values.shape, dtype), usable(context))
         array._write(..., values)
         return array
 
@@ -75,11 +77,22 @@ class NDArray(Operand):
     def _type(self) -> TensorType:
         return TensorType(self._array.shape, self._array.dtype)
 
-    def _view(self, array: Array) -> NDArray:
+    @property
+    def _values(self) -> Array:
+        """For reading on the host: its own memory, or a copy of a GPU's."""
+        return np.asarray(self._array)
+
+    def _suits(self, context: Context) -> bool:
+        """Whether a step in that context can work on it where it lies."""
+        return self._context._gpu == context._gpu and bool(self._array.flags.c_contiguous)
+
+    def _view(self, array: Memory) -> NDArray:
         return NDArray(array, self._context, self._storage)
 
     def _as_tensor(self) -> torch.Tensor:
         """Its memory, on whichever device. Whoever writes to it counts that in `_storage`."""
+        if not isinstance(self._array, np.ndarray):
+            return self._array.tensor
         import torch
 
         return torch.from_numpy(self._array)
@@ -111,7 +124,7 @@ class NDArray(Operand):
         except Error as error:
             raise node.failure(error) from None
         keys = [np.array(next_key(), UINT32) for _ in graph.parameters[len(inputs) :]]
-        results = evaluate(graph, [array._array for array in inputs] + keys)
+        results = evaluate(graph, [array._values for array in inputs] + keys)
         return deliver(results, inputs[0]._context if inputs else usable(kwargs.get("ctx")), out)
 
     @property
@@ -147,11 +160,13 @@ class NDArray(Operand):
 
     def asnumpy(self) -> Array:
         """A copy."""
-        return self._array.copy()
+        return np.array(self._array, order="C")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """Read-only unless it is a copy, since a write through it would go unseen."""
-        view = self._array.view()
+        if self._context._gpu is not None:
+            return np.array(self._array, dtype, copy=copy)
+        view = self._values.view()
         view.flags.writeable = False
         return np.array(view, dtype, copy=copy)
 
@@ -169,10 +184,12 @@ class NDArray(Operand):
     def asscalar(self) -> Any:
         if self.size != 1:
             raise Error(f"an NDArray of shape {self.shape} is not a single number")
-        return self._array.flat[0]
+        return self._values.flat[0]
 
     def wait_to_read(self) -> None:
-        """Returns at once: every operation is finished when its call returns."""
+        """Only a GPU can still be at work when a call returns."""
+        if self._context._gpu is not None:
+            wait_for_gpus()
 
     def astype(self, dtype: Any, copy: bool = True) -> NDArray:
         if not copy and as_dtype(dtype) == self._array.dtype:
@@ -235,9 +252,9 @@ class NDArray(Operand):
         codes = as_shape(shape[0] if len(shape) == 1 else sizes)
         return self._part(self._array.reshape(reshaped(self.shape, codes, reverse)))
 
-    def _part(self, found: Array) -> NDArray:
+    def _part(self, found: Memory) -> NDArray:
         """Wraps what NumPy made of this array, be it a view or a copy."""
-        if np.may_share_memory(found, self._array):
+        if may_share_memory(found, self._array):
             return self._view(found)
         return self._holding(found, self._context)
 
@@ -263,10 +280,10 @@ class NDArray(Operand):
         return self.size > 0 and bool(self.asscalar())
 
     def __repr__(self) -> str:
-        return f"\n{self._array}\n<NDArray {'x'.join(map(str, self.shape))} @{self._context}>"
+        return f"\n{self._values}\n<NDArray {'x'.join(map(str, self.shape))} @{self._context}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NDArray._holding, (self._array, self._context)
+        return NDArray._holding, (self._values, self._context)
 
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
@@ -291,7 +308,7 @@ def require_dense(stype: str | None) -> None:
         refuse(f"stype={stype!r}", "sparse storage")
 
 
-def deliver(results: Sequence[Array], context: Context, out: Any) -> Any:
+def deliver(results: Sequence[Memory], context: Context, out: Any) -> Any:
     """Copies results to new arrays, or into `out`. Several come as a list, and one alone."""
     if out is None:
         arrays = [NDArray._holding(result, context) for result in results]

@@ -7,10 +7,13 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import Array
-from refold.mx.context import cpu
+from refold.mx.context import cpu, gpu, usable
 from refold.mx.dtypes import as_dtype
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.storage import Storage, address
+from refold.mx.storage import Storage
+from refold.runtime.base import address
+
+_CUDA = 2  # DLPack's number for that kind of device
 
 
 def to_dlpack_for_write(data: NDArray) -> Any:
@@ -23,11 +26,23 @@ to_dlpack_for_read = to_dlpack_for_write
 
 def from_dlpack(dlpack: Any) -> NDArray:
     """An array on the memory of a DLPack capsule, or of any object that can make one."""
+    if getattr(dlpack, "__dlpack_device__", lambda: (0, 0))()[0] == _CUDA:
+        return _on_gpu(dlpack)
     try:
         values = np.from_dlpack(dlpack) if hasattr(dlpack, "__dlpack__") else _opened(dlpack)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"from_dlpack cannot take this {type(dlpack).__name__}: {error}") from None
     return from_numpy(values)
+
+
+def _on_gpu(exporter: Any) -> NDArray:
+    context = usable(gpu(exporter.__dlpack_device__()[1]))
+    from refold.runtime.gpu.arrays import DeviceArray
+
+    values = DeviceArray.from_dlpack(exporter)
+    if context._gpu is None:
+        return NDArray._holding(values, context)
+    return NDArray(values, context, Storage(exposed=True))
 
 
 def _opened(capsule: Any) -> Array:

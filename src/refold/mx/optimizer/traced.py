@@ -17,8 +17,10 @@ from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Origin, Value, parameter, working_for
 from refold.ir.types import FLOAT32, TensorType, widened
 from refold.ir.views import reshape, slice_axis
+from refold.mx.context import runtime_of
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.optimizer.base import Index, Optimizer
+from refold.runtime.base import Runtime, may_share_memory
 from refold.runtime.reference import evaluate
 from refold.settings import Options, current_options
 from refold.step import Step
@@ -72,12 +74,15 @@ class Traced(Optimizer):
                 name = self.idx2name.get(index, index)
                 raise Error(f"weight {name!r} has shape {weight.shape}, not {array.shape}")
         form = Form(type(self), weight._type, len(states))
-        numbers = NDArray(np.array(self._advance(index), form.numbers.dtype), weight.context)
+        numbers = NDArray._holding(
+            np.array(self._advance(index), form.numbers.dtype), weight.context
+        )
         given = [weight, grad.astype(weight.dtype, copy=False), *states, numbers]
-        if weight.size >= _WORTH_COMPILING and _suit_native_code(given, _alone(form)):
+        is_worthwhile = weight.size >= _WORTH_COMPILING or weight.context._gpu is not None
+        if is_worthwhile and _suit_native_code(given, _alone(form)):
             _run_natively(form, given)
         else:
-            results = evaluate(_alone(form), [array._array for array in given])
+            results = evaluate(_alone(form), [array._values for array in given])
             deliver(results, weight.context, out=[weight, *states])
 
 
@@ -155,14 +160,16 @@ def _suit_native_code(arrays: Sequence[NDArray], graph: Graph) -> bool:
     memory = [array._array for array in arrays]
     return (
         [array._type for array in arrays] == [value.type for value in graph.parameters]
+        and len({array.context._gpu for array in arrays}) == 1
         and all(values.flags.c_contiguous for values in memory)
-        and not any(np.may_share_memory(*pair) for pair in combinations(memory, 2))
+        and not any(may_share_memory(*pair) for pair in combinations(memory, 2))
     )
 
 
 def _run_natively(form: Form, arrays: Sequence[NDArray]) -> None:
     """Takes the weight, the gradient, the states and the numbers."""
-    program = _program(form, replace(current_options(), memory="keep"), threading.get_ident())
+    options, runtime = replace(current_options(), memory="keep"), runtime_of(arrays[0].context)
+    program = _program(form, options, runtime, threading.get_ident())
     try:
         program.bind(arrays)
         program.forward()
@@ -177,6 +184,6 @@ def _replaced(form: Form) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=256)
-def _program(form: Form, options: Options, thread: int) -> Program:
+def _program(form: Form, options: Options, runtime: Runtime, thread: int) -> Program:
     """A program is bound to one set of arrays at a time, so each thread has its own."""
-    return compile_step(Step(_alone(form), states=_replaced(form)), options, Arena())
+    return compile_step(Step(_alone(form), states=_replaced(form)), options, Arena(runtime))

@@ -35,7 +35,7 @@ class Updater:
 
         def describe(state: Any) -> Any:
             if isinstance(state, NDArray):
-                arrays[name := f"array{len(arrays)}"] = state._array
+                arrays[name := f"array{len(arrays)}"] = state._values
                 return {"array": name}
             if isinstance(state, tuple | list):
                 return list(map(describe, state))

@@ -14,7 +14,7 @@ from refold.mx import binding
 from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
 from refold.mx.backends import partitioned
-from refold.mx.context import Context, usable
+from refold.mx.context import Context, catalogue_for, current_context, usable
 from refold.mx.executor import Executor
 from refold.mx.formats import graphs
 from refold.mx.formats.files import FileName
@@ -259,10 +259,12 @@ class Symbol(Operand):
         **shapes: Any,
     ) -> Plan:
         """The plan that `simple_bind` would give, with nothing allocated or compiled. With
-        `joint`, that of `forward_backward`."""
+        `joint`, that of `forward_backward`. It is for the current context, which may be a GPU that
+        this machine does not have."""
         requests = binding.requests_for(self._net, grad_req)
         step = usual_step(self._infer_all(shapes, type_dict), requests, joint)
-        return plan_step(step, current_options())
+        options = current_options()
+        return plan_step(step, options, catalogue_for(current_context(), options))
 
     def simple_bind(
         self,
@@ -314,8 +316,12 @@ class Symbol(Operand):
         require_operators(self._net)  # before any complaint about their arguments
         context = _context(ctx, group2ctx)
         bound = binding.collected(self._net, args, args_grad, grad_req, aux_states)
+        if shared_exec and shared_exec._context._gpu != context._gpu:
+            raise Error(f"shared_exec is on {shared_exec._context}, not {context}")
         workspace = shared_exec._workspace if shared_exec else None
-        return Executor(binding.checked(self._net, bound), bound, context, workspace=workspace)
+        return Executor(
+            binding.checked(self._net, bound, context), bound, context, workspace=workspace
+        )
 
     _bind, _simple_bind = bind, simple_bind  # their names in MXNet 2
 

@@ -1,7 +1,7 @@
 """The functions of scalar expressions, in LLVM instructions. No flag lets LLVM reorder floats."""
 
 from refold.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu.builder import Register
 
 # For floats, signed integers, and unsigned ones or bools.
@@ -24,7 +24,7 @@ _INTRINSICS = {"absolute": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "t
 _C_NAMES = {"power": "pow"}
 
 
-def compute(function: str, operands: list[Register], dtype: DType, machine: Machine) -> Register:
+def compute(function: str, operands: list[Register], dtype: DType, machine: Processor) -> Register:
     """The operands have equal lanes, and are float16 only in a cast or a selection."""
     a, b = operands[0], operands[-1]
     code, is_float = a.code, b.dtype.kind == "f"

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from refold.ir.types import DType, divisors
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu.products import Product
 from refold.runtime.cpu.tiles import tile_heights
 
@@ -52,7 +52,7 @@ def ceil_div(a: int, b: int) -> int:
 def choose_blocking(
     product: Product,
     dtype: DType,
-    machine: Machine,
+    machine: Processor,
     rows_contiguous: bool,
     has_epilogue: bool,
     splits: bool,
@@ -117,7 +117,7 @@ def _depth(product: Product) -> int:
     return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
 
 
-def choose_strip(rows: int, panel: int, dtype: DType, machine: Machine) -> int:
+def choose_strip(rows: int, panel: int, dtype: DType, machine: Processor) -> int:
     def time(strip: int) -> float:
         # A tile needs ten or so sums in flight; those with more spend less on loading `b`.
         vectors = panel // machine.lanes(dtype)

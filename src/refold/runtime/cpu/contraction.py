@@ -16,7 +16,7 @@ from refold.ir.types import widened
 from refold.kernels.nest import Counters, Kernel, Nest, Repeat, Statement, Store
 from refold.kernels.reader import Reader, Storage
 from refold.kernels.scalar import Constant, Load, Scalar, convert, load, walk
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu.blocking import PACKING_COST, ceil_div, choose_blocking
 from refold.runtime.cpu.products import Product, as_products
 from refold.runtime.cpu.tiles import Matrix, Multiply
@@ -27,7 +27,7 @@ ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
 
 
 def describe_contraction(
-    sweep: Sweep, kernel: Kernel, storage: dict[Value, Storage], machine: Machine
+    sweep: Sweep, kernel: Kernel, storage: dict[Value, Storage], machine: Processor
 ) -> None:
     for product in as_products(sweep.values[0].node):
         _Description(product, sweep, kernel, storage, machine).add_phases()
@@ -56,7 +56,7 @@ class _Description:
         sweep: Sweep,
         kernel: Kernel,
         storage: dict[Value, Storage],
-        machine: Machine,
+        machine: Processor,
     ) -> None:
         self.product, self.sweep, self.kernel, self.storage = product, sweep, kernel, storage
         self.machine, self.dtype = machine, widened(product.a.dtype)

@@ -8,7 +8,7 @@ from refold.ir.index import Guard, Index, Variable, unflatten
 from refold.ir.types import INT64
 from refold.kernels.nest import Kernel, Loops, Nest, Phase, Repeat, Statement, Store
 from refold.kernels.scalar import Buffer, Fold, Load, Space, walk
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu.builder import POINTER, Function, Module, Register
 from refold.runtime.cpu.expressions import Point
 from refold.runtime.cpu.folds import emit_folds
@@ -20,7 +20,7 @@ def phase_name(key: str, number: int) -> str:
     return f"kernel_{key}_{number}"
 
 
-def emit_kernel(kernel: Kernel, machine: Machine, key: str) -> str:
+def emit_kernel(kernel: Kernel, machine: Processor, key: str) -> str:
     module = Module()
     for number, phase in enumerate(kernel.phases):
         code = Function(module, phase_name(key, number), POINTER, INT64, INT64, exported=True)
@@ -28,7 +28,7 @@ def emit_kernel(kernel: Kernel, machine: Machine, key: str) -> str:
     return str(module)
 
 
-def _emit_phase(code: Function, phase: Phase, kernel: Kernel, machine: Machine) -> None:
+def _emit_phase(code: Function, phase: Phase, kernel: Kernel, machine: Processor) -> None:
     arguments, chunk, thread = code.parameters
 
     def base(buffer: Buffer) -> Register:

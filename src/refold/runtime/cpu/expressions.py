@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from refold.ir.index import ZERO, Atom, Division, Guard, Index, Variable
 from refold.ir.types import BOOL, INT32, INT64, DType
 from refold.kernels.scalar import (
-    Apply,
     Buffer,
     Constant,
     Inside,
@@ -16,9 +15,10 @@ from refold.kernels.scalar import (
     Lookup,
     Position,
     Scalar,
+    evaluate,
     walk,
 )
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu.arithmetic import cast, compute
 from refold.runtime.cpu.builder import LONGEST_ZEROS, Function, Register, power_of_two
 
@@ -31,7 +31,7 @@ class Point:
     """
 
     code: Function
-    machine: Machine
+    machine: Processor
     base: Callable[[Buffer], Register]
     bound: dict[Variable, Register] = field(default_factory=dict)
     shifts: dict[Variable, int] = field(default_factory=dict)  # constants added to `bound`
@@ -142,19 +142,7 @@ class Point:
     # Expressions
 
     def value(self, root: Scalar) -> Register:
-        values, pending = self._values, [root]
-        while pending:
-            scalar = pending[-1]
-            if scalar in values:
-                pending.pop()
-            elif not isinstance(scalar, Apply):
-                values[scalar] = self._leaf(scalar)
-            elif missing := [x for x in scalar.arguments if x not in values]:
-                pending += reversed(missing)
-            else:
-                operands = [values[x] for x in scalar.arguments]
-                values[scalar] = self.apply(scalar.function, operands, scalar.dtype)
-        return values[root]
+        return evaluate(root, self._values, self._leaf, self.apply)
 
     def apply(self, function: str, operands: list[Register], dtype: DType) -> Register:
         lanes = max(operand.lanes for operand in operands)

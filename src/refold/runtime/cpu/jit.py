@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from refold.machine import Machine
+from refold.machine import Processor
 
 VERSION: str = llvmlite.__version__
 
@@ -23,7 +23,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway thr
 
 
 @cache
-def host() -> Machine:
+def host() -> Processor:
     """This processor, with one thread."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     try:
@@ -40,10 +40,10 @@ def host() -> Machine:
             16,
             bool(features.get("fma")),
         )
-    return Machine(triple, cpu, features.flatten(), vector_bytes, registers, has_fma)
+    return Processor(triple, cpu, features.flatten(), vector_bytes, registers, has_fma)
 
 
-def _new_target(machine: Machine) -> Any:
+def _new_target(machine: Processor) -> Any:
     if machine.triple == host().triple:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -58,7 +58,7 @@ def _new_target(machine: Machine) -> Any:
 _shared_target = cache(_new_target)  # an engine must own its target, but compiling need not
 
 
-def compile_module(text: str, machine: Machine) -> bytes:
+def compile_module(text: str, machine: Processor) -> bytes:
     """An object file. The text is already optimised, but for its variables."""
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         target = _shared_target(machine)

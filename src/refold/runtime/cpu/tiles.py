@@ -7,7 +7,7 @@ from refold.ir.index import Guard, Index
 from refold.ir.types import BOOL, DType
 from refold.kernels.nest import Statement
 from refold.kernels.scalar import Buffer
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu.arithmetic import compute
 from refold.runtime.cpu.builder import POINTER, Function, Module
 from refold.runtime.cpu.expressions import Point
@@ -36,7 +36,7 @@ class Multiply(Statement):
     fresh: Guard
 
 
-def tile_heights(rows: int, columns: int, dtype: DType, machine: Machine) -> list[int]:
+def tile_heights(rows: int, columns: int, dtype: DType, machine: Processor) -> list[int]:
     """A strip's rows, shared evenly among as few tiles as the registers allow."""
     vectors = columns // machine.lanes(dtype)
     count = -(-rows // ((machine.registers - vectors - 1) // vectors))
@@ -58,7 +58,7 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
         row += height
 
 
-def _tile_function(module: Module, machine: Machine, statement: Multiply, rows: int) -> str:
+def _tile_function(module: Module, machine: Processor, statement: Multiply, rows: int) -> str:
     """A function of its own, so that every register is free for it."""
     a, b, c, depth = statement.a, statement.b, statement.c, statement.depth
     dtype, lanes = c.buffer.dtype, machine.lanes(c.buffer.dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from refold.ir.index import Index, Variable
 from refold.kernels.nest import Loops
 from refold.kernels.scalar import Apply, Fold, Load, walk
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu.folds import FOLD_VECTORS
 
 MOST_JAMMED = 12  # vectors of sums
@@ -20,7 +20,7 @@ class Vectors(NamedTuple):
     stored_along: Variable | None = None
 
 
-def choose_vectors(nest: Loops, machine: Machine) -> Vectors | None:
+def choose_vectors(nest: Loops, machine: Processor) -> Vectors | None:
     scalars = list(walk(store.value for store in nest.stores))
     folds = [scalar for scalar in scalars if isinstance(scalar, Fold)]
     if any(fold.in_lanes for fold in folds):

@@ -16,7 +16,7 @@ from refold.ir.types import FLOAT32, Shape
 from refold.kernels.nest import Counters, Kernel, Nest, Repeat, Statement, Store
 from refold.kernels.reader import Reader, Storage
 from refold.kernels.scalar import Buffer, Scalar, load
-from refold.machine import Machine
+from refold.machine import Processor
 from refold.runtime.cpu import toom_cook
 from refold.runtime.cpu.blocking import ENOUGH_CHUNKS, ceil_div, choose_strip
 from refold.runtime.cpu.contraction import epilogue
@@ -45,7 +45,7 @@ def suits_winograd(node: Node) -> bool:
 
 
 def describe_winograd(
-    sweep: Sweep, kernel: Kernel, storage: dict[Value, Storage], machine: Machine
+    sweep: Sweep, kernel: Kernel, storage: dict[Value, Storage], machine: Processor
 ) -> None:
     first = sweep.values[0]
     kind = _FilterGradient if isinstance(first.op, Correlate) else _Convolution
@@ -86,7 +86,7 @@ class _Description:
     sweep: Sweep
     kernel: Kernel
     storage: dict[Value, Storage]
-    machine: Machine
+    machine: Processor
 
     def __post_init__(self) -> None:
         first = self.sweep.values[0]

@@ -3,38 +3,41 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from refold.ir.types import Array
 from refold.plan import Plan
-from refold.runtime.cpu.listing import Listing, LoopListing
-from refold.runtime.cpu.program import Arena, Code, HostStep, PlainTensor, Program, allocate
+from refold.runtime.base import HostStep, Memory, Runtime
+from refold.runtime.listing import Listing, LoopListing
+from refold.runtime.program import Arena, PlainTensor, Program
 
 
 @dataclass
 class _Cursor:
     """An operand's bytes as rows, from each of which a slice takes the next few."""
 
-    rows: Array
-    slot: Array  # where a slice lies together, if there are several rows
+    rows: Memory
+    slot: Memory  # where a slice lies together, if there are several rows
     at: int = 0
 
-    def advance(self, width: int) -> tuple[Array, Array]:
+    def advance(self, width: int) -> tuple[Memory, Memory]:
         """The next slice, and the memory that the body sees for it."""
         part = self.rows[:, self.at : self.at + width]
         self.at += width
         return part, self.slot[: part.size].reshape(part.shape) if self.slot.size else part
 
 
-def link(plan: Plan, listing: Listing, code: Mapping[str, Code], arena: Arena) -> Program:
+def link(plan: Plan, listing: Listing, code: Mapping[str, object], arena: Arena) -> Program:
     """The program, given the code of its kernels and host steps, those in loops included."""
-    loops = {key: _loop_step(plan, loop, code) for key, loop in listing.loops.items()}
-    return Program(plan, listing, {**code, **loops}, arena)
+    runtime = arena.runtime
+    loops = {key: _loop_step(plan, loop, code, runtime) for key, loop in listing.loops.items()}
+    return runtime.program(plan, listing, {**code, **loops}, arena)
 
 
-def _loop_step(plan: Plan, loop: LoopListing, code: Mapping[str, Code]) -> HostStep:
-    arena = Arena()
+def _loop_step(
+    plan: Plan, loop: LoopListing, code: Mapping[str, object], runtime: Runtime
+) -> HostStep:
+    arena = Arena(runtime)
     bodies = [link(plan, body, code, arena) for body, _ in loop.turns]
 
-    def run(memory: Sequence[Array]) -> None:
+    def run(memory: Sequence[Memory]) -> None:
         arrays = [
             block[: operand.size] for block, operand in zip(memory, loop.operands, strict=False)
         ]
@@ -54,7 +57,7 @@ def _loop_step(plan: Plan, loop: LoopListing, code: Mapping[str, Code]) -> HostS
                     }
                     _turn(body, arrays, parts, loop.inputs)
         finally:  # keeps no arena alive that its owner has outgrown
-            arena.adopt(allocate(0))
+            arena.empty()
             for body in bodies:
                 body.bind(())
 
@@ -62,7 +65,7 @@ def _loop_step(plan: Plan, loop: LoopListing, code: Mapping[str, Code]) -> HostS
 
 
 def _turn(
-    body: Program, arrays: list[Array], parts: dict[int, tuple[Array, Array]], inputs: int
+    body: Program, arrays: list[Memory], parts: dict[int, tuple[Memory, Memory]], inputs: int
 ) -> None:
     for number, (part, seen) in parts.items():
         arrays[number] = seen

@@ -1,0 +1,50 @@
+"""The CPU, as the compiler sees it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from refold.ir.graph import Node
+from refold.ir.host import HostPrimitive
+from refold.ir.types import UINT8, Array
+from refold.limits import usable_memory
+from refold.memory import ALIGNMENT
+from refold.runtime.base import HostStep, Runtime, address, typed
+from refold.runtime.cpu import jit
+from refold.runtime.cpu.kernels import CpuCatalogue, LoadedKernel, load_kernels
+from refold.runtime.cpu.program import CpuProgram
+from refold.settings import Options
+
+
+class CpuRuntime(Runtime):
+    name, program = "this machine", CpuProgram
+
+    def catalogue(self, options: Options) -> CpuCatalogue:
+        return CpuCatalogue(replace(jit.host(), threads=options.threads), jit.VERSION)
+
+    def load(self, compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
+        return load_kernels(compiled)
+
+    def host_step(self, node: Node) -> HostStep:
+        op, types = node.op, [value.type for value in (*node.inputs, *node.outputs)]
+        assert isinstance(op, HostPrimitive)
+        inputs = len(node.inputs)
+
+        def run(memory: Sequence[Array]) -> None:
+            arrays = list(map(typed, memory, types))
+            with np.errstate(all="ignore"):
+                op.run(arrays[:inputs], arrays[inputs:])
+
+        return run
+
+    def usable_bytes(self) -> float:
+        return usable_memory()
+
+    def release_memory(self) -> None:
+        jit.release_memory()
+
+    def _allocate(self, size: int) -> Array:
+        block = np.empty(size + ALIGNMENT, UINT8)
+        start = -address(block) % ALIGNMENT
+        return block[start : start + size]

@@ -1,0 +1,49 @@
+"""Finds a device's runtime. Each is imported on first use: neither needs the other's libraries."""
+
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from refold.errors import needs_extra
+from refold.runtime.base import Runtime
+
+if TYPE_CHECKING:
+    from refold.runtime.gpu.runtime import GpuRuntime
+
+_gpus: dict[str, "GpuRuntime"] = {}
+
+
+@cache
+def cpu_runtime() -> Runtime:
+    from refold.runtime.cpu.runtime import CpuRuntime
+
+    return CpuRuntime()
+
+
+def gpu_runtime(device: str) -> "GpuRuntime":
+    """`device` is PyTorch's name for it. On "cpu", Triton's interpreter runs the kernels."""
+    if device not in _gpus:
+        with needs_extra("gpu", "a GPU"):
+            from refold.runtime.gpu.runtime import GpuRuntime
+
+        _gpus.setdefault(device, GpuRuntime(device))
+    return _gpus[device]
+
+
+def wait_for_gpus() -> None:
+    for runtime in list(_gpus.values()):
+        runtime.wait()
+
+
+def has_gpu_libraries() -> bool:
+    return all(map(find_spec, ("torch", "triton")))
+
+
+@cache
+def count_gpus() -> int:
+    """Those that can be used."""
+    if not has_gpu_libraries():
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0

@@ -1,0 +1,68 @@
+"""Runs products and convolutions in ATen, which hands them to cuBLAS and cuDNN."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refold.runtime.gpu.stages import Product
+
+_settings_lock = threading.Lock()
+
+
+@contextmanager
+def _settings(owner: Any, **values: object) -> Iterator[None]:
+    """They belong to the whole process, in which the user may have PyTorch models too."""
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+def run_product(product: Product, tensors: Sequence[Tensor]) -> None:
+    (a, b, result), precision = tensors, "tf32" if product.tf32 else "ieee"
+    blas = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    if product.kind == "MatMul":
+        in_32_bits = {"allow_fp16_reduced_precision_reduction": False}
+        with _settings_lock, _settings(blas, fp32_precision=precision, **in_32_bits):
+            if len(result) == 1:
+                torch.mm(a[0], b[0], out=result[0])
+            else:
+                torch.bmm(a, b, out=result)
+        return
+    with (
+        _settings_lock,
+        _settings(cudnn.conv, fp32_precision=precision),
+        _settings(cudnn, benchmark=False, deterministic=True),  # a repeat must give the same bits
+        torch.autocast(result.device.type, enabled=False),
+    ):
+        for start in range(0, len(a), product.samples):
+            _convolve(product, a, b, result, slice(start, start + product.samples))
+
+
+def _convolve(product: Product, a: Tensor, b: Tensor, result: Tensor, part: slice) -> None:
+    aten, no_padding = torch.ops.aten, [0] * len(product.stride)
+    how = None, product.stride, product.padding, product.dilation, False, no_padding, product.groups
+    if product.kind == "Convolve":
+        result[part] = aten.convolution(a[part], b, *how)
+    elif product.kind == "Correlate":
+        wanted = [False, True, False]
+        _, filters, _ = aten.convolution_backward(b[part], a[part], result, *how, wanted)
+        (result.add_ if part.start else result.copy_)(filters)
+    else:
+        like, inside = result[part], [slice(None)] * 2  # ATen reads only its shape and strides
+        shape = list(like.shape[:2])
+        for size, (before, after) in zip(like.shape[2:], product.margins, strict=True):
+            shape.append(before + size + after)
+            inside.append(slice(before, before + size))
+        like = like if shape == list(like.shape) else like.new_empty(shape)
+        images, _, _ = aten.convolution_backward(a[part], like, b, *how, [True, False, False])
+        result[part] = images[tuple(inside)]

@@ -1,0 +1,86 @@
+"""Writes the text of a Triton function. It holds only numbers, and names of our own."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refold.ir.types import BOOL, INT32, DType
+
+FUNCTION = "kernel"
+POINTS, LANES = 1, 2  # the axes of a block, as bits
+
+
+class Term(NamedTuple):
+    """A value that has a name in the function."""
+
+    name: str
+    dtype: DType
+    axes: int = 0  # those of the block along which it varies; with none it is a scalar
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+class Source:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._known: list[dict[str, Term]] = [{}]  # what is already computed, in each open loop
+
+    def write(self, statement: str) -> None:
+        self._lines.append("    " * len(self._known) + statement)
+
+    def variable(self, expression: str, dtype: DType, axes: int) -> Term:
+        """A new name. If it is assigned again, use it no more: `let` would recall old results."""
+        term = Term(f"v{len(self._lines)}", dtype, axes)
+        self.write(f"{term} = {expression}")
+        return term
+
+    def let(self, expression: str, dtype: DType, *operands: Term, axes: int = 0) -> Term:
+        """Names an expression, unless it has a name already."""
+        for known in self._known:
+            if expression in known:
+                return known[expression]
+        for operand in operands:
+            axes |= operand.axes
+        term = self._known[-1][expression] = self.variable(expression, dtype, axes)
+        return term
+
+    def constant(self, value: Any, dtype: DType) -> Term:
+        with np.errstate(all="ignore"):
+            number = np.asarray(value).astype(dtype)
+        if dtype.kind == "f" and (
+            not math.isfinite(number) or (number == 0 and np.signbit(number))
+        ):
+            bits = number.view(f"i{dtype.itemsize}")  # Python's literals would not do
+            whole = self.constant(bits, bits.dtype)
+            return self.let(f"{whole}.to({type_name(dtype)}, bitcast=True)", dtype)
+        return self.let(f"tl.full([], {number.item()!r}, {type_name(dtype)})", dtype)
+
+    @contextmanager
+    def loop(self, stop: int, start: Term | int = 0, step: int = 1) -> Iterator[Term]:
+        """Gives the counter. A loop of one turn is no loop."""
+        if stop <= step:
+            yield start if isinstance(start, Term) else self.constant(start, INT32)
+            return
+        counter = f"i{len(self._lines)}"
+        self.write(f"for {counter} in range({start}, {stop}, {step}):")
+        self._known.append({})
+        yield self.let(f"tl.cast({counter}, tl.int32)", INT32)  # the interpreter's is a plain int
+        self._known.pop()
+
+    def barrier(self) -> None:
+        """Makes what the program's threads have stored visible to them all."""
+        self.write("tl.debug_barrier()")
+        for known in self._known:
+            known.clear()
+
+    def text(self, pointers: int) -> str:
+        parameters = ", ".join(f"p{number}" for number in range(pointers))
+        return "\n".join([f"def {FUNCTION}({parameters}):", *self._lines, ""])

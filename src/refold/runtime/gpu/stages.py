@@ -1,0 +1,50 @@
+"""What a compiled kernel is on a GPU: launches and library calls, as data that can be cached."""
+
+import json
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+
+class Place(NamedTuple):
+    """An array inside one of a kernel's arguments, the last of which is its scratch."""
+
+    argument: int
+    offset: int  # in bytes
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int]  # in elements
+
+
+class Launch(NamedTuple):
+    places: Sequence[Place]  # where its pointers point
+    source: str  # of a Triton function
+    programs: int
+
+
+class Product(NamedTuple):
+    """The places are the two inputs and the result: stacks of matrices, or a convolution's arrays
+    with their axes in PyTorch's order."""
+
+    places: Sequence[Place]
+    kind: Literal["MatMul", "Convolve", "ConvolveBack", "Correlate"]
+    tf32: bool
+    stride: Sequence[int] = ()
+    padding: Sequence[int] = ()
+    dilation: Sequence[int] = ()
+    groups: int = 1
+    margins: Sequence[Sequence[int]] = ()  # what ConvolveBack computes round its result, and drops
+    samples: int = 0  # to each call of the library
+
+
+Stage: TypeAlias = Launch | Product
+
+
+def dump_stages(stages: Sequence[Stage]) -> bytes:
+    return json.dumps([[isinstance(stage, Launch), *stage] for stage in stages]).encode()
+
+
+def parse_stages(stored: bytes) -> list[Stage]:
+    return [
+        (Launch if is_launch else Product)([Place(*place) for place in places], *rest)
+        for is_launch, places, *rest in json.loads(stored)
+    ]
