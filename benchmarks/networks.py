@@ -8,9 +8,13 @@ import zlib
 
 import numpy as np
 
+CLASSES = 50  # that labels and tokens are drawn from; any workload has so many
+
 
 def initial(name, shape):
     """The value of a parameter or input, which depends only on its name and shape."""
+    if name in ("tokens", "label"):
+        return np.random.default_rng(len(name)).integers(0, CLASSES, shape).astype("float32")
     if name.endswith(("_gamma", "_moving_var")):
         return np.ones(shape, "float32")
     if name.endswith(("_beta", "_bias", "_moving_mean")):

@@ -71,6 +71,8 @@ def measure_here(framework, name, mode, steps):
     elif framework == "mxnet":
         import mxnet as mx
     else:
+        import llvmlite.binding  # noqa: F401 (loaded before the baseline, as a peer's library is)
+
         from refold import mx
     before = resident_mib("VmRSS")
     step, gradients = torch_step(name, mode) if framework == "torch" else symbol_step(mx, name)

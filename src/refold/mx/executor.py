@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -57,7 +57,7 @@ class _Runner:
         self.random = len(step.graph.parameters) > len(given)
         gradients = bound.wanted if step.gradients and not step.optimizer else []
         weights = [given[i] for i in step.gradients] if step.optimizer else []
-        self._arrays = [*given, *[own.key] * self.random, *own.outputs, *gradients]
+        self._arrays = [*given, *([own.key] if self.random else []), *own.outputs, *gradients]
         self._further: Sequence[NDArray] | None = None
         self.outputs = [array._storage for array in own.outputs]
         self.outputs_and_states = self.outputs + [given[i]._storage for i in step.states]
@@ -71,9 +71,15 @@ class _Runner:
             self._further = further
 
 
-class _Arrays(NamedTuple):
-    key: NDArray
+@dataclass
+class _Arrays:
     outputs: Sequence[NDArray]
+    context: Context
+
+    @cached_property
+    def key(self) -> NDArray:
+        """Only a graph that draws random numbers has one."""
+        return NDArray._zeros(KEY, self.context)
 
 
 class Workspace:
@@ -112,7 +118,7 @@ class Executor:
         ]
         self._inference, self._net, self._bound, self._context = inference, net, bound, context
         self._options = options or current_options()
-        self._own = _Arrays(NDArray._zeros(KEY, context), tuple(self.outputs))
+        self._own = _Arrays(tuple(self.outputs), context)
         self._learns = any(request != "null" for request in bound.requests)
         self._workspace = workspace or Workspace(context)
         self._forward_steps: dict[bool, Step] = {}

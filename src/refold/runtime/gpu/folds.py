@@ -15,7 +15,7 @@ from refold.runtime.gpu.arithmetic import cast
 from refold.runtime.gpu.expressions import Block, stored_type
 from refold.runtime.gpu.source import LANES, POINTS, Term
 
-MOST_UNROLLED = 16  # terms
+MOST_UNROLLED = 32  # terms
 MOST_LANES = 1024
 MOST_STRIDED_LANES = 128  # which leaves a block enough neighbouring points to fill a memory sector
 TERMS_TO_A_LANE = 8

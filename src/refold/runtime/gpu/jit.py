@@ -3,6 +3,9 @@
 import linecache
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,18 +15,24 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from refold import cache
 from refold.ir import special  # noqa: F401  (declares its functions)
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import OPERATORS
+from refold.limits import usable_cpus
+from refold.progress import progress
 from refold.runtime.gpu.arithmetic import LIBRARY_NAMES
 from refold.runtime.gpu.source import FUNCTION
 from refold.runtime.gpu.stages import Launch
 
-# Left to itself, Triton would merge products into sums wherever fusion happens to bring them
-# together, and flush subnormal numbers to zero in libdevice.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+OPTIONS = {
+    "num_warps": 4,
+    "enable_fp_fusion": False,  # or the bits would follow what fusion happens to bring together
+    "enable_reflect_ftz": False,  # libdevice keeps subnormal numbers
+    "sanitize_overflow": False,  # integers are meant to wrap
+}
 
 # The interpreter knows these three, and runs any other combining function an element at a time.
 _COMBINING = {
@@ -34,10 +43,30 @@ _COMBINING = {
 _interpreting = threading.Lock()  # the interpreter patches `triton.language` while it runs
 
 
-def compile_ahead(launch: Launch) -> Any:
-    """For the current device. Triton keeps the result, in memory and in its own cache."""
-    types = [getattr(torch, place.dtype) for place in launch.places]
-    return _compiled(launch.source).warmup(*types, grid=(launch.programs,), **OPTIONS)
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton works on the thread's current device, wherever a launch's arguments are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def compile_ahead(launches: Sequence[Launch], device: torch.device) -> list[Any]:
+    """Triton keeps the results, in memory and in a cache of its own."""
+
+    def compile_one(launch: Launch) -> Any:
+        types = [getattr(torch, place.dtype) for place in launch.places]
+        with made_current(device):
+            return _compiled(launch.source).warmup(*types, grid=(launch.programs,), **OPTIONS)
+
+    distinct = {(x.source, *[place.dtype for place in x.places]): x for x in launches}
+    triton.runtime.driver.active.get_current_target()  # starts the driver, before threads race to
+    pool, kernels = ThreadPoolExecutor(usable_cpus()), []
+    try:
+        with progress("Compiling for the GPU") as advance:
+            for kernel in pool.map(compile_one, distinct.values()):
+                kernels.append(kernel)
+                advance(len(kernels) / len(distinct))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return kernels
 
 
 def launcher(launch: Launch, interpreted: bool) -> Callable[[Sequence[torch.Tensor]], None]:
@@ -61,8 +90,6 @@ def _define(source: str, library: object) -> Any:
 
 
 def _interpreted(source: str) -> Any:
-    from triton.runtime.interpreter import InterpretedFunction
-
     functions = {
         LIBRARY_NAMES.get(name, name): partial(_in_numpy, op)
         for name, op in OPERATORS.items()
@@ -73,7 +100,12 @@ def _interpreted(source: str) -> Any:
 
 def _interpret(start: Callable[..., None], tensors: Sequence[torch.Tensor]) -> None:
     with _interpreting, np.errstate(all="ignore"):
-        start(*tensors)
+        usual = interpreter_builder.options  # it takes none from a launch
+        interpreter_builder.options = replace(usual, sanitize_overflow=False)
+        try:
+            start(*tensors)
+        finally:
+            interpreter_builder.options = usual
 
 
 def _in_numpy(op: Elementwise, *operands: Any) -> Any:

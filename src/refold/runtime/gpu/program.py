@@ -1,7 +1,6 @@
 """Runs a step on a device: each call is launched from Python, on views into the arena."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from refold.ir.types import UINT8
 from refold.plan import Plan, format_bytes
 from refold.runtime.base import HostStep
 from refold.runtime.gpu.arrays import DeviceArray
+from refold.runtime.gpu.jit import made_current
 from refold.runtime.gpu.stages import Place
 from refold.runtime.listing import Listing
 from refold.runtime.program import Arena, Program
@@ -20,11 +20,6 @@ from refold.runtime.program import Arena, Program
 class LoadedStage(NamedTuple):
     run: Callable[[Sequence[torch.Tensor]], None]
     places: Sequence[Place]
-
-
-def made_current(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever its arguments are."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 class GpuProgram(Program):

@@ -10,13 +10,12 @@ import torch
 from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
 from refold.limits import usable_memory
-from refold.progress import progress
 from refold.runtime.base import HostStep, Runtime, typed
 from refold.runtime.gpu import jit
 from refold.runtime.gpu.arrays import DeviceArray
 from refold.runtime.gpu.aten import run_product
 from refold.runtime.gpu.catalogue import GpuCatalogue
-from refold.runtime.gpu.program import GpuProgram, LoadedStage, made_current
+from refold.runtime.gpu.program import GpuProgram, LoadedStage
 from refold.runtime.gpu.stages import Launch, Stage, parse_stages
 from refold.settings import Options
 
@@ -33,19 +32,16 @@ class GpuRuntime(Runtime):
         return GpuCatalogue(options, has_cublas=not self._interprets)
 
     def load(self, compiled: Mapping[str, bytes]) -> dict[str, list[LoadedStage]]:
-        loaded = {}
-        with made_current(self.device), progress(f"Compiling for {self.name}") as advance:
-            for key, stored in compiled.items():
-                loaded[key] = list(map(self._load, parse_stages(stored)))
-                advance(len(loaded) / len(compiled))
-        return loaded
+        kernels = {key: parse_stages(stored) for key, stored in compiled.items()}
+        if not self._interprets:
+            stages = [stage for kernel in kernels.values() for stage in kernel]
+            jit.compile_ahead([x for x in stages if isinstance(x, Launch)], self.device)
+        return {key: list(map(self._load, kernel)) for key, kernel in kernels.items()}
 
     def _load(self, stage: Stage) -> LoadedStage:
-        if not isinstance(stage, Launch):
-            return LoadedStage(partial(run_product, stage), stage.places)
-        if not self._interprets:
-            jit.compile_ahead(stage)
-        return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
+        if isinstance(stage, Launch):
+            return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
+        return LoadedStage(partial(run_product, stage), stage.places)
 
     def host_step(self, node: Node) -> HostStep:
         op, types = node.op, [value.type for value in (*node.inputs, *node.outputs)]

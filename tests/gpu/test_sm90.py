@@ -1,0 +1,67 @@
+"""Kernels compile for an H100, which takes no GPU."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+from gpu.workloads import training
+from native import training_step
+from samples import SAMPLES
+from workloads_mx import WORKLOADS
+
+from refold import compile as compiler
+from refold import mx
+from refold.ir.fused import Fused
+from refold.mx import binding
+from refold.mx.lowering import usual_step
+from refold.runtime.gpu.catalogue import GpuCatalogue
+from refold.runtime.gpu.stages import Launch, parse_stages
+from refold.settings import Options
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Gives the PTX of every launch of some steps, by the path that a device would take."""
+    import torch
+    from triton.backends.compiler import GPUTarget
+
+    from refold.runtime.gpu import jit
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: "sm_90",
+        get_current_stream=lambda device: None,
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+
+    def compile_steps(steps, memory="keep"):
+        options, stages = Options(memory), []
+        catalogue = GpuCatalogue(options)
+        for step in steps:
+            *_, nodes = compiler._plan(step, options, catalogue, "unused")
+            for fused in [node.op for node in nodes.values() if isinstance(node.op, Fused)]:
+                stages += parse_stages(catalogue.compile(fused))
+        launches = [stage for stage in stages if isinstance(stage, Launch)]
+        kernels = jit.compile_ahead(launches, torch.device("cpu"))
+        assert kernels
+        assert all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in kernels)
+        return "".join(kernel.asm["ptx"] for kernel in kernels)
+
+    return compile_steps
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_kernel_of_a_workload_compiles(name, compiled):
+    net, requests, shapes = training(name)
+    inference = net._infer_all(shapes, None)
+    step = usual_step(inference, binding.requests_for(net._net, requests), context=mx.gpu())
+    ptx = compiled([step], "auto")
+    assert ".target sm_90" in ptx
+    assert "ld.global.v4" in ptx
+    assert not re.findall(r"\w+\.(?:approx|full|ftz)\.\S*f32", ptx)
+
+
+def test_every_primitive_compiles_in_every_type(compiled):
+    compiled([training_step(s.graph(dtype)) for s in SAMPLES for dtype in s.dtypes])
