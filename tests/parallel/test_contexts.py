@@ -9,45 +9,46 @@ from parallel.models import bucketed, by_hand, chain, fitted, sentences, table
 
 import refold
 from refold import mx
-from refold.mx.module import executor_group, replicas
+from refold.runtime.devices import has_gpu_libraries
 
 S = mx.sym
-TWO, THREE = [mx.cpu(0), mx.cpu(1)], [mx.cpu(0), mx.cpu(1), mx.cpu(2)]
+TWO = [mx.cpu(0), mx.cpu(1)]
 
 
-@pytest.fixture(params=[3, 2, 1], ids=["one memory", "two memories", "a memory each"])
-def memories(request, monkeypatch):
-    """Has CPU contexts pass for devices apart, as GPUs are."""
-    for module in (replicas, executor_group):
-        monkeypatch.setattr(module, "memory_of", lambda ctx: ctx.device_id // request.param)
+@pytest.fixture(params=["cpu cpu cpu", "cpu gpu cpu", "gpu gpu cpu"])
+def three(request, monkeypatch):
+    """Contexts. Under Triton's interpreter, each GPU has memory of its own."""
+    if "gpu" in request.param:
+        if not has_gpu_libraries():
+            pytest.skip("needs Triton, which is for Linux")
+        monkeypatch.setenv("REFOLD_GPU_AS_CPU", "triton")
+    return [mx.Context(kind, number) for number, kind in enumerate(request.param.split())]
 
 
 def batch_of(*arrays, label=None):
     return mx.io.DataBatch([mx.nd.array(x) for x in arrays], label and [mx.nd.array(label)])
 
 
-@pytest.mark.usefixtures("memories")
 @pytest.mark.parametrize("train", [fitted, by_hand])
-def test_shares_of_a_batch_teach_what_the_whole_does(train):
-    module = started(perceptron(), table(), context=THREE, work_load_list=[2, 1, 1])
+def test_shares_of_a_batch_teach_what_the_whole_does(three, train):
+    module = started(perceptron(), table(), context=three, work_load_list=[2, 1, 1])
     whole = started(perceptron(), table())
     assert_same_values(train(module, table()), train(whole, table()))
     group = module._exec_group
     assert [len(part) for part in module.get_outputs(merge_multi_context=False)[0]] == [4, 2, 2]
     assert module.output_shapes == whole.output_shapes
     for copies in group.param_arrays:
-        assert [array.context for array in copies] == THREE
+        assert [array.context for array in copies] == three
         np.testing.assert_array_equal(copies[0], copies[2])
     np.testing.assert_allclose(module.predict(table()), whole.predict(table()), 1e-5)
     assert module.score(table(), "ce")[0][1] == pytest.approx(whole.score(table(), "ce")[0][1])
 
 
-@pytest.mark.usefixtures("memories")
-def test_a_batch_may_have_fewer_samples_than_there_are_contexts():
+def test_a_batch_may_have_fewer_samples_than_there_are_contexts(three):
     data, labels = samples(8, 4)
     batches = [batch_of(data[:n], label=list(labels[:n])) for n in (1, 8, 2)]
     results = []
-    for settings in ({"context": THREE, "work_load_list": [1, 4, 4]}, {}):
+    for settings in ({"context": three, "work_load_list": [1, 4, 4]}, {}):
         module = mx.mod.Module(perceptron(), **settings)
         module.bind([("data", (1, 4))], [("softmax_label", (1,))], grad_req="add")
         mx.random.seed(0)
@@ -81,8 +82,7 @@ def test_each_context_has_its_own_gradients_and_statistics():
     assert [array.asscalar() for array in module._exec_group.aux_arrays[0]] == [4.5, 4.5]
 
 
-@pytest.mark.usefixtures("memories")
-def test_inputs_heads_and_states_are_cut_along_their_batch_axis():
+def test_inputs_heads_and_states_are_cut_along_their_batch_axis(three):
     def run(**settings):
         net = S.broadcast_mul(S.var("data") * S.var("state"), S.var("scale"))
         module = mx.mod.Module(net, ["data", "scale"], None, state_names=["state"], **settings)
@@ -96,7 +96,7 @@ def test_inputs_heads_and_states_are_cut_along_their_batch_axis():
         module.backward(mx.nd.array(head))
         return [*module.get_outputs(), *module.get_input_grads(), *module.get_states()]
 
-    for split, whole in zip(run(context=THREE), run(), strict=True):
+    for split, whole in zip(run(context=three), run(), strict=True):
         np.testing.assert_allclose(split, whole, 1e-5)
 
 
@@ -119,10 +119,9 @@ def test_batches_may_come_already_split():
     assert metric.get()[1] == pytest.approx(whole[0][1])
 
 
-@pytest.mark.usefixtures("memories")
-def test_a_shared_module_sees_every_update():
-    module = started(perceptron(), table(), context=THREE)
-    predictor = mx.mod.Module(perceptron(), context=TWO)
+def test_a_shared_module_sees_every_update(three):
+    module = started(perceptron(), table(), context=three)
+    predictor = mx.mod.Module(perceptron(), context=three[:2])
     predictor.bind([("data", (8, 4))], for_training=False, shared_module=module)
     whole = started(perceptron(), table())
     for _ in range(2):
@@ -180,6 +179,14 @@ def test_one_budget_covers_the_contexts_of_one_memory():
     assert module.plan.peak_bytes <= error.value.smallest_bytes < roomy.plan.peak_bytes
     settings = 1024  # the optimizer's numbers
     assert held_bytes(module) <= module.plan.peak_bytes <= held_bytes(module) + settings
+
+
+def test_loaded_states_move_to_the_gpu(gpu, tmp_path):
+    first = started(perceptron(), table())
+    fitted(first, table(), epochs=1)
+    first.save_checkpoint(tmp_path / "model", 1, save_optimizer_states=True)
+    resumed = mx.mod.Module.load(tmp_path / "model", 1, True, context=gpu)
+    assert_same_values(fitted(resumed, table(), epochs=1), fitted(first, table(), epochs=1))
 
 
 def test_mistakes_are_named():

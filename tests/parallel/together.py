@@ -4,6 +4,7 @@ Each check leaves FOLDER/NAME.RANK, which is empty if it passed.
 """
 
 import logging.handlers
+import os
 import sys
 import time
 import traceback
@@ -20,6 +21,7 @@ import refold
 from refold import mx
 from refold.limits import usable_cpus
 from refold.mx.workers import Workers
+from refold.runtime.devices import has_gpu_libraries
 from refold.settings import current_options
 
 CHECKS = {}
@@ -86,6 +88,15 @@ def half_batches_teach_what_whole_ones_do(kv, _):
     model = mx.model.FeedForward(perceptron(), num_epoch=2, arg_params=start, **models.MOMENTUM)
     model.fit(half(kv), kvstore="dist_sync")
     assert_same_values(model.arg_params, expected)
+
+
+@check
+def the_gpu_runtime_sums_its_own_tensors(kv, _):
+    if has_gpu_libraries():
+        with mock.patch.dict(os.environ, REFOLD_GPU_AS_CPU="triton"):
+            module = mine(kv, perceptron(), context=mx.gpu(kv.rank))
+            found = (fitted, by_hand_in_fit)[kv.rank](module, half(kv), kv)
+        assert_same_values(found, alone(perceptron()))
 
 
 @check

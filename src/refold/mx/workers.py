@@ -183,7 +183,7 @@ def joined() -> Workers:
 
 
 def _place_of(array: NDArray) -> str:
-    return " on a GPU" if array.context.device_type == "gpu" else ""
+    return "" if array.context._gpu is None else " on a GPU"
 
 
 def _gist(error: Exception) -> str:

@@ -7,14 +7,13 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx import binding
-from refold.mx.context import Context
 from refold.mx.executor import Executor, copy_into
 from refold.mx.inference import Inference
 from refold.mx.io.batches import DataDesc
 from refold.mx.messages import listing, require_known
 from refold.mx.module import budget
 from refold.mx.module.division import Cut, Division
-from refold.mx.module.replicas import Replicas, Store, add_into, memory_of
+from refold.mx.module.replicas import Replicas, Store, add_into
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.optimizer.compiled import CompiledUpdate
@@ -130,11 +129,11 @@ class ExecutorGroup:
     ) -> list[budget.Tenants]:
         """With an `update`, the first executor has its state, and reads the carrier's gradients."""
         weights, gradient_bytes = self._bytes
-        devices: dict[Context, dict[Executor, int]] = {}
+        devices: dict[int | None, dict[Executor, int]] = {}
         for executor, store in zip(self.execs, self._stores, strict=True):
             own = gradient_bytes * gradients
             own += update.state_bytes if update and executor is self.executor else 0
-            devices.setdefault(memory_of(store.context), {})[executor] = weights + own
+            devices.setdefault(store.context._gpu, {})[executor] = weights + own
         tenants = []
         for counted in devices.values():
             twice = weights * (len(counted) - 1)
@@ -243,10 +242,7 @@ class ExecutorGroup:
         if len(given) > len(names):
             raise Error(f"out_grads has {len(given)} arrays for the outputs {listing(names)}")
         parts = list(map(self._parts, self.output_cuts, given))
-        return [
-            [_beside(store, head[number]) for head in parts]
-            for number, store in enumerate(self._stores)
-        ]
+        return [[head[number] for head in parts] for number in range(len(self.execs))]
 
     def forward_backward(self) -> None:
         self._each(Executor.forward_backward)
@@ -269,9 +265,9 @@ class ExecutorGroup:
     @cached_property
     def _carrier(self) -> Executor:
         """Whose arrays hold the sum of the other contexts' gradients, on the first one's device."""
-        home = memory_of(self._stores[0].context)
+        home = self._stores[0].context._gpu
         pairs = list(zip(self.execs, self._stores, strict=True))[1:]
-        return next((e for e, store in pairs if memory_of(store.context) == home), self.executor)
+        return next((e for e, store in pairs if store.context._gpu == home), self.executor)
 
     def ready_to_train(self, update: CompiledUpdate) -> None:
         """Compiles what `train` will run. Raises BudgetError."""
@@ -307,9 +303,3 @@ def _gradient(executor: Executor, name: str) -> NDArray:
     gradient = executor.grad_dict[name]
     assert gradient is not None
     return gradient
-
-
-def _beside(store: Store, array: Any) -> Any:
-    """On the store's device, if it is an array."""
-    near = not isinstance(array, NDArray) or memory_of(array.context) == memory_of(store.context)
-    return array if near else array.as_in_context(store.context)

@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import TensorType
-from refold.mx.context import Context, cpu
+from refold.mx.context import Context
 from refold.mx.executor import Workspace, reused
 from refold.mx.ndarray.ndarray import NDArray
 from refold.settings import current_options
@@ -19,19 +19,14 @@ HALF_UPDATED = (
 )
 
 
-def memory_of(context: Context) -> Context:
-    """The same for all contexts whose arrays are in one memory."""
-    return context if context.device_type == "gpu" else cpu()
-
-
 def add_into(total: NDArray, part: NDArray) -> None:
-    """Unlike `+=`, it allocates nothing on one device, and takes no GPU's array to the host."""
-    if "gpu" in (total.context.device_type, part.context.device_type):
+    """Unlike `+=`, it allocates nothing on one device, and takes no GPU's total to the host."""
+    if total.context._gpu is None:
+        with np.errstate(all="ignore"):
+            np.add(total._values, part._values, out=total._values)
+    else:
         target = total._as_tensor()
         target.add_(part._as_tensor().to(target.device))
-    else:
-        with np.errstate(all="ignore"):
-            np.add(total._array, part._array, out=total._array)
     total._storage.version += 1
 
 
@@ -39,7 +34,7 @@ class Store:
     """What the bindings of a model share on one context, whatever their shapes or buckets."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.options, self.workspace = context, current_options(), Workspace()
+        self.context, self.options, self.workspace = context, current_options(), Workspace(context)
         self.arguments: dict[str, NDArray] = {}
         self.states: dict[str, NDArray] = {}
         self.gradients: dict[str, NDArray] = {}
@@ -71,9 +66,9 @@ class Replicas:
         self.first = self.stores[0]
         self.broadcast = False  # whether other workers have had the values that were last set
         self.torn = False  # an update stopped part way
-        self._owners: dict[Context, Store] = {}  # of each device's weights
+        self._owners: dict[int | None, Store] = {}  # of each device's weights
         for store in self.stores:
-            self._owners.setdefault(memory_of(store.context), store)
+            self._owners.setdefault(store.context._gpu, store)
 
     def take_over(self, old: Replicas) -> None:
         old.unify_states()
@@ -86,7 +81,7 @@ class Replicas:
 
     def furnish(self, store: Store) -> None:
         """Gives a store whichever of the first one's weights and states it lacks."""
-        owner, context = self._owners[memory_of(store.context)], store.context
+        owner, context = self._owners[store.context._gpu], store.context
         for name in self.first.arguments.keys() - store.arguments.keys():
             if name not in owner.arguments:
                 owner.arguments[name] = self.first.arguments[name].copyto(owner.context)

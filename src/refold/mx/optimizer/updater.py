@@ -48,7 +48,7 @@ class Updater:
 
         def describe(state: Any) -> Any:
             if isinstance(state, NDArray):
-                arrays[name := f"array{len(arrays)}"] = np.asarray(state)
+                arrays[name := f"array{len(arrays)}"] = state._values
                 return {"array": name}
             if isinstance(state, tuple | list):
                 return list(map(describe, state))
