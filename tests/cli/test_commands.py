@@ -63,6 +63,14 @@ def test_version():
     assert refold_says("--version").startswith("refold 0.")
 
 
+def test_a_gpu_is_planned_for_where_there_is_none():
+    peak = json.loads(refold_says("plan", *SHAPED, "--gpu", "--json"))["peak_bytes"]
+    net = network()
+    assert peak != net.plan(learning(net), data=SHAPE).peak_bytes
+    with mx.gpu():
+        assert peak == net.plan(learning(net), data=SHAPE).peak_bytes
+
+
 def test_plan_agrees_with_the_library():
     data = json.loads(refold_says("plan", *SHAPED, "--memory", "sublinear", "--json"))
     net = network()

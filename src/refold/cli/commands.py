@@ -127,10 +127,12 @@ def main() -> None:
 @click.option("--html", type=_NEW_FILE, help="Also write the report, as one page.")
 @click.option("--max-batch", is_flag=True, help="Find the largest batch that fits --memory.")
 @click.option("--compare", type=SETTINGS, help="The settings to show beside it: auto,1GB,500MB.")
-def plan(**given: Any) -> None:
+@click.option("--gpu", is_flag=True, help="Plan for a GPU. This machine need not have one.")
+def plan(gpu: bool, **given: Any) -> None:
     from refold.cli.plan import plan
+    from refold.mx.context import Context
 
-    with _opened(given) as files:
+    with _opened(given) as files, Context("gpu" if gpu else "cpu"):
         plan(files, **given)
 
 

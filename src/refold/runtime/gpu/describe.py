@@ -12,7 +12,6 @@ from refold.runtime.gpu.products import LibraryCall, describe_product
 
 TILE = 4096  # elements: what a program writes of one is still in its cache when it reads it back
 MOST_PROGRAMS = 1024  # that have private memory: enough to fill a device, and each takes many tiles
-FEW_TILES = 256  # too few to fill one
 
 
 class Run(NamedTuple):
@@ -61,7 +60,7 @@ def in_order(kernel: Kernel) -> Iterator[Run | LibraryCall]:
             yield first
         else:
             is_alone = len(phase.body) == 1
-            yield Run([phase], is_alone or (is_long and phase.chunks < FEW_TILES))
+            yield Run([phase], is_alone or (is_long and phase.chunks <= MOST_PROGRAMS))
     if small:
         yield Run(small, spread=False)
 

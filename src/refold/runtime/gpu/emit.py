@@ -65,13 +65,14 @@ def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
     function, (first, *_) = _Function(kernel), phases
     programs = min(first.chunks, MOST_PROGRAMS) if first.private_bytes else first.chunks
     code, owner = function.code, Variable("program", programs)
-    with code.loop(first.chunks, function.program, programs) as counter:
-        nests = [(phase, nest) for phase in phases for nest in _nests(phase)]
+    rounds = Variable("round", -(-first.chunks // programs))
+    nests = [(phase, nest) for phase in phases for nest in _nests(phase)]
+    with code.loop(rounds.extent) as counter:
         for number, (phase, nest) in enumerate(nests):
-            if number or programs < first.chunks:
+            if number or rounds.extent > 1:
                 code.barrier()
-            block = function.block(phase, owner).bind(owner, function.program)
-            block = block.bind(phase.grid[0], counter)
+            block = function.block(phase, owner).bind(owner, function.program).bind(rounds, counter)
+            block = block.counting(phase.grid, rounds.index * programs + owner.index)
             loops, step, shape = _divide(nest, nest.loops)
             with code.loop(step.extent) as at:
                 _emit_points(replace(block, shape=shape).bind(step, at), nest, loops, step)

@@ -64,13 +64,13 @@ class Source:
         return self.let(f"tl.full([], {number.item()!r}, {type_name(dtype)})", dtype)
 
     @contextmanager
-    def loop(self, stop: int, start: Term | int = 0, step: int = 1) -> Iterator[Term]:
+    def loop(self, turns: int) -> Iterator[Term]:
         """Gives the counter. A loop of one turn is no loop."""
-        if stop <= step:
-            yield start if isinstance(start, Term) else self.constant(start, INT32)
+        if turns == 1:
+            yield self.constant(0, INT32)
             return
         counter = f"i{len(self._lines)}"
-        self.write(f"for {counter} in range({start}, {stop}, {step}):")
+        self.write(f"for {counter} in range({turns}):")
         self._known.append({})
         yield self.let(f"tl.cast({counter}, tl.int32)", INT32)  # the interpreter's is a plain int
         self._known.pop()
