@@ -160,25 +160,46 @@ def held_bytes(module):
     return arenas + sum({id(x._storage): x._type.nbytes for x in arrays}.values())
 
 
-def test_one_budget_covers_the_contexts_of_one_memory():
-    def pictures():
-        return mx.io.NDArrayIter(*samples(10, 3, 16, 16), 5)
+def pictures():
+    return mx.io.NDArrayIter(*samples(10, 3, 16, 16), 5)
 
-    def within(budget):
-        with refold.options(memory=budget):
-            return started(convnet(3, 8), pictures(), context=TWO)
 
-    refused, roomy = within(1), within("keep")
+def within(budget, context):
+    with refold.options(memory=budget):
+        return started(convnet(3, 8), pictures(), context=context)
+
+
+def smallest_budget(context, cause):
+    refused = within(1, context)
     before = values(refused)
-    with pytest.raises(refold.BudgetError, match="2 contexts") as error:
+    with pytest.raises(refold.BudgetError, match=cause) as error:
         fitted(refused, pictures())
     assert_same_values(values(refused), before, 0)
+    return error.value.smallest_bytes
 
-    module = within(error.value.smallest_bytes)
-    assert_same_values(fitted(module, pictures()), fitted(roomy, pictures()), 1e-4)
-    assert module.plan.peak_bytes <= error.value.smallest_bytes < roomy.plan.peak_bytes
+
+def test_one_budget_covers_the_contexts_of_one_memory():
+    roomy = within("keep", TWO)
+    expected = fitted(roomy, pictures())
+    module = within(budget := roomy.plan.peak_bytes * 19 // 20, TWO)
+    assert_same_values(fitted(module, pictures()), expected, 1e-4)
+    assert len(module.get_outputs(merge_multi_context=False)[0]) == 2
+    assert module.plan.peak_bytes <= budget
     settings = 1024  # the optimizer's numbers
     assert held_bytes(module) <= module.plan.peak_bytes <= held_bytes(module) + settings
+
+
+def test_a_budget_that_fits_one_cpu_context_fits_several(caplog):
+    budget = smallest_budget(mx.cpu(), "does not fit")
+    module = within(budget, TWO)
+    assert "too small to divide" in caplog.text
+    assert_same_values(fitted(module, pictures()), fitted(within(budget, mx.cpu()), pictures()), 0)
+
+
+def test_a_refusal_names_the_budget_that_the_contexts_of_a_gpu_need(gpu):
+    module = within(budget := smallest_budget([gpu, gpu], "2 contexts"), [gpu, gpu])
+    fitted(module, pictures(), epochs=1)
+    assert module.plan.peak_bytes <= budget
 
 
 def test_loaded_states_move_to_the_gpu(gpu, tmp_path):

@@ -158,6 +158,9 @@ class Executor:
 
     @cached_property
     def _first_plan(self) -> Plan:
+        return self._usual_plan()
+
+    def _usual_plan(self) -> Plan:
         step = usual_step(self._inference, self._bound.requests, context=self._context)
         return plan_step(step, self._options, catalogue_for(self._context, self._options))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from refold.errors import Error
+from refold.errors import BudgetError, Error
 from refold.mx import binding
 from refold.mx.executor import Executor, copy_into
 from refold.mx.inference import Inference
@@ -83,13 +83,18 @@ class ExecutorGroup:
     """An executor for each context that has a share of the batch. They run one after another."""
 
     def __init__(
-        self, roles: Roles, replicas: Replicas, data: Sequence[DataDesc], labels: Sequence[DataDesc]
+        self,
+        roles: Roles,
+        replicas: Replicas,
+        data: Sequence[DataDesc],
+        labels: Sequence[DataDesc],
+        splits: bool = True,
     ) -> None:
         self.data_shapes, self.label_shapes = list(data), list(labels)
         self.missing_labels = [n for n in roles.labels if all(n != desc.name for desc in labels)]
         net = _with_plain_labels(roles.net) if self.missing_labels else roles.net
         self._net, self._requests, self.replicas = net, roles.requests, replicas
-        self.division = division = Division(net, [*data, *labels], roles.loads)
+        self.division = division = Division(net, [*data, *labels], roles.loads if splits else [1])
         self.batch_size = division.batch_size
         parameters = set(roles.parameters)
         self.param_names = [name for name in names_of(net.arguments) if name in parameters]
@@ -154,6 +159,20 @@ class ExecutorGroup:
         devices = self._tenants(gradients, update)
         budget.within(self.replicas.first.options.memory, devices, action)
         self._devices = devices
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it divides one CPU budget into shares that may be too small. The optimizer is
+        not yet known, so room is left for Adam's states."""
+        memory = self.replicas.first.options.memory
+        on_cpus = all(store.context._gpu is None for store in self._stores)
+        if len(self.execs) == 1 or not on_cpus or not isinstance(memory, int):
+            return False
+        try:
+            budget.within(memory - 2 * self._bytes[1], self._devices, Executor._usual_plan)
+        except BudgetError:
+            return True
+        return False
 
     @property
     def plan(self) -> Plan:

@@ -241,7 +241,11 @@ class Module(BaseModule):
         self, roles: Roles, replicas: Replicas, data: list[DataDesc], labels: list[DataDesc]
     ) -> ExecutorGroup:
         group = ExecutorGroup(roles, replicas, data, labels)
-        if obstacle := group.division.obstacle:
+        obstacle = group.division.obstacle
+        if group.is_crowded:  # on CPUs, splitting gains nothing that is worth a refusal
+            group = ExecutorGroup(roles, replicas, data, labels, splits=False)
+            obstacle = "the memory budget is too small to divide"
+        if obstacle:
             self.logger.warning("the batch runs whole on the first context, since %s", obstacle)
         return group
 
