@@ -1,6 +1,7 @@
 """From a sequence of runs to a schedule with an address for everything."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from math import fsum
 
 from refold.memory.graph import Node, Value
@@ -9,10 +10,16 @@ from refold.memory.placement import place
 from refold.memory.problem import Address, Run, Schedule
 
 
-def assign_addresses(sequence: Sequence[Node]) -> Schedule:
+def assign_addresses(sequence: Sequence[Node], packs: bool) -> Schedule:
     touched = list(blocks_by_run(sequence))
     blocks = list(dict.fromkeys(block for by_value in touched for block in by_value.values()))
-    offsets = place(blocks)
+    arena = live = max(loads(blocks))
+    if packs:
+        offsets = place(blocks)
+        arena = max((offsets[block] + block.size for block in blocks), default=0)
+    else:
+        starts = accumulate((block.size for block in blocks), initial=0)
+        offsets = dict(zip(blocks, starts, strict=False))
 
     def locate(values: Iterable[Value], own: dict[Value | None, Block]) -> tuple[Address, ...]:
         return tuple([Address(v.home, offsets[own[v]] if v.size else 0) for v in values])
@@ -25,9 +32,4 @@ def assign_addresses(sequence: Sequence[Node]) -> Schedule:
             reads, writes = locate(node.arguments, own), locate(node.results, own)
             scratch = offsets[own[None]] if node.scratch else 0
             runs.append(Run(node.task, stage, reads, writes, scratch))
-    return Schedule(
-        tuple(runs),
-        arena_bytes=max((offsets[block] + block.size for block in blocks), default=0),
-        live_bytes=max(loads(blocks)),
-        cost=fsum(node.cost for node in sequence),
-    )
+    return Schedule(tuple(runs), arena, live, cost=fsum(node.cost for node in sequence))

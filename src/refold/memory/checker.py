@@ -84,6 +84,8 @@ class _Replay:
             changes[content.last_used + 1] -= content.size
         if (live := max(accumulate(changes))) != self.schedule.live_bytes:
             raise Error(f"live_bytes is {self.schedule.live_bytes}, but {live} are alive at once")
+        if live > self.schedule.arena_bytes:
+            raise Error(f"arena_bytes is {self.schedule.arena_bytes}, but {live} are alive at once")
         cost = fsum(self.problem.tasks[run.task].cost for run in self.schedule.runs)
         if not isclose(cost, self.schedule.cost):
             raise Error(f"cost is {self.schedule.cost}, but the runs take {cost}")
@@ -164,7 +166,7 @@ class _Replay:
             start, stop = address.offset, address.offset + content.size
             if start % ALIGNMENT:
                 raise Error(f"puts {content} at the misaligned offset {start}")
-            if start < 0 or stop > self.schedule.arena_bytes:
+            if start < 0 or (self.problem.packs and stop > self.schedule.arena_bytes):
                 raise Error(f"puts {content} out of the arena, at bytes {start} to {stop}")
             index = bisect_left(self.offsets, stop)
             while index:

@@ -36,7 +36,7 @@ class DoesNotFit(Error):
 
 def keep(problem: Problem) -> Schedule:
     """A schedule that repeats only the tasks that must be repeated."""
-    return assign_addresses(lean_order(build_graph(problem)))
+    return assign_addresses(lean_order(build_graph(problem)), problem.packs)
 
 
 def leanest(problem: Problem, extra_cost: float, progress: Progress | None = None) -> Schedule:
@@ -46,7 +46,7 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
     """
     graph = build_graph(problem)
     order = lean_order(graph)
-    kept = assign_addresses(order)
+    kept = assign_addresses(order, problem.packs)
     limit = (fsum(task.cost for task in problem.tasks) + extra_cost) * (1 + 1e-12)
     repeats = (node for node in graph if node.repeatable and node.writes)
     if kept.live_bytes <= least_peak(graph) or all(kept.cost + n.cost > limit for n in repeats):
@@ -61,7 +61,7 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
 
     @cache
     def placed(plan: Plan) -> Schedule:
-        return assign_addresses(without_idle_repeats(search.sequence(plan)))
+        return assign_addresses(without_idle_repeats(search.sequence(plan)), problem.packs)
 
     affordable = [plan for plan in search.frontier.plans if plan.cost <= limit]
     leaner = [plan for plan in affordable if plan.peak < kept.live_bytes]
@@ -76,15 +76,17 @@ def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None
     graph = build_graph(problem)
     order = lean_order(graph)
     if not order:
-        return assign_addresses(order)
-    if peak(order) <= arena_bytes and (kept := assign_addresses(order)).arena_bytes <= arena_bytes:
-        return kept
+        return assign_addresses(order, problem.packs)
+    if peak(order) <= arena_bytes:
+        kept = assign_addresses(order, problem.packs)
+        if kept.arena_bytes <= arena_bytes:
+            return kept
 
     search = Search(graph, order)
 
     @cache
     def placed(plan: Plan) -> Schedule:
-        return assign_addresses(search.sequence(plan))
+        return assign_addresses(search.sequence(plan), problem.packs)
 
     def fitting(cost_limit: float = inf) -> Iterator[Plan]:
         for plan in reversed(search.frontier.plans):

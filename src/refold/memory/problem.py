@@ -48,11 +48,15 @@ class Problem:
 
     With `pauses`, the caller regains control between stages: a stage's results that have a home
     are then complete, and no task of a later stage has run.
+
+    Without `packs`, an allocator finds room for each value, and the arena is only a name for what
+    is alive. Offsets then do no more than tell values apart, so none is used twice.
     """
 
     buffers: tuple[Buffer, ...]
     tasks: tuple[Task, ...]
     pauses: bool = False
+    packs: bool = True
 
 
 class Address(NamedTuple):

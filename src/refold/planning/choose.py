@@ -12,15 +12,13 @@ from functools import cache, cached_property, partial
 
 from refold import memory
 from refold.errors import BudgetError
-from refold.ir.graph import Stage
 from refold.passes.store import underlying
 from refold.passes.stream import Streaming, ways_to_stream
-from refold.plan import format_bytes
 from refold.planning.joint import Joint
 from refold.planning.lower import Lowering
 from refold.planning.tasks import Choice, Tasks
+from refold.planning.terms import blame, budget_error, spare_seconds
 
-AUTO_EXTRA_TIME = 0.03
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
 MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no minutes searching
 CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the cache
@@ -44,11 +42,12 @@ class Chooser:
             and not self._mirrors
         ):
             return self.kept
+        fastest, streams = self.kept.cost, True
         if setting == "auto":
-            most_cost = (1 + AUTO_EXTRA_TIME) * min(self.kept.cost, self._whole.cost)
-            return self._leanest(most_cost, self.kept.schedule.arena_bytes >= WORTH_STREAMING)
-        forward = [t.cost for t in self.kept.tasks.problem.tasks if t.stage == Stage.FORWARD]
-        return self._leanest(self.kept.cost + sum(forward), streams=True)
+            fastest = min(fastest, self._whole.cost)
+            streams = self.kept.schedule.arena_bytes >= WORTH_STREAMING
+        spare = spare_seconds(setting, self.kept.tasks.problem, fastest)
+        return self._leanest(fastest + spare, streams)
 
     @cached_property
     def _whole(self) -> Tasks:
@@ -115,7 +114,7 @@ class Chooser:
             return min(trial.fitting, key=lambda choice: choice.cost)
         smallest, floor, tasks = trial.lowest_floor()
         smallest = smallest if self._mirrors else min(smallest, self.kept.peak_bytes)
-        raise BudgetError(_explain(budget, smallest, floor, tasks), smallest)
+        raise _refusal(budget, smallest, floor, tasks)
 
     def _descend(self, ladder: list[Streaming], trial: "_Trial") -> None:
         """Tries ever finer slices, for as long as they might be faster than what fits."""
@@ -220,21 +219,12 @@ def _largest_body(tasks: Tasks) -> int:
     return max(body.schedule.arena_bytes for body in tasks.bodies.values())
 
 
-def _explain(budget: int, smallest: int, floor: memory.DoesNotFit, tasks: Tasks) -> str:
-    message = (
-        f"the step does not fit in {format_bytes(budget)}; the smallest budget found is "
-        f"{smallest} bytes ({format_bytes(smallest)}). Arguments, states, gradients "
-        f"and outputs take {format_bytes(tasks.outside_bytes)} of that"
-    )
-    if smallest == tasks.outside_bytes:
-        return message
-    node = tasks.nodes[floor.task]
-    needs = [(tasks.problem.tasks[floor.task].scratch, "its own working memory")] + [
-        (value.type.nbytes, f"{value.type} from {tasks.name_of(value)!r}")
-        for value in [tasks.values[buffer] for buffer in floor.buffers[:3]]
-    ]
-    held = ", ".join(
-        f"{what} ({format_bytes(size)})" for size, what in sorted(needs)[::-1][:3] if size
-    )
-    stage = node.origin.stage.name.lower()
-    return f"{message}. The rest is set by the {stage} pass of {node.origin.name!r}, with {held}"
+def _refusal(budget: int, smallest: int, floor: memory.DoesNotFit, tasks: Tasks) -> BudgetError:
+    rest = ""
+    if smallest > tasks.outside_bytes:
+        origin, task = tasks.nodes[floor.task].origin, tasks.problem.tasks[floor.task]
+        values = [tasks.values[buffer] for buffer in floor.buffers[:3]]
+        alive = [(value.type.nbytes, str(value.type), tasks.name_of(value)) for value in values]
+        rest = blame(origin.stage.name.lower(), origin.name, task.scratch, alive)
+    fixed = "Arguments, states, gradients and outputs"
+    return budget_error(budget, smallest, fixed, tasks.outside_bytes, rest)

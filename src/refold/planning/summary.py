@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from refold.ir.fused import Fused
 from refold.ir.graph import Node, Stage, Value
 from refold.ir.loop import Loop
-from refold.memory import Run
+from refold.memory import Run, stays
 from refold.offload.engine import Engine
 from refold.plan import Detail, Plan, PlannedKernel, PlannedLoop, PlannedTensor, Trace, Use
 from refold.planning.tasks import Choice, Tasks, loop_operands, workers
@@ -73,26 +73,18 @@ class _Walk:
     def _follow(self, choice: Choice, base: int, slices: int, again: bool) -> None:
         """`base` is where its arena lies in the step's. With `again`, all of it has run before."""
         tasks = choice.tasks
-        latest: dict[tuple[int, int], int] = {}  # a tensor's number, by buffer and offset
+        prepared = tasks.updates if tasks.joint.prepares else ()
+        runs = [run for run in choice.schedule.runs if run.task not in prepared]
+        starts = [len(self.kernels)]  # the first kernel of each run
         done: set[int] = set()
-        for run in choice.schedule.runs:
-            if tasks.joint.prepares and run.task in tasks.updates:
-                continue
-            task, repeated = tasks.problem.tasks[run.task], again or run.task in done
+        for run in runs:
+            self._run(tasks, run, base, slices, again or run.task in done)
             done.add(run.task)
-            start = len(self.kernels)
-            self._run(tasks, run, base, slices, repeated)
-            stop = len(self.kernels)
-            written = {at for home, at in run.writes if home is None}
-            for buffer, (_, at) in zip(task.reads, run.reads, strict=True):
-                if (number := latest.get((buffer, at))) is not None:
-                    end = start if at in written else stop  # a result may take its place
-                    self._tensors[number] = self._tensors[number]._replace(stop=end)
-            for buffer, (home, at) in zip(task.writes, run.writes, strict=True):
-                if home is None:
-                    latest[buffer, at] = len(self._tensors)
-                    made = _describe(tasks.values[buffer], repeated)
-                    self._tensors.append(PlannedTensor(*made, base + at, start, stop))
+            starts.append(len(self.kernels))
+        for stay in stays(tasks.problem, runs):
+            made = _describe(tasks.values[stay.buffer], again or stay.repeated)
+            span = starts[stay.start], starts[stay.stop]
+            self._tensors.append(PlannedTensor(*made, base + stay.offset, *span))
 
     def _run(self, tasks: Tasks, run: Run, base: int, slices: int, repeated: bool) -> None:
         node, task, start = tasks.nodes[run.task], tasks.problem.tasks[run.task], len(self.kernels)
