@@ -88,6 +88,7 @@ class Plan:
     recomputed: tuple[str, ...]  # the user's nodes whose forward work runs more than once
     streamed: tuple[PlannedLoop, ...]
     _detail: str = field(compare=False)  # a packed Detail
+    _allocated: bool = False  # PyTorch's allocator holds each tensor: `arena_bytes` is `live_bytes`
 
     def __repr__(self) -> str:
         return f"<Plan: peak {format_bytes(self.peak_bytes)}, {len(self.steps)} kernels>"
@@ -98,17 +99,21 @@ class Plan:
         return notebook_frame(self)
 
     def __str__(self) -> str:
-        outside = format_bytes(self.peak_bytes - self.arena_bytes)
+        outside, live = map(format_bytes, (self.peak_bytes - self.arena_bytes, self.live_bytes))
+        parts = (
+            f"  given     {outside} (parameters, buffers, inputs, earlier gradients)\n"
+            f"  made      {live} at once (activations, outputs, gradients, scratch)\n"
+            if self._allocated
+            else f"  arrays    {outside} (arguments, states, gradients, outputs)\n"
+            f"  arena     {format_bytes(self.arena_bytes)} (at most {live} alive)\n"
+        )
         streamed = "\n            ".join(
             f"{some_names(loop.nodes)} in {loop.slices} slices" for loop in self.streamed[:4]
         ) + f"\n            and {len(self.streamed) - 4} more loops" * (len(self.streamed) > 4)
         engines = Counter(step.provider for step in self.steps if step.provider)
         offloaded = "".join(f", {count} on {provider}" for provider, count in engines.items())
         return (
-            f"peak        {format_bytes(self.peak_bytes)}\n"
-            f"  arrays    {outside} (arguments, states, gradients, outputs)\n"
-            f"  arena     {format_bytes(self.arena_bytes)} "
-            f"(at most {format_bytes(self.live_bytes)} alive)\n"
+            f"peak        {format_bytes(self.peak_bytes)}\n{parts}"
             f"kernels     {len(self.steps)}{offloaded}\n"
             f"recomputed  {some_names(self.recomputed)}\n"
             f"streamed    {streamed or 'nothing'}\n"

@@ -78,6 +78,11 @@ def current_options() -> Options:
     return Options(**chosen)
 
 
+def chosen_memory() -> str | int | None:
+    """What an enclosing `options` block set `memory` to, if any did."""
+    return _chosen.get({}).get("memory")
+
+
 def cache_folder() -> Path | None:
     """Where plans and machine code are kept. An empty REFOLD_CACHE keeps none."""
     if (chosen := os.environ.get("REFOLD_CACHE")) is not None:

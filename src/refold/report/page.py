@@ -128,6 +128,8 @@ def _chart_data(findings: Findings) -> dict[str, object]:
     def word(text: str) -> int:
         return words.setdefault(text, len(words))
 
+    # Tensors that an allocator holds are stacked only to be drawn, and may overshoot the peak.
+    tops = [x.offset + x.size for x in trace.tensors if x.offset is not None]
     loops, start = [], 0
     for slices, kernels in groupby(step.slices for step in plan.steps):
         stop = start + len(list(kernels))
@@ -143,7 +145,7 @@ def _chart_data(findings: Findings) -> dict[str, object]:
         "summit": findings.summit,
         "loops": loops,
         "peak": plan.peak_bytes,
-        "arena": plan.arena_bytes,
+        "arena": max([plan.arena_bytes, *tops]),
         "budget": chosen.setting if isinstance(chosen.setting, int) else None,
         "kept": None if kept is trace else {"nanoseconds": kept.nanoseconds, "bytes": levels(kept)},
         "settings": [

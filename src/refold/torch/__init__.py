@@ -1,0 +1,10 @@
+"""The `torch.compile` backend named "refold": PyTorch's kernels, in the planner's order."""
+
+from refold.errors import needs_extra
+
+with needs_extra("torch", "The torch.compile backend"):
+    import torch  # noqa: F401
+
+from refold.torch.entry import backend, plan
+
+__all__ = ["backend", "plan"]

@@ -1,0 +1,191 @@
+"""One graph of Dynamo's: hooked into AOTAutograd, and planned for each situation it meets."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from refold.errors import Error
+from refold.plan import Plan
+from refold.progress import progress
+from refold.settings import chosen_memory
+from refold.torch.choose import choose
+from refold.torch.emit import Program, emit
+from refold.torch.joint import Joint
+from refold.torch.names import input_names
+from refold.torch.rewrite import rewrite
+from refold.torch.summary import summarise
+from refold.torch.tasks import Tasks, describe
+
+_stopping = ContextVar("stopping", default=False)
+
+
+class Planned(BaseException):
+    """Carries a plan out of a model that is not to run, past any handler of the model's own."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+
+@contextmanager
+def stopping_at_the_plan() -> Iterator[None]:
+    """The first graph that is about to run raises `Planned` instead."""
+    token = _stopping.set(True)
+    try:
+        yield
+    finally:
+        _stopping.reset(token)
+
+
+class Situation(NamedTuple):
+    """What a plan depends on that can change from call to call without Dynamo's noticing."""
+
+    setting: str | int
+    held_bytes: int  # of gradients from earlier steps
+    arriving: frozenset[Node]  # the optional tangents that backward has been given before
+
+
+class CompiledGraph:
+    _tasks: Tasks
+
+    def __init__(self, setting: str | int, pinned: bool, why_not_whole: str | None) -> None:
+        self._setting = setting
+        self._pinned = pinned  # by torch.compile's options, which outrank refold.options
+        self._why_not_whole = why_not_whole
+        self._arriving: frozenset[Node] = frozenset()
+        self._programs: dict[Situation, Program] = {}
+        self._numbered: list[Program] = []
+        self._planning = Lock()
+        self._metadata: object = None  # AOTAutograd's, by which its autograd nodes are known
+
+    def compile(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if isinstance(self._setting, int):
+            self._require_whole("a memory budget")  # before the slow part
+        names = input_names(graph)
+
+        def prepare(module: GraphModule, outputs: int | None) -> Program:
+            self._tasks = describe(rewrite(Joint(module, outputs, names)))
+            return self._program(self._situation(inputs))
+
+        def partition(
+            module: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **others: Any
+        ) -> tuple[GraphModule, GraphModule]:
+            if not joint_inputs:  # the body of a nested compile region, which stays one operator
+                return default_partition(module, [], num_fwd_outputs=num_fwd_outputs, **others)
+            program = prepare(module, num_fwd_outputs)
+            return program.forward, program.backward
+
+        def compile_inference(module: GraphModule, _: object) -> Callable[..., Any]:
+            prepare(module, None)
+            return _boxed(self._forward)
+
+        def compile_forward(*_: object) -> Callable[..., Any]:
+            self._adjust_metadata()
+            return _boxed(self._forward)
+
+        try:
+            run = aot_autograd(
+                partition_fn=partition,
+                fw_compiler=compile_forward,
+                bw_compiler=lambda *_: _boxed(self._backward),
+                inference_compiler=compile_inference,
+                keep_inference_input_mutations=True,
+            )(graph, inputs)
+        finally:
+            inputs = ()  # AOTAutograd keeps the functions above, which must not keep the tensors
+        return lambda *args: self._without_zero_tangents(run(*args))
+
+    # Planning
+
+    def _situation(self, inputs: Sequence[Any]) -> Situation:
+        if not self._pinned:  # Dynamo reuses a graph for another model of the same kind
+            self._setting = chosen_memory() or self._setting
+        trained = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+        held = [x.nbytes for x in trained if x.is_leaf and x.grad is not None]
+        return Situation(self._setting, sum(held) * self._tasks.joint.trains, self._arriving)
+
+    def _program(self, situation: Situation) -> Program:
+        if not isinstance(situation.setting, int):  # only a budget cares what else is in memory
+            situation = Situation(situation.setting, 0, frozenset())
+        with self._planning:
+            if situation not in self._programs:
+                self._programs[situation] = self._plan(situation)
+            return self._programs[situation]
+
+    def _plan(self, situation: Situation) -> Program:
+        if isinstance(situation.setting, int):
+            self._require_whole("a memory budget")
+            self._tasks.joint.require_fixed_shapes()
+        tasks = self._tasks.given(situation.held_bytes, situation.arriving)
+        with progress("Planning") as advance:
+            schedule = choose(tasks, situation.setting, not self._why_not_whole, advance)
+        self._numbered.append(emit(tasks, schedule, number=len(self._numbered)))
+        return self._numbered[-1]
+
+    def _require_whole(self, purpose: str) -> None:
+        if self._why_not_whole:
+            raise Error(f"{purpose} needs {self._why_not_whole}")
+
+    # Running
+
+    def _forward(self, inputs: list[Any]) -> Any:
+        situation = self._situation(inputs)
+        program = self._program(situation)
+        if _stopping.get():
+            self._require_whole("the plan of a step")
+            tasks = self._tasks.given(situation.held_bytes, situation.arriving)
+            raise Planned(summarise(tasks, program.schedule, situation.setting))
+        return program.forward.forward(inputs)
+
+    def _backward(self, inputs: list[Any]) -> Any:
+        joint = self._tasks.joint
+        program = self._numbered[inputs[len(joint.saved_numbers)].shape[1]]
+        for position, tangent in enumerate(joint.tangents, len(inputs) - len(joint.tangents)):
+            if tangent in joint.optional_tangents:
+                if inputs[position] is not None:
+                    self._arriving |= {tangent}
+            elif inputs[position] is None and joint.has_fixed_shapes:
+                like = tangent.meta["val"]
+                inputs[position] = torch.empty_strided(
+                    like.shape, like.stride(), dtype=like.dtype, device=like.device
+                ).zero_()
+        with torch._C._DisableAutocast():  # the casts are in the graph, or there were none
+            return program.backward.forward(inputs)
+
+    # Where AOTAutograd's defaults would undo a plan
+
+    def _adjust_metadata(self) -> None:
+        if context := TracingContext.try_get():
+            self._metadata = metadata = context.fw_metadata
+            assert metadata is not None
+            # It would refuse retain_graph=True, for which the backward graph makes copies.
+            metadata.bw_donated_idxs = []
+            # These are positions among the saved tensors, which differ from program to program.
+            metadata.dynamic_saved_tensors_idxs.clear()
+
+    def _without_zero_tangents(self, outputs: Any) -> Any:
+        """Stops autograd from making zeros for outputs, such as logits, that get no gradient."""
+        if self._tasks.joint.optional_tangents:
+            for output in outputs:
+                node = getattr(output, "grad_fn", None)
+                function = getattr(node, "_forward_cls", None)
+                if node and getattr(function, "metadata", self) is self._metadata:
+                    node.set_materialize_grads(False)
+        return outputs
+
+
+def _boxed(method: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    """AOTAutograd then passes a list that is ours to empty, so saved tensors can be freed."""
+
+    def call(inputs: list[Any]) -> Any:
+        return method(inputs)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call

@@ -1,0 +1,75 @@
+"""What Dynamo calls, and what users call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
+
+from refold import settings
+from refold.errors import Error
+from refold.plan import Plan
+from refold.torch.compiled import CompiledGraph, Planned, stopping_at_the_plan
+
+
+def backend(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """For `torch.compile(model, backend="refold", options={"memory": ...})`.
+
+    `memory` is "keep", "auto", "sublinear", or a size such as "2GiB". A size also needs
+    `fullgraph=True` and fixed shapes. Without it, `refold.options` and REFOLD_MEMORY apply.
+    """
+    options = options or {}
+    if mode is not None:
+        raise Error(f"the refold backend has no mode {mode!r}; it takes options={{'memory': ...}}")
+    if unknown := [name for name in options if name != "memory"]:
+        raise Error(f"the refold backend has no option {unknown[0]!r}; its one option is 'memory'")
+    with settings.options(memory=options.get("memory")):
+        setting = settings.current_options().memory
+    pinned = options.get("memory") is not None
+    return CompiledGraph(setting, pinned, _why_not_whole()).compile(graph, example_inputs)
+
+
+def plan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """The plan that `model(*args, **kwargs)` and its backward pass would follow now.
+
+    `model` is what `torch.compile(..., backend="refold", fullgraph=True)` returned. It is compiled
+    if need be, but not run. Raises BudgetError, and other errors of Refold's, unwrapped.
+    """
+    try:
+        with stopping_at_the_plan():
+            model(*args, **kwargs)
+    except Planned as planned:
+        return planned.plan
+    except BackendCompilerFailed as failure:
+        if isinstance(failure.inner_exception, Error):
+            raise failure.inner_exception from None
+        raise
+    raise Error(
+        "the model ran without reaching a graph of Refold's; pass what "
+        'torch.compile(model, backend="refold", fullgraph=True) returned'
+    )
+
+
+def _why_not_whole() -> str | None:
+    """What the user must change for this graph to be known as the whole step, if anything."""
+    if (context := TracingContext.try_get()) is None:
+        return None  # the caller made the graph, without Dynamo
+    if not InstructionTranslator.current_tx().one_graph:
+        return (
+            "fullgraph=True in torch.compile: without it Dynamo may hand over a piece of the step "
+            "as if it were the whole"
+        )
+    if context.ddp_optimizer_ctx is not None:
+        return (
+            "torch._dynamo.config.optimize_ddp = False: under DistributedDataParallel, Dynamo "
+            "otherwise cuts the step into a graph for each bucket of gradients"
+        )
+    return None

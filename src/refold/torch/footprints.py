@@ -1,0 +1,128 @@
+"""What an operator really allocates.
+
+Kernels reorder, pack and cast into memory of their own, in amounts that depend on the library, the
+device and the threads. So each distinct call is run once on dummy operands, and the allocator's
+records are read. That happens on a thread of its own, which has none of the compiler's modes and
+does not disturb a profiler of the user's.
+"""
+
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from refold.limits import usable_memory
+from refold.torch import kernels
+from refold.torch.operators import arguments_of, family_of, has_tag, is_builtin, mutated_by
+from refold.torch.values import (
+    is_symbolic,
+    layout_of,
+    operands_of,
+    own_bytes,
+    storage_bytes,
+    tensors_in,
+    value_of,
+)
+
+aten = torch.ops.aten
+
+
+class Footprint(NamedTuple):
+    results: tuple[int, ...]  # bytes of storage, for each leaf of the node's value
+    scratch: int  # on top of those, at the most
+
+
+def find_footprints(nodes: Sequence[Node]) -> dict[Node, Footprint]:
+    room = usable_memory() / 4
+    runnable = {node: _signature(node) for node in nodes if _can_run(node, room)}
+    distinct = {signature: node for node, signature in runnable.items()}
+    with ThreadPoolExecutor(1, "refold-footprints") as thread:
+        measured = {key: thread.submit(_measure, node).result() for key, node in distinct.items()}
+    return {node: measured.get(runnable.get(node)) or _estimate(node) for node in nodes}
+
+
+def _can_run(node: Node, room: float) -> bool:
+    """Whether running it on made-up operands is possible, and sure to do no harm."""
+    operands, results = operands_of(node), tensors_in(value_of(node))
+    tensors = (*operands, *results)
+    devices = {x.device.type for x in tensors}
+    reads_sizes = has_tag(node, torch.Tag.dynamic_output_shape) and family_of(node) != aten.index
+    return (
+        (is_builtin(node) or node.target in kernels.ALL)
+        and bool(results)
+        and not mutated_by(node)
+        and all(isinstance(value_of(x), torch.Tensor) for x in node.all_input_nodes)
+        and not any(map(is_symbolic, tensors))
+        and devices <= ({"cpu", "cuda"} if torch.cuda.is_available() else {"cpu"})
+        and ("cuda" in devices or sum(map(own_bytes, tensors)) <= room)
+        # Zeros are valid indices, but not counts or pivots, and a traced workspace may be empty.
+        and not reads_sizes
+        and not any("pivots" in name for name in arguments_of(node))
+        and all(x.numel() for x in operands)
+    )
+
+
+def _signature(node: Node) -> Hashable:
+    return node.target, repr(map_arg((node.args, node.kwargs), lambda x: layout_of(value_of(x))))
+
+
+def _measure(node: Node) -> Footprint | None:
+    torch.get_num_threads()  # which also gives this thread the process's setting
+    gpus = list({x.device for x in tensors_in(value_of(node)) if x.device.type == "cuda"})
+    try:
+        with torch.no_grad(), torch.random.fork_rng(gpus):
+            footprint = _run_recorded(node, bool(gpus))
+    except (RuntimeError, IndexError, ValueError):  # no memory, or it refuses such operands
+        return None
+    return footprint if len(footprint.results) == len(tree_leaves(value_of(node))) else None
+
+
+def _run_recorded(node: Node, on_gpu: bool) -> Footprint:
+    assert callable(node.target)
+    args, kwargs = map_arg((node.args, node.kwargs), lambda x: _dummy(value_of(x)))
+    if on_gpu and torch.backends.cudnn.benchmark:  # the first call tries every algorithm
+        node.target(*args, **kwargs)
+    # Unlike the current profiler, the older one belongs to one thread and writes no log.
+    torch.autograd._enable_profiler_legacy(
+        ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    )
+    try:
+        sizes = _sizes(node.target(*args, **kwargs))
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events = [event for events in threads for event in events if event.kind() == "memory_alloc"]
+    changes = [e.cuda_memory_usage() if on_gpu else e.cpu_memory_usage() for e in events]
+    levels = list(accumulate(changes, initial=0))
+    lasting = levels[-1]  # such as the workspace that cuBLAS gives each thread
+    return Footprint(sizes, scratch=max(max(levels) - lasting - sum(sizes), 0))
+
+
+def _sizes(value: Any) -> tuple[int, ...]:
+    return tuple(storage_bytes(x) if isinstance(x, torch.Tensor) else 0 for x in tree_leaves(value))
+
+
+def _dummy(like: torch.Tensor) -> torch.Tensor:
+    span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
+    filling = int(like.is_floating_point())
+    flat = torch.full([int(span)], filling, dtype=like.dtype, device=like.device)
+    return flat.as_strided(list(map(int, like.shape)), list(map(int, like.stride())))
+
+
+def _estimate(node: Node) -> Footprint:
+    scratch = 0
+    if family_of(node) in (aten.convolution, aten.convolution_backward):  # may reorder everything
+        scratch = sum(map(own_bytes, (*operands_of(node), *tensors_in(value_of(node)))))
+    for operand in node.all_input_nodes:
+        if operand.op == "get_attr":
+            body = attrgetter(str(operand.target))(node.graph.owning_module)
+            if isinstance(body, GraphModule):  # a branch or a loop, at worst freeing nothing
+                inner = (_estimate(x) for x in body.graph.nodes if x.op == "call_function")
+                scratch = max(scratch, sum(sum(x.results) + x.scratch for x in inner))
+    return Footprint(_sizes(value_of(node)), scratch)

@@ -1,0 +1,28 @@
+"""Names for tensors and operators that a user can find in their model."""
+
+import re
+
+from torch.fx import GraphModule, Node
+
+_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+_ROOT = re.compile(r"^[LG]\['(?:self|fn)'\]\.?|^[LG]\['([^']*)'\]")
+
+
+def input_names(graph: GraphModule) -> list[str]:
+    """Of the arguments of a graph of Dynamo's."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    sources = [getattr(node, "_dynamo_source", None) for node in inputs]
+    return [_path(s.name) if s else node.name for s, node in zip(sources, inputs, strict=True)]
+
+
+def name_of(node: Node) -> str:
+    """Such as `layers.0.conv/convolution_3`: the module that it works for, and the operator."""
+    if "refold_name" in node.meta:
+        return str(node.meta["refold_name"])
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    innermost = [_path(path) for path, _ in modules.values()][-1:]
+    return "/".join(filter(None, [*innermost, node.name]))
+
+
+def _path(source: str) -> str:
+    return _ROOT.sub(lambda root: root[1] or "", _MEMBER.sub(r".\1", source))

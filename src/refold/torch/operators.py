@@ -1,0 +1,126 @@
+"""Which operators may run twice, and which in place. Asks their schemas and tags where it can."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._library._out_variant import get_out_arg_names, to_out_variant
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from refold.torch import kernels
+from refold.torch.values import value_of
+
+aten = torch.ops.aten
+
+# These write to their running statistics, though their schemas do not say so.
+_QUIET_UPDATERS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+_UNTAGGED_POINTWISE = (aten.hardtanh_backward, aten.leaky_relu_backward, aten.hardswish)
+# On the CPU and along the last axis, these write an element only after their last read of it.
+_ROW_BY_ROW = (
+    aten._softmax,
+    aten._log_softmax,
+    aten._softmax_backward_data,
+    aten._log_softmax_backward_data,
+)
+
+
+class Call(NamedTuple):
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def is_builtin(node: Node) -> bool:
+    """Whether it is an operator of PyTorch's own, whose schema and tags can be trusted."""
+    return isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
+
+
+def family_of(node: Node) -> object:
+    """The operator, whichever its overload."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return isinstance(node.target, OpOverload) and tag in node.target.tags
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """By their names in the schema, with the defaults filled in."""
+    if not isinstance(node.target, OpOverload):
+        return {}
+    defaults = {x.name: x.default_value for x in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+
+
+def mutated_by(node: Node) -> list[Node]:
+    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+        return []
+    given = arguments_of(node)
+    written = [given[x.name] for x in node.target._schema.arguments if x.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+
+
+def has_effects(node: Node) -> bool:
+    """Whether it must run once, and in its turn among the others that must.
+
+    Custom and higher-order operators count, since nothing says that they draw no random numbers.
+    """
+    if not is_builtin(node):
+        return node.target not in kernels.OVERWRITING
+    given = arguments_of(node)
+    if family_of(node) in _QUIET_UPDATERS:
+        return bool(given["training"]) and given["running_mean"] is not None
+    draws = has_tag(node, torch.Tag.nondeterministic_seeded) and given.get("dropout_p") != 0
+    return draws or bool(mutated_by(node))
+
+
+def is_pointwise(node: Node) -> bool:
+    return has_tag(node, torch.Tag.pointwise) or family_of(node) in _UNTAGGED_POINTWISE
+
+
+def in_place(node: Node, operand: Node) -> Call | None:
+    """The call that leaves the node's result in an operand of the same layout, if there is one."""
+    target, args, kwargs = node.target, node.args, dict(node.kwargs)
+    if callable(target) and target in kernels.OVERWRITING:
+        return Call(target, args, kwargs | {"overwrite": True}) if operand is args[0] else None
+    if not is_builtin(node) or not (is_pointwise(node) or _goes_row_by_row(node)):
+        return None
+    assert isinstance(target, OpOverload)
+    if operand is args[0] and (twin := _underscored(target)):
+        return Call(twin, args, kwargs)
+    if twin := _with_out(target):
+        return Call(twin, args, kwargs | {get_out_arg_names(twin)[0]: operand})
+    return None
+
+
+def _goes_row_by_row(node: Node) -> bool:
+    result = value_of(node)
+    return (
+        family_of(node) in _ROW_BY_ROW
+        and result.device.type == "cpu"
+        and arguments_of(node)["dim"] in (-1, result.ndim - 1)
+    )
+
+
+@cache
+def _underscored(op: OpOverload) -> OpOverload | None:
+    family = getattr(aten, f"{op.overloadpacket.__name__}_", None)
+    twins = family.op_overloads() if family else []
+    return _unless_generated(next((x for x in twins if _signature(x) == _signature(op)), None))
+
+
+@cache
+def _with_out(op: OpOverload) -> OpOverload | None:
+    return _unless_generated(to_out_variant(op))
+
+
+def _signature(op: OpOverload) -> list[tuple[str, str]]:
+    return [(x.name, str(x.type)) for x in op._schema.arguments]
+
+
+def _unless_generated(op: OpOverload | None) -> OpOverload | None:
+    """A generated variant computes into a new tensor and then copies, which saves nothing."""
+    return op if op and torch.Tag.generated not in op.tags else None

@@ -1,0 +1,282 @@
+"""Tells the planner about a joint graph: a buffer for each storage, and a task for each kernel.
+
+Two more tasks stand for autograd. One starts the backward pass, and writes the outputs' gradients.
+The other ends the step, and reads all that the caller may hold until then.
+"""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from refold.errors import Error
+from refold.memory import ALIGNMENT, Buffer, Problem, Repeat, Task
+from refold.torch import kernels
+from refold.torch.costs import predict_seconds
+from refold.torch.footprints import Footprint, find_footprints
+from refold.torch.joint import Joint
+from refold.torch.names import name_of
+from refold.torch.operators import has_effects, in_place, is_builtin, mutated_by
+from refold.torch.values import (
+    layout_of,
+    operands_of,
+    own_bytes,
+    storage_bytes,
+    storage_of,
+    value_of,
+)
+
+GPU_ALIGNMENT = 512  # to which the caching allocator rounds each block
+
+
+class Source(NamedTuple):
+    """Where a buffer comes from. One with no tensor takes no room, and only orders tasks."""
+
+    node: Node | None
+    tensor: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class Tasks:
+    problem: Problem
+    joint: Joint
+    nodes: tuple[Node | None, ...]  # of each task; None for the two that stand for autograd
+    sources: tuple[Source, ...]  # of each buffer
+    overwritten: dict[tuple[int, int], Node]  # by task and buffer, the operand that shows it
+    output_buffers: frozenset[int]
+    turn: int | None  # the task that starts the backward pass
+    held_bytes: int = 0  # of gradients from earlier steps
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What is there before the step begins."""
+        return self.held_bytes + sum(b.size for b in self.problem.buffers if b.home is not None)
+
+    def given(self, held_bytes: int, arriving: Collection[Node]) -> "Tasks":
+        """The same step with those earlier gradients, and only those optional tangents."""
+        absent = self.joint.optional_tangents.difference(arriving)
+        buffers = tuple(
+            Buffer(0) if source.node in absent else buffer
+            for buffer, source in zip(self.problem.buffers, self.sources, strict=True)
+        )
+        return replace(self, problem=replace(self.problem, buffers=buffers), held_bytes=held_bytes)
+
+
+def describe(joint: Joint) -> Tasks:
+    return _Describer(joint).tasks()
+
+
+class _Describer:
+    def __init__(self, joint: Joint) -> None:
+        self._joint = joint
+        self._buffers: list[Buffer] = []
+        self._sources: list[Source] = []
+        self._tasks: list[Task] = []
+        self._nodes: list[Node | None] = []
+        self._overwritten: dict[tuple[int, int], Node] = {}
+        # What a reader of a node reads: sets of buffers, nested as the node's value is.
+        self._behind: dict[Node, Any] = {}
+        self._readers: dict[int, list[int]] = defaultdict(list)
+        self._pinned: set[int] = set()  # buffers that are neither remade nor overwritten
+        self._updates: dict[int, int] = {}  # for a mutated buffer, the mark of that having happened
+        self._last_effect: tuple[int, ...] = ()
+        self._turned: set[int] = set()  # read by all that must wait for the backward pass
+
+    def tasks(self) -> Tasks:
+        joint, turn = self._joint, None
+        footprints = find_footprints(joint.kernels)
+        self._add_inputs()
+        for node in joint.kernels:
+            if node not in joint.backward:
+                self._add_kernel(node, footprints[node])
+        if joint.trains:
+            turn = self._add_turn()
+        for node in joint.kernels:
+            if node in joint.backward:
+                self._add_kernel(node, footprints[node])
+        outputs = self._read(x for x in joint.outputs if isinstance(x, Node))
+        self._add_end(outputs)
+        settled = self._pinned | outputs  # the caller has the very tensors that forward returned
+        tasks = tuple(
+            replace(task, repeat=Repeat.NEVER) if settled.intersection(task.writes) else task
+            for task in self._tasks
+        )
+        tasks = tuple(
+            replace(task, overwrites=tuple(p for p in task.overwrites if p[1] not in settled))
+            for task in tasks
+        )
+        problem = Problem(tuple(self._buffers), tasks, pauses=joint.trains, packs=False)
+        nodes, sources = tuple(self._nodes), tuple(self._sources)
+        return Tasks(problem, joint, nodes, sources, self._overwritten, frozenset(outputs), turn)
+
+    # Buffers
+
+    def _add_buffer(self, source: Source, size: int = 0, given: bool = False) -> int:
+        number = len(self._buffers)
+        self._buffers.append(Buffer(size, number) if given else Buffer(_rounded(size, source[1])))
+        self._sources.append(source)
+        return number
+
+    def _add_inputs(self) -> None:
+        constants = self._joint.graph.find_nodes(op="get_attr")
+        known: dict[Hashable, int] = {}
+        for node in (*self._joint.primals, *constants):
+            self._behind[node] = set()
+            if isinstance(value := value_of(node), torch.Tensor):
+                key = node.target if node.op == "get_attr" else storage_of(value)
+                if key not in known:
+                    known[key] = self._add_buffer(Source(node, value), given=True)
+                number = known[key]  # inputs may be slices of one storage
+                size = min(self._buffers[number].size + own_bytes(value), storage_bytes(value))
+                self._buffers[number] = Buffer(size, number)
+                self._behind[node] = {number}
+
+    def _read(self, nodes: Iterable[Node]) -> set[int]:
+        return {b for node in nodes for part in tree_leaves(self._lookup(node)) for b in part}
+
+    def _lookup(self, node: Node) -> Any:
+        waiting = [node]
+        while waiting:
+            last = waiting[-1]
+            if last in self._behind:
+                waiting.pop()
+            elif missing := [x for x in last.all_input_nodes if x not in self._behind]:
+                waiting += missing
+            elif last in self._joint.views:
+                self._behind[last] = self._read(last.all_input_nodes)
+            else:
+                assert last.target is operator.getitem
+                whole = self._behind[last.all_input_nodes[0]]
+                self._behind[last] = whole if isinstance(whole, set) else whole[last.args[1]]
+        return self._behind[node]
+
+    def _add_results(self, node: Node, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        first = len(self._buffers)
+        done = self._add_buffer(Source(node, None))
+        leaves, nesting = tree_flatten(value_of(node))
+        taken = {storage_of(x) for x in operands_of(node)}
+        fresh: dict[Hashable, int] = {}
+        behind = []
+        for leaf, size in zip(leaves, sizes, strict=True):
+            if not isinstance(leaf, torch.Tensor):
+                behind.append({done})
+            elif (key := storage_of(leaf)) in taken:  # it hands back an operand
+                shown = [x for x in node.all_input_nodes if key in _storages(x)]
+                behind.append({done} | self._read(shown))
+                self._pinned |= behind[-1]
+            else:
+                if key not in fresh:
+                    fresh[key] = self._add_buffer(Source(node, leaf), size)
+                behind.append({fresh[key]})
+        self._behind[node] = tree_unflatten(behind, nesting)
+        return tuple(range(first, len(self._buffers)))
+
+    # Tasks
+
+    def _add_task(self, node: Node | None, task: Task) -> int:
+        number = len(self._tasks)
+        self._tasks.append(task)
+        self._nodes.append(node)
+        for buffer in task.reads:
+            self._readers[buffer].append(number)
+        return number
+
+    def _add_kernel(self, node: Node, footprint: Footprint) -> None:
+        reads = self._read(node.all_input_nodes)
+        writes = self._add_results(node, footprint.results)
+        mutated = self._read(mutated_by(node))
+        after = {reader for buffer in mutated for reader in self._readers[buffer]}
+        self._pinned |= mutated
+        for buffer in reads - mutated:
+            if buffer in self._updates and self._updates[buffer] not in reads:
+                raise Error(f"{name_of(node)!r} needs a tensor as it was before it was updated")
+        self._updates.update(dict.fromkeys(mutated, writes[0]))
+        if once := has_effects(node):
+            after.update(self._last_effect)
+            self._last_effect = (len(self._tasks),)
+        if once and isinstance(node.target, torch._ops.HigherOrderOperator):
+            self._pinned |= {*reads, *writes}  # a branch may return what it was given
+        task = Task(
+            tuple(sorted(reads | self._turned)),
+            writes,
+            predict_seconds(node, footprint.scratch),
+            _rounded(footprint.scratch, self._sources[writes[-1]].tensor),
+            () if once else self._overwrites(node, writes[-1]),
+            Repeat.NEVER if once else Repeat.IF_IT_PAYS,
+            stage=int(node in self._joint.backward),
+            after=tuple(sorted(after)),
+        )
+        self._add_task(node, task)
+
+    def _overwrites(self, node: Node, written: int) -> tuple[tuple[int, int], ...]:
+        if not isinstance(result := value_of(node), torch.Tensor):
+            return ()
+        tensors = [x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor)]
+        shown_by = Counter(buffer for x in tensors for buffer in self._read([x]))
+        pairs = []
+        for operand in tensors:
+            for buffer in self._read([operand]):
+                maker = self._sources[buffer].node
+                if (
+                    self._buffers[buffer] == self._buffers[written] != Buffer(0)
+                    and maker is not None
+                    and (is_builtin(maker) or maker.target in kernels.ALL)
+                    and shown_by[buffer] == 1
+                    and layout_of(value_of(operand)) == layout_of(result)
+                    and str(value_of(operand).storage_offset()) == "0"
+                    and in_place(node, operand)
+                ):
+                    pairs.append((written, buffer))
+                    self._overwritten[len(self._tasks), buffer] = operand
+        return tuple(pairs)
+
+    def _add_turn(self) -> int:
+        first = self._add_buffer(Source(None, None))
+        self._turned = {first}
+        for node in self._joint.tangents:
+            tensor = value_of(node)
+            self._behind[node] = {self._add_buffer(Source(node, tensor), storage_bytes(tensor))}
+        writes = tuple(range(first, len(self._buffers)))
+        return self._add_task(None, Task((), writes, 0.0, repeat=Repeat.NEVER, stage=1))
+
+    def _add_end(self, outputs: set[int]) -> None:
+        joint = self._joint
+        held = self._read(x for x in (*joint.tangents, *joint.gradients) if isinstance(x, Node))
+        marks = {number for number, source in enumerate(self._sources) if source.tensor is None}
+        reads = tuple(sorted(outputs | held | marks))
+        scratch = _rounded(_copied_gradient_bytes(joint), None)
+        self._add_task(None, Task(reads, (), 0.0, scratch, (), Repeat.NEVER, int(joint.trains)))
+
+
+def _copied_gradient_bytes(joint: Joint) -> int:
+    """Autograd takes over a gradient that is laid out as its tensor is and that nothing else holds.
+    It copies the others, one at a time, and the original then goes unless it is shared."""
+    pairs = [
+        (value_of(primal), value_of(gradient))
+        for primal, gradient in zip(joint.primals, joint.gradients, strict=False)
+        if isinstance(gradient, Node) and isinstance(value_of(primal), torch.Tensor)
+    ]
+    holders = Counter(storage_of(x) for x in [g for _, g in pairs])
+    holders.update(storage_of(value_of(tangent)) for tangent in joint.tangents)
+    lasting, passing = 0, 0
+    for primal, gradient in pairs:
+        size = own_bytes(primal)
+        if holders[storage_of(gradient)] > 1 or storage_bytes(gradient) < size:
+            lasting += size
+        elif layout_of(gradient) != layout_of(primal):
+            passing = max(passing, size)
+    return lasting + passing
+
+
+def _storages(node: Node) -> set[Hashable]:
+    return {storage_of(x) for x in tree_leaves(value_of(node)) if isinstance(x, torch.Tensor)}
+
+
+def _rounded(size: int, tensor: torch.Tensor | None) -> int:
+    block = GPU_ALIGNMENT if tensor is not None and tensor.device.type == "cuda" else ALIGNMENT
+    return size + -size % block
