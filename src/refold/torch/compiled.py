@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from refold.errors import Error
@@ -90,16 +91,17 @@ class CompiledGraph:
             self._adjust_metadata()
             return _boxed(self._forward)
 
-        try:
-            run = aot_autograd(
-                partition_fn=partition,
-                fw_compiler=compile_forward,
-                bw_compiler=lambda *_: _boxed(self._backward),
-                inference_compiler=compile_inference,
-                keep_inference_input_mutations=True,
-            )(graph, inputs)
-        finally:
-            inputs = ()  # AOTAutograd keeps the functions above, which must not keep the tensors
+        compiler = aot_autograd(
+            partition_fn=partition,
+            fw_compiler=compile_forward,
+            bw_compiler=lambda *_: _boxed(self._backward),
+            inference_compiler=compile_inference,
+            keep_inference_input_mutations=True,
+        )
+        # Or a draw whose result goes unused would be dropped, and later ones differ from eager's.
+        with inductor_config.patch(fallback_random=True):
+            run = compiler(graph, inputs)
+        inputs = ()  # AOTAutograd keeps the functions above, which must not keep the tensors
         return lambda *args: self._without_zero_tangents(run(*args))
 
     # Planning

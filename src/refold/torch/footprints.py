@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -70,7 +71,8 @@ def _can_run(node: Node, room: float) -> bool:
 
 
 def _signature(node: Node) -> Hashable:
-    return node.target, repr(map_arg((node.args, node.kwargs), lambda x: layout_of(value_of(x))))
+    arguments = map_arg((node.args, node.kwargs), lambda x: str(layout_of(value_of(x))))
+    return node.target, repr(arguments)
 
 
 def _measure(node: Node) -> Footprint | None:
@@ -90,13 +92,13 @@ def _run_recorded(node: Node, on_gpu: bool) -> Footprint:
     if on_gpu and torch.backends.cudnn.benchmark:  # the first call tries every algorithm
         node.target(*args, **kwargs)
     # Unlike the current profiler, the older one belongs to one thread and writes no log.
-    torch.autograd._enable_profiler_legacy(
+    _enable_profiler_legacy(
         ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     )
     try:
         sizes = _sizes(node.target(*args, **kwargs))
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads: Any = _disable_profiler_legacy()
     events = [event for events in threads for event in events if event.kind() == "memory_alloc"]
     changes = [e.cuda_memory_usage() if on_gpu else e.cpu_memory_usage() for e in events]
     levels = list(accumulate(changes, initial=0))

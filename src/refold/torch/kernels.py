@@ -6,7 +6,9 @@ With `overwrite`, the result takes the place of the first argument.
 import torch
 from torch import Tensor
 
-MEAN = 1  # ATen's number for that reduction
+aten = torch.ops.aten
+
+MOST_SLICES, LEAST_SLICE = 32, 2**16  # the second in bytes
 
 
 def draw_mask(x: Tensor, drop: float) -> Tensor:
@@ -30,15 +32,19 @@ def cross_entropy_gradient(
     total_weight: Tensor,
     overwrite: bool = False,
 ) -> Tensor:
-    """Of the logits: each row's probabilities, less one at its target, times the row's share."""
-    counted = target != ignored
-    classes = target.where(counted, 0).long()
-    shares = upstream / total_weight if reduction == MEAN else upstream
-    if class_weights is not None:
-        shares = shares * class_weights[classes]
-    shares = shares.where(counted, 0)[:, None]
-    probabilities = torch.exp(log_probabilities, out=log_probabilities if overwrite else None)
-    return probabilities.mul_(shares).scatter_add_(1, classes[:, None], -shares)
+    """Of the logits. PyTorch's two kernels run a few rows at a time, and give the same bits."""
+    result = log_probabilities if overwrite else torch.empty_like(log_probabilities)
+    slices = min(MOST_SLICES, 1 + result.nbytes // LEAST_SLICE)
+    step = max(-(-len(result) // slices), 1)
+    for start in range(0, len(result), step):
+        rows = slice(start, start + step)
+        part, share = log_probabilities[rows], upstream[rows] if upstream.ndim else upstream
+        picked = aten.nll_loss_backward.default(
+            share, part, target[rows], class_weights, reduction, ignored, total_weight
+        )
+        result[rows] = aten._log_softmax_backward_data.default(picked, part, 1, result.dtype)
+        del picked  # before the next is made
+    return result
 
 
 def add_rows(

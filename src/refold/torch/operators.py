@@ -38,7 +38,7 @@ def is_builtin(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
 
 
-def family_of(node: Node) -> object:
+def family_of(node: Node) -> Any:
     """The operator, whichever its overload."""
     return getattr(node.target, "overloadpacket", node.target)
 

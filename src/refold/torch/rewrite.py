@@ -18,7 +18,6 @@ from refold.torch.values import layout_of, own_bytes, storage_of, tensors_in, va
 aten = torch.ops.aten
 
 CHEAP_SNAPSHOT = 2**20  # bytes
-WIDE = (torch.float32, torch.float64)  # PyTorch's own kernels work in more bits than 16
 
 
 def rewrite(joint: Joint) -> Joint:
@@ -55,8 +54,7 @@ def _fuse_cross_entropy(joint: Joint) -> None:
             _is_only_for_one_reader(picked, aten.nll_loss_backward.default)
             and result.ndim == 2
             and axis in (1, -1)
-            and dtype == value_of(picked).dtype
-            and dtype in WIDE
+            and dtype == value_of(picked).dtype == result.dtype
         ):
             upstream, _, *loss = picked.args
             _replace(node, kernels.cross_entropy_gradient, log_probabilities, upstream, *loss)
@@ -75,7 +73,7 @@ def _add_embeddings_by_row(joint: Joint) -> None:
                     isinstance(total, Node)
                     and total is not term
                     and layout_of(value_of(total)) == layout_of(result) == layout_of(value_of(term))
-                    and result.dtype in WIDE
+                    and result.itemsize > 2  # 16 bits are too few to sum in
                     and not by_frequency
                 ):
                     _replace(node, kernels.add_rows, total, rows, indices, padding)

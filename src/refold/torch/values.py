@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 UNKNOWN_EXTENT = 1024  # the guess for a size that depends on the data
@@ -36,7 +35,8 @@ def is_symbolic(tensor: torch.Tensor) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> Hashable:
-    return StorageWeakRef(tensor.untyped_storage())
+    """Equal for a tensor and its views, for as long as they live."""
+    return tensor.untyped_storage()._cdata
 
 
 def storage_bytes(tensor: torch.Tensor) -> int:

@@ -1,0 +1,44 @@
+"""Memory by the allocator's records, and gradients beside eager PyTorch's."""
+
+from itertools import accumulate
+
+import torch
+
+import refold
+import refold.torch
+
+
+def compiled(model, memory, **others):
+    settings = {"fullgraph": True, "dynamic": False} | others
+    return torch.compile(model, backend="refold", options={"memory": memory}, **settings)
+
+
+def floor_of(model, *inputs, **named):
+    try:
+        refold.torch.plan(compiled(model, 1), *inputs, **named)
+    except refold.BudgetError as error:
+        return error.smallest_bytes
+    raise AssertionError("one byte was accepted")
+
+
+def peak_of(step, model, *inputs):
+    """The most bytes of tensors during `step()`, with those that exist before it."""
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    before = sum(x.nbytes for x in {*model.parameters(), *model.buffers(), *gradients, *inputs})
+    del gradients
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step()
+    records = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    records.sort(key=lambda event: event.start_ns())
+    return before + max(accumulate((event.nbytes() for event in records), initial=0))
+
+
+def gradient_error(model, reference):
+    """The worst by norm. Gradients that are zero but for rounding are judged by the whole."""
+    pairs = [
+        (ours.grad, theirs.grad)
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True)
+        if ours.grad is not None or theirs.grad is not None
+    ]
+    least = 1e-3 * max(theirs.norm() for _, theirs in pairs)
+    return max(float((ours - theirs).norm() / max(theirs.norm(), least)) for ours, theirs in pairs)
