@@ -16,8 +16,8 @@ import sys
 import time
 from pathlib import Path
 
-# In place of this folder, whose kernels.py Transformers would take for a package of that name.
-sys.path[0] = str(Path(__file__).parents[1] / "tests")
+sys.path.pop(0)  # Transformers would take this folder's kernels.py for a package of that name
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
 from pytorch.measuring import gradient_error, peak_of
 from pytorch.networks import NETWORKS
@@ -93,7 +93,7 @@ def peaks(work, _):
         print(
             f"  budget {budget / MIB:.0f} MiB: peak {peak / MIB:.0f} MiB, {peak / budget:.3f} of "
             f"it and {peak / plan.peak_bytes:.3f} of the plan's; {plan.extra_time:+.1%} predicted; "
-            f"planned in {planning:.0f} s; gradients differ by {gradient_error(ours, reference):.0e}"
+            f"{planning:.0f} s to plan; gradients differ by {gradient_error(ours, reference):.0e}"
         )
 
 

@@ -65,6 +65,24 @@ def test_the_smallest_arena_named_is_accepted(problem):
         assert schedule.arena_bytes <= smallest
 
 
+@examples(12)
+@given(problems(20), st.floats(0, 1))
+def test_without_packing_only_live_bytes_count(problem, share):
+    problem = replace(problem, packs=False)
+    if most := keep(problem).arena_bytes:
+        least = refusal(problem).smallest_bytes
+        budget = least + int(share * (most - least))
+        schedule = fastest(problem, budget)
+        check(problem, schedule)
+        assert schedule.arena_bytes == schedule.live_bytes <= budget
+
+
+def test_without_packing_no_repeat_is_made_that_the_budget_could_spare():
+    problem = replace(uniform_chain(40), packs=False)
+    for slots in 12, 23, 37:
+        assert fastest(problem, slots * ALIGNMENT).live_bytes == slots * ALIGNMENT
+
+
 def test_small_graphs_are_planned_nearly_optimally():
     misses = []
     for seed in range(8):

@@ -61,6 +61,10 @@ def test_a_shape_that_depends_on_data_is_refused(x):
     assert "depends on the data" in refusal(compiled(lambda x: x[x > 0].sum(), "1GiB"), x)
 
 
+def test_a_sparse_gradient_is_refused():
+    assert "sparse" in refusal(compiled(nn.Embedding(9, 4, sparse=True), "auto"), torch.arange(3))
+
+
 def test_the_floor_is_explained_and_accepted(x):
     model = network()
     with pytest.raises(refold.BudgetError, match=r"Parameters.*pass of '\d\.\d/.*float32\[256, 32"):

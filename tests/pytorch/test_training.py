@@ -298,6 +298,14 @@ def test_a_custom_operator_runs_once(x):
     assert len(calls) == 2 * 4
 
 
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_a_fused_lstm():
+    def use(model):
+        model(torch.randn(5, 8, 32))[0].square().sum().backward()
+
+    assert_same_training(nn.LSTM(32, 32, 2), use)
+
+
 def test_branches_and_nested_regions(x):
     @torch.compiler.nested_compile_region
     def region(x):

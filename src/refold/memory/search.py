@@ -89,19 +89,22 @@ class Search:
             spent += 1 + timeline.edits - edits
 
 
-def without_idle_repeats(sequence: Sequence[Node]) -> list[Node]:
-    """The sequence, less every repeat that does not lower its peak."""
+def without_idle_repeats(sequence: Sequence[Node], room: int = 0) -> list[Node]:
+    """The sequence, less every repeat that neither lowers its peak nor keeps it within `room`."""
     timeline = Timeline(sequence)
-    ceiling = timeline.levels().max()
+    ceiling = max(timeline.levels().max(), room)
     length = None
     while length != len(timeline.times):
         length = len(timeline.times)
-        for time in timeline.times[::-1]:
+        times = timeline.times[::-1]
+        if room:  # which not every repeat can have, so the dearest go first
+            times.sort(key=lambda time: -timeline.node_at[time].cost)
+        for time in times:
             if time in timeline.node_at and timeline.is_repeat(time):
                 drop(timeline, time)
                 if (level := timeline.levels().max()) <= ceiling:
                     timeline.commit()
-                    ceiling = level
+                    ceiling = max(level, room)
                 else:
                     timeline.undo()
     return [timeline.node_at[time] for time in timeline.times]

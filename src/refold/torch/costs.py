@@ -60,6 +60,10 @@ def predict_seconds(node: Node, scratch_bytes: int) -> float:
 
 def _count_flops(node: Node) -> int:
     family = family_of(node)
+    if family in (kernels.lstm_layer, aten.mkldnn_rnn_layer_backward):
+        x, *weights = _with_plain_sizes(operands_of(node)[:3])
+        products = 1 if family is kernels.lstm_layer else 2
+        return int(2 * products * x.shape[:-1].numel() * sum(w.numel() for w in weights))
     formula = flop_registry.get(_COUNTED_AS.get(family, family))
     if formula is None or not isinstance(node.target, torch._ops.OpOverload):
         return 0

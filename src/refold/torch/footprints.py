@@ -34,6 +34,9 @@ from refold.torch.values import (
 
 aten = torch.ops.aten
 
+# Where these cannot be run, each is taken to copy all of its tensors into another layout.
+_REORDERING = (aten.convolution, aten.convolution_backward, aten.mkldnn_rnn_layer_backward)
+
 
 class Footprint(NamedTuple):
     results: tuple[int, ...]  # bytes of storage, for each leaf of the node's value
@@ -119,7 +122,7 @@ def _dummy(like: torch.Tensor) -> torch.Tensor:
 
 def _estimate(node: Node) -> Footprint:
     scratch = 0
-    if family_of(node) in (aten.convolution, aten.convolution_backward):  # may reorder everything
+    if family_of(node) in _REORDERING:
         scratch = sum(map(own_bytes, (*operands_of(node), *tensors_in(value_of(node)))))
     for operand in node.all_input_nodes:
         if operand.op == "get_attr":

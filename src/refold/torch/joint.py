@@ -1,7 +1,7 @@
 """AOTAutograd's graph of the forward and backward passes, and the roles of its nodes."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +37,9 @@ class Joint:
         self.tangents = [node for node in inputs if node.name.startswith("tangents")]
         self.primals = [node for node in inputs if not node.name.startswith("tangents")]
         self.optional_tangents: set[Node] = set()  # may be None at run time
+        for node, tensor in self._tensors():
+            if tensor.layout is not torch.strided:
+                raise Error(f"{name_of(node)!r} is {tensor.layout}; only dense tensors are planned")
         self.has_fixed_shapes = self._first_symbolic() is None
         self._outputs = outputs
         for primal in self.primals:
@@ -119,8 +122,10 @@ class Joint:
         )
 
     def _first_symbolic(self) -> tuple[Node, torch.Tensor] | None:
-        tensors = ((node, x) for node in self.graph.nodes for x in tensors_in(value_of(node)))
-        return next(((node, x) for node, x in tensors if is_symbolic(x)), None)
+        return next(((node, x) for node, x in self._tensors() if is_symbolic(x)), None)
+
+    def _tensors(self) -> Iterator[tuple[Node, torch.Tensor]]:
+        return ((node, x) for node in self.graph.nodes for x in tensors_in(value_of(node)))
 
 
 def is_view(node: Node) -> bool:

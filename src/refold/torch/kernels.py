@@ -3,6 +3,8 @@
 With `overwrite`, the result takes the place of the first argument.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -68,10 +70,17 @@ def add_if_given(
     return total if extra is None else total.add_(extra)
 
 
+def lstm_layer(*args: Any) -> Any:
+    """oneDNN's, which fills the workspace for its backward pass only while gradients are on."""
+    args = tuple(x.detach() if isinstance(x, Tensor) else x for x in args)
+    with torch.enable_grad():
+        return aten.mkldnn_rnn_layer.default(*args)
+
+
 def copy_if_retained(saved: Tensor) -> Tensor:
     """A saved tensor that may be overwritten, even if backward is to run again."""
     return saved.clone() if torch._C._autograd._get_current_graph_task_keep_graph() else saved
 
 
 OVERWRITING = (apply_mask, cross_entropy_gradient, add_rows, add_if_given)
-ALL = (draw_mask, *OVERWRITING)
+ALL = (draw_mask, lstm_layer, *OVERWRITING)

@@ -69,7 +69,7 @@ def has_effects(node: Node) -> bool:
     Custom and higher-order operators count, since nothing says that they draw no random numbers.
     """
     if not is_builtin(node):
-        return node.target not in kernels.OVERWRITING
+        return node.target is kernels.draw_mask or node.target not in kernels.ALL
     given = arguments_of(node)
     if family_of(node) in _QUIET_UPDATERS:
         return bool(given["training"]) and given["running_mean"] is not None

@@ -27,6 +27,8 @@ def rewrite(joint: Joint) -> Joint:
         _add_embeddings_by_row(joint)
         _let_tangents_be_absent(joint)
         _snapshot_states(joint)
+        for node in _calls(joint, aten.mkldnn_rnn_layer.default):
+            _replace(node, kernels.lstm_layer, *node.args)
     return joint
 
 

@@ -36,7 +36,7 @@ def is_symbolic(tensor: torch.Tensor) -> bool:
 
 def storage_of(tensor: torch.Tensor) -> Hashable:
     """Equal for a tensor and its views, for as long as they live."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def storage_bytes(tensor: torch.Tensor) -> int:
