@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle
+.PHONY: test demo lint package browser oracle gpu
 
 test: lint
 	$(BIN)/pytest -q
@@ -20,6 +20,13 @@ oracle: .venv/ready .venv/mxnet/ready
 	$(PYTHON) -m venv .venv/mxnet
 	.venv/mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5
 	touch $@
+
+# The tests and the benchmark that need a GPU. RUN=python3 takes an environment that is there already.
+RUN ?= $(BIN)/python
+gpu: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
+	PYTHONPATH=$(CURDIR)/src $(RUN) -c "from refold import mx; mx.nd.zeros(1, mx.gpu())"
+	PYTHONPATH=$(CURDIR)/src $(RUN) -m pytest -q -m gpu
+	PYTHONPATH=$(CURDIR)/src $(RUN) benchmarks/on_gpu.py
 
 # Builds the wheel, installs it outside the checkout, and uses it.
 package:

@@ -104,6 +104,11 @@ def worker_timeout() -> float:
     raise Error(f"REFOLD_WORKER_TIMEOUT must be from 1 to {LONGEST_TIMEOUT} seconds, not {given!r}")
 
 
+def chosen_memory() -> str | int | None:
+    """What an enclosing `options` block set `memory` to, if any did."""
+    return _chosen.get({}).get("memory")
+
+
 def cache_folder() -> Path | None:
     """Where plans and machine code are kept. An empty REFOLD_CACHE keeps none."""
     if (chosen := os.environ.get("REFOLD_CACHE")) is not None:

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from gpu.workloads import SMALL, bind_small, results, training
+from gpu.workloads import SMALL, bind, results, training
 
 import refold
 from refold import mx
@@ -34,7 +34,7 @@ def allocations(context):
 
 @cache
 def on_the_cpu(name):
-    executor = bind_small(name, mx.cpu())
+    executor = bind(name, mx.cpu(), **SMALL[name])
     executor.forward_backward()
     return results(executor)
 
@@ -55,7 +55,7 @@ def tight_budget(name, context):
 def test_a_workload_keeps_its_gradients_and_its_plan(name, memory, gpu):
     setting = tight_budget(name, gpu) if memory == "budget" else memory
     with refold.options(memory=setting), allocations(gpu) as peak:
-        executor = bind_small(name, gpu)
+        executor = bind(name, gpu, **SMALL[name])
         executor.forward_backward()
     plan, expected = executor.plan, on_the_cpu(name)
 

@@ -7,11 +7,11 @@ from workloads_mx import WORKLOADS
 from refold import mx
 
 SMALL = {
-    "resnet50": {"batch": 4, "size": 32, "stages": (2, 1), "base": 8},
-    "concat_split": {"batch": 4, "size": 20, "layers": 3},
-    "lstm_attention": {"batch": 6, "source": 9, "steps": 3, "hidden": 24, "vocab": 50},
-    "transformer": {"batch": 4, "seq": 24, "width": 16, "heads": 2, "layers": 2, "vocab": 50},
-    "densenet121": {"batch": 4, "size": 32, "stages": (2, 2), "growth": 8},
+    "resnet50": {"samples": 4, "size": 32, "stages": (2, 1), "width": 8},
+    "concat_split": {"samples": 4, "size": 20, "layers": 3},
+    "lstm_attention": {"samples": 6, "source": 9, "steps": 3, "width": 24, "words": 50},
+    "transformer": {"samples": 4, "length": 24, "width": 16, "heads": 2, "layers": 2, "words": 50},
+    "densenet121": {"samples": 4, "size": 32, "stages": (2, 2), "growth": 8},
 }
 
 
@@ -21,8 +21,8 @@ def training(name, **sizes):
     return net, {n: "null" if n in shapes else "write" for n in net.list_arguments()}, shapes
 
 
-def bind_small(name, context):
-    net, requests, shapes = training(name, **SMALL[name])
+def bind(name, context, **sizes):
+    net, requests, shapes = training(name, **sizes)
     executor = net.simple_bind(context, requests, **shapes)
     for key, array in {**executor.arg_dict, **executor.aux_dict}.items():
         array[:] = initial(key, array.shape)

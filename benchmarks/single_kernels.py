@@ -1,7 +1,7 @@
 """Single kernels as a share of the machine's limits, beside NumPy, and PyTorch if it is installed;
 then fusion against `fuse=False`, and the costs of starting and of calling.
 
-    python benchmarks/kernels.py
+    python benchmarks/single_kernels.py
 
 The limits are measured here: NumPy's 2048^3 product, and a copy of 128 MiB on every thread.
 """
