@@ -255,6 +255,13 @@ def test_a_gpu_context_gets_tensorrt_with_a_cache_and_no_tf32(gpu_runtime):
     assert gpu_runtime.more == {"enable_fallback": False}
 
 
+@pytest.mark.parametrize("gpu", ["interpreter"], indirect=True)
+def test_an_engine_works_on_the_gpu_runtime_s_own_memory(gpu, gpu_runtime):
+    executor = (S.relu(X + X).get_backend_symbol("TensorRT")).simple_bind(gpu, "null", data=(3,))
+    assert_array_equal(executor.forward(data=np.float32([-1, 0, 2]))[0].asnumpy(), [0, 0, 4])
+    assert [step.provider for step in executor.plan.steps] == [TENSORRT]
+
+
 def test_a_gpu_context_never_falls_back_to_the_cpu(gpu_runtime, monkeypatch):
     monkeypatch.setenv("REFOLD_CACHE", "")
     split = S.relu(X + X).get_backend_symbol("TensorRT")

@@ -51,6 +51,14 @@ def test_arrays_from_another_device_are_refused_or_copied(gpu):
     assert_array_equal(total.asnumpy(), [2, 5, 10])
 
 
+def test_a_symbol_block_moves(gpu):
+    block = mx.gluon.SymbolBlock(X * 2, X)
+    assert block(mx.nd.ones(2)).context == mx.cpu()
+    block.collect_params().reset_ctx(gpu)
+    doubled = block(mx.nd.ones(2, gpu))
+    assert (doubled.context, doubled.asnumpy().tolist()) == (gpu, [2, 2])
+
+
 def test_an_outgrown_arena_is_freed(gpu):
     net = S.dot(S.dot(S.dot(X, X).tanh(), X), X)
     small = net.simple_bind(gpu, x=(4, 4))

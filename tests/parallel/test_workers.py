@@ -21,6 +21,7 @@ import refold
 from refold import mx, settings
 from refold.ir.types import TensorType
 from refold.mx.buckets import BUCKET_BYTES, in_buckets
+from refold.runtime.devices import count_gpus
 
 HERE = Path(__file__).parent
 PATIENCE = 240  # seconds, after which a test fails and does not hang
@@ -44,14 +45,31 @@ def running(*arguments, stop=signal.SIGKILL, **variables):
             process.send_signal(stop)
 
 
+def under_torchrun(workers, folder, *checks):
+    """Gives its exit status."""
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={workers}",
+        "--local-addr=127.0.0.1",
+    )
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"
+    script = HERE / "together.py", folder, *checks
+    with running(*torchrun, *meeting, *script, stop=signal.SIGTERM) as process:
+        return process.wait(PATIENCE)
+
+
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     """The folder of reports, and torchrun's exit status."""
     folder = tmp_path_factory.mktemp("workers")
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
-    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"
-    with running(*torchrun, *meeting, HERE / "together.py", folder, stop=signal.SIGTERM) as process:
-        return folder, process.wait(PATIENCE)
+    return folder, under_torchrun(2, folder)
+
+
+@pytest.mark.gpu
+def test_gpus_sum_through_nccl(tmp_path):
+    status = under_torchrun(min(count_gpus(), 2), tmp_path, "the_gpu_runtime_sums_its_own_tensors")
+    assert status == 0, "\n".join(path.read_text() for path in tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", CHECKS)

@@ -1,4 +1,4 @@
-"""What each of two workers checks under torchrun: `together.py FOLDER`.
+"""What each of two workers checks under torchrun: `together.py FOLDER [NAME ...]`.
 
 Each check leaves FOLDER/NAME.RANK, which is empty if it passed.
 """
@@ -21,7 +21,7 @@ import refold
 from refold import mx
 from refold.limits import usable_cpus
 from refold.mx.workers import Workers
-from refold.runtime.devices import has_gpu_libraries
+from refold.runtime.devices import count_gpus, has_gpu_libraries
 from refold.settings import current_options
 
 CHECKS = {}
@@ -33,7 +33,7 @@ def check(function):
 
 
 def half(kv, *features):
-    return table(*features, part=kv.rank, parts=2)
+    return table(*features, part=kv.rank, parts=kv.num_workers)
 
 
 def mine(kv, net, *features, **settings):
@@ -93,7 +93,8 @@ def half_batches_teach_what_whole_ones_do(kv, _):
 @check
 def the_gpu_runtime_sums_its_own_tensors(kv, _):
     if has_gpu_libraries():
-        with mock.patch.dict(os.environ, REFOLD_GPU_AS_CPU="triton"):
+        stand_in = "" if count_gpus() >= kv.num_workers else "triton"
+        with mock.patch.dict(os.environ, REFOLD_GPU_AS_CPU=stand_in):
             module = mine(kv, perceptron(), context=mx.gpu(kv.rank))
             found = (fitted, by_hand_in_fit)[kv.rank](module, half(kv), kv)
         assert_same_values(found, alone(perceptron()))
@@ -242,10 +243,10 @@ def a_worker_that_fails_in_a_step_releases_the_other(kv, folder):
 
 if __name__ == "__main__":
     folder, store = Path(sys.argv[1]), mx.kv.create("dist_sync")
-    for name, function in CHECKS.items():
+    for name in sys.argv[2:] or CHECKS:
         report = folder / f"{name}.{store.rank}"
         try:
-            function(store, folder)
+            CHECKS[name](store, folder)
         except BaseException:
             report.write_text(traceback.format_exc())
             raise
