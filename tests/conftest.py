@@ -1,6 +1,7 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -39,11 +40,40 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def forbid_stray_accesses(monkeypatch):
+    """A load whose value goes unused shows in no result, but would stop a device."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from refold.runtime.gpu import jit
+
+    spans, interpret = [], jit._interpret
+
+    def noting_spans(start, tensors):
+        spans[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
+        interpret(start, tensors)
+
+    def checking(name, mask_at):
+        def access(builder, *arguments):
+            pointers, mask = np.broadcast_arrays(arguments[0].data, arguments[mask_at].data)
+            if (used := pointers[mask.astype(bool)]).size:
+                low, high = int(used.min()), int(used.max())
+                assert any(start <= low and high < stop for start, stop in spans), "out of bounds"
+            return real(builder, *arguments)
+
+        real = getattr(InterpreterBuilder, name)
+        monkeypatch.setattr(InterpreterBuilder, name, access)
+
+    monkeypatch.setattr(jit, "_interpret", noting_spans)
+    checking("create_masked_load", mask_at=1)
+    checking("create_masked_store", mask_at=2)
+
+
 def context_named(name, monkeypatch):
     if name == "interpreter":
         if not has_gpu_libraries():
             pytest.skip("needs Triton, which is for Linux")
         monkeypatch.setenv("REFOLD_GPU_AS_CPU", "triton")
+        forbid_stray_accesses(monkeypatch)
     return mx.cpu() if name == "cpu" else mx.gpu()
 
 

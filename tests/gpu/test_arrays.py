@@ -68,6 +68,24 @@ def test_views_share_memory_and_count_writes(gpu):
     assert (array.sum().asscalar(), array._version) == (0, None)
 
 
+def test_parts_that_lie_apart_are_copied_directly(gpu, monkeypatch):
+    array = nd.array(VALUES, gpu)
+    monkeypatch.setattr(torch.Tensor, "clone", None)
+    array[0] = array[1]
+    array[1:] = VALUES[::-1][1:]
+    assert_array_equal(array.asnumpy(), VALUES[::-1])
+
+
+@pytest.mark.gpu
+def test_dlpack_shares_a_device_s_memory():
+    array = nd.array(VALUES, mx.gpu())
+    for exported in torch.from_dlpack(array), array.to_dlpack_for_write():
+        shared = nd.from_dlpack(exported)
+        shared += 1
+        assert shared.context == mx.gpu()
+    assert_array_equal(array.asnumpy(), VALUES + 2)
+
+
 def test_mistakes_are_named(gpu):
     array = nd.array(VALUES, gpu)
     with pytest.raises(IndexError):

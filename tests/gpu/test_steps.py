@@ -120,6 +120,20 @@ def test_a_program_takes_many_tiles_in_turn(gpu, uncached):
     assert_matches_reference(graph, runtime=runtime_of(gpu))
 
 
+def test_few_long_tiles_are_spread_over_many_programs(gpu):
+    graph = graph_of(composites.Softmax(1), (3, 10000))
+    assert_matches_reference(graph, runtime=runtime_of(gpu))
+
+
+def test_pytorch_s_precision_still_follows_its_general_setting(gpu, monkeypatch):
+    net = S.FullyConnected(S.Convolution(X, kernel=(3, 3), num_filter=8), num_hidden=4)
+    for general in "tf32", "ieee", "tf32":
+        monkeypatch.setattr(torch.backends, "fp32_precision", general)
+        net.simple_bind(gpu, x=(2, 8, 5, 5)).forward()
+        assert torch.backends.cuda.matmul.fp32_precision == general
+        assert torch.backends.cudnn.conv.fp32_precision == general
+
+
 def test_a_forward_scatter_adds_in_order(gpu):
     types = TensorType((40, 3), FLOAT32), TensorType((40, 3), INT32)
     graph, rng = trace(indexing.Scatter(0, 2), *types), np.random.default_rng(0)

@@ -149,6 +149,18 @@ def test_dropout_draws_a_mask_for_each_step_and_node():
     assert_array_equal(executor.forward()[0], np.ones(200))
 
 
+@pytest.mark.parametrize("channels", [3, 16])
+def test_the_gradient_of_images_can_be_added_to(channels):
+    net = S.Convolution(x, kernel=(3, 3), num_filter=channels, no_bias=True)
+    executor = net.simple_bind(mx.cpu(), grad_req="add", x=(2, channels, 5, 5))
+    executor.arg_arrays[1][:] = np.random.default_rng(0).random((channels, channels, 3, 3))
+    executor.forward_backward()
+    once = executor.grad_dict["x"].asnumpy()
+    executor.forward_backward()
+    assert once.all()
+    assert_array_equal(executor.grad_dict["x"].asnumpy(), 2 * once)
+
+
 def test_options_are_read_at_bind_and_plans_need_no_run(monkeypatch):
     seen = []
     monkeypatch.setattr(executor_module, "plan_step", lambda *given: seen.append(given))

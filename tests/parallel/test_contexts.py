@@ -160,6 +160,37 @@ def held_bytes(module):
     return arenas + sum({id(x._storage): x._type.nbytes for x in arrays}.values())
 
 
+@pytest.mark.parametrize("request_kind", ["write", "add"])
+@pytest.mark.parametrize("sizes", [(8, 1), (1, 8), (8, 1, 8), (8, 8, 1)])
+def test_an_update_uses_the_last_gradients_whatever_ran_since(sizes, request_kind):
+    """The last batch only predicts. One of a single sample leaves a context idle."""
+    data, labels = samples(8, 4)
+    *learnt, predicted = [batch_of(data[:n], label=list(labels[:n])) for n in sizes]
+
+    def updated(context):
+        module = mx.mod.Module(perceptron(), context=context)
+        module.bind(table().provide_data, table().provide_label, grad_req=request_kind)
+        mx.random.seed(1)
+        module.init_params(mx.init.Xavier())
+        module.init_optimizer()
+        for batch in learnt:
+            module.forward_backward(batch)
+        module.forward(predicted, is_train=False)
+        module.update()
+        return values(module)
+
+    assert_same_values(updated(TWO), updated(mx.cpu()))
+
+
+def test_a_network_that_pairs_samples_runs_whole(caplog):
+    module = mx.mod.Module(
+        S.dot(S.var("data"), S.var("data"), transpose_b=True), label_names=None, context=TWO
+    )
+    module.bind([("data", (4, 3))])
+    assert module.output_shapes[0][1] == (4, 4)
+    assert "pairs the samples" in caplog.text
+
+
 def pictures():
     return mx.io.NDArrayIter(*samples(10, 3, 16, 16), 5)
 

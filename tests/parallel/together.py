@@ -216,6 +216,10 @@ def disagreements_are_named_and_harm_nothing(kv, _):
     module = head(3)
     module.init_optimizer(kv)
     module.forward_backward(half(kv).next())
+    module._optimizer.set_lr_mult({"fc_bias": kv.rank})
+    with pytest.raises(refold.Error, match="lr_mult"):
+        module.update()
+    module._optimizer.set_lr_mult({})
     with pytest.raises(refold.Error, match="worker 0 is at a barrier, but worker 1 is updating"):
         (kv.barrier, module.update)[kv.rank]()
     with pytest.raises(refold.Error, match="key 'a'"):

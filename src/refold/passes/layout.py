@@ -26,6 +26,7 @@ MOST_DEPTH = 64  # of an expression that is rebuilt in another order
 def lay_out(graph: Graph, machine: Machine) -> Graph:
     unbound: dict[Value, int] = {}  # values computed from positions alone, with their depth
     arranged: dict[tuple[Value, Axes], Value] = {}
+    results = set(graph.results)
 
     def arrange(x: Value, order: Axes) -> Value:
         """transpose(x, order). What has no layout yet, such as a dropout mask, is made in it."""
@@ -35,6 +36,12 @@ def lay_out(graph: Graph, machine: Machine) -> Graph:
             arranged[x, order] = x.op(*inputs) if rebuild else transpose(x, order)
         return arranged[x, order]
 
+    def may_replace(node: Node) -> bool:
+        """A result, such as a sum of gradients, that may be written over an input stays in its
+        order. It would have to be turned back at once, so nothing is lost."""
+        given = any(x.op.kind is Kind.PARAMETER for x in node.inputs)
+        return given and isinstance(node.op, Pointwise) and node.outputs[0] in results
+
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op = node.op
         if isinstance(op, Convolution):
@@ -42,7 +49,7 @@ def lay_out(graph: Graph, machine: Machine) -> Graph:
         if isinstance(op, Transpose):
             return transpose(inputs[0], op.order)
         leader = max(inputs, key=lambda x: (_weight(x, unbound), _is_turned(x)), default=None)
-        if leader and isinstance(leader.op, Transpose):
+        if leader and isinstance(leader.op, Transpose) and not may_replace(node):
             order = inverse(leader.op.order)
             if permuted := op.permuted(order):
                 return transpose(permuted(*[arrange(x, order) for x in inputs]), leader.op.order)

@@ -7,7 +7,7 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx.checkpoints import Params, read_params
-from refold.mx.context import Context, cpu, usable
+from refold.mx.context import Context, usable
 from refold.mx.executor import copy_into
 from refold.mx.formats.files import FileName
 from refold.mx.io.batches import DataBatch, DataDesc
@@ -54,7 +54,7 @@ class SymbolBlock:
     ) -> None:
         self._symbol = outputs if isinstance(outputs, Symbol) else Group(outputs)
         self._names = [str(variable.name) for variable in inputs]
-        self._start({name: given.data() for name, given in (params or {}).items()}, cpu())
+        self._start({name: given.data() for name, given in (params or {}).items()}, None)
 
     @staticmethod
     def imports(

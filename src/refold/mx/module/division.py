@@ -113,6 +113,10 @@ class Division:
             follows = (self.batch_size, rows) in zip(whole, part, strict=False)
             if whole[:1] == part[:1] == (self.batch_size,) and not follows:
                 raise Error("the network fixes the size of the batch")
+            for head in self._net.heads:
+                shapes = self._whole.type_of(head).shape, by_rows[rows].type_of(head).shape
+                if sum(a != b for a, b in zip(*shapes, strict=False)) > 1:
+                    raise Error(f"{head.node.name!r} pairs the samples of the batch")
         return [by_rows[rows] for rows in self.rows.values()]
 
     def _part(self, rows: int) -> Inference:

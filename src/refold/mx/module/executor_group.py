@@ -248,6 +248,7 @@ class ExecutorGroup:
     def backward(self, out_grads: Any) -> None:
         heads = dict(zip(self.execs, self._head_gradients(out_grads), strict=True))
         self._each(lambda executor: executor.backward(heads[executor]))
+        self._settle_idle_contexts()
 
     def _head_gradients(self, out_grads: Any) -> list[Any]:
         """For each executor."""
@@ -266,6 +267,20 @@ class ExecutorGroup:
     def forward_backward(self) -> None:
         self._each(Executor.forward_backward)
         self._note_training()
+        self._settle_idle_contexts()
+
+    def _settle_idle_contexts(self) -> None:
+        """The next update may come through a binding that has them, so they keep no gradient."""
+        idle = [store for store in self.replicas.stores if store not in self._stores]
+        self._empty(idle, {name for name in self.learning if self._requests[name] == "add"})
+
+    def _empty(self, stores: Sequence[Store], counted: Collection[str]) -> None:
+        """Zeroes their gradients, having added those `counted` to the first context's."""
+        for store in stores:
+            for name in store.gradients.keys() & self.learning:
+                if name in counted:
+                    add_into(_gradient(self.executor, name), store.gradients[name])
+                store.gradients[name][...] = 0
 
     def _note_training(self) -> None:
         for store in self._stores:
@@ -273,13 +288,8 @@ class ExecutorGroup:
 
     def summed_gradients(self) -> dict[str, NDArray]:
         """Moves the other contexts' gradients into the first one's, which keeps their sum."""
-        totals = {name: _gradient(self.executor, name) for name in self.learning}
-        for store in self.replicas.stores[1:]:
-            for name in totals.keys() & store.gradients.keys():
-                if store in self._stores or self._requests[name] == "add":
-                    add_into(totals[name], store.gradients[name])
-                    store.gradients[name][...] = 0
-        return totals
+        self._empty(self.replicas.stores[1:], set(self.learning))
+        return {name: _gradient(self.executor, name) for name in self.learning}
 
     @cached_property
     def _carrier(self) -> Executor:
@@ -316,6 +326,7 @@ class ExecutorGroup:
             self.executor._train(update.graph, [*arrays, *terms])
         finally:  # Ctrl-C may come just after the update
             self.replicas.spread_weights()
+            self._empty(self.replicas.stores[1:], ())
 
 
 def _gradient(executor: Executor, name: str) -> NDArray:

@@ -12,7 +12,7 @@ from refold.errors import Error
 from refold.mx import binding, checkpoints
 from refold.mx import initializer as initializers
 from refold.mx.checkpoints import Params
-from refold.mx.context import usable
+from refold.mx.context import cpu, usable
 from refold.mx.executor import copy_into
 from refold.mx.formats.files import FileName
 from refold.mx.io.batches import DataDesc, described
@@ -24,6 +24,7 @@ from refold.mx.module.executor_group import ExecutorGroup, Roles
 from refold.mx.module.learner import Learner
 from refold.mx.module.replicas import Replicas, Store
 from refold.mx.monitor import Monitor
+from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
 from refold.mx.recent import Recent
@@ -495,6 +496,8 @@ def _rejoined(parts: Sequence[Sequence[Any]], descs: Sequence[DataDesc]) -> list
     """Whole inputs, from a list of them for each context."""
     axes = chain((batch_axis(desc.layout) for desc in descs), repeat(0))
     return [
-        Cut(axis, [array.shape[axis or 0] for array in arrays]).joined(arrays)
+        Cut(axis, [array.shape[axis or 0] for array in arrays]).joined(
+            [x if isinstance(x, NDArray) else NDArray._holding(x, cpu()) for x in arrays]
+        )
         for arrays, axis in zip(zip(*parts, strict=False), axes, strict=False)
     ]

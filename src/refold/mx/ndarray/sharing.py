@@ -12,8 +12,7 @@ from refold.mx.dtypes import as_dtype
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.storage import Storage
 from refold.runtime.base import address
-
-_CUDA = 2  # DLPack's number for that kind of device
+from refold.runtime.devices import count_gpus
 
 
 def to_dlpack_for_write(data: NDArray) -> Any:
@@ -26,20 +25,24 @@ to_dlpack_for_read = to_dlpack_for_write
 
 def from_dlpack(dlpack: Any) -> NDArray:
     """An array on the memory of a DLPack capsule, or of any object that can make one."""
-    if getattr(dlpack, "__dlpack_device__", lambda: (0, 0))()[0] == _CUDA:
-        return _on_gpu(dlpack)
     try:
-        values = np.from_dlpack(dlpack) if hasattr(dlpack, "__dlpack__") else _opened(dlpack)
+        try:
+            values = np.from_dlpack(dlpack) if hasattr(dlpack, "__dlpack__") else _opened(dlpack)
+        except (BufferError, RuntimeError):
+            if not count_gpus():
+                raise
+            return _on_gpu(dlpack)  # a bare capsule does not tell where it is until it is opened
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"from_dlpack cannot take this {type(dlpack).__name__}: {error}") from None
     return from_numpy(values)
 
 
-def _on_gpu(exporter: Any) -> NDArray:
-    context = usable(gpu(exporter.__dlpack_device__()[1]))
+def _on_gpu(dlpack: Any) -> NDArray:
     from refold.runtime.gpu.arrays import DeviceArray
 
-    values = DeviceArray.from_dlpack(exporter)
+    values = DeviceArray.from_dlpack(dlpack)
+    device = values.tensor.device
+    context = usable(gpu(device.index)) if device.type == "cuda" else cpu()
     if context._gpu is None:
         return NDArray._holding(values, context)
     return NDArray(values, context, Storage(exposed=True))

@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+import zlib
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from refold.mx.optimizer.base import Index, Optimizer
 class Updater:
     """Call it with `(index, grad, weight)` to update a weight."""
 
+    _unplaced: frozenset[Index] = frozenset()  # loaded, and not yet moved to their weight's context
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.states: dict[Index, Any] = {}
-        self._unplaced: set[Index] = set()  # loaded, and not yet moved to their weight's context
 
     def __call__(self, index: Index, grad: NDArray, weight: NDArray) -> None:
         self.optimizer.update_multi_precision(index, weight, grad, self._state(index, weight))
@@ -29,7 +31,7 @@ class Updater:
         if index not in self.states:
             self.states[index] = self.optimizer.create_state_multi_precision(index, weight)
         elif index in self._unplaced:
-            self._unplaced.remove(index)
+            self._unplaced -= {index}
             self.states[index] = _placed(self.states[index], weight.context)
         return self.states[index]
 
@@ -40,7 +42,11 @@ class Updater:
         own = getattr(optimizer, "_settings", ())
         numbers = {name: getattr(optimizer, name, None) for name in (*names, *own)}
         settings = ", ".join(f"{n}={float(x):.9g}" for n, x in numbers.items() if x is not None)
-        return f"{type(optimizer).__name__}({settings}) and {len(self.states)} states"
+        factors = [sorted(map(repr, x.items())) for x in (optimizer.lr_mult, optimizer.wd_mult)]
+        return (
+            f"{type(optimizer).__name__}({settings}), {len(self.states)} states, and lr_mult and "
+            f"wd_mult of checksum {zlib.crc32(repr(factors).encode()):08x}"
+        )
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
         """The states as a NumPy archive; with `dump_optimizer`, the step counts too."""
@@ -77,7 +83,7 @@ class Updater:
                 "these are not optimizer states saved by Refold; MXNet's are pickles, which are "
                 "never loaded"
             ) from None
-        self._unplaced = set(self.states)
+        self._unplaced = frozenset(self.states)
         if counts := {index: count for index, _, count in layout if count is not None}:
             self.optimizer._index_update_count = counts
             self.optimizer.num_update = max(counts.values())

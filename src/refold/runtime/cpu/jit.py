@@ -43,6 +43,12 @@ def host() -> Processor:
     return Processor(triple, cpu, features.flatten(), vector_bytes, registers, has_fma)
 
 
+@cache
+def _leave_copies_whole() -> None:
+    """LLVM 22's pass that splits them aborts the process on a masked load wider than a register."""
+    llvm.set_option("refold", "-x86-disable-avoid-SFB")
+
+
 def _new_target(machine: Processor) -> Any:
     if machine.triple == host().triple:
         llvm.initialize_native_target()
@@ -50,6 +56,8 @@ def _new_target(machine: Processor) -> Any:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
+    if machine.triple.startswith("x86_64"):
+        _leave_copies_whole()
     target = llvm.Target.from_triple(machine.triple)
     settings = {"opt": 2, "reloc": "pic", "codemodel": "small"}
     return target.create_target_machine(machine.cpu, machine.features, **settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,8 +10,12 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from refold.errors import Error
 from refold.ir.types import DTYPES, Array, DType, Shape
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton works on the thread's current device, wherever a launch's arguments are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 class DeviceArray:
@@ -23,14 +28,9 @@ class DeviceArray:
 
     @classmethod
     def from_dlpack(cls, exporter: Any) -> DeviceArray:
-        try:
-            array = cls(from_dlpack(exporter))
-            if array.dtype not in DTYPES:
-                raise TypeError(f"{array.dtype} is not supported")
-        except (BufferError, RuntimeError, TypeError) as error:
-            raise Error(
-                f"from_dlpack cannot take this {type(exporter).__name__}: {error}"
-            ) from None
+        array = cls(from_dlpack(exporter))
+        if array.dtype not in DTYPES:
+            raise TypeError(f"{array.dtype} is not supported")
         return array
 
     @property
@@ -73,12 +73,16 @@ class DeviceArray:
         self.tensor.fill_(value)
 
     def shares_memory(self, other: object) -> bool:
-        """Whether they are views of one allocation."""
-        return isinstance(other, DeviceArray) and self._allocation == other._allocation
+        """Whether their spans overlap, as NumPy's `may_share_memory` has it."""
+        if not isinstance(other, DeviceArray) or self.tensor.device != other.tensor.device:
+            return False
+        return max(self.address, other.address) < min(self._end, other._end)
 
     @property
-    def _allocation(self) -> int:
-        return self.tensor.untyped_storage().data_ptr()
+    def _end(self) -> int:
+        steps = zip(self.shape, self.tensor.stride(), strict=True)
+        span = 1 + sum((size - 1) * stride for size, stride in steps) if self.size else 0
+        return self.address + span * self.tensor.itemsize
 
     def __len__(self) -> int:
         return len(self.tensor)
@@ -89,7 +93,8 @@ class DeviceArray:
         return np.asarray(self.tensor.to("cpu", copy=True).numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.tensor.__dlpack__(**options)
+        with made_current(self.tensor.device):
+            return self.tensor.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.tensor.__dlpack_device__()
@@ -102,13 +107,16 @@ class DeviceArray:
             whole = np.asarray(self)
             whole[key] = values
             key, values = ..., whole
-        target = self.tensor[key]
+        target = self[key]
         if isinstance(values, DeviceArray) and values.dtype == self.dtype:
-            source = values.tensor.clone() if self.shares_memory(values) else values.tensor
+            source = values.tensor.clone() if target.shares_memory(values) else values.tensor
         else:  # NumPy converts, so that the result is the same on any device
-            source = torch.from_numpy(np.require(values, self.dtype, ["C", "A", "W"]))
+            staged = np.require(values, self.dtype, ["C", "A", "W"])
+            source = torch.from_numpy(
+                staged.copy() if min(staged.strides, default=0) < 0 else staged
+            )
         try:
-            target[...] = source
+            target.tensor[...] = source
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise

@@ -1,8 +1,8 @@
 """Runs products and convolutions in ATen, which hands them to cuBLAS and cuDNN."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,36 +14,34 @@ _settings_lock = threading.Lock()
 
 
 @contextmanager
-def _settings(owner: Any, **values: object) -> Iterator[None]:
-    """They belong to the whole process, in which the user may have PyTorch models too."""
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
+def _settings(wanted: Iterable[tuple[Any, str, object]]) -> Iterator[None]:
+    """They belong to the whole process, in which the user may have PyTorch models too. Some follow
+    a more general one until they are first set, so only those that still differ are touched."""
+    with _settings_lock, ExitStack() as undo:
+        for owner, name, value in wanted:
+            if (before := getattr(owner, name)) != value:
+                setattr(owner, name, value)
+                undo.callback(setattr, owner, name, before)
         yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
 
 
 def run_product(product: Product, tensors: Sequence[Tensor]) -> None:
-    (a, b, result), precision = tensors, "tf32" if product.tf32 else "ieee"
+    a, b, result = tensors
     blas = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
+    owners = torch.backends, cudnn, blas if product.kind == "MatMul" else cudnn.conv
+    wanted: list[tuple[Any, str, object]] = [
+        (owner, "fp32_precision", "tf32" if product.tf32 else "ieee") for owner in owners
+    ]
     if product.kind == "MatMul":
-        in_32_bits = {"allow_fp16_reduced_precision_reduction": False}
-        with _settings_lock, _settings(blas, fp32_precision=precision, **in_32_bits):
+        with _settings([*wanted, (blas, "allow_fp16_reduced_precision_reduction", False)]):
             if len(result) == 1:
                 torch.mm(a[0], b[0], out=result[0])
             else:
                 torch.bmm(a, b, out=result)
         return
-    with (
-        _settings_lock,
-        _settings(cudnn.conv, fp32_precision=precision),
-        _settings(cudnn, benchmark=False, deterministic=True),  # a repeat must give the same bits
-        torch.autocast(result.device.type, enabled=False),
-    ):
+    wanted += (cudnn, "benchmark", False), (cudnn, "deterministic", True)  # for a repeat's bits
+    with _settings(wanted), torch.autocast(result.device.type, enabled=False):
         for start in range(0, len(a), product.samples):
             _convolve(product, a, b, result, slice(start, start + product.samples))
 

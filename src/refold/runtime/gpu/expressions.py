@@ -147,9 +147,9 @@ class Block:
 
     def _limits_on(self, buffer: Buffer, offset: Index, guards: Iterable[Guard]) -> list[Guard]:
         """Those that keep a load inside its buffer. Beyond the limits any value will do."""
-        if Guard(offset, buffer.size).always:
-            return []
-        indices = [offset, *[guard.at for guard in guards]]
+        indices = [self.resolve(self.base(buffer)[1])]
+        if not Guard(offset, buffer.size).always:
+            indices += [offset, *[guard.at for guard in guards]]
         if any(isinstance(atom, Lookup) for index in indices for atom in atoms(index)):
             return list(self.limits)
         used = frozenset().union(*[index.variables for index in indices])

@@ -4,9 +4,9 @@ import linecache
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
+from subprocess import CalledProcessError
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,12 +18,14 @@ from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from refold import cache
+from refold.errors import Error
 from refold.ir import special  # noqa: F401  (declares its functions)
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import OPERATORS
 from refold.limits import usable_cpus
 from refold.progress import progress
 from refold.runtime.gpu.arithmetic import LIBRARY_NAMES
+from refold.runtime.gpu.arrays import made_current
 from refold.runtime.gpu.source import FUNCTION
 from refold.runtime.gpu.stages import Launch
 
@@ -43,11 +45,6 @@ _COMBINING = {
 _interpreting = threading.Lock()  # the interpreter patches `triton.language` while it runs
 
 
-def made_current(device: torch.device) -> AbstractContextManager[object]:
-    """Triton works on the thread's current device, wherever a launch's arguments are."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
 def compile_ahead(launches: Sequence[Launch], device: torch.device) -> list[Any]:
     """Triton keeps the results, in memory and in a cache of its own."""
 
@@ -57,7 +54,13 @@ def compile_ahead(launches: Sequence[Launch], device: torch.device) -> list[Any]
             return _compiled(launch.source).warmup(*types, grid=(launch.programs,), **OPTIONS)
 
     distinct = {(x.source, *[place.dtype for place in x.places]): x for x in launches}
-    triton.runtime.driver.active.get_current_target()  # starts the driver, before threads race to
+    try:
+        triton.runtime.driver.active.get_current_target()  # starts it, before threads race to
+    except (RuntimeError, CalledProcessError) as error:
+        raise Error(
+            "Triton cannot start; it needs NVIDIA's driver, a C compiler and Python's headers: "
+            f"{error}"
+        ) from error
     pool, kernels = ThreadPoolExecutor(usable_cpus()), []
     try:
         with progress("Compiling for the GPU") as advance:

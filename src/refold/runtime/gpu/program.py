@@ -10,8 +10,7 @@ from refold.errors import Error
 from refold.ir.types import UINT8
 from refold.plan import Plan, format_bytes
 from refold.runtime.base import HostStep
-from refold.runtime.gpu.arrays import DeviceArray
-from refold.runtime.gpu.jit import made_current
+from refold.runtime.gpu.arrays import DeviceArray, made_current
 from refold.runtime.gpu.stages import Place
 from refold.runtime.listing import Listing
 from refold.runtime.program import Arena, Program
