@@ -121,7 +121,7 @@ def test_a_program_takes_many_tiles_in_turn(gpu, uncached):
 
 
 def test_few_long_tiles_are_spread_over_many_programs(gpu):
-    graph = graph_of(composites.Softmax(1), (3, 10000))
+    graph = graph_of(composites.Softmax(1), (5, 10000))
     assert_matches_reference(graph, runtime=runtime_of(gpu))
 
 
