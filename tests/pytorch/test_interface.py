@@ -86,6 +86,15 @@ def test_settings_rank_as_elsewhere(x, monkeypatch):
         assert recomputes(options={"memory": "sublinear"})
 
 
+def test_a_setting_outlasts_its_block_unless_it_was_refused(x):
+    model = torch.compile(network(), backend="refold", fullgraph=True)
+    with refold.options(memory="sublinear"):
+        lean = refold.torch.plan(model, x)
+    with refold.options(memory=1), pytest.raises(refold.BudgetError):
+        model(x)
+    assert refold.torch.plan(model, x) == lean
+
+
 def test_a_plan_runs_nothing_and_shows_the_models_names(x):
     model = nn.Sequential(nn.BatchNorm1d(32), nn.Dropout(), network())
     state = torch.get_rng_state()

@@ -3,8 +3,6 @@
 from refold.errors import needs_extra
 
 with needs_extra("torch", "The torch.compile backend"):
-    import torch  # noqa: F401
-
-from refold.torch.entry import backend, plan
+    from refold.torch.entry import backend, plan
 
 __all__ = ["backend", "plan"]

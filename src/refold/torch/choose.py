@@ -69,6 +69,11 @@ def _refusal(tasks: Tasks, budget: int, floor: memory.DoesNotFit) -> BudgetError
         )
     elif gradients := _gradient_bytes(tasks):
         rest += f". Accumulating gradients over steps would take {format_bytes(gradients)} more"
+    optional = tasks.joint.optional_tangents
+    if arrived := sum(
+        b.size for b, s in zip(buffers, tasks.sources, strict=True) if s.node in optional
+    ):
+        rest += f". Gradients for outputs other than the loss take {format_bytes(arrived)}"
     fixed = "Parameters, buffers and inputs"
     return budget_error(budget, smallest, fixed, tasks.fixed_bytes - tasks.held_bytes, rest)
 

@@ -107,11 +107,11 @@ class CompiledGraph:
     # Planning
 
     def _situation(self, inputs: Sequence[Any]) -> Situation:
-        if not self._pinned:  # Dynamo reuses a graph for another model of the same kind
-            self._setting = chosen_memory() or self._setting
+        # Read at every call, since Dynamo reuses a graph for another model of the same kind.
+        setting = self._setting if self._pinned else chosen_memory() or self._setting
         trained = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
         held = [x.nbytes for x in trained if x.is_leaf and x.grad is not None]
-        return Situation(self._setting, sum(held) * self._tasks.joint.trains, self._arriving)
+        return Situation(setting, sum(held) * self._tasks.joint.trains, self._arriving)
 
     def _program(self, situation: Situation) -> Program:
         if not isinstance(situation.setting, int):  # only a budget cares what else is in memory
@@ -140,6 +140,7 @@ class CompiledGraph:
     def _forward(self, inputs: list[Any]) -> Any:
         situation = self._situation(inputs)
         program = self._program(situation)
+        self._setting = situation.setting  # it outlasts the block that chose it
         if _stopping.get():
             self._require_whole("the plan of a step")
             tasks = self._tasks.given(situation.held_bytes, situation.arriving)

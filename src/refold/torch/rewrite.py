@@ -27,8 +27,7 @@ def rewrite(joint: Joint) -> Joint:
         _add_embeddings_by_row(joint)
         _let_tangents_be_absent(joint)
         _snapshot_states(joint)
-        for node in _calls(joint, aten.mkldnn_rnn_layer.default):
-            _replace(node, kernels.lstm_layer, *node.args)
+        _keep_lstm_workspaces(joint)
     return joint
 
 
@@ -43,7 +42,8 @@ def _split_dropout(joint: Joint) -> None:
             _replace(parts[0], kernels.apply_mask, x, mask, 1 / (1 - drop))
             joint.graph.erase_node(node)
     for node in _calls(joint, aten.native_dropout_backward.default):
-        _replace(node, kernels.apply_mask, *node.args)
+        if layout_of(value_of(node)) == layout_of(value_of(node.all_input_nodes[0])):
+            _replace(node, kernels.apply_mask, *node.args)  # which can work in place
 
 
 def _fuse_cross_entropy(joint: Joint) -> None:
@@ -125,6 +125,11 @@ def _snapshot_states(joint: Joint) -> None:
                 snapshot = joint.graph.call_function(aten.clone.default, (state,), name="snapshot")
             snapshot.meta["val"] = value_of(state).clone()
             state.replace_all_uses_with(snapshot, readers.__contains__)
+
+
+def _keep_lstm_workspaces(joint: Joint) -> None:
+    for node in _calls(joint, aten.mkldnn_rnn_layer.default):
+        _replace(node, kernels.lstm_layer, *node.args)
 
 
 def _calls(joint: Joint, target: Callable[..., Any]) -> list[Node]:
