@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -6,3 +8,11 @@ import torch
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """PyTorch prints every graph for any handler on this logger, and pytest adds its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+        return (yield)
