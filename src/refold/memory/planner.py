@@ -99,6 +99,8 @@ def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None
         # Once the search spends twice as much on repeats as a plan that fits, it will not beat it.
         if any(fitting(least + (cost - 1.03 * least) / 2)):
             break
+    if not any(fitting()) and not problem.packs:  # where the lowest peak is the lowest arena
+        search.start_afresh()
     if any(fitting()) and not problem.packs:  # so every byte up to the budget can be used
         return assign_addresses(
             without_idle_repeats(search.sequence(next(fitting())), arena_bytes), packs=False

@@ -23,6 +23,8 @@ Progress = Callable[[float], object]
 FIRST_PRICE, LAST_PRICE = 0.02, 8.0
 STEP = 0.88  # from one round's target to the next
 BLURS = (0.05, 0.015)  # of the peak: each round first takes a broad view of it, then a narrow one
+FLOOR_BLURS = (0.015, 0.005) * 3
+GIANT = 0.1  # of the peak: the size of a value, such as logits, that segments cannot help with
 
 
 class Search:
@@ -53,6 +55,18 @@ class Search:
             if progress:
                 progress(done)
             yield timeline.cost
+
+    def start_afresh(self) -> None:
+        """Anneal for the least peak from the leanest segments, however lean the frontier is.
+
+        The rounds can end far from the floor, held by a choice that paid while memory was cheap.
+        """
+        starts = segmented_plans(self._order, largest=GIANT * peak(self._order))
+        timeline = Timeline(min(chain([self._order], starts), key=peak))
+        for blur in FLOOR_BLURS:
+            level = int(timeline.levels().max())
+            objective = Objective(target_for(level + 1, LAST_PRICE), blur * level + 1)
+            self._anneal(timeline, objective, LAST_PRICE)
 
     def _round(self, timeline: Timeline, target: float) -> Timeline:
         sharp = Objective(target)

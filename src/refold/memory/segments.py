@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from math import inf
 
 from refold.memory.graph import Node, Value
 from refold.memory.lifetimes import profile
 
 
-def segmented_plans(order: Sequence[Node]) -> Iterator[list[Node]]:
-    """Plans with ever shorter segments, until the cuts alone would take too much room."""
-    segmenter = _Segmenter(order)
+def segmented_plans(order: Sequence[Node], largest: float = inf) -> Iterator[list[Node]]:
+    """Plans with ever shorter segments, until the cuts alone would take too much room.
+
+    Values over `largest` bytes are left alone, since no segment can be shorter than they are.
+    """
+    segmenter = _Segmenter(order, largest)
     room = 0.8 * segmenter.held[-1]
     while room >= 1 and (plan := segmenter.plan(room)):
         yield plan
@@ -19,8 +23,9 @@ def segmented_plans(order: Sequence[Node]) -> Iterator[list[Node]]:
 class _Segmenter:
     """Plans for one order. A value is *held* if it is written before the peak and read after it."""
 
-    def __init__(self, order: Sequence[Node]) -> None:
+    def __init__(self, order: Sequence[Node], largest: float) -> None:
         self.order = order
+        self.skips_some = False
         levels = profile(order)
         self.summit = levels.index(max(levels))
         self.time = {node: time for time, node in enumerate(order)}
@@ -29,6 +34,9 @@ class _Segmenter:
         crossing = [0] * (self.summit + 2)
         for time, node in enumerate(order[: self.summit]):
             for value in node.writes:
+                if value.size > largest:
+                    self.skips_some = True
+                    continue
                 reads = [self.time[reader] for reader in value.readers]
                 last = max((read for read in reads if read <= self.summit), default=time)
                 self.last_early_read[value] = last
@@ -44,12 +52,14 @@ class _Segmenter:
         cuts = self._cuts(room)
         if cuts is None:
             return None
+        if self.skips_some:  # which make the peak, so the last segment too must be out of the way
+            cuts.append(self.summit)
         dropped = {
             value
             for start, stop in pairwise(cuts)
             for node in self.order[start:stop]
             for value in node.writes
-            if node.repeatable and self.last_early_read[value] < stop
+            if node.repeatable and self.last_early_read.get(value, stop) < stop
         }
         return self._recomputing(dropped)
 
