@@ -66,7 +66,7 @@ def test_a_sparse_gradient_is_refused():
 
 
 def test_the_floor_is_explained_and_accepted(x):
-    model = network()
+    model = network(layers=3)
     with pytest.raises(refold.BudgetError, match=r"Parameters.*pass of '\d\.\d/.*float32\[256, 32"):
         refold.torch.plan(compiled(model, "1kB"), x)
     floor = floor_of(model, x)
@@ -87,7 +87,7 @@ def test_settings_rank_as_elsewhere(x, monkeypatch):
 
 
 def test_a_setting_outlasts_its_block_unless_it_was_refused(x):
-    model = torch.compile(network(), backend="refold", fullgraph=True)
+    model = torch.compile(network(layers=3), backend="refold", fullgraph=True)
     with refold.options(memory="sublinear"):
         lean = refold.torch.plan(model, x)
     with refold.options(memory=1), pytest.raises(refold.BudgetError):

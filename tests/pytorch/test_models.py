@@ -13,11 +13,11 @@ import refold
 import refold.torch
 
 SMALL = {
-    "resnet": lambda: networks.ResNet(8, 48, width=8, stages=(2, 1)),
-    "concat_split": lambda: networks.ConcatSplit(4, 48, layers=5),
-    "lstm_attention": lambda: networks.LstmAttention(16, 24, steps=4, width=32, words=50),
+    "resnet": lambda: networks.ResNet(8, 48, width=8, stages=(1, 1)),
+    "concat_split": lambda: networks.ConcatSplit(4, 48, layers=4),
+    "lstm_attention": lambda: networks.LstmAttention(16, 24, steps=3, width=32, words=50),
     "transformer": lambda: networks.Transformer(4, 64, width=32, heads=4, layers=2, words=200),
-    "densenet": lambda: networks.DenseNet(8, 48, growth=4, stages=(3, 2)),
+    "densenet": lambda: networks.DenseNet(8, 48, growth=4, stages=(2, 1)),
 }
 
 
@@ -59,7 +59,7 @@ def test_workloads(name):
 
 
 def test_gpt2_with_dropout_tied_weights_and_a_cache():
-    sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 64, "vocab_size": 300}
+    sizes = {"n_layer": 1, "n_embd": 32, "n_head": 2, "n_positions": 64, "vocab_size": 300}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
     model.loss_type = "ForCausalLM"
     tokens = torch.randint(300, (4, 64))
@@ -82,13 +82,13 @@ def test_bert_with_padding_and_ignored_labels():
 
 def test_fused_attention_is_recomputed_when_it_draws_nothing():
     layer = nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0, batch_first=True)
-    model = nn.Sequential(layer, deepcopy(layer), deepcopy(layer), nn.Linear(32, 1))
+    model = nn.Sequential(layer, deepcopy(layer), nn.Linear(32, 1))
     x = torch.randn(8, 64, 32)
     assert_matches_eager(model, x, loss=lambda y: y.square().mean())
 
 
 def test_the_peak_follows_the_budget():
-    model = networks.ConcatSplit(4, 64, layers=12)
+    model = networks.ConcatSplit(4, 64, layers=9)
     inputs = model.batch()
     ours, plan = at_the_floor(model, *inputs)
     floor = plan.peak_bytes

@@ -28,6 +28,7 @@ from refold.torch.values import (
     own_bytes,
     storage_bytes,
     storage_of,
+    tensors_in,
     value_of,
 )
 
@@ -102,14 +103,7 @@ class _Describer:
         outputs = self._read(x for x in joint.outputs if isinstance(x, Node))
         self._add_end(outputs)
         settled = self._pinned | outputs  # the caller has the very tensors that forward returned
-        tasks = tuple(
-            replace(task, repeat=Repeat.NEVER) if settled.intersection(task.writes) else task
-            for task in self._tasks
-        )
-        tasks = tuple(
-            replace(task, overwrites=tuple(p for p in task.overwrites if p[1] not in settled))
-            for task in tasks
-        )
+        tasks = tuple(_leaving_alone(settled, task) for task in self._tasks)
         problem = Problem(tuple(self._buffers), tasks, pauses=joint.trains, packs=False)
         nodes, sources = tuple(self._nodes), tuple(self._sources)
         return Tasks(problem, joint, nodes, sources, self._overwritten, frozenset(outputs), turn)
@@ -118,7 +112,7 @@ class _Describer:
 
     def _add_buffer(self, source: Source, size: int = 0, given: bool = False) -> int:
         number = len(self._buffers)
-        self._buffers.append(Buffer(size, number) if given else Buffer(_rounded(size, source[1])))
+        self._buffers.append(Buffer(_rounded(size, source.tensor), number if given else None))
         self._sources.append(source)
         return number
 
@@ -253,6 +247,15 @@ class _Describer:
         self._add_task(None, Task(reads, (), 0.0, scratch, (), Repeat.NEVER, int(joint.trains)))
 
 
+def _leaving_alone(buffers: set[int], task: Task) -> Task:
+    """So that it neither remakes nor overwrites any of them."""
+    return replace(
+        task,
+        repeat=task.repeat if buffers.isdisjoint(task.writes) else Repeat.NEVER,
+        overwrites=tuple((new, old) for new, old in task.overwrites if old not in buffers),
+    )
+
+
 def _copied_gradient_bytes(joint: Joint) -> int:
     """Autograd takes over a gradient that is laid out as its tensor is and that nothing else holds.
     It copies the others, one at a time, and the original then goes unless it is shared."""
@@ -261,7 +264,7 @@ def _copied_gradient_bytes(joint: Joint) -> int:
         for primal, gradient in zip(joint.primals, joint.gradients, strict=False)
         if isinstance(gradient, Node) and isinstance(value_of(primal), torch.Tensor)
     ]
-    holders = Counter(storage_of(x) for x in [g for _, g in pairs])
+    holders = Counter(storage_of(gradient) for _, gradient in pairs)
     holders.update(storage_of(value_of(tangent)) for tangent in joint.tangents)
     lasting, passing = 0, 0
     for primal, gradient in pairs:
@@ -274,7 +277,7 @@ def _copied_gradient_bytes(joint: Joint) -> int:
 
 
 def _storages(node: Node) -> set[Hashable]:
-    return {storage_of(x) for x in tree_leaves(value_of(node)) if isinstance(x, torch.Tensor)}
+    return set(map(storage_of, tensors_in(value_of(node))))
 
 
 def _rounded(size: int, tensor: torch.Tensor | None) -> int:
