@@ -3,8 +3,9 @@ BIN := .venv/bin
 
 .PHONY: test demo lint package browser oracle gpu
 
+# PyTorch's threads spin while they wait, which crawls beside other test processes.
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --durations 5
 
 lint: .venv/ready
 	$(BIN)/ruff check .

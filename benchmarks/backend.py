@@ -16,11 +16,10 @@ import sys
 import time
 from pathlib import Path
 
-sys.path.pop(0)  # Transformers would take this folder's kernels.py for a package of that name
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
 from pytorch.measuring import gradient_error, peak_of
-from pytorch.networks import NETWORKS
+from workloads_torch import NETWORKS
 
 import refold
 import refold.torch

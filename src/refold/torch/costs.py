@@ -11,6 +11,8 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from refold import machine
+from refold.ir.types import FLOAT16
 from refold.torch import kernels
 from refold.torch.operators import family_of, is_pointwise
 from refold.torch.values import concrete, operands_of, own_bytes, tensors_in, value_of
@@ -27,7 +29,13 @@ class Rates(NamedTuple):
 
 
 CPU_THREAD = Rates(75e9, 75e9, 10e9, 1.2e9, 5e-6)
-ACCELERATOR = Rates(40e12, 300e12, 1.5e12, float("inf"), 8e-6)
+ACCELERATOR = Rates(
+    2 * machine.GPU_OPERATIONS_PER_SECOND,
+    2 * machine.GPU_OPERATIONS_PER_SECOND * machine.TENSOR_CORE_GAIN[FLOAT16],
+    machine.GPU_BYTES_PER_SECOND,
+    float("inf"),
+    machine.SECONDS_PER_LAUNCH,
+)
 MAPPED_BLOCK = 32 * 2**20  # from this size up, malloc never reuses memory
 PASSES = 2  # over its tensors, for an operator that is neither pointwise nor a product
 
