@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 import transformers
-from pytorch import networks
+import workloads_torch as networks
 from pytorch.measuring import gradient_error, peak_of
 from torch import nn
 
