@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 from gpu.workloads import training
-from native import training_step
 from samples import SAMPLES
 from workloads_mx import WORKLOADS
 
@@ -17,6 +16,7 @@ from refold.mx.lowering import usual_step
 from refold.runtime.gpu.catalogue import GpuCatalogue
 from refold.runtime.gpu.stages import Launch, parse_stages
 from refold.settings import Options
+from refold.step import Step
 
 triton = pytest.importorskip("triton")
 
@@ -63,5 +63,7 @@ def test_every_kernel_of_a_workload_compiles(name, compiled):
     assert not re.findall(r"\w+\.(?:approx|full|ftz)\.\S*f32", ptx)
 
 
-def test_every_primitive_compiles_in_every_type(compiled):
-    compiled([training_step(s.graph(dtype)) for s in SAMPLES for dtype in s.dtypes])
+def test_every_function_compiles_in_every_type(compiled):
+    """The samples in float32 alone differ only in shape, and the workloads cover shapes."""
+    chosen = [sample for sample in SAMPLES if sample.dtypes != ("float32",)]
+    compiled([Step(sample.graph(dtype)) for sample in chosen for dtype in sample.dtypes])

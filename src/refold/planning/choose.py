@@ -16,7 +16,7 @@ from refold.passes.store import underlying
 from refold.passes.stream import Streaming, ways_to_stream
 from refold.planning.joint import Joint
 from refold.planning.lower import Lowering
-from refold.planning.tasks import Choice, Tasks
+from refold.planning.tasks import Choice, Tasks, origin_of
 from refold.planning.terms import blame, budget_error, spare_seconds
 
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
@@ -224,7 +224,7 @@ def _refusal(budget: int, smallest: int, floor: memory.DoesNotFit, tasks: Tasks)
     if smallest > tasks.outside_bytes:
         origin, task = tasks.nodes[floor.task].origin, tasks.problem.tasks[floor.task]
         values = [tasks.values[buffer] for buffer in floor.buffers[:3]]
-        alive = [(value.type.nbytes, str(value.type), tasks.name_of(value)) for value in values]
+        alive = [(value.type.nbytes, str(value.type), origin_of(value).name) for value in values]
         rest = blame(origin.stage.name.lower(), origin.name, task.scratch, alive)
     fixed = "Arguments, states, gradients and outputs"
     return budget_error(budget, smallest, fixed, tasks.outside_bytes, rest)

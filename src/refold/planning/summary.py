@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from refold.ir.fused import Fused
 from refold.ir.graph import Node, Stage, Value
 from refold.ir.loop import Loop
 from refold.memory import Run, stays
 from refold.offload.engine import Engine
 from refold.plan import Detail, Plan, PlannedKernel, PlannedLoop, PlannedTensor, Trace, Use
-from refold.planning.tasks import Choice, Tasks, loop_operands, workers
+from refold.planning.tasks import Choice, Tasks, loop_operands, origin_of, workers
 
 
 def summarise(choice: Choice, kept: Choice, setting: str | int) -> Plan:
@@ -108,11 +107,7 @@ class _Walk:
 
 def _describe(value: Value, repeated: bool = False) -> tuple[str, str, Use, int]:
     """Its name, type, use and size."""
-    made = value
-    while isinstance(made.op, Fused | Loop):
-        body = made.op.body if isinstance(made.op, Fused) else made.op.turns[0].body
-        made = body.results[made.node.outputs.index(made)]
-    origin = made.node.origin
+    origin = origin_of(value)
     if origin.recomputed or (repeated and origin.stage is Stage.FORWARD):
         use = Use.RECOMPUTED
     else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from refold import memory
 from refold.ir.fused import Fused
-from refold.ir.graph import Graph, Kind, Node, Stage, Value
+from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value
 from refold.ir.host import HostPrimitive
 from refold.ir.indexing import Gather
 from refold.ir.loop import Loop
@@ -32,12 +32,6 @@ class Tasks:
     bodies: Mapping[Graph, Choice]  # of its loops
     working_bytes: int  # the most that one task allocates for itself
     library_bytes: int  # see Machine
-
-    def name_of(self, value: Value) -> str:
-        """The user's node that a buffer's value comes from."""
-        if isinstance(value.op, Fused):
-            value = value.op.body.results[value.node.outputs.index(value)]
-        return value.node.origin.name
 
     @property
     def outside_bytes(self) -> int:
@@ -146,6 +140,14 @@ def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
         for position, y in enumerate(node.outputs)
         if homes.get(y) in read
     ]
+
+
+def origin_of(value: Value) -> Origin:
+    """Of the primitive that makes it, inside whichever kernels and loops."""
+    while isinstance(value.op, Fused | Loop):
+        body = value.op.body if isinstance(value.op, Fused) else value.op.turns[0].body
+        value = body.results[value.node.outputs.index(value)]
+    return value.node.origin
 
 
 def workers(node: Node) -> list[Node]:
