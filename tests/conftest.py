@@ -40,6 +40,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def no_gpu_unless_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(mx.context, "count_gpus", lambda: 0)
+
+
 def forbid_stray_accesses(monkeypatch):
     """A load whose value goes unused shows in no result, but would stop a device."""
     from triton.runtime.interpreter import InterpreterBuilder

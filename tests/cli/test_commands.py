@@ -147,7 +147,8 @@ def test_bench_names_the_kernels_inside_loops():
     assert 0 < sum(kernel["share"] for kernel in data["slowest"]) <= 1.001
 
 
-def test_run_gives_a_script_its_arguments_settings_and_status():
+def test_run_gives_a_script_its_arguments_settings_and_status(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     Path("script.py").write_text(
         "import sys, mxnet as mx\n"
         "from refold.settings import current_options\n"
