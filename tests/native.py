@@ -3,8 +3,8 @@
 import numpy as np
 
 from refold.compile import Arena, compile_step, plan_step
-from refold.ir.graph import Graph, parameter
-from refold.ir.types import UINT8, TensorType
+from refold.ir.graph import Graph, parameter, trace
+from refold.ir.types import FLOAT32, UINT8, TensorType
 from refold.passes.differentiate import differentiate
 from refold.runtime.base import typed
 from refold.runtime.devices import cpu_runtime
@@ -59,6 +59,10 @@ def run_step(step, arguments, heads=(), runtime=None, **options):
         np.testing.assert_array_equal(np.asarray(array), values, "an argument was written")
     written = list(map(np.asarray, arrays[len(arguments) : len(arrays) - len(heads)]))
     return written[: len(step.outputs)], written[len(step.outputs) :], program.plan
+
+
+def graph_of(function, *shapes):
+    return trace(function, *[TensorType(shape, FLOAT32) for shape in shapes])
 
 
 def floats_of(values):

@@ -1,21 +1,16 @@
 """What shares a kernel, and what is stored."""
 
 import pytest
-from native import assert_matches_reference, planned
+from native import assert_matches_reference, graph_of, planned
 from samples import window
 
 from refold.ir import composites, elementwise, reductions, views
 from refold.ir.contractions import Convolve, matmul
-from refold.ir.graph import Origin, trace, working_for
-from refold.ir.types import FLOAT32, TensorType
+from refold.ir.graph import Origin, working_for
 from refold.step import Step
 
 SQUARE = (512, 512)
 SQUARE_BYTES = 512 * 512 * 4
-
-
-def graph_of(function, *shapes):
-    return trace(function, *[TensorType(shape, FLOAT32) for shape in shapes])
 
 
 def plan_of(function, *shapes, fuse=True):

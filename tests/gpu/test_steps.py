@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from native import assert_matches_reference, draw, run_step
+from native import assert_matches_reference, draw, graph_of, run_step
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import SAMPLES, window
 
@@ -20,10 +20,6 @@ from refold.runtime.reference import evaluate
 from refold.step import Step
 
 S, X = mx.sym, mx.sym.Variable("x")
-
-
-def graph_of(function, *shapes):
-    return trace(function, *[TensorType(shape, FLOAT32) for shape in shapes])
 
 
 def test_a_seed_gives_the_same_random_numbers_on_any_device(gpu):

@@ -1,7 +1,6 @@
 """The GPU runtime gives the CPU runtime's gradients, in no more memory than it planned."""
 
 import gc
-import itertools
 from contextlib import contextmanager
 from functools import cache
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gpu.workloads import SMALL, bind, results, training
+from pytorch.measuring import most_allocated
 
 import refold
 from refold import mx
@@ -27,9 +27,7 @@ def allocations(context):
         return
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         yield peak
-    records = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    records.sort(key=lambda event: event.start_ns())
-    peak.append(max(itertools.accumulate(event.nbytes() for event in records)))
+    peak.append(most_allocated(profile))
 
 
 @cache

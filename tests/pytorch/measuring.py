@@ -28,9 +28,13 @@ def peak_of(step, model, *inputs):
     del gradients
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()
+    return before + most_allocated(profile)
+
+
+def most_allocated(profile):
     records = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     records.sort(key=lambda event: event.start_ns())
-    return before + max(accumulate((event.nbytes() for event in records), initial=0))
+    return max(accumulate((event.nbytes() for event in records), initial=0))
 
 
 def gradient_error(model, reference):

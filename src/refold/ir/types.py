@@ -1,6 +1,7 @@
 """The type of a value: a fixed shape and an element type."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -71,6 +72,16 @@ def replaced(shape: Shape, axis: int, size: int) -> Shape:
 def inverse(order: Axes) -> Axes:
     """The permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first of a strided array to its last."""
+    steps = zip(shape, strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def divisors(number: int) -> list[int]:

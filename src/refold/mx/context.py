@@ -8,7 +8,6 @@ from refold.errors import Error
 from refold.mx.scopes import Scope
 from refold.runtime.base import Catalogue, Runtime
 from refold.runtime.devices import count_gpus, cpu_runtime, gpu_runtime, has_gpu_libraries
-from refold.runtime.gpu.catalogue import GpuCatalogue
 from refold.settings import Options, interprets_gpu, runs_gpu_on_cpu
 
 __all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "num_gpus"]
@@ -106,4 +105,6 @@ def catalogue_for(ctx: Context, options: Options) -> Catalogue[Any]:
     """What planning needs. A GPU can be planned for where there is none."""
     if ctx._gpu is None or runs_gpu_on_cpu():
         return cpu_runtime().catalogue(options)
+    from refold.runtime.gpu.catalogue import GpuCatalogue
+
     return GpuCatalogue(options, has_cublas=not interprets_gpu())

@@ -7,11 +7,10 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import Array, DType, Shape, TensorType
+from refold.memory import ALIGNMENT
 from refold.mx.context import Context, runtime_of
 from refold.plan import format_bytes
 from refold.runtime.base import Memory, address, typed
-
-ALIGNMENT = 64  # a cache line, and the widest vector
 
 
 class Storage:

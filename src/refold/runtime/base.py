@@ -13,6 +13,7 @@ from refold import cache
 from refold.errors import Error
 from refold.ir.fused import Fused
 from refold.ir.graph import Node
+from refold.ir.host import HostPrimitive
 from refold.ir.types import Array, TensorType
 from refold.machine import Machine, Needs
 from refold.plan import format_bytes
@@ -76,8 +77,21 @@ class Runtime(ABC):
     def load(self, compiled: Mapping[str, bytes]) -> Mapping[str, object]:
         """Kernels that its programs can run."""
 
+    def host_step(self, node: Node) -> HostStep:
+        op, types = node.op, [value.type for value in (*node.inputs, *node.outputs)]
+        assert isinstance(op, HostPrimitive)
+        inputs = len(node.inputs)
+
+        def run(memory: Sequence[Memory]) -> None:
+            arrays = list(map(typed, memory, types))
+            with np.errstate(all="ignore"):
+                self._run_host(op, arrays[:inputs], arrays[inputs:])
+
+        return run
+
     @abstractmethod
-    def host_step(self, node: Node) -> HostStep: ...
+    def _run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """On arrays in its own memory."""
 
     @abstractmethod
     def usable_bytes(self) -> float: ...

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from refold.ir.types import span
 from refold.limits import usable_memory
 from refold.torch import kernels
 from refold.torch.operators import arguments_of, family_of, has_tag, is_builtin, mutated_by
@@ -114,10 +115,10 @@ def _sizes(value: Any) -> tuple[int, ...]:
 
 
 def _dummy(like: torch.Tensor) -> torch.Tensor:
-    span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
+    shape, strides = list(map(int, like.shape)), list(map(int, like.stride()))
     filling = int(like.is_floating_point())
-    flat = torch.full([int(span)], filling, dtype=like.dtype, device=like.device)
-    return flat.as_strided(list(map(int, like.shape)), list(map(int, like.stride())))
+    flat = torch.full([span(shape, strides)], filling, dtype=like.dtype, device=like.device)
+    return flat.as_strided(shape, strides)
 
 
 def _estimate(node: Node) -> Footprint:

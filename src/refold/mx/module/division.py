@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
 from refold.errors import Error
 from refold.ir.types import Shape, TensorType, replaced
 from refold.mx import binding
+from refold.mx.context import cpu
 from refold.mx.executor_manager import _shares
 from refold.mx.inference import Inference, infer_all
 from refold.mx.io.batches import DataDesc
@@ -155,3 +156,14 @@ def _inferred(net: Net, inputs: Sequence[DataDesc]) -> Inference:
     used = [desc for desc in inputs if desc.name in names_of(net.arguments)]
     shapes = binding.given_shapes(net, (), {desc.name: desc.shape for desc in used})
     return infer_all(net, shapes, binding.given_dtypes(net, (), {d.name: d.dtype for d in used}))
+
+
+def rejoined(parts: Sequence[Sequence[Any]], descs: Sequence[DataDesc]) -> list[Any]:
+    """Whole inputs, from a list of them for each context."""
+    axes = chain((batch_axis(desc.layout) for desc in descs), repeat(0))
+    return [
+        Cut(axis, [array.shape[axis or 0] for array in arrays]).joined(
+            [x if isinstance(x, NDArray) else NDArray._holding(x, cpu()) for x in arrays]
+        )
+        for arrays, axis in zip(zip(*parts, strict=False), axes, strict=False)
+    ]

@@ -5,26 +5,24 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from itertools import chain, repeat
 from typing import Any, Self
 
 from refold.errors import Error
 from refold.mx import binding, checkpoints
 from refold.mx import initializer as initializers
 from refold.mx.checkpoints import Params
-from refold.mx.context import cpu, usable
+from refold.mx.context import usable
 from refold.mx.executor import copy_into
 from refold.mx.formats.files import FileName
 from refold.mx.io.batches import DataDesc, described
 from refold.mx.messages import listing, require_known
 from refold.mx.module import executor_group
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule
-from refold.mx.module.division import Cut, batch_axis, checked_loads
+from refold.mx.module.division import checked_loads, rejoined
 from refold.mx.module.executor_group import ExecutorGroup, Roles
 from refold.mx.module.learner import Learner
 from refold.mx.module.replicas import Replicas, Store
 from refold.mx.monitor import Monitor
-from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
 from refold.mx.recent import Recent
@@ -390,8 +388,8 @@ class Module(BaseModule):
         """Copies a batch into the binding for its shapes."""
         self._require(parameters=True)
         if isinstance(batch, list):  # a batch for each context
-            data = _rejoined([part.data for part in batch], self._group.data_shapes)
-            labels = _rejoined([part.label or () for part in batch], self._bound_labels)
+            data = rejoined([part.data for part in batch], self._group.data_shapes)
+            labels = rejoined([part.label or () for part in batch], self._bound_labels)
         else:
             data, labels = list(batch.data), list(getattr(batch, "label", None) or ())
         data_shapes = _fitted(self._group.data_shapes, data, "data")
@@ -451,7 +449,7 @@ class Module(BaseModule):
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         names = [desc.name for desc in self._bound_labels] or self._label_names or self._labels
         if pre_sliced:  # a list of labels for each context
-            labels = _rejoined(labels, self._bound_labels)
+            labels = rejoined(labels, self._bound_labels)
         given = dict(zip(names or map(str, range(len(labels or ()))), labels or (), strict=False))
         self._exec_group.update_metric(eval_metric, given, self._output_names)
 
@@ -490,14 +488,3 @@ def _fitted(descs: Sequence[DataDesc], arrays: Sequence[Any], what: str) -> list
         )
     pairs = zip(descs, arrays, strict=True)
     return [DataDesc(desc.name, array.shape, desc.dtype, desc.layout) for desc, array in pairs]
-
-
-def _rejoined(parts: Sequence[Sequence[Any]], descs: Sequence[DataDesc]) -> list[Any]:
-    """Whole inputs, from a list of them for each context."""
-    axes = chain((batch_axis(desc.layout) for desc in descs), repeat(0))
-    return [
-        Cut(axis, [array.shape[axis or 0] for array in arrays]).joined(
-            [x if isinstance(x, NDArray) else NDArray._holding(x, cpu()) for x in arrays]
-        )
-        for arrays, axis in zip(zip(*parts, strict=False), axes, strict=False)
-    ]

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.types import BOOL, INT64, UINT8, DType
+from refold.ir.types import BOOL, INT64, UINT8, DType, power_of_two
 
 POINTER: DType = np.dtype("O")
 LONGEST_ZEROS = 512
@@ -32,11 +32,6 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 def mangled(dtype: DType, lanes: int) -> str:
     """A type, as the names of intrinsics spell it."""
     return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
-
-
-def power_of_two(count: int) -> int:
-    """The lanes that hold `count` elements. Only loads and stores use vectors of other sizes."""
-    return 1 << (count - 1).bit_length()
 
 
 def _literal(value: Any, dtype: DType) -> str:

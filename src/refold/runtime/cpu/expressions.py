@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from refold.ir.index import ZERO, Atom, Division, Guard, Index, Variable
-from refold.ir.types import BOOL, INT32, INT64, DType
+from refold.ir.types import BOOL, INT32, INT64, DType, power_of_two
 from refold.kernels.scalar import (
     Buffer,
     Constant,
@@ -20,7 +20,7 @@ from refold.kernels.scalar import (
 )
 from refold.machine import Processor
 from refold.runtime.cpu.arithmetic import cast, compute
-from refold.runtime.cpu.builder import LONGEST_ZEROS, Function, Register, power_of_two
+from refold.runtime.cpu.builder import LONGEST_ZEROS, Function, Register
 
 
 @dataclass(frozen=True)

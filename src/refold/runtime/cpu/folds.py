@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from refold.ir.index import Variable
+from refold.ir.types import power_of_two
 from refold.kernels.scalar import Fold
-from refold.runtime.cpu.builder import Cell, Register, power_of_two
+from refold.runtime.cpu.builder import Cell, Register
 from refold.runtime.cpu.expressions import Point
 
 FOLD_VECTORS = 4  # independent sums, which hide the latency of an addition

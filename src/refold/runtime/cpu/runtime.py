@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
 from refold.ir.types import UINT8, Array
 from refold.limits import usable_memory
 from refold.memory import ALIGNMENT
-from refold.runtime.base import HostStep, Runtime, address, typed
+from refold.runtime.base import Runtime, address
 from refold.runtime.cpu import jit
 from refold.runtime.cpu.kernels import CpuCatalogue, LoadedKernel, load_kernels
 from refold.runtime.cpu.program import CpuProgram
@@ -26,17 +25,10 @@ class CpuRuntime(Runtime):
     def load(self, compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
         return load_kernels(compiled)
 
-    def host_step(self, node: Node) -> HostStep:
-        op, types = node.op, [value.type for value in (*node.inputs, *node.outputs)]
-        assert isinstance(op, HostPrimitive)
-        inputs = len(node.inputs)
-
-        def run(memory: Sequence[Array]) -> None:
-            arrays = list(map(typed, memory, types))
-            with np.errstate(all="ignore"):
-                op.run(arrays[:inputs], arrays[inputs:])
-
-        return run
+    def _run_host(
+        self, op: HostPrimitive, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> None:
+        op.run(inputs, outputs)
 
     def usable_bytes(self) -> float:
         return usable_memory()

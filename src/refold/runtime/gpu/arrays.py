@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from refold.ir.types import DTYPES, Array, DType, Shape
+from refold.ir.types import DTYPES, Array, DType, Shape, span
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:
@@ -80,9 +80,7 @@ class DeviceArray:
 
     @property
     def _end(self) -> int:
-        steps = zip(self.shape, self.tensor.stride(), strict=True)
-        span = 1 + sum((size - 1) * stride for size, stride in steps) if self.size else 0
-        return self.address + span * self.tensor.itemsize
+        return self.address + span(self.shape, self.tensor.stride()) * self.tensor.itemsize
 
     def __len__(self) -> int:
         return len(self.tensor)

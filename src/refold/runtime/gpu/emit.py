@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from refold.ir.index import ZERO, Index, Variable
-from refold.ir.types import INT32
+from refold.ir.types import INT32, power_of_two
 from refold.kernels.nest import Kernel, Loops, Nest, Phase, Store
 from refold.kernels.scalar import Buffer, Fold, Space
 from refold.runtime.gpu.arithmetic import cast
 from refold.runtime.gpu.describe import MOST_PROGRAMS, Run, in_order
 from refold.runtime.gpu.expressions import Block, stored_type
-from refold.runtime.gpu.folds import count_lanes, emit_folds, power_of_two
+from refold.runtime.gpu.folds import count_lanes, emit_folds
 from refold.runtime.gpu.products import locate
 from refold.runtime.gpu.source import POINTS, Source, Term
 from refold.runtime.gpu.stages import Launch, Place, Stage

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from refold.ir.index import Guard, Index, Variable
-from refold.ir.types import BOOL, INT32
+from refold.ir.types import BOOL, INT32, power_of_two
 from refold.kernels.scalar import Fold
 from refold.runtime.gpu.arithmetic import cast
 from refold.runtime.gpu.expressions import Block, stored_type
@@ -19,10 +19,6 @@ MOST_UNROLLED = 32  # terms
 MOST_LANES = 1024
 MOST_STRIDED_LANES = 128  # which leaves a block enough neighbouring points to fill a memory sector
 TERMS_TO_A_LANE = 8
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def count_lanes(fold: Fold) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from refold.errors import Error
-from refold.ir.types import UINT8
+from refold.ir.types import UINT8, span
 from refold.plan import Plan, format_bytes
 from refold.runtime.base import HostStep
 from refold.runtime.gpu.arrays import DeviceArray, made_current
@@ -82,6 +82,6 @@ class GpuProgram(Program):
 
 def _view(block: torch.Tensor, place: Place) -> torch.Tensor:
     dtype = getattr(torch, place.dtype)
-    last = sum((size - 1) * stride for size, stride in zip(place.shape, place.strides, strict=True))
-    elements = block[place.offset : place.offset + (last + 1) * dtype.itemsize].view(dtype)
+    size = span(place.shape, place.strides) * dtype.itemsize
+    elements = block[place.offset : place.offset + size].view(dtype)
     return elements.as_strided(list(place.shape), list(place.strides))

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
 from refold.limits import usable_memory
-from refold.runtime.base import HostStep, Runtime, typed
+from refold.runtime.base import Runtime
 from refold.runtime.gpu import jit
 from refold.runtime.gpu.arrays import DeviceArray
 from refold.runtime.gpu.aten import run_product
@@ -43,24 +42,14 @@ class GpuRuntime(Runtime):
             return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
         return LoadedStage(partial(run_product, stage), stage.places)
 
-    def host_step(self, node: Node) -> HostStep:
-        op, types = node.op, [value.type for value in (*node.inputs, *node.outputs)]
-        assert isinstance(op, HostPrimitive)
-        count = len(node.inputs)
-
-        def run(memory: Sequence[DeviceArray]) -> None:
-            arrays = list(map(typed, memory, types))
-            if op.takes_tensors:
-                tensors: list[Any] = [array.tensor for array in arrays]
-                op.run(tensors[:count], tensors[count:])
-                return
-            results = [np.empty(type.shape, type.dtype) for type in types[count:]]
-            with np.errstate(all="ignore"):
-                op.run([np.asarray(array) for array in arrays[:count]], results)
-            for array, result in zip(arrays[count:], results, strict=True):
-                array[...] = result
-
-        return run
+    def _run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if op.takes_tensors:
+            op.run([array.tensor for array in inputs], [array.tensor for array in outputs])
+            return
+        results = [np.empty(array.shape, array.dtype) for array in outputs]
+        op.run([np.asarray(array) for array in inputs], results)
+        for array, result in zip(outputs, results, strict=True):
+            array[...] = result
 
     def usable_bytes(self) -> float:
         if self._interprets:
