@@ -3,7 +3,6 @@
 import linecache
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from subprocess import CalledProcessError
@@ -22,7 +21,6 @@ from refold.errors import Error
 from refold.ir import special  # noqa: F401  (declares its functions)
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import OPERATORS
-from refold.limits import usable_cpus
 from refold.progress import progress
 from refold.runtime.gpu.arithmetic import LIBRARY_NAMES
 from refold.runtime.gpu.arrays import made_current
@@ -46,29 +44,23 @@ _interpreting = threading.Lock()  # the interpreter patches `triton.language` wh
 
 
 def compile_ahead(launches: Sequence[Launch], device: torch.device) -> list[Any]:
-    """Triton keeps the results, in memory and in a cache of its own."""
-
-    def compile_one(launch: Launch) -> Any:
-        types = [getattr(torch, place.dtype) for place in launch.places]
-        with made_current(device):
-            return _compiled(launch.source).warmup(*types, grid=(launch.programs,), **OPTIONS)
-
-    distinct = {(x.source, *[place.dtype for place in x.places]): x for x in launches}
+    """Triton keeps the results, in memory and in a cache of its own. They are made one at a time,
+    since Triton parses Python as it goes, and 3.11's parser fails now and then among threads."""
     try:
-        triton.runtime.driver.active.get_current_target()  # starts it, before threads race to
+        triton.runtime.driver.active.get_current_target()
     except (RuntimeError, CalledProcessError) as error:
         raise Error(
             "Triton cannot start; it needs NVIDIA's driver, a C compiler and Python's headers: "
             f"{error}"
         ) from error
-    pool, kernels = ThreadPoolExecutor(usable_cpus()), []
-    try:
-        with progress("Compiling for the GPU") as advance:
-            for kernel in pool.map(compile_one, distinct.values()):
-                kernels.append(kernel)
-                advance(len(kernels) / len(distinct))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    distinct = {(x.source, *[place.dtype for place in x.places]): x for x in launches}
+    kernels = []
+    with made_current(device), progress("Compiling for the GPU") as advance:
+        for launch in distinct.values():
+            types = [getattr(torch, place.dtype) for place in launch.places]
+            function = _compiled(launch.source)
+            kernels.append(function.warmup(*types, grid=(launch.programs,), **OPTIONS))
+            advance(len(kernels) / len(distinct))
     return kernels
 
 
