@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Error(Exception):
+class Error(RuntimeError):
     """Base of every error that Refold raises."""
 
 

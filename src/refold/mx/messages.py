@@ -8,10 +8,6 @@ from refold.errors import Error
 _MOST_LISTED = 8
 
 
-class OutOfRange(Error, IndexError):
-    """An index that a Symbol or an NDArray does not have."""
-
-
 def listing(names: Collection[str]) -> str:
     shown = ", ".join(repr(name) for name in list(names)[:_MOST_LISTED]) or "none"
     return shown + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)

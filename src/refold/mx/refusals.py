@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from refold.errors import Error
+from refold.mx.exceptions import MissingName
 
 GLUON = "Gluon's layers or training"
 
@@ -21,7 +22,11 @@ _ADVICE = {
 
 
 def refuse(what: str, area: str) -> NoReturn:
-    raise Error(f"{what}: Refold does not support {area}; {_ADVICE[area]}")
+    raise Error(_refusal(what, area))
+
+
+def _refusal(what: str, area: str) -> str:
+    return f"{what}: Refold does not support {area}; {_ADVICE[area]}"
 
 
 def refusing(namespace: str, area: str) -> Callable[[str], NoReturn]:
@@ -30,6 +35,6 @@ def refusing(namespace: str, area: str) -> Callable[[str], NoReturn]:
     def lookup(name: str) -> NoReturn:
         if name.startswith("_"):  # tools probe every module for such names
             raise AttributeError(name)
-        refuse(f"{namespace}.{name}", area)
+        raise MissingName(_refusal(f"{namespace}.{name}", area))
 
     return lookup

@@ -158,6 +158,8 @@ def _read_zip(file: IO[bytes], size: int) -> tuple[list[Array], list[str]]:
                 most = member.compress_size * (_MOST_INFLATION if member.compress_type else 1)
                 with archive.open(member) as stream:
                     arrays.append(_read_npy(stream, min(member.file_size, most)))
+    except Error:
+        raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise Error(f"it is a truncated or damaged zip archive: {error}") from None
     names = [member.removesuffix(".npy") for member in members]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refold.errors import Error
+from refold.mx.exceptions import InvalidValue
 from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.registry import Registry
@@ -22,12 +23,8 @@ def check_label_shapes(
         labels, preds = ([x] if isinstance(x, NDArray) else x for x in (labels, preds))
     ours, theirs = (x.shape if shape else len(x) for x in (labels, preds))
     if ours != theirs:
-        raise Mismatch(f"the labels ({ours}) do not match the predictions ({theirs})")
+        raise InvalidValue(f"the labels ({ours}) do not match the predictions ({theirs})")
     return labels, preds
-
-
-class Mismatch(Error, ValueError):
-    """Labels that do not fit their predictions."""
 
 
 def _chosen(arrays: Mapping[str, Any], names: Names, what: str) -> dict[str, Any]:

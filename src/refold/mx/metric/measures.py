@@ -7,7 +7,8 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import Array
-from refold.mx.metric.base import EvalMetric, Mismatch, Names, alias, check_label_shapes, register
+from refold.mx.exceptions import InvalidValue
+from refold.mx.metric.base import EvalMetric, Names, alias, check_label_shapes, register
 from refold.mx.ndarray.ndarray import NDArray
 
 
@@ -37,7 +38,7 @@ class _Pairwise(EvalMetric):
 
 def _classes(label: Array, count: int) -> Array:
     if label.size != count:
-        raise Mismatch(f"labels of shape {label.shape} do not match {count} predictions")
+        raise InvalidValue(f"labels of shape {label.shape} do not match {count} predictions")
     return label.ravel().astype(np.int64)
 
 
@@ -78,7 +79,7 @@ class TopKAccuracy(_Pairwise):
 
     def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
         if pred.ndim != 2:
-            raise Mismatch(f"{self.name} needs scores of 2 dimensions, not {pred.shape}")
+            raise InvalidValue(f"{self.name} needs scores of 2 dimensions, not {pred.shape}")
         k = min(self.top_k, pred.shape[1])
         best = np.argpartition(pred, -k)[:, -k:]
         return int((best == _classes(label, len(pred))[:, None]).sum()), len(pred)
@@ -216,7 +217,7 @@ def _errors(label: Array, pred: Array) -> Array:
     try:
         return np.asarray(np.subtract(*columns, dtype=float))
     except ValueError:
-        raise Mismatch(f"labels of shape {label.shape} do not match {pred.shape}") from None
+        raise InvalidValue(f"labels of shape {label.shape} do not match {pred.shape}") from None
 
 
 @register

@@ -12,7 +12,7 @@ from refold.ir.types import UINT32, Array, Shape, TensorType
 from refold.mx.context import Context, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.inference import checked_graph
-from refold.mx.messages import OutOfRange
+from refold.mx.exceptions import OutOfRange
 from refold.mx.nodes import Node
 from refold.mx.operands import Operand
 from refold.mx.ops.registry import OPERATORS

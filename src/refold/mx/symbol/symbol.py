@@ -21,7 +21,8 @@ from refold.mx.formats.files import FileName
 from refold.mx.formats.text import describe
 from refold.mx.inference import Inference, infer_all
 from refold.mx.lowering import usual_step
-from refold.mx.messages import OutOfRange, listing, require_known
+from refold.mx.exceptions import OutOfRange
+from refold.mx.messages import listing, require_known
 from refold.mx.missing import require_operators
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, names_of, stored_key
