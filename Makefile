@@ -14,9 +14,10 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Compares every operator with real MXNet, which it installs. Needs Linux on x86-64 and Python 3.11.
+# Records real MXNet's answers anew, and compares. Installing it needs Linux on x86-64 and Python 3.11.
 oracle: .venv/ready .venv/mxnet/ready
-	ORACLE_PYTHON=.venv/mxnet/bin/python $(BIN)/pytest -q oracle
+	.venv/mxnet/bin/python oracle/record.py
+	$(BIN)/pytest -q tests/mx/test_operator_answers.py oracle
 
 .venv/mxnet/ready:
 	$(PYTHON) -m venv .venv/mxnet

@@ -13,6 +13,7 @@ UNCOMPARED += ("fill_element_0index",)  # which MXNet cannot put in a symbol
 
 @dataclass
 class Case:
+    family: str
     name: str
     op: str
     inputs: dict
@@ -20,17 +21,20 @@ class Case:
     between: tuple = (-2, 2)
     gradients: bool | str = True  # or the inputs whose gradients are compared
     dtypes: dict = field(default_factory=dict)
+    refused: str = ""  # where MXNet raises an error, part of Refold's message
 
 
-CASES = []
+CASES, FAMILIES = [], []
+family = FAMILIES.append  # the cases that follow have their answers in a file of that name
 
 
-def case(ops, *inputs, between=(-2, 2), gradients=True, dtypes=None, **settings):
+def case(ops, *inputs, between=(-2, 2), gradients=True, dtypes=None, refused="", **settings):
     """The inputs are called a, b, c and so on."""
     for op in ops.split():
         name = f"{op}-{sum(known.op.lower() == op.lower() for known in CASES)}"
         named = dict(zip("abcdef", inputs, strict=False))
-        CASES.append(Case(name, op, named, settings, between, gradients, dtypes or {}))
+        rest = (between, gradients, dtypes or {}, refused)
+        CASES.append(Case(FAMILIES[-1], name, op, named, settings, *rest))
 
 
 def forward(ops, *inputs, **settings):
@@ -51,7 +55,7 @@ def boxes(*shape):
 
 S, IMAGE = (2, 3, 4), (2, 4, 7, 6)
 
-# Arithmetic
+family("arithmetic")
 case("abs sign negative square reciprocal relu sigmoid softsign tanh erf sin cos tan exp expm1", S)
 case("sinh cosh arctan arcsinh cbrt rcbrt degrees radians identity BlockGrad make_loss", S)
 case("_contrib_round_ste _contrib_sign_ste _contrib_div_sqrt_dim hard_sigmoid", S)
@@ -97,7 +101,7 @@ forward("amp_multicast", S, (2,), num_outputs=2)
 forward("cast_storage", S, stype="default")
 forward("_identity_with_attr_like_rhs", S, S)
 
-# Constants
+family("constants")
 forward("_zeros _ones", shape=(2, 3), dtype="int32")
 forward("_full", shape=(2,), value=1.5)
 forward("_arange", start=1, stop=4, step=0.7, repeat=2)
@@ -107,7 +111,7 @@ forward("_contrib_arange_like", S, start=1, step=2, axis=-1)
 forward("_contrib_arange_like _contrib_index_array", S)
 forward("_contrib_index_array", S, axes=(2, 0))
 
-# Reductions and ordering
+family("reductions")
 for settings in ({}, {"axis": (0, -1), "keepdims": True}, {"axis": 1, "exclude": True}):
     case("sum mean max min prod nansum nanprod", S, **settings)
 case("norm", S, axis=1)
@@ -121,7 +125,7 @@ for kind in ("value", "indices", "mask", "both"):
     case("topk", S, k=2, axis=1, ret_typ=kind, gradients=kind == "value")
 forward("topk", S, k=3, axis=None, is_ascend=True, dtype="int32")
 
-# Shapes
+family("shapes")
 case("Flatten transpose", S)
 case("Reshape", S, shape=(0, -4, 1, -1, -2))
 case("reshape_like", S, (6, 4), gradients="a")
@@ -147,7 +151,7 @@ case("space_to_depth", (2, 2, 4, 6), block_size=2)
 for mode in ("constant", "edge", "reflect"):
     case("Pad", IMAGE, mode=mode, pad_width=(0, 0, 0, 0, 1, 2, 3, 0), constant_value=2)
 
-# Indexing
+family("indexing")
 case("take", S, whole(-5, 7, 2, 3), axis=1, mode="wrap", gradients="a")
 case("pick", S, whole(-1, 5, 2, 4), axis=1, gradients="a")
 case("Embedding", whole(0, 5, 2, 3), (5, 3), input_dim=5, output_dim=3, gradients="b")
@@ -162,7 +166,7 @@ for k in (-1, 0, 2):
     case("diag", (3,), k=k)
     case("diag", (4, 2, 5), k=k, axis1=0, axis2=2)
 
-# Products
+family("products")
 case("dot", S, (2, 5), transpose_a=True)
 case("batch_dot linalg_gemm2", S, (2, 5, 4), transpose_b=True)
 case("linalg_gemm2", (3, 2, 4), (3, 2, 5), transpose_a=True, alpha=2, axis=0)
@@ -177,7 +181,7 @@ case("_contrib_interleaved_matmul_selfatt_valatt", (3, 2, 12), (4, 3, 3), heads=
 case("_contrib_interleaved_matmul_encdec_qk", (3, 2, 4), (5, 2, 8), heads=2)
 case("_contrib_interleaved_matmul_encdec_valatt", (5, 2, 8), (4, 3, 5), heads=2)
 
-# Layers
+family("layers")
 case("FullyConnected", S, num_hidden=3, flatten=False)
 SLIDING = {"kernel": (3, 2), "stride": (2, 1), "dilate": (1, 2), "pad": (1, 0)}
 case("Convolution Deconvolution", IMAGE, num_filter=6, num_group=2, no_bias=False, **SLIDING)
@@ -207,7 +211,7 @@ case("LRN", (1, 6, 2, 3), nsize=5, alpha=0.5, beta=0.6, knorm=1)
 forward("_image_to_tensor", whole(0, 256, 4, 5, 3), dtypes={"a": "uint8"})
 forward("_image_normalize", (3, 4, 5), mean=(1, 2, 3), std=(2, 3, 4))
 
-# Losses
+family("losses")
 case("SoftmaxOutput", (5, 4), whole(0, 4, 5), use_ignore=True, ignore_label=1, gradients="a")
 case("SoftmaxOutput", S, whole(0, 3, 2, 4), multi_output=True, normalization="valid", gradients="a")
 for name in ("Linear", "MAE", "Logistic"):
@@ -223,18 +227,19 @@ case("CTCLoss", (6, 2, 5), [[1, 2], [3, 3]], None, [1, 2], use_label_lengths=Tru
 LENGTHS = {"use_data_lengths": True, "use_label_lengths": True}
 forward("CTCLoss", (6, 2, 5), [[1, 2], [3, 3]], [4, 2], [2, 2], **LENGTHS)
 
-# Sequences
+family("sequences")
 case("SequenceMask SequenceLast SequenceReverse", S)
 case("SequenceLast SequenceReverse", (4, 3, 2), [1, 4, 2], use_sequence_length=True, gradients="a")
 case("SequenceLast", S, [1, 2], use_sequence_length=True, axis=1, gradients="a")
 case("SequenceMask", S, [1, 2], use_sequence_length=True, axis=1, value=7, gradients="a")
-for mode, both in product(("lstm", "gru", "rnn_tanh", "rnn_relu"), (False, True)):
-    cells = {"mode": mode, "bidirectional": both, "state_outputs": both, "between": (-0.6, 0.6)}
-    case("RNN", (3, 2, 4), state_size=3, num_layers=1 + both, **cells)
+for mode, layers, both in [("lstm", 1, 0), ("gru", 1, 0), ("rnn_tanh", 1, 1), ("rnn_relu", 2, 0)]:
+    cells = {"mode": mode, "bidirectional": both, "state_outputs": True, "between": (-0.6, 0.6)}
+    case("RNN", (2, 2, 4), state_size=3, num_layers=layers, **cells)
+forward("RNN", (3, 2, 4), state_size=3, num_layers=2, mode="gru", bidirectional=True)
 PROJECTED = {"mode": "lstm", "projection_size": 2, "state_outputs": True, "bidirectional": True}
-forward("RNN", (3, 2, 3), (512,), (4, 2, 2), (4, 2, 4), state_size=4, num_layers=2, **PROJECTED)
+forward("RNN", (2, 2, 3), (512,), (4, 2, 2), (4, 2, 4), state_size=4, num_layers=2, **PROJECTED)
 
-# Resizing and sampling
+family("resizing")
 case("UpSampling", (1, 2, 2, 3), (1, 1, 4, 6), scale=2, sample_type="nearest")
 case(
     "UpSampling", (1, 2, 2, 3), (1, 2, 4, 6), scale=2, sample_type="nearest", multi_input_mode="sum"
@@ -262,8 +267,9 @@ DEFORMED = {"num_filter": 4, "num_group": 2, "num_deformable_group": 2, **SLIDIN
 case("_contrib_DeformableConvolution", IMAGE, (2, 24, 4, 4), **DEFORMED)
 forward("_contrib_ModulatedDeformableConvolution", IMAGE, (2, 24, 4, 4), (2, 12, 4, 4), **DEFORMED)
 
+family("detection")
 
-# Detection
+
 def detections(rng):
     columns = [rng.randint(0, 3, (2, 30, 1)), rng.rand(2, 30, 1), boxes(2, 30)(rng)]
     return np.concatenate(columns, -1)

@@ -1,0 +1,45 @@
+"""Rewrites `answers/` with what real MXNet gives for each case, a line for each."""
+
+import json
+from pathlib import Path
+
+import mxnet
+import probe
+from cases import CASES, FAMILIES
+
+ANSWERS = Path(__file__).parent / "answers"
+
+
+def written(array):
+    """Floats keep six digits, which is finer than the comparison."""
+    values = array.ravel().tolist()
+    if array.dtype.kind == "f":
+        values = [float(f"{value:.6g}") for value in values]
+    return [array.dtype.name, array.shape, values]
+
+
+def answer(case):
+    if not case.refused:
+        names, arrays = probe.observe(mxnet, case)
+        return {"names": names, "arrays": {key: written(x) for key, x in arrays.items()}}
+    try:
+        probe.call(mxnet, case)
+    except Exception as error:
+        builtin = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        return {"raises": builtin.__name__}
+    raise SystemExit(f"MXNet accepts {case}")
+
+
+def operators():
+    names = dir(mxnet.sym) + dir(mxnet.sym._internal)
+    for scope in ("contrib", "image", "linalg"):
+        names += [f"_{scope}_{name}" for name in dir(getattr(mxnet.sym, scope))]
+    return sorted({name for name in names if "__" not in name and "_backward" not in name})
+
+
+if __name__ == "__main__":
+    (ANSWERS / "operators.txt").write_text("\n".join(operators()) + "\n")
+    for family in FAMILIES:
+        answers = [[case.name, answer(case)] for case in CASES if case.family == family]
+        lines = [json.dumps(pair, separators=(",", ":")) + "\n" for pair in answers]
+        (ANSWERS / f"{family}.jsonl").write_text("".join(lines))

@@ -1,0 +1,56 @@
+"""Each case of `oracle/cases.py` against the answer that real MXNet gave to `make oracle`."""
+
+import builtins
+import json
+from pathlib import Path
+
+import numpy as np
+import probe
+import pytest
+from cases import CASES, UNCOMPARED
+
+from refold import mx
+from refold.mx.ops.registry import OPERATORS
+
+FOLDER = Path(probe.__file__).parent / "answers"
+ANSWERS = dict(
+    json.loads(line) for path in FOLDER.glob("*.jsonl") for line in path.read_text().splitlines()
+)
+
+
+def cases(refused):
+    return [pytest.param(case, id=case.name) for case in CASES if bool(case.refused) == refused]
+
+
+def assert_as_recorded(actual, recorded, what):
+    dtype, shape, values = recorded
+    assert (actual.dtype, actual.shape) == (dtype, tuple(shape)), what
+    np.testing.assert_allclose(actual.ravel(), values, rtol=2e-4, atol=2e-5, err_msg=what)
+
+
+@pytest.mark.parametrize("case", cases(refused=False))
+def test_answer(case):
+    expected = ANSWERS[case.name]
+    names, arrays = probe.observe(mx, case)
+    assert names == expected["names"]
+    assert arrays.keys() == expected["arrays"].keys()
+    for what, array in arrays.items():
+        assert_as_recorded(array, expected["arrays"][what], what)
+    arguments, states, _ = names
+    if arguments == list(case.inputs) and not states:
+        for number, array in enumerate(probe.call(mx, case)):
+            assert_as_recorded(array, expected["arrays"][f"output {number}"], "through mx.nd")
+
+
+@pytest.mark.parametrize("case", cases(refused=True))
+def test_refusal(case):
+    with pytest.raises(mx.MXNetError, match=case.refused) as caught:
+        probe.call(mx, case)
+    assert isinstance(caught.value, getattr(builtins, ANSWERS[case.name]["raises"]))
+
+
+def test_every_operator_of_mxnet_1_has_a_case():
+    theirs = (FOLDER / "operators.txt").read_text().split()
+    shared = {OPERATORS[name].name for name in theirs if name in OPERATORS}
+    left = shared - {OPERATORS[case.op].name for case in CASES if not case.refused}
+    assert not {name for name in left if not name.startswith(UNCOMPARED)}
