@@ -4,7 +4,8 @@ Symbols and arrays, and with them the compiler, are imported at once; any other 
 first used.
 """
 
-from importlib import import_module as _import_module
+import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from refold.mx import importing as _importing
@@ -29,10 +30,8 @@ __all__ = [
 
 __version__ = "1.9.1"  # the release whose results are the reference; scripts test it
 
+_importing.explain_missing(_sys.modules[__name__])
 
-def __getattr__(name: str) -> _Any:
-    found = None if name.startswith("_") or not name.isidentifier() else _importing.own_name(name)
-    if found is None:
-        raise AttributeError(f"Refold has no mx.{name}")
-    module = globals()[name] = _import_module(found)
-    return module
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Any: ...

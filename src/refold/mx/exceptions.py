@@ -36,3 +36,11 @@ class Misuse(Error, UserWarning):
 
 class MissingName(Error, AttributeError):
     pass
+
+
+class MissingImport(ImportError, Error):
+    pass
+
+
+class MissingModule(ModuleNotFoundError, MissingImport):
+    pass

@@ -25,6 +25,7 @@ from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.random import next_key
+from refold.mx.refusals import Counterpart
 from refold.mx.storage import Storage
 from refold.plan import Plan
 from refold.settings import Options, current_options
@@ -95,7 +96,7 @@ def _mark_written(storages: Sequence[Storage]) -> None:
         storage.version += 1
 
 
-class Executor:
+class Executor(Counterpart):
     """Runs a symbol on its bound arrays. `Symbol.bind` and `Symbol.simple_bind` make one.
 
     Each kind of step is compiled when it first runs, and they all share one arena.

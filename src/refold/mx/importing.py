@@ -1,14 +1,17 @@
-"""Makes `import mxnet` give Refold's modules themselves, not second copies of them."""
+"""Finding Refold's modules by MXNet's names, and saying so when one lacks a name."""
 
+import dis
 import importlib
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType
+from types import FrameType, ModuleType
+from typing import Any
 
-from refold.mx.refusals import GLUON, refuse
+from refold.mx.exceptions import MissingImport, MissingModule, MissingName
+from refold.mx.refusals import GLUON, refusal
 
 ALIASES = {
     "img": "image",
@@ -22,26 +25,95 @@ ALIASES = {
     "rnd": "random",
     "sym": "symbol",
     "viz": "visualization",
+    "contrib.nd": "ndarray.contrib",
+    "contrib.ndarray": "ndarray.contrib",
+    "contrib.sym": "symbol.contrib",
+    "contrib.symbol": "symbol.contrib",
+    # MXNet's inner modules, whose names its packages hold too.
+    "image.image": "image",
+    "io.io": "io",
+    "ndarray.op": "ndarray",
+    "ndarray.utils": "ndarray",
+    "optimizer.optimizer": "optimizer",
+    "symbol.op": "symbol",
 }
+
+_ROOT = "refold.mx"
 
 
 def own_name(path: str) -> str | None:
     """The module that serves as MXNet's `path`, such as "nd.random", if there is one."""
     first, dot, rest = path.partition(".")
-    name = f"refold.mx.{ALIASES.get(first, first)}{dot}{rest}".rstrip(".")
+    path = f"{ALIASES.get(first, first)}{dot}{rest}"
+    name = f"{_ROOT}.{ALIASES.get(path, path)}".rstrip(".")
     return name if name in sys.modules or find_spec(name) else None
 
 
+class _Package(ModuleType):
+    """Python sets each submodule on its package once it is imported, which is when it is seen."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        _explain_if_child(self, name, value)
+
+
+def _explain_if_child(package: ModuleType, name: str, value: object) -> None:
+    if isinstance(value, ModuleType) and value.__name__ == f"{package.__name__}.{name}":
+        explain_missing(value)
+
+
+def explain_missing(module: ModuleType) -> None:
+    """Has a module, and all below it, import a submodule on first use and refuse any other name
+    that it lacks. The module's own `__getattr__`, if it has one, is asked before that."""
+    names = vars(module)
+    fallback, is_package = names.get("__getattr__"), "__path__" in names
+    if getattr(fallback, "__module__", None) == __name__:
+        return
+
+    def lookup(name: str) -> Any:
+        path = f"{module.__name__}.{name}".removeprefix(f"{_ROOT}.")
+        may_be_module = is_package and name.isidentifier() and not name.startswith("__")
+        if may_be_module and (found := own_name(path)):
+            names[name] = importlib.import_module(found)
+            return names[name]
+        message = f"Refold has no mx.{path}"
+        try:
+            if fallback and not name.startswith("_"):  # tools probe every module for such names
+                return fallback(name)
+        except MissingName as error:
+            message = str(error)
+        if _is_importing(sys._getframe(1)):
+            raise MissingImport(message, name=module.__name__)
+        raise MissingName(message)
+
+    names["__getattr__"] = lookup
+    if is_package:
+        module.__class__ = _Package
+        for name, value in list(names.items()):
+            _explain_if_child(module, name, value)
+
+
+def _is_importing(frame: FrameType) -> bool:
+    """Whether it is at a `from ... import`, which would put its own words for an AttributeError."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_FROM"
+
+
 class _Redirection(MetaPathFinder, Loader):
+    """Makes `import mxnet` give Refold's modules themselves, not second copies of them."""
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         package, _, inner = fullname.partition(".")
-        if package == "mxnet" and (name := own_name(inner)):
+        if package != "mxnet":
+            return None
+        if name := own_name(inner):
             return ModuleSpec(fullname, self, origin=name)
-        if fullname.startswith("mxnet.gluon."):
-            refuse(fullname, GLUON)
-        return None
+        if any(other.find_spec(fullname, path) for other in sys.meta_path if other is not self):
+            return None
+        if inner.startswith("gluon."):
+            raise MissingModule(refusal(fullname, GLUON), name=fullname)
+        raise MissingModule(f"Refold has no module {fullname}", name=fullname)
 
     def exec_module(self, module: ModuleType) -> None:
         # An import gives whatever its loader leaves in sys.modules.

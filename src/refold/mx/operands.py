@@ -16,6 +16,7 @@ from refold.mx.messages import require_known
 from refold.mx.nodes import stored_key
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS, Operator
+from refold.mx.refusals import Counterpart
 
 _Operand = TypeVar("_Operand", bound="Operand")
 
@@ -100,7 +101,7 @@ def _sign(function: str, reflected: bool = False) -> Callable[[_Operand, Any], _
     return method
 
 
-class Operand:
+class Operand(Counterpart):
     __slots__ = ()
     __array_priority__ = 1000.0  # so that `numpy_scalar * operand` comes to us
     _broadcasts: ClassVar[bool]
@@ -211,12 +212,3 @@ def operator_functions(kind: type[Operand], internal: bool) -> dict[str, Callabl
 def binary_function(kind: type[Operand], function: str) -> Callable[[Any, Any], Any]:
     """`function` of two operands, either of which may be a number."""
     return lambda lhs, rhs: kind._binary(function, lhs, rhs)
-
-
-def unsupported(namespace: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`, for the names that it lacks."""
-
-    def refuse(name: str) -> Any:
-        raise AttributeError(f"Refold has no {namespace}.{name}")
-
-    return refuse

@@ -7,6 +7,7 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx.context import Context
+from refold.mx.exceptions import MissingName
 
 __all__ = ["seed"]
 
@@ -25,6 +26,7 @@ def next_key() -> tuple[int, int]:
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(import_module("refold.mx.ndarray.random"), name)  # which imports this module
+    samplers = "refold.mx.ndarray.random"  # which imports this module
+    if name.startswith("_") or name not in import_module(samplers).__all__:
+        raise MissingName(f"Refold has no mx.random.{name}")
+    return getattr(import_module(samplers), name)

@@ -1,7 +1,7 @@
 """The parts of MXNet that Refold leaves out, and what to do instead of each."""
 
 from collections.abc import Callable
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from refold.errors import Error
 from refold.mx.exceptions import MissingName
@@ -22,10 +22,10 @@ _ADVICE = {
 
 
 def refuse(what: str, area: str) -> NoReturn:
-    raise Error(_refusal(what, area))
+    raise Error(refusal(what, area))
 
 
-def _refusal(what: str, area: str) -> str:
+def refusal(what: str, area: str) -> str:
     return f"{what}: Refold does not support {area}; {_ADVICE[area]}"
 
 
@@ -33,8 +33,20 @@ def refusing(namespace: str, area: str) -> Callable[[str], NoReturn]:
     """A `__getattr__` for a module that scripts may import, as long as they do not use it."""
 
     def lookup(name: str) -> NoReturn:
-        if name.startswith("_"):  # tools probe every module for such names
-            raise AttributeError(name)
-        raise MissingName(_refusal(f"{namespace}.{name}", area))
+        raise MissingName(refusal(f"{namespace}.{name}", area))
 
     return lookup
+
+
+class Counterpart:
+    """Stands for one of MXNet's classes, and says so when it lacks an attribute."""
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:  # or any name would pass the type checker
+
+        def __getattr__(self, name):
+            kind = type(self)
+            if hasattr(kind, name) or not kind.__module__.startswith("refold."):
+                return object.__getattribute__(self, name)  # a property's error, or a subclass's
+            raise MissingName(f"Refold has no {kind.__name__}.{name}")

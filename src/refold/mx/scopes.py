@@ -3,8 +3,10 @@
 import threading
 from typing import Any, ClassVar, Self
 
+from refold.mx.refusals import Counterpart
 
-class Scope:
+
+class Scope(Counterpart):
     """Each direct subclass has its own stack of entered instances, above a default one."""
 
     _local: ClassVar[threading.local]

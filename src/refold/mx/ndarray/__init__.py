@@ -1,6 +1,7 @@
 """`mx.nd`: arrays, and a function for each operator."""
 
-import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 from refold.mx import namespaces as _namespaces
 from refold.mx import operands as _operands
@@ -23,5 +24,7 @@ for _name in ("logical_and", "logical_or", "logical_xor"):
     _functions[_name] = _namespaces.commutative(NDArray, _name)
 globals().update(_functions)
 __all__ += _functions
-op = _sys.modules[__name__]
-__getattr__ = _operands.unsupported("mx.nd")
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Any: ...

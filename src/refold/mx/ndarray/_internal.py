@@ -4,4 +4,3 @@ from refold.mx import operands as _operands
 from refold.mx.ndarray.ndarray import NDArray as _NDArray
 
 globals().update(_operands.operator_functions(_NDArray, internal=True))
-__getattr__ = _operands.unsupported("mx.nd._internal")

@@ -1,6 +1,7 @@
 """`mx.sym`: symbols, and a function for each operator."""
 
-import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 from refold.mx import namespaces as _namespaces
 from refold.mx import operands as _operands
@@ -44,5 +45,7 @@ _functions["hypot"] = _namespaces.commutative(Symbol, "hypot")
 _functions["linspace"] = _internal._linspace
 globals().update(_functions)
 __all__ += _functions
-op = _sys.modules[__name__]
-__getattr__ = _operands.unsupported("mx.sym")
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Any: ...

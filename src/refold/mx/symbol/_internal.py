@@ -4,4 +4,3 @@ from refold.mx import operands as _operands
 from refold.mx.symbol.symbol import Symbol as _Symbol
 
 globals().update(_operands.operator_functions(_Symbol, internal=True))
-__getattr__ = _operands.unsupported("mx.sym._internal")

@@ -1,10 +1,8 @@
 """`mx.sym.contrib`: the operators for detection, resizing and attention."""
 
 from refold.mx import namespaces as _namespaces
-from refold.mx import operands as _operands
 from refold.mx.symbol.symbol import Symbol as _Symbol
 
 _functions = _namespaces.prefixed(_Symbol, "_contrib_")
 globals().update(_functions)
 __all__ = list(_functions)
-__getattr__ = _operands.unsupported("mx.sym.contrib")

@@ -1,10 +1,8 @@
 """`mx.sym.random`: draws from distributions."""
 
 from refold.mx import namespaces as _namespaces
-from refold.mx import operands as _operands
 from refold.mx.symbol.symbol import Symbol as _Symbol
 
 _functions = _namespaces.Samplers(_Symbol).functions()
 globals().update(_functions)
 __all__ = list(_functions)
-__getattr__ = _operands.unsupported("mx.sym.random")
