@@ -21,11 +21,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def isolated_environment(tmp_path_factory):
-    """A cold cache, no settings from outside, and the graph verified after every pass."""
+    """A cold cache, two threads on any machine, the graph verified after every pass, and no
+    setting from outside but the width of vectors."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("REFOLD_", "MXNET_"))]:
-            patch.delenv(name)
+        for name in os.environ.keys() - {"REFOLD_VECTOR_BITS"}:
+            if name.startswith(("REFOLD_", "MXNET_")):
+                patch.delenv(name)
+        patch.setenv("REFOLD_THREADS", "2")
         patch.setenv("REFOLD_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         patch.setenv("REFOLD_VERIFY", "1")

@@ -1,8 +1,10 @@
 """Runs graphs on a runtime, with guard bytes round every array and the arena."""
 
+import pickle
+
 import numpy as np
 
-from refold.compile import Arena, compile_step, plan_step
+from refold.compile import Arena, _plan, compile_step, plan_step
 from refold.ir.graph import Graph, parameter, trace
 from refold.ir.types import FLOAT32, UINT8, TensorType
 from refold.passes.differentiate import differentiate
@@ -36,6 +38,10 @@ class Guarded:
 def planned(step, runtime=None, **options):
     options = Options(**{"threads": 2, "memory": "keep", **options})
     return plan_step(step, options, (runtime or cpu_runtime()).catalogue(options))
+
+
+def kernels_of(step, options, catalogue):
+    return map(pickle.loads, _plan(step, options, catalogue, "unused")[0].kernels.values())
 
 
 def run_step(step, arguments, heads=(), runtime=None, **options):

@@ -15,6 +15,7 @@ import pytest
 import refold
 from refold import compile as compiler
 from refold import mx
+from refold.collector import collecting_rarely
 from refold.runtime.cpu import jit
 
 
@@ -59,6 +60,49 @@ def test_executors_run_side_by_side_in_threads():
 
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(repeat, range(3)))
+
+
+def test_threads_that_share_a_cached_op_each_get_their_own_result():
+    x = mx.sym.var("x")
+    op = mx.nd.CachedOp(mx.sym.dot(mx.sym.tanh(mx.sym.dot(x, x)), x))
+    rng = np.random.default_rng(0)
+    inputs = [mx.nd.array(rng.normal(size=(n, n)) / 16) for n in (192, 192, 256)]
+    alone = [op(array).asnumpy() for array in inputs]
+
+    def repeat(array, expected):
+        return all(np.array_equal(op(array).asnumpy(), expected) for _ in range(100))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(repeat, inputs, alone))
+
+
+def test_the_collector_is_restored_in_whatever_order_plans_end():
+    before, first, second = gc.get_threshold(), collecting_rarely(5000), collecting_rarely(9000)
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert gc.get_threshold()[0] >= 9000
+    second.__exit__(None, None, None)
+    assert gc.get_threshold() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux places mappings")
+def test_code_loads_wherever_its_pages_fall():
+    """The system hands out pages from the top, so the one left free above the gap goes first."""
+    done = python(
+        """
+        import mmap
+        from refold.runtime.base import address
+
+        expected = gradients(first := bind())
+        gap, pages = np.empty(2**32, np.uint8), []
+        while not pages or address(np.frombuffer(pages[-1], np.uint8)) > address(gap):
+            pages.append(mmap.mmap(-1, mmap.PAGESIZE))
+        for page in pages[:3]:
+            page.close()
+            assert np.array_equal(gradients(again := bind()), expected)
+        """
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -127,6 +171,16 @@ def test_a_warm_cache_needs_no_planning_and_no_compiling(compilations, monkeypat
     second = bind()
     np.testing.assert_array_equal(gradients(second), expected)
     assert (compilations, second.plan) == ([], first.plan)
+
+
+def test_a_step_whose_plan_was_read_is_not_planned_again(compilations, monkeypatch):
+    executor = bind(memory="sublinear")
+    plan = executor.plan
+    assert not compilations
+    monkeypatch.setattr(compiler, "join", None)
+    executor.forward(is_train=True)
+    executor.backward()
+    assert executor.plan == plan
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[::-1]])

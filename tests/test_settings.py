@@ -54,4 +54,5 @@ def test_a_containers_limits_count(monkeypatch, tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text("1048576\n")
     monkeypatch.setattr(limits, "CGROUP", tmp_path)
+    monkeypatch.delenv("REFOLD_THREADS")
     assert (current_options().threads, limits.usable_memory()) == (1, 1048576)

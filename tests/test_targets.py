@@ -1,14 +1,14 @@
 """Other processors: their code must compile, and their vector widths must work on this one."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from native import assert_matches_reference, draw, training_step
+from native import assert_matches_reference, draw, kernels_of, training_step
 from samples import SAMPLES
 
-from refold import compile as compiler
-from refold.ir.fused import Fused
+import refold
 from refold.machine import Processor
 from refold.runtime.cpu import jit
 from refold.runtime.cpu.emit import emit_kernel
@@ -50,9 +50,26 @@ def test_kernels_compile_for_other_processors(target):
     machine, text = TARGETS[target], ""
     for sample in CHOSEN[::3]:
         step = training_step(sample.graph(sample.dtypes[0]))
-        *_, nodes = compiler._plan(step, Options("keep"), CpuCatalogue(machine), "key")
-        for fused in [node.op for node in nodes.values() if isinstance(node.op, Fused)]:
+        for fused in kernels_of(step, Options("keep"), CpuCatalogue(machine)):
             text += (module := emit_kernel(describe(fused, machine), machine, "key"))
             assert jit.compile_module(module, machine).startswith(b"\x7fELF")
     assert f"@llvm.fma.v{machine.vector_bytes // 4}f32" in text
     assert jit.compile_module(pool_module(machine.triple), machine)
+
+
+@pytest.mark.parametrize("bits", [128, 256])
+def test_vectors_can_be_kept_narrower_than_the_processors(bits, monkeypatch):
+    monkeypatch.setenv("REFOLD_VECTOR_BITS", str(bits))
+    machine = jit.host.__wrapped__()
+    assert machine.vector_bytes <= bits // 8
+    assert "+avx512" not in machine.features
+    monkeypatch.setattr(jit, "host", lambda: machine)
+    assert_matches_reference(CHOSEN[0].graph("float32"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF")
+def test_a_function_that_no_library_has_is_an_error():
+    text = "declare void @{0}()\ndefine void @f() {{\ncall void @{0}()\nret void\n}}"
+    assert jit.Library([jit.compile_module(text.format("getpid"), jit.host())]).address("f")
+    with pytest.raises(refold.Error, match="calls nowhere_to_be_found"):
+        jit.Library([jit.compile_module(text.format("nowhere_to_be_found"), jit.host())])

@@ -1,22 +1,22 @@
 """The driver: from a step to its plan, and on to a program that runs it."""
 
 import gc
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import pickle
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold import cache, memory
+from refold.collector import collecting_rarely
 from refold.errors import Error
 from refold.ir.fused import Fused
 from refold.ir.graph import Node, Stage
+from refold.ir.loop import Loop
 from refold.machine import Processor
 from refold.passes.block import block_reductions
 from refold.passes.layout import lay_out
 from refold.passes.narrow import narrow
 from refold.passes.simplify import expand, simplify
-from refold.plan import Plan, dump_plan, format_bytes, parse_plan
+from refold.plan import Plan, format_bytes
 from refold.planning.calls import list_calls
 from refold.planning.choose import Chooser
 from refold.planning.joint import join
@@ -24,8 +24,8 @@ from refold.planning.lower import Lowering
 from refold.planning.summary import summarise
 from refold.planning.tasks import Choice
 from refold.progress import progress
-from refold.runtime.base import Catalogue, HostStep, Runtime
-from refold.runtime.listing import Listing, parse_listing
+from refold.runtime.base import Catalogue, Runtime
+from refold.runtime.listing import Listing
 from refold.runtime.loops import link
 from refold.runtime.program import Arena, Program, Tensor
 from refold.settings import Options
@@ -36,44 +36,38 @@ __all__ = ["Arena", "Program", "Tensor", "compile_step", "plan_step"]
 WORTH_COLLECTING = 100  # kernels
 
 
+class _Planned(NamedTuple):
+    plan: Plan
+    listing: Listing
+    kernels: dict[str, bytes]  # each a pickled Fused, read only if its code is not in the cache
+
+
 def plan_step(step: Step, options: Options, catalogue: Catalogue[Any]) -> Plan:
     """Allocates no tensor and compiles no kernel. Raises BudgetError."""
     key = _key(step, options, catalogue)
-    return (_recall(key) or _plan(step, options, catalogue, key)[:2])[0]
+    return (_recall(key) or _plan(step, options, catalogue, key)[0]).plan
 
 
 def compile_step(step: Step, options: Options, arena: Arena) -> Program:
     """For the arena's device. Raises BudgetError."""
     runtime = arena.runtime
-    key = _key(step, options, runtime.catalogue(options))
-    if recalled := _recall(key):
-        plan, listing = recalled
-        _require_room(plan, runtime)
-        keys = listing.code_keys()  # a host step is in no cache, so is always planned anew
-        compiled = {key: stored for key in keys if (stored := cache.fetch(key))}
-        if len(compiled) == len(keys):
-            return link(plan, listing, runtime.load(compiled), arena)
-    plan, listing, compiled, hosts = _compile(step, options, runtime, key)
-    _release_memory(plan, runtime)
-    return link(plan, listing, {**runtime.load(compiled), **hosts}, arena)
-
-
-def _compile(
-    step: Step, options: Options, runtime: Runtime, plan_key: str
-) -> tuple[Plan, Listing, dict[str, bytes], dict[str, HostStep]]:
     catalogue = runtime.catalogue(options)
-    plan, listing, nodes = _plan(step, options, catalogue, plan_key)
+    key, hosts = _key(step, options, catalogue), {}
+    planned = _recall(key)
+    if not planned or len(planned.kernels) < len(planned.listing.code_keys()):  # host steps
+        planned, nodes = _plan(step, options, catalogue, key)
+        hosts = {key: runtime.host_step(node) for key, node in nodes.items()}
+    plan, listing, kernels = planned
     _require_room(plan, runtime)
-    _release_memory(plan, runtime)
-    keys, compiled, hosts = listing.code_keys(), {}, {}
-    with progress("Compiling") as advance:
-        for done, key in enumerate(keys, start=1):
-            if isinstance(op := nodes[key].op, Fused):
-                compiled[key] = catalogue.compile(op)
-            else:
-                hosts[key] = runtime.host_step(nodes[key])
-            advance(done / len(keys))
-    return plan, listing, compiled, hosts
+    compiled = {key: stored for key in kernels if (stored := cache.fetch(key))}
+    if missing := [key for key in kernels if key not in compiled]:
+        _release_memory(plan, runtime)
+        with progress("Compiling") as advance:
+            for done, key in enumerate(missing, start=1):
+                compiled[key] = catalogue.compile(pickle.loads(kernels[key]))
+                advance(done / len(missing))
+        _release_memory(plan, runtime)
+    return link(plan, listing, {**runtime.load(compiled), **hosts}, arena)
 
 
 def _release_memory(plan: Plan, runtime: Runtime) -> None:
@@ -85,31 +79,26 @@ def _release_memory(plan: Plan, runtime: Runtime) -> None:
 
 def _plan(
     step: Step, options: Options, catalogue: Catalogue[Any], plan_key: str
-) -> tuple[Plan, Listing, dict[str, Node]]:
-    with _collecting_rarely(len(step.graph.nodes)):
+) -> tuple[_Planned, dict[str, Node]]:
+    """Also gives the host steps."""
+    with collecting_rarely(len(step.graph.nodes)):
         choice, kept = _choose(step, options, catalogue)
-        nodes: dict[str, Node] = {}
+        kernels: dict[str, bytes] = {}
+        hosts: dict[str, Node] = {}
 
         def name(node: Node) -> str:
-            key = catalogue.key(node.op) if isinstance(node.op, Fused) else f"host{node.serial}"
-            nodes[key] = node
-            return key
+            if isinstance(node.op, Fused):
+                if (key := catalogue.key(node.op)) not in kernels:
+                    kernels[key] = pickle.dumps(node.op)
+                return key
+            if not isinstance(node.op, Loop):
+                hosts[f"host{node.serial}"] = node
+            return f"host{node.serial}"
 
         plan = summarise(choice, kept, options.memory)
-        listing = list_calls(choice, name, options.threads)
-        cache.keep(plan_key, json.dumps([dump_plan(plan), listing]).encode())
-    return plan, listing, nodes
-
-
-@contextmanager
-def _collecting_rarely(nodes: int) -> Iterator[None]:
-    """On a huge graph, Python's collector would otherwise take a third of the time."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, nodes), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
+        planned = _Planned(plan, list_calls(choice, name, options.threads), kernels)
+        cache.keep(plan_key, pickle.dumps(planned))
+    return planned, hosts
 
 
 def _choose(step: Step, options: Options, catalogue: Catalogue[Any]) -> tuple[Choice, Choice]:
@@ -152,8 +141,6 @@ def _key(step: Step, options: Options, catalogue: Catalogue[Any]) -> str:
     return cache.key_for(step.graph.text(), step, options, catalogue.machine, catalogue.version)
 
 
-def _recall(key: str) -> tuple[Plan, Listing] | None:
-    if (stored := cache.fetch(key)) is None:
-        return None
-    plan, listing = json.loads(stored)
-    return parse_plan(plan), parse_listing(listing)
+def _recall(key: str) -> _Planned | None:
+    stored = cache.fetch(key)
+    return pickle.loads(stored) if stored else None

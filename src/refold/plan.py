@@ -4,7 +4,7 @@ import base64
 import json
 import zlib
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -124,21 +124,6 @@ class Plan:
 def some_names(names: tuple[str, ...]) -> str:
     first = printable(", ".join(names[:3]))
     return f"{len(names)} nodes ({first}, ...)" if len(names) > 3 else first or "nothing"
-
-
-def dump_plan(plan: Plan) -> dict[str, Any]:
-    """As data for `json`."""
-    return asdict(plan)
-
-
-def parse_plan(fields: dict[str, Any]) -> Plan:
-    def records(kind: Any, name: str) -> tuple[Any, ...]:
-        return tuple(kind(**item | {"nodes": tuple(item["nodes"])}) for item in fields[name])
-
-    fields["steps"] = records(PlannedKernel, "steps")
-    fields["streamed"] = records(PlannedLoop, "streamed")
-    fields["recomputed"] = tuple(fields["recomputed"])
-    return Plan(**fields)
 
 
 def format_bytes(count: int) -> str:

@@ -137,6 +137,13 @@ def environment_for(
     return dict(os.environ) | {f"REFOLD_{name}": str(x) for name, x in chosen.items() if x}
 
 
+def widest_vector_bytes() -> float:
+    """A limit on the vectors that generated code uses, whatever the processor has."""
+    if (bits := os.environ.get("REFOLD_VECTOR_BITS") or None) not in (None, "128", "256", "512"):
+        raise Error(f"REFOLD_VECTOR_BITS must be 128, 256 or 512, not {bits!r}")
+    return int(bits) // 8 if bits else math.inf
+
+
 def verifies_passes() -> bool:
     """Whether the graph is checked after every pass, as it is in the tests."""
     return os.environ.get("REFOLD_VERIFY") == "1"

@@ -1,12 +1,12 @@
 import html
-import json
+import pickle
 from itertools import pairwise
 
 import pytest
 
 import refold
 from refold import mx
-from refold.plan import Use, dump_plan, parse_plan
+from refold.plan import Use
 from refold.report.findings import Findings, format_setting, levels
 from refold.report.page import render
 
@@ -64,7 +64,7 @@ def test_repeats_and_loops_show():
 
 def test_the_detail_survives_the_cache():
     plan = PLANS["recomputed"]()
-    recalled = parse_plan(json.loads(json.dumps(dump_plan(plan))))
+    recalled = pickle.loads(pickle.dumps(plan))
     assert Findings(recalled).trace == Findings(plan).trace
 
 

@@ -5,12 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 from gpu.workloads import training
+from native import kernels_of
 from samples import SAMPLES
 from workloads_mx import WORKLOADS
 
-from refold import compile as compiler
 from refold import mx
-from refold.ir.fused import Fused
 from refold.mx import binding
 from refold.mx.lowering import usual_step
 from refold.runtime.gpu.catalogue import GpuCatalogue
@@ -40,8 +39,7 @@ def compiled(monkeypatch):
         options, stages = Options(memory), []
         catalogue = GpuCatalogue(options)
         for step in steps:
-            *_, nodes = compiler._plan(step, options, catalogue, "unused")
-            for fused in [node.op for node in nodes.values() if isinstance(node.op, Fused)]:
+            for fused in kernels_of(step, options, catalogue):
                 stages += parse_stages(catalogue.compile(fused))
         launches = [stage for stage in stages if isinstance(stage, Launch)]
         kernels = jit.compile_ahead(launches, torch.device("cpu"))

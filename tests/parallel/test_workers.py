@@ -55,7 +55,7 @@ def under_torchrun(workers, folder, *checks):
     )
     meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"
     script = HERE / "together.py", folder, *checks
-    with running(*torchrun, *meeting, *script, stop=signal.SIGTERM) as process:
+    with running(*torchrun, *meeting, *script, stop=signal.SIGTERM, REFOLD_THREADS="") as process:
         return process.wait(PATIENCE)
 
 
@@ -140,6 +140,7 @@ def test_local_training_imports_no_torch():
 
 def test_workers_on_one_machine_divide_its_cpus(monkeypatch):
     monkeypatch.setattr(settings, "usable_cpus", lambda: 8)
+    monkeypatch.delenv("REFOLD_THREADS")
     for workers, threads in (("3", 2), ("16", 1), ("0", 8), ("many", 8)):
         monkeypatch.setenv("LOCAL_WORLD_SIZE", workers)
         assert settings.current_options().threads == threads

@@ -80,6 +80,9 @@ class Elementwise(Pointwise):
     def __repr__(self) -> str:
         return self.function
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.function,)
+
     def infer(self, *types: TensorType) -> TensorType:
         last = types[-1]
         if self.function == "select":
@@ -119,6 +122,10 @@ class Elementwise(Pointwise):
             broadcast(x, shape) if isinstance(x, Value) else full(shape, x, dtype) for x in operands
         ]
         return self.apply(*inputs)[0]
+
+
+def _named(function: str) -> Callable[..., Value]:
+    return OPERATORS[function]
 
 
 @dataclass(frozen=True)

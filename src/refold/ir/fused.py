@@ -1,9 +1,10 @@
 """The node that fusion leaves: a region of primitives that runs as one kernel."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from refold.ir.graph import Graph, Kind, Primitive, Value
+from refold.ir.graph import Graph, Kind, Primitive, Value, parameter
 from refold.ir.types import TensorType, require
 
 
@@ -38,3 +39,34 @@ class Fused(Primitive):
         numbers = {node: number for number, node in enumerate(self.body.nodes)}
         sweeps = [([numbers[v.node] for v in sweep.values], *sweep[1:]) for sweep in self.sweeps]
         return f"Fused({self.body!r}, {sweeps})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Flat, and without the graph that the body is a region of."""
+        body = self.body
+        values = (*body.parameters, *[value for node in body.nodes for value in node.outputs])
+        number = {value: position for position, value in enumerate(values)}.__getitem__
+        return _restore, (
+            [x.type for x in body.parameters],
+            [(node.op, list(map(number, node.inputs))) for node in body.nodes],
+            list(map(number, body.results)),
+            [(list(map(number, members)), *rest) for members, *rest in self.sweeps],
+            self.overwrites,
+        )
+
+
+def _restore(
+    types: list[TensorType],
+    nodes: list[tuple[Primitive, list[int]]],
+    results: list[int],
+    sweeps: list[tuple[list[int], int, bool]],
+    overwrites: tuple[tuple[int, int], ...],
+) -> Fused:
+    values = [parameter("", type) for type in types]
+
+    def pick(numbers: Iterable[int]) -> tuple[Value, ...]:
+        return tuple(values[number] for number in numbers)
+
+    for op, inputs in nodes:
+        values += op.apply(*pick(inputs))
+    body = Graph(pick(range(len(types))), pick(results))
+    return Fused(body, tuple(Sweep(pick(x), rows, kind) for x, rows, kind in sweeps), overwrites)

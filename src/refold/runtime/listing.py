@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from refold.memory import ALIGNMENT
 
@@ -67,17 +67,3 @@ class LoopListing(NamedTuple):
     operands: Sequence[Operand]
     inputs: int
     turns: Sequence[tuple[Listing, int]]
-
-
-def parse_listing(fields: Any) -> Listing:
-    """From what `json` made of one."""
-    calls, derived, *rest, loops = fields
-    loops = {
-        key: LoopListing(
-            [Operand(*x) for x in operands], inputs, [(parse_listing(b), n) for b, n in turns]
-        )
-        for key, (operands, inputs, turns) in loops.items()
-    }
-    return Listing._make(
-        [[Call(*call) for call in calls], [Derived(*x) for x in derived], *rest, loops]
-    )

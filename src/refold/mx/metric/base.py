@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from refold.errors import Error
 from refold.mx.exceptions import InvalidValue
 from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray

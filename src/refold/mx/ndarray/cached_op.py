@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -25,13 +26,14 @@ if TYPE_CHECKING:
 
 class CachedOp:
     """Runs a symbol for inference, compiled once for each set of input shapes. `flags` tune
-    MXNet's memory use and have no effect."""
+    MXNet's memory use and have no effect. Threads may always share one."""
 
     def __init__(self, sym: Symbol, flags: Iterable[Any] = (), thread_safe: bool = False) -> None:
         self._net = sym._net
         self._options = current_options()
         self._arenas: dict[int | None, Arena] = {}  # by GPU
         self._programs: Recent[tuple[Step, Program]] = Recent()
+        self._lock = threading.Lock()
 
     def __call__(
         self,
@@ -41,10 +43,14 @@ class CachedOp:
         default_device: Context | None = None,
     ) -> Any:
         """Takes the inputs in the order of `list_inputs`, or a lone None if there are none."""
+        with self._lock:
+            return self._run(args, out, default_ctx or default_device)
+
+    def _run(self, args: Iterable[NDArray | None], out: Any, default: Context | None) -> Any:
         net, inputs = self._net, [array for array in args if array is not None]
         if len(inputs) != len(net.variables) or not all(isinstance(a, NDArray) for a in inputs):
             raise Error(f"this CachedOp takes an NDArray for {listing(names_of(net.variables))}")
-        context = inputs[0].context if inputs else usable(default_ctx or default_device)
+        context = inputs[0].context if inputs else usable(default)
         types = tuple(array._type for array in inputs)
         step, program = self._programs.get((types, context), lambda: self._compile(types, context))
         given = dict(zip(net.variables, inputs, strict=True))

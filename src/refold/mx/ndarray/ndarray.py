@@ -11,8 +11,8 @@ from refold.errors import Error
 from refold.ir.types import UINT32, Array, Shape, TensorType
 from refold.mx.context import Context, usable
 from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.inference import checked_graph
 from refold.mx.exceptions import OutOfRange
+from refold.mx.inference import checked_graph
 from refold.mx.nodes import Node
 from refold.mx.operands import Operand
 from refold.mx.ops.registry import OPERATORS

@@ -15,13 +15,13 @@ from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
 from refold.mx.backends import partitioned
 from refold.mx.context import Context, catalogue_for, current_context, usable
+from refold.mx.exceptions import OutOfRange
 from refold.mx.executor import Executor
 from refold.mx.formats import graphs
 from refold.mx.formats.files import FileName
 from refold.mx.formats.text import describe
 from refold.mx.inference import Inference, infer_all
 from refold.mx.lowering import usual_step
-from refold.mx.exceptions import OutOfRange
 from refold.mx.messages import listing, require_known
 from refold.mx.missing import require_operators
 from refold.mx.ndarray.ndarray import NDArray

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,9 +12,13 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from refold.errors import Error
 from refold.machine import Processor
+from refold.settings import widest_vector_bytes
 
 VERSION: str = llvmlite.__version__
+
+_ELF_SYMBOL = struct.Struct("=I2xH16x")  # where its name starts, and its section: 0 if undefined
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway through a job
@@ -31,16 +36,13 @@ def host() -> Processor:
     except RuntimeError:  # LLVM cannot tell on some systems
         features = llvm.FeatureMap()
     if triple.startswith(("aarch64", "arm64")):
-        vector_bytes, registers, has_fma = 16, 32, True
-    elif features.get("avx512f") and features.get("avx512bw"):
-        vector_bytes, registers, has_fma = 64, 32, True
-    else:
-        vector_bytes, registers, has_fma = (
-            32 if features.get("avx") else 16,
-            16,
-            bool(features.get("fma")),
-        )
-    return Processor(triple, cpu, features.flatten(), vector_bytes, registers, has_fma)
+        return Processor(triple, cpu, features.flatten(), 16, 32, has_fma=True)
+    widest = widest_vector_bytes()
+    if features.get("avx512f") and features.get("avx512bw") and widest >= 64:
+        return Processor(triple, cpu, features.flatten(), 64, 32, has_fma=True)
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
+    vector_bytes = 32 if features.get("avx") and widest >= 32 else 16
+    return Processor(triple, cpu, features.flatten(), vector_bytes, 16, bool(features.get("fma")))
 
 
 @cache
@@ -59,7 +61,8 @@ def _new_target(machine: Processor) -> Any:
     if machine.triple.startswith("x86_64"):
         _leave_copies_whole()
     target = llvm.Target.from_triple(machine.triple)
-    settings = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+    # The loader may put code and its constants any distance apart, as when an array lies between.
+    settings = {"opt": 2, "reloc": "static", "codemodel": "large"}
     return target.create_target_machine(machine.cpu, machine.features, **settings)
 
 
@@ -85,6 +88,17 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _require_symbols(file: Any) -> None:
+    """The loader would leave a null address for a function that it cannot find, and say nothing.
+    LLVM calls some of its own accord, where the processor lacks an instruction."""
+    tables = {s.name(): s.data() for s in file.sections() if s.name() in (b".symtab", b".strtab")}
+    for start, section in _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b"")):
+        if start and not section:
+            name = tables[b".strtab"][start:].partition(b"\0")[0].decode()
+            if not llvm.address_of_symbol(name):
+                raise Error(f"a kernel calls {name}, which no library of this process provides")
+
+
 class Library:
     """Object files, loaded for as long as this object lives. One engine packs them all into the
     same pages; ORC would give each its own, which for a large network is tens of megabytes."""
@@ -93,7 +107,8 @@ class Library:
         with _lock:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_target(host()))
             for code in objects:
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                _require_symbols(file := llvm.ObjectFileRef.from_data(code))
+                self._engine.add_object_file(file)
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
