@@ -5,7 +5,7 @@ from samples import window
 
 from refold.ir import composites, elementwise, reductions, views
 from refold.ir.contractions import Convolve, matmul, swap_last
-from refold.ir.graph import Graph, parameter
+from refold.ir.graph import Graph, Origin, parameter, working_for
 from refold.ir.random import KEY, uniform
 from refold.ir.types import FLOAT32, TensorType
 
@@ -30,8 +30,9 @@ class Network:
             self.normalize_channels, self.dense,
         ]  # fmt: skip
         layers += [self.normalize_batch, self.mix, self.shuffle] * mixes_samples
-        for _ in range(self.rng.integers(4, 11)):
-            self.images.append(self.pick(layers)(self.pick(self.images[-3:])))
+        for number in range(self.rng.integers(4, 11)):
+            with working_for(Origin(f"layer{number}")):
+                self.images.append(self.pick(layers)(self.pick(self.images[-3:])))
 
     def graph(self):
         last, other = self.images[-1], self.pick(self.images[1:])

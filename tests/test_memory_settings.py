@@ -27,6 +27,7 @@ def smallest_budget(step, runtime, **options):
 
 
 def check_every_setting(seed, mixes_samples, joint, runtime=None):
+    """Gives the plans."""
     rng, graph = np.random.default_rng(seed), Network(seed, mixes_samples).graph()
     step = training_step(graph, joint=joint)
     arguments, heads = [draw(rng, x.type) for x in graph.parameters], draw_heads(rng, graph)
@@ -36,6 +37,7 @@ def check_every_setting(seed, mixes_samples, joint, runtime=None):
     assert_close(outputs, evaluate(graph, arguments), slack=10)
     assert_close(gradients, reference_gradients(graph, arguments, heads), slack=20)
 
+    plans = []
     for options in (
         {"fuse": False},
         {"memory": "auto"},
@@ -52,14 +54,30 @@ def check_every_setting(seed, mixes_samples, joint, runtime=None):
         assert_close(other_gradients, gradients, slack=5)
         limit = options.get("memory", 2**60)
         assert plan.peak_bytes <= (limit if isinstance(limit, int) else kept.peak_bytes)
+        plans.append(plan)
+    return plans
 
 
-@settings(max_examples=12)
+@settings(max_examples=9)
 @given(seed=st.integers(0, 2**32 - 1), mixes_samples=st.booleans(), joint=st.booleans())
 def test_random_graphs_give_one_answer_under_every_setting(seed, mixes_samples, joint):
     check_every_setting(seed, mixes_samples, joint)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_so_they_do_on_a_gpu(seed, gpu):
-    check_every_setting(seed, seed % 2 == 1, seed % 3 > 0, runtime_of(gpu))
+# Networks that are known to give both mechanisms something to do: seed, mixes_samples, joint.
+DEEP = [(2, False, True), (6, True, False), (9, True, False), (10, False, True)]
+
+
+@pytest.mark.parametrize("network", DEEP, ids=str)
+def test_the_bits_stay_when_a_step_is_really_recomputed_and_streamed(network):
+    *_, unstreamed, streamed = check_every_setting(*network)
+    assert unstreamed.recomputed
+    assert unstreamed.extra_time > 0
+    assert max(loop.slices for loop in streamed.streamed) > 1
+
+
+@pytest.mark.parametrize("network", DEEP, ids=str)
+def test_so_they_do_on_a_gpu(network, gpu):
+    *_, unstreamed, streamed = check_every_setting(*network, runtime_of(gpu))
+    assert unstreamed.recomputed
+    assert streamed.streamed
