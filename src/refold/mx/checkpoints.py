@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from refold.errors import Error
-from refold.mx.formats.files import FileName
+from refold.mx.formats.files import FileName, together
 from refold.mx.ndarray import creation
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.symbol.creation import load as load_symbol
@@ -45,9 +45,10 @@ def save_checkpoint(
     aux_params: Mapping[str, NDArray] | None,
     remove_amp_cast: bool = True,
 ) -> None:
-    if symbol is not None:
-        symbol.save(f"{prefix}-symbol.json", remove_amp_cast)
-    write_params(fname := epoch_file(prefix, epoch), arg_params, aux_params or {})
+    with together():
+        if symbol is not None:
+            symbol.save(f"{prefix}-symbol.json", remove_amp_cast)
+        write_params(fname := epoch_file(prefix, epoch), arg_params, aux_params or {})
     logging.info('Saved checkpoint to "%s"', fname)
 
 

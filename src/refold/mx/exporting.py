@@ -1,7 +1,6 @@
 """From a symbol and its parameters to an ONNX file."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from refold.ir.graph import Graph
 from refold.ir.types import Array, DType, Shape, replaced
 from refold.mx import binding
 from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.formats.files import FileName, writing
+from refold.mx.formats.files import FileName, together, writing
 from refold.mx.inference import infer_all
 from refold.mx.lowering import lower_natively
 from refold.mx.messages import listing, require_known
@@ -148,14 +147,12 @@ def _for_any_batch(
 
 
 def _save(draft: Draft, path: FileName) -> None:
-    """Both files are replaced only once both are complete."""
-    with ExitStack() as stack:
-        file = stack.enter_context(writing(path))
-        if not is_large(draft):
+    if not is_large(draft):
+        with writing(path) as file:
             file.write(to_model(draft).SerializeToString())
-            return
-        apart = Path(f"{Path(path)}.data")
-        data = stack.enter_context(writing(apart))
+        return
+    apart = Path(f"{Path(path)}.data")
+    with together(), writing(path) as file, writing(apart) as data:
 
         def store(name: str, array: Array) -> dict[str, object]:
             data.write(bytes(-data.tell() % _PAGE_BYTES))

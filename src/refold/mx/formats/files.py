@@ -3,11 +3,14 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 from refold.errors import Error
+from refold.mx.exceptions import InvalidType
+from refold.mx.formats import drafts
 
 FileName: TypeAlias = str | os.PathLike[str]
 
@@ -28,7 +31,7 @@ _IMPOSTORS = {
 
 def _path(name: FileName) -> Path:
     if not isinstance(name, str | os.PathLike):
-        raise Error(f"a file name must be a string or a path, not {type(name).__name__}")
+        raise InvalidType(f"a file name must be a string or a path, not {type(name).__name__}")
     return Path(name)
 
 
@@ -57,25 +60,54 @@ def _refuse_impostor(start: bytes) -> None:
             raise Error(description)
 
 
+class _Save(NamedTuple):
+    held: ExitStack
+    complete: list[drafts.Draft]
+
+
+_SAVE: ContextVar[_Save | None] = ContextVar("save", default=None)
+
+
+@contextmanager
+def together() -> Iterator[_Save]:
+    """The files that `writing` makes in the block replace the old ones when it ends well: all of
+    them or none. A block inside another is part of it."""
+    if outer := _SAVE.get():
+        yield outer
+        return
+    with ExitStack() as held:
+        token = _SAVE.set(save := _Save(held, []))
+        try:
+            yield save
+        finally:
+            _SAVE.reset(token)
+        if save.complete:
+            with _blaming(", ".join(str(draft.target) for draft in save.complete)):
+                drafts.publish(save.complete)
+
+
 @contextmanager
 def writing(name: FileName) -> Iterator[BinaryIO]:
-    """A draft that replaces the file when the block ends well."""
+    """A draft that replaces the file when the block, and any `together` round it, ends well."""
     path = _path(name).resolve()
-    draft = path.parent / f".refold-{os.urandom(8).hex()}"
-    try:
+    with together() as save, _blaming(name):
         if path.exists() and not path.is_file():  # a pipe or a device, which must stay what it is
-            with path.open("wb") as file:
-                yield file
+            with path.open("wb") as stream:
+                yield stream
             return
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        drafts.sweep(path.parent)
+        draft, file = save.held.enter_context(drafts.claimed(path.parent))
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
         with suppress(FileNotFoundError):
             draft.chmod(path.stat().st_mode)
-        draft.replace(path)
+        save.complete.append(drafts.Draft(draft, path))
+
+
+@contextmanager
+def _blaming(name: FileName) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Error(f"cannot save {name}: {error.strerror or error}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -13,7 +13,7 @@ from refold.mx import initializer as initializers
 from refold.mx.checkpoints import Params
 from refold.mx.context import usable
 from refold.mx.executor import copy_into
-from refold.mx.formats.files import FileName
+from refold.mx.formats.files import FileName, together
 from refold.mx.io.batches import DataDesc, described
 from refold.mx.messages import listing, require_known
 from refold.mx.module import executor_group
@@ -97,9 +97,10 @@ class Module(BaseModule):
         remove_amp_cast: bool = True,
     ) -> None:
         parameters = self._current_params()
-        if save_optimizer_states:  # first, so that an epoch with parameters has all its files
-            self.save_optimizer_states(checkpoints.epoch_file(prefix, epoch, "states"))
-        checkpoints.save_checkpoint(prefix, epoch, self._symbol, *parameters, remove_amp_cast)
+        with together():
+            if save_optimizer_states:  # first, so that an epoch with parameters has all its files
+                self.save_optimizer_states(checkpoints.epoch_file(prefix, epoch, "states"))
+            checkpoints.save_checkpoint(prefix, epoch, self._symbol, *parameters, remove_amp_cast)
 
     # Names and shapes
 
