@@ -179,6 +179,7 @@ def test_reshape_shares_what_it_can():
     old = S.FullyConnected(x, num_hidden=1, name="fc").simple_bind(mx.cpu(), "null", x=(3, 2))
     old.arg_dict["x"][:] = old.arg_dict["fc_weight"][:] = 2
     assert_array_equal(old.reshape(x=(2, 2)).forward()[0], [[8], [8]])
+    assert_array_equal(old.outputs[0], [[8], [8], [0]])
     assert old.reshape(allow_up_sizing=True, x=(9, 2)).arg_arrays[1] is old.arg_arrays[1]
     with pytest.raises(mx.MXNetError, match="allow_up_sizing"):
         old.reshape(x=(9, 2))

@@ -14,6 +14,16 @@ from refold.mx.attribute import AttrScope
 from refold.mx.base import MXNetError
 from refold.mx.context import Context, cpu, cpu_pinned, current_context, gpu
 from refold.mx.importing import install
+from refold.mx.util import (
+    is_np_array,
+    is_np_shape,
+    np_array,
+    np_shape,
+    set_np_shape,
+    use_np,
+    use_np_array,
+    use_np_shape,
+)
 
 __all__ = [
     "AttrScope",
@@ -24,8 +34,16 @@ __all__ = [
     "current_context",
     "gpu",
     "install",
+    "is_np_array",
+    "is_np_shape",
     "ndarray",
+    "np_array",
+    "np_shape",
+    "set_np_shape",
     "symbol",
+    "use_np",
+    "use_np_array",
+    "use_np_shape",
 ]
 
 __version__ = "1.9.1"  # the release whose results are the reference; scripts test it

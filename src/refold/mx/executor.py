@@ -398,7 +398,8 @@ class Executor(Counterpart):
             old.requests,
             list(map(resized, net.states, old.states)),
         )
-        return Executor(inference, bound, self._context, self._options, self._workspace)
+        outputs = list(map(reused, self._own.outputs, map(inference.type_of, net.heads)))
+        return Executor(inference, bound, self._context, self._options, self._workspace, outputs)
 
 
 def reused(array: NDArray, type: TensorType) -> NDArray:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from refold.errors import Error
-from refold.ir.graph import Graph
+from refold.ir.graph import Graph, Value
 from refold.ir.types import FLOAT32, DType, Shape, TensorType
 from refold.mx.dtypes import from_code
 from refold.mx.formats.limits import MOST_AXES
@@ -16,6 +16,8 @@ from refold.mx.ops.attributes import read
 from refold.mx.ops.registry import graph_of
 from refold.mx.ops.relations import Sizes, Slot, Slots, open_sizes
 from refold.mx.regions import Switches
+
+_STAND_INS = (720720, 2 * 720720)  # longer than any window, and divisible by 1 to 16
 
 
 class Inference:
@@ -150,11 +152,32 @@ def _relate_dtypes(node: Node, inputs: Slots, outputs: Slots) -> bool:
 def _relate_shapes(node: Node, inputs: Slots, outputs: Slots) -> bool:
     assert node.op is not None
     node.op.shapes(node.settings, inputs, outputs)
-    if node.op.inferred_shape or not all(slot.complete for slot in inputs):
+    if node.op.inferred_shape:
+        return False
+    if not all(slot.complete for slot in inputs):
+        if node.op.probed and all(slot.shape is not None for slot in inputs):
+            _probe(node, inputs, outputs)
         return False
     for slot, value in zip(outputs, _lowered(node, inputs).results, strict=True):
         slot.learn_shape(value.shape)
     return True
+
+
+def _probe(node: Node, inputs: Slots, outputs: Slots) -> None:
+    """Learns the sizes that come out the same whichever stand-in fills the unknown ones."""
+
+    def results(stand_in: int) -> Sequence[Value]:
+        shapes = [tuple(stand_in if n is None else n for n in s.shape or ()) for s in inputs]
+        types = map(TensorType, shapes, [cast(DType, slot.dtype) for slot in inputs])
+        return graph_of(node.op, node.settings, tuple(types)).results
+
+    try:
+        first, second = map(results, _STAND_INS)
+    except Error:  # the unknown sizes are not free; the real ones are checked when they come
+        return
+    for slot, one, other in zip(outputs, first, second, strict=True):
+        pairs = zip(one.shape, other.shape, strict=True)
+        slot.learn_shape(tuple(a if a == b else None for a, b in pairs))
 
 
 def _lowered(node: Node, inputs: Slots) -> Graph:
@@ -171,7 +194,8 @@ def _type_of(slot: Slot) -> TensorType:
 
 def _declared_shape(node: Node) -> Sizes | None:
     text = node.attrs.get("__shape__", "None")
-    shape = read(Shape | None, text, f"the shape of {node.name!r}") or ()
+    if (shape := read(Shape | None, text, f"the shape of {node.name!r}")) is None:
+        return None
     if len(shape) > MOST_AXES:
         raise node.failure(f"has {len(shape)} dimensions, and the limit is {MOST_AXES}")
     return open_sizes(shape)

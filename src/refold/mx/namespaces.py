@@ -4,8 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from refold.errors import Error
 from refold.mx.operands import Operand, operator_functions
+from refold.mx.util import is_np_shape
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -70,6 +73,8 @@ class Samplers:
                 raise Error(f"the parameters of {name} must be all numbers or all arrays")
             kwargs.pop("ctx", None)
             return self._kind._call(f"_sample_{name}", *parameters, **kwargs)
+        if np.size(kwargs.get("shape", 1)) == 0 and not is_np_shape():
+            del kwargs["shape"]
         if "out" in kwargs:
             kwargs = {"shape": kwargs["out"].shape, "dtype": kwargs["out"].dtype} | kwargs
         return self._kind._call(f"_random_{name}", *parameters, **kwargs)

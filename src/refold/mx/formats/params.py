@@ -17,6 +17,7 @@ from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
 from refold.mx.formats.limits import MOST_ARRAYS, MOST_AXES, require_at_most
 from refold.mx.messages import listing
 from refold.mx.storage import allocate
+from refold.mx.util import is_np_shape
 
 # An array begins with one of these or, in the oldest layout, with its rank.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
@@ -168,12 +169,14 @@ def _read_zip(file: IO[bytes], size: int) -> tuple[list[Array], list[str]]:
 
 
 def save(name: FileName, arrays: Sequence[Array], names: Sequence[str]) -> None:
-    """Writes the layout that every MXNet from 1.0 reads. In it, a scalar has shape (1,)."""
+    """Writes the layout that every MXNet from 1.0 reads. In it, a scalar has shape (1,).
+    Under `np_shape` it writes the layout that has scalars, as MXNet does."""
+    layout = _V3 if is_np_shape() else _V2
     with writing(name) as file:
         file.write(PARAMS_MAGIC + struct.pack("<QQ", 0, len(arrays)))
         for array in arrays:
-            shape, code = array.shape or (1,), CODED.index(array.dtype)
-            header = (_V2, _DENSE, len(shape), *shape, _CPU, 0, code)
+            shape = array.shape if layout == _V3 else array.shape or (1,)
+            header = (layout, _DENSE, len(shape), *shape, _CPU, 0, CODED.index(array.dtype))
             file.write(struct.pack(f"<Iii{len(shape)}qiii", *header))
             file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).data)
         file.write(struct.pack("<Q", len(names)))

@@ -20,6 +20,7 @@ from refold.mx.ops.shaping import reshaped
 from refold.mx.random import next_key
 from refold.mx.refusals import refuse
 from refold.mx.storage import Storage, allocate_on
+from refold.mx.util import is_np_shape
 from refold.runtime.base import Memory, may_share_memory
 from refold.runtime.devices import wait_for_gpus
 from refold.runtime.reference import evaluate
@@ -260,14 +261,16 @@ class NDArray(Operand):
 
     def __getitem__(self, key: Any) -> NDArray:
         """Integers and slices give a view, and arrays of indices a copy. A single element has
-        shape (1,)."""
+        shape (1,), or () under `np_shape`."""
         try:
             found = self._array[_index(key)]
         except (IndexError, TypeError, ValueError) as error:
             raise OutOfRange(str(error)) from None
-        return self._part(found if found.ndim else found.reshape(1))
+        return self._part(found if found.ndim or is_np_shape() else found.reshape(1))
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if self.ndim == 0 and isinstance(key, slice) and key == slice(None):
+            key = ...
         self._write(_index(key), value._array if isinstance(value, NDArray) else value)
 
     def __len__(self) -> int:

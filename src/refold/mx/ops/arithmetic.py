@@ -135,7 +135,7 @@ def _elementwise(function: Binary, *names: str) -> None:
 
 
 def _broadcasting(function: Binary, *names: str) -> None:
-    operator(*names)(lambda lhs, rhs: function(lhs, rhs))
+    operator(*names, probed=True)(lambda lhs, rhs: function(lhs, rhs))
 
 
 def _with_scalar(function: Binary, *names: str) -> None:
@@ -287,9 +287,14 @@ def smooth_l1(data: Value, *, scalar: float = 1) -> Value:
 
 
 def _where_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
-    tie_shapes(*inputs[1:], *outputs)
-    if inputs[0].shape is None or len(inputs[0].shape) > 1:
-        tie_shapes(inputs[1], inputs[0])
+    """As in MXNet, the result is unknown until the condition is known."""
+    condition, x, y = inputs
+    x.learn_shape(outputs[0].shape)
+    tie_shapes(x, y)
+    if condition.shape is None or len(condition.shape) > 1:
+        tie_shapes(x, condition)
+    if condition.complete:
+        outputs[0].learn_shape(x.shape)
 
 
 @operator("where", shapes=_where_shapes, dtypes=lambda _, ins, outs: tie_dtypes(*ins[1:], *outs))

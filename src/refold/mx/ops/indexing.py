@@ -65,7 +65,7 @@ def _pick_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
             index.learn_shape(data.shape[:axis] + data.shape[axis + 1 :] or (1,))
 
 
-@operator("pick", "choose_element_0index", shapes=_pick_shapes, dtypes=dtype_of_first)
+@operator("pick", "choose_element_0index", shapes=_pick_shapes, probed=True, dtypes=dtype_of_first)
 def pick(
     data: Value,
     index: Value,
@@ -83,7 +83,8 @@ def pick(
 
 
 def _embedding_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
-    inputs[1].learn_shape((settings.input_dim, settings.output_dim))
+    if inputs[0].shape is not None:
+        inputs[1].learn_shape((settings.input_dim, settings.output_dim))
 
 
 def _embedding_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -92,7 +93,7 @@ def _embedding_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None
         inputs[1].learn_dtype(settings.dtype)
 
 
-@operator("Embedding", shapes=_embedding_shapes, dtypes=_embedding_dtypes)
+@operator("Embedding", shapes=_embedding_shapes, probed=True, dtypes=_embedding_dtypes)
 def embedding(
     data: Value,
     weight: Value,

@@ -23,7 +23,7 @@ def _matrix(x: Value, at: int) -> Value:
     return reshape(x, (math.prod(x.shape[:at]), math.prod(x.shape[at:])))
 
 
-@operator("dot")
+@operator("dot", probed=True)
 def dot(
     lhs: Value,
     rhs: Value,
@@ -39,7 +39,7 @@ def dot(
     return reshape(matmul(a, b), rows + columns or (1,))
 
 
-@operator("batch_dot")
+@operator("batch_dot", probed=True)
 def batch_dot(
     lhs: Value,
     rhs: Value,
@@ -58,9 +58,9 @@ def _has_bias(settings: Settings) -> bool:
 
 def _dense_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     (data, weight, *biases), units = inputs, settings.num_hidden
-    features: Sizes = (None,)
-    if data.shape:
-        features = data.shape[1:] if settings.flatten else data.shape[-1:]
+    if data.shape is None:
+        return
+    features = data.shape[1:] if settings.flatten else data.shape[-1:]
     known = [size for size in features if size is not None]
     weight.learn_shape((units, math.prod(known) if len(known) == len(features) else None))
     for bias in biases:
@@ -131,12 +131,37 @@ def _image_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> int | No
 
 
 def convolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    if inputs[0].shape is None:
+        return
     channels = _image_shapes(settings, inputs, outputs)
     in_group = channels and channels // settings.num_group
     inputs[1].learn_shape(_laid_out(settings, settings.num_filter, in_group, settings.kernel))
+    if not inputs[0].complete and outputs[0].shape:
+        inputs[0].learn_shape(_laid_out(settings, None, None, _pixels(settings, outputs[0].shape)))
 
 
-@operator("Convolution", "Convolution_v1", shapes=convolution_shapes, takes_optional=_has_bias)
+def _pixels(settings: Settings, convolved: Sizes) -> Sizes:
+    """The sizes of the image that gave this result. A stride leaves several to choose from."""
+    window = sliding(settings.kernel, settings.stride, settings.dilate, settings.pad)
+    counts = (
+        convolved[2:] if channel_axis(settings.layout, len(convolved)) == 1 else convolved[1:-1]
+    )
+    axes = zip(counts, window.size, window.stride, window.dilation, window.before, strict=True)
+    sizes = tuple(
+        count + (taps - 1) * dilation - 2 * pad if count and stride == 1 else None
+        for count, taps, stride, dilation, pad in axes
+    )
+    require(all(n is None or n > 0 for n in sizes), f"no image gives a result of {counts} pixels")
+    return sizes
+
+
+@operator(
+    "Convolution",
+    "Convolution_v1",
+    shapes=convolution_shapes,
+    probed=True,
+    takes_optional=_has_bias,
+)
 def convolution(
     data: Value,
     weight: Value,
@@ -156,12 +181,14 @@ def convolution(
 
 
 def _deconvolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    if inputs[0].shape is None:
+        return
     channels = _image_shapes(settings, inputs, outputs)
     in_group = settings.num_filter // settings.num_group
     inputs[1].learn_shape(_laid_out(settings, channels, in_group, settings.kernel))
 
 
-@operator("Deconvolution", shapes=_deconvolution_shapes, takes_optional=_has_bias)
+@operator("Deconvolution", shapes=_deconvolution_shapes, probed=True, takes_optional=_has_bias)
 def deconvolution(
     data: Value,
     weight: Value,

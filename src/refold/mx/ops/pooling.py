@@ -19,7 +19,7 @@ from refold.mx.ops.registry import operator
 from refold.mx.ops.shaping import along
 
 
-@operator("Pooling", "Pooling_v1")
+@operator("Pooling", "Pooling_v1", probed=True)
 def pooling(
     data: Value,
     *,

@@ -111,7 +111,7 @@ def _distribution(
             require(given[key] >= least, f"{key} must be at least {least}, not {given[key]}")
         require(min(shape or (), default=0) >= 0, f"shape {shape} has a negative size")
         values = [full((), given[parameter.number], FLOAT64) for parameter in parameters]
-        return drawn(run, values, shape or (1,), _or_else(dtype, FLOAT32))
+        return drawn(run, values, (1,) if shape is None else shape, _or_else(dtype, FLOAT32))
 
     def like(data: Value, *, run: Run, **given: Any) -> Value:
         return from_numbers(shape=data.shape, dtype=data.dtype, run=run, **given)

@@ -26,7 +26,7 @@ def _fold(fold: Fold, x: Value, axis: Shape | None, keepdims: bool, exclude: boo
 
 
 def _reduction(fold: Fold, *names: str) -> None:
-    @operator(*names)
+    @operator(*names, probed=True)
     def lower(
         data: Value, *, axis: Shape | None = None, keepdims: bool = False, exclude: bool = False
     ) -> Value:

@@ -61,6 +61,9 @@ class Operator:
     takes_optional: Callable[[Settings], bool] = lambda settings: False  # inputs with a default
     states: Callable[[Settings], Sequence[str]] = lambda settings: ()  # the inputs that it updates
     initial: Mapping[str, str] = field(default_factory=dict)  # `__init__` of some inputs
+    # Trying it on long axes in place of unknown ones shows which sizes of its outputs are known.
+    # Not so if it clips to a size, or if its lowering takes time for each element.
+    probed: bool = False
     inferred_shape: bool = False  # inference completes its `shape` attribute
     # For the few whose inputs are not all or none of the optional ones, or are named but variadic.
     named_inputs: Callable[[Settings], Sequence[str]] | None = None

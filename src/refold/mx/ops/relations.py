@@ -10,6 +10,7 @@ from typing import TypeAlias
 from refold.errors import Error
 from refold.ir.types import DType
 from refold.mx.ops.attributes import Settings
+from refold.mx.util import is_np_shape
 
 Sizes: TypeAlias = tuple[int | None, ...]  # a shape, with None for each unknown size
 
@@ -62,8 +63,17 @@ def _show(shape: Sizes) -> str:
 
 
 def open_sizes(shape: Iterable[int]) -> Sizes | None:
-    """Reads MXNet's notation, in which 0 or -1 is an unknown size and () an unknown rank."""
+    """Reads a shape in the current notation (see `mx.util`). -1 is unknown in both."""
+    if is_np_shape():
+        return tuple(size if size >= 0 else None for size in shape)
     return tuple(size if size > 0 else None for size in shape) or None
+
+
+def written_sizes(shape: Sizes | None) -> tuple[int, ...] | None:
+    """The inverse of `open_sizes`."""
+    if is_np_shape():
+        return None if shape is None else tuple(-1 if size is None else size for size in shape)
+    return tuple(size or 0 for size in shape or ())
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -114,6 +124,24 @@ def same_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:
 
 def shape_of_first(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     tie_shapes(inputs[0], outputs[0])
+
+
+def permuted_shape(order_of: Callable[[Settings, int], Sequence[int]]) -> Relation:
+    """The output has the input's axes, in the order that `order_of` gives for their number."""
+
+    def relation(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+        data, result = inputs[0], outputs[0]
+        if data.complete or not (known := data.shape or result.shape):
+            return
+        order, axes = list(order_of(settings, len(known))), range(len(known))
+        if sorted(order) != list(axes):
+            raise Error(f"{tuple(order)} is no order of {len(known)} axes")
+        if data.shape:
+            result.learn_shape(tuple(data.shape[axis] for axis in order))
+        if result.shape:
+            data.learn_shape(tuple(result.shape[order.index(axis)] for axis in axes))
+
+    return relation
 
 
 def same_dtype(settings: Settings, inputs: Slots, outputs: Slots) -> None:

@@ -1,7 +1,7 @@
 """Operators that give the same elements another shape or order, or repeat them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from refold.errors import Error
@@ -11,7 +11,7 @@ from refold.ir.types import Shape, replaced, require
 from refold.ir.views import broadcast, reshape
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, same_shape
+from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, permuted_shape, same_shape
 
 
 def along(vector: Value, axis: int, rank: int) -> Value:
@@ -81,7 +81,7 @@ def _same_size(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         inputs[0].learn_shape(tuple(size or missing for size in before))
 
 
-@operator("Reshape", "reshape", shapes=_same_size)
+@operator("Reshape", "reshape", shapes=_same_size, probed=True)
 def reshape_by_codes(
     data: Value,
     *,
@@ -112,12 +112,12 @@ def reshape_like(
     return reshape(lhs, shape)
 
 
-@operator("Flatten", "flatten", shapes=_same_size)
+@operator("Flatten", "flatten", shapes=_same_size, probed=True)
 def flatten(data: Value) -> Value:
     return reshape(data, (math.prod(data.shape[:1]), math.prod(data.shape[1:])))
 
 
-@operator("expand_dims", shapes=_same_size)
+@operator("expand_dims", shapes=_same_size, probed=True)
 def expand_dims(data: Value, *, axis: int) -> Value:
     axis = axis_of(axis, data.rank + 1)
     return reshape(data, (*data.shape[:axis], 1, *data.shape[axis:]))
@@ -131,13 +131,17 @@ def squeeze(data: Value, *, axis: Shape | None = None) -> Value:
     return reshape(data, [n for number, n in enumerate(data.shape) if number not in dropped] or [1])
 
 
-@operator("transpose")
+def _transposed(settings: Settings, rank: int) -> Sequence[int]:
+    return [axis_of(axis, rank) for axis in settings.axes] or range(rank)[::-1]
+
+
+@operator("transpose", shapes=permuted_shape(_transposed))
 def transpose(data: Value, *, axes: Shape = ()) -> Value:
     order = [axis_of(axis, data.rank) for axis in axes]
     return views.transpose(data, order or range(data.rank)[::-1])
 
 
-@operator("SwapAxis", "swapaxes")
+@operator("SwapAxis", "swapaxes", probed=True)
 def swap_axes(data: Value, *, dim1: int = 0, dim2: int = 0) -> Value:
     first, second = axis_of(dim1, data.rank), axis_of(dim2, data.rank)
     swapped = {first: second, second: first}
@@ -151,7 +155,7 @@ def reverse_axes(data: Value, *, axis: Shape) -> Value:
     return data
 
 
-@operator("broadcast_to")
+@operator("broadcast_to", probed=True)
 def broadcast_to(data: Value, *, shape: Shape = ()) -> Value:
     fits = len(shape) == data.rank and min(shape, default=0) >= 0
     require(fits, f"cannot be broadcast to {shape}")

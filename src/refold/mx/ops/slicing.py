@@ -1,7 +1,7 @@
 """Operators that cut arrays apart or join them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from refold.ir import views
@@ -11,7 +11,7 @@ from refold.ir.graph import Value
 from refold.ir.types import BOOL, Shape, replaced, require
 from refold.mx.ops.attributes import Bounds, Count, Settings
 from refold.mx.ops.registry import numbered_outputs, operator
-from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, tie_shapes
+from refold.mx.ops.relations import Slot, Slots, axis_of, dtype_of_first, tie_shapes
 from refold.mx.ops.shaping import expand_dims, squeeze
 
 
@@ -46,8 +46,23 @@ def stack(*data: Value, axis: int = 0) -> Value:
 
 def _split_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     tie_shapes(*outputs)
+    data, piece, count = inputs[0], outputs[0], settings.num_outputs
+    if data.complete:
+        return
+    if data.shape:
+        axis = axis_of(settings.axis, len(data.shape))
+        before, size, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
+        kept = () if settings.squeeze_axis else (size and size // count,)
+        piece.learn_shape(before + kept + after or (1,))
+    if not (shape := piece.shape):
+        return
     if not settings.squeeze_axis:
-        tie_shapes(inputs[0], outputs[0], but=settings.axis)
+        axis = axis_of(settings.axis, len(shape))
+        size = shape[axis]
+        data.learn_shape((*shape[:axis], size and size * count, *shape[axis + 1 :]))
+    elif data.shape:  # without its rank, pieces of shape (1,) could come from a vector or not
+        others = shape if len(data.shape) > 1 else ()
+        data.learn_shape((*others[:axis], count, *others[axis:]))
 
 
 def equal_parts(x: Value, count: int, axis: int) -> Sequence[Value]:
@@ -90,7 +105,20 @@ def split_at(
     return [squeeze(piece, axis=(axis,)) if squeeze_axis else piece for piece in pieces]
 
 
-@operator("slice", "crop")
+def _cut(data: Slot, result: Slot, cuts: Mapping[int, slice]) -> None:
+    """An axis of unknown size stays unknown, since a slice is clipped to it."""
+    if data.shape and not data.complete:
+        sizes = enumerate(data.shape)
+        result.learn_shape(tuple(n and len(range(n)[cuts.get(a, slice(n))]) for a, n in sizes))
+
+
+def _slice_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    require(0 not in settings.step, "a step cannot be 0")
+    bounds = itertools.zip_longest(settings.begin, settings.end, settings.step)
+    _cut(inputs[0], outputs[0], dict(enumerate(itertools.starmap(slice, bounds))))
+
+
+@operator("slice", "crop", shapes=_slice_shapes)
 def slice_axes(data: Value, *, begin: Bounds, end: Bounds, step: Bounds = ()) -> Value:
     fits = len(begin) == len(end) <= data.rank and len(step) in (0, len(begin))
     require(fits, "begin, end and step need one length, which is at most the rank")
@@ -123,7 +151,13 @@ def fill_slice(
     return assign_slice(data, filling, begin=begin, end=end, step=step)
 
 
-@operator("slice_axis")
+def _slice_axis_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    if shape := inputs[0].shape:
+        cuts = {axis_of(settings.axis, len(shape)): slice(settings.begin, settings.end)}
+        _cut(inputs[0], outputs[0], cuts)
+
+
+@operator("slice_axis", shapes=_slice_axis_shapes)
 def slice_axis(data: Value, *, axis: int, begin: int, end: int | None) -> Value:
     axis = axis_of(axis, data.rank)
     size = data.shape[axis]
@@ -159,7 +193,7 @@ def padded(x: Value, axis: int, before: int, after: int, mode: str, value: float
     return views.concat([piece for piece in (head, x, tail) if piece.shape[axis]], axis)
 
 
-@operator("Pad", "pad")
+@operator("Pad", "pad", probed=True)
 def pad(
     data: Value,
     *,

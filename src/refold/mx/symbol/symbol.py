@@ -29,7 +29,7 @@ from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, names_of, stored_key
 from refold.mx.operands import Operand
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
-from refold.mx.ops.relations import Slot
+from refold.mx.ops.relations import Slot, written_sizes
 from refold.mx.regions import visible_inputs, visible_outputs
 from refold.plan import Plan
 from refold.settings import current_options
@@ -190,9 +190,10 @@ class Symbol(Operand):
         return self._inferred(inference, lambda slot: slot.shape)
 
     def infer_shape_partial(self, *args: Any, **kwargs: Any) -> Inferred:
-        """Like `infer_shape`, with 0 for an unknown size and () for an unknown rank."""
+        """Like `infer_shape`, with 0 for an unknown size and () for an unknown rank; under
+        `np_shape`, with -1 and None."""
         inference = self._solve_shapes(args, kwargs)
-        return self._inferred(inference, lambda slot: tuple(n or 0 for n in slot.shape or ()))
+        return self._inferred(inference, lambda slot: written_sizes(slot.shape))
 
     def infer_type(self, *args: Any, **kwargs: Any) -> Inferred:
         """Like `infer_shape`, for element types."""
