@@ -23,7 +23,8 @@ from refold.ir.loop import Loop, Turns
 from refold.ir.random import Draw, uniform
 from refold.ir.types import DTYPES, TensorType
 
-POSITIVE = {"sqrt", "log", "log1p", "power", "divide", "cbrt", "lgamma", "tgamma"}
+POSITIVE = {"sqrt", "log", "log2", "log10", "log1p", "power", "divide", "fmod", "cbrt"}
+POSITIVE |= {"lgamma", "tgamma"}
 # For the functions that are undefined or have a pole where inputs are drawn, a way around it.
 DOMAINS = dict.fromkeys(("asin", "acos", "atanh", "tan"), lambda x: x * 0.5)
 DOMAINS["acosh"] = lambda x: x + 2.5
@@ -67,6 +68,9 @@ def elementwise_samples():
             yield Sample(op.function, call, inputs, dtypes, 0.2 if op.function in POSITIVE else -1)
     yield Sample("casts", lambda x: [elementwise.cast(x, d) for d in EVERY], [(19,)], EVERY, 0)
     yield Sample("inverse erf", lambda x: special.InverseErf()(x * 0.6), [(3, 7)], FLOATS)
+    yield Sample("integer power", special.integer_power, [(3, 7), (7,)], ("int32", "uint8"))
+    yield Sample("cube root", special.CubeRoot(), [(3, 7)], FLOATS, 0.2)
+    yield Sample("straight cast", composites.StraightThroughCast(np.dtype("float64")), [(3, 7)])
     yield Sample("copy", elementwise.Copy(), [(5, 3)])
     for shape in [(), (1,), (0,), (2, 0, 3), (8,), (257, 129), (131101,)]:
         yield Sample(f"chain{shape}", lambda a, b: elementwise.tanh(a * b) + a, [shape, shape])
@@ -188,6 +192,7 @@ def composite_samples():
     c = composites
     for op in (c.Relu(), c.Sigmoid(), c.Softmax(0), c.Softmax(1), c.LogSoftmax(1)):
         yield Sample(repr(op), op, [(5, 37)], FLOATS)
+    yield Sample("euclidean norm", c.EuclideanNorm((1,)), [(5, 37)], FLOATS)
     yield Sample("wide softmax", c.Softmax(1), [(300, 257)])
     yield Sample("split", lambda x: c.Split(1, (2, 4, 3)).apply(x)[::2], [(3, 9)])
     for name, axes, shapes in [

@@ -1,4 +1,4 @@
-"""Our own exp, log, tanh and erf."""
+"""Our own exp, logarithms, tanh and erf."""
 
 import math
 
@@ -12,6 +12,7 @@ from refold.ir.types import FLOAT32, TensorType
 from refold.step import Step
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
+EXACT |= {"log2": np.log2, "log10": np.log10}
 
 
 def native(function, x):

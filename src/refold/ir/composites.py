@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.elementwise import cast, equal, exp, log, maximum, select, sqrt
+from refold.ir.elementwise import absolute, cast, equal, exp, log, maximum, select, sqrt
 from refold.ir.graph import Gradients, Graph, Kind, Node, Primitive, Value, trace
 from refold.ir.reductions import (
     Reduce,
@@ -19,7 +19,7 @@ from refold.ir.reductions import (
     reduce_sum,
     sum_products,
 )
-from refold.ir.types import INT32, UINT8, Axes, TensorType, require, widened
+from refold.ir.types import INT32, UINT8, Axes, DType, TensorType, require, widened
 from refold.ir.views import concat, full_like, positions_along, reshape, slice_axis
 from refold.ir.windows import Overlap, Unfold, Window
 
@@ -49,6 +49,19 @@ def widen(x: Value) -> Value:
 class StopGradient(Composite):
     def expand(self, x: Value) -> Value:
         return x
+
+
+@dataclass(frozen=True)
+class StraightThroughCast(Composite):
+    """A cast whose gradient is the cast back, even from an integer to a float."""
+
+    to: DType
+
+    def expand(self, x: Value) -> Value:
+        return cast(x, self.to)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [cast(dy, x.dtype)]
 
 
 @dataclass(frozen=True)
@@ -109,6 +122,25 @@ class LogSoftmax(Composite):
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
         return [cast(widen(dy) - exp(widen(y)) * reduce_sum(widen(dy), [self.axis]), x.dtype)]
+
+
+@dataclass(frozen=True)
+class EuclideanNorm(Composite):
+    """Where squares would overflow or vanish, it first scales by a power of two, which is exact."""
+
+    axes: Axes
+
+    def expand(self, x: Value) -> Value:
+        wide = widen(x)
+        largest, span = reduce_max(absolute(wide), self.axes), np.finfo(wide.dtype).maxexp
+        safe, shift = 2.0 ** (span * 5 // 16), 2.0 ** (span * 11 // 16)
+        scale = select(largest < 1 / safe, shift, full_like(largest, 1))
+        scale = select(largest > safe, 1 / shift, scale)
+        scaled = wide * scale
+        return cast(sqrt(reduce_sum(scaled * scaled, self.axes)) / scale, x.dtype)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [dy * (x / y)]
 
 
 @dataclass(frozen=True)

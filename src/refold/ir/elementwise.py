@@ -9,7 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Operand, Primitive, Value, alike
-from refold.ir.types import BOOL, Array, Axes, DType, TensorType, TypeMismatch, require
+from refold.ir.types import (
+    BOOL,
+    Array,
+    Axes,
+    DType,
+    TensorType,
+    TypeMismatch,
+    converted,
+    require,
+    saturated,
+)
 from refold.ir.views import Broadcast, Fill, broadcast, full
 
 FLOATS, NUMBERS, BITS, ANY = "f", "fiu", "iub", "fiub"  # NumPy's letters for kinds of element
@@ -68,7 +78,7 @@ class Elementwise(Pointwise):
     kinds: str = FLOATS
     cost: int = 1  # operations for each element
     compares: bool = False
-    neutral: int | None = None  # a second operand that changes nothing
+    neutral: float | None = None  # a second operand that changes nothing, not even a zero's sign
 
     def __post_init__(self) -> None:
         OPERATORS[self.function] = self
@@ -99,11 +109,16 @@ class Elementwise(Pointwise):
         return self.rule(*values) if self.rule else super().gradient(*values)
 
     def simplified(self, *inputs: Value) -> Value | None:
-        if self.neutral is not None and _constant(inputs[1]) == self.neutral:
+        if self._is_neutral(inputs[-1]):
             return inputs[0]
-        if self.function in ("add", "multiply") and _constant(inputs[0]) == self.neutral:
+        if self.function in ("add", "multiply") and self._is_neutral(inputs[0]):
             return inputs[1]
         return super().simplified(*inputs)
+
+    def _is_neutral(self, x: Value) -> bool:
+        if self.neutral is None or not isinstance(x.op, Fill):
+            return False
+        return x.op.bits == np.array(self.neutral, x.dtype).tobytes()
 
     def operations(self, node: Node) -> float:
         return self.cost * node.outputs[0].size
@@ -130,7 +145,8 @@ def _named(function: str) -> Callable[..., Value]:
 
 @dataclass(frozen=True)
 class Cast(Pointwise):
-    """Floats become integers by dropping the fraction; integers wrap."""
+    """Integers wrap. A float drops its fraction to become an int32, or an int64 if the type has
+    larger values, and wraps from there. One that does not fit, or NaN, becomes their lowest."""
 
     to: DType
 
@@ -138,11 +154,11 @@ class Cast(Pointwise):
         return TensorType(x.shape, self.to)
 
     def reference(self, x: Array) -> Array:
-        wraps = x.dtype.kind == "f" and self.to.kind in "iu" and self.to.itemsize < 8
-        return (x.astype("int64") if wraps else x).astype(self.to)
+        return converted(x, self.to)
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
-        return [cast(dy, x.dtype)]
+        truncates = x.dtype.kind == "f" and self.to.kind != "f"
+        return [None if truncates else cast(dy, x.dtype)]
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
@@ -176,6 +192,16 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _log10(x: Array) -> Any:
+    """NumPy's float32 one misses powers of ten on some processors."""
+    return np.log10(x, dtype="float64")
+
+
+def _extreme(numpy: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """Of two zeros it is the second. NumPy leaves that to the processor."""
+    return lambda a, b: np.where(a == b, b, numpy(a, b))
+
+
 def _binary(
     name: str, numpy: Callable[..., Any], rule: Callable[..., Gradients] | None = None, **rest: Any
 ) -> Elementwise:
@@ -195,6 +221,8 @@ rint = Elementwise("rint", np.rint)
 sqrt = Elementwise("sqrt", np.sqrt, lambda dy, y, x: [dy * 0.5 / y], cost=8)
 exp = Elementwise("exp", np.exp, lambda dy, y, x: [dy * y], cost=16)
 log = Elementwise("log", np.log, lambda dy, y, x: [dy / x], cost=30)
+log2 = Elementwise("log2", np.log2, lambda dy, y, x: [dy / (x * math.log(2))], cost=30)
+log10 = Elementwise("log10", _log10, lambda dy, y, x: [dy / (x * math.log(10))], cost=30)
 tanh = Elementwise("tanh", np.tanh, lambda dy, y, x: [dy * (1 - y * y)], cost=24)
 erf = Elementwise(
     "erf",
@@ -207,20 +235,30 @@ log1p = Elementwise("log1p", np.log1p, lambda dy, y, x: [dy / (x + 1)], cost=300
 sin = Elementwise("sin", np.sin, lambda dy, y, x: [dy * cos(x)], cost=300)
 cos: Elementwise = Elementwise("cos", np.cos, lambda dy, y, x: [-dy * sin(x)], cost=300)
 
-add = _binary("add", np.add, lambda dy, y, a, b: [dy, dy], neutral=0)
+add = _binary("add", np.add, lambda dy, y, a, b: [dy, dy], neutral=-0.0)
 subtract = _binary("subtract", np.subtract, lambda dy, y, a, b: [dy, -dy], neutral=0)
 multiply = _binary("multiply", np.multiply, lambda dy, y, a, b: [dy * b, dy * a], neutral=1)
 divide = _binary("divide", _divide, lambda dy, y, a, b: [dy / b, -(dy / b) * y], cost=6, neutral=1)
 power: Elementwise = _binary(
     "power",
-    np.power,
+    np.float_power,  # `np.power` may take a square root, which differs at -0 and -inf
     lambda dy, y, a, b: [dy * b * power(a, b - 1), dy * y * log(a)],
     kinds=FLOATS,
     cost=500,
     neutral=1,
 )
-maximum = _binary("maximum", np.maximum, lambda dy, y, a, b: _either(a >= b, dy), kinds=ANY)
-minimum = _binary("minimum", np.minimum, lambda dy, y, a, b: _either(a <= b, dy), kinds=ANY)
+fmod = _binary(
+    "fmod", np.fmod, lambda dy, y, a, b: [dy, -dy * rint((a - y) / b)], kinds=FLOATS, cost=300
+)
+hypot = _binary(
+    "hypot", np.hypot, lambda dy, y, a, b: [dy * (a / y), dy * (b / y)], kinds=FLOATS, cost=300
+)
+maximum = _binary(
+    "maximum", _extreme(np.maximum), lambda dy, y, a, b: _either(a >= b, dy), kinds=ANY
+)
+minimum = _binary(
+    "minimum", _extreme(np.minimum), lambda dy, y, a, b: _either(a <= b, dy), kinds=ANY
+)
 
 equal = _binary("equal", np.equal, kinds=ANY, compares=True)
 not_equal = _binary("not_equal", np.not_equal, kinds=ANY, compares=True)
@@ -237,6 +275,10 @@ shift_right = _binary(  # the count wraps at the width of the type
 select = Elementwise(
     "select", np.where, lambda dy, y, first, a, b: [None, *_either(first, dy)], arity=3, kinds=ANY
 )
+
+
+def clip(x: Value, low: float, high: float) -> Value:
+    return minimum(maximum(x, saturated(low, x.dtype)), saturated(high, x.dtype))
 
 
 def sign(x: Value) -> Value:

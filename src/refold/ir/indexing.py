@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refold.ir.elementwise import cast, equal, maximum, minimum, select
+from refold.ir.elementwise import cast, clip, equal, select
 from refold.ir.graph import Gradients, Kind, Link, Node, Primitive, Value, alike
-from refold.ir.types import INT32, INT64, Array, TensorType, replaced, require, widened
+from refold.ir.types import INT32, INT64, Array, TensorType, index_type, replaced, require, widened
 from refold.ir.views import broadcast, full, positions_along, reshape
 
 
@@ -80,8 +80,8 @@ class Scatter(Primitive):
         if updates.shape[self.axis] > 1:
             return None
         # A single update needs no sum, so its readers can compute it in passing.
-        inside = minimum(maximum(indices, 0), self.size - 1)
-        return select(equal(positions_along(self.axis, shape, indices.dtype), inside), updates, 0)
+        inside = cast(clip(indices, 0, self.size - 1), index_type(self.size))
+        return select(equal(positions_along(self.axis, shape, inside.dtype), inside), updates, 0)
 
     def operations(self, node: Node) -> float:
         return 4 * node.inputs[0].size

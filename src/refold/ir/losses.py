@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from refold.ir.composites import Composite, Sigmoid, Softmax, widen
-from refold.ir.elementwise import cast, equal, maximum, not_equal, select, sign, trunc
+from refold.ir.elementwise import cast, equal, maximum, not_equal, select, sign
 from refold.ir.graph import Gradients, Value
 from refold.ir.reductions import reduce_sum
-from refold.ir.types import FLOAT32, INT32, DType, replaced, require, widened
+from refold.ir.types import INT32, DType, index_type, replaced, require, widened
 from refold.ir.views import broadcast, full, full_like, positions_along, reshape
 
 # What a gradient is divided by: nothing, the batch size, or the number of elements that count.
@@ -16,7 +16,8 @@ Normalization: TypeAlias = Literal["null", "batch", "valid"]
 
 def _count(chosen: Value, dtype: DType) -> Value:
     """How many are true, and at least 1."""
-    return cast(maximum(reduce_sum(cast(chosen, INT32), range(chosen.rank)), 1), dtype)
+    ones = cast(chosen, index_type(chosen.size))
+    return cast(maximum(reduce_sum(ones, range(chosen.rank)), 1), dtype)
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,9 @@ class CrossEntropy(Composite):
         shape, classes = replaced(y.shape, 1, 1), y.shape[1]
         fits = labels.size * classes == y.size
         require(fits, f"labels of shape {labels.shape} do not fit {y.shape[0]} rows of scores")
-        labels, wide = trunc(cast(reshape(labels, shape), FLOAT32)), widen(y)
-        hit = equal(cast(positions_along(1, y.shape, INT32), FLOAT32), labels)
+        numbers = index_type(max(classes, abs(self.ignored or 0), abs(self.uncounted or 0)))
+        labels, wide = cast(reshape(labels, shape), numbers), widen(y)
+        hit = equal(positions_along(1, y.shape, numbers), labels)
         others = full(y.shape, self.smoothing / max(classes - 1, 1), wide.dtype)
         dx = (wide - select(hit, 1 - self.smoothing, others)) * self.scale
         if self.ignored is not None:

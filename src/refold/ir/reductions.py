@@ -16,10 +16,11 @@ from refold.ir.elementwise import (
     minimum,
     multiply,
     select,
+    sign,
 )
 from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Primitive, Value, alike
-from refold.ir.types import FLOAT16, Array, Axes, DType, TensorType, require, widened
-from refold.ir.views import broadcast, full, full_like
+from refold.ir.types import FLOAT16, INT64, Array, Axes, DType, TensorType, require, widened
+from refold.ir.views import broadcast, full
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Reduce(Primitive):
 
     def identity(self, dtype: DType) -> Any:
         if self.combine.neutral is not None:
-            return self.combine.neutral
+            return int(self.combine.neutral)  # a sum of nothing is +0
         if dtype.kind in "iu":
             return np.iinfo(dtype).min if self.combine == maximum else np.iinfo(dtype).max
         if dtype.kind == "b":
@@ -50,7 +51,7 @@ class Reduce(Primitive):
         return TensorType(shape, x.dtype)
 
     def reference(self, x: Array, *factor: Array) -> Array:
-        ufunc: Any = self.combine.numpy
+        ufunc = getattr(np, self.combine.function)
         wide = x.astype("float64") if x.dtype.kind == "f" else x
         wide = wide * factor[0] if factor else wide
         folded = ufunc.reduce(wide, self.axes, keepdims=True, initial=self.identity(x.dtype))
@@ -119,8 +120,16 @@ def sum_products(a: Value, b: Value, axes: Iterable[int]) -> Value:
 
 
 def reduce_mean(x: Value, axes: Iterable[int]) -> Value:
-    total = reduce_sum(cast(x, widened(x.dtype)), axes)
-    return cast(total / full_like(total, x.size // max(total.size, 1)), x.dtype)
+    """That of integers rounds towards zero, and is right even if their sum would overflow."""
+    axes, narrow = tuple(axes), x.dtype.kind in "iu" and x.dtype.itemsize < 8
+    total = reduce_sum(cast(x, INT64 if narrow else widened(x.dtype)), axes)
+    count = x.size // max(total.size, 1)
+    if narrow or x.dtype.kind == "f":
+        return cast(total / count, x.dtype)
+    shares = x / count
+    spare = reduce_sum(x - shares * count, axes)
+    mean, rest = reduce_sum(shares, axes) + spare / count, spare - spare / count * count
+    return select(sign(mean) * sign(rest) < 0, mean + sign(rest), mean)
 
 
 OPERATORS["sum"] = reduce_sum

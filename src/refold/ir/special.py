@@ -1,4 +1,4 @@
-"""The rarer functions of one element. Those with a C library's name are that library's."""
+"""The rarer elementwise functions. Those with a C library's name are that library's."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,22 @@ from typing import Any
 import numpy as np
 
 from refold.ir.composites import Composite
-from refold.ir.elementwise import Elementwise, absolute, cast, erf, exp, log, select, sign, sqrt
+from refold.ir.elementwise import (
+    Elementwise,
+    absolute,
+    cast,
+    equal,
+    erf,
+    exp,
+    log,
+    rint,
+    select,
+    sign,
+    sqrt,
+)
 from refold.ir.graph import Gradients, Value
-from refold.ir.types import FLOAT64
+from refold.ir.types import FLOAT32, FLOAT64
+from refold.ir.views import Fill, full_like
 
 _COST = 300
 
@@ -47,7 +60,7 @@ cbrt = _unary("cbrt", np.cbrt, lambda y, x: 1 / (y * y * 3))
 lgamma = _unary("lgamma", _total(math.lgamma, lambda x: math.inf), lambda y, x: digamma(x))
 tgamma = _unary(
     "tgamma",
-    _total(math.gamma, lambda x: math.nan if x < 0 else math.copysign(math.inf, x)),
+    _total(math.gamma, lambda x: math.nan if x <= -1 else math.copysign(math.inf, x)),
     lambda y, x: y * digamma(x),
 )
 
@@ -63,7 +76,38 @@ def digamma(x: Value) -> Value:
     total = log(far) - 0.5 / far - q * (1 / 12 - q * (1 / 120 - q * (1 / 252 - q / 240)))
     for step in range(steps):
         total = total - 1 / (start + step)
-    return cast(select(reflected, total - math.pi / tan(wide * math.pi), total), x.dtype)
+    fraction = select(wide < -0.5, wide - rint(wide), wide)
+    total = select(reflected, total - math.pi / tan(fraction * math.pi), total)
+    return cast(select(equal(fraction, 0) & (wide < 0), math.nan, total), x.dtype)
+
+
+@dataclass(frozen=True)
+class CubeRoot(Composite):
+    """Exact for a perfect cube, which `cbrt` can miss. Its root has few enough bits that rounding
+    to float32 finds it."""
+
+    def expand(self, x: Value) -> Value:
+        root = cbrt(cast(x, FLOAT64))
+        if x.dtype != FLOAT64:
+            return cast(root, x.dtype)
+        short = cast(cast(root, FLOAT32), FLOAT64)
+        return select(equal(short * short * short, x), short, root)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [dy / (y * y * 3)]
+
+
+def integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring, once for each bit of the exponent. It wraps, and a negative power divides."""
+    bits = 8 * exponent.dtype.itemsize
+    if isinstance(exponent.op, Fill):
+        bits = int(exponent.op.value).bit_length()
+    total, square, rest = full_like(base, 1), base, exponent
+    for _ in range(bits):
+        half = rest / 2
+        total = select(equal(half + half, rest), total, total * square)
+        square, rest = square * square, half
+    return select(equal(absolute(base), 1), total, select(exponent < 0, 0, total))
 
 
 def _inverse_erf_slope(y: Value) -> Value:
@@ -81,7 +125,7 @@ class InverseErf(Composite):
         y = estimate = sqrt(absolute(sqrt(middle * middle - tail / a) - middle))
         for _ in range(3):
             y = y - (erf(y) - size) * _inverse_erf_slope(y)
-        return cast(select(size < 1, y, estimate), x.dtype) * sign(x)
+        return select(equal(x, 0), x, cast(select(size < 1, y, estimate), x.dtype) * sign(x))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
         return [dy * _inverse_erf_slope(y)]

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Primitive, Value, alike
 from refold.ir.index import ZERO, Guard, Index, Source, flatten, unflatten
-from refold.ir.types import Array, Axes, Shape, TensorType, inverse, replaced, require
+from refold.ir.types import Array, Axes, Shape, TensorType, converted, inverse, replaced, require
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,8 +43,7 @@ class Fill(Primitive):
 
 
 def full(shape: Sequence[int], value: float, dtype: DTypeLike) -> Value:
-    with np.errstate(all="ignore"):
-        element = np.asarray(value).astype(dtype)
+    element = converted(np.asarray(value), np.dtype(dtype))
     return Fill(element.tobytes(), TensorType(tuple(shape), element.dtype))()
 
 

@@ -1,4 +1,4 @@
-"""float32 exp, log, tanh and erf, from arithmetic that any vector unit has.
+"""float32 exp, logarithms, tanh and erf, from arithmetic that any vector unit has.
 
 Each is within 4 units in the last place, and right at zero, infinity and NaN. The polynomials of
 exp and erf are minimax fits over the ranges named; that of log is its series.
@@ -12,6 +12,8 @@ from refold.kernels.scalar import Constant, Scalar, apply, convert, fma, reinter
 
 LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
+LOG10_2_HIGH = 0.30078125  # likewise
+LOG10_2_LOW = math.log10(2) - LOG10_2_HIGH
 ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
 SIGN_BIT = -(2**31)
 BITS_OF_ONE = 0x3F800000
@@ -75,17 +77,36 @@ def tanh(x: Scalar) -> Scalar:
     return _with_sign_of(x, grown / (grown + 2))
 
 
-def log(x: Scalar) -> Scalar:
+def _split_log(x: Scalar) -> tuple[Scalar, Scalar]:
+    """(n, r) such that a positive, finite x is 2**n * exp(r). A power of two has r = 0."""
     subnormal = x < 2.0**-126
     bits = reinterpret(select(subnormal, x * 2.0**23, x), INT32)
     power = apply("shift_right", bits - BITS_OF_ROOT_HALF, 23)
     f = reinterpret(bits - apply("shift_left", power, 23), FLOAT32) - 1
     n = convert(power, FLOAT32) - select(subnormal, Constant(23, FLOAT32), 0)
     s = f / (f + 2)
-    of_fraction = fma(-s, fma(-(s * s), _polynomial(s * s, LOG), f), f)
-    y = fma(n, LN2_HIGH, fma(n, LN2_LOW, of_fraction))
+    return n, fma(-s, fma(-(s * s), _polynomial(s * s, LOG), f), f)
+
+
+def _logarithm(x: Scalar, y: Scalar) -> Scalar:
+    """`y` where x is positive and finite."""
     y = select(x < math.inf, y, x)
     return select(apply("equal", x, 0), -math.inf, select(x < 0, math.nan, y))
+
+
+def log(x: Scalar) -> Scalar:
+    n, r = _split_log(x)
+    return _logarithm(x, fma(n, LN2_HIGH, fma(n, LN2_LOW, r)))
+
+
+def log2(x: Scalar) -> Scalar:
+    n, r = _split_log(x)
+    return _logarithm(x, fma(r, 1 / math.log(2), n))
+
+
+def log10(x: Scalar) -> Scalar:
+    n, r = _split_log(x)
+    return _logarithm(x, fma(n, LOG10_2_HIGH, fma(r, 1 / math.log(10), n * LOG10_2_LOW)))
 
 
 def erf(x: Scalar) -> Scalar:
@@ -97,5 +118,5 @@ def erf(x: Scalar) -> Scalar:
 
 
 OWN_FUNCTIONS: dict[str, Callable[[Scalar], Scalar]] = {
-    function.__name__: function for function in (exp, log, tanh, erf)
+    function.__name__: function for function in (exp, log, log2, log10, tanh, erf)
 }

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from refold.ir.elementwise import Cast, Copy, Elementwise
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Guard, Index, Source, flatten, undecided
 from refold.ir.indexing import Gather
-from refold.ir.types import FLOAT16, FLOAT32, widened
+from refold.ir.types import FLOAT16, FLOAT32, UINT64, DType, saturated, truncation_type, widened
 from refold.ir.views import Fill, Iota, View
 from refold.ir.windows import Overlap
 from refold.kernels.functions import OWN_FUNCTIONS
@@ -90,7 +92,8 @@ class Reader:
                 return convert(_sum([convert(t, widened(t.dtype)) for t in terms]), value.dtype)
         operands = [self.read(x, position, guards) for x in inputs]
         if isinstance(op, Cast | Copy):
-            return convert(operands[0], value.dtype)
+            truncates = inputs[0].dtype.kind == "f" and value.dtype.kind in "iu"
+            return (_truncate if truncates else convert)(operands[0], value.dtype)
         assert isinstance(op, Elementwise), f"{op.name} cannot be computed in passing"
         if op.function in OWN_FUNCTIONS and value.dtype in (FLOAT16, FLOAT32):
             return convert(OWN_FUNCTIONS[op.function](convert(operands[0], FLOAT32)), value.dtype)
@@ -98,9 +101,18 @@ class Reader:
 
     def look_up(self, found: Scalar, extent: int) -> Index:
         """An index from data, kept inside its axis."""
-        inside = apply("minimum", apply("maximum", found, 0), extent - 1)
+        inside = apply("minimum", apply("maximum", found, 0), saturated(extent - 1, found.dtype))
         return Lookup(inside, extent, len(self._read)).index
 
 
 def _sum(terms: list[Scalar]) -> Scalar:
     return sum(terms[1:], terms[0])
+
+
+def _truncate(x: Scalar, to: DType) -> Scalar:
+    """A float as an integer, by the rule of `Cast`."""
+    x, whole = convert(x, widened(x.dtype)), truncation_type(to)
+    limit = -float(np.iinfo(whole).min)
+    if to == UINT64:
+        x = select(x < limit, x, x - 2 * limit)
+    return convert(convert(select(apply("absolute", x) < limit, x, -limit), whole), to)

@@ -105,7 +105,10 @@ class Load(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Scalar):
-    """An elementwise primitive, or "cast", "reinterpret", "fma" or "shift_left"."""
+    """An elementwise primitive, or "cast", "reinterpret", "fma" or "shift_left".
+
+    A float that is cast to an integer type must fit it.
+    """
 
     function: str
     arguments: tuple[Scalar, ...]

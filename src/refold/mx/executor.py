@@ -285,9 +285,9 @@ class Executor(Counterpart):
             raise Error(f"out_grads has {len(given)} arrays for the outputs {listing(names)}")
         heads = {}
         for position, value in enumerate(self._forward_step(training).outputs):
-            if not reads_head_gradient(value):
-                continue
             head, output = given.get(position), self._own.outputs[position]
+            if not reads_head_gradient(value) or (head is None and value.dtype.kind != "f"):
+                continue
             what = f"the gradient of output {names[position]!r}"
             if not isinstance(head, NDArray):
                 raise Error(f"{what} must be an NDArray, not {type(head).__name__}")

@@ -106,4 +106,4 @@ def reads_head_gradient(output: Value) -> bool:
     while isinstance(output.op, Reshape):
         output = output.node.inputs[0]
     stops = output.op.is_loss or isinstance(output.op, StopGradient)
-    return output.dtype.kind == "f" and not stops
+    return output.dtype.kind != "b" and not stops

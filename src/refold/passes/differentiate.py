@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, parameter, working_for
 from refold.ir.loop import Loop, Turns
+from refold.ir.types import BOOL
 from refold.ir.views import full_like
 
 
@@ -32,11 +33,11 @@ def differentiate(graph: Graph, seeds: Gradients, wanted: Sequence[Value]) -> li
 
 
 def _varying(graph: Graph, wanted: Sequence[Value]) -> set[Value]:
-    """The floats that depend on a wanted parameter."""
-    varying = {value for value in wanted if value.dtype.kind == "f"}
+    """The numbers that depend on a wanted parameter."""
+    varying = {value for value in wanted if value.dtype != BOOL}
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):
-            varying.update(value for value in node.outputs if value.dtype.kind == "f")
+            varying.update(value for value in node.outputs if value.dtype != BOOL)
     return varying
 
 

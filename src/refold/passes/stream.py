@@ -8,7 +8,7 @@ from functools import cached_property
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, parameter, working_for
 from refold.ir.loop import Loop, Turns
-from refold.ir.types import INT32, INT64, TensorType, widened
+from refold.ir.types import INT64, TensorType, index_type, widened
 from refold.ir.views import Iota, iota, reshape
 from refold.passes.regions import Slicing, around_large_values, is_always_stored, whole_step
 from refold.passes.simplify import simplify
@@ -121,7 +121,10 @@ def _loop(stretch: Stretch, size: int, made: dict[Value, Value]) -> dict[Value, 
     inputs = [reshape(made[x], how.flat(x.shape)) if how else made[x] for x, how in stretch.imports]
     sliced = [1 if how else None for _, how in stretch.imports]
     if _counts(stretch):
-        inputs, sliced = [*inputs, iota((1, stretch.extent, 1), INT32)], [*sliced, 1]
+        inputs, sliced = (
+            [*inputs, iota((1, stretch.extent, 1), index_type(stretch.extent))],
+            [*sliced, 1],
+        )
     joined = tuple(1 if stretch.members[y.node][-1] else None for y in stretch.exports)
     whole, rest = divmod(stretch.extent, size)
     turns = [Turns(_body(stretch, n), times) for n, times in ((size, whole), (rest, 1)) if n]
@@ -141,7 +144,7 @@ def _body(stretch: Stretch, size: int) -> Graph:
         return TensorType((outer, size, inner), value.dtype) if how else value.type
 
     parameters = [parameter(x.node.origin.name, boundary(x, how)) for x, how in stretch.imports]
-    numbers = parameter("slice", TensorType((1, size, 1), INT32))
+    numbers = parameter("slice", TensorType((1, size, 1), index_type(stretch.extent)))
     made: dict[Part, Value] = {}
     with working_for(Origin()):
         for (x, how), given in zip(stretch.imports, parameters, strict=True):

@@ -113,7 +113,8 @@ def join(step: Step) -> Joint:
     given = dict(zip((*parameters, *heads.values()), parameter_homes + head_homes, strict=True))
     urgent: set[Node] = set()
     with working_for(Origin(stage=Stage.BACKWARD)):
-        seeds = [heads.get(i) or full_like(output, 1) for i, output in enumerate(outputs)]
+        ones = [full_like(y, 1) if y.dtype.kind == "f" else None for y in outputs]
+        seeds = [heads.get(i, one) for i, one in enumerate(ones)]
         wanted = [parameters[i] for i in step.gradients]
         results = differentiate(Graph(parameters, outputs), seeds, wanted) if wanted else []
         if step.optimizer:

@@ -206,7 +206,10 @@ def _searched(w: Writer, index: Value) -> tuple[Value, int] | None:
         return None
     if not (choice := operands(w, index.node.inputs[0], ew.select)):
         return None
-    if not (beaten := operands(w, choice[0], ew.less)):
+    tests = operands(w, choice[0], ew.bit_and)  # the second is for NaN
+    if not (tests and (beaten := operands(w, tests[0], ew.not_equal))):
+        return None
+    if operands(w, tests[1], ew.equal) != (beaten[0], beaten[0]):
         return None
     (axis,), x, largest = op.axes, beaten[0], behind(w, beaten[1], Broadcast)
     positions = vector(w, choice[2], axis)

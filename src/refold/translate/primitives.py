@@ -42,10 +42,27 @@ def _log1p(x: Value) -> Value:
     return ew.select(x > 1, ew.log(rounded), small)
 
 
-_DERIVED: dict[str, Callable[[Value], Value]] = {
+def _logarithm(x: Value, base: int) -> Value:
+    """Whole for a power of the base."""
+    estimate = ew.log(x) / math.log(base)
+    whole = ew.rint(estimate)
+    return ew.select(ew.equal(ew.power(base, whole), x), whole, estimate)
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    a, b = ew.absolute(a), ew.absolute(b)
+    long, short = ew.maximum(a, b), ew.minimum(a, b)
+    ratio = ew.select(ew.equal(a, b), 1, short / long)
+    return long * ew.sqrt(ratio * ratio + 1)
+
+
+_DERIVED: dict[str, Callable[..., Value]] = {
     "cbrt": lambda x: ew.power(ew.absolute(x), 1 / 3) * ew.sign(x),
     "expm1": lambda x: ew.tanh(x * 0.5) * (ew.exp(x) + 1),  # which does not cancel near 0
+    "hypot": _hypot,
+    "log10": lambda x: _logarithm(x, 10),
     "log1p": _log1p,
+    "log2": lambda x: _logarithm(x, 2),
     "trunc": lambda x: ew.select(x < 0, ew.ceil(x), ew.floor(x)),
 }
 
@@ -70,7 +87,7 @@ def _rule(op: Primitive, w: Writer, *inputs: Value) -> Results:
 def _(op: ew.Elementwise, w: Writer, *inputs: Value) -> Results:
     name, last = op.function, inputs[-1]
     if name in _DERIVED:
-        return _DERIVED[name](last)
+        return _DERIVED[name](*inputs)
     if name in ("erf", "tan") and last.dtype == FLOAT64:  # ONNX Runtime has no such kernels
         return ew.cast(op(ew.cast(last, FLOAT32)), FLOAT64)
     if name == "negative" and last.dtype.kind == "u":
@@ -81,6 +98,8 @@ def _(op: ew.Elementwise, w: Writer, *inputs: Value) -> Results:
     small = [unrepeated(w, x) for x in inputs]
     if np.broadcast_shapes(*[x.shape for x in small]) != last.shape:
         return views.broadcast(op(*small), last.shape)
+    if name == "fmod":
+        return w.emit("Mod", *small, fmod=1)
     if name == "not_equal":
         return w.emit("Not", w.emit("Equal", *small))
     if name == "shift_right" and last.dtype.kind == "u":

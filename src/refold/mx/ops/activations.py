@@ -9,10 +9,11 @@ import numpy as np
 from refold.ir.composites import LogSoftmax, Relu, Sigmoid, Softmax
 from refold.ir.elementwise import cast, erf, exp, expm1, log1p, minimum, select, tanh
 from refold.ir.graph import Primitive, Value
-from refold.ir.types import BOOL, INT32, DType, Shape, replaced, require
+from refold.ir.types import BOOL, DType, Shape, replaced, require
 from refold.ir.views import broadcast, positions_along, reshape
 from refold.mx.ops.arithmetic import softsign
 from refold.mx.ops.attributes import Settings
+from refold.mx.ops.indexing import clipped
 from refold.mx.ops.registry import Run, operator
 from refold.mx.ops.relations import (
     Slots,
@@ -128,8 +129,8 @@ def _softmax_family(name: str, function: Callable[[Value, int], Value]) -> None:
         if length is None:
             return cast(function(x, axis), result)
         require(name == "softmax", "use_length is supported only by softmax")
-        lengths = cast(reshape(length, replaced(x.shape, axis, 1)), INT32)
-        inside = positions_along(axis, x.shape, INT32) < lengths
+        lengths = clipped(reshape(length, replaced(x.shape, axis, 1)), 0, x.shape[axis])
+        inside = positions_along(axis, x.shape, lengths.dtype) < lengths
         return cast(select(inside, function(select(inside, x, -math.inf), axis), 0), result)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from refold.ir import elementwise as ew
 from refold.ir import special
-from refold.ir.composites import Relu, Sigmoid, StopGradient
+from refold.ir.composites import Relu, Sigmoid, StopGradient, StraightThroughCast
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.losses import Surrogate
-from refold.ir.types import FLOAT64, DType, require
+from refold.ir.types import FLOAT64, DType, require, saturated
 from refold.ir.views import Fill, full_like, reshape
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import numbered_outputs, operator
@@ -25,6 +25,7 @@ from refold.mx.ops.relations import (
 
 Unary = Callable[[Value], Value]
 Binary = Callable[[Value, Value], Value]
+WithNumber = Callable[[Value, float], Value]
 
 stop_gradient = StopGradient()
 
@@ -68,7 +69,7 @@ _unary(ew.sign, "sign")
 _unary(lambda x: x * x, "square")
 _unary(lambda x: 1 / x, "reciprocal")
 _unary(Relu(), "relu")
-_unary(Sigmoid(), "sigmoid")
+_unary(_real(Sigmoid()), "sigmoid")
 _unary(softsign, "softsign")
 _unary(lambda x: cast(ew.equal(x, 0), x.dtype), "logical_not")
 _unary(lambda x: full_like(x, 0), "zeros_like")
@@ -91,16 +92,16 @@ REAL_FUNCTIONS: dict[str, Unary] = {
     "arcsinh": special.asinh,
     "arctan": special.atan,
     "arctanh": special.atanh,
-    "cbrt": special.cbrt,
+    "cbrt": special.CubeRoot(),
     "cos": ew.cos,
     "cosh": special.cosh,
     "degrees": lambda x: x * (180 / math.pi),
     "exp": ew.exp,
     "expm1": ew.expm1,
     "log": ew.log,
-    "log10": lambda x: ew.log(x) / math.log(10),
+    "log10": ew.log10,
     "log1p": ew.log1p,
-    "log2": lambda x: ew.log(x) / math.log(2),
+    "log2": ew.log2,
     "radians": lambda x: x * (math.pi / 180),
     "sin": ew.sin,
     "sinh": special.sinh,
@@ -114,7 +115,7 @@ _BEYOND_NUMPY: dict[str, Unary] = {
     "erfinv": special.InverseErf(),
     "gamma": special.tgamma,
     "gammaln": special.lgamma,
-    "rcbrt": lambda x: 1 / special.cbrt(x),
+    "rcbrt": lambda x: 1 / special.CubeRoot()(x),
     "rsqrt": lambda x: 1 / ew.sqrt(x),
 }
 for _name, _function in ROUNDINGS.items():
@@ -124,8 +125,26 @@ for _name, _function in (REAL_FUNCTIONS | _BEYOND_NUMPY).items():
 
 
 def hypot(a: Value, b: Value) -> Value:
-    wide_a, wide_b = cast(a, FLOAT64), cast(b, FLOAT64)  # so that the squares cannot overflow
-    return cast(ew.sqrt(wide_a * wide_a + wide_b * wide_b), a.dtype)
+    return _real(lambda x: ew.hypot(x, cast(b, x.dtype)))(a)
+
+
+def with_number(function: Binary) -> WithNumber:
+    """The number takes the type of the array, and so can lose its fraction or wrap."""
+    return lambda x, number: function(x, full_like(x, number))
+
+
+def compared_with_number(holds: Binary) -> WithNumber:
+    """Integers are compared with the number itself, even if their type cannot hold it."""
+
+    def compare(x: Value, number: float) -> Value:
+        if x.dtype.kind in "iu":
+            if saturated(number, x.dtype) != number:
+                x, number = cast(x, FLOAT64), number * math.inf
+            elif number % 1:
+                x = cast(x, FLOAT64)
+        return holds(x, full_like(x, number))
+
+    return compare
 
 
 def _elementwise(function: Binary, *names: str) -> None:
@@ -138,51 +157,82 @@ def _broadcasting(function: Binary, *names: str) -> None:
     operator(*names, probed=True)(lambda lhs, rhs: function(lhs, rhs))
 
 
-def _with_scalar(function: Binary, *names: str) -> None:
+def _with_scalar(function: WithNumber, *names: str) -> None:
     @operator(*names, shapes=same_shape)
     def lower(data: Value, *, scalar: float = 1, is_int: bool = True) -> Value:
-        return function(data, full_like(data, scalar))
+        return function(data, scalar)
 
 
-def _binary(function: Binary, name: str, old_name: str, reflected: bool = False) -> None:
+def _binary(
+    function: Binary,
+    name: str,
+    old_name: str,
+    reflected: bool = False,
+    scalar: WithNumber | None = None,
+) -> None:
     """The three forms of a function whose names follow the usual pattern."""
     _elementwise(function, f"_{name}", f"_{old_name}")
     _broadcasting(function, f"broadcast_{name}")
-    _scalar_forms(function, name, old_name.replace("_", ""), reflected)
+    _scalar_forms(function, name, old_name.replace("_", ""), reflected, scalar)
 
 
-def _scalar_forms(function: Binary, name: str, old_name: str, reflected: bool = False) -> None:
-    _with_scalar(function, f"_{name}_scalar", f"_{old_name}Scalar")
+def _scalar_forms(
+    function: Binary,
+    name: str,
+    old_name: str,
+    reflected: bool = False,
+    scalar: WithNumber | None = None,
+) -> None:
+    _with_scalar(scalar or with_number(function), f"_{name}_scalar", f"_{old_name}Scalar")
     if reflected:
-        _with_scalar(lambda x, y: function(y, x), f"_r{name}_scalar", f"_R{old_name}Scalar")
+        mirrored = with_number(lambda x, y: function(y, x))
+        _with_scalar(mirrored, f"_r{name}_scalar", f"_R{old_name}Scalar")
 
 
 def power(base: Value, exponent: Value) -> Value:
     if isinstance(exponent.op, Fill) and exponent.op.value == 2:
         return base * base
-    if base.dtype.kind != "f":
-        return cast(ew.power(cast(base, FLOAT64), cast(exponent, FLOAT64)), base.dtype)
-    return ew.power(base, exponent)
+    return (ew.power if base.dtype.kind == "f" else special.integer_power)(base, exponent)
+
+
+def _remainder(a: Value, b: Value) -> tuple[Value, Value]:
+    """What a division towards zero leaves, and whether one that rounds down would go further."""
+    rest = ew.fmod(a, b) if a.dtype.kind == "f" else a - a / b * b
+    return rest, ew.not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
 
 
 def modulo(a: Value, b: Value) -> Value:
     """Has the sign of `b`, and is 0 where `b` is."""
-    if a.dtype.kind == "f":  # the product needs the extra bits
-        wide, divisor = cast(a, FLOAT64), cast(b, FLOAT64)
-        rest = cast(wide - ew.floor(wide / select(ew.equal(b, 0), 1, divisor)) * divisor, a.dtype)
-    else:
-        rest = a - a / b * b
-        rest = select(ew.not_equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
-    return select(ew.equal(b, 0), 0, rest)
+    by_zero = ew.equal(b, 0)
+    rest, further = _remainder(a, select(by_zero, 1, b))
+    return select(by_zero, 0, select((a < 0) ^ (b < 0), rest + select(further, b, 0), rest))
 
 
-def _test(holds: Binary) -> Binary:
+def floor_divide(a: Value, b: Value) -> Value:
+    """Goes with `modulo`, even where `a / b` rounds up to a whole number."""
+    rest, further = _remainder(a, b)
+    if a.dtype.kind != "f":
+        return a / b - cast(further & ew.not_equal(b, 0), a.dtype)
+    whole = ew.rint((a - rest) / b) - cast(further, a.dtype)
+    return select(ew.equal(b, 0) | ew.equal(whole, 0), ew.trunc(a / b), whole)
+
+
+def _extreme(function: ew.Elementwise, name: str, old_name: str) -> None:
+    _binary(function, name, old_name, scalar=lambda x, n: function(x, saturated(n, x.dtype)))
+
+
+def _test(holds: Binary, name: str, old_name: str) -> None:
     """Truth is 1 or 0 in the type of the inputs."""
-    return lambda a, b: cast(holds(a, b), a.dtype)
+    _binary(
+        lambda a, b: cast(holds(a, b), a.dtype),
+        name,
+        old_name,
+        scalar=lambda x, number: cast(compared_with_number(holds)(x, number), x.dtype),
+    )
 
 
 def _logical(combine: Binary) -> Binary:
-    return _test(lambda a, b: combine(ew.not_equal(a, 0), ew.not_equal(b, 0)))
+    return lambda a, b: combine(ew.not_equal(a, 0), ew.not_equal(b, 0))
 
 
 _elementwise(ew.add, "elemwise_add", "_add", "_plus", "_Plus", "_grad_add")
@@ -200,17 +250,17 @@ _scalar_forms(ew.divide, "div", "Div", reflected=True)
 _binary(modulo, "mod", "Mod", reflected=True)
 _binary(power, "power", "Power", reflected=True)
 _binary(hypot, "hypot", "Hypot")
-_binary(ew.maximum, "maximum", "Maximum")
-_binary(ew.minimum, "minimum", "Minimum")
-_binary(_test(ew.equal), "equal", "Equal")
-_binary(_test(ew.not_equal), "not_equal", "Not_Equal")
-_binary(_test(lambda a, b: a > b), "greater", "Greater")
-_binary(_test(lambda a, b: a >= b), "greater_equal", "Greater_Equal")
-_binary(_test(ew.less), "lesser", "Lesser")
-_binary(_test(ew.less_equal), "lesser_equal", "Lesser_Equal")
-_binary(_logical(ew.bit_and), "logical_and", "Logical_And")
-_binary(_logical(ew.bit_or), "logical_or", "Logical_Or")
-_binary(_logical(ew.bit_xor), "logical_xor", "Logical_Xor")
+_extreme(ew.maximum, "maximum", "Maximum")
+_extreme(ew.minimum, "minimum", "Minimum")
+_test(ew.equal, "equal", "Equal")
+_test(ew.not_equal, "not_equal", "Not_Equal")
+_test(lambda a, b: a > b, "greater", "Greater")
+_test(lambda a, b: a >= b, "greater_equal", "Greater_Equal")
+_test(ew.less, "lesser", "Lesser")
+_test(ew.less_equal, "lesser_equal", "Lesser_Equal")
+_test(_logical(ew.bit_and), "logical_and", "Logical_And")
+_test(_logical(ew.bit_or), "logical_or", "Logical_Or")
+_test(_logical(ew.bit_xor), "logical_xor", "Logical_Xor")
 
 
 @operator("add_n", "ElementWiseSum", shapes=same_shape)
@@ -220,7 +270,8 @@ def add_n(*args: Value) -> Value:
 
 @operator("Cast", "cast", shapes=same_shape, dtypes=chosen_dtype())
 def cast_to(data: Value, *, dtype: DType) -> Value:
-    return cast(data, dtype)
+    truncates = data.dtype.kind == "f" and dtype.kind in "iu"
+    return StraightThroughCast(dtype)(data) if truncates else cast(data, dtype)
 
 
 @operator("amp_cast", shapes=same_shape, dtypes=derived_dtype(lambda s, x: _mixed(x, s.dtype)))
@@ -276,7 +327,7 @@ def quadratic(data: Value, *, a: float = 0, b: float = 0, c: float = 0) -> Value
 
 @operator("clip", shapes=same_shape)
 def clip(data: Value, *, a_min: float, a_max: float) -> Value:
-    return ew.minimum(ew.maximum(data, a_min), a_max)
+    return ew.clip(data, a_min, a_max)
 
 
 @operator("smooth_l1", shapes=same_shape)

@@ -69,6 +69,14 @@ def _whole(text: str) -> int:
     return int(match[1])
 
 
+def _number(text: str) -> float:
+    """A 64-bit integer that a float would round stays an integer."""
+    number = float(_TRUTH.get(text.lower(), text))
+    if re.fullmatch(r"[+-]?\d{16,20}", text) and -(2**63) <= int(text) < 2**64:
+        return number if number == int(text) else int(text)
+    return number
+
+
 def _count(text: str) -> int:
     if (count := _whole(text)) < 1:
         raise ValueError(text)
@@ -79,7 +87,7 @@ _DTYPES = {dtype.name: dtype for dtype in sorted(DTYPES, key=lambda t: (t.kind, 
 _SIMPLE: dict[Any, tuple[str, Callable[[str], Any]]] = {
     int: ("a whole number", _whole),
     Count: ("a whole number above 0", _count),
-    float: ("a number", lambda text: float(_TRUTH.get(text.lower(), text))),
+    float: ("a number", _number),
     bool: ("True or False", lambda text: _TRUTH[text.lower()]),
     str: ("text", str),
     DType: (f"one of {', '.join(_DTYPES)}", _DTYPES.__getitem__),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from refold.ir.elementwise import cast, equal
+from refold.ir.elementwise import cast, equal, select
 from refold.ir.graph import Value
 from refold.ir.types import FLOAT32, FLOAT64, INT64, DType, Shape, require
 from refold.ir.views import concat, full, iota
@@ -59,8 +59,17 @@ def arange(
     require(not (infer_range and stop is None), "infer_range is not supported; give stop")
     start, stop = (0, start) if stop is None else (start, stop)
     require(step != 0 and math.isfinite((stop - start) / step), "the range never ends")
-    steps = cast(iota((max(math.ceil((stop - start) / step), 0),), INT64), FLOAT64)
-    return shaping.repeat(cast(steps * step + start, dtype), repeats=repeat)
+    if start % 1 or stop % 1 or step % 1:
+        count = math.ceil((stop - start) / step)
+    else:  # exact past 2**53
+        count = -((int(start) - int(stop)) // int(step))
+    steps = iota((max(count, 0),), INT64)
+    return shaping.repeat(_progression(steps, start, step, dtype), repeats=repeat)
+
+
+def _progression(steps: Value, start: float, step: float, dtype: DType) -> Value:
+    """For an integer type, `start` and `step` lose their fractions first, as in MXNet."""
+    return cast(cast(steps, dtype if dtype.kind in "iu" else FLOAT64) * step + start, dtype)
 
 
 @operator("_contrib_arange_like")
@@ -74,7 +83,7 @@ def arange_like(
     axis: int | None = None,
 ) -> Value:
     shape = data.shape if axis is None else (data.shape[axis_of(axis, data.rank)],)
-    return cast(cast(iota(shape, INT64) / repeat, FLOAT64) * step + start, data.dtype)
+    return _progression(iota(shape, INT64) / repeat, start, step, data.dtype)
 
 
 @operator("_linspace", dtypes=chosen_dtype())
@@ -88,7 +97,9 @@ def linspace(
     dtype: DType = FLOAT32,
 ) -> Value:
     step = (stop - start) / max(num - endpoint, 1)
-    return cast(cast(iota((num,), INT64), FLOAT64) * step + start, dtype)
+    steps = iota((num,), INT64)
+    points = cast(steps, FLOAT64) * step + start
+    return cast(select(equal(steps, max(num - endpoint, 1)), stop, points), dtype)
 
 
 @operator("_eye", dtypes=chosen_dtype())

@@ -3,12 +3,24 @@
 import math
 from typing import Literal
 
+import numpy as np
+
 from refold.ir import indexing
 from refold.ir.composites import widen
-from refold.ir.elementwise import cast, equal, maximum, minimum, not_equal, select
+from refold.ir.elementwise import cast, clip, equal, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
-from refold.ir.types import FLOAT32, INT32, INT64, DType, Shape, replaced, require
+from refold.ir.types import (
+    FLOAT32,
+    INT32,
+    INT64,
+    DType,
+    Shape,
+    index_type,
+    replaced,
+    require,
+    saturated,
+)
 from refold.ir.views import (
     full,
     full_like,
@@ -38,7 +50,7 @@ def clipped(indices: Value, low: int, high: int) -> Value:
     """Clips first, as a float beyond the range of int32 has no defined conversion."""
     if indices.dtype not in (INT32, INT64):
         indices = widen(indices) if indices.dtype.kind == "f" else cast(indices, INT64)
-    return cast(minimum(maximum(indices, low), high), INT32 if high < 2**31 else INT64)
+    return cast(clip(indices, low, high), index_type(high))
 
 
 def positions(indices: Value, size: int, mode: str) -> Value:
@@ -129,11 +141,18 @@ def sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value, 
     return x, x.shape[axis] - 1 - reverse(ArgSort(axis)(reverse(x, axis)), axis), axis
 
 
+def _numbered(order: Value, size: int, dtype: DType) -> Value:
+    exact = 2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else saturated(size, dtype)
+    require(size - 1 <= exact, f"{dtype} cannot hold every position below {size}; widen dtype")
+    return cast(order, dtype)
+
+
 @operator("argsort", dtypes=chosen_dtype())
 def argsort(
     data: Value, *, axis: int | None = -1, is_ascend: bool = True, dtype: DType = FLOAT32
 ) -> Value:
-    return cast(sorting(data, axis, is_ascend)[1], dtype)
+    x, order, axis = sorting(data, axis, is_ascend)
+    return _numbered(order, x.shape[axis], dtype)
 
 
 @operator("sort", outputs=lambda _: ["output0"])
@@ -170,8 +189,8 @@ def topk(
     if ret_typ == "mask":
         marks = indexing.Scatter(axis, x.shape[axis])(full(best.shape, 1, INT32), best)
         return [reshape(cast(marks, data.dtype), data.shape)]
-    values, indices = indexing.gather(x, best, axis), cast(best, dtype)
-    return {"value": [values], "indices": [indices], "both": [values, indices]}[ret_typ]
+    values = [] if ret_typ == "indices" else [indexing.gather(x, best, axis)]
+    return values if ret_typ == "value" else [*values, _numbered(best, x.shape[axis], dtype)]
 
 
 @operator("batch_take", dtypes=dtype_of_first)

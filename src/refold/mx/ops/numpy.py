@@ -6,6 +6,8 @@ Unlike the classic ones they broadcast, promote types, compare to bool, and can 
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from refold.ir import elementwise as ew
 from refold.ir.composites import Relu, Sigmoid
 from refold.ir.elementwise import cast, select
@@ -13,7 +15,17 @@ from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
 from refold.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, Shape, require
 from refold.ir.views import full_like, reshape
-from refold.mx.ops.arithmetic import REAL_FUNCTIONS, ROUNDINGS, Binary, Unary, hypot, modulo, power
+from refold.mx.ops.arithmetic import (
+    REAL_FUNCTIONS,
+    ROUNDINGS,
+    Binary,
+    Unary,
+    compared_with_number,
+    floor_divide,
+    modulo,
+    power,
+    with_number,
+)
 from refold.mx.ops.reductions import Fold, first_largest, first_smallest, variance
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import axis_of, derived_dtype, fixed_dtype, same_shape
@@ -22,7 +34,10 @@ Typing = Callable[[DType], DType]
 
 
 def promoted(*dtypes: DType) -> DType:
-    """As in MXNet, any float outranks any integer."""
+    """As in MXNet, any float outranks any integer. Mixed signs need room for both."""
+    if {dtype.kind for dtype in dtypes} == {"i", "u"}:
+        common = np.result_type(*dtypes)
+        return common if common.kind == "i" else INT64
     return max(dtypes, key=lambda dtype: ("buif".index(dtype.kind), dtype.itemsize))
 
 
@@ -92,25 +107,21 @@ def _binary(
         @operator(name, shapes=same_shape, dtypes=dtypes)
         def lower(data: Value, *, scalar: float = 1, is_int: bool = True) -> Value:
             x = cast(data, beside(data.dtype, is_int))
-            return function(x, full_like(x, scalar))
+            return (compared_with_number if tests else with_number)(function)(x, scalar)
 
     with_scalar(f"_npi_{name}_scalar", function)
     if reflected:
         with_scalar(f"_npi_r{name}_scalar", lambda a, b: function(b, a))
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
-    return ew.floor(a / b) if a.dtype.kind == "f" else (a - modulo(a, b)) / b
-
-
 _binary("add", ew.add)
 _binary("subtract", ew.subtract, reflected=True)
 _binary("multiply", lambda a, b: a & b if a.dtype == BOOL else a * b)
 _binary("true_divide", ew.divide, _floating, reflected=True)
-_binary("floor_divide", _floor_divide, reflected=True)
+_binary("floor_divide", floor_divide, reflected=True)
 _binary("mod", modulo, reflected=True)
 _binary("power", power, reflected=True)
-_binary("hypot", hypot, _floating)
+_binary("hypot", ew.hypot, _floating)
 _binary("equal", ew.equal, tests=True)
 _binary("not_equal", ew.not_equal, tests=True)
 _binary("less", ew.less, tests=True)

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from refold.ir.composites import MaxPool, sum_pool, widen
-from refold.ir.elementwise import cast, maximum, minimum, power, sign, sqrt
+from refold.ir.elementwise import cast, maximum, minimum, select, sqrt
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
 from refold.ir.reductions import reduce_mean, reduce_sum
-from refold.ir.types import INT32, Axes, Shape, require
+from refold.ir.special import CubeRoot
+from refold.ir.types import INT64, Axes, Shape, index_type, require
 from refold.ir.views import iota, reshape
 from refold.ir.windows import Window
 from refold.mx.ops.layers import Layout, channel_axis, sliding
@@ -48,9 +51,9 @@ def pooling(
     require(len(kernel) == data.rank - 2, f"kernel must have {data.rank - 2} sizes, not {kernel}")
     window = _extended(sliding(kernel, stride, (), pad, first_axis), data.shape, pooling_convention)
     if pool_type == "max":
-        return MaxPool(window)(data)
+        return _lowest_where_empty(MaxPool(window)(data), data.shape, window)
     if pool_type == "avg":
-        total = sum_pool(widen(data), window)
+        total = sum_pool(widen(data) if data.dtype.kind == "f" else cast(data, INT64), window)
         return cast(total / _areas(total, data.shape, window, count_include_pad), data.dtype)
     return _norm(data, exponent, lambda x: sum_pool(x, window))
 
@@ -63,15 +66,32 @@ def _global_max(x: Value, axes: Axes) -> Value:
     return reshape(largest, before + (1,) * len(axes) + after)
 
 
+def _lowest_where_empty(y: Value, shape: Shape, window: Window) -> Value:
+    """The maximum of nothing but padding is the lowest finite number. Integers have it already."""
+    for axis, taps, stride, pad in zip(
+        window.axes, window.size, window.stride, window.before, strict=True
+    ):
+        count, size = y.shape[axis], shape[axis]
+        if y.dtype.kind == "f" and (pad >= taps or (count - 1) * stride - pad >= size):
+            starts = along(_starts(count, stride, pad, taps), axis, y.rank)
+            y = select((starts <= -taps) | (starts >= size), float(np.finfo(y.dtype).min), y)
+    return y
+
+
+def _starts(count: int, stride: int, pad: int, taps: int) -> Value:
+    """Where each window begins, in a type that also holds where it ends."""
+    return iota((count,), index_type(count * stride + pad + taps)) * stride - pad
+
+
 def _norm(x: Value, exponent: int | None, total: Callable[[Value], Value]) -> Value:
     """The root of a sum of powers, which keep their signs."""
     require(exponent in (1, 2, 3), f"p_value must be 1, 2 or 3, not {exponent}")
     if exponent == 1:
         return total(x)
-    if exponent == 2:
-        return sqrt(total(x * x))
-    cubes = total(x * x * x)
-    return sign(cubes) * power(sign(cubes) * cubes, 1 / 3)
+    wide = widen(x)
+    squares = wide * wide
+    root = sqrt(total(squares)) if exponent == 2 else CubeRoot()(total(squares * wide))
+    return cast(root, x.dtype)
 
 
 def _extended(window: Window, shape: Shape, convention: str) -> Window:
@@ -100,7 +120,7 @@ def _areas(total: Value, shape: Shape, window: Window, with_padding: bool | None
         if low <= -pad and (count - 1) * stride - pad + taps <= high:
             areas = areas * taps
             continue
-        starts = iota((count,), INT32) * stride - pad
+        starts = _starts(count, stride, pad, taps)
         lengths = maximum(minimum(starts + taps, high) - maximum(starts, low), 1)
         areas = along(cast(lengths, total.dtype), axis, total.rank) * areas
     return areas

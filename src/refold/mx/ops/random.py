@@ -169,6 +169,9 @@ def randint(
     require(0 < high - low < 2**63, f"high must be above low, but they are {high} and {low}")
     require(min(shape or (), default=0) >= 0, f"shape {shape} has a negative size")
     steps = cast(floor(_unit(run, shape or (1,), FLOAT64) * (high - low)), INT64)
+    if (span := high - low) > 2**32:  # one draw leaves gaps, which a second fills
+        fine = cast(_unit(run, steps.shape, FLOAT64) * 2**32, INT64)
+        steps = select(fine < span - steps, steps, steps - span) + fine
     return cast(steps + low, _or_else(dtype, INT32))
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from refold.ir import elementwise as ew
-from refold.ir.composites import widen
+from refold.ir.composites import EuclideanNorm, widen
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
 from refold.ir.scans import RunningSum
-from refold.ir.types import INT32, DType, Shape, require
+from refold.ir.types import FLOAT64, DType, Shape, index_type, require
 from refold.ir.views import positions_along, reshape
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import axis_of, chosen_dtype
@@ -52,26 +52,29 @@ def norm(
     keepdims: bool = False,
 ) -> Value:
     require(ord in (1, 2), f"ord must be 1 or 2, not {ord}")
-    x = widen(data)
-    total = _fold(reduce_sum, ew.absolute(x) if ord == 1 else x * x, axis, keepdims)
-    return cast(
-        total if ord == 1 else ew.sqrt(total), data.dtype if out_dtype is None else out_dtype
-    )
+    x = widen(data) if data.dtype.kind == "f" else cast(data, FLOAT64)
+    if ord == 1:
+        total = _fold(reduce_sum, ew.absolute(x), axis, keepdims)
+    else:
+        total = _fold(lambda x, axes: EuclideanNorm(tuple(axes))(x), x, axis, keepdims)
+    return cast(total, data.dtype if out_dtype is None else out_dtype)
 
 
 def first_largest(x: Value, axis: int) -> Value:
-    """The index at which an axis first reaches its maximum, as int32."""
-    return _first_unless(x < reduce_max(x, [axis]), axis)
+    """The index at which an axis first reaches its maximum, which is NaN if any element is."""
+    return _first(x, reduce_max(x, [axis]), axis)
 
 
 def first_smallest(x: Value, axis: int) -> Value:
-    return _first_unless(x > reduce_min(x, [axis]), axis)
+    return _first(x, reduce_min(x, [axis]), axis)
 
 
-def _first_unless(beaten: Value, axis: int) -> Value:
-    size = beaten.shape[axis]
+def _first(x: Value, extreme: Value, axis: int) -> Value:
+    size = x.shape[axis]
     require(size > 0, "cannot search an empty axis")
-    return reduce_min(select(beaten, size, positions_along(axis, beaten.shape, INT32)), [axis])
+    beaten = ew.not_equal(x, extreme) & ew.equal(x, x)
+    positions = positions_along(axis, x.shape, index_type(size))
+    return reduce_min(select(beaten, size, positions), [axis])
 
 
 def _search(find: Callable[[Value, int], Value], name: str) -> None:

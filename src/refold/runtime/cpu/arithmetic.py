@@ -1,6 +1,6 @@
 """The functions of scalar expressions, in LLVM instructions. No flag lets LLVM reorder floats."""
 
-from refold.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from refold.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from refold.machine import Processor
 from refold.runtime.cpu.builder import Register
 
@@ -44,9 +44,13 @@ def compute(function: str, operands: list[Register], dtype: DType, machine: Proc
         case "fma":
             return again("add", again("multiply", a, operands[1]), b)
         case "maximum" | "minimum":
-            pair = (a, b) if function == "maximum" else (b, a)
-            chosen = code.select(again("less", *pair), b, a)  # a NaN in `a` stays
-            return code.select(b.combine("fcmp uno", b), b, chosen) if is_float else chosen
+            first, second = (a, b) if function == "maximum" else (b, a)
+            if b.is_constant:  # the test of `b` folds away
+                chosen, unseen = code.select(again("less_equal", first, second), b, a), b
+            else:  # this selection is one instruction on x86
+                chosen, unseen = code.select(again("less", second, first), a, b), a
+            is_nan = again("not_equal", unseen, unseen)
+            return code.select(is_nan, unseen, chosen) if is_float else chosen
         case "negative" if is_float:
             return code.pure(f"fneg {a}", a.dtype, a.lanes, a)
         case "negative":
@@ -98,10 +102,7 @@ def cast(x: Register, to: DType) -> Register:
             return x.convert("fpext" if to == FLOAT64 else "fptrunc", to)
         return x.convert("sitofp" if signed else "uitofp", to)
     if source.kind == "f":
-        wide = to if to.itemsize == 8 or to == INT32 else INT64
-        whole = x.convert("fptosi" if wide.kind == "i" else "fptoui", wide)
-        # Out of range, it is any number, but one that a later bounds check can trust.
-        return cast(x.code.pure(f"freeze {whole}", wide, x.lanes, whole), to)
+        return x.convert("fptosi" if to.kind == "i" else "fptoui", to)
     if source == BOOL or source.itemsize < to.itemsize:
         return x.convert("sext" if signed else "zext", to)
     return x.convert("trunc" if source.itemsize > to.itemsize else "bitcast", to)

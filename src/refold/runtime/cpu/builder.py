@@ -60,6 +60,10 @@ class Register:
     def type(self) -> str:
         return type_name(self.dtype, self.lanes)
 
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
@@ -220,7 +224,7 @@ class Function:
     def splat(self, value: Register, lanes: int) -> Register:
         if value.lanes == lanes:
             return value
-        if not value.name.startswith("%"):
+        if value.is_constant:
             return Register(self, f"splat ({value})", value.dtype, lanes)
         first = self.insert(Register(self, "poison", value.dtype, lanes), value, 0)
         return self.shuffle(first, first, [0] * lanes)

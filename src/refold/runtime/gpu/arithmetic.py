@@ -1,6 +1,6 @@
 """The functions of scalar expressions, in Triton. Each rounds as the CPU's does."""
 
-from refold.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, DType
+from refold.ir.types import BOOL, FLOAT32, UINT8, DType
 from refold.runtime.gpu.source import Source, Term, type_name
 
 _OPERATORS = {
@@ -49,7 +49,8 @@ def compute(code: Source, function: str, operands: list[Term], dtype: DType) -> 
         case "fma" if not is_float:
             return again("add", again("multiply", a, operands[1]), b)
         case "maximum" | "minimum" if is_float:
-            return let(f"tl.{function}({listed}, tl.PropagateNan.ALL)")
+            extreme = f"tl.{function}({listed}, tl.PropagateNan.ALL)"
+            return let(f"tl.where({a} == {b}, {b}, {extreme})")  # which settles a zero's sign
         case "negative":  # Triton's is 0 - x, which loses the sign of a zero
             return again("multiply", a, code.constant(-1, dtype))
         case "absolute" if dtype.kind == "u":
@@ -81,6 +82,4 @@ def cast(code: Source, x: Term, to: DType) -> Term:
         return x
     if to == BOOL:
         return code.let(f"{x} != {code.constant(0, x.dtype)}", BOOL, x)
-    if x.dtype.kind == "f" and to.kind != "f" and to.itemsize < 8 and to != INT32:
-        x = cast(code, x, INT64)  # so that it wraps
     return code.let(f"{x}.to({type_name(to)})", to, x)

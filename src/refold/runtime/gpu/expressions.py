@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from refold.ir.index import Atom, Division, Guard, Index, Variable, combine, undecided, unflatten
-from refold.ir.types import BOOL, INT32, INT64, UINT8, DType
+from refold.ir.types import BOOL, UINT8, DType, index_type
 from refold.kernels.scalar import (
     Buffer,
     Constant,
@@ -81,7 +81,7 @@ class Block:
     def index(self, index: Index) -> Term:
         """Of a resolved index, in 32 bits if no part of the sum can outgrow them."""
         reach = sum(abs(n) * max(-atom.low, atom.high) for atom, n in index.terms.items())
-        dtype = INT32 if reach + abs(index.constant) < 2**31 else INT64
+        dtype = index_type(reach + abs(index.constant))
         terms = [(cast(self.code, self._atom(atom), dtype), n) for atom, n in index.terms.items()]
         if not terms:
             return self.code.constant(index.constant, dtype)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refold.ir.types import BOOL, INT32, DType
+from refold.ir.types import BOOL, INT32, DType, index_type
 
 FUNCTION = "kernel"
 POINTS, LANES = 1, 2  # the axes of a block, as bits
@@ -72,7 +72,8 @@ class Source:
         counter = f"i{len(self._lines)}"
         self.write(f"for {counter} in range({turns}):")
         self._known.append({})
-        yield self.let(f"tl.cast({counter}, tl.int32)", INT32)  # the interpreter's is a plain int
+        dtype = index_type(turns)  # the interpreter's counter is a plain int
+        yield self.let(f"tl.cast({counter}, {type_name(dtype)})", dtype)
         self._known.pop()
 
     def barrier(self) -> None:
