@@ -1,22 +1,19 @@
 """One graph of Dynamo's: hooked into AOTAutograd, and planned for each situation it meets."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
-from torch._guards import TracingContext
-from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from refold.errors import Error
 from refold.plan import Plan
 from refold.progress import progress
 from refold.settings import chosen_memory
+from refold.torch import internals
 from refold.torch.choose import choose
 from refold.torch.emit import Program, emit
 from refold.torch.joint import Joint
@@ -64,7 +61,7 @@ class CompiledGraph:
         self._programs: dict[Situation, Program] = {}
         self._numbered: list[Program] = []
         self._planning = Lock()
-        self._metadata: object = None  # AOTAutograd's, by which its autograd nodes are known
+        self._mark: object = None  # by which its autograd nodes are known
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if isinstance(self._setting, int):
@@ -79,28 +76,29 @@ class CompiledGraph:
             module: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **others: Any
         ) -> tuple[GraphModule, GraphModule]:
             if not joint_inputs:  # the body of a nested compile region, which stays one operator
-                return default_partition(module, [], num_fwd_outputs=num_fwd_outputs, **others)
+                return internals.default_partition(
+                    module, [], num_fwd_outputs=num_fwd_outputs, **others
+                )
             program = prepare(module, num_fwd_outputs)
             return program.forward, program.backward
 
         def compile_inference(module: GraphModule, _: object) -> Callable[..., Any]:
             prepare(module, None)
-            return _boxed(self._forward)
+            return internals.boxed(self._forward)
 
         def compile_forward(*_: object) -> Callable[..., Any]:
-            self._adjust_metadata()
-            return _boxed(self._forward)
+            most = len(self._tasks.joint.graph.nodes) + 1  # with the tag
+            self._mark = internals.let_saved_tensors_vary(most)
+            return internals.boxed(self._forward)
 
-        compiler = aot_autograd(
+        run = internals.through_aot_autograd(
+            graph,
+            inputs,
             partition_fn=partition,
             fw_compiler=compile_forward,
-            bw_compiler=lambda *_: _boxed(self._backward),
+            bw_compiler=lambda *_: internals.boxed(self._backward),
             inference_compiler=compile_inference,
-            keep_inference_input_mutations=True,
         )
-        # Or a draw whose result goes unused would be dropped, and later ones differ from eager's.
-        with inductor_config.patch(fallback_random=True):
-            run = compiler(graph, inputs)
         inputs = ()  # AOTAutograd keeps the functions above, which must not keep the tensors
         return lambda *args: self._without_zero_tangents(run(*args))
 
@@ -159,36 +157,16 @@ class CompiledGraph:
                 inputs[position] = torch.empty_strided(
                     like.shape, like.stride(), dtype=like.dtype, device=like.device
                 ).zero_()
-        with torch._C._DisableAutocast():  # the casts are in the graph, or there were none
+        with ExitStack() as stack:  # the casts are in the graph, or there were none
+            for device in filter(torch.amp.is_autocast_available, joint.devices):
+                stack.enter_context(torch.autocast(device, enabled=False))
             return program.backward.forward(inputs)
-
-    # Where AOTAutograd's defaults would undo a plan
-
-    def _adjust_metadata(self) -> None:
-        if context := TracingContext.try_get():
-            self._metadata = metadata = context.fw_metadata
-            assert metadata is not None
-            # It would refuse retain_graph=True, for which the backward graph makes copies.
-            metadata.bw_donated_idxs = []
-            # These are positions among the saved tensors, which differ from program to program.
-            metadata.dynamic_saved_tensors_idxs.clear()
 
     def _without_zero_tangents(self, outputs: Any) -> Any:
         """Stops autograd from making zeros for outputs, such as logits, that get no gradient."""
         if self._tasks.joint.optional_tangents:
             for output in outputs:
                 node = getattr(output, "grad_fn", None)
-                function = getattr(node, "_forward_cls", None)
-                if node and getattr(function, "metadata", self) is self._metadata:
+                if node and internals.is_marked(node, self._mark):
                     node.set_materialize_grads(False)
         return outputs
-
-
-def _boxed(method: Callable[[list[Any]], Any]) -> Callable[..., Any]:
-    """AOTAutograd then passes a list that is ours to empty, so saved tensors can be freed."""
-
-    def call(inputs: list[Any]) -> Any:
-        return method(inputs)
-
-    call._boxed_call = True  # type: ignore[attr-defined]
-    return call

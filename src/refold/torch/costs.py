@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate, map_arg
 from torch.utils.flop_counter import flop_registry
 
 from refold import machine
 from refold.ir.types import FLOAT16
 from refold.torch import kernels
+from refold.torch.internals import OpOverload
 from refold.torch.operators import family_of, is_pointwise
 from refold.torch.values import concrete, operands_of, own_bytes, tensors_in, value_of
 
@@ -73,7 +73,7 @@ def _count_flops(node: Node) -> int:
         products = 1 if family is kernels.lstm_layer else 2
         return int(2 * products * x.shape[:-1].numel() * sum(w.numel() for w in weights))
     formula = flop_registry.get(_COUNTED_AS.get(family, family))
-    if formula is None or not isinstance(node.target, torch._ops.OpOverload):
+    if formula is None or not isinstance(node.target, OpOverload):
         return 0
     args, kwargs, result = _with_plain_sizes(
         (*map_arg((node.args, node.kwargs), value_of), value_of(node))
@@ -84,9 +84,9 @@ def _count_flops(node: Node) -> int:
 def _with_plain_sizes(values: Any) -> Any:
     """A formula that compared symbolic sizes would add guards to the compiled model."""
 
-    def plain(x: torch.Tensor | torch.SymInt) -> torch.Tensor | int:
-        if isinstance(x, torch.SymInt):
-            return concrete(x)
-        return torch.empty(list(map(concrete, x.shape)), dtype=x.dtype, device="meta")
+    def plain(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return torch.empty(list(map(concrete, x.shape)), dtype=x.dtype, device="meta")
+        return concrete(x) if isinstance(x, torch.SymInt) else x
 
-    return tree_map_only((torch.Tensor, torch.SymInt), plain, values)
+    return map_aggregate(values, plain)

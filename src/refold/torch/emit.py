@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
 
 from refold.memory import Run, Schedule
-from refold.torch import kernels
+from refold.torch import internals, kernels
 from refold.torch.operators import Call, in_place
 from refold.torch.tasks import Tasks
 from refold.torch.values import value_of
@@ -84,7 +83,7 @@ class _Writer:
 
     def finish(self, results: Sequence[Any]) -> GraphModule:
         self.graph.output(tuple(results))
-        self.graph.set_codegen(_BoxedCodeGen())
+        internals.box(self.graph)
         return GraphModule(self._tasks.joint.module, self.graph)
 
     def _add_kernel(self, node: Node, run: Run) -> None:

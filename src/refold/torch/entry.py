@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import TracingContext
 
 from refold import settings
 from refold.errors import Error
 from refold.plan import Plan
+from refold.torch import internals
 from refold.torch.compiled import CompiledGraph, Planned, stopping_at_the_plan
 
 
@@ -48,7 +46,7 @@ def plan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
             model(*args, **kwargs)
     except Planned as planned:
         return planned.plan
-    except BackendCompilerFailed as failure:
+    except internals.BackendCompilerFailed as failure:
         if isinstance(failure.inner_exception, Error):
             raise failure.inner_exception from None
         raise
@@ -60,14 +58,12 @@ def plan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
 
 def _why_not_whole() -> str | None:
     """What the user must change for this graph to be known as the whole step, if anything."""
-    if (context := TracingContext.try_get()) is None:
-        return None  # the caller made the graph, without Dynamo
-    if not InstructionTranslator.current_tx().one_graph:
+    if internals.allows_graph_breaks():
         return (
             "fullgraph=True in torch.compile: without it Dynamo may hand over a piece of the step "
             "as if it were the whole"
         )
-    if context.ddp_optimizer_ctx is not None:
+    if internals.cuts_at_gradient_buckets():
         return (
             "torch._dynamo.config.optimize_ddp = False: under DistributedDataParallel, Dynamo "
             "otherwise cuts the step into a graph for each bucket of gradients"

@@ -13,19 +13,17 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from refold.ir.types import span
 from refold.limits import usable_memory
-from refold.torch import kernels
+from refold.torch import internals, kernels
 from refold.torch.operators import arguments_of, family_of, has_tag, is_builtin, mutated_by
 from refold.torch.values import (
     is_symbolic,
     layout_of,
+    leaves_of,
     operands_of,
     own_bytes,
     storage_bytes,
@@ -87,7 +85,7 @@ def _measure(node: Node) -> Footprint | None:
             footprint = _run_recorded(node, bool(gpus))
     except (RuntimeError, IndexError, ValueError):  # no memory, or it refuses such operands
         return None
-    return footprint if len(footprint.results) == len(tree_leaves(value_of(node))) else None
+    return footprint if len(footprint.results) == len(leaves_of(value_of(node))) else None
 
 
 def _run_recorded(node: Node, on_gpu: bool) -> Footprint:
@@ -95,23 +93,15 @@ def _run_recorded(node: Node, on_gpu: bool) -> Footprint:
     args, kwargs = map_arg((node.args, node.kwargs), lambda x: _dummy(value_of(x)))
     if on_gpu and torch.backends.cudnn.benchmark:  # the first call tries every algorithm
         node.target(*args, **kwargs)
-    # Unlike the current profiler, the older one belongs to one thread and writes no log.
-    _enable_profiler_legacy(
-        ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
-    )
-    try:
+    with internals.allocations(on_gpu) as changes:
         sizes = _sizes(node.target(*args, **kwargs))
-    finally:
-        threads: Any = _disable_profiler_legacy()
-    events = [event for events in threads for event in events if event.kind() == "memory_alloc"]
-    changes = [e.cuda_memory_usage() if on_gpu else e.cpu_memory_usage() for e in events]
     levels = list(accumulate(changes, initial=0))
     lasting = levels[-1]  # such as the workspace that cuBLAS gives each thread
     return Footprint(sizes, scratch=max(max(levels) - lasting - sum(sizes), 0))
 
 
 def _sizes(value: Any) -> tuple[int, ...]:
-    return tuple(storage_bytes(x) if isinstance(x, torch.Tensor) else 0 for x in tree_leaves(value))
+    return tuple(storage_bytes(x) if isinstance(x, torch.Tensor) else 0 for x in leaves_of(value))
 
 
 def _dummy(like: torch.Tensor) -> torch.Tensor:

@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch._functorch._aot_autograd.graph_compile import is_opaque_node
 from torch.fx import GraphModule, Node
 
 from refold.errors import Error
+from refold.torch.internals import is_opaque_node, position_of
 from refold.torch.names import name_of
 from refold.torch.operators import is_builtin, mutated_by
 from refold.torch.values import (
@@ -41,10 +40,11 @@ class Joint:
             if tensor.layout is not torch.strided:
                 raise Error(f"{name_of(node)!r} is {tensor.layout}; only dense tensors are planned")
         self.has_fixed_shapes = self._first_symbolic() is None
+        self.devices = {tensor.device.type for _, tensor in self._tensors()}
         self._outputs = outputs
         for primal in self.primals:
-            if isinstance(origin := primal.meta.get("desc"), PlainAOTInput):
-                primal.meta["refold_name"] = names[origin.idx]
+            if (position := position_of(primal)) is not None:
+                primal.meta["refold_name"] = names[position]
 
     @property
     def outputs(self) -> list[Any]:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refold.torch.internals import retains_graph
+
 aten = torch.ops.aten
 
 MOST_SLICES, LEAST_SLICE = 32, 2**16  # the second in bytes
@@ -79,7 +81,7 @@ def lstm_layer(*args: Any) -> Any:
 
 def copy_if_retained(saved: Tensor) -> Tensor:
     """A saved tensor that may be overwritten, even if backward is to run again."""
-    return saved.clone() if torch._C._autograd._get_current_graph_task_keep_graph() else saved
+    return saved.clone() if retains_graph() else saved
 
 
 OVERWRITING = (apply_mask, cross_entropy_gradient, add_rows, add_if_given)

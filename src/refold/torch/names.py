@@ -4,6 +4,8 @@ import re
 
 from torch.fx import GraphModule, Node
 
+from refold.torch.internals import source_of
+
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 _ROOT = re.compile(r"^[LG]\['(?:self|fn)'\]\.?|^[LG]\['([^']*)'\]")
 
@@ -11,8 +13,7 @@ _ROOT = re.compile(r"^[LG]\['(?:self|fn)'\]\.?|^[LG]\['([^']*)'\]")
 def input_names(graph: GraphModule) -> list[str]:
     """Of the arguments of a graph of Dynamo's."""
     inputs = graph.graph.find_nodes(op="placeholder")
-    sources = [getattr(node, "_dynamo_source", None) for node in inputs]
-    return [_path(s.name) if s else node.name for s, node in zip(sources, inputs, strict=True)]
+    return [_path(source_of(node) or node.name) for node in inputs]
 
 
 def name_of(node: Node) -> str:

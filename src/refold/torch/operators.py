@@ -5,13 +5,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch._library._out_variant import get_out_arg_names, to_out_variant
-from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from refold.torch import kernels
-from refold.torch.values import value_of
+from refold.torch.internals import OpOverload, schema_of
+from refold.torch.values import leaves_of, value_of
 
 aten = torch.ops.aten
 
@@ -51,16 +49,16 @@ def arguments_of(node: Node) -> dict[str, Any]:
     """By their names in the schema, with the defaults filled in."""
     if not isinstance(node.target, OpOverload):
         return {}
-    defaults = {x.name: x.default_value for x in node.target._schema.arguments}
+    defaults = {x.name: x.default_value for x in schema_of(node.target).arguments}
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def mutated_by(node: Node) -> list[Node]:
-    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+    if not isinstance(node.target, OpOverload) or not schema_of(node.target).is_mutable:
         return []
     given = arguments_of(node)
-    written = [given[x.name] for x in node.target._schema.arguments if x.is_write]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+    written = [given[x.name] for x in schema_of(node.target).arguments if x.is_write]
+    return [leaf for leaf in leaves_of(written) if isinstance(leaf, Node)]
 
 
 def has_effects(node: Node) -> bool:
@@ -92,7 +90,7 @@ def in_place(node: Node, operand: Node) -> Call | None:
     if operand is args[0] and (twin := _underscored(target)):
         return Call(twin, args, kwargs)
     if twin := _with_out(target):
-        return Call(twin, args, kwargs | {get_out_arg_names(twin)[0]: operand})
+        return Call(twin, args, kwargs | {schema_of(twin).arguments[-1].name: operand})
     return None
 
 
@@ -108,19 +106,24 @@ def _goes_row_by_row(node: Node) -> bool:
 @cache
 def _underscored(op: OpOverload) -> OpOverload | None:
     family = getattr(aten, f"{op.overloadpacket.__name__}_", None)
-    twins = family.op_overloads() if family else []
-    return _unless_generated(next((x for x in twins if _signature(x) == _signature(op)), None))
+    return _overload(family, _signature(op)) if family else None
 
 
 @cache
 def _with_out(op: OpOverload) -> OpOverload | None:
-    return _unless_generated(to_out_variant(op))
+    return _overload(op.overloadpacket, _signature(op), outs=1)
+
+
+def _overload(family: Any, signature: list[tuple[str, str]], outs: int = 0) -> OpOverload | None:
+    """Not a generated one, which computes into a new tensor and then copies, saving nothing."""
+    for op in family.op_overloads():
+        fits = (
+            _signature(op) == signature and sum(x.is_out for x in schema_of(op).arguments) == outs
+        )
+        if fits and torch.Tag.generated not in op.tags:
+            return op
+    return None
 
 
 def _signature(op: OpOverload) -> list[tuple[str, str]]:
-    return [(x.name, str(x.type)) for x in op._schema.arguments]
-
-
-def _unless_generated(op: OpOverload | None) -> OpOverload | None:
-    """A generated variant computes into a new tensor and then copies, which saves nothing."""
-    return op if op and torch.Tag.generated not in op.tags else None
+    return [(x.name, str(x.type)) for x in schema_of(op).arguments if not x.is_out]

@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.fx.node import map_aggregate
 
 from refold.errors import Error
 from refold.memory import ALIGNMENT, Buffer, Problem, Repeat, Task
 from refold.torch import kernels
 from refold.torch.costs import predict_seconds
 from refold.torch.footprints import Footprint, find_footprints
+from refold.torch.internals import HigherOrderOperator
 from refold.torch.joint import Joint
 from refold.torch.names import name_of
 from refold.torch.operators import has_effects, in_place, is_builtin, mutated_by
 from refold.torch.values import (
     layout_of,
+    leaves_of,
     operands_of,
     own_bytes,
     storage_bytes,
@@ -131,7 +133,7 @@ class _Describer:
                 self._behind[node] = {number}
 
     def _read(self, nodes: Iterable[Node]) -> set[int]:
-        return {b for node in nodes for part in tree_leaves(self._lookup(node)) for b in part}
+        return {b for node in nodes for part in leaves_of(self._lookup(node)) for b in part}
 
     def _lookup(self, node: Node) -> Any:
         waiting = [node]
@@ -152,7 +154,7 @@ class _Describer:
     def _add_results(self, node: Node, sizes: tuple[int, ...]) -> tuple[int, ...]:
         first = len(self._buffers)
         done = self._add_buffer(Source(node, None))
-        leaves, nesting = tree_flatten(value_of(node))
+        leaves = leaves_of(value_of(node))
         taken = {storage_of(x) for x in operands_of(node)}
         fresh: dict[Hashable, int] = {}
         behind = []
@@ -167,7 +169,7 @@ class _Describer:
                 if key not in fresh:
                     fresh[key] = self._add_buffer(Source(node, leaf), size)
                 behind.append({fresh[key]})
-        self._behind[node] = tree_unflatten(behind, nesting)
+        self._behind[node] = map_aggregate(value_of(node), lambda _: behind.pop(0))
         return tuple(range(first, len(self._buffers)))
 
     # Tasks
@@ -193,7 +195,7 @@ class _Describer:
         if once := has_effects(node):
             after.update(self._last_effect)
             self._last_effect = (len(self._tasks),)
-        if once and isinstance(node.target, torch._ops.HigherOrderOperator):
+        if once and isinstance(node.target, HigherOrderOperator):
             self._pinned |= {*reads, *writes}  # a branch may return what it was given
         task = Task(
             tuple(sorted(reads | self._turned)),

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
-from torch.utils._pytree import tree_leaves
+from torch.fx.node import map_aggregate
+
+from refold.torch.internals import optimization_hint
 
 UNKNOWN_EXTENT = 1024  # the guess for a size that depends on the data
 
@@ -16,8 +17,15 @@ def value_of(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """What nested tuples, lists and dicts hold, in order."""
+    leaves: list[Any] = []
+    map_aggregate(value, leaves.append)
+    return leaves
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
 
 
 def operands_of(node: Node) -> list[torch.Tensor]:
@@ -35,8 +43,8 @@ def is_symbolic(tensor: torch.Tensor) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for a tensor and its views, for as long as they live."""
-    return int(tensor.untyped_storage()._cdata)
+    """Equal for a tensor and its views."""
+    return tensor.untyped_storage()
 
 
 def storage_bytes(tensor: torch.Tensor) -> int:
