@@ -25,7 +25,7 @@ REFUSED = {
     "tgamma",
     "shift_right",  # of signed numbers
 }
-RUN = ("float32", "int32", "int64", "bool", "uint32")  # ONNX Runtime lacks kernels for the others
+TOLERANCE = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-7}
 
 
 @pytest.mark.parametrize(
@@ -37,12 +37,10 @@ def test_a_sample_is_valid_onnx_and_gives_the_reference_values(sample, dtype):
     names = [f"x{number}" for number in range(len(graph.parameters))]
     draft, refused = translate(graph, names, ["y"] * len(graph.results), {})
     if refused:
-        assert set(refused.values()) <= REFUSED
+        assert {refusal.primitive for refusal in refused.values()} <= REFUSED
         return
     model = to_model(draft)
     onnx.checker.check_model(model, full_check=True)
-    if dtype not in RUN:
-        return
     rng = np.random.default_rng(0)
     arguments = [draw(rng, value.type, sample.low, 1.5) for value in graph.parameters]
     session = onnxruntime.InferenceSession(model.SerializeToString())
@@ -51,6 +49,7 @@ def test_a_sample_is_valid_onnx_and_gives_the_reference_values(sample, dtype):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         if expected.dtype.kind == "f":
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4 * scale)
+            error = TOLERANCE[expected.dtype.name]
+            np.testing.assert_allclose(actual, expected, rtol=error, atol=error * scale)
         else:
             np.testing.assert_array_equal(actual, expected)

@@ -106,13 +106,15 @@ def _draft(
         net.output_names,
         {given[node]: array for node, array in weights.items()},
     )
-    random = {node.origin.name for key in keys for node in graph.readers[key]}
-    if at_fault := random | {node.origin.name for node in refused}:
+    reasons = {
+        node.origin.name: f" on {dtype}, for which ONNX Runtime has no kernel" * (dtype is not None)
+        for node, (_, dtype) in refused.items()
+    } | {node.origin.name: ", which is random" for key in keys for node in graph.readers[key]}
+    if reasons:
         causes: dict[str, list[str]] = {}
         for node in net.nodes:
-            if node.op and node.name in at_fault:
-                cause = node.op.name + ", which is random" * (node.name in random)
-                causes.setdefault(cause, []).append(node.name)
+            if node.op and node.name in reasons:
+                causes.setdefault(node.op.name + reasons[node.name], []).append(node.name)
         raise Error(
             f"these cannot be exported to ONNX: {by_cause(causes)}. To export the part before "
             "them, choose an output of get_internals()"

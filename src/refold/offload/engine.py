@@ -19,6 +19,7 @@ from refold.translate.draft import Draft
 from refold.translate.graph import translate
 from refold.translate.half import in_half_precision
 from refold.translate.proto import extra, is_large, to_model
+from refold.translate.writer import Refusal
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
@@ -36,7 +37,7 @@ class Target:
         return CPU if self.gpu is None else TENSORRT
 
 
-def draft_of(body: Graph) -> tuple[Draft, dict[Node, str]]:
+def draft_of(body: Graph) -> tuple[Draft, dict[Node, Refusal]]:
     inputs = [f"input{number}" for number in range(len(body.parameters))]
     return translate(body, inputs, [f"output{n}" for n in range(len(body.results))], {})
 

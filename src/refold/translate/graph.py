@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from refold.ir.graph import Graph, Node, Value
 from refold.ir.types import Array
 from refold.translate.draft import Draft
+from refold.translate.fallbacks import FALLBACKS
 from refold.translate.patterns import PATTERNS
 from refold.translate.primitives import by_expansion, by_primitive
-from refold.translate.writer import Writer
+from refold.translate.writer import Refusal, Writer
 
 
 def translate(
@@ -15,10 +16,10 @@ def translate(
     parameter_names: Sequence[str],
     result_names: Sequence[str],
     weights: Mapping[Value, Array],
-) -> tuple[Draft, dict[Node, str]]:
-    """The model, and the nodes that are missing from it, each with the primitive that ONNX lacks.
+) -> tuple[Draft, dict[Node, Refusal]]:
+    """The model, and the nodes that are missing from it, each with the cause.
 
     Parameters are inputs unless they are among `weights`; those that nothing needs are dropped.
     """
-    writer = Writer(graph, weights, (*PATTERNS, by_primitive, by_expansion))
+    writer = Writer(graph, weights, (*PATTERNS, by_primitive, *FALLBACKS, by_expansion))
     return writer.write(parameter_names, result_names), writer.refused

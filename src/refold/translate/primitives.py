@@ -14,7 +14,7 @@ from refold.ir.graph import Node, Primitive, Value
 from refold.ir.host import ArgSort
 from refold.ir.reductions import Reduce, sum_products
 from refold.ir.scans import RunningSum
-from refold.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, replaced
+from refold.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, replaced
 from refold.ir.views import concat, full, move_axis, pad, reshape, slice_axis
 from refold.translate.matching import behind, number, unrepeated, vector
 from refold.translate.writer import Operand, Result, Writer
@@ -88,13 +88,8 @@ def _(op: ew.Elementwise, w: Writer, *inputs: Value) -> Results:
     name, last = op.function, inputs[-1]
     if name in _DERIVED:
         return _DERIVED[name](*inputs)
-    if name in ("erf", "tan") and last.dtype == FLOAT64:  # ONNX Runtime has no such kernels
-        return ew.cast(op(ew.cast(last, FLOAT32)), FLOAT64)
     if name == "negative" and last.dtype.kind == "u":
         return 0 - last
-    if last.dtype == BOOL and name not in (*_LOGICAL, "not_equal"):
-        first = int(name == "select")
-        return ew.cast(op(*inputs[:first], *[ew.cast(x, INT32) for x in inputs[first:]]), BOOL)
     small = [unrepeated(w, x) for x in inputs]
     if np.broadcast_shapes(*[x.shape for x in small]) != last.shape:
         return views.broadcast(op(*small), last.shape)
@@ -105,11 +100,12 @@ def _(op: ew.Elementwise, w: Writer, *inputs: Value) -> Results:
     if name == "shift_right" and last.dtype.kind == "u":
         count = small[1] & (8 * last.dtype.itemsize - 1)
         return w.emit("BitShift", small[0], count, direction="RIGHT")
-    if name == "divide" and last.dtype.kind != "f" and not number(w, last):
-        zero = ew.equal(small[1], 0)
-        quotient = w.emit("Div", small[0], ew.select(zero, 1, small[1]))
-        return w.emit("Where", zero, full((), 0, last.dtype), quotient)
-    table = _LOGICAL if last.dtype == BOOL else _FUNCTIONS
+    if name == "divide" and last.dtype.kind != "f" and number(w, last) in (None, 0, -1):
+        # A processor traps on these divisors, and multiplying by them gives what is wanted.
+        x, y = small
+        traps = ew.equal(y, 0) | ew.equal(y, -1) if y.dtype.kind == "i" else ew.equal(y, 0)
+        return w.emit("Mul", w.emit("Div", x, ew.select(traps, 1, y)), ew.select(traps, y, 1))
+    table = _FUNCTIONS | _LOGICAL if last.dtype == BOOL else _FUNCTIONS
     return w.emit(table[name], *small) if name in table else None
 
 
@@ -241,10 +237,12 @@ def sliding(window: windows.Window) -> dict[str, Any]:
 @_rule.register
 def _(op: Reduce, w: Writer, x: Value, *factor: Value) -> Results:
     x = x * factor[0] if factor else x
-    if x.dtype.kind != "f" and x.dtype not in (INT32, INT64):
-        return ew.cast(op(ew.cast(x, INT64)), x.dtype)
     if not op.axes or not x.size:
         return op.simplified(x)
+    if op.combine is ew.add and x.dtype.kind != "f":  # ReduceSum would add them as floats
+        for axis in op.axes:
+            x = slice_axis(RunningSum(axis)(x), axis, -1, None)
+        return x
     return w.emit("Reduce" + _REDUCTIONS[op.combine.function], x, list(op.axes))
 
 
@@ -277,8 +275,6 @@ def contract(w: Writer, op: Primitive, a: Value, b: Value, *bias: Value) -> Resu
 
 @_rule.register
 def _(op: contractions.MatMul, w: Writer, a: Value, b: Value) -> Results:
-    if a.dtype.kind != "f" and a.dtype.itemsize < 4:
-        return ew.cast(op(ew.cast(a, INT32), ew.cast(b, INT32)), a.dtype)
     return contract(w, op, a, b) if a.rank == 2 and a.dtype.kind == "f" else w.emit("MatMul", a, b)
 
 
@@ -286,7 +282,7 @@ def _(op: contractions.MatMul, w: Writer, a: Value, b: Value) -> Results:
 def _(op: contractions.Convolution, w: Writer, a: Value, b: Value) -> Results:
     if op.channels_last:
         return move_axis(replace(op, channels_last=False)(a, b), 1, -1)
-    return contract(w, op, a, b) if a.dtype.kind == "f" else None
+    return contract(w, op, a, b)
 
 
 @_rule.register
@@ -317,6 +313,8 @@ def _(op: indexing.Gather, w: Writer, x: Value, indices: Value) -> Results:
 
 @_rule.register
 def _(op: indexing.Scatter, w: Writer, updates: Value, indices: Value) -> Results:
+    if updates.dtype == FLOAT16:  # ONNX Runtime lists that kernel, but it cannot add
+        return ew.cast(op(ew.cast(updates, FLOAT32), indices), FLOAT16)
     zeros = full(replaced(updates.shape, op.axis, op.size), 0, updates.dtype)
     inside = _inside(w, indices, op.size)
     return w.emit("ScatterElements", zeros, inside, updates, axis=op.axis, reduction="add")
@@ -324,14 +322,11 @@ def _(op: indexing.Scatter, w: Writer, updates: Value, indices: Value) -> Result
 
 @_rule.register
 def _(op: ArgSort, w: Writer, x: Value) -> Results:
-    x = ew.cast(x, INT32) if x.dtype == BOOL else x
     return w.emit_several(2, "TopK", x, [x.shape[op.axis]], axis=op.axis, largest=0)[1]
 
 
 @_rule.register
 def _(op: RunningSum, w: Writer, x: Value) -> Results:
-    if x.dtype.itemsize < 4 and x.dtype.kind != "f":
-        return ew.cast(op(ew.cast(x, INT32)), x.dtype)
     return w.emit("CumSum", x, np.array(op.axis, INT64))
 
 
@@ -340,7 +335,7 @@ def _(op: RunningSum, w: Writer, x: Value) -> Results:
 
 @_rule.register
 def _(op: composites.Relu | composites.Sigmoid, w: Writer, x: Value) -> Results:
-    return w.emit(op.name, x) if x.dtype.kind == "f" else None
+    return w.emit(op.name, x)
 
 
 @_rule.register

@@ -83,7 +83,7 @@ def _stretch(w: Writer, value: Value) -> _Stretch | None:
 
 def linear_resize(w: Writer, node: Node) -> Results:
     y = node.outputs[0]
-    if not (outer := _stretch(w, y)):
+    if not y.size or not (outer := _stretch(w, y)):
         return None
     inner = _stretch(w, outer.x)
     x = inner.x if inner and inner.mode == outer.mode and inner.axis != outer.axis else outer.x

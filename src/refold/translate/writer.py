@@ -2,14 +2,15 @@
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from refold.ir.graph import Graph, Node, Value, working_for
 from refold.ir.host import Literal
-from refold.ir.types import INT64, Array
+from refold.ir.types import INT64, Array, DType
 from refold.translate.draft import Draft, Operation, Port
+from refold.translate.support import NoKernel, require_kernel
 
 # An operand is a value, the name of a tensor, a constant, or a list of int64 such as a shape.
 Operand: TypeAlias = Value | str | Array | list[int]
@@ -18,12 +19,18 @@ Result: TypeAlias = Value | str | Array
 Rule: TypeAlias = Callable[["Writer", Node], Result | Sequence[Result] | None]
 
 
+class Refusal(NamedTuple):
+    primitive: str
+    dtype: DType | None  # if that is the cause
+
+
 class Writer:
-    """Applies to each node the first of `rules` that gives something other than None."""
+    """Applies to each node the first of `rules` that gives something other than None, and whose
+    operators have kernels for their types."""
 
     def __init__(self, graph: Graph, weights: Mapping[Value, Array], rules: Sequence[Rule]) -> None:
         self.draft = Draft()
-        self.refused: dict[Node, str] = {}  # nodes of the graph, and the primitive at fault
+        self.refused: dict[Node, Refusal] = {}  # for nodes of the graph
         self._graph, self._weights, self._rules = graph, weights, rules
         self._given = set(graph.parameters)
         self._names: dict[Value, str] = {}
@@ -68,6 +75,9 @@ class Writer:
     def emit_several(
         self, count: int, type: str, *operands: Operand, **attributes: Any
     ) -> tuple[str, ...]:
+        data = [x for x in operands[type == "Where" :] if isinstance(x, Value | np.ndarray)]
+        if data:
+            require_kernel(type, data[0].dtype)
         inputs = tuple(map(self._tensor, operands))
         outputs = tuple(self._new_name(type) for _ in range(count))
         self._append(type, inputs, outputs, attributes)
@@ -92,14 +102,20 @@ class Writer:
     # The walk
 
     def _translate(self, node: Node) -> None:
+        lacking = None
         for rule in self._rules:
-            if (given := rule(self, node)) is not None:
+            try:
+                given = rule(self, node)
+            except NoKernel as lack:
+                given, lacking = None, lack.dtype
+                self._block.clear()
+            if given is not None:
                 results = [given] if isinstance(given, Value | str | np.ndarray) else given
                 for output, result in zip(node.outputs, results, strict=False):
                     if output in self._names:
                         self._deliver(result, self._names[output])
                 return
-        self.refused[self._roots[node]] = node.op.name
+        self.refused[self._roots[node]] = Refusal(node.op.name, lacking)
         for value in node.inputs:  # what is behind it may be refused too
             self._tensor(value)
 
