@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import mxnet
+import numpy as np
 import probe
+import training
 from cases import CASES, FAMILIES
 
 ANSWERS = Path(__file__).parent / "answers"
@@ -37,7 +39,17 @@ def operators():
     return sorted({name for name in names if "__" not in name and "_backward" not in name})
 
 
+def record_training():
+    lines = []
+    for name in training.RUNS:
+        seen = training.observe(mxnet, name)
+        answer = [x if isinstance(x, str) else written(np.asarray(x)) for x in seen]
+        lines.append(f"{json.dumps(name)}:{json.dumps(answer, separators=(',', ':'))}")
+    (ANSWERS / "training.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 if __name__ == "__main__":
+    record_training()
     (ANSWERS / "operators.txt").write_text("\n".join(operators()) + "\n")
     for family in FAMILIES:
         answers = [[case.name, answer(case)] for case in CASES if case.family == family]

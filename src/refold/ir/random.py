@@ -3,13 +3,14 @@
 A recomputed dropout mask is therefore the same mask, and need never be stored.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from refold.ir.elementwise import cast
+from refold.ir.elementwise import cast, cos, log, sqrt
 from refold.ir.graph import Node, Value
 from refold.ir.host import HostPrimitive
 from refold.ir.types import FLOAT32, FLOAT64, INT64, UINT32, Array, TensorType
@@ -36,6 +37,11 @@ def uniform(key: Value, stream: int, shape: Sequence[int]) -> Value:
         second = second + cast(iota(shape, INT64) >> 32, UINT32)
     bits = _scramble(_scramble(counter + first) ^ second)
     return cast(cast(bits >> 8, "int32"), FLOAT32) * 2.0**-24
+
+
+def normal_from(radius: Value, angle: Value) -> Value:
+    """Box and Muller's transform of two uniform numbers in [0, 1)."""
+    return sqrt((0 - log(1 - radius)) * 2) * cos(angle * math.tau)
 
 
 @dataclass(frozen=True)

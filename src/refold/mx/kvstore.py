@@ -106,6 +106,8 @@ class KVStore:
         self.pull(key, out)
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
+        if self._workers:
+            optimizer._join(self._workers)
         self._set_updater(Updater(optimizer))
 
     def _set_updater(self, updater: Callable[[Any, NDArray, NDArray], object]) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from refold.errors import Error
+from refold.mx.exceptions import InvalidValue
 
 __all__ = [
     "CosineScheduler",
@@ -26,9 +26,11 @@ class LRScheduler:
         warmup_mode: str = "linear",
     ) -> None:
         if warmup_mode not in ("linear", "constant"):
-            raise Error(f"warmup_mode must be 'linear' or 'constant', not {warmup_mode!r}")
+            raise InvalidValue(f"warmup_mode must be 'linear' or 'constant', not {warmup_mode!r}")
         if warmup_steps < 0 or warmup_begin_lr > base_lr:
-            raise Error("warmup_steps must be 0 or more, and warmup_begin_lr at most base_lr")
+            raise InvalidValue(
+                "warmup_steps must be 0 or more, and warmup_begin_lr at most base_lr"
+            )
         self.base_lr = self.warmup_final_lr = base_lr
         self.warmup_steps, self.warmup_begin_lr = warmup_steps, warmup_begin_lr
         self.warmup_mode = warmup_mode
@@ -50,7 +52,7 @@ class LRScheduler:
 
 def _checked_factor(factor: float) -> float:
     if factor > 1:
-        raise Error(f"factor must be at most 1, not {factor}")
+        raise InvalidValue(f"factor must be at most 1, not {factor}")
     return factor
 
 
@@ -69,7 +71,7 @@ class FactorScheduler(LRScheduler):
     ) -> None:
         super().__init__(base_lr, warmup_steps, warmup_begin_lr, warmup_mode)
         if step < 1:
-            raise Error(f"step must be 1 or more, not {step}")
+            raise InvalidValue(f"step must be 1 or more, not {step}")
         self.step, self.factor, self.stop_factor_lr = step, _checked_factor(factor), stop_factor_lr
         self.count = 0
 
@@ -93,7 +95,7 @@ class MultiFactorScheduler(LRScheduler):
     ) -> None:
         super().__init__(base_lr, warmup_steps, warmup_begin_lr, warmup_mode)
         if any(a >= b for a, b in pairwise([0, *step])):
-            raise Error(f"step must be a rising list of positive numbers, not {step}")
+            raise InvalidValue(f"step must be a rising list of positive numbers, not {step}")
         self.step, self.factor, self.cur_step_ind = step, _checked_factor(factor), 0
 
     def _advance(self, num_update: int) -> None:
@@ -116,13 +118,15 @@ class _Annealing(LRScheduler):
     ) -> None:
         super().__init__(base_lr, warmup_steps, warmup_begin_lr, warmup_mode)
         if max_update <= warmup_steps:
-            raise Error(f"max_update must be more than {warmup_steps}, not {max_update}")
+            raise InvalidValue(f"max_update must be more than {warmup_steps}, not {max_update}")
         self.max_update, self.base_lr_orig, self.final_lr = max_update, base_lr, final_lr
+        self._has_ended = False
 
     def _advance(self, num_update: int) -> None:
-        if num_update <= self.max_update:
-            done = (num_update - self.warmup_steps) / (self.max_update - self.warmup_steps)
+        done = min((num_update - self.warmup_steps) / (self.max_update - self.warmup_steps), 1)
+        if num_update <= self.max_update or not self._has_ended:  # a resumed run may start late
             self.base_lr = self.final_lr + (self.base_lr_orig - self.final_lr) * self._left(done)
+        self._has_ended = done == 1
 
     def _left(self, done: float) -> float:
         raise NotImplementedError

@@ -1,10 +1,11 @@
 """Classes that users may ask for by name: optimizers, initializers and metrics."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from refold.errors import Error
+from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue
 from refold.mx.messages import require_known
 
 _T = TypeVar("_T")
@@ -12,8 +13,9 @@ _Class = TypeVar("_Class", bound=type)
 
 
 class Registry(Generic[_T]):
-    def __init__(self, base: type[_T], what: str) -> None:
-        self._base, self._what = base, what
+    def __init__(self, base: type[_T], what: str, unknown: type[Error] = FailedCheck) -> None:
+        """`unknown` is raised for a name that is not there."""
+        self._base, self._what, self._unknown = base, what, unknown
         self.classes: dict[str, Any] = {}
 
     def register(self, klass: _Class, name: str | None = None) -> _Class:
@@ -32,19 +34,34 @@ class Registry(Generic[_T]):
         return add
 
     def create(self, given: Any, /, *args: Any, **kwargs: Any) -> _T:
-        """From a name, or from the JSON of `[name, keywords]`. An instance is returned as it is."""
+        """From a name, `[name, keywords]` as JSON, or keywords that hold the name under `what`,
+        as a dict or as JSON. An instance is returned as it is."""
         if isinstance(given, self._base):
             return given
-        if not isinstance(given, str):
-            raise Error(f"expected an {self._base.__name__} or the name of one, not {given!r}")
+        if not isinstance(given, str | Mapping):
+            raise FailedCheck(
+                f"expected an {self._base.__name__} or the name of one, not {given!r}"
+            )
         try:
-            name, stored = json.loads(given) if given.startswith("[") else (given, kwargs)
+            name, stored = self._described(given)
             name, kwargs = name.lower(), {**stored, **kwargs}
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            raise Error(f"{given!r} does not describe any {self._what}") from None
-        require_known([name], self.classes, self._what)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise InvalidValue(f"{given!r} does not describe any {self._what}") from None
+        try:
+            require_known([name], self.classes, self._what)
+        except Error as error:
+            raise self._unknown(str(error)) from None
         try:
             made: _T = self.classes[name](*args, **kwargs)
         except TypeError as error:
-            raise Error(f"{self._what} {name!r}: {error}") from error
+            raise InvalidType(f"{self._what} {name!r}: {error}") from error
         return made
+
+    def _described(self, given: Any) -> Any:
+        """The name and the keywords."""
+        if isinstance(given, str):
+            given = json.loads(given) if given.startswith(("[", "{")) else (given, {})
+        if not isinstance(given, Mapping):
+            return given
+        keywords = dict(given)
+        return keywords.pop(self._what), keywords

@@ -50,6 +50,8 @@ class Learner:
                 stacklevel=3,
             )
         optimizer.idx2name = optimizer.idx2name or names
+        if self.workers:
+            optimizer._join(self.workers)
         self.updater = Updater(optimizer)
         self._compiled: WeakKeyDictionary[ExecutorGroup, CompiledUpdate] = WeakKeyDictionary()
 

@@ -11,14 +11,13 @@ from refold.mx.ndarray import updates as _updates
 from refold.mx.ndarray.cached_op import CachedOp
 from refold.mx.ndarray.creation import *  # noqa: F403
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.ndarray.updates import *  # noqa: F403
 
 __all__ = ["CachedOp", "NDArray", "contrib", "image", "linalg", "random", "sparse"]
 __all__ += _creation.__all__
-__all__ += _updates.__all__
 
 _functions = _namespaces.plain(NDArray)
 _functions |= {name: _operands.binary_function(NDArray, name) for name in _operands.BINARY}
+_functions |= _updates.PLAIN
 _functions["true_divide"] = _functions["divide"]
 for _name in ("logical_and", "logical_or", "logical_xor"):
     _functions[_name] = _namespaces.commutative(NDArray, _name)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from refold.ir.elementwise import cast, cos, equal, floor, log, minimum, select, sqrt
+from refold.ir.elementwise import cast, equal, floor, log, minimum, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
 from refold.ir.indexing import gather, take
-from refold.ir.random import Draw
+from refold.ir.random import Draw, normal_from
 from refold.ir.reductions import reduce_sum
 from refold.ir.scans import RunningSum
 from refold.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, require
@@ -37,9 +37,7 @@ def _exponential(run: Run, rate: Value) -> Value:
 
 
 def _normal(run: Run, mean: Value, deviation: Value) -> Value:
-    """Box and Muller's transform."""
-    radius = sqrt(_exponential(run, full(mean.shape, 0.5, mean.dtype)))
-    return radius * cos(_unit(run, mean.shape, mean.dtype) * math.tau) * deviation + mean
+    return normal_from(*(_unit(run, mean.shape, mean.dtype) for _ in range(2))) * deviation + mean
 
 
 def _gamma(run: Run, shape: Value, scale: Value) -> Value:

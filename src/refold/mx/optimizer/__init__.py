@@ -1,9 +1,16 @@
 """`mx.optimizer`: the rules that change weights."""
 
+from refold.mx.optimizer import contrib
 from refold.mx.optimizer.base import Optimizer
 from refold.mx.optimizer.rules import (
+    DCASGD,
+    FTML,
+    LAMB,
+    LARS,
+    LBSGD,
     NAG,
     SGD,
+    SGLD,
     AdaDelta,
     AdaGrad,
     Adam,
@@ -12,12 +19,20 @@ from refold.mx.optimizer.rules import (
     Nadam,
     RMSProp,
     Signum,
+    Test,
+    ccSGD,
 )
 from refold.mx.optimizer.updater import Updater, get_updater
 
 __all__ = [
+    "DCASGD",
+    "FTML",
+    "LAMB",
+    "LARS",
+    "LBSGD",
     "NAG",
     "SGD",
+    "SGLD",
     "AdaDelta",
     "AdaGrad",
     "Adam",
@@ -27,7 +42,10 @@ __all__ = [
     "Optimizer",
     "RMSProp",
     "Signum",
+    "Test",
     "Updater",
+    "ccSGD",
+    "contrib",
     "create",
     "get_updater",
     "register",

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from refold.errors import Error
+from refold.mx.exceptions import InvalidValue, Misuse
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.registry import Registry
 
 if TYPE_CHECKING:
     from refold.mx.lr_scheduler import LRScheduler
     from refold.mx.symbol.symbol import Symbol
+    from refold.mx.workers import Workers
 
 Index = int | str  # which parameter
 
@@ -23,6 +24,10 @@ class Optimizer:
     and `_get_wd`."""
 
     opt_registry: ClassVar[dict[str, Any]]
+
+    _progress: tuple[str, ...] = ()  # what its steps change, beyond the counts and the states
+    _decaying: tuple[str, ...] = ("_weight", "_gamma")
+    _master_first = True  # or, as in MXNet's SGD, after the other state
 
     def __init__(
         self,
@@ -74,17 +79,26 @@ class Optimizer:
         if not self._has_master_copy(weight.dtype):
             return self.create_state(index, weight)
         master = weight.astype(np.float32)
-        return master, self.create_state(index, master)
+        return self._ordered((master, self.create_state(index, master)))
 
-    def update_multi_precision(
-        self, index: Index, weight: NDArray, grad: NDArray, state: Any
-    ) -> None:
-        if not self._has_master_copy(weight.dtype):
+    def _ordered(self, pair: Sequence[Any]) -> tuple[Any, ...]:
+        """Turns (master copy, state) into the order that it keeps them in, and back."""
+        return tuple(pair if self._master_first else reversed(pair))
+
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        """Takes one of each, or a list of each."""
+        if isinstance(index, list | tuple):
+            for each in zip(index, weight, grad, state, strict=True):
+                self.update_multi_precision(*each)
+        elif self._has_master_copy(weight.dtype):
+            master, inner = self._ordered(state)
+            self.update(index, master, grad.astype(np.float32), inner)
+            weight[...] = master
+        else:
             self.update(index, weight, grad, state)
-            return
-        master, inner = state
-        self.update(index, master, grad.astype(np.float32), inner)
-        weight[...] = master
+
+    def _join(self, workers: Workers) -> None:
+        """Each worker updates its own copy of the weights, so they must agree on any chance."""
 
     @property
     def learning_rate(self) -> float:
@@ -92,7 +106,7 @@ class Optimizer:
 
     def set_learning_rate(self, lr: float) -> None:
         if self.lr_scheduler is not None:
-            raise Error("this optimizer takes its learning rate from its lr_scheduler")
+            raise Misuse("this optimizer takes its learning rate from its lr_scheduler")
         self.lr = lr
 
     def set_lr_mult(self, args_lr_mult: Mapping[Any, float]) -> None:
@@ -102,23 +116,30 @@ class Optimizer:
     def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:
         """Like `set_lr_mult`. By default, only names that end in _weight or _gamma decay."""
         names = self.idx2name.values()
-        spared = {name: 0.0 for name in names if not name.endswith(("_weight", "_gamma"))}
+        spared = {name: 0.0 for name in names if not name.endswith(self._decaying)}
         self.wd_mult: dict[Any, float] = {**spared, **self._declared("__wd_mult__"), **args_wd_mult}
 
     def _declared(self, key: str) -> dict[Any, float]:
         attrs, names = self.sym_info or ({}, [])
         return {name: float(attrs[name][key]) for name in names if key in attrs.get(name, ())}
 
-    def _update_count(self, index: Index) -> None:
-        count = self._index_update_count.get(index, self.begin_num_update) + 1
-        self._index_update_count[index] = count
-        self.num_update = max(count, self.num_update)
+    def _update_count(self, index: Any) -> None:
+        for each in index if isinstance(index, list | tuple) else [index]:
+            count = self._index_update_count.get(each, self.begin_num_update) + 1
+            self._index_update_count[each] = count
+            self.num_update = max(count, self.num_update)
 
     def _get_lr(self, index: Index) -> float:
         return self.learning_rate * self._multiplier("lr_mult", index)
 
     def _get_wd(self, index: Index) -> float:
         return self.wd * self._multiplier("wd_mult", index)
+
+    def _get_lrs(self, indices: Sequence[Index]) -> list[float]:
+        return list(map(self._get_lr, indices))
+
+    def _get_wds(self, indices: Sequence[Index]) -> list[float]:
+        return list(map(self._get_wd, indices))
 
     def _multiplier(self, kind: str, index: Index) -> float:
         if index in self.param_dict:
@@ -127,5 +148,5 @@ class Optimizer:
         return float(table.get(index, table.get(self.idx2name.get(index), 1.0)))
 
 
-OPTIMIZERS = Registry(Optimizer, "optimizer")
+OPTIMIZERS = Registry(Optimizer, "optimizer", unknown=InvalidValue)
 Optimizer.opt_registry = OPTIMIZERS.classes

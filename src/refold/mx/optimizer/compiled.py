@@ -6,7 +6,14 @@ from typing import NamedTuple
 from refold.errors import Error
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import Index
-from refold.mx.optimizer.traced import Combine, Form, Traced, arrays_in, optimizer_graph
+from refold.mx.optimizer.traced import (
+    Combine,
+    Form,
+    Traced,
+    arrays_in,
+    foreign_state,
+    optimizer_graph,
+)
 from refold.mx.optimizer.updater import Updater
 
 
@@ -40,11 +47,16 @@ class CompiledUpdate:
     def _form(self, weight: Weight) -> Form:
         optimizer, array = self.optimizer, weight.array
         master = optimizer._has_master_copy(array.dtype)
-        return Form(type(optimizer), array._type, optimizer._state_count, master)
+        return optimizer._form(weight.key, array, optimizer._state_count, master)
+
+    def _arrays(self, weight: Weight, form: Form) -> list[NDArray]:
+        state = self._updater._state(weight.key, weight.array)
+        is_pair = form.master and isinstance(state, tuple)
+        return arrays_in(self.optimizer._ordered(state) if is_pair else state)
 
     def advance(self) -> list[NDArray]:
         """Counts a step, and gives the states and the numbers for it."""
-        states = [arrays_in(self._updater._state(w.key, w.array)) for w in self._weights]
+        states = list(map(self._arrays, self._weights, self._forms))
         flat = [array for group in states for array in group]
         if self._states is None or list(map(id, flat)) != list(map(id, self._states)):
             self._check(states)
@@ -57,8 +69,5 @@ class CompiledUpdate:
         """States may come from a file, and native code trusts their sizes."""
         for weight, form, group in zip(self._weights, self._forms, states, strict=True):
             if [getattr(array, "_type", None) for array in group] != form.states:
-                raise Error(
-                    f"the optimizer state of {weight.name!r} was made for another weight or "
-                    f"optimizer: {type(self.optimizer).__name__} needs {len(form.states)} arrays "
-                    f"of shape {weight.array.shape}"
-                )
+                needs = foreign_state(weight.name, self.optimizer, len(form.states))
+                raise Error(f"{needs} for a weight of shape {weight.array.shape}")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations
-from types import SimpleNamespace
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -20,6 +19,7 @@ from refold.ir.views import reshape, slice_axis
 from refold.mx.context import runtime_of
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.optimizer.base import Index, Optimizer
+from refold.mx.optimizer.formulas import Formula, Numbers
 from refold.runtime.base import Runtime, may_share_memory
 from refold.runtime.reference import evaluate
 from refold.settings import Options, current_options
@@ -27,7 +27,6 @@ from refold.step import Step
 
 _WORTH_COMPILING = 2**18  # elements; on fewer, NumPy takes less time than compiling would
 
-Numbers = SimpleNamespace  # the settings of one step, each a value of no dimensions
 Combine = Callable[[Sequence[Value]], list[Value]]
 
 
@@ -35,56 +34,95 @@ class Traced(Optimizer):
     """Every number that the rule reads is an input of its graph, so any may change between steps
     at no cost."""
 
+    _rule: Formula
+    _clips_at_zero = False  # MXNet's optimizers differ on whether clip_gradient=0 means none
     _settings: tuple[str, ...] = ()  # the attributes that the rule reads
     _derived: tuple[str, ...] = ()  # the further numbers that `_derive` gives
+    _sources: tuple[str, ...] = ()  # the numeric attributes that only `_derive` reads
 
     @property
     def _state_count(self) -> int:
         """How many arrays like the weight it keeps."""
         raise NotImplementedError
 
-    @staticmethod
-    def _rule(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
-        """The next weight and states. `grad` is already rescaled, but not yet clipped."""
-        raise NotImplementedError
+    def _state_shape(self, weight: NDArray) -> tuple[int, ...]:
+        return weight.shape
 
-    def _derive(self, step: int) -> Sequence[float]:
+    def _rule_for(self, index: Index) -> Formula:
+        return self._rule
+
+    def _derive(self, index: Index, step: int) -> Sequence[float]:
         return ()
+
+    def _form(self, index: Index, weight: NDArray, state_count: int, master: bool) -> "Form":
+        names = "lr", "wd", "rescale", "clip", *self._settings, *self._derived
+        shapes = (self._state_shape(weight),) * state_count
+        return Form(self._rule_for(index), names, weight._type, shapes, master)
 
     def _advance(self, index: Index) -> list[float]:
         """Counts a step for one weight, and gives its numbers in the order of `Form.names`."""
         self._update_count(index)
-        clip = self.clip_gradient
+        clip = self.clip_gradient if self._clips_at_zero else self.clip_gradient or None
         return [
             self._get_lr(index),
             self._get_wd(index),
             self.rescale_grad,
             math.inf if clip is None or clip < 0 else clip,
             *[getattr(self, name) for name in self._settings],
-            *self._derive(self._index_update_count[index]),
+            *self._derive(index, self._index_update_count[index]),
         ]
 
-    def create_state(self, index: Index, weight: NDArray) -> Any:
-        states = [NDArray._zeros(weight._type, weight.context) for _ in range(self._state_count)]
+    def _first_state(self, weight: NDArray) -> Any:
+        type = TensorType(self._state_shape(weight), weight._type.dtype)
+        states = [NDArray._zeros(type, weight.context) for _ in range(self._state_count)]
         return tuple(states) if len(states) > 1 else next(iter(states), None)
 
-    def update(self, index: Index, weight: NDArray, grad: NDArray, state: Any) -> None:
-        states = arrays_in(state)
-        for array in (grad, *states):
-            if array.shape != weight.shape:
-                name = self.idx2name.get(index, index)
-                raise Error(f"weight {name!r} has shape {weight.shape}, not {array.shape}")
-        form = Form(type(self), weight._type, len(states))
-        numbers = NDArray._holding(
-            np.array(self._advance(index), form.numbers.dtype), weight.context
-        )
-        given = [weight, grad.astype(weight.dtype, copy=False), *states, numbers]
-        is_worthwhile = weight.size >= _WORTH_COMPILING or weight.context._gpu is not None
-        if is_worthwhile and _suit_native_code(given, _alone(form)):
-            _run_natively(form, given)
-        else:
-            results = evaluate(_alone(form), [array._values for array in given])
-            deliver(results, weight.context, out=[weight, *states])
+    def create_state(self, index: Index, weight: NDArray) -> Any:
+        return self._first_state(weight)
+
+    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        """Takes one of each, or a list of each."""
+        if isinstance(index, list | tuple):
+            for each in zip(index, weight, grad, state, strict=True):
+                Traced.update(self, *each)
+            return
+        name, states = self.idx2name.get(index, index), arrays_in(state)
+        # The one state that may come and go is that of a momentum which a script changes.
+        if len(states) != self._state_count and (
+            abs(len(states) - self._state_count) > 1 or not hasattr(self, "momentum")
+        ):
+            raise Error(foreign_state(name, self, self._state_count))
+        form = self._form(index, weight, len(states), master=False)
+        require_shapes(f"weight {name!r}", form, grad, states)
+        take_step(form, weight, grad, states, self._advance(index))
+
+
+def foreign_state(name: Index, optimizer: Traced, count: int) -> str:
+    return (
+        f"the optimizer state of {name!r} was made for another weight or optimizer: "
+        f"{type(optimizer).__name__} needs {count} arrays"
+    )
+
+
+def require_shapes(what: str, form: "Form", grad: NDArray, states: Sequence[NDArray]) -> None:
+    for type, array in zip((form.weight, *form.states), (grad, *states), strict=True):
+        if array.shape != type.shape:
+            raise Error(f"{what} has shape {form.weight.shape}, not {array.shape}")
+
+
+def take_step(
+    form: "Form", weight: NDArray, grad: NDArray, states: Sequence[NDArray], values: Sequence[float]
+) -> None:
+    """Changes the weight and its states in place."""
+    numbers = NDArray._holding(np.array(values, form.numbers.dtype), weight.context)
+    given = [weight, grad.astype(weight.dtype, copy=False), *states, numbers]
+    is_worthwhile = weight.size >= _WORTH_COMPILING or weight.context._gpu is not None
+    if is_worthwhile and _suit_native_code(given, _alone(form)):
+        _run_natively(form, given)
+    else:
+        results = evaluate(_alone(form), [array._values for array in given])
+        # A result may be one of the inputs, which an earlier result would overwrite.
+        deliver([np.array(result) for result in results], weight.context, out=[weight, *states])
 
 
 def is_compilable(optimizer: Optimizer) -> TypeGuard[Traced]:
@@ -106,14 +144,11 @@ def arrays_in(state: Any) -> list[NDArray]:
 class Form:
     """All that the graph for one weight depends on."""
 
-    optimizer: type[Traced]
+    rule: Formula
+    names: tuple[str, ...]  # of the numbers that it reads
     weight: TensorType
-    state_count: int
+    state_shapes: tuple[tuple[int, ...], ...]
     master: bool = False  # one more state comes first: the weight, in float32
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return ("lr", "wd", "rescale", "clip", *self.optimizer._settings, *self.optimizer._derived)
 
     @property
     def numbers(self) -> TensorType:
@@ -121,8 +156,8 @@ class Form:
 
     @property
     def states(self) -> list[TensorType]:
-        type = TensorType(self.weight.shape, FLOAT32) if self.master else self.weight
-        return [type] * (self.master + self.state_count)
+        shapes = (self.weight.shape,) * self.master + self.state_shapes
+        return [TensorType(x, FLOAT32 if self.master else self.weight.dtype) for x in shapes]
 
     def apply(
         self, weight: Value, grad: Value, states: Sequence[Value], numbers: Value
@@ -131,7 +166,7 @@ class Form:
         scalars = [reshape(slice_axis(numbers, 0, i, i + 1), ()) for i in range(numbers.size)]
         n = Numbers(**dict(zip(self.names, scalars, strict=True)))
         first, *rest = (cast(x, numbers.dtype) for x in [weight, *states][self.master :])
-        new = list(self.optimizer._rule(n, first, cast(grad, numbers.dtype) * n.rescale, *rest))
+        new = list(self.rule(n, first, cast(grad, numbers.dtype) * n.rescale, *rest))
         pairs = zip(new[: self.master] + new, [weight, *states], strict=True)
         return [cast(value, old.dtype) for value, old in pairs]
 
@@ -190,7 +225,7 @@ def _run_natively(form: Form, arrays: Sequence[NDArray]) -> None:
 
 
 def _replaced(form: Form) -> tuple[int, ...]:
-    return (0, *range(2, 2 + form.state_count))
+    return (0, *range(2, 2 + len(form.states)))
 
 
 @lru_cache(maxsize=256)
