@@ -84,6 +84,7 @@ def special_values(f):
     yield case("argmax", rows, f(1, 0, 0), axis=1)
     yield case("argmin", rows, f(1, 0, 2), axis=1)
     yield case("softmax", f([-inf, 7, 7], [6e4, 0, -6e4]), f([0, 0.5, 0.5], [1, 0, 0]))
+    yield case("softmax_cross_entropy", f([-inf, 0]), f(1), f(0))
     yield case("dot", f([inf, 1], [nan, 0]), f([0, 1], [1, 1]), f([nan, inf], [nan, nan]))
 
 
@@ -288,6 +289,30 @@ def test_the_gradient_of_a_cast_is_the_cast_back(x, head, expected, context):
     executor.forward(is_train=True)
     executor.backward(held(head, context))
     assert agree(gradient.asnumpy(), expected)
+
+
+@pytest.mark.parametrize(
+    ("operator", "x", "expected"),
+    [
+        ("smooth_l1", f32(-inf, 3e38, 0.5), f32(-1, 1, 0.5)),
+        ("arcsinh", f32(2.0**100, -inf, 0), f32(2.0**-100, 0, 1)),
+        ("arccosh", f32(2.0**100, 1), f32(2.0**-100, inf)),
+        ("cbrt", f32(0, -0.125), f32(inf, 4 / 3)),
+        ("sigmoid", f32(-inf, inf), f32(0, 0)),
+        ("prod", f32(0, 2, 3), f32(6, 0, 0)),
+    ],
+)
+def test_gradients_at_the_edges(operator, x, expected):
+    gradient = held(np.zeros_like(x))
+    executor = getattr(mx.sym, operator)(mx.sym.var("x")).bind(mx.cpu(), [held(x)], [gradient])
+    executor.backward(mx.nd.ones_like(executor.forward(is_train=True)[0]))
+    assert agree(gradient.asnumpy(), expected)
+
+
+def test_python_numbers_reach_an_array_whole():
+    assert agree(mx.nd.array([W53, 2.0], dtype="int64").asnumpy(), i64(W53, 2))
+    assert agree((W53 - held(i64(2))).asnumpy(), i64(W53 - 2))
+    assert agree((held(f64(1)) * np.float16(0.1)).asnumpy(), f64(np.float16(0.1)))
 
 
 def test_positions_pass_no_gradient():

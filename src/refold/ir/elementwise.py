@@ -199,7 +199,13 @@ def _log10(x: Array) -> Any:
 
 def _extreme(numpy: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     """Of two zeros it is the second. NumPy leaves that to the processor."""
-    return lambda a, b: np.where(a == b, b, numpy(a, b))
+
+    def extreme(a: Array, b: Array) -> Array:
+        y = np.asarray(numpy(a, b))
+        np.copyto(y, b, where=a == b)
+        return y
+
+    return extreme
 
 
 def _binary(

@@ -15,6 +15,7 @@ from refold.ir.elementwise import (
     equal,
     erf,
     exp,
+    hypot,
     log,
     rint,
     select,
@@ -53,8 +54,8 @@ acos = _unary("acos", np.arccos, lambda y, x: -1 / sqrt(1 - x * x))
 atan = _unary("atan", np.arctan, lambda y, x: 1 / (x * x + 1))
 sinh: Elementwise = _unary("sinh", np.sinh, lambda y, x: cosh(x))
 cosh: Elementwise = _unary("cosh", np.cosh, lambda y, x: sinh(x))
-asinh = _unary("asinh", np.arcsinh, lambda y, x: 1 / sqrt(x * x + 1))
-acosh = _unary("acosh", np.arccosh, lambda y, x: 1 / sqrt(x * x - 1))
+asinh = _unary("asinh", np.arcsinh, lambda y, x: 1 / hypot(x, 1))
+acosh = _unary("acosh", np.arccosh, lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = _unary("atanh", np.arctanh, lambda y, x: 1 / (1 - x * x))
 cbrt = _unary("cbrt", np.cbrt, lambda y, x: 1 / (y * y * 3))
 lgamma = _unary("lgamma", _total(math.lgamma, lambda x: math.inf), lambda y, x: digamma(x))

@@ -145,6 +145,8 @@ class Operand(Counterpart):
     @classmethod
     def _binary(cls, function: str, lhs: Any, rhs: Any, **kwargs: Any) -> Any:
         forms = BINARY[function]
+        # The text of a narrow float is not its exact value.
+        lhs, rhs = (float(x) if isinstance(x, np.floating) else x for x in (lhs, rhs))
         if isinstance(lhs, cls) and isinstance(rhs, cls):
             name = forms.broadcast if cls._broadcasts else forms.same_shape
             return cls._call(name, lhs, rhs, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import TensorType
+from refold.ir.types import INT64, TensorType
 from refold.mx.context import Context, cpu, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.formats import params
@@ -47,6 +47,8 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
     dtype = as_dtype(dtype)
     try:
         values = np.asarray(source_array)
+        if isinstance(source_array, list | tuple) and dtype == INT64 and values.dtype.kind == "f":
+            values = np.asarray(source_array, object)  # integers among floats keep every digit
     except (ValueError, TypeError) as error:
         raise Error(
             f"cannot make an NDArray of this {type(source_array).__name__}: {error}"

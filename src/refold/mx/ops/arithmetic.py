@@ -334,7 +334,8 @@ def clip(data: Value, *, a_min: float, a_max: float) -> Value:
 def smooth_l1(data: Value, *, scalar: float = 1) -> Value:
     require(scalar != 0, "scalar cannot be 0")
     size, knee = ew.absolute(data), 1 / (scalar * scalar)
-    return select(size > knee, size - knee / 2, data * data * (0.5 / knee))
+    near = select(size > knee, 0, data)  # or the zero gradient of an infinite square is NaN
+    return select(size > knee, size - knee / 2, near * near * (0.5 / knee))
 
 
 def _where_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:

@@ -121,4 +121,4 @@ def svm_output(
 @operator("softmax_cross_entropy", shapes=_row_labels)
 def softmax_cross_entropy(data: Value, label: Value) -> Value:
     require(data.rank == 2, "data must have 2 dimensions")
-    return -reduce_sum(pick(LogSoftmax(1)(data), label), [0])
+    return 0 - reduce_sum(pick(LogSoftmax(1)(data), label), [0])  # no loss is +0

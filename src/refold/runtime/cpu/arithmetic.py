@@ -45,9 +45,11 @@ def compute(function: str, operands: list[Register], dtype: DType, machine: Proc
             return again("add", again("multiply", a, operands[1]), b)
         case "maximum" | "minimum":
             first, second = (a, b) if function == "maximum" else (b, a)
+            # A selection by "less" is one instruction on x86, but two zeros must give `b`.
             if b.is_constant:  # the test of `b` folds away
-                chosen, unseen = code.select(again("less_equal", first, second), b, a), b
-            else:  # this selection is one instruction on x86
+                order = "less_equal" if is_float and b.is_float_zero else "less"
+                chosen, unseen = code.select(again(order, first, second), b, a), b
+            else:
                 chosen, unseen = code.select(again("less", second, first), a, b), a
             is_nan = again("not_equal", unseen, unseen)
             return code.select(is_nan, unseen, chosen) if is_float else chosen

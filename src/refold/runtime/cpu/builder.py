@@ -64,6 +64,10 @@ class Register:
     def is_constant(self) -> bool:
         return not self.name.startswith("%")
 
+    @property
+    def is_float_zero(self) -> bool:
+        return any(_literal(zero, self.dtype) in self.name for zero in (0.0, -0.0))
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
