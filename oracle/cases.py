@@ -22,23 +22,30 @@ class Case:
     gradients: bool | str = True  # or the inputs whose gradients are compared
     dtypes: dict = field(default_factory=dict)
     refused: str = ""  # where MXNet raises an error, part of Refold's message
+    eager: bool = False  # it is called through `mx.nd` only
 
 
 CASES, FAMILIES = [], []
 family = FAMILIES.append  # the cases that follow have their answers in a file of that name
 
 
-def case(ops, *inputs, between=(-2, 2), gradients=True, dtypes=None, refused="", **settings):
+def case(
+    ops, *inputs, between=(-2, 2), gradients=True, dtypes=None, refused="", eager=False, **settings
+):
     """The inputs are called a, b, c and so on."""
     for op in ops.split():
         name = f"{op}-{sum(known.op.lower() == op.lower() for known in CASES)}"
         named = dict(zip("abcdef", inputs, strict=False))
-        rest = (between, gradients, dtypes or {}, refused)
+        rest = (between, gradients, dtypes or {}, refused, eager)
         CASES.append(Case(FAMILIES[-1], name, op, named, settings, *rest))
 
 
 def forward(ops, *inputs, **settings):
     case(ops, *inputs, gradients=False, **settings)
+
+
+def eager(ops, *inputs, **settings):
+    forward(ops, *inputs, eager=True, **settings)
 
 
 def whole(low, high, *shape):
@@ -313,3 +320,102 @@ case("_contrib_ROIAlign", IMAGE, ROIS, sample_ratio=2, **POOLED)
 case("_contrib_ROIAlign", (2, 8, 7, 6), ROIS, position_sensitive=True, **POOLED)
 SENSITIVE = {"spatial_scale": 0.5, "output_dim": 2, "pooled_size": 3, "group_size": 2}
 case("_contrib_PSROIPooling", (2, 8, 7, 6), ROIS, gradients="a", **SENSITIVE)
+
+family("statistics")
+SPECIAL = [0, -1.5, np.nan, np.inf, -np.inf]
+for dtype in ("float16", "float32"):
+    eager("_contrib_isnan _contrib_isinf _contrib_isfinite", SPECIAL, dtypes={"a": dtype})
+eager("_contrib_isnan _contrib_isfinite", [1, 2], dtypes={"a": "int32"})
+eager("_contrib_allclose", SPECIAL, SPECIAL)
+eager("_contrib_allclose", SPECIAL, SPECIAL, equal_nan=False)
+eager("_contrib_allclose", [1, 5], [2, 5], rtol=0.6)
+eager("_contrib_allclose", [2, 5], [1, 5], rtol=0.6)
+eager("_contrib_allclose", [1, 5], [2, 5], atol=1, dtypes={"a": "int32", "b": "int32"})
+for values in (S, [1, np.inf], [np.nan]):
+    forward("all_finite", values)
+    forward("multi_all_finite", (3,), values, num_arrays=2)
+forward("_histogram", (50,), bin_cnt=7, range=(-1.5, 1))
+forward("_histogram", whole(-1, 7, 5, 8), [0, 1, 3, 4.5, 5])
+eager("histogram", whole(-1, 7, 30), bins=5, range=(0, 5))
+eager("histogram", [0, 1, 2], bins=2, range=(1, 1))
+eager("histogram", S, bins=3)
+eager("onehot_encode", [0, 2, 1], (3, 4))
+for flags in ([0, 2, -1], [0, 0, 0]):
+    eager("_contrib_boolean_mask", (3, 2), flags)
+eager("one_hot", [0, 1], depth=0)
+eager("repeat", S, repeats=0)
+eager("broadcast_like", (1, 2), (3, 2), lhs_axes=(0,))
+
+family("factorizations")
+
+
+def definite(rng):
+    x = rng.uniform(-1, 1, (2, 3, 3))
+    return x @ x.transpose(0, 2, 1) + np.eye(3)
+
+
+def triangular(lower):
+    return lambda rng: (np.tril if lower else np.triu)(definite(rng))
+
+
+for lower in (True, False):
+    case("_linalg_potrf", definite, lower=lower)
+    case("_linalg_potri", triangular(lower), lower=lower)
+    case("_linalg_extracttrian", (2, 4, 4), lower=lower)
+    case("_linalg_maketrian", (2, 6), lower=lower)
+for lower, right, turn in [(1, 0, 0), (1, 1, 0), (0, 0, 1), (0, 1, 1)]:
+    sides = {"lower": lower, "rightside": right, "transpose": turn}
+    case("_linalg_trsm", definite, (2, 4, 3) if right else S, alpha=2, **sides)
+for offset in (-1, 2):
+    case("_linalg_extracttrian", (4, 4), offset=offset)
+    case("_linalg_maketrian", (3,), offset=offset)
+case("_linalg_inverse _linalg_det _linalg_slogdet", (2, 3, 3))
+case("_linalg_det", [[1, 2], [2, 4]])
+forward("_linalg_slogdet", [[1, 2], [2, 4]])
+case("_linalg_gelqf", S)
+case("_linalg_syevd", definite)
+eager("diag", (2, 3), k=3)
+
+family("densities")
+for logarithm in (False, True):
+    POSITIVE = {"between": (0.2, 0.9), "is_log": logarithm}
+    case("random_pdf_uniform", (2, 3), [0, 0.1], [1, 3], **POSITIVE)
+    case("random_pdf_normal random_pdf_gamma", (2, 3), (2,), (2,), **POSITIVE)
+    case("random_pdf_exponential", S, (2, 3), **POSITIVE)
+    case("random_pdf_poisson", whole(0, 5, 2, 3), (2,), **POSITIVE)
+    for name in ("negative_binomial", "generalized_negative_binomial"):
+        case(f"random_pdf_{name}", whole(0, 5, 2, 3), (2,), (2,), **POSITIVE)
+    case("random_pdf_dirichlet", S, (2, 4), **POSITIVE)
+forward("random_pdf_exponential", (3,), (1,), between=(0.2, 0.9))
+
+family("correlation")
+case("Correlation", (2, 2, 4, 5), (2, 2, 4, 5))
+for multiply in (True, False):
+    SPARSE = {"max_displacement": 3, "stride1": 2, "stride2": 2, "is_multiply": multiply}
+    case("Correlation", (1, 2, 7, 8), (1, 2, 7, 8), kernel_size=3, pad_size=2, **SPARSE)
+
+family("refusals")
+for shape in [(1, 0, 2, 2), (1, 4, 0, 2), (0, 4, 2, 2)]:
+    case("depth_to_space space_to_depth", shape, block_size=2, refused="cannot be empty")
+case("depth_to_space space_to_depth", (1, 3, 3, 2), block_size=2, refused="fill blocks")
+case("depth_to_space space_to_depth", (1, 4, 2, 2), block_size=0, refused="above 0")
+case("broadcast_like", (1, 2), (3, 2), lhs_axes=(), rhs_axes=(), refused="cannot be empty")
+case("gather_nd", S, [[0, 1], [0, 3]], refused="index 3.0 is out of range for axis 1, of size 3")
+case("gather_nd", S, [[0, -3], [0, 1]], refused="index -3.0 is out of range for axis 0")
+for index in (2, -1):
+    case("take", S, [0, index], mode="raise", refused="out of range")
+case("reshape_like", (2, 3), (6,), lhs_end=5, refused="not all in shape")
+case("squeeze", (1, 3), axis=(0, 0), refused="twice")
+case("_contrib_allclose", (2,), (1,), refused="must have shape")
+case("multi_all_finite", S, S, refused="num_arrays is 1")
+case("histogram", S, bins=2, range=(2, 1), refused="the lower first")
+case("histogram", S, bins=[0, 1], refused="edges as NDArray")
+case("onehot_encode", [0, 1], (3, 3), refused="cannot write shape")
+case("_contrib_boolean_mask", (3, 2), [0, 1], refused="one flag for each slice")
+case("Correlation", IMAGE, IMAGE, kernel_size=2, refused="must be odd")
+case("Correlation", IMAGE, IMAGE, max_displacement=3, refused="cannot hold a patch")
+case("_linalg_inverse _linalg_det _linalg_sumlogdiag", (2, 3), refused="square matrices")
+case("_linalg_trmm _linalg_trsm", (2, 3), (3, 3), refused="square matrices")
+case("_linalg_maketrian", (2,), refused="do not fill a triangle")
+case("_linalg_inverse", [[1, 2], [2, 4]], refused="singular")
+case("_linalg_potrf", [[1, 2], [2, 1]], refused="not positive definite")

@@ -61,4 +61,4 @@ def call(mx, case):
     dtypes = dict.fromkeys(case.inputs, "float32") | case.dtypes
     inputs = [mx.nd.array(drawn(case, name), dtype=dtypes[name]) for name in case.inputs]
     outputs = function(mx.nd, case.op)(*inputs, **case.settings)
-    return [y.asnumpy() for y in (outputs if isinstance(outputs, list) else [outputs])]
+    return [y.asnumpy() for y in (outputs if isinstance(outputs, list | tuple) else [outputs])]

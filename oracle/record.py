@@ -21,6 +21,8 @@ def written(array):
 
 
 def answer(case):
+    if case.eager:
+        return {"outputs": [written(y) for y in probe.call(mxnet, case)]}
     if not case.refused:
         names, arrays = probe.observe(mxnet, case)
         return {"names": names, "arrays": {key: written(x) for key, x in arrays.items()}}

@@ -9,6 +9,7 @@ from refold.ir import (
     composites,
     contractions,
     elementwise,
+    factorizations,
     host,
     indexing,
     reductions,
@@ -232,6 +233,24 @@ def host_samples():
     yield Sample("draw", lambda key: Draw("poisson", 1)(key, constant(rates)), [(2,)], ("uint32",))
 
 
+def factorization_samples():
+    def definite(x):
+        return contractions.matmul(x, contractions.swap_last(x)) + factorizations.identity_like(x)
+
+    def of_definite(op):
+        return lambda x: op.apply(definite(x))
+
+    f, square, dtypes = factorizations, (2, 3, 3), ("float32", "float64")
+    for op in (f.Cholesky(), f.Inverse(), f.LogDeterminant(), f.SymmetricEigen()):
+        yield Sample(op.name, of_definite(op), [square], dtypes)
+    yield Sample("lq", f.FactorLQ().apply, [(2, 3, 5)], dtypes)
+    for lower in (True, False):
+        solve = f.SolveTriangular(lower)
+        yield Sample(
+            f"solve {lower}", lambda a, b, op=solve: op(definite(a), b), [square, (2, 3, 4)]
+        )
+
+
 def loop(x, w):
     def body(rows, weights):
         y = elementwise.tanh(contractions.matmul(rows, weights))
@@ -252,5 +271,6 @@ SAMPLES = [
     *contraction_samples(),
     *composite_samples(),
     *host_samples(),
+    *factorization_samples(),
     Sample("loop", loop, [(12, 5), (5, 7)]),
 ]

@@ -18,8 +18,9 @@ ANSWERS = dict(
 )
 
 
-def cases(refused):
-    return [pytest.param(case, id=case.name) for case in CASES if bool(case.refused) == refused]
+def cases(refused=False, eager=False):
+    chosen = [case for case in CASES if (bool(case.refused), case.eager) == (refused, eager)]
+    return [pytest.param(case, id=case.name) for case in chosen]
 
 
 def assert_as_recorded(actual, recorded, what):
@@ -28,7 +29,7 @@ def assert_as_recorded(actual, recorded, what):
     np.testing.assert_allclose(actual.ravel(), values, rtol=2e-4, atol=2e-5, err_msg=what)
 
 
-@pytest.mark.parametrize("case", cases(refused=False))
+@pytest.mark.parametrize("case", cases())
 def test_answer(case):
     expected = ANSWERS[case.name]
     names, arrays = probe.observe(mx, case)
@@ -42,6 +43,12 @@ def test_answer(case):
             assert_as_recorded(array, expected["arrays"][f"output {number}"], "through mx.nd")
 
 
+@pytest.mark.parametrize("case", cases(eager=True))
+def test_answer_of_mx_nd(case):
+    for array, recorded in zip(probe.call(mx, case), ANSWERS[case.name]["outputs"], strict=True):
+        assert_as_recorded(array, recorded, case.name)
+
+
 @pytest.mark.parametrize("case", cases(refused=True))
 def test_refusal(case):
     with pytest.raises(mx.MXNetError, match=case.refused) as caught:
@@ -52,5 +59,5 @@ def test_refusal(case):
 def test_every_operator_of_mxnet_1_has_a_case():
     theirs = (FOLDER / "operators.txt").read_text().split()
     shared = {OPERATORS[name].name for name in theirs if name in OPERATORS}
-    left = shared - {OPERATORS[case.op].name for case in CASES if not case.refused}
+    left = shared - {OPERATORS[c.op].name for c in CASES if c.op in OPERATORS and not c.refused}
     assert not {name for name in left if not name.startswith(UNCOMPARED)}

@@ -1,5 +1,6 @@
 """The functions of `mx.sym`, `mx.nd` and the namespaces inside them, made alike for both."""
 
+import numbers
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
+from refold.mx.exceptions import InvalidValue
 from refold.mx.operands import Operand, operator_functions
 from refold.mx.util import is_np_shape
 
@@ -16,6 +18,7 @@ Functions = dict[str, Callable[..., Any]]
 def plain(kind: type[Operand]) -> Functions:
     """What `mx.sym` or `mx.nd` holds directly."""
     written_here: Functions = {"split_v2": _split_v2, "eye": partial(_eye, kind)}
+    written_here["histogram"] = partial(histogram, kind)
     return operator_functions(kind, internal=False) | written_here
 
 
@@ -48,6 +51,16 @@ def commutative(kind: type[Operand], name: str) -> Callable[[Any, Any], Any]:
 
 def _eye(kind: type[Operand], N: int, M: int = 0, k: int = 0, **kwargs: Any) -> Any:
     return kind._call("_eye", N, M, k, **kwargs)
+
+
+def histogram(kind: type[Operand], a: Any, bins: Any = 10, range: Any = None, **kwargs: Any) -> Any:
+    if isinstance(bins, kind):
+        return kind._call("_histogram", a, bins, **kwargs)
+    if not isinstance(bins, numbers.Integral) or range is None:
+        raise InvalidValue(
+            f"histogram takes the edges as {kind.__name__}, or a number of bins and their range"
+        )
+    return kind._call("_histogram", a, bin_cnt=bins, range=range, **kwargs)
 
 
 class Samplers:

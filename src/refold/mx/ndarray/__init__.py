@@ -7,6 +7,7 @@ from refold.mx import namespaces as _namespaces
 from refold.mx import operands as _operands
 from refold.mx.ndarray import _internal, contrib, image, linalg, random, sparse  # noqa: F401
 from refold.mx.ndarray import creation as _creation
+from refold.mx.ndarray import eager as _eager
 from refold.mx.ndarray import updates as _updates
 from refold.mx.ndarray.cached_op import CachedOp
 from refold.mx.ndarray.creation import *  # noqa: F403
@@ -17,7 +18,7 @@ __all__ += _creation.__all__
 
 _functions = _namespaces.plain(NDArray)
 _functions |= {name: _operands.binary_function(NDArray, name) for name in _operands.BINARY}
-_functions |= _updates.PLAIN
+_functions |= _eager.PLAIN | _updates.PLAIN
 _functions["true_divide"] = _functions["divide"]
 for _name in ("logical_and", "logical_or", "logical_xor"):
     _functions[_name] = _namespaces.commutative(NDArray, _name)

@@ -1,4 +1,4 @@
-"""`mx.nd.linalg`: products and diagonals of matrices."""
+"""`mx.nd.linalg`: products, parts and factorizations of matrices."""
 
 from refold.mx import namespaces as _namespaces
 from refold.mx.ndarray.ndarray import NDArray as _NDArray

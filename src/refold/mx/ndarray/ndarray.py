@@ -125,7 +125,10 @@ class NDArray(Operand):
         except Error as error:
             raise node.failure(error) from None
         keys = [np.array(next_key(), UINT32) for _ in graph.parameters[len(inputs) :]]
-        results = evaluate(graph, [array._values for array in inputs] + keys)
+        values = [array._values for array in inputs]
+        if op.check_values:
+            op.check_values(node.settings, values)
+        results = evaluate(graph, values + keys)
         return deliver(results, inputs[0]._context if inputs else usable(kwargs.get("ctx")), out)
 
     @property

@@ -23,4 +23,5 @@ from refold.mx.ops import (  # noqa: F401
     sequences,
     shaping,
     slicing,
+    statistics,
 )

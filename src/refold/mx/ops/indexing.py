@@ -1,10 +1,12 @@
 """Operators whose positions are data. MXNet usually keeps such indices as floats."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NoReturn
 
 import numpy as np
 
+from refold.errors import Error
 from refold.ir import indexing
 from refold.ir.composites import widen
 from refold.ir.elementwise import cast, clip, equal, not_equal, select
@@ -21,6 +23,7 @@ from refold.ir.types import (
     require,
     saturated,
 )
+from refold.ir.types import FLOAT32, INT32, INT64, Array, DType, Shape, replaced, require
 from refold.ir.views import (
     full,
     full_like,
@@ -31,6 +34,7 @@ from refold.ir.views import (
     reverse,
     slice_axis,
 )
+from refold.mx.exceptions import OutOfRange
 from refold.mx.ops.arithmetic import modulo
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import operator
@@ -60,11 +64,30 @@ def positions(indices: Value, size: int, mode: str) -> Value:
     return modulo(whole, full_like(whole, size))
 
 
-@operator("take", dtypes=dtype_of_first)
+def _require_inside(name: str, indices: Array, axis: int, size: int, least: int) -> None:
+    whole = np.trunc(indices.astype("float64"))
+    outside = indices[~((whole >= least) & (whole < size))]
+    if outside.size:
+        raise OutOfRange(
+            f"{name}: index {outside[0]} is out of range for axis {axis}, of size {size}"
+        )
+
+
+def _check_coordinates(name: str, indices: Array, shape: Shape) -> None:
+    for axis, size in enumerate(shape[: len(indices)]):
+        _require_inside(name, indices[axis : axis + 1], axis, size, -size)
+
+
+def _check_take(settings: Settings, arrays: Sequence[Array]) -> None:
+    if settings.mode == "raise":
+        _require_inside("take", arrays[1], settings.axis, arrays[0].shape[settings.axis], 0)
+
+
+@operator("take", dtypes=dtype_of_first, check_values=_check_take)
 def take(
     a: Value, indices: Value, *, axis: int = 0, mode: Literal["clip", "wrap", "raise"] = "clip"
 ) -> Value:
-    """A compiled kernel cannot raise, so "raise", the default of NumPy mode, wraps."""
+    """A compiled kernel cannot raise, so there "raise", the default of NumPy mode, wraps."""
     axis = axis_of(axis, a.rank)
     return indexing.take(a, positions(indices, a.shape[axis], mode), axis)
 
@@ -122,11 +145,12 @@ def embedding(
 def one_hot(
     indices: Value,
     *,
-    depth: Count,
+    depth: int,
     on_value: float = 1,
     off_value: float = 0,
     dtype: DType = FLOAT32,
 ) -> Value:
+    require(depth >= 0, f"depth cannot be negative, but is {depth}")
     chosen = expand_dims(clipped(indices, -1, depth), axis=-1)
     hit = equal(chosen, iota((depth,), chosen.dtype))
     return select(hit, on_value, full(hit.shape, off_value, dtype))
@@ -216,7 +240,11 @@ def _offsets(indices: Value, shape: Shape) -> Value:
     return reshape(offsets, indices.shape[1:] or (1,))
 
 
-@operator("gather_nd", dtypes=dtype_of_first)
+@operator(
+    "gather_nd",
+    dtypes=dtype_of_first,
+    check_values=lambda _, xs: _check_coordinates("gather_nd", xs[1], xs[0].shape),
+)
 def gather_nd(data: Value, indices: Value) -> Value:
     offsets, used = _offsets(indices, data.shape), indices.shape[0]
     rows = reshape(data, (math.prod(data.shape[:used]), *data.shape[used:]))
@@ -238,12 +266,28 @@ def _put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
     return select(hit, reshape(written, base.shape), base)
 
 
-@operator("scatter_nd", dtypes=dtype_of_first)
+@operator(
+    "scatter_nd",
+    dtypes=dtype_of_first,
+    check_values=lambda s, xs: _check_coordinates("scatter_nd", xs[1], s.shape),
+)
 def scatter_nd(data: Value, indices: Value, *, shape: tuple[Count, ...]) -> Value:
     return _put(full(shape, 0, data.dtype), _offsets(indices, shape), data, indices.shape[0])
 
 
-@operator("_contrib_index_copy", dtypes=lambda _, ins, outs: tie_dtypes(*ins[::2], *outs))
+@operator("_contrib_boolean_mask", dtypes=dtype_of_first)
+def boolean_mask(data: Value, index: Value, *, axis: int = 0) -> NoReturn:
+    raise Error(
+        "its shape depends on values, and a bound graph needs every shape beforehand. Call "
+        "mx.nd.contrib.boolean_mask on the graph's outputs, or keep the shape with `where`"
+    )
+
+
+@operator(
+    "_contrib_index_copy",
+    dtypes=lambda _, ins, outs: tie_dtypes(*ins[::2], *outs),
+    check_values=lambda _, xs: _check_coordinates("index_copy", xs[1][None], xs[0].shape),
+)
 def index_copy(old_tensor: Value, index_vector: Value, new_tensor: Value) -> Value:
     return _put(
         old_tensor, _offsets(expand_dims(index_vector, axis=0), old_tensor.shape), new_tensor, 1

@@ -1,21 +1,29 @@
-"""Products and diagonals of stacks of matrices."""
+"""Products, parts and factorizations of stacks of matrices."""
 
 import functools
 
+from refold.ir import factorizations
 from refold.ir.contractions import matmul, swap_last
 from refold.ir.elementwise import equal, log, select
+from refold.ir.factorizations import diagonal_numbers, triangle
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_sum
-from refold.ir.types import INT32, require
-from refold.ir.views import iota, move_axis, pad, reshape, slice_axis, transpose
-from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import axis_of
+from refold.ir.types import require
+from refold.ir.views import move_axis, pad, reshape, slice_axis, transpose
+from refold.mx.ops.registry import numbered_outputs, operator
+from refold.mx.ops.relations import axis_of, same_shape
 from refold.mx.ops.shaping import expand_dims, squeeze
+from refold.ops import matrices
 
 
 def _turned(x: Value, transposed: bool) -> Value:
     require(x.rank > 1, "needs matrices")
     return swap_last(x) if transposed else x
+
+
+def _square(x: Value) -> Value:
+    require(x.rank > 1 and x.shape[-2] == x.shape[-1], "needs square matrices")
+    return x
 
 
 @operator("_linalg_gemm2", "linalg_gemm2")
@@ -58,17 +66,6 @@ def syrk(A: Value, *, transpose: bool = False, alpha: float = 1) -> Value:
     return gemm2(A, A, transpose_a=transpose, transpose_b=not transpose, alpha=alpha)
 
 
-def _diagonal_numbers(rows: int, columns: int) -> Value:
-    """0 on the main diagonal, and positive above it."""
-    return iota((1, columns), INT32) - iota((rows, 1), INT32)
-
-
-def triangle(x: Value, lower: bool, offset: int = 0) -> Value:
-    require(x.rank > 1, "needs matrices")
-    numbers = _diagonal_numbers(*x.shape[-2:])
-    return select(numbers <= offset if lower else numbers >= offset, x, 0)
-
-
 @operator("_linalg_trmm", "linalg_trmm")
 def trmm(
     A: Value,
@@ -79,7 +76,7 @@ def trmm(
     lower: bool = True,
     alpha: float = 1,
 ) -> Value:
-    a = _turned(triangle(A, lower), transpose)
+    a = _turned(triangle(_square(A), lower), transpose)
     return gemm2(B, a, alpha=alpha) if rightside else gemm2(a, B, alpha=alpha)
 
 
@@ -89,21 +86,89 @@ def diagonal(A: Value, *, offset: int = 0) -> Value:
     *stack, rows, columns = A.shape
     row, column = max(-offset, 0), max(offset, 0)
     count, start = min(rows - row, columns - column), row * columns + column
-    require(count > 0, f"there is no diagonal {offset}")
+    require(count >= 0, f"there is no diagonal {offset}")
     flat, step = reshape(A, (*stack, rows * columns)), columns + 1
-    return slice_axis(flat, len(stack), start, start + (count - 1) * step + 1, step)
+    return slice_axis(flat, len(stack), start, start + count * step, step)
 
 
 @operator("_linalg_makediag", "linalg_makediag")
 def diagonal_matrix(A: Value, *, offset: int = 0) -> Value:
     rows = expand_dims(pad(A, -1, max(-offset, 0), max(offset, 0)), axis=-1)
     size = rows.shape[-2]
-    return select(equal(_diagonal_numbers(size, size), offset), rows, 0)
+    return select(equal(diagonal_numbers(size, size), offset), rows, 0)
 
 
 @operator("_linalg_sumlogdiag", "linalg_sumlogdiag")
 def sum_log_diagonal(A: Value) -> Value:
-    return squeeze(reduce_sum(log(diagonal(A)), [-1]), axis=(-1,))
+    return squeeze(reduce_sum(log(diagonal(_square(A))), [-1]), axis=(-1,))
+
+
+@operator("_linalg_extracttrian", "linalg_extracttrian")
+def extract_triangle(A: Value, *, offset: int = 0, lower: bool = True) -> Value:
+    """An offset decides the side, and `lower` only counts without one."""
+    size = _square(A).shape[-1] - abs(offset)
+    require(size > 0, f"there is no diagonal {offset}")
+    for axis, start in ((-2, max(-offset, 0)), (-1, max(offset, 0))):
+        A = slice_axis(A, axis, start, start + size)
+    return matrices.pack_triangle(A, offset < 0 if offset else lower)
+
+
+@operator("_linalg_maketrian", "linalg_maketrian")
+def make_triangle(A: Value, *, offset: int = 0, lower: bool = True) -> Value:
+    require(A.rank > 0, "needs vectors")
+    below, above = max(-offset, 0), max(offset, 0)
+    corner = matrices.unpack_triangle(A, offset < 0 if offset else lower)
+    return pad(pad(corner, -2, below, above), -1, above, below)
+
+
+@operator("_linalg_trsm", "linalg_trsm")
+def trsm(
+    A: Value,
+    B: Value,
+    *,
+    transpose: bool = False,
+    rightside: bool = False,
+    lower: bool = True,
+    alpha: float = 1,
+) -> Value:
+    turn = transpose != rightside  # x @ a = b is a.T @ x.T = b.T
+    solve = factorizations.SolveTriangular(lower != turn)
+    return _turned(solve(_turned(A, turn), _turned(B, rightside)), rightside) * alpha
+
+
+@operator("_linalg_potrf", "linalg_potrf", shapes=same_shape)
+def potrf(A: Value, *, lower: bool = True) -> Value:
+    return _turned(factorizations.Cholesky()(_turned(A, not lower)), not lower)
+
+
+@operator("_linalg_potri", "linalg_potri", shapes=same_shape)
+def potri(A: Value, *, lower: bool = True) -> Value:
+    return matrices.cholesky_inverse(_turned(A, not lower))
+
+
+@operator("_linalg_inverse", "linalg_inverse", shapes=same_shape)
+def inverse(A: Value) -> Value:
+    return factorizations.Inverse()(A)
+
+
+@operator("_linalg_det", "linalg_det")
+def det(A: Value) -> Value:
+    return reshape(matrices.determinant(A), A.shape[:-2] or (1,))
+
+
+@operator("_linalg_slogdet", "linalg_slogdet", outputs=lambda _: numbered_outputs(2))
+def slogdet(A: Value) -> list[Value]:
+    return [reshape(y, y.shape or (1,)) for y in factorizations.LogDeterminant().apply(A)]
+
+
+@operator("_linalg_gelqf", "linalg_gelqf", outputs=lambda _: numbered_outputs(2))
+def gelqf(A: Value) -> tuple[Value, ...]:
+    return factorizations.FactorLQ().apply(A)
+
+
+@operator("_linalg_syevd", "linalg_syevd", outputs=lambda _: numbered_outputs(2))
+def syevd(A: Value) -> tuple[Value, ...]:
+    return factorizations.SymmetricEigen().apply(A)
 
 
 @operator("diag")

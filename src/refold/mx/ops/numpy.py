@@ -29,6 +29,7 @@ from refold.mx.ops.arithmetic import (
 from refold.mx.ops.reductions import Fold, first_largest, first_smallest, variance
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import axis_of, derived_dtype, fixed_dtype, same_shape
+from refold.ops import predicates
 
 Typing = Callable[[DType], DType]
 
@@ -76,9 +77,9 @@ _unary("_npi_square", lambda x: x * x)
 _unary("_npx_relu", Relu())
 _unary("_npx_sigmoid", Sigmoid(), _floating)
 _unary("_npi_logical_not", lambda x: ew.equal(x, 0), tests=True)
-_unary("_npi_isnan", lambda x: ew.not_equal(x, x), tests=True)
-_unary("_npi_isinf", lambda x: ew.equal(ew.absolute(x), math.inf), _floating, tests=True)
-_unary("_npi_isfinite", lambda x: ew.absolute(x) < math.inf, _floating, tests=True)
+_unary("_npi_isnan", predicates.is_nan, tests=True)
+_unary("_npi_isinf", predicates.is_infinite, tests=True)
+_unary("_npi_isfinite", predicates.is_finite, tests=True)
 _unary("_npi_bitwise_not", lambda x: x ^ -1)
 
 

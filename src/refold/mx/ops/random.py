@@ -1,25 +1,27 @@
 """Random operators. Each distribution comes in up to three forms: with numbers for parameters and
-a shape, with numbers and the shape of an input, and with arrays for parameters."""
+a shape, with numbers and the shape of an input, and with arrays for parameters. Its density is
+an operator too."""
 
 import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from refold.ir.elementwise import cast, equal, floor, log, minimum, select
+from refold.ir.elementwise import cast, equal, exp, floor, log, minimum, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
 from refold.ir.indexing import gather, take
 from refold.ir.random import Draw, normal_from
 from refold.ir.reductions import reduce_sum
 from refold.ir.scans import RunningSum
-from refold.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, require
+from refold.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, replaced, require
 from refold.ir.views import broadcast, full, reshape, slice_axis
 from refold.mx.ops.arithmetic import stop_gradient
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.creation import declared_shape
 from refold.mx.ops.registry import Run, operator
 from refold.mx.ops.relations import Slots, derived_dtype, same_shape, tie_dtypes, tie_shapes
+from refold.ops import densities
 
 
 def _unit(run: Run, shape: Shape, dtype: DType) -> Value:
@@ -71,8 +73,10 @@ def _signed(
 ) -> Callable[..., Value]:
     """Declares the inputs of a generic lowering, and each attribute's type and default."""
     entry = inspect.Parameter
+    if "run" in inspect.signature(lowering).parameters:
+        attributes = attributes | {"run": (Run, None)}
     entries = [entry(name, entry.POSITIONAL_OR_KEYWORD) for name in inputs]
-    for name, (kind, default) in (attributes | {"run": (Run, None)}).items():
+    for name, (kind, default) in attributes.items():
         entries.append(entry(name, entry.KEYWORD_ONLY, default=default, annotation=kind))
     lowering.__signature__ = inspect.Signature(entries)  # type: ignore[attr-defined]
     return lowering
@@ -92,6 +96,31 @@ def _made_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:
 
 
 _MADE: dict[str, Any] = {"shapes": _made_shape, "inferred_shape": True}
+
+
+def _density(name: str, *parameters: str, event_rank: int = 0) -> None:
+    """One draw has `event_rank` axes. The samples may have one more axis than the parameters,
+    before those."""
+
+    def lower(sample: Value, *arrays: Value, is_log: bool) -> Value:
+        require(sample.dtype.kind == "f", f"needs floats, not {sample.dtype}")
+        shape = given = arrays[0].shape
+        if sample.rank > len(given):
+            at = len(given) - event_rank
+            shape = (*given[:at], 1, *given[at:])
+        drawn = replaced(sample.shape, sample.rank - event_rank - 1, 1)
+        fits = sample.rank >= event_rank and shape in (sample.shape, drawn)
+        require(fits, "needs a row of samples for each set of parameters")
+        wide = [cast(x, FLOAT64) for x in (sample, *[reshape(x, shape) for x in arrays])]
+        logarithm = getattr(densities, name)(*wide)
+        logarithm = reshape(logarithm, sample.shape[: sample.rank - event_rank] or (1,))
+        return cast(logarithm if is_log else exp(logarithm), sample.dtype)
+
+    operator(
+        f"_random_pdf_{name}",
+        f"random_pdf_{name}",
+        shapes=lambda _, ins, outs: tie_shapes(*ins[1:]),
+    )(_signed(lower, ["sample", *parameters], {"is_log": (bool, False)}))
 
 
 def _distribution(
@@ -134,6 +163,7 @@ def _distribution(
         shapes=lambda _, ins, outs: tie_shapes(*ins),
         dtypes=dtypes,
     )(_signed(from_arrays, [p.array for p in parameters], {"shape": (Shape, ())} | typed))
+    _density(name, *[parameter.array for parameter in parameters])
 
 
 _ANY = -math.inf
@@ -148,6 +178,7 @@ _distribution("poisson", _poisson, _RATE)
 _distribution("gamma", _gamma, _ALPHA, _Parameter("beta", "beta"))
 _distribution("negative_binomial", _negative_binomial, _Parameter("k", "k"), _Parameter("p", "p"))
 _distribution("generalized_negative_binomial", _overdispersed, _Parameter("mu", "mu"), _ALPHA)
+_density("dirichlet", "alpha", event_rank=1)
 
 
 @operator(

@@ -178,6 +178,7 @@ def bilinear_resize(
 @operator("depth_to_space")
 def depth_to_space(data: Value, *, block_size: Count) -> Value:
     (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
+    require(data.size > 0, "data cannot be empty")
     depth, rest = divmod(channels, side * side)
     require(not rest, f"{channels} channels cannot fill blocks of {side} by {side}")
     blocks = transpose(reshape(data, (count, side, side, depth, height, width)), (0, 3, 4, 1, 5, 2))
@@ -187,6 +188,7 @@ def depth_to_space(data: Value, *, block_size: Count) -> Value:
 @operator("space_to_depth")
 def space_to_depth(data: Value, *, block_size: Count) -> Value:
     (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
+    require(data.size > 0, "data cannot be empty")
     require(height % side == width % side == 0, f"the pixels do not fill blocks of {side}")
     rows, columns = height // side, width // side
     blocks = reshape(data, (count, channels, rows, side, columns, side))

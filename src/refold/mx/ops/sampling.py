@@ -1,4 +1,4 @@
-"""Operators that read images between their pixels, at places that are data."""
+"""Operators that read images at displaced places, which most of them take as data."""
 
 import functools
 import itertools
@@ -22,9 +22,10 @@ from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.indexing import clipped
 from refold.mx.ops.layers import convolution, convolution_shapes, sliding
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import Slots
+from refold.mx.ops.relations import Slots, tie_shapes
 from refold.mx.ops.resizing import pixels_of
 from refold.mx.ops.slicing import equal_parts, stack
+from refold.ops.correlation import correlation
 
 
 def _sampled(images: Value, y: Value, x: Value) -> Value:
@@ -159,3 +160,25 @@ def _deformable(name: str, modulated: bool) -> None:
 
 _deformable("deformable_convolution", modulated=False)
 _deformable("modulated_deformable_convolution", modulated=True)
+
+
+@operator("Correlation", shapes=lambda _, ins, outs: tie_shapes(*ins))
+def correlate(
+    data1: Value,
+    data2: Value,
+    *,
+    kernel_size: Count = 1,
+    max_displacement: int = 1,
+    stride1: Count = 1,
+    stride2: Count = 1,
+    pad_size: int = 0,
+    is_multiply: bool = True,
+) -> Value:
+    pixels_of(data1)
+    require(kernel_size % 2 == 1, f"kernel_size must be odd, not {kernel_size}")
+    require(
+        min(max_displacement, pad_size) >= 0, "max_displacement and pad_size cannot be negative"
+    )
+    return correlation(
+        data1, data2, kernel_size, stride1, max_displacement, stride2, pad_size, is_multiply
+    )

@@ -107,6 +107,9 @@ def reshape_like(
     rhs_begin: int | None = None,
     rhs_end: int | None = None,
 ) -> Value:
+    for x, bounds in ((lhs, (lhs_begin, lhs_end)), (rhs, (rhs_begin, rhs_end))):
+        fits = all(abs(bound or 0) <= x.rank for bound in bounds)
+        require(fits, f"the axes from {bounds[0]} to {bounds[1]} are not all in shape {x.shape}")
     shape = list(lhs.shape)
     shape[lhs_begin:lhs_end] = rhs.shape[rhs_begin:rhs_end]
     return reshape(lhs, shape)
@@ -127,6 +130,7 @@ def expand_dims(data: Value, *, axis: int) -> Value:
 def squeeze(data: Value, *, axis: Shape | None = None) -> Value:
     ones = {number for number, size in enumerate(data.shape) if size == 1}
     dropped = ones if axis is None else {axis_of(number, data.rank) for number in axis}
+    require(axis is None or len(dropped) == len(axis), f"axis {axis} names an axis twice")
     require(dropped <= ones, "only axes of size 1 can be squeezed")
     return reshape(data, [n for number, n in enumerate(data.shape) if number not in dropped] or [1])
 
@@ -173,10 +177,11 @@ def broadcast_axis(data: Value, *, axis: Shape = (), size: tuple[Count, ...] = (
 def broadcast_like(
     lhs: Value, rhs: Value, *, lhs_axes: Shape | None = None, rhs_axes: Shape | None = None
 ) -> Value:
-    if lhs_axes is None and rhs_axes is None:
+    if lhs_axes is None or rhs_axes is None:  # MXNet ignores the one without the other
         return broadcast_to(lhs, shape=rhs.shape)
-    sizes = tuple(rhs.shape[axis_of(axis, rhs.rank)] for axis in rhs_axes or ())
-    return broadcast_axis(lhs, axis=lhs_axes or (), size=sizes)
+    require(bool(lhs_axes and rhs_axes), "lhs_axes and rhs_axes cannot be empty")
+    sizes = tuple(rhs.shape[axis_of(axis, rhs.rank)] for axis in rhs_axes)
+    return broadcast_axis(lhs, axis=lhs_axes, size=sizes)
 
 
 def _repeated(x: Value, axis: int, count: int, whole: bool) -> Value:
@@ -196,6 +201,7 @@ def tile(data: Value, *, reps: tuple[Count, ...]) -> Value:
 
 
 @operator("repeat")
-def repeat(data: Value, *, repeats: Count, axis: int | None = None) -> Value:
+def repeat(data: Value, *, repeats: int, axis: int | None = None) -> Value:
+    require(repeats >= 0, f"repeats cannot be negative, but is {repeats}")
     data = reshape(data, (data.size,)) if axis is None else data
     return _repeated(data, axis_of(axis or 0, data.rank), repeats, whole=False)

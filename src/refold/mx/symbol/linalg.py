@@ -1,4 +1,4 @@
-"""`mx.sym.linalg`: products and diagonals of matrices."""
+"""`mx.sym.linalg`: products, parts and factorizations of matrices."""
 
 from refold.mx import namespaces as _namespaces
 from refold.mx.symbol.symbol import Symbol as _Symbol

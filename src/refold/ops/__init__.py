@@ -1,0 +1,1 @@
+"""The mathematics of operators, as plain functions on IR values, for any front end."""
