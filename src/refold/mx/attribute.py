@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from refold.errors import Error
-from refold.mx.scopes import Scope
+from refold.mx.exceptions import InvalidValue
+from refold.mx.scopes import Innermost, Scope
 
 __all__ = ["AttrScope"]
 
@@ -11,18 +11,26 @@ __all__ = ["AttrScope"]
 class AttrScope(Scope):
     """Gives its attributes to the symbols made inside its `with` block. Inner blocks win."""
 
+    current = Innermost()
+
     def __init__(self, **attrs: str) -> None:
         self._attrs = as_text(attrs)
+
+    def get(self, attr: Mapping[str, str] | None) -> dict[str, str]:
+        """Its attributes and then `attr`; for the scope in force, on top of the outer ones'."""
+        stack = self._stack()
+        scopes = stack if self is stack[-1] else [self]
+        inherited = {key: text for scope in scopes for key, text in scope._attrs.items()}
+        return inherited | as_text(attr or {})
 
 
 def as_text(attrs: Mapping[str, str]) -> dict[str, str]:
     for key, value in attrs.items():
         if not isinstance(value, str):
-            raise Error(f"attribute {key!r} must be a string, not {value!r}")
+            raise InvalidValue(f"attribute {key!r} must be a string, not {value!r}")
     return dict(attrs)
 
 
 def scoped(attrs: Mapping[str, str] | None) -> dict[str, str]:
     """Those of the enclosing blocks, then `attrs`."""
-    inherited = {key: text for scope in AttrScope._stack() for key, text in scope._attrs.items()}
-    return inherited | as_text(attrs or {})
+    return AttrScope._stack()[-1].get(attrs)

@@ -9,6 +9,7 @@ from refold.errors import Error
 from refold.ir.types import DType
 from refold.mx.context import Context
 from refold.mx.dtypes import as_dtype, as_shape
+from refold.mx.exceptions import InvalidType, InvalidValue, UnknownName
 from refold.mx.inference import Inference, infer_from
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
@@ -44,7 +45,7 @@ class Bound:
 def by_variable(net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Node, Any]:
     """Positions follow the arguments; a name may be that of a state too. None gives nothing."""
     if args and kwargs:
-        raise Error("give the arguments by position or by name, not both")
+        raise UnknownName("give the arguments by position or by name, not both")
     if len(args) > len(net.arguments):
         raise Error(f"got {len(args)} arguments for {listing(names_of(net.arguments))}")
     require_known(kwargs, names_of(net.variables), "argument")
@@ -74,9 +75,11 @@ def _in_order(given: Any, nodes: Sequence[Node], what: str) -> list[Any]:
     if given is None or isinstance(given, Mapping):
         return [(given or {}).get(node.name) for node in nodes]
     if not isinstance(given, list | tuple):
-        raise Error(f"{what} must be a list or a dict, not {type(given).__name__}")
+        raise InvalidType(f"{what} must be a list or a dict, not {type(given).__name__}")
     if len(given) != len(nodes):
-        raise Error(f"{what} has {len(given)} items for {len(nodes)}: {listing(names_of(nodes))}")
+        raise InvalidValue(
+            f"{what} has {len(given)} items for {len(nodes)}: {listing(names_of(nodes))}"
+        )
     return list(given)
 
 
@@ -88,7 +91,9 @@ def requests_for(net: Net, grad_req: Requests, spare: Collection[str] = ()) -> l
     requests = ["null" if r is None else r for r in _in_order(given, net.arguments, "grad_req")]
     for node, request in zip(net.arguments, requests, strict=True):
         if request not in ("write", "add", "null"):
-            raise Error(f"grad_req of {node.name!r} must be write, add or null, not {request!r}")
+            raise InvalidValue(
+                f"grad_req of {node.name!r} must be write, add or null, not {request!r}"
+            )
     return requests
 
 
@@ -125,7 +130,7 @@ def _complete(given: Arrays | None, nodes: Sequence[Node], what: str) -> list[ND
     if missing := [node.name for node, array in zip(nodes, arrays, strict=True) if array is None]:
         unused = sorted(given.keys() - names_of(nodes)) if isinstance(given, Mapping) else []
         hint = f"; it has {listing(unused)}, which the graph does not use" if unused else ""
-        raise Error(f"{what} has no array for {listing(missing)}{hint}")
+        raise InvalidValue(f"{what} has no array for {listing(missing)}{hint}")
     return arrays
 
 
@@ -156,7 +161,7 @@ def checked(net: Net, bound: Bound, context: Context) -> Inference:
 
 def require_like(array: NDArray, shape: tuple[int, ...], what: str) -> None:
     if shape != array.shape:
-        raise Error(f"{what} must have shape {array.shape}, not {shape}")
+        raise InvalidValue(f"{what} must have shape {array.shape}, not {shape}")
 
 
 def _check_memory(arrays: Sequence[tuple[str, NDArray, bool]], context: Context) -> None:
@@ -164,7 +169,7 @@ def _check_memory(arrays: Sequence[tuple[str, NDArray, bool]], context: Context)
     spans = []
     for what, array, written in arrays:
         if not isinstance(array, NDArray):
-            raise Error(f"{what} must be an NDArray, not {type(array).__name__}")
+            raise InvalidType(f"{what} must be an NDArray, not {type(array).__name__}")
         if array.context._gpu != context._gpu:
             raise Error(f"{what} is on {array.context}, not {context}; move it with as_in_context")
         if not array._array.flags.c_contiguous:

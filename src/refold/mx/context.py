@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from refold.errors import Error
-from refold.mx.scopes import Scope
+from refold.mx.exceptions import InvalidType, UnknownKey
+from refold.mx.scopes import Innermost, Scope
 from refold.runtime.base import Catalogue, Runtime
 from refold.runtime.devices import count_gpus, cpu_runtime, gpu_runtime, has_gpu_libraries
 from refold.settings import Options, interprets_gpu, runs_gpu_on_cpu
 
-__all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "num_gpus"]
+__all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "gpu_memory_info", "num_gpus"]
 
 _TYPE_IDS = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
 
@@ -18,11 +19,15 @@ _TYPE_IDS = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
 class Context(Scope):
     """A device. In a `with` block it is the default one."""
 
+    default_ctx = Innermost()
+    devstr2type = _TYPE_IDS
+    devtype2str: ClassVar = {number: name for name, number in _TYPE_IDS.items()}
+
     def __init__(self, device_type: str | Context, device_id: int = 0) -> None:
         if isinstance(device_type, Context):
             device_id, device_type = device_type.device_id, device_type.device_type
         if device_type not in _TYPE_IDS:
-            raise Error(f"a device type is one of {', '.join(_TYPE_IDS)}, not {device_type!r}")
+            raise UnknownKey(f"a device type is one of {', '.join(_TYPE_IDS)}, not {device_type!r}")
         self.device_type: str = device_type
         self.device_id: int = device_id
 
@@ -38,6 +43,13 @@ class Context(Scope):
     def _gpu(self) -> int | None:
         """The number of its GPU; None for the host's memory."""
         return self.device_id if self.device_type == "gpu" else None
+
+    def empty_cache(self) -> None:
+        """Gives a GPU back the memory of arrays that are gone. The host's goes back by itself."""
+        if self._gpu is not None and num_gpus():
+            import torch
+
+            torch.cuda.empty_cache()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Context) and vars(self) == vars(other)
@@ -67,6 +79,15 @@ def num_gpus() -> int:
     return 0 if runs_gpu_on_cpu() or interprets_gpu() else count_gpus()
 
 
+def gpu_memory_info(device_id: int = 0) -> tuple[int, int]:
+    """Its free bytes, and all its bytes."""
+    if device_id not in range(count := num_gpus()):
+        raise Error(f"there is no {gpu(device_id)}: Refold can use {count} GPUs here")
+    import torch
+
+    return torch.cuda.mem_get_info(device_id)
+
+
 def current_context() -> Context:
     return Context._stack()[-1]
 
@@ -75,7 +96,7 @@ def usable(ctx: Context | None) -> Context:
     """`ctx` or the default one, if arrays can live there."""
     ctx = current_context() if ctx is None else ctx
     if not isinstance(ctx, Context):
-        raise Error(f"ctx must be a Context such as mx.cpu(), not {ctx!r}")
+        raise InvalidType(f"ctx must be a Context such as mx.cpu(), not {ctx!r}")
     if ctx._gpu is None or interprets_gpu():
         return ctx
     if runs_gpu_on_cpu():

@@ -8,6 +8,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import DTYPES, FLOAT32, DType, Shape
+from refold.mx.exceptions import InvalidType
 
 # In the order of MXNet's codes.
 CODED: tuple[DType, ...] = tuple(
@@ -20,7 +21,7 @@ def as_dtype(given: Any) -> DType:
     try:
         dtype: DType = FLOAT32 if given is None else np.dtype(given)
     except (TypeError, ValueError, SyntaxError):
-        raise Error(f"{given!r} is not a supported dtype") from None
+        raise InvalidType(f"{given!r} is not a supported dtype") from None
     if dtype not in DTYPES:
         raise Error(f"{dtype} is not a supported dtype")
     return dtype
@@ -36,4 +37,4 @@ def as_shape(given: Any, what: str = "a shape") -> Shape:
     try:
         return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
     except TypeError:
-        raise Error(f"{what} must be a tuple of whole numbers, not {given!r}") from None
+        raise InvalidType(f"{what} must be a tuple of whole numbers, not {given!r}") from None

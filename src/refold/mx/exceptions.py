@@ -3,6 +3,9 @@
 A plain `Error` serves where MXNet raises `MXNetError` or `RuntimeError`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from refold.errors import Error
 
 
@@ -16,6 +19,14 @@ class InvalidType(Error, TypeError):
 
 class OutOfRange(Error, IndexError):
     pass
+
+
+class InvalidIndex(OutOfRange, InvalidValue, InvalidType):
+    """MXNet chooses among the three by the form of the index."""
+
+
+class UnknownName(InvalidValue, InvalidType):
+    """MXNet raises a TypeError for some keywords, and a ValueError elsewhere."""
 
 
 class UnknownKey(Error, KeyError):
@@ -34,6 +45,14 @@ class Misuse(Error, UserWarning):
     pass
 
 
+class Withdrawn(Error, DeprecationWarning):
+    pass
+
+
+class NotImplementedForSymbol(Error):
+    """It needs a value, and a Symbol has none."""
+
+
 class MissingName(Error, AttributeError):
     pass
 
@@ -44,3 +63,12 @@ class MissingImport(ImportError, Error):
 
 class MissingModule(ModuleNotFoundError, MissingImport):
     pass
+
+
+@contextmanager
+def raising(kind: type[Error]) -> Iterator[None]:
+    """An `Error` from the block becomes one of that kind."""
+    try:
+        yield
+    except Error as error:
+        raise kind(str(error)) from None

@@ -19,6 +19,7 @@ from refold.ir.types import TensorType
 from refold.mx import binding
 from refold.mx.context import Context, catalogue_for, runtime_of
 from refold.mx.custom_states import CustomStates
+from refold.mx.exceptions import InvalidType, InvalidValue
 from refold.mx.inference import Inference, infer_all, infer_from
 from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
 from refold.mx.messages import listing, require_known
@@ -290,7 +291,7 @@ class Executor(Counterpart):
                 continue
             what = f"the gradient of output {names[position]!r}"
             if not isinstance(head, NDArray):
-                raise Error(f"{what} must be an NDArray, not {type(head).__name__}")
+                raise InvalidType(f"{what} must be an NDArray, not {type(head).__name__}")
             binding.require_like(output, head.shape, what)
             # An output may serve as its own gradient, which the step must not then overwrite.
             shareable = head._suits(self._context) and head._storage not in self._written
@@ -411,7 +412,9 @@ def reused(array: NDArray, type: TensorType) -> NDArray:
 
 def _by_name(names: Sequence[str], items: Sequence[_T]) -> dict[str, _T]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise Error(f"more than one array is named {listing(repeated)}; use the list of arrays")
+        raise InvalidValue(
+            f"more than one array is named {listing(repeated)}; use the list of arrays"
+        )
     return dict(zip(names, items, strict=True))
 
 
@@ -421,7 +424,7 @@ def copy_into(targets: Mapping[str, NDArray], given: Mapping[str, Any], what: st
         require_known(given, targets, what)
     for name, value in given.items():
         if not isinstance(value, NDArray | np.ndarray):
-            raise Error(f"{what} {name!r} must be an array, not {type(value).__name__}")
+            raise InvalidValue(f"{what} {name!r} must be an array, not {type(value).__name__}")
         binding.require_like(targets[name], value.shape, f"{what} {name!r}")
     for name, value in given.items():
         targets[name][...] = value

@@ -25,6 +25,7 @@ ALIASES = {
     "rnd": "random",
     "sym": "symbol",
     "viz": "visualization",
+    "error": "base",
     "contrib.nd": "ndarray.contrib",
     "contrib.ndarray": "ndarray.contrib",
     "contrib.sym": "symbol.contrib",

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 
-from refold.errors import Error
+from refold.mx.exceptions import UnknownName
 
 _MOST_LISTED = 8
 
@@ -19,4 +19,4 @@ def require_known(names: Iterable[str], known: Collection[str], what: str) -> No
         if name not in allowed:
             close = difflib.get_close_matches(str(name), known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"there are {listing(known)}"
-            raise Error(f"there is no {what} {name!r}; {hint}")
+            raise UnknownName(f"there is no {what} {name!r}; {hint}")

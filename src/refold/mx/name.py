@@ -2,13 +2,15 @@
 
 from collections import Counter
 
-from refold.mx.scopes import Scope
+from refold.mx.scopes import Innermost, Scope
 
 __all__ = ["NameManager", "Prefix"]
 
 
 class NameManager(Scope):
     """Numbers the unnamed symbols made inside its `with` block, from 0 for each operator."""
+
+    current = Innermost()
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.mx.exceptions import InvalidValue
+from refold.mx.exceptions import FailedCheck, InvalidValue
 from refold.mx.operands import Operand, operator_functions
 from refold.mx.util import is_np_shape
 
@@ -83,7 +83,7 @@ class Samplers:
         arrays = [isinstance(parameter, Operand) for parameter in parameters]
         if any(arrays):
             if not all(arrays):
-                raise Error(f"the parameters of {name} must be all numbers or all arrays")
+                raise FailedCheck(f"the parameters of {name} must be all numbers or all arrays")
             kwargs.pop("ctx", None)
             return self._kind._call(f"_sample_{name}", *parameters, **kwargs)
         if np.size(kwargs.get("shape", 1)) == 0 and not is_np_shape():

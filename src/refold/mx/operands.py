@@ -12,6 +12,7 @@ import numpy as np
 
 import refold.mx.ops  # noqa: F401 (fills OPERATORS)
 from refold.errors import Error
+from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue
 from refold.mx.messages import require_known
 from refold.mx.nodes import stored_key
 from refold.mx.ops.attributes import spell
@@ -132,7 +133,7 @@ class Operand(Counterpart):
         for which, value in (*placed, *named.items()):
             if value is not None and not isinstance(value, cls):
                 kind = type(value).__name__
-                raise Error(
+                raise FailedCheck(
                     f"input {which!r} of {op.name} must be of type {cls.__name__}, not {kind}"
                 )
         texts = {
@@ -157,7 +158,7 @@ class Operand(Counterpart):
         if _is_number(lhs) and _is_number(rhs):
             return forms.numbers(lhs, rhs)
         kinds = f"{type(lhs).__name__} and {type(rhs).__name__}"
-        raise Error(f"{function} takes {cls.__name__}s and numbers, not {kinds}")
+        raise InvalidType(f"{function} takes {cls.__name__}s and numbers, not {kinds}")
 
     __add__, __radd__ = _sign("add"), _sign("add", True)
     __sub__, __rsub__ = _sign("subtract"), _sign("subtract", True)
@@ -187,6 +188,8 @@ class Operand(Counterpart):
         """Into that many equal parts, or at those indices."""
         if isinstance(indices_or_sections, tuple | list):
             return self._call("_split_v2", self, (0, *indices_or_sections), axis, squeeze_axis)
+        if not isinstance(indices_or_sections, numbers.Integral):
+            raise InvalidValue(f"split_v2 takes a count or indices, not {indices_or_sections!r}")
         return self._call("_split_v2", self, (), axis, squeeze_axis, sections=indices_or_sections)
 
 

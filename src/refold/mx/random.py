@@ -5,9 +5,8 @@ from importlib import import_module
 from random import Random
 from typing import Any
 
-from refold.errors import Error
 from refold.mx.context import Context
-from refold.mx.exceptions import MissingName
+from refold.mx.exceptions import InvalidValue, MissingName
 
 __all__ = ["seed"]
 
@@ -17,7 +16,7 @@ _generator = Random()
 def seed(seed_state: int, ctx: Context | str = "all") -> None:
     """Makes the random operators repeatable. All contexts share one generator."""
     if not isinstance(seed_state, numbers.Integral):
-        raise Error(f"a seed must be a whole number, not {seed_state!r}")
+        raise InvalidValue(f"a seed must be a whole number, not {seed_state!r}")
     _generator.seed(int(seed_state))
 
 

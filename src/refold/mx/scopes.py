@@ -6,6 +6,13 @@ from typing import Any, ClassVar, Self
 from refold.mx.refusals import Counterpart
 
 
+class Innermost:
+    """A class attribute that reads as the scope in force."""
+
+    def __get__(self, instance: object, owner: type["Scope"]) -> Any:
+        return owner._stack()[-1]
+
+
 class Scope(Counterpart):
     """Each direct subclass has its own stack of entered instances, above a default one."""
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from refold.errors import Error
 from refold.ir.types import INT64, TensorType
 from refold.mx.context import Context, cpu, usable
 from refold.mx.dtypes import as_dtype, as_shape
+from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, raising
 from refold.mx.formats import params
 from refold.mx.formats.files import FileName
 from refold.mx.ndarray.ndarray import NDArray, deliver, require_dense
@@ -50,7 +50,7 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
         if isinstance(source_array, list | tuple) and dtype == INT64 and values.dtype.kind == "f":
             values = np.asarray(source_array, object)  # integers among floats keep every digit
     except (ValueError, TypeError) as error:
-        raise Error(
+        raise InvalidType(
             f"cannot make an NDArray of this {type(source_array).__name__}: {error}"
         ) from None
     return NDArray._holding(values, usable(ctx), dtype)
@@ -62,6 +62,7 @@ def zeros(
     dtype: Any = None,
     stype: str | None = None,
     out: NDArray | None = None,
+    name: str | None = None,
 ) -> NDArray:
     require_dense(stype)
     result = NDArray._zeros(TensorType(as_shape(shape), as_dtype(dtype)), usable(ctx))
@@ -84,7 +85,11 @@ def full(
 
 
 def ones(
-    shape: Any, ctx: Context | None = None, dtype: Any = None, out: NDArray | None = None
+    shape: Any,
+    ctx: Context | None = None,
+    dtype: Any = None,
+    out: NDArray | None = None,
+    name: str | None = None,
 ) -> NDArray:
     return full(shape, 1, ctx, dtype, out)
 
@@ -116,14 +121,15 @@ def linspace(
 def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = True) -> Any:
     if len(arrays) == 1 and not always_copy:
         return arrays[0]
-    return NDArray._call("Concat", *arrays, dim=axis)
+    with raising(FailedCheck):
+        return NDArray._call("Concat", *arrays, dim=axis)
 
 
 def moveaxis(tensor: NDArray, source: Any, destination: Any) -> Any:
     try:
         moved = np.moveaxis(tensor._values, source, destination)
     except ValueError as error:
-        raise Error(f"moveaxis: {error}") from None
+        raise InvalidValue(f"moveaxis: {error}") from None
     return deliver([moved], tensor.context, out=None)
 
 
@@ -141,11 +147,13 @@ def load(fname: FileName) -> Any:
 
 def save(fname: FileName, data: NDArray | Sequence[NDArray] | Mapping[str, NDArray]) -> None:
     """Writes an array, a list or a dict of them. The file is replaced whole or not at all."""
+    if not isinstance(data, NDArray | Mapping | list | tuple):
+        raise InvalidValue(f"save takes an NDArray, a list or a dict, not {type(data).__name__}")
     names = list(data) if isinstance(data, Mapping) else []
     arrays = list(data.values()) if isinstance(data, Mapping) else data
     arrays = arrays if isinstance(arrays, list | tuple) else [arrays]  # type: ignore[list-item]
     if not all(isinstance(a, NDArray) for a in arrays) or not all(
         isinstance(n, str) for n in names
     ):
-        raise Error("save takes an NDArray, a list of them, or a dict from strings to them")
+        raise InvalidType("save takes an NDArray, a list of them, or a dict from strings to them")
     params.save(fname, [values._values for values in arrays], names)

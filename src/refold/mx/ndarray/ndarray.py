@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap, zip_longest
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,13 @@ from refold.errors import Error
 from refold.ir.types import UINT32, Array, Shape, TensorType
 from refold.mx.context import Context, usable
 from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.exceptions import OutOfRange
+from refold.mx.exceptions import (
+    FailedCheck,
+    InvalidIndex,
+    InvalidType,
+    InvalidValue,
+    raising,
+)
 from refold.mx.inference import checked_graph
 from refold.mx.nodes import Node
 from refold.mx.operands import Operand
@@ -41,8 +48,11 @@ def _view_if_asked(name: str) -> Callable[..., Any]:
     """The method for an operator that changes only the shape."""
 
     def method(self: NDArray, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
-        result = self._call(name, self, *args, **kwargs)
-        return self._part(self._array.reshape(result.shape)) if inplace else result
+        if not inplace:
+            return self._call(name, self, *args, **kwargs)
+        with raising(FailedCheck):
+            shape = self._call(name, self, *args, **kwargs).shape
+        return self._part(self._array.reshape(shape))
 
     return method
 
@@ -52,6 +62,7 @@ class NDArray(Operand):
 
     __slots__ = ("__weakref__", "_array", "_context", "_storage")
     _broadcasts = True
+    writable = True
 
     def __init__(self, array: Memory, context: Context, storage: Storage | None = None) -> None:
         self._array = array
@@ -103,9 +114,10 @@ class NDArray(Operand):
             with np.errstate(all="ignore"):
                 self._array[key] = values
         except IndexError as error:
-            raise OutOfRange(str(error)) from None
+            raise InvalidIndex(str(error)) from None
         except (ValueError, TypeError, OverflowError) as error:
-            raise Error(f"cannot assign to an NDArray of shape {self.shape}: {error}") from None
+            kind = InvalidType if isinstance(values, str) else InvalidValue
+            raise kind(f"cannot assign to an NDArray of shape {self.shape}: {error}") from None
         finally:
             self._storage.version += 1
 
@@ -187,7 +199,7 @@ class NDArray(Operand):
 
     def asscalar(self) -> Any:
         if self.size != 1:
-            raise Error(f"an NDArray of shape {self.shape} is not a single number")
+            raise InvalidValue(f"an NDArray of shape {self.shape} is not a single number")
         return self._values.flat[0]
 
     def wait_to_read(self) -> None:
@@ -241,9 +253,10 @@ class NDArray(Operand):
     def broadcast_to(self, shape: Any) -> Any:
         """Unlike the operator, it adds axes in front where `shape` has more."""
         missing = len(as_shape(shape)) - self.ndim
-        return self._call(
-            "broadcast_to", self._view(self._array[(None,) * missing + (...,)]), shape
-        )
+        with raising(InvalidValue):
+            return self._call(
+                "broadcast_to", self._view(self._array[(None,) * missing + (...,)]), shape
+            )
 
     expand_dims, flatten = _view_if_asked("expand_dims"), _view_if_asked("flatten")
     squeeze = _view_if_asked("squeeze")
@@ -252,9 +265,10 @@ class NDArray(Operand):
         """A view where the layout allows one. Takes the codes of `Reshape`, and `reverse`."""
         reverse, sizes = options.pop("reverse", False), options.pop("shape", shape)
         if options:
-            raise Error(f"reshape takes shape and reverse, not {', '.join(options)}")
+            raise InvalidType(f"reshape takes shape and reverse, not {', '.join(options)}")
         codes = as_shape(shape[0] if len(shape) == 1 else sizes)
-        return self._part(self._array.reshape(reshaped(self.shape, codes, reverse)))
+        with raising(InvalidValue if codes else FailedCheck):
+            return self._part(self._array.reshape(reshaped(self.shape, codes, reverse)))
 
     def _part(self, found: Memory) -> NDArray:
         """Wraps what NumPy made of this array, be it a view or a copy."""
@@ -268,7 +282,7 @@ class NDArray(Operand):
         try:
             found = self._array[_index(key)]
         except (IndexError, TypeError, ValueError) as error:
-            raise OutOfRange(str(error)) from None
+            raise InvalidIndex(str(error)) from None
         return self._part(found if found.ndim or is_np_shape() else found.reshape(1))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -276,7 +290,17 @@ class NDArray(Operand):
             key = ...
         self._write(_index(key), value._array if isinstance(value, NDArray) else value)
 
+    def slice_assign(self, rhs: NDArray | float, begin: Any, end: Any, step: Any) -> NDArray:
+        """Writes to what the operator `slice` would read, and returns itself."""
+        self[tuple(starmap(slice, zip_longest(begin, end, step)))] = rhs
+        return self
+
+    def slice_assign_scalar(self, value: float, begin: Any, end: Any, step: Any) -> NDArray:
+        return self.slice_assign(value, begin, end, step)
+
     def __len__(self) -> int:
+        if self.ndim == 0:
+            raise InvalidIndex("a scalar NDArray has no length")
         return len(self._array)
 
     def __iter__(self) -> Iterator[NDArray]:

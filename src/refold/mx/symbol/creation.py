@@ -6,6 +6,7 @@ from typing import Any
 from refold.errors import Error
 from refold.mx.attribute import scoped
 from refold.mx.dtypes import CODED, as_dtype, as_shape
+from refold.mx.exceptions import InvalidType, InvalidValue
 from refold.mx.formats import graphs
 from refold.mx.formats.files import FileName
 from refold.mx.nodes import Node
@@ -27,12 +28,12 @@ def var(
     """An input or a parameter. A size of 0 in `shape` is left to inference. Other keywords are
     attributes, and must be spelt `__key__`."""
     if not isinstance(name, str):
-        raise Error(f"the name of a variable must be a string, not {name!r}")
+        raise InvalidType(f"the name of a variable must be a string, not {name!r}")
     if stype not in (None, "default"):
         raise Error(f"variable {name!r}: sparse storage ({stype}) is not supported")
     for key in kwargs:
         if not (key.startswith("__") and key.endswith("__")):
-            raise Error(f"variable {name!r}: spell an attribute of your own '__{key}__'")
+            raise InvalidValue(f"variable {name!r}: spell an attribute of your own '__{key}__'")
     declared = {
         "__shape__": None if shape is None else as_shape(shape, f"the shape of {name!r}"),
         "__dtype__": None if dtype is None else CODED.index(as_dtype(dtype)),
@@ -52,7 +53,7 @@ def Group(symbols: Iterable[Symbol]) -> Symbol:
     """One symbol with the outputs of them all."""
     members = list(symbols)
     if not members or not all(isinstance(member, Symbol) for member in members):
-        raise Error("Group takes a list of one or more Symbols")
+        raise InvalidType("Group takes a list of one or more Symbols")
     return Symbol(head for member in members for head in member._net.heads)
 
 
@@ -89,7 +90,7 @@ def load(fname: FileName) -> Symbol:
 
 def load_json(json_str: str) -> Symbol:
     if not isinstance(json_str, str):
-        raise Error(f"load_json takes the JSON as a string, not {type(json_str).__name__}")
+        raise InvalidType(f"load_json takes the JSON as a string, not {type(json_str).__name__}")
     return Symbol(graphs.from_json(json_str))
 
 

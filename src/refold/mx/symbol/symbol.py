@@ -15,7 +15,14 @@ from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
 from refold.mx.backends import partitioned
 from refold.mx.context import Context, catalogue_for, current_context, usable
-from refold.mx.exceptions import OutOfRange
+from refold.mx.exceptions import (
+    FailedCheck,
+    InvalidIndex,
+    InvalidType,
+    InvalidValue,
+    NotImplementedForSymbol,
+    Withdrawn,
+)
 from refold.mx.executor import Executor
 from refold.mx.formats import graphs
 from refold.mx.formats.files import FileName
@@ -68,7 +75,7 @@ class Symbol(Operand):
         """A copy in which symbols replace arguments, by position or by name."""
         given = binding.by_variable(self._net, args, kwargs)
         if not all(isinstance(symbol, Symbol) for symbol in given.values()):
-            raise Error("only Symbols can replace the arguments of a Symbol")
+            raise InvalidType("only Symbols can replace the arguments of a Symbol")
         net = self._net.copy({node: symbol._only_output() for node, symbol in given.items()})
         if name and self._node is not None and self._node.op is not None:
             net.heads[0].node.name = name
@@ -76,6 +83,9 @@ class Symbol(Operand):
 
     def astype(self, dtype: Any, **kwargs: Any) -> Any:
         return self._call("cast", self, dtype=dtype, **kwargs)
+
+    def as_nd_ndarray(self) -> Symbol:
+        return self
 
     # Outputs
 
@@ -101,7 +111,9 @@ class Symbol(Operand):
         return (Symbol([head]) for head in self._net.heads)
 
     def __bool__(self) -> bool:
-        raise Error("a Symbol has no truth value; to test for one, write `is not None`")
+        raise NotImplementedForSymbol(
+            "a Symbol has no truth value; to test for one, write `is not None`"
+        )
 
     def __getitem__(self, index: int | str | slice) -> Symbol:
         """An output by number or by name, or a group of them by slice."""
@@ -110,14 +122,16 @@ class Symbol(Operand):
             names = self.list_outputs()
             require_known([index], names, "output")
             if names.count(index) > 1:
-                raise Error(f"{names.count(index)} outputs are named {index!r}; index by number")
+                raise InvalidValue(
+                    f"{names.count(index)} outputs are named {index!r}; index by number"
+                )
             index = names.index(index)
         try:
             chosen = heads[index] if isinstance(index, slice) else [heads[operator.index(index)]]
         except (IndexError, TypeError):
             chosen = []
         if not chosen:
-            raise OutOfRange(f"a Symbol with {len(heads)} outputs has no output {index!r}")
+            raise InvalidIndex(f"a Symbol with {len(heads)} outputs has no output {index!r}")
         return Symbol(chosen)
 
     def get_internals(self) -> Symbol:
@@ -152,7 +166,7 @@ class Symbol(Operand):
 
     def list_attr(self, recursive: bool = False) -> dict[str, str]:
         if recursive:
-            raise Error("list_attr gives one node's attributes; attr_dict gives those of all")
+            raise Withdrawn("list_attr gives one node's attributes; attr_dict gives those of all")
         return _both_spellings(self._node.attrs) if self._node else {}
 
     def attr_dict(self) -> dict[str, dict[str, str]]:
@@ -236,7 +250,7 @@ class Symbol(Operand):
         _require_dense(stype_dict)
         net, known = self._net, set(self.list_inputs())
         if not all(isinstance(given, Mapping | None) for given in (args, aux)):
-            raise Error("optimize_for takes args and aux as dicts by name")
+            raise FailedCheck("optimize_for takes args and aux as dicts by name")
         arrays = {n: x for n, x in {**(args or {}), **(aux or {})}.items() if n in known}
         if not skip_infer and (arrays or shape_dict or type_dict):
             shapes = {name: x.shape for name, x in arrays.items()} | dict(shape_dict or {})

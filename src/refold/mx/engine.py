@@ -1,0 +1,24 @@
+"""MXNet's hint on how many operators to queue as one. Refold's run at once, so it is only kept."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+__all__ = ["bulk", "set_bulk_size"]
+
+_size = 0
+
+
+def set_bulk_size(size: int) -> int:
+    """Returns the previous size."""
+    global _size
+    previous, _size = _size, size
+    return previous
+
+
+@contextmanager
+def bulk(size: int) -> Iterator[None]:
+    previous = set_bulk_size(size)
+    try:
+        yield
+    finally:
+        set_bulk_size(previous)
