@@ -12,8 +12,8 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import Array
-from refold.mx.formats import recordio
-from refold.mx.formats.files import FileName, reading, writing
+from refold.mx.formats import lists, recordio
+from refold.mx.formats.files import FileName
 from refold.mx.pictures import codecs
 
 __all__ = [
@@ -112,42 +112,44 @@ class MXIndexedRecordIO(MXRecordIO):
 
     def open(self) -> None:
         super().open()
-        self.idx = {} if self.writable else read_index(self.idx_path, self.key_type)
-        self.keys = list(self.idx)
+        self.idx: dict[Any, int] = {}
+        self.keys: list[Any] = []
+        self._entries: list[lists.Indexed] = []
+        self._repeated: set[Any] = set()
+        for entry in [] if self.writable else lists.read_index(self.idx_path, self.key_type):
+            self._note(entry)
+
+    def _note(self, entry: lists.Indexed) -> None:
+        if self.idx.setdefault(entry.key, entry.offset) != entry.offset:
+            self._repeated.add(entry.key)
+        self.keys.append(entry.key)
+        self._entries.append(entry)
 
     def close(self) -> None:
         written = self.is_open and self.writable
         super().close()
         if written:
-            with writing(self.idx_path) as file:
-                file.write("".join(f"{key}\t{at}\n" for key, at in self.idx.items()).encode())
+            lists.write_index(self.idx_path, self._entries)
 
     def seek(self, idx: Any) -> None:
         with self._using("r") as file:
             if idx not in self.idx:
                 raise Error(f"its index has no key {idx!r}")
+            if idx in self._repeated:
+                lines = ", ".join([str(line) for line, key, _ in self._entries if key == idx][:5])
+                raise Error(f"its index repeats the key {idx!r}, on lines {lines}")
             file.seek(self.idx[idx])
 
     def read_idx(self, idx: Any) -> bytes | None:
         self.seek(idx)
-        return self.read()
+        if (record := self.read()) is None:
+            raise Error(f"cannot read {self.uri}: it ends before the record of key {idx!r}")
+        return record
 
     def write_idx(self, idx: Any, buf: bytes) -> None:
         key, start = self.key_type(idx), self.tell()
         self.write(buf)
-        self.idx[key] = start
-        self.keys.append(key)
-
-
-def read_index(path: FileName, key_type: Callable[[Any], Any] = int) -> dict[Any, int]:
-    if Path(path).is_file() and not Path(path).stat().st_size:  # of a file with no records
-        return {}
-    with reading(path) as file:
-        try:
-            lines = [line.split("\t") for line in file.read().decode().splitlines() if line.strip()]
-            return {key_type(key): int(offset) for key, offset in lines}
-        except ValueError:
-            raise Error("each line of an index must be a key, a tab and an offset") from None
+        self._note(lists.Indexed(len(self._entries) + 1, key, start))
 
 
 class IRHeader(NamedTuple):

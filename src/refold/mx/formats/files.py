@@ -29,7 +29,7 @@ _IMPOSTORS = {
 }
 
 
-def _path(name: FileName) -> Path:
+def as_path(name: FileName) -> Path:
     if not isinstance(name, str | os.PathLike):
         raise InvalidType(f"a file name must be a string or a path, not {type(name).__name__}")
     return Path(name)
@@ -38,15 +38,22 @@ def _path(name: FileName) -> Path:
 @contextmanager
 def reading(name: FileName) -> Iterator[BinaryIO]:
     """A file that can seek. An `Error` raised in the block gains the file's name."""
-    path = _path(name)
-    try:
-        with path.open("rb") as opened:
-            file: BinaryIO = opened if opened.seekable() else io.BytesIO(opened.read())
-            _refuse_impostor(file.read(256))
-            file.seek(0)
-            yield file
-    except (OSError, Error) as error:
-        raise Error(f"cannot load {path}: {getattr(error, 'strerror', None) or error}") from None
+    path = as_path(name)
+    with _blaming(f"load {path}", Error), path.open("rb") as opened:
+        yield _checked(opened if opened.seekable() else io.BytesIO(opened.read()))
+
+
+@contextmanager
+def reading_bytes(content: bytes) -> Iterator[BinaryIO]:
+    """Like `reading`, for a file that is in memory."""
+    with _blaming("load the buffer", Error):
+        yield _checked(io.BytesIO(content))
+
+
+def _checked(file: BinaryIO) -> BinaryIO:
+    _refuse_impostor(file.read(256))
+    file.seek(0)
+    return file
 
 
 def _refuse_impostor(start: bytes) -> None:
@@ -82,15 +89,15 @@ def together() -> Iterator[_Save]:
         finally:
             _SAVE.reset(token)
         if save.complete:
-            with _blaming(", ".join(str(draft.target) for draft in save.complete)):
+            with _blaming("save " + ", ".join(str(draft.target) for draft in save.complete)):
                 drafts.publish(save.complete)
 
 
 @contextmanager
 def writing(name: FileName) -> Iterator[BinaryIO]:
     """A draft that replaces the file when the block, and any `together` round it, ends well."""
-    path = _path(name).resolve()
-    with together() as save, _blaming(name):
+    path = as_path(name).resolve()
+    with together() as save, _blaming(f"save {name}"):
         if path.exists() and not path.is_file():  # a pipe or a device, which must stay what it is
             with path.open("wb") as stream:
                 yield stream
@@ -106,8 +113,8 @@ def writing(name: FileName) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _blaming(name: FileName) -> Iterator[None]:
+def _blaming(action: str, *others: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise Error(f"cannot save {name}: {error.strerror or error}") from None
+    except (OSError, *others) as error:
+        raise Error(f"cannot {action}: {getattr(error, 'strerror', None) or error}") from None

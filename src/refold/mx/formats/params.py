@@ -13,7 +13,7 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.types import FLOAT32, Array, DType, Shape
 from refold.mx.dtypes import CODED, as_dtype, from_code
-from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
+from refold.mx.formats.files import PARAMS_MAGIC, FileName, writing
 from refold.mx.formats.limits import MOST_ARRAYS, MOST_AXES, require_at_most
 from refold.mx.messages import listing
 from refold.mx.storage import allocate
@@ -67,20 +67,19 @@ class _Reader:
         return array.byteswap(inplace=True) if swapped else array
 
 
-def load(name: FileName) -> tuple[list[Array], list[str]]:
+def read(file: IO[bytes]) -> tuple[list[Array], list[str]]:
     """The arrays and their names. A list has no names."""
-    with reading(name) as file:
-        start, size = file.read(8), file.seek(0, io.SEEK_END)
-        file.seek(0)
-        if PARAMS_MAGIC.startswith(start):
-            return _read_container(_Reader(file, size))
-        if start.startswith(_NPY_MAGIC):
-            return [_read_npy(file, size)], []
-        if start.startswith(b"PK"):
-            return _read_zip(file, size)
-        if start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{"):
-            raise Error("it is JSON, not a parameter file; a symbol is loaded by mx.sym.load")
-        raise Error(f"it is not a parameter file: it begins with {start!r}")
+    start, size = file.read(8), file.seek(0, io.SEEK_END)
+    file.seek(0)
+    if PARAMS_MAGIC.startswith(start):
+        return _read_container(_Reader(file, size))
+    if start.startswith(_NPY_MAGIC):
+        return [_read_npy(file, size)], []
+    if start.startswith(b"PK"):
+        return _read_zip(file, size)
+    if start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{"):
+        raise Error("it is JSON, not a parameter file; a symbol is loaded by mx.sym.load")
+    raise Error(f"it is not a parameter file: it begins with {start!r}")
 
 
 def _read_container(reader: _Reader) -> tuple[list[Array], list[str]]:

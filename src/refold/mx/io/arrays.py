@@ -2,9 +2,7 @@
 
 import math
 import struct
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from refold.errors import Error
 from refold.ir.types import FLOAT32, Array
 from refold.mx.context import cpu
 from refold.mx.dtypes import as_dtype, as_shape
+from refold.mx.formats import samples
 from refold.mx.formats.files import FileName, reading
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc
 from refold.mx.io.order import Order, checked_ending, share
@@ -24,7 +23,8 @@ Named = list[tuple[str, Any]]
 class NDArrayIter(BatchIter):
     """Batches from an array, or a list or dict of arrays, whose first axis counts the samples.
 
-    NumPy arrays give float32 batches, and are not copied: a memory map can be larger than memory.
+    NumPy arrays give float32 batches, and are not copied unless `data` or `label` is read: a
+    memory map can be larger than memory.
     """
 
     def __init__(
@@ -41,24 +41,57 @@ class NDArrayIter(BatchIter):
         part_index: int = 0,
     ) -> None:
         super().__init__(batch_size)
-        self.data, self.label = _named(data, data_name), _named(label, label_name)
-        if not self.data:
+        data, label = _named(data, data_name), _named(label, label_name)
+        if not data:
             raise Error("NDArrayIter needs data")
-        self.num_data, self.shuffle = len(self.data[0][1]), shuffle
-        for name, source in self.data + self.label:
+        self._sources = {"data": data, "label": label}
+        self.num_data, self.shuffle = len(data[0][1]), shuffle
+        for name, source in data + label:
             if len(source) != self.num_data:
                 raise Error(
-                    f"{name!r} has {len(source)} samples, "
-                    f"but {self.data[0][0]!r} has {self.num_data}"
+                    f"{name!r} has {len(source)} samples, but {data[0][0]!r} has {self.num_data}"
                 )
+        self.num_source, self._whole = len(data + label), num_parts == 1
         part = share(self.num_data, part_index, num_parts)
         self._first, self.num_data = part.start, part.stop - part.start
         self.provide_data, self.provide_label = (
             [DataDesc(name, (batch_size, *x.shape[1:]), _dtype(x)) for name, x in group]
-            for group in (self.data, self.label)
+            for group in (data, label)
         )
         self.last_batch_handle = checked_ending(last_batch_handle)
         self.hard_reset()
+
+    @property
+    def data(self) -> Named:
+        """`(name, NDArray)` pairs, with the samples in this epoch's order. So is `label`."""
+        return self._arrays("data")
+
+    @data.setter
+    def data(self, named: Named) -> None:
+        self._sources["data"], self._ordered = named, dict[str, Named]()
+
+    @property
+    def label(self) -> Named:
+        return self._arrays("label")
+
+    @label.setter
+    def label(self, named: Named) -> None:
+        self._sources["label"], self._ordered = named, {}
+
+    @property
+    def data_list(self) -> list[NDArray]:
+        return [array for _, array in self.data + self.label]
+
+    def _arrays(self, kind: str) -> Named:
+        """Made only when asked for, since they are copies of NumPy's arrays."""
+        named = self._sources[kind]
+        if self._whole and not self.shuffle:  # batches then come from them, and show any change
+            named[:] = [(name, _as_ndarray(source)) for name, source in named]
+            return named
+        if kind not in self._ordered:
+            rows = self._first + self._order.samples
+            self._ordered[kind] = [(name, _rows(source, rows)) for name, source in named]
+        return self._ordered[kind]
 
     def hard_reset(self) -> None:
         """`reset`, forgetting any samples rolled over."""
@@ -71,12 +104,13 @@ class NDArrayIter(BatchIter):
             np.random.shuffle(self.idx)
             self._order.samples = self._order.samples[self.idx]
         self._order.restart()
+        self._ordered = {}
 
     def _fetch(self) -> DataBatch | None:
         if (taken := self._order.take()) is None:
             return None
         rows, pad = self._first + taken[0], taken[1]
-        data, label = ([_rows(x, rows) for _, x in group] for group in (self.data, self.label))
+        data, label = ([_rows(x, rows) for _, x in group] for group in self._sources.values())
         return DataBatch(data, label, pad)
 
 
@@ -95,6 +129,12 @@ def _named(given: Any, name: str) -> Named:
 
 def _dtype(source: Any) -> Any:
     return source.dtype if isinstance(source, NDArray) else FLOAT32.type
+
+
+def _as_ndarray(source: Any) -> Any:
+    if isinstance(source, NDArray) or hasattr(source, "read_direct"):  # HDF5 stays on disk
+        return source
+    return NDArray._holding(np.asarray(source), cpu(), FLOAT32)
 
 
 def _rows(source: Any, rows: Array) -> NDArray:
@@ -124,11 +164,14 @@ class CSVIter(NDArrayIter):
         num_parts: int = 1,
         part_index: int = 0,
     ) -> None:
-        data = _read_csv(data_csv, as_shape(data_shape), dtype)
+        read = samples.load(data_csv, as_shape(data_shape), as_dtype(dtype))
+        data = NDArray(read.values, cpu())
         if label_csv in (None, "NULL"):
             label = NDArray._holding(np.zeros(len(data)), cpu(), data.dtype)
         else:
-            label = _read_csv(label_csv, as_shape(label_shape), dtype)
+            labels = samples.load(label_csv, as_shape(label_shape), as_dtype(dtype))
+            samples.require_paired(read, labels)
+            label = NDArray(labels.values, cpu())
             label = label.reshape(-1) if label.shape[1:] == (1,) else label
         super().__init__(
             data,
@@ -141,22 +184,6 @@ class CSVIter(NDArrayIter):
         )
         self._order = Order(self.num_data, batch_size, "round" if round_batch else "pad")
         self.reset()
-
-
-def _read_csv(name: Any, shape: tuple[int, ...], dtype: Any) -> NDArray:
-    tables = []
-    for path in sorted(Path(name).iterdir()) if Path(name).is_dir() else [name]:
-        with reading(path) as file, warnings.catch_warnings(action="error"):
-            try:
-                table = np.loadtxt(file, np.float64, delimiter=",", ndmin=2, encoding="utf-8-sig")
-            except (ValueError, UserWarning) as error:
-                raise Error(str(error)) from None
-            if table.shape[1] != math.prod(shape):
-                raise Error(f"its lines have {table.shape[1]} values, which is not shape {shape}")
-        tables.append(table.astype(as_dtype(dtype)).reshape(-1, *shape))
-    if not tables:
-        raise Error(f"cannot load {name}: the folder is empty")
-    return NDArray(np.concatenate(tables), cpu())
 
 
 class MNISTIter(NDArrayIter):

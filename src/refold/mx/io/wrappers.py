@@ -1,11 +1,11 @@
 """Iterators made of other iterators."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from refold.errors import Error
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc, DataIter, described
+from refold.mx.io.workers import Workers
 
 Renames = Sequence[Mapping[str, str]] | None
 
@@ -59,20 +59,20 @@ class PrefetchingIter(BatchIter):
         self.provide_data = _joined([source.provide_data for source in self.iters], rename_data)
         self.provide_label = _joined([source.provide_label for source in self.iters], rename_label)
         super().__init__(self.provide_data[0].shape[0])
-        self._threads = ThreadPoolExecutor(len(self.iters))
+        self._workers = Workers[DataBatch | None](len(self.iters))
         self._start()
 
     def _start(self) -> None:
-        self._coming = [self._threads.submit(_next, source) for source in self.iters]
+        self._workers.start(_next, self.iters)
 
     def reset(self) -> None:
-        wait(self._coming)
+        self._workers.wait()
         for source in self.iters:
             source.reset()
         self._start()
 
     def _fetch(self) -> DataBatch | None:
-        batches = [batch for future in self._coming if (batch := future.result()) is not None]
+        batches = [batch for batch in self._workers.results() if batch is not None]
         if not batches:
             return None
         if len(batches) != len(self.iters) or len({batch.pad for batch in batches}) > 1:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.types import INT64, TensorType
+from refold.ir.types import INT64, Array, TensorType
 from refold.mx.context import Context, cpu, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, raising
 from refold.mx.formats import params
-from refold.mx.formats.files import FileName
+from refold.mx.formats.files import FileName, reading, reading_bytes
 from refold.mx.ndarray.ndarray import NDArray, deliver, require_dense
 from refold.mx.ndarray.sharing import (
     from_dlpack,
@@ -30,6 +30,7 @@ __all__ = [
     "full",
     "linspace",
     "load",
+    "load_frombuffer",
     "moveaxis",
     "ones",
     "save",
@@ -140,7 +141,19 @@ def waitall() -> None:
 
 def load(fname: FileName) -> Any:
     """The arrays of a parameter file, on the CPU: a dict if they have names, otherwise a list."""
-    arrays, names = params.load(fname)
+    with reading(fname) as file:
+        return _loaded(*params.read(file))
+
+
+def load_frombuffer(buf: bytes | bytearray | memoryview) -> Any:
+    """Like `load`, from the bytes of the file."""
+    if not isinstance(buf, bytes | bytearray | memoryview):
+        raise InvalidType(f"load_frombuffer takes the bytes of a file, not {type(buf).__name__}")
+    with reading_bytes(bytes(buf)) as file:
+        return _loaded(*params.read(file))
+
+
+def _loaded(arrays: Sequence[Array], names: Sequence[str]) -> Any:
     loaded = [NDArray(values, cpu()) for values in arrays]
     return dict(zip(names, loaded, strict=True)) if names else loaded
 
