@@ -3,6 +3,7 @@
 Each of `RUNS` takes `mx`, and gives arrays or names to compare.
 """
 
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -134,12 +135,97 @@ def other_updates(mx):
     ]
 
 
+def pooled_metric(name, settings, mx):
+    """Its value, sum and count after each update, of which the last has two pairs."""
+    generator, metric, seen = np.random.RandomState(0), mx.metric.create(name, **settings), []
+    for step in range(3):
+        classes = 2 + step * (name == "pcc")
+        labels = [mx.nd.array(generator.randint(0, classes, 9)) for _ in range(1 + step // 2)]
+        metric.update(labels, [mx.nd.array(generator.rand(9, classes)) for _ in labels])
+        seen += [metric.get()[1], metric.get_global()[1], metric.sum_metric, metric.num_inst]
+        if step == 0:
+            metric.reset_local()
+    return [np.array(seen, float)]
+
+
+def monitored(mx):
+    net = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, name="first")
+    net = mx.sym.Activation(net, act_type="sigmoid", name="sigmoid")
+    net = mx.sym.FullyConnected(net, num_hidden=3, name="second")
+    module = mx.mod.Module(mx.sym.LinearRegressionOutput(net, name="softmax"))
+    module.bind([("data", SHAPE)], [("softmax_label", SHAPE)], inputs_need_grad=True)
+    monitor = mx.mon.Monitor(1, lambda x: x.abs().mean(), "(?!softmax_backward_output1)")
+    module.install_monitor(monitor)
+    module.init_params(mx.init.Constant(0.3))
+    monitor.tic()
+    module.forward_backward(mx.io.DataBatch(*[[x] for x in drawn(mx, 2)]))
+    return [x for _, name, text in monitor.toc() for x in (name, np.float32(text))]
+
+
+def python_loss(mx):
+    net = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3, name="fc")
+    loss = mx.mod.PythonLossModule(grad_func=lambda scores, labels: (scores - labels).asnumpy())
+    module = mx.mod.SequentialModule().add(mx.mod.Module(net, label_names=None))
+    module.add(loss, take_labels=True, auto_wiring=True)
+    batches = mx.io.NDArrayIter(*drawn(mx, 2), batch_size=2)
+    module.fit(batches, eval_metric="mse", initializer=mx.init.Constant(0.3), num_epoch=3)
+    return [module.get_params()[0]["fc_weight"], module.predict(batches)]
+
+
+def clipped_together(mx):
+    arrays = drawn(mx, 2)
+    norms = [mx.gluon.utils.clip_global_norm(arrays, most) for most in (100, 1)]
+    parts = mx.gluon.utils.split_data(arrays[0], 2, batch_axis=1, even_split=False)
+    return [np.array(norms, float), *arrays, *parts]
+
+
+def convolutional_cell(kind, mx):
+    cell = getattr(mx.rnn, kind)((1, 2, 5, 5), 2, i2h_stride=(2, 2), h2h_dilate=(2, 1))
+    net = cell.unroll(2, mx.sym.var("data"), merge_outputs=True)[0]
+    exe, generator = net.simple_bind(mx.cpu(), data=(1, 2, 2, 5, 5)), np.random.RandomState(0)
+    for array in exe.arg_arrays:
+        array[:] = generator.uniform(-0.5, 0.5, array.shape)
+    return [*net.list_arguments(), exe.forward()[0]]
+
+
+def detection_batches(mx):
+    """Two pictures of a single colour each, with one object and with two."""
+    boxes = [[1, 0.1, 0.2, 0.5, 0.6]], [[0, 0, 0, 1, 1], [2, 0.5, 0.25, 0.75, 0.5]]
+    with tempfile.TemporaryDirectory() as folder:
+        writer = mx.recordio.MXRecordIO(path := f"{folder}/a.rec", "w")
+        for number, rows in enumerate(boxes):
+            picture = b"P6 4 2 255 " + bytes([10, 20, 30 + number] * 8)
+            writer.write(mx.recordio.pack((0, [3, 5, 9, *np.ravel(rows)], number, 0), picture))
+        writer.close()
+        common = {"path_imgrec": path, "batch_size": 2, "data_shape": (3, 2, 2)}
+        flip = [mx.image.DetHorizontalFlipAug(1), *mx.image.CreateDetAugmenter((3, 2, 2))]
+        iterators = [
+            mx.io.ImageDetRecordIter(**common, mean_r=3, std_g=2),
+            mx.io.ImageDetRecordIter(**common, label_pad_width=15, rand_mirror_prob=1),
+            mx.image.ImageDetIter(**common, mean=True),
+            mx.image.ImageDetIter(**common, aug_list=flip),
+        ]
+        batches = [iterator.next() for iterator in iterators]
+        return [array.copy() for batch in batches for array in (*batch.data, *batch.label)]
+
+
 def observe(mx, name):
     """What a run gives, with its arrays in NumPy."""
     return [x.asnumpy() if isinstance(x, mx.nd.NDArray) else x for x in RUNS[name](mx)]
 
 
-RUNS = {"other updates": other_updates}
+RUNS = {"other updates": other_updates, "monitor": monitored, "Python loss": python_loss}
+RUNS |= {"clip_global_norm": clipped_together, "detection": detection_batches}
+RUNS |= {"pcc": partial(pooled_metric, "pcc", {})}
+RUNS |= {
+    f"{name} {average}": partial(pooled_metric, name, {"average": average})
+    for name in ("f1", "mcc")
+    for average in ("macro", "micro")
+}
+RUNS |= {
+    kind: partial(convolutional_cell, kind)
+    for kind in ("ConvRNNCell", "ConvLSTMCell", "ConvGRUCell")
+}
 RUNS |= {f"{name} {own}": partial(optimize, name, own) for name, own in OPTIMIZERS}
 RUNS |= {f"{name} in float16": partial(keep_master_copy, name) for name in ("sgd", "nag", "signum")}
 RUNS |= {name: partial(update, name, *rest) for name, rest in UPDATES.items()}

@@ -76,7 +76,7 @@ def test_csv(tmp_path):
     batches = mx.io.CSVIter(data_csv=data, data_shape=(2, 1), label_csv=label, batch_size=2)
     assert epochs(batches) == [[([0, 1], 0), ([2, 0], 1)], [([1, 2], 0)]]
     assert_array_equal(batches.next().data[0], [[[1], [2]], [[3], [4]]])
-    for text, cause in {"1,2,3": "3 values", "a,b": "'a'", "": "empty"}.items():
+    for text, cause in {"1,2,3": "3 values", "a,b": "no row of numbers", "": "empty"}.items():
         data.write_text(text)
         with pytest.raises(refold.Error, match=rf"data\.csv.*{cause}"):
             mx.io.CSVIter(data_csv=data, data_shape=2, batch_size=1)

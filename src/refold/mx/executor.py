@@ -20,7 +20,7 @@ from refold.mx import binding
 from refold.mx.context import Context, catalogue_for, runtime_of
 from refold.mx.custom_states import CustomStates
 from refold.mx.exceptions import InvalidType, InvalidValue
-from refold.mx.inference import Inference, infer_all, infer_from
+from refold.mx.inference import Inference, infer_all
 from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
@@ -28,6 +28,7 @@ from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.random import next_key
 from refold.mx.refusals import Counterpart
 from refold.mx.storage import Storage
+from refold.mx.taps import tapped
 from refold.plan import Plan
 from refold.settings import Options, current_options
 from refold.step import Step
@@ -201,6 +202,7 @@ class Executor(Counterpart):
             runner.program.backward()
         finally:
             self._end_backward(runner)
+        self._report_gradients()
 
     def forward_backward(self, out_grads: Any = None, **kwargs: Any) -> list[NDArray]:
         """A training `forward` and its `backward` as one step, which can need less memory."""
@@ -211,6 +213,7 @@ class Executor(Counterpart):
         self._heads = self._head_gradients(out_grads, training=True)
         self._run_whole(self._begin(self._variant(training=True, joint=True), fresh=True))
         self._report()
+        self._report_gradients()
         return self.outputs
 
     def _ready_to_train(self, optimizer: Graph) -> None:
@@ -312,33 +315,66 @@ class Executor(Counterpart):
     def set_monitor_callback(
         self, callback: Callable[[str, NDArray], object] | None, monitor_all: bool = False
     ) -> None:
-        """After each forward pass, calls back with the name and value of every operator's output,
-        and with `monitor_all` of every variable too. They are computed again for the purpose,
-        outside the memory budget."""
+        """Calls back with the name and value of every operator's outputs after a forward pass, and
+        of its inputs' gradients after a backward pass. `monitor_all` adds the inputs themselves.
+        They are computed again for the purpose, outside the memory budget."""
         self._monitor, self._monitors_all = callback, monitor_all
 
     def _report(self) -> None:
         if self._monitor is None:
             return
-        observer = self._observer
+        self._replay(self._observer, _Variant(bool(self._training)))
+        values = dict(zip(self._observer._net.heads, self._observer.outputs, strict=True))
+        for node in (node for node in self._net.nodes if node.op):
+            for place, source in enumerate(node.inputs if self._monitors_all else ()):
+                if source.node.op is None:
+                    self._monitor(source.node.name, values[source].copy())
+                role = node.input_names[place] if node.input_names else f"arg{place}"
+                self._monitor(f"{node.name}_{role}", values[source].copy())
+            for name, output in zip(node.output_names, node.outputs, strict=True):
+                self._monitor(name, values[output].copy())
+
+    def _report_gradients(self) -> None:
+        if self._monitor is None:
+            return
+        observer, gradients = self._gradient_observer
+        observer._heads = self._heads
+        self._replay(observer, observer._variant(bool(self._training))).program.backward()
+        for tap, gradient in gradients.items():
+            self._monitor(tap.name, gradient.copy())
+
+    def _replay(self, observer: Executor, variant: _Variant) -> _Runner:
+        """Has an observer repeat the last forward pass."""
         observer._own.key[:] = self._own.key
-        runner = observer._begin(_Variant(bool(self._training)), fresh=False)
+        runner = observer._begin(variant, fresh=False)
         with self._last_states.rewound():
             runner.program.forward(update_states=False)
-        for head, name, value in zip(
-            observer._net.heads, observer._output_names, observer.outputs, strict=True
-        ):
-            if head.node.op or self._monitors_all:
-                self._monitor(name, value.copy())
+        return runner
 
     @cached_property
     def _observer(self) -> Executor:
         """Has every value of the graph as an output, and reads the same arrays."""
-        net, bound = self._net, self._bound
-        types = {node: self._inference.type_of(Output(node)) for node in net.variables}
-        internals = Net(output for node in net.nodes for output in node.outputs)
-        options = replace(self._options, memory="keep")
-        return Executor(infer_from(internals, types), bound, self._context, options)
+        return self._observing(Net(output for node in self._net.nodes for output in node.outputs))
+
+    @cached_property
+    def _gradient_observer(self) -> tuple[Executor, dict[Node, NDArray]]:
+        requests = zip(self._net.arguments, self._bound.requests, strict=True)
+        net, taps = tapped(self._inference, [node for node, asked in requests if asked != "null"])
+        gradients = {tap: NDArray._zeros(type, self._context) for tap, type in taps.items()}
+        return self._observing(net, gradients), gradients
+
+    def _observing(self, net: Net, taps: Mapping[Node, NDArray] = {}) -> Executor:
+        """For a net of the same variables, and taps with the arrays for their gradients."""
+        arrays = dict(zip(self._net.arguments, self._bound.arguments, strict=True))
+        arrays |= {tap: gradient.copy() for tap, gradient in taps.items()}
+        bound = binding.Bound(
+            [arrays[node] for node in net.arguments],
+            lambda: [taps.get(node) for node in net.arguments],
+            ["write" if node in taps else "null" for node in net.arguments],
+            self._bound.states,
+        )
+        inference = binding.checked(net, bound, self._context)
+        return Executor(inference, bound, self._context, replace(self._options, memory="keep"))
 
     def debug_str(self) -> str:
         """The kernels of `plan` in order, and then its memory in the words that tools look for."""

@@ -17,8 +17,8 @@ def _root_mean_square(array: NDArray) -> Any:
 
 
 class Monitor:
-    """Every `interval` batches, applies `stat_func` to each output, argument and auxiliary state
-    whose name matches `pattern`."""
+    """Every `interval` batches, applies `stat_func` to each output, gradient, argument and
+    auxiliary state whose name matches `pattern`."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Monitor:
         self._activate(self.activated)
 
     def _activate(self, active: bool) -> None:
-        """Watching costs a second forward pass, so executors do it only when it is wanted."""
+        """Watching costs a second step, so executors do it only when it is wanted."""
         self.activated = active
         for exe in self.exes:
             exe.set_monitor_callback(self._record if active else None, self.monitor_all)

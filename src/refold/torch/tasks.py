@@ -8,7 +8,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -169,7 +169,7 @@ class _Describer:
                 if key not in fresh:
                     fresh[key] = self._add_buffer(Source(node, leaf), size)
                 behind.append({fresh[key]})
-        self._behind[node] = map_aggregate(value_of(node), lambda _: behind.pop(0))
+        self._behind[node] = map_aggregate(value_of(node), lambda _: cast(Any, behind.pop(0)))
         return tuple(range(first, len(self._buffers)))
 
     # Tasks

@@ -114,7 +114,8 @@ def writing(name: FileName) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _blaming(action: str, *others: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
-    except (OSError, *others) as error:
+    except caught as error:
         raise Error(f"cannot {action}: {getattr(error, 'strerror', None) or error}") from None

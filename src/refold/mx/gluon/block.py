@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refold.errors import Error
-from refold.mx.checkpoints import Params, read_params
+from refold.mx.checkpoints import Params, read_params, save_checkpoint
 from refold.mx.context import Context, usable
+from refold.mx.dtypes import as_dtype
 from refold.mx.executor import copy_into
 from refold.mx.formats.files import FileName
 from refold.mx.io.batches import DataBatch, DataDesc
 from refold.mx.messages import listing
 from refold.mx.module.module import Module
+from refold.mx.ndarray.creation import save
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nodes import Net
 from refold.mx.refusals import GLUON, refuse
 from refold.mx.symbol.creation import Group, load, var
 from refold.mx.symbol.symbol import Symbol
@@ -41,6 +44,11 @@ class _Parameters(dict[str, _Parameter]):
         names = block._parameter_names
         super().__init__({name: _Parameter(name, block._arrays) for name in names})
         self.load, self.reset_ctx = block.load_parameters, block.reset_ctx
+
+
+def _batch_norm_parameters(net: Net) -> set[str]:
+    norms = [node for node in net.nodes if node.op and node.op.name == "BatchNorm"]
+    return {source.name for node in norms for source, _ in node.inputs[1:]}
 
 
 class SymbolBlock:
@@ -94,7 +102,33 @@ class SymbolBlock:
             )
         self._start(arrays, ctx or self._context)
 
-    load_params = load_parameters
+    def _complete_arrays(self) -> Params:
+        return {name: parameter.data() for name, parameter in self.collect_params().items()}
+
+    def save_parameters(self, filename: FileName, deduplicate: bool = False) -> None:
+        save(filename, self._complete_arrays())
+
+    load_params, save_params = load_parameters, save_parameters
+
+    def export(self, path: FileName, epoch: int = 0, remove_amp_cast: bool = True) -> None:
+        """Writes the checkpoint that `imports` and `Module.load` read."""
+        arguments = self._complete_arrays()
+        states = {name: arguments.pop(name) for name in self._module._aux_names}
+        save_checkpoint(path, epoch, self._symbol, arguments, states, remove_amp_cast)
+
+    def cast(self, dtype: Any) -> None:
+        """Converts the parameters, after which it takes inputs of that type. BatchNorm keeps its
+        own in float32 for float16."""
+        target, net = as_dtype(dtype), self._symbol._net.copy({})
+        kept = _batch_norm_parameters(net) if target == "float16" else set()
+        arrays = {
+            name: array.astype("float32" if name in kept else target)
+            for name, array in self._arrays().items()
+        }
+        for variable in net.variables:
+            variable.attrs.pop("__dtype__", None)
+        self._symbol = Symbol(net.heads)
+        self._start(arrays, self._context)
 
     @property
     def _parameter_names(self) -> list[str]:

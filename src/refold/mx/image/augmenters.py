@@ -1,5 +1,6 @@
 """Steps that change a picture, as objects that can be listed."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,25 @@ from refold.mx.pictures.geometry import CUBIC, Size
 _IMAGENET_MEAN, _IMAGENET_STD = (123.68, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
-class Augmenter:
-    """A subclass writes `__call__`, from a picture to a picture."""
-
+class Described:
     def __init__(self, **kwargs: Any) -> None:
         self._kwargs = kwargs
+
+    def dumps(self) -> Any:
+        """Its name and its settings as JSON, or a list of its name and what it is made of."""
+        name = type(self).__name__.lower()
+        settings = getattr(self, "_kwargs", None) or vars(self)
+        for value in settings.values():
+            if isinstance(value, Described):
+                return [name, value.dumps()]
+            if isinstance(value, list) and value and all(isinstance(x, Described) for x in value):
+                return [name, [part.dumps() for part in value]]
+        public = {key: value for key, value in settings.items() if not key.startswith("_")}
+        return json.dumps([name, public], default=lambda array: np.asarray(array).tolist())
+
+
+class Augmenter(Described):
+    """A subclass writes `__call__`, from a picture to a picture."""
 
     def __call__(self, src: NDArray) -> NDArray:
         raise NotImplementedError
@@ -104,6 +119,37 @@ class ColorJitterAug(Augmenter):
         return wrapped(colour.jitter(np.asarray(src), *amounts, RANDOM))
 
 
+class BrightnessJitterAug(ColorJitterAug):
+    def __init__(self, brightness: float) -> None:
+        super().__init__(brightness, 0, 0)
+
+
+class ContrastJitterAug(ColorJitterAug):
+    def __init__(self, contrast: float) -> None:
+        super().__init__(0, contrast, 0)
+
+
+class SaturationJitterAug(ColorJitterAug):
+    def __init__(self, saturation: float) -> None:
+        super().__init__(0, 0, saturation)
+
+
+@dataclass
+class HueJitterAug(Augmenter):
+    hue: float
+
+    def __call__(self, src: NDArray) -> NDArray:
+        return wrapped(colour.rotate_hue(np.asarray(src), RANDOM.uniform(-self.hue, self.hue)))
+
+
+@dataclass
+class RandomGrayAug(Augmenter):
+    p: float
+
+    def __call__(self, src: NDArray) -> NDArray:
+        return wrapped(colour.greyed(np.asarray(src))) if RANDOM.random() < self.p else src
+
+
 @dataclass
 class LightingAug(Augmenter):
     alphastd: float
@@ -135,8 +181,9 @@ def CreateAugmenter(
     brightness: float = 0,
     contrast: float = 0,
     saturation: float = 0,
-    *,
+    hue: float = 0,
     pca_noise: float = 0,
+    rand_gray: float = 0,
     inter_method: int = CUBIC,
 ) -> list[Augmenter]:
     """The usual steps for classification. True for `mean` or `std` gives ImageNet's."""
@@ -148,11 +195,22 @@ def CreateAugmenter(
         steps.append((RandomCropAug if rand_crop else CenterCropAug)(size, inter_method))
     if rand_mirror:
         steps.append(HorizontalFlipAug(0.5))
-    steps.append(CastAug())
-    if brightness or contrast or saturation:
-        steps.append(ColorJitterAug(brightness, contrast, saturation))
+    jitter = ColorJitterAug(brightness, contrast, saturation)
+    return steps + colour_steps(jitter, hue, pca_noise, rand_gray, mean, std)
+
+
+def colour_steps(
+    jitter: ColorJitterAug, hue: float, pca_noise: float, rand_gray: float, mean: Any, std: Any
+) -> list[Augmenter]:
+    steps: list[Augmenter] = [CastAug()]
+    if jitter.brightness or jitter.contrast or jitter.saturation:
+        steps.append(jitter)
+    if hue:
+        steps.append(HueJitterAug(hue))
     if pca_noise > 0:
         steps.append(LightingAug(pca_noise, colour.EIGENVALUES, colour.EIGENVECTORS))
+    if rand_gray > 0:
+        steps.append(RandomGrayAug(rand_gray))
     if mean is not None or std is not None:
         steps.append(
             ColorNormalizeAug(

@@ -84,7 +84,7 @@ class NDArrayIter(BatchIter):
 
     def _arrays(self, kind: str) -> Named:
         """Made only when asked for, since they are copies of NumPy's arrays."""
-        named = self._sources[kind]
+        named: Named = self._sources[kind]
         if self._whole and not self.shuffle:  # batches then come from them, and show any change
             named[:] = [(name, _as_ndarray(source)) for name, source in named]
             return named

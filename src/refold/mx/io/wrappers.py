@@ -5,7 +5,7 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc, DataIter, described
-from refold.mx.io.workers import Workers
+from refold.mx.io.threads import Threads
 
 Renames = Sequence[Mapping[str, str]] | None
 
@@ -59,20 +59,20 @@ class PrefetchingIter(BatchIter):
         self.provide_data = _joined([source.provide_data for source in self.iters], rename_data)
         self.provide_label = _joined([source.provide_label for source in self.iters], rename_label)
         super().__init__(self.provide_data[0].shape[0])
-        self._workers = Workers[DataBatch | None](len(self.iters))
+        self._threads = Threads[DataBatch | None](len(self.iters))
         self._start()
 
     def _start(self) -> None:
-        self._workers.start(_next, self.iters)
+        self._threads.start(_next, self.iters)
 
     def reset(self) -> None:
-        self._workers.wait()
+        self._threads.wait()
         for source in self.iters:
             source.reset()
         self._start()
 
     def _fetch(self) -> DataBatch | None:
-        batches = [batch for batch in self._workers.results() if batch is not None]
+        batches = [batch for batch in self._threads.results() if batch is not None]
         if not batches:
             return None
         if len(batches) != len(self.iters) or len({batch.pad for batch in batches}) > 1:

@@ -1,6 +1,7 @@
 """The built-in metrics."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -98,12 +99,32 @@ class _Pooled(_Pairwise):
         super().__init__(name, output_names, label_names, average=average)
         self.average = average
 
-    def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
-        sums = self._sums(label, pred)
-        return (self._score(*sums), 1) if self.average == "macro" else (sums, label.size)
+    def reset(self) -> None:
+        super().reset()
+        self._local: Any = 0
+        self._global: Any = 0
 
-    def _summary(self, total: Any, count: int) -> Any:
-        return total / count if self.average == "macro" else self._score(*total)
+    def reset_local(self) -> None:
+        super().reset_local()
+        self._local = 0
+
+    def update(self, labels: Any, preds: Any) -> None:
+        pairs = zip(*check_label_shapes(labels, preds, wrap=True), strict=True)
+        arrays = [(np.asarray(label), np.asarray(pred)) for label, pred in pairs]
+        sums: Any = reduce(self._pool, [self._sums(*pair) for pair in arrays], 0)
+        if self.average == "macro":
+            self._add(self._score(*sums), 1)
+            return
+        self._add(0, self._instances([label for label, _ in arrays]))
+        self._local, self._global = self._pool(self._local, sums), self._pool(self._global, sums)
+        self.sum_metric = self._score(*self._local) * self.num_inst
+        self.global_sum_metric = self._score(*self._global) * self.global_num_inst
+
+    def _pool(self, sums: Any, more: Array) -> Any:
+        return sums + more
+
+    def _instances(self, labels: list[Array]) -> int:
+        return sum(label.size for label in labels)
 
     def _sums(self, label: Array, pred: Array) -> Array:
         """By default the confusion of two classes, indexed by 2 * label + prediction."""
@@ -137,6 +158,44 @@ class MCC(_Pooled):
         tn, fp, fn, tp = sums
         margins = tp + fp, tp + fn, tn + fp, tn + fn
         return (tp * tn - fp * fn) / math.sqrt(math.prod(filter(None, margins)))
+
+
+@register
+class PCC(_Pooled):
+    """Matthews' correlation coefficient for any number of classes, over all updates."""
+
+    def __init__(
+        self,
+        name: str = "pcc",
+        output_names: Names = None,
+        label_names: Names = None,
+        has_global_stats: bool = True,
+    ) -> None:
+        super().__init__(name, output_names, label_names, average="micro")
+        self._kwargs, self._has_global_stats = {}, has_global_stats
+
+    def _sums(self, label: Array, pred: Array) -> Array:
+        """How often each class is the label, is predicted, and is both."""
+        guess = _classes(pred if pred.shape == label.shape else pred.argmax(1), label.size)
+        truth = _classes(label, label.size)
+        if min(truth.min(initial=0), guess.min(initial=0)) < 0:
+            raise InvalidValue(f"{self.name} needs classes from 0 up")
+        count = 1 + max(truth.max(initial=0), guess.max(initial=0))
+        kinds = truth, guess, truth[truth == guess]
+        return np.array([np.bincount(classes, minlength=count) for classes in kinds], float)
+
+    def _pool(self, sums: Any, more: Array) -> Any:
+        fewer, most = sorted([sums + np.zeros((3, 1)), more], key=np.size)
+        return most + np.pad(fewer, [(0, 0), (0, most.shape[1] - fewer.shape[1])])
+
+    def _instances(self, labels: list[Array]) -> int:
+        return 1
+
+    def _score(self, *sums: Any) -> float:
+        truth, guess, both = sums
+        n = truth.sum()
+        spread = (n * n - truth @ truth) * (n * n - guess @ guess)
+        return float((n * both.sum() - truth @ guess) / math.sqrt(spread) if spread else math.nan)
 
 
 @register

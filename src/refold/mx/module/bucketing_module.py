@@ -142,8 +142,26 @@ class BucketingModule(BaseModule):
         **kwargs: Any,
     ) -> "BucketingModule":
         """From a checkpoint's parameters. It still has to be bound."""
-        module = BucketingModule(sym_gen, default_bucket_key, **kwargs)
-        module._default._loaded = checkpoints.load_params(prefix, epoch)
+        params = checkpoints.load_params(prefix, epoch)
+        return BucketingModule.load_dict(None, sym_gen, default_bucket_key, *params, **kwargs)
+
+    @staticmethod
+    def load_dict(
+        sym_dict: Any = None,
+        sym_gen: Any = None,
+        default_bucket_key: Any = None,
+        arg_params: Any = None,
+        aux_params: Any = None,
+        **kwargs: Any,
+    ) -> "BucketingModule":
+        """`sym_dict` has the symbols of some buckets, which replace those of `sym_gen`."""
+
+        def generate(key: Any) -> tuple[Symbol, Names, Names]:
+            symbol, data_names, label_names = sym_gen(key)
+            return (sym_dict or {}).get(key, symbol), data_names, label_names
+
+        module = BucketingModule(generate, default_bucket_key, **kwargs)
+        module._default._loaded = dict(arg_params or {}), dict(aux_params or {})
         module.params_initialized = module._default.params_initialized = True
         return module
 

@@ -164,7 +164,7 @@ def save(fname: FileName, data: NDArray | Sequence[NDArray] | Mapping[str, NDArr
         raise InvalidValue(f"save takes an NDArray, a list or a dict, not {type(data).__name__}")
     names = list(data) if isinstance(data, Mapping) else []
     arrays = list(data.values()) if isinstance(data, Mapping) else data
-    arrays = arrays if isinstance(arrays, list | tuple) else [arrays]  # type: ignore[list-item]
+    arrays = arrays if isinstance(arrays, list | tuple) else [arrays]
     if not all(isinstance(a, NDArray) for a in arrays) or not all(
         isinstance(n, str) for n in names
     ):

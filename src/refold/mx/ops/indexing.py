@@ -16,6 +16,7 @@ from refold.ir.types import (
     FLOAT32,
     INT32,
     INT64,
+    Array,
     DType,
     Shape,
     index_type,
@@ -23,7 +24,6 @@ from refold.ir.types import (
     require,
     saturated,
 )
-from refold.ir.types import FLOAT32, INT32, INT64, Array, DType, Shape, replaced, require
 from refold.ir.views import (
     full,
     full_like,

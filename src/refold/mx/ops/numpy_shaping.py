@@ -6,13 +6,13 @@ from typing import Literal
 
 from refold.ir import views
 from refold.ir.contractions import matmul
+from refold.ir.factorizations import triangle
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import FLOAT32, DType, Shape, require
 from refold.ir.views import broadcast, concat, full, reshape, slice_axis
 from refold.mx.ops import creation, shaping
 from refold.mx.ops.attributes import Count
-from refold.mx.ops.linalg import triangle
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import axis_of, chosen_dtype, derived_dtype, same_shape
 from refold.mx.ops.shaping import Code

@@ -13,7 +13,7 @@ from refold.ir.graph import Value
 from refold.ir.random import KEY, normal_from, uniform
 from refold.ir.reductions import reduce_mean, reduce_sum
 from refold.ir.types import INT32
-from refold.ir.views import iota, reshape
+from refold.ir.views import full_like, iota, reshape
 
 Numbers = SimpleNamespace  # the settings of one step, each a value of no dimensions
 Formula = Callable[..., Sequence[Value]]
@@ -41,7 +41,7 @@ def _norm(x: Value) -> Value:
 
 
 def _slope(n: Numbers, weight: Value, grad: Value) -> Value:
-    return _clipped(grad, n.clip) + n.wd * weight
+    return _clipped(grad, n.clip) + weight * n.wd
 
 
 def _descend(n: Numbers, weight: Value, descent: Value, *states: Value) -> Sequence[Value]:
@@ -114,7 +114,7 @@ def lbsgd(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Va
     trust = weight_norm / sqrt(raw_norm * raw_norm + n.wd * weight_norm * weight_norm + 1e-18)
     boost = select(n.boost > 0, n.boost, maximum(minimum(trust, 100), 0.01))
     stepped = _descend(n, weight, n.lr * boost * _slope(n, weight, mean), *states[:-1])
-    pairs = zip((*stepped, 0), (weight, *states[:-1], total), strict=True)
+    pairs = zip((*stepped, full_like(total, 0)), (weight, *states[:-1], total), strict=True)
     return [select(n.due > 0, new, waiting) for new, waiting in pairs]
 
 
@@ -128,7 +128,7 @@ def lamb_step(n: Numbers, weight: Value, direction: Value, *norms: Value) -> Val
     """`norms` are those of the weight and the direction."""
     length = minimum(maximum(norms[0], n.lower_bound), n.upper_bound)
     trust = select((length > 0) & (norms[1] > 0), length / norms[1], 1)
-    return weight - n.lr * trust * direction
+    return weight - trust * n.lr * direction
 
 
 def lamb(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:

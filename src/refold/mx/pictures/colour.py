@@ -1,5 +1,6 @@
 """Random changes of colour, on pictures whose channels are red, green and blue from 0 to 255."""
 
+import math
 from random import Random
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from refold.ir.types import Array
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_LUMINANCE = np.array([0.21, 0.72, 0.07], np.float32)
+_YIQ = np.array([_LUMA, [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
 
 # The principal components of ImageNet's colours.
 EIGENVALUES = np.array([55.46, 4.794, 1.148])
@@ -30,6 +33,18 @@ def jitter(
             kept = 1 + random.uniform(-amount, amount)
             pixels = kept * pixels.astype(np.float32) + (1 - kept) * anchor(pixels)  # type: ignore[no-untyped-call]
     return pixels
+
+
+def rotate_hue(pixels: Array, half_turns: float) -> Array:
+    """Turns the colours about the axis of greys."""
+    cos, sin = math.cos(half_turns * math.pi), math.sin(half_turns * math.pi)
+    turn = np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]])
+    return np.asarray(pixels @ (np.linalg.inv(_YIQ) @ turn @ _YIQ).T, np.float32)
+
+
+def greyed(pixels: Array) -> Array:
+    """Still with three channels."""
+    return np.repeat((pixels @ _LUMINANCE)[..., None], 3, axis=2)
 
 
 def lighting(

@@ -134,45 +134,56 @@ def taken(params: Params, name: str) -> NDArray:
     return params.pop(name)
 
 
-class _GatedCell(BaseRNNCell):
+class GatedCell(BaseRNNCell):
     """Projects its input and its first state onto all of its gates at once."""
 
     _state_count = 1
+    _layout = "NC"
+    _activation: Any = "tanh"
 
     def __init__(
-        self, num_hidden: int, prefix: str, params: RNNParams | None, bias_init: Any = None
+        self, num_hidden: int, prefix: str, params: RNNParams | None, **initializers: Any
     ) -> None:
         super().__init__(prefix, params)
-        self._num_hidden, get = num_hidden, self.params.get
+        self._num_hidden, self._state_sizes = num_hidden, [num_hidden]
         self._weights = {
-            "i2h": (get("i2h_weight"), get("i2h_bias", init=bias_init)),
-            "h2h": (get("h2h_weight"), get("h2h_bias")),
+            source: [
+                self.params.get(name, init=initializers.get(name))
+                for name in (f"{source}_weight", f"{source}_bias")
+            ]
+            for source in ("i2h", "h2h")
         }
 
     @property
     def state_info(self) -> list[dict[str, Any]]:
-        return [
-            {"shape": (0, self._num_hidden), "__layout__": "NC"} for _ in range(self._state_count)
-        ]
+        shape = (0, *self._state_sizes)
+        return [{"shape": shape, "__layout__": self._layout} for _ in range(self._state_count)]
+
+    def _layer(self, source: str, x: Symbol, width: int, name: str) -> Any:
+        return sym.FullyConnected(x, *self._weights[source], num_hidden=width, name=name)
+
+    def _gates(self, stacked: Symbol, name: str) -> Any:
+        axis = {} if self._layout[1] == "C" else {"axis": self._layout.index("C")}
+        return sym.SliceChannel(stacked, num_outputs=len(self._gate_names), name=name, **axis)
 
     def _project(self, inputs: Symbol, states: States) -> tuple[str, Symbol, Symbol]:
         """The prefix of this step's names, and both projections."""
         self._counter += 1
         step, width = f"{self._prefix}t{self._counter}_", self._num_hidden * len(self._gate_names)
         i2h, h2h = (
-            sym.FullyConnected(x, *self._weights[source], num_hidden=width, name=step + source)
+            self._layer(source, x, width, step + source)
             for source, x in (("i2h", inputs), ("h2h", states[0]))
         )
         return step, i2h, h2h
 
 
-def _activated(x: Symbol, activation: Any, name: str) -> Any:
+def _activated(x: Symbol, activation: Any, name: str | None) -> Any:
     if callable(activation):
         return activation(x, name=name)
     return sym.Activation(x, act_type=activation, name=name)
 
 
-class RNNCell(_GatedCell):
+class RNNCell(GatedCell):
     """A plain recurrence through `activation`, a name or a function."""
 
     _gate_names = GATES["rnn_tanh"]
@@ -193,7 +204,7 @@ class RNNCell(_GatedCell):
         return output, [output]
 
 
-class LSTMCell(_GatedCell):
+class LSTMCell(GatedCell):
     """Its states are the output and the memory."""
 
     _gate_names, _state_count = GATES["lstm"], 2
@@ -205,21 +216,23 @@ class LSTMCell(_GatedCell):
         params: RNNParams | None = None,
         forget_bias: float = 1.0,
     ) -> None:
-        super().__init__(num_hidden, prefix, params, LSTMBias(forget_bias))
+        super().__init__(num_hidden, prefix, params, i2h_bias=LSTMBias(forget_bias))
 
     def __call__(self, inputs: Symbol, states: States) -> Stepped:
         step, i2h, h2h = self._project(inputs, states)
-        gates = sym.SliceChannel(i2h + h2h, num_outputs=4, name=f"{step}slice")
+        gates = self._gates(i2h + h2h, f"{step}slice")
         admit, keep, candidate, show = (
-            _activated(gate, "tanh" if letter == "c" else "sigmoid", step + letter)
+            _activated(gate, self._activation if letter == "c" else "sigmoid", step + letter)
             for letter, gate in zip("ifco", gates, strict=True)
         )
         memory = sym.elemwise_add(keep * states[1], admit * candidate, name=f"{step}state")
-        output = sym.elemwise_mul(show, sym.Activation(memory, act_type="tanh"), name=f"{step}out")
+        output = sym.elemwise_mul(
+            show, _activated(memory, self._activation, None), name=f"{step}out"
+        )
         return output, [output, memory]
 
 
-class GRUCell(_GatedCell):
+class GRUCell(GatedCell):
     """The reset gate applies after the state is projected, as in the fused operator."""
 
     _gate_names = GATES["gru"]
@@ -231,10 +244,10 @@ class GRUCell(_GatedCell):
 
     def __call__(self, inputs: Symbol, states: States) -> Stepped:
         step, i2h, h2h = self._project(inputs, states)
-        new = sym.SliceChannel(i2h, num_outputs=3, name=f"{step}_i2h_slice")
-        old = sym.SliceChannel(h2h, num_outputs=3, name=f"{step}_h2h_slice")
+        new = self._gates(i2h, f"{step}_i2h_slice")
+        old = self._gates(h2h, f"{step}_h2h_slice")
         reset = _activated(new[0] + old[0], "sigmoid", f"{step}_r_act")
         keep = _activated(new[1] + old[1], "sigmoid", f"{step}_z_act")
-        candidate = _activated(new[2] + reset * old[2], "tanh", f"{step}_h_act")
+        candidate = _activated(new[2] + reset * old[2], self._activation, f"{step}_h_act")
         output = sym.elemwise_add((1.0 - keep) * candidate, keep * states[0], name=f"{step}out")
         return output, [output]

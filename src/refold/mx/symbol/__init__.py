@@ -42,7 +42,7 @@ _functions = _namespaces.plain(Symbol)
 _functions |= {n: _operands.binary_function(Symbol, n) for n in ("maximum", "minimum", "power")}
 _functions["pow"] = _functions["power"]
 _functions["hypot"] = _namespaces.commutative(Symbol, "hypot")
-_functions["linspace"] = _internal._linspace
+_functions["linspace"] = vars(_internal)["_linspace"]
 globals().update(_functions)
 __all__ += _functions
 

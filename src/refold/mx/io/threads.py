@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 _PATIENCE_SECONDS = 5  # a job may itself be waiting for the process that is about to be forked
 _numbers = itertools.count()
-_living: "weakref.WeakValueDictionary[int, Workers[Any]]" = weakref.WeakValueDictionary()
+_living: "weakref.WeakValueDictionary[int, Threads[Any]]" = weakref.WeakValueDictionary()
 _thread = threading.local()
 
 
-class Workers(Generic[T]):
+class Threads(Generic[T]):
     """Runs one round of jobs at a time. A fork waits for the round, so that the child has its
     results and finds nothing half changed."""
 
@@ -59,14 +59,14 @@ class Workers(Generic[T]):
             self._jobs = None
 
 
-def _each(action: Callable[[Workers[Any]], None]) -> None:
+def _each(action: Callable[[Threads[Any]], None]) -> None:
     for reference in reversed(_living.valuerefs()):  # a wrapper gives work to what it wraps
-        if workers := reference():
-            action(workers)
+        if threads := reference():
+            action(threads)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lambda: _each(Workers._before_fork),
-        after_in_child=lambda: _each(Workers._after_fork),
+        before=lambda: _each(Threads._before_fork),
+        after_in_child=lambda: _each(Threads._after_fork),
     )
