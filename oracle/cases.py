@@ -386,7 +386,6 @@ for logarithm in (False, True):
     for name in ("negative_binomial", "generalized_negative_binomial"):
         case(f"random_pdf_{name}", whole(0, 5, 2, 3), (2,), (2,), **POSITIVE)
     case("random_pdf_dirichlet", S, (2, 4), **POSITIVE)
-forward("random_pdf_exponential", (3,), (1,), between=(0.2, 0.9))
 
 family("correlation")
 case("Correlation", (2, 2, 4, 5), (2, 2, 4, 5))

@@ -3,6 +3,7 @@
 Each of `RUNS` takes `mx`, and gives arrays or names to compare.
 """
 
+import struct
 import tempfile
 from functools import partial
 
@@ -107,8 +108,9 @@ def update(name, states, settings, mx):
     """Into a new array, and then in place."""
     arrays = operands(mx, name, states)
     fresh = function(mx, name)(*operands(mx, name, states), **settings)
-    function(mx, name)(*arrays, out=arrays[0], **settings)
-    return [fresh, arrays[0], *arrays[2:]]
+    out = fresh.copy() if "phase1" in name else arrays[0]  # a direction, which is no weight
+    function(mx, name)(*arrays, out=out, **settings)
+    return [fresh, out, *arrays[2:]]
 
 
 def update_several(name, states, settings, mx):
@@ -188,13 +190,16 @@ def convolutional_cell(kind, mx):
     return [*net.list_arguments(), exe.forward()[0]]
 
 
+_BITMAP_4_BY_2 = b"BM" + struct.pack("<6I2H6I", 78, 0, 54, 40, 4, 2, 1, 24, *[0] * 6)
+
+
 def detection_batches(mx):
     """Two pictures of a single colour each, with one object and with two."""
     boxes = [[1, 0.1, 0.2, 0.5, 0.6]], [[0, 0, 0, 1, 1], [2, 0.5, 0.25, 0.75, 0.5]]
     with tempfile.TemporaryDirectory() as folder:
         writer = mx.recordio.MXRecordIO(path := f"{folder}/a.rec", "w")
         for number, rows in enumerate(boxes):
-            picture = b"P6 4 2 255 " + bytes([10, 20, 30 + number] * 8)
+            picture = _BITMAP_4_BY_2 + bytes([10, 20, 30 + number] * 8)
             writer.write(mx.recordio.pack((0, [3, 5, 9, *np.ravel(rows)], number, 0), picture))
         writer.close()
         common = {"path_imgrec": path, "batch_size": 2, "data_shape": (3, 2, 2)}

@@ -149,7 +149,7 @@ def test_half_precision_learns_through_a_master_copy():
         t(m, batches, "sgd", settings) for t, m in zip((fitted, by_hand), modules, strict=True)
     ]
     assert_same_values(*results, 5e-3)
-    master, _ = modules[0]._updater.states[0]
+    _, master = modules[0]._updater.states[0]
     assert master.dtype == np.float32
     np.testing.assert_array_equal(master.asnumpy().astype("f2"), results[0]["fc1_weight"])
 

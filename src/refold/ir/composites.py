@@ -51,6 +51,9 @@ class StopGradient(Composite):
         return x
 
 
+stop_gradient = StopGradient()
+
+
 @dataclass(frozen=True)
 class StraightThroughCast(Composite):
     """A cast whose gradient is the cast back, even from an integer to a float."""

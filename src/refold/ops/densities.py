@@ -2,6 +2,7 @@
 
 import math
 
+from refold.ir.composites import stop_gradient
 from refold.ir.elementwise import equal, log, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_sum
@@ -32,11 +33,13 @@ def gamma(x: Value, shape: Value, rate: Value) -> Value:
 
 
 def poisson(x: Value, rate: Value) -> Value:
+    x = stop_gradient(x)  # a count
     return _times_log(x, rate) - rate - lgamma(x + 1)
 
 
 def negative_binomial(x: Value, successes: Value, chance: Value) -> Value:
     """Of `x` failures before that many successes."""
+    x = stop_gradient(x)
     ways = lgamma(x + successes) - lgamma(x + 1) - lgamma(successes)
     return ways + successes * log(chance) + _times_log(x, 1 - chance)
 

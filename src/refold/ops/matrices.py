@@ -8,7 +8,7 @@ from refold.ir.factorizations import LogDeterminant, SolveTriangular, identity_l
 from refold.ir.graph import Value
 from refold.ir.indexing import take
 from refold.ir.types import FLOAT64, INT64, require
-from refold.ir.views import iota, reshape, reverse
+from refold.ir.views import iota, reshape
 
 
 def determinant(x: Value) -> Value:
@@ -24,14 +24,10 @@ def cholesky_inverse(lower: Value) -> Value:
     return matmul(swap_last(inverse), inverse)
 
 
-def _half_turn(x: Value) -> Value:
-    return reverse(reverse(x, -1), -2)
-
-
 def pack_triangle(x: Value, lower: bool) -> Value:
-    """One triangle of square matrices, row after row."""
+    """The lower triangle of square matrices row by row, or the upper one column by column."""
     if not lower:
-        return reverse(pack_triangle(_half_turn(x), lower=True), -1)
+        return pack_triangle(swap_last(x), lower=True)
     size = x.shape[-1]
     places = iota((size * (size + 1) // 2,), INT64)
     rows = cast((sqrt(cast(places * 8 + 1, FLOAT64)) - 1) / 2, INT64)
@@ -42,7 +38,7 @@ def pack_triangle(x: Value, lower: bool) -> Value:
 def unpack_triangle(x: Value, lower: bool) -> Value:
     """Undoes `pack_triangle`, with zeros in the other triangle."""
     if not lower:
-        return _half_turn(unpack_triangle(reverse(x, -1), lower=True))
+        return swap_last(unpack_triangle(x, lower=True))
     size = math.isqrt(2 * x.shape[-1])
     require(size * (size + 1) == 2 * x.shape[-1], f"{x.shape[-1]} elements do not fill a triangle")
     rows, columns = iota((size, 1), INT64), iota((1, size), INT64)

@@ -1,6 +1,6 @@
 """Which operators may run twice, and which in place. Asks their schemas and tags where it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -116,8 +116,8 @@ def _with_out(op: OpOverload) -> OpOverload | None:
 
 def _overload(family: Any, signature: list[tuple[str, str]], outs: int = 0) -> OpOverload | None:
     """Not a generated one, which computes into a new tensor and then copies, saving nothing."""
-    op: OpOverload
-    for op in family.op_overloads():
+    overloads: Iterable[OpOverload] = family.op_overloads()
+    for op in overloads:
         fits = (
             _signature(op) == signature and sum(x.is_out for x in schema_of(op).arguments) == outs
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from refold.ir import elementwise as ew
 from refold.ir import special
-from refold.ir.composites import Relu, Sigmoid, StopGradient, StraightThroughCast
+from refold.ir.composites import Relu, Sigmoid, StraightThroughCast, stop_gradient
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.losses import Surrogate
@@ -26,8 +26,6 @@ from refold.mx.ops.relations import (
 Unary = Callable[[Value], Value]
 Binary = Callable[[Value, Value], Value]
 WithNumber = Callable[[Value, float], Value]
-
-stop_gradient = StopGradient()
 
 
 def _unary(function: Unary, *names: str) -> None:

@@ -5,7 +5,7 @@ import math
 from typing import Literal, TypeAlias
 
 from refold.ir.boxes import Match, Suppress
-from refold.ir.composites import widen
+from refold.ir.composites import stop_gradient, widen
 from refold.ir.elementwise import cast, exp, log, maximum, minimum, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
@@ -19,7 +19,6 @@ from refold.ir.views import (
     reshape,
     slice_axis,
 )
-from refold.mx.ops.arithmetic import stop_gradient
 from refold.mx.ops.creation import vector
 from refold.mx.ops.indexing import clipped, sorting
 from refold.mx.ops.registry import operator

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from refold.ir.boxes import Match
-from refold.ir.composites import Softmax, widen
+from refold.ir.composites import Softmax, stop_gradient, widen
 from refold.ir.elementwise import cast, equal, maximum, minimum, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
@@ -26,7 +26,7 @@ from refold.ir.views import (
     slice_axis,
     transpose,
 )
-from refold.mx.ops.arithmetic import round_away, stop_gradient
+from refold.mx.ops.arithmetic import round_away
 from refold.mx.ops.attributes import Count, Floats
 from refold.mx.ops.boxes import (
     best_first,

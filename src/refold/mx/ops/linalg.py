@@ -151,7 +151,7 @@ def inverse(A: Value) -> Value:
     return factorizations.Inverse()(A)
 
 
-@operator("_linalg_det", "linalg_det")
+@operator("_linalg_det", "linalg_det", outputs=lambda _: numbered_outputs(1))
 def det(A: Value) -> Value:
     return reshape(matrices.determinant(A), A.shape[:-2] or (1,))
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from refold.ir.composites import stop_gradient
 from refold.ir.elementwise import cast, equal, exp, floor, log, minimum, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
@@ -16,7 +17,6 @@ from refold.ir.reductions import reduce_sum
 from refold.ir.scans import RunningSum
 from refold.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, replaced, require
 from refold.ir.views import broadcast, full, reshape, slice_axis
-from refold.mx.ops.arithmetic import stop_gradient
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.creation import declared_shape
 from refold.mx.ops.registry import Run, operator

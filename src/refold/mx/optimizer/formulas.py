@@ -41,7 +41,8 @@ def _norm(x: Value) -> Value:
 
 
 def _slope(n: Numbers, weight: Value, grad: Value) -> Value:
-    return _clipped(grad, n.clip) + weight * n.wd
+    decay: Value = n.wd * weight
+    return _clipped(grad, n.clip) + decay
 
 
 def _descend(n: Numbers, weight: Value, descent: Value, *states: Value) -> Sequence[Value]:
@@ -128,7 +129,8 @@ def lamb_step(n: Numbers, weight: Value, direction: Value, *norms: Value) -> Val
     """`norms` are those of the weight and the direction."""
     length = minimum(maximum(norms[0], n.lower_bound), n.upper_bound)
     trust = select((length > 0) & (norms[1] > 0), length / norms[1], 1)
-    return weight - trust * n.lr * direction
+    step: Value = n.lr * trust * direction
+    return weight - step
 
 
 def lamb(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
