@@ -100,7 +100,10 @@ def test_the_operators_that_backends_name_exist():
         ({"backend": "TensorRt"}, "did you mean 'TensorRT'"),
         ({"backend": "TensorRT", "precision": "int8"}, "one of fp32, fp16"),
         ({"backend": "TensorRT", "precison": "fp16"}, "did you mean 'precision'"),
-        ({"backend": "TensorRT", "args": {"fc_bias": mx.nd.zeros(9)}}, "'fc_bias' must have shape"),
+        (
+            {"backend": "TensorRT", "args": {"fc_bias": mx.nd.zeros(9)}, "shape_dict": SHAPES},
+            "'fc_bias' must have shape",
+        ),
     ],
 )
 def test_wrong_options_are_named(arguments, message):

@@ -14,7 +14,13 @@ from refold.translate.proto import to_model
 # The primitives that ONNX has no form for.
 REFUSED = {
     "AverageRegions",
+    "Cholesky",
     "Draw",
+    "FactorLQ",
+    "Inverse",
+    "LogDeterminant",
+    "SolveTriangular",
+    "SymmetricEigen",
     "LocateMaxima",
     "Loop",
     "Match",

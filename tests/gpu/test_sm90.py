@@ -1,5 +1,6 @@
 """Kernels compile for an H100, which takes no GPU."""
 
+import math
 import re
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ triton = pytest.importorskip("triton")
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """Gives the PTX of every launch of some steps, by the path that a device would take."""
+    """Gives the PTX of the launches of some steps, by the path that a device would take."""
     import torch
     from triton.backends.compiler import GPUTarget
 
@@ -35,13 +36,15 @@ def compiled(monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
 
-    def compile_steps(steps, memory="keep"):
+    def compile_steps(steps, memory="keep", most=None):
         options, stages = Options(memory), []
         catalogue = GpuCatalogue(options)
         for step in steps:
             for fused in kernels_of(step, options, catalogue):
                 stages += parse_stages(catalogue.compile(fused))
         launches = [stage for stage in stages if isinstance(stage, Launch)]
+        if most:  # an even spread of them, since each takes most of a second
+            launches = launches[:: math.ceil(len(launches) / most)]
         kernels = jit.compile_ahead(launches, torch.device("cpu"))
         assert kernels
         assert all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in kernels)
@@ -51,11 +54,11 @@ def compiled(monkeypatch):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_every_kernel_of_a_workload_compiles(name, compiled):
+def test_the_kernels_of_a_workload_compile(name, compiled):
     net, requests, shapes = training(name)
     inference = net._infer_all(shapes, None)
     step = usual_step(inference, binding.requests_for(net._net, requests), context=mx.gpu())
-    ptx = compiled([step], "auto")
+    ptx = compiled([step], "auto", most=30)
     assert ".target sm_90" in ptx
     assert "ld.global.v4" in ptx
     assert not re.findall(r"\w+\.(?:approx|full|ftz)\.\S*f32", ptx)
