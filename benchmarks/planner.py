@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 from statistics import mean
 
-from refold.memory import ALIGNMENT, DoesNotFit, Problem, Schedule, check, fastest, keep, leanest
+from refold.planner import ALIGNMENT, DoesNotFit, Problem, Schedule, check, fastest, keep, leanest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from memory import networks

@@ -4,16 +4,16 @@ import pickle
 
 import numpy as np
 
-from refold.compile import Arena, _plan, compile_step, plan_step
+from refold.compiler.driver import Arena, _plan, compile_step, plan_step
 from refold.ir.graph import Graph, parameter, trace
+from refold.ir.step import Step
 from refold.ir.types import FLOAT32, UINT8, TensorType
-from refold.passes.differentiate import differentiate
-from refold.runtime.base import typed
+from refold.runtime.device import typed
 from refold.runtime.devices import cpu_runtime
-from refold.runtime.program import PlainTensor
+from refold.runtime.frame import PlainTensor
 from refold.runtime.reference import evaluate
 from refold.settings import Options
-from refold.step import Step
+from refold.train.differentiate import differentiate
 
 GUARD_BYTES = 256
 POISON = 0xFF  # a NaN in every float type, so that a stray read shows too

@@ -8,8 +8,8 @@ from native import run_step
 
 from refold.ir import elementwise
 from refold.ir.graph import trace
+from refold.ir.step import Step
 from refold.ir.types import FLOAT32, TensorType
-from refold.step import Step
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
 EXACT |= {"log2": np.log2, "log10": np.log10}

@@ -7,7 +7,7 @@ from samples import window
 from refold.ir import composites, elementwise, reductions, views
 from refold.ir.contractions import Convolve, matmul
 from refold.ir.graph import Origin, working_for
-from refold.step import Step
+from refold.ir.step import Step
 
 SQUARE = (512, 512)
 SQUARE_BYTES = 512 * 512 * 4

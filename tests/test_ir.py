@@ -13,9 +13,9 @@ from refold.ir.graph import Graph, Origin, Stage, parameter, trace, working_for
 from refold.ir.index import ZERO, Variable, flatten, unflatten
 from refold.ir.types import FLOAT32, TensorType
 from refold.ir.verify import verify
-from refold.passes.differentiate import differentiate
 from refold.passes.simplify import expand, simplify
 from refold.runtime.reference import evaluate
+from refold.train.differentiate import differentiate
 
 MATRIX = TensorType((2, 3), FLOAT32)
 

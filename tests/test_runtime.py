@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import refold
-from refold import compile as compiler
 from refold import mx
+from refold.codegen.cpu import llvm as jit
 from refold.collector import collecting_rarely
-from refold.runtime.cpu import jit
+from refold.compiler import driver as compiler
 
 
 def bind(units=96, batch=256, grad_req="write", **options):
@@ -91,7 +91,7 @@ def test_code_loads_wherever_its_pages_fall():
     done = python(
         """
         import mmap
-        from refold.runtime.base import address
+        from refold.runtime.device import address
 
         expected = gradients(first := bind())
         gap, pages = np.empty(2**32, np.uint8), []

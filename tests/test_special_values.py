@@ -16,9 +16,9 @@ import refold
 from refold import mx
 from refold.ir.elementwise import Elementwise, cast
 from refold.ir.graph import OPERATORS, trace
+from refold.ir.step import Step
 from refold.ir.types import DTYPES, TensorType
 from refold.runtime.reference import evaluate
-from refold.step import Step
 
 nan, inf = math.nan, math.inf
 LOWEST = float(np.finfo("float32").min)

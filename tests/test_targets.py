@@ -9,12 +9,12 @@ from native import assert_matches_reference, draw, kernels_of, training_step
 from samples import SAMPLES
 
 import refold
-from refold.machine import Processor
-from refold.runtime.cpu import jit
-from refold.runtime.cpu.emit import emit_kernel
-from refold.runtime.cpu.kernels import CpuCatalogue, describe
+from refold.codegen.cpu import llvm as jit
+from refold.codegen.cpu.emit import emit_kernel
+from refold.codegen.cpu.kernels import CpuCatalogue, describe
 from refold.runtime.cpu.pool import pool_module
 from refold.settings import Options
+from refold.target import Processor
 
 FAMILIES = (
     "convolve",

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import refold.onnx
 from refold import mx
-from refold.translate import proto
+from refold.onnx.exporter import proto
 
 S = mx.sym
 X = S.var("data")

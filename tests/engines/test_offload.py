@@ -15,10 +15,10 @@ from refold import mx
 from refold.mx import backends
 from refold.mx.lowering import lower
 from refold.mx.ops.registry import OPERATORS
-from refold.offload.engine import CPU, CUDA, TENSORRT
+from refold.onnx.engine.primitive import CPU, CUDA, TENSORRT
+from refold.onnx.exporter import proto
 from refold.runtime.reference import evaluate
 from refold.settings import cache_folder
-from refold.translate import proto
 
 S, trt = mx.sym, mx.contrib.tensorrt
 X = S.var("data")

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from refold.offload import partition as module
-from refold.offload.partition import partition
+from refold.onnx.engine import partition as module
+from refold.onnx.engine.partition import partition
 
 
 def is_acyclic(sources, groups):

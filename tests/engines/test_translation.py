@@ -7,9 +7,9 @@ import pytest
 from native import draw
 from samples import SAMPLES
 
+from refold.onnx.exporter.graph import translate
+from refold.onnx.exporter.proto import to_model
 from refold.runtime.reference import evaluate
-from refold.translate.graph import translate
-from refold.translate.proto import to_model
 
 # The primitives that ONNX has no form for.
 REFUSED = {

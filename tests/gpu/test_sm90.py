@@ -11,12 +11,12 @@ from samples import SAMPLES
 from workloads_mx import WORKLOADS
 
 from refold import mx
+from refold.codegen.triton.kernels import GpuCatalogue
+from refold.codegen.triton.stages import Launch, parse_stages
+from refold.ir.step import Step
 from refold.mx import binding
 from refold.mx.lowering import usual_step
-from refold.runtime.gpu.catalogue import GpuCatalogue
-from refold.runtime.gpu.stages import Launch, parse_stages
 from refold.settings import Options
-from refold.step import Step
 
 triton = pytest.importorskip("triton")
 

@@ -14,10 +14,10 @@ from refold import mx
 from refold.ir import composites, elementwise, indexing, reductions, views
 from refold.ir.contractions import Convolve
 from refold.ir.graph import trace
+from refold.ir.step import Step
 from refold.ir.types import FLOAT32, INT32, TensorType
 from refold.mx.context import runtime_of
 from refold.runtime.reference import evaluate
-from refold.step import Step
 
 S, X = mx.sym, mx.sym.Variable("x")
 

@@ -5,7 +5,7 @@ from memory import networks
 from memory.problems import uniform_chain
 
 from refold import Error
-from refold.memory import Address, Buffer, Problem, Repeat, Schedule, Task, check, keep
+from refold.planner import Address, Buffer, Problem, Repeat, Schedule, Task, check, keep
 
 KIB = 1024
 

@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from refold.memory.lifetimes import Block
-from refold.memory.placement import place
+from refold.planner.lifetimes import Block
+from refold.planner.placement import place
 
 
 def tiling(random: Random, pieces: int, side: int) -> list[Block]:

@@ -15,11 +15,11 @@ from memory.networks import MIB, forward_cost
 from memory.optimum import fewest_forward_runs, least_cost
 from memory.problems import small_training_step, uniform_chain, with_every_feature
 
-from refold.memory import ALIGNMENT, DoesNotFit, Repeat, check, fastest, keep, leanest
-from refold.memory.graph import build_graph
-from refold.memory.lifetimes import peak
-from refold.memory.order import lean_order
-from refold.memory.search import Search, without_idle_repeats
+from refold.planner import ALIGNMENT, DoesNotFit, Repeat, check, fastest, keep, leanest
+from refold.planner.graph import build_graph
+from refold.planner.lifetimes import peak
+from refold.planner.order import lean_order
+from refold.planner.search import Search, without_idle_repeats
 
 
 def problems(most_tasks: int):

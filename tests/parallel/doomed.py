@@ -16,7 +16,7 @@ from parallel import models
 
 import refold
 from refold import mx
-from refold.mx.workers import Workers
+from refold.runtime.collectives import Workers
 
 folder, rank, count, fate = Path(sys.argv[1]), *map(int, sys.argv[2:4]), sys.argv[4]
 batches, prefix = models.table(576), folder / "model"

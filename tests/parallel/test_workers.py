@@ -20,8 +20,8 @@ from parallel.together import CHECKS
 import refold
 from refold import mx, settings
 from refold.ir.types import TensorType
-from refold.mx.buckets import BUCKET_BYTES, in_buckets
 from refold.runtime.devices import count_gpus
+from refold.train.buckets import BUCKET_BYTES, in_buckets
 
 HERE = Path(__file__).parent
 PATIENCE = 240  # seconds, after which a test fails and does not hang

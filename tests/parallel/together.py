@@ -20,7 +20,7 @@ from parallel.models import by_hand, fitted, initialised, sentences, table
 import refold
 from refold import mx
 from refold.limits import usable_cpus
-from refold.mx.workers import Workers
+from refold.runtime.collectives import Workers
 from refold.runtime.devices import count_gpus, has_gpu_libraries
 from refold.settings import current_options
 

@@ -11,8 +11,8 @@ from refold.cli.model import Files, Job, Model, Named, fill_at_random
 from refold.cli.terminal import Rows, progress_bar, say
 from refold.errors import Error
 from refold.ir.types import Array, Shape
+from refold.onnx.exporter.proto import extra
 from refold.plan import format_bytes
-from refold.translate.proto import extra
 
 TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2  # of an output's largest magnitude
 

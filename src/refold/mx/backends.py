@@ -9,8 +9,16 @@ from refold.mx.messages import require_known
 from refold.mx.missing import Missing
 from refold.mx.nodes import Net, Node
 from refold.mx.ops.attributes import read
-from refold.mx.regions import BACKEND, LEFT_OUT, PRECISION, REGION, TENSORRT, Precision, region_of
-from refold.offload.partition import partition
+from refold.mx.partitions import (
+    BACKEND,
+    LEFT_OUT,
+    PRECISION,
+    REGION,
+    TENSORRT,
+    Precision,
+    region_of,
+)
+from refold.onnx.engine.partition import partition
 
 # Given an operator's name and its typed attributes: why it is left out, or None to take it.
 Refusal: TypeAlias = Callable[[str, Mapping[str, Any]], str | None]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from refold.errors import Error
 from refold.mx.exceptions import InvalidType, UnknownKey
 from refold.mx.scopes import Innermost, Scope
-from refold.runtime.base import Catalogue, Runtime
+from refold.runtime.device import Catalogue, Runtime
 from refold.runtime.devices import count_gpus, cpu_runtime, gpu_runtime, has_gpu_libraries
 from refold.settings import Options, interprets_gpu, runs_gpu_on_cpu
 
@@ -126,6 +126,6 @@ def catalogue_for(ctx: Context, options: Options) -> Catalogue[Any]:
     """What planning needs. A GPU can be planned for where there is none."""
     if ctx._gpu is None or runs_gpu_on_cpu():
         return cpu_runtime().catalogue(options)
-    from refold.runtime.gpu.catalogue import GpuCatalogue
+    from refold.codegen.triton.kernels import GpuCatalogue
 
     return GpuCatalogue(options, has_cublas=not interprets_gpu())

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from refold.compile import Arena, Program, compile_step, plan_step
+from refold.compiler.driver import Arena, Program, compile_step, plan_step
 from refold.errors import Error
 from refold.ir.graph import Graph
 from refold.ir.random import KEY
+from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.mx import binding
 from refold.mx.context import Context, catalogue_for, runtime_of
@@ -27,11 +28,10 @@ from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.random import next_key
 from refold.mx.refusals import Counterpart
-from refold.mx.storage import Storage
 from refold.mx.taps import tapped
 from refold.plan import Plan
+from refold.runtime.tensors import Storage
 from refold.settings import Options, current_options
-from refold.step import Step
 
 __all__ = ["Executor"]
 

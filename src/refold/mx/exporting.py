@@ -19,11 +19,11 @@ from refold.mx.missing import by_cause, require_operators
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Node, Output, names_of
 from refold.mx.symbol.symbol import Symbol
-from refold.translate.batch import trial_sizes, with_free_batch
-from refold.translate.draft import Draft
-from refold.translate.graph import translate
-from refold.translate.half import in_half_precision
-from refold.translate.proto import is_large, little_endian, to_model
+from refold.onnx.exporter.batch import trial_sizes, with_free_batch
+from refold.onnx.exporter.builder import Draft
+from refold.onnx.exporter.graph import translate
+from refold.onnx.exporter.half import in_half_precision
+from refold.onnx.exporter.proto import is_large, little_endian, to_model
 
 _PAGE_BYTES = 2**16  # external weights that begin on a page can be mapped into memory
 

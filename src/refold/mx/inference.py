@@ -15,7 +15,7 @@ from refold.mx.nodes import Net, Node, Output
 from refold.mx.ops.attributes import read
 from refold.mx.ops.registry import graph_of
 from refold.mx.ops.relations import Sizes, Slot, Slots, open_sizes
-from refold.mx.regions import Switches
+from refold.mx.partitions import Switches
 
 _STAND_INS = (720720, 2 * 720720)  # longer than any window, and divisible by 1 to 16
 

@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 
 from refold.errors import Error
 from refold.mx.binding import require_like
-from refold.mx.buckets import sum_in_place
 from refold.mx.formats.files import FileName
 from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.base import Index
 from refold.mx.refusals import refuse
-from refold.mx.workers import Workers, joined
+from refold.runtime.collectives import Workers, joined
+from refold.train.buckets import sum_in_place
 
 __all__ = ["KVStore", "create"]
 

@@ -7,15 +7,15 @@ from refold.ir import graph
 from refold.ir.composites import StopGradient
 from refold.ir.graph import Graph, Origin, Value, parameter, working_for
 from refold.ir.host import Literal
+from refold.ir.step import Step
 from refold.ir.views import Reshape
 from refold.mx.context import Context
 from refold.mx.inference import Inference
 from refold.mx.nodes import Node, Output
 from refold.mx.ops.attributes import Settings, read
 from refold.mx.ops.registry import Run
-from refold.mx.regions import region_of
-from refold.offload.regions import Region, with_engines, without_engines
-from refold.step import Step
+from refold.mx.partitions import region_of
+from refold.onnx.engine.subgraphs import Region, with_engines, without_engines
 
 
 def lower(inference: Inference, training: bool, context: Context | None = None) -> Step:

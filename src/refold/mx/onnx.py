@@ -11,7 +11,7 @@ from refold.mx.exporting import as_arrays, export, without_labels
 from refold.mx.formats.files import FileName
 from refold.mx.messages import listing
 from refold.mx.nodes import names_of
-from refold.translate.proto import extra
+from refold.onnx.exporter.proto import extra
 
 __all__ = ["export_model"]
 

@@ -16,8 +16,8 @@ from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.types import Axes, Shape, inverse
 from refold.ir.views import Broadcast, Reshape, Transpose, move_axis, pad, reshape, transpose
 from refold.ir.windows import Overlap, Unfold
-from refold.machine import Machine
 from refold.passes.simplify import simplify
+from refold.target import Machine
 
 FEW_CHANNELS = 8  # below this, a window's rows are read whole, and so must be padded in memory
 MOST_DEPTH = 64  # of an expression that is rebuilt in another order

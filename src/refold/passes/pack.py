@@ -4,7 +4,7 @@ from refold.ir.contractions import Convolve, MatMul, swap_last
 from refold.ir.elementwise import Copy
 from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.views import Reshape, Transpose, move_axis, reshape
-from refold.machine import Processor
+from refold.target import Processor
 
 MOST_ROWS = 1024  # with more, packing on every run costs too little to be worth the memory
 FEWEST_WEIGHTS = 16384

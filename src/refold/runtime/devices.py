@@ -5,17 +5,17 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from refold.errors import needs_extra
-from refold.runtime.base import Runtime
+from refold.runtime.device import Runtime
 
 if TYPE_CHECKING:
-    from refold.runtime.gpu.runtime import GpuRuntime
+    from refold.runtime.gpu.device import GpuRuntime
 
 _gpus: dict[str, "GpuRuntime"] = {}
 
 
 @cache
 def cpu_runtime() -> Runtime:
-    from refold.runtime.cpu.runtime import CpuRuntime
+    from refold.runtime.cpu.device import CpuRuntime
 
     return CpuRuntime()
 
@@ -24,7 +24,7 @@ def gpu_runtime(device: str) -> "GpuRuntime":
     """`device` is PyTorch's name for it. On "cpu", Triton's interpreter runs the kernels."""
     if device not in _gpus:
         with needs_extra("gpu", "a GPU"):
-            from refold.runtime.gpu.runtime import GpuRuntime
+            from refold.runtime.gpu.device import GpuRuntime
 
         _gpus.setdefault(device, GpuRuntime(device))
     return _gpus[device]

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from refold.plan import Plan
-from refold.runtime.base import HostStep, Memory, Runtime
-from refold.runtime.listing import Listing, LoopListing
-from refold.runtime.program import Arena, PlainTensor, Program
+from refold.runtime.device import HostStep, Memory, Runtime
+from refold.runtime.frame import Arena, PlainTensor, Program
+from refold.runtime.program import Listing, LoopListing
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 import time
 
-from refold.runtime.listing import LoopListing, Role
+from refold.runtime.frame import Arena, PlainTensor, Program
 from refold.runtime.loops import link
-from refold.runtime.program import Arena, PlainTensor, Program
+from refold.runtime.program import LoopListing, Role
 
 
 def time_kernels(program: Program, repeats: int) -> list[float]:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from refold import memory
+from refold import planner
 from refold.errors import BudgetError
-from refold.memory import Problem, Schedule
 from refold.plan import format_bytes
-from refold.planning.terms import blame, budget_error, spare_seconds
+from refold.planner import Problem, Schedule
+from refold.planner.terms import blame, budget_error, spare_seconds
 from refold.torch.names import name_of
 from refold.torch.tasks import Tasks
 from refold.torch.values import type_text, value_of
@@ -20,19 +20,19 @@ def choose(
     problem = tasks.problem
     if isinstance(setting, int):
         try:
-            schedule = memory.fastest(problem, setting - tasks.fixed_bytes, advance)
-        except memory.DoesNotFit as floor:
+            schedule = planner.fastest(problem, setting - tasks.fixed_bytes, advance)
+        except planner.DoesNotFit as floor:
             raise _refusal(tasks, setting, floor) from None
     elif setting == "keep":
-        schedule = memory.keep(problem)
+        schedule = planner.keep(problem)
     else:
         spare = spare_seconds(setting, problem, sum(task.cost for task in problem.tasks))
         spare = max(spare, _checkpointed_seconds(tasks))
-        schedule = memory.leanest(problem, spare, advance)
+        schedule = planner.leanest(problem, spare, advance)
         if not whole and tasks.turn is not None:
             problem = _with_a_neighbour(problem, tasks.turn, schedule.live_bytes)
-            schedule = memory.leanest(problem, spare, advance)
-    memory.check(problem, schedule)
+            schedule = planner.leanest(problem, spare, advance)
+    planner.check(problem, schedule)
     return schedule
 
 
@@ -52,7 +52,7 @@ def _with_a_neighbour(problem: Problem, turn: int, size: int) -> Problem:
     return replace(problem, tasks=tuple(tasks))
 
 
-def _refusal(tasks: Tasks, budget: int, floor: memory.DoesNotFit) -> BudgetError:
+def _refusal(tasks: Tasks, budget: int, floor: planner.DoesNotFit) -> BudgetError:
     smallest, buffers = tasks.fixed_bytes + floor.smallest_bytes, tasks.problem.buffers
     task, node = tasks.problem.tasks[floor.task], tasks.nodes[floor.task]
     alive = [

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils.flop_counter import flop_registry
 
-from refold import machine
+from refold import target as machine
 from refold.ir.types import FLOAT16
 from refold.torch import kernels
 from refold.torch.internals import OpOverload

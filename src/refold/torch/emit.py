@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from refold.memory import Run, Schedule
+from refold.planner import Run, Schedule
 from refold.torch import internals, kernels
 from refold.torch.operators import Call, in_place
 from refold.torch.tasks import Tasks

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from refold import memory
-from refold.memory import Schedule
-from refold.memory.lifetimes import Block
-from refold.memory.placement import place
+from refold import planner
 from refold.plan import Detail, Plan, PlannedKernel, PlannedTensor, Trace, Use
+from refold.planner import Schedule
+from refold.planner.lifetimes import Block
+from refold.planner.placement import place
 from refold.report.findings import levels
 from refold.torch.names import name_of
 from refold.torch.tasks import Tasks
@@ -17,7 +17,7 @@ DRAWING_EFFORT = 10_000
 
 
 def summarise(tasks: Tasks, schedule: Schedule, setting: str | int) -> Plan:
-    kept = memory.keep(tasks.problem)
+    kept = planner.keep(tasks.problem)
     trace = _trace(tasks, schedule)
     detail = Detail(setting, trace, None if setting == "keep" else _trace(tasks, kept))
     names = [(name_of(node),) if node else () for node in tasks.nodes]
@@ -62,7 +62,7 @@ def _trace(tasks: Tasks, schedule: Schedule) -> Trace:
 
 def _made(tasks: Tasks, schedule: Schedule) -> Iterator[PlannedTensor]:
     problem, runs = tasks.problem, schedule.runs
-    for stay in memory.stays(problem, runs):
+    for stay in planner.stays(problem, runs):
         use = Use.RECOMPUTED if stay.repeated else Use.ACTIVATION
         use = Use.GRADIENT if problem.tasks[runs[stay.start].task].stage else use
         size = problem.buffers[stay.buffer].size

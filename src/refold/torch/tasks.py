@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from refold.errors import Error
-from refold.memory import ALIGNMENT, Buffer, Problem, Repeat, Task
+from refold.planner import ALIGNMENT, Buffer, Problem, Repeat, Task
 from refold.torch import kernels
 from refold.torch.costs import predict_seconds
 from refold.torch.footprints import Footprint, find_footprints

@@ -16,8 +16,8 @@ from refold.mx.dtypes import CODED, as_dtype, from_code
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, writing
 from refold.mx.formats.limits import MOST_ARRAYS, MOST_AXES, require_at_most
 from refold.mx.messages import listing
-from refold.mx.storage import allocate
 from refold.mx.util import is_np_shape
+from refold.runtime.tensors import allocate
 
 # An array begins with one of these or, in the oldest layout, with its rank.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA

@@ -17,7 +17,7 @@ from refold.mx.initializer import Uniform
 from refold.mx.io.batches import DataBatch
 from refold.mx.ndarray.creation import concatenate
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.workers import Workers
+from refold.runtime.collectives import Workers
 
 DEFAULT_INITIALIZER = Uniform(0.01)
 DEFAULT_OPTIMIZER_PARAMS = (("learning_rate", 0.01),)

@@ -12,7 +12,7 @@ from refold.mx.inference import Inference
 from refold.mx.io.batches import DataDesc
 from refold.mx.messages import listing, require_known
 from refold.mx.module import budget
-from refold.mx.module.division import Cut, Division
+from refold.mx.module.batch_split import Cut, Division
 from refold.mx.module.replicas import Replicas, Store, add_into
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Node, Output, names_of

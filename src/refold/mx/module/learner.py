@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from refold.mx import buckets
 from refold.mx import kvstore as kv
 from refold.mx.module.executor_group import ExecutorGroup
 from refold.mx.module.replicas import Replicas
@@ -16,7 +15,8 @@ from refold.mx.optimizer import Optimizer, Updater, create
 from refold.mx.optimizer.compiled import CompiledUpdate, Weight
 from refold.mx.optimizer.traced import Traced
 from refold.mx.symbol.symbol import Symbol
-from refold.mx.workers import Workers
+from refold.runtime.collectives import Workers
+from refold.train import buckets
 
 
 class Learner:

@@ -18,7 +18,7 @@ from refold.mx.io.batches import DataDesc, described
 from refold.mx.messages import listing, require_known
 from refold.mx.module import executor_group
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule
-from refold.mx.module.division import checked_loads, rejoined
+from refold.mx.module.batch_split import checked_loads, rejoined
 from refold.mx.module.executor_group import ExecutorGroup, Roles
 from refold.mx.module.learner import Learner
 from refold.mx.module.replicas import Replicas, Store
@@ -27,8 +27,8 @@ from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
 from refold.mx.recent import Recent
 from refold.mx.symbol.symbol import Symbol
-from refold.mx.workers import Workers
 from refold.plan import Plan
+from refold.runtime.collectives import Workers
 
 Names = Sequence[str] | None
 STEPS = ("forward", "backward", "forward_backward", "update")

@@ -10,7 +10,7 @@ from refold.mx.io.batches import DataBatch, DataDesc
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, BaseModule
 from refold.mx.module.replicas import HALF_UPDATED
 from refold.mx.monitor import Monitor
-from refold.mx.workers import Workers
+from refold.runtime.collectives import Workers
 
 
 class _Link(NamedTuple):

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from refold.compile import Arena, Program, compile_step
+from refold.compiler.driver import Arena, Program, compile_step
 from refold.errors import Error
+from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.mx.context import Context, runtime_of, usable
 from refold.mx.inference import infer_from
@@ -18,7 +19,6 @@ from refold.mx.nodes import names_of
 from refold.mx.random import next_key
 from refold.mx.recent import Recent
 from refold.settings import current_options
-from refold.step import Step
 
 if TYPE_CHECKING:
     from refold.mx.symbol.symbol import Symbol

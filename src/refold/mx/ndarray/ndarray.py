@@ -12,13 +12,7 @@ from refold.errors import Error
 from refold.ir.types import UINT32, Array, Shape, TensorType
 from refold.mx.context import Context, usable
 from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.exceptions import (
-    FailedCheck,
-    InvalidIndex,
-    InvalidType,
-    InvalidValue,
-    raising,
-)
+from refold.mx.exceptions import FailedCheck, InvalidIndex, InvalidType, InvalidValue, raising
 from refold.mx.inference import checked_graph
 from refold.mx.nodes import Node
 from refold.mx.operands import Operand
@@ -26,11 +20,11 @@ from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
 from refold.mx.random import next_key
 from refold.mx.refusals import refuse
-from refold.mx.storage import Storage, allocate_on
 from refold.mx.util import is_np_shape
-from refold.runtime.base import Memory, may_share_memory
+from refold.runtime.device import Memory, may_share_memory
 from refold.runtime.devices import wait_for_gpus
 from refold.runtime.reference import evaluate
+from refold.runtime.tensors import Storage, allocate_on
 
 if TYPE_CHECKING:
     import torch

@@ -10,9 +10,9 @@ from refold.ir.types import Array
 from refold.mx.context import cpu, gpu, usable
 from refold.mx.dtypes import as_dtype
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.storage import Storage
-from refold.runtime.base import address
+from refold.runtime.device import address
 from refold.runtime.devices import count_gpus
+from refold.runtime.tensors import Storage
 
 
 def to_dlpack_for_write(data: NDArray) -> Any:
@@ -38,7 +38,7 @@ def from_dlpack(dlpack: Any) -> NDArray:
 
 
 def _on_gpu(dlpack: Any) -> NDArray:
-    from refold.runtime.gpu.arrays import DeviceArray
+    from refold.runtime.device_array import DeviceArray
 
     values = DeviceArray.from_dlpack(dlpack)
     device = values.tensor.device

@@ -20,10 +20,10 @@ from refold.ir.graph import Graph, Value, parameter
 from refold.mx.binding import require_like
 from refold.mx.context import cpu
 from refold.mx.ndarray.ndarray import NDArray, deliver
-from refold.mx.optimizer import formulas
-from refold.mx.optimizer.formulas import Formula, Numbers, unbiasing
 from refold.mx.optimizer.traced import Form, require_shapes, take_step
 from refold.runtime.reference import evaluate
+from refold.train import optimizers
+from refold.train.optimizers import Formula, Numbers, unbiasing
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -93,10 +93,10 @@ class _Update:
         require_shapes(f"{name}: the weight", form, grad, states)
         for array in (weight, weight if out is None else out):
             require_like(exact, array.shape, f"{name}: the weight and its result")
-        moves = self.formula is not formulas.lamb_direction
+        moves = self.formula is not optimizers.lamb_direction
         new = exact if moves and (master or out is weight) else exact.copy()
         # Loss scaling has AdamW skip a step by a scale of 0, or one that is not finite.
-        if self.formula is not formulas.adamw or 0 < abs(numbers["rescale"]) < math.inf:
+        if self.formula is not optimizers.adamw or 0 < abs(numbers["rescale"]) < math.inf:
             take_step(form, new, grad, states, list(numbers.values()))
         if out is None:
             return new.astype(weight.dtype) if master and moves else new
@@ -111,7 +111,7 @@ def _single(name: str, update: _Update, master: bool = False) -> Callable[..., A
 def _multi(name: str, update: _Update, master: bool = False, last: str = "") -> Callable[..., Any]:
     """`last` names the settings that come as arrays, after those of all the weights."""
     keys, trailing = update.arrays(master), last.split()
-    counter = "num_tensors" if update.formula is formulas.lamb else "num_weights"
+    counter = "num_tensors" if update.formula is optimizers.lamb else "num_weights"
 
     def call(*data: NDArray, **kwargs: Any) -> Any:
         _require_arrays(name, data)
@@ -170,7 +170,7 @@ def _as_array(scale: Any) -> NDArray:
 
 
 def _lamb_phase2(n: Numbers, weight: Value, direction: Value) -> Sequence[Value]:
-    return [formulas.lamb_step(n, weight, direction, n.r1, n.r2)]
+    return [optimizers.lamb_step(n, weight, direction, n.r1, n.r2)]
 
 
 def _multi_lars(*args: Any, **kwargs: Any) -> Any:
@@ -184,7 +184,7 @@ def _multi_lars(*args: Any, **kwargs: Any) -> Any:
         require_like(arrays[0], array.shape, f"multi_lars: {key}")
     lr, weights, grads, wd = inputs = [parameter(key, arrays[0]._type) for key in keys]
     n = Numbers(**{**_numbers("multi_lars", given), "lr": lr, "wd": wd})
-    rates = formulas.lars_rate(n, sqrt(weights), sqrt(grads) * n.rescale)
+    rates = optimizers.lars_rate(n, sqrt(weights), sqrt(grads) * n.rescale)
     results = evaluate(Graph(tuple(inputs), (rates,)), [array._values for array in arrays])
     return deliver(results, arrays[0].context, out)
 
@@ -220,34 +220,36 @@ _RMS = {"epsilon": 1e-8, "wd": 0, **_SCALING, "clip_weights": -1}
 _LAMB, _TRUST = {**_ADAM, "epsilon": 1e-6}, {"lower_bound": -1, "upper_bound": -1}
 
 _WITH_MP = {
-    "sgd_update": _Update(formulas.sgd, "grad", _PLAIN | _LAZY),
-    "sgd_mom_update": _Update(formulas.sgd, "grad mom", _MOMENTUM | _LAZY),
-    "nag_mom_update": _Update(formulas.nag, "grad mom", _MOMENTUM),
+    "sgd_update": _Update(optimizers.sgd, "grad", _PLAIN | _LAZY),
+    "sgd_mom_update": _Update(optimizers.sgd, "grad mom", _MOMENTUM | _LAZY),
+    "nag_mom_update": _Update(optimizers.nag, "grad mom", _MOMENTUM),
     "lamb_update_phase1": _Update(
-        formulas.lamb_direction,
+        optimizers.lamb_direction,
         "grad mean var",
         {**_LAMB, "t": _NEEDED, "bias_correction": True, "wd": _NEEDED, **_SCALING},
     ),
     "lamb_update_phase2": _Update(_lamb_phase2, "g r1 r2", _LR | _TRUST),
 }
 _WITHOUT_MP = {
-    "signsgd_update": _Update(formulas.signum, "grad", _PLAIN),
-    "signum_update": _Update(formulas.signum, "grad mom", {**_MOMENTUM, "wd_lh": 0}),
-    "adam_update": _Update(formulas.adam, "grad mean var", {**_LR, **_ADAM, **_PLAIN, **_LAZY}),
-    "rmsprop_update": _Update(formulas.rmsprop, "grad n", {**_LR, "gamma1": 0.95, **_RMS}),
+    "signsgd_update": _Update(optimizers.signum, "grad", _PLAIN),
+    "signum_update": _Update(optimizers.signum, "grad mom", {**_MOMENTUM, "wd_lh": 0}),
+    "adam_update": _Update(optimizers.adam, "grad mean var", {**_LR, **_ADAM, **_PLAIN, **_LAZY}),
+    "rmsprop_update": _Update(optimizers.rmsprop, "grad n", {**_LR, "gamma1": 0.95, **_RMS}),
     "rmspropalex_update": _Update(
-        formulas.rmsprop, "grad n g delta", {**_LR, "gamma1": 0.95, "gamma2": 0.9, **_RMS}
+        optimizers.rmsprop, "grad n g delta", {**_LR, "gamma1": 0.95, "gamma2": 0.9, **_RMS}
     ),
-    "ftrl_update": _Update(formulas.ftrl, "grad z n", {**_LR, "lamda1": 0.01, "beta": 1, **_PLAIN}),
+    "ftrl_update": _Update(
+        optimizers.ftrl, "grad z n", {**_LR, "lamda1": 0.01, "beta": 1, **_PLAIN}
+    ),
     "ftml_update": _Update(
-        formulas.ftml,
+        optimizers.ftml,
         "grad d v z",
         {**_LR, **_ADAM, "beta1": 0.6, "t": _NEEDED, "wd": 0, "rescale_grad": 1, "clip_grad": -1},
     ),
 }
 _MULTI_SGD = {
-    "sgd_update": _Update(formulas.sgd, "grad", _LRS | _SCALING),
-    "sgd_mom_update": _Update(formulas.sgd, "grad mom", {**_LRS, "momentum": 0, **_SCALING}),
+    "sgd_update": _Update(optimizers.sgd, "grad", _LRS | _SCALING),
+    "sgd_mom_update": _Update(optimizers.sgd, "grad mom", {**_LRS, "momentum": 0, **_SCALING}),
 }
 _ADAMW = {"rescale_grad": _NEEDED, **_LR, "eta": _NEEDED, **_ADAM, "wd": 0, "clip_gradient": -1}
 _MULTI_ADAMW = {**_LRS, "etas": _NEEDED, **_ADAM, **_SCALING}
@@ -274,11 +276,11 @@ def _add_family(mp: str) -> None:
     for name, update in _MULTI_SGD.items():
         add(PLAIN, f"multi_{mp}{name}", _multi, update, master)
         add(PLAIN, f"preloaded_multi_{mp}{name}", _multi, update, master, "lrs wds")
-    add(CONTRIB, f"{mp}adamw_update", _single, _Update(formulas.adamw, moments, _ADAMW), master)
+    add(CONTRIB, f"{mp}adamw_update", _single, _Update(optimizers.adamw, moments, _ADAMW), master)
     INTERNAL[f"_{mp}adamw_update"] = CONTRIB[f"{mp}adamw_update"]
-    adamw = _Update(formulas.adamw, moments, _MULTI_ADAMW)
+    adamw = _Update(optimizers.adamw, moments, _MULTI_ADAMW)
     add(INTERNAL, f"_multi_{mp}adamw_update", _multi, adamw, master, "rescale_grad")
-    lamb = _Update(formulas.lamb, moments, _MULTI_LAMB)
+    lamb = _Update(optimizers.lamb, moments, _MULTI_LAMB)
     add(INTERNAL, f"_multi_{mp}lamb_update", _multi, lamb, master)
     lists = ["weights", "grads", "mean", "var", *["weights32"] * master]
     add(CONTRIB, f"multi_{mp}adamw_update", _by_lists, lists, ["rescale_grad", *_LRS, "etas"])

@@ -12,7 +12,7 @@ from refold.ir.graph import Value
 from refold.ir.host import ArgSort
 from refold.ir.indexing import gather, take
 from refold.ir.reductions import reduce_max, reduce_min, reduce_sum
-from refold.ir.regions import AverageRegions, Bins, LocateMaxima
+from refold.ir.roi_pooling import AverageRegions, Bins, LocateMaxima
 from refold.ir.types import BOOL, INT32, INT64, DType, Shape, require
 from refold.ir.views import (
     broadcast,

@@ -14,7 +14,7 @@ from refold.mx.registry import Registry
 if TYPE_CHECKING:
     from refold.mx.lr_scheduler import LRScheduler
     from refold.mx.symbol.symbol import Symbol
-    from refold.mx.workers import Workers
+    from refold.runtime.collectives import Workers
 
 Index = int | str  # which parameter
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from refold.mx.exceptions import FailedCheck, InvalidValue
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.optimizer import formulas
 from refold.mx.optimizer.base import OPTIMIZERS, Index, Optimizer
-from refold.mx.optimizer.formulas import Formula, unbiasing
 from refold.mx.optimizer.traced import Traced
 from refold.mx.random import next_key
+from refold.train import optimizers
+from refold.train.optimizers import Formula, unbiasing
 
 if TYPE_CHECKING:
-    from refold.mx.workers import Workers
+    from refold.runtime.collectives import Workers
 
 
 def _bound(setting: float | None) -> float:
@@ -25,7 +25,7 @@ def _bound(setting: float | None) -> float:
 class SGD(Traced):
     """Gradient descent, with momentum if it is not 0."""
 
-    _rule = staticmethod(formulas.sgd)
+    _rule = staticmethod(optimizers.sgd)
     _settings: tuple[str, ...] = ("momentum",)
     _master_first = False
 
@@ -47,14 +47,14 @@ class ccSGD(SGD):
 class NAG(SGD):
     """Nesterov's momentum, which looks one step ahead."""
 
-    _rule = staticmethod(formulas.nag)
+    _rule = staticmethod(optimizers.nag)
 
 
 @OPTIMIZERS.register
 class Signum(SGD):
     """Steps by the sign of the momentum. `wd_lh` is decay that bypasses it."""
 
-    _rule = staticmethod(formulas.signum)
+    _rule = staticmethod(optimizers.signum)
     _settings, _master_first = ("momentum", "wd_lh"), True
 
     def __init__(
@@ -68,7 +68,7 @@ class Signum(SGD):
 class Adam(Traced):
     """Scales the mean gradient by the root of its mean square."""
 
-    _rule = staticmethod(formulas.adam)
+    _rule = staticmethod(optimizers.adam)
     _settings, _derived, _state_count = ("beta1", "beta2", "epsilon"), ("correction",), 2
 
     def __init__(
@@ -92,7 +92,7 @@ class Adam(Traced):
 class Adamax(Traced):
     """Adam with a decaying maximum for the root mean square."""
 
-    _rule = staticmethod(formulas.adamax)
+    _rule = staticmethod(optimizers.adamax)
     _clips_at_zero = True
     _settings, _derived, _state_count = ("beta1", "beta2"), ("correction",), 2
 
@@ -110,7 +110,7 @@ class Adamax(Traced):
 class Nadam(Traced):
     """Adam with Nesterov's momentum, which grows on a schedule."""
 
-    _rule = staticmethod(formulas.nadam)
+    _rule = staticmethod(optimizers.nadam)
     _clips_at_zero = True
     _settings, _state_count = ("beta1", "beta2", "epsilon"), 2
     _derived = ("grad_share", "mean_share", "correction")
@@ -142,7 +142,7 @@ class Nadam(Traced):
 class AdaGrad(Traced):
     """Scales the gradient by the root of the sum of all its squares so far."""
 
-    _rule = staticmethod(formulas.adagrad)
+    _rule = staticmethod(optimizers.adagrad)
     _clips_at_zero = True
     _derived, _sources, _state_count = ("epsilon",), ("float_stable_eps",), 1
 
@@ -177,7 +177,7 @@ class RMSProp(Traced):
     """Scales the gradient by its root mean square or, if `centered`, by its standard deviation
     and with momentum `gamma2`."""
 
-    _rule = staticmethod(formulas.rmsprop)
+    _rule = staticmethod(optimizers.rmsprop)
     _settings, _derived = ("gamma1", "gamma2", "epsilon"), ("bound",)
     _sources = ("clip_weights",)
 
@@ -211,7 +211,7 @@ class RMSProp(Traced):
 class AdaDelta(Traced):
     """Takes its step size from its earlier steps, and ignores the learning rate."""
 
-    _rule = staticmethod(formulas.adadelta)
+    _rule = staticmethod(optimizers.adadelta)
     _clips_at_zero = True
     _settings, _state_count = ("rho", "epsilon"), 2
 
@@ -224,7 +224,7 @@ class AdaDelta(Traced):
 class Ftrl(Traced):
     """Follows the regularised leader. `lamda1` is the L1 penalty, which drives weights to 0."""
 
-    _rule = staticmethod(formulas.ftrl)
+    _rule = staticmethod(optimizers.ftrl)
     _settings, _state_count = ("lamda1", "beta"), 2
 
     def __init__(
@@ -238,7 +238,7 @@ class Ftrl(Traced):
 class FTML(Traced):
     """Follows the moving leader: as Ftrl, but recent gradients count for more."""
 
-    _rule = staticmethod(formulas.ftml)
+    _rule = staticmethod(optimizers.ftml)
     _settings, _derived, _state_count = ("beta1", "beta2", "epsilon"), ("unbias1", "unbias2"), 3
 
     def __init__(
@@ -255,7 +255,7 @@ class FTML(Traced):
 class LAMB(Traced):
     """Adam's direction, scaled to the norm of the weight, which is taken within the bounds."""
 
-    _rule = staticmethod(formulas.lamb)
+    _rule = staticmethod(optimizers.lamb)
     _settings, _state_count = ("beta1", "beta2", "epsilon"), 2
     _derived = ("unbias1", "unbias2", "lower_bound", "upper_bound")
     _sources = ("lower_bound", "upper_bound", "bias_correction")
@@ -287,7 +287,7 @@ class LARS(SGD):
     """Scales each layer's rate by `eta` times the norm of its weight over that of its gradient,
     but for a gamma, a beta or a bias. With `momentum_correction`, momentum follows the rate."""
 
-    _rule = staticmethod(formulas.lars)
+    _rule = staticmethod(optimizers.lars)
     _settings, _derived, _progress = ("eta", "eps"), ("momentum",), ("_last_rates",)
     _sources, _decaying = ("momentum", "momentum_correction"), ("_weight",)
 
@@ -306,7 +306,7 @@ class LARS(SGD):
 
     def _rule_for(self, index: Index) -> Formula:
         is_spared = str(self.idx2name.get(index, index)).endswith(("gamma", "beta", "bias"))
-        return formulas.sgd if is_spared else self._rule
+        return optimizers.sgd if is_spared else self._rule
 
     def _derive(self, index: Index, step: int) -> Sequence[float]:
         rate, last = self.learning_rate, self._last_rates.get(index)
@@ -319,7 +319,7 @@ class LBSGD(Traced):
     """Takes one step for `batch_scale` batches, at a rate that warms up to as many times the
     usual one, or that follows each layer's norms if `warmup_strategy` is "lars"."""
 
-    _rule = staticmethod(formulas.lbsgd)
+    _rule = staticmethod(optimizers.lbsgd)
     _settings, _derived = ("momentum", "batch_scale"), ("due", "boost")
     _sources = ("warmup_epochs", "updates_per_epoch", "init_updates")
     _progress = ("init_updates",)  # or a later begin_epoch would count the saved steps twice
@@ -365,7 +365,7 @@ class LBSGD(Traced):
 class DCASGD(Traced):
     """Gradient descent that makes up, by `lamda`, for gradients that come a step late."""
 
-    _rule = staticmethod(formulas.dcasgd)
+    _rule = staticmethod(optimizers.dcasgd)
     _settings, _clips_at_zero = ("momentum", "lamda"), True
 
     def __init__(self, momentum: float = 0.0, lamda: float = 0.04, **kwargs: Any) -> None:
@@ -388,7 +388,7 @@ class SGLD(Traced):
     Only the first key comes from `mx.random`. Each gives the next, so a saved run can go on.
     """
 
-    _rule = staticmethod(formulas.sgld)
+    _rule = staticmethod(optimizers.sgld)
     _derived, _progress = ("upper0", "lower0", "upper1", "lower1"), ("_key",)
     _state_count, _clips_at_zero = 0, True
 

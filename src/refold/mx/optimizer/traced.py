@@ -10,20 +10,20 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from refold.compile import Arena, Program, compile_step
+from refold.compiler.driver import Arena, Program, compile_step
 from refold.errors import Error
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Origin, Value, parameter, working_for
+from refold.ir.step import Step
 from refold.ir.types import FLOAT32, TensorType, widened
 from refold.ir.views import reshape, slice_axis
 from refold.mx.context import runtime_of
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.optimizer.base import Index, Optimizer
-from refold.mx.optimizer.formulas import Formula, Numbers
-from refold.runtime.base import Runtime, may_share_memory
+from refold.runtime.device import Runtime, may_share_memory
 from refold.runtime.reference import evaluate
 from refold.settings import Options, current_options
-from refold.step import Step
+from refold.train.optimizers import Formula, Numbers
 
 _WORTH_COMPILING = 2**18  # elements; on fewer, NumPy takes less time than compiling would
 

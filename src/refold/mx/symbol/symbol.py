@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from refold.compile import plan_step
+from refold.compiler.driver import plan_step
 from refold.errors import Error
 from refold.mx import binding
 from refold.mx import name as naming
@@ -37,7 +37,7 @@ from refold.mx.operands import Operand
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.relations import Slot, written_sizes
-from refold.mx.regions import visible_inputs, visible_outputs
+from refold.mx.partitions import visible_inputs, visible_outputs
 from refold.plan import Plan
 from refold.settings import current_options
 

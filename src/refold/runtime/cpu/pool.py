@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refold import cache as disk
+from refold.codegen.cpu import llvm as jit
+from refold.codegen.cpu.builder import POINTER, Function, Module, Register
 from refold.ir.types import INT32, INT64
-from refold.runtime.cpu import jit
-from refold.runtime.cpu.builder import POINTER, Function, Module, Register
 
 # Byte offsets in a job. The two counters have a cache line each.
 CLAIMED, DONE, ENTRIES, TOTAL, JOB_BYTES = 0, 64, 128, 136, 144

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refold.runtime.gpu.stages import Product
+from refold.codegen.triton.stages import Product
 
 _settings_lock = threading.Lock()
 

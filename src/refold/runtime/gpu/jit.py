@@ -17,15 +17,15 @@ from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from refold import cache
+from refold.codegen.triton.arithmetic import LIBRARY_NAMES
+from refold.codegen.triton.source import FUNCTION
+from refold.codegen.triton.stages import Launch
 from refold.errors import Error
 from refold.ir import special  # noqa: F401  (declares its functions)
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import OPERATORS
 from refold.progress import progress
-from refold.runtime.gpu.arithmetic import LIBRARY_NAMES
-from refold.runtime.gpu.arrays import made_current
-from refold.runtime.gpu.source import FUNCTION
-from refold.runtime.gpu.stages import Launch
+from refold.runtime.device_array import made_current
 
 OPTIONS = {
     "num_warps": 4,

@@ -1,0 +1,1 @@
+"""Kernels for a CPU: register tiles and vector loops, written as LLVM IR."""

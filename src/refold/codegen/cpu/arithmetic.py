@@ -1,0 +1,122 @@
+"""The functions of scalar expressions, in LLVM instructions. No flag lets LLVM reorder floats."""
+
+from refold.codegen.cpu.builder import Register
+from refold.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from refold.target import Processor
+
+# For floats, signed integers, and unsigned ones or bools.
+_OPCODES = {
+    "add": ("fadd", "add", "add"),
+    "subtract": ("fsub", "sub", "sub"),
+    "multiply": ("fmul", "mul", "mul"),
+    "divide": ("fdiv", "sdiv", "udiv"),
+    "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
+    "less": ("fcmp olt", "icmp slt", "icmp ult"),
+    "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
+    "bit_and": ("", "and", "and"),
+    "bit_or": ("", "or", "or"),
+    "bit_xor": ("", "xor", "xor"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right": ("", "ashr", "lshr"),
+}
+_INTRINSICS = {"absolute": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "trunc", "rint")}
+_C_NAMES = {"power": "pow"}
+
+
+def compute(function: str, operands: list[Register], dtype: DType, machine: Processor) -> Register:
+    """The operands have equal lanes, and are float16 only in a cast or a selection."""
+    a, b = operands[0], operands[-1]
+    code, is_float = a.code, b.dtype.kind == "f"
+
+    def again(function: str, *operands: Register) -> Register:
+        return compute(function, list(operands), b.dtype, machine)
+
+    match function:
+        case "select":
+            return code.select(*operands)
+        case "cast":
+            return cast(a, dtype)
+        case "reinterpret":
+            return a.convert("bitcast", dtype)
+        case "fma" if is_float and machine.has_fma:
+            return code.intrinsic("fma", *operands)
+        case "fma":
+            return again("add", again("multiply", a, operands[1]), b)
+        case "maximum" | "minimum":
+            first, second = (a, b) if function == "maximum" else (b, a)
+            # A selection by "less" is one instruction on x86, but two zeros must give `b`.
+            if b.is_constant:  # the test of `b` folds away
+                order = "less_equal" if is_float and b.is_float_zero else "less"
+                chosen, unseen = code.select(again(order, first, second), b, a), b
+            else:
+                chosen, unseen = code.select(again("less", second, first), a, b), a
+            is_nan = again("not_equal", unseen, unseen)
+            return code.select(is_nan, unseen, chosen) if is_float else chosen
+        case "negative" if is_float:
+            return code.pure(f"fneg {a}", a.dtype, a.lanes, a)
+        case "negative":
+            return code.constant(0, a.dtype, a.lanes) - a
+        case "absolute" if not is_float:
+            return a if a.dtype.kind == "u" else code.select(a < 0, again("negative", a), a)
+        case "divide" if not is_float:
+            return _divide_integers(a, b)
+        case "shift_right":
+            b = b.combine("and", 8 * b.dtype.itemsize - 1)
+    if function in _OPCODES:
+        floats, signed, unsigned = _OPCODES[function]
+        return a.combine({"f": floats, "i": signed}.get(a.dtype.kind, unsigned), b)
+    if function in _INTRINSICS:
+        return code.intrinsic(_INTRINSICS[function], a)
+    # What is rare, or float64, goes to the C library a lane at a time.
+    name = _C_NAMES.get(function, function) + "f" * (dtype == FLOAT32)
+    lanes = [[code.shuffle(x, x, [lane]) for x in operands] for lane in range(a.lanes)]
+    return code.join([code.evaluate(name, *arguments) for arguments in lanes])
+
+
+def _divide_integers(a: Register, b: Register) -> Register:
+    """The processor would trap on a division by zero, and on the lowest number over -1."""
+    code = a.code
+    zero, one = (code.constant(value, a.dtype, a.lanes) for value in (0, 1))
+    by_zero = b.combine("icmp eq", 0)
+    divisor = code.select(by_zero, one, b)
+    if a.dtype.kind == "u":
+        return code.select(by_zero, zero, a.combine("udiv", divisor))
+    negates = b.combine("icmp eq", -1)
+    quotient = a.combine("sdiv", code.select(negates, one, divisor))
+    return code.select(by_zero, zero, code.select(negates, zero - a, quotient))
+
+
+def cast(x: Register, to: DType) -> Register:
+    source = x.dtype
+    if source == to:
+        return x
+    if to == FLOAT16 and source != FLOAT32:
+        x = _round_to_odd(x) if source == FLOAT64 else cast(x, FLOAT32)
+        return x.convert("fptrunc", to)
+    if source == FLOAT16:
+        return cast(x.convert("fpext", FLOAT32), to)
+    if to == BOOL:
+        return x.combine("fcmp une" if source.kind == "f" else "icmp ne", 0)
+    signed = source.kind == "i"
+    if to.kind == "f":
+        if source.kind == "f":
+            return x.convert("fpext" if to == FLOAT64 else "fptrunc", to)
+        return x.convert("sitofp" if signed else "uitofp", to)
+    if source.kind == "f":
+        return x.convert("fptosi" if to.kind == "i" else "fptoui", to)
+    if source == BOOL or source.itemsize < to.itemsize:
+        return x.convert("sext" if signed else "zext", to)
+    return x.convert("trunc" if source.itemsize > to.itemsize else "bitcast", to)
+
+
+def _round_to_odd(x: Register) -> Register:
+    """float64 to float32, such that rounding on to float16 is as good as rounding once. Few
+    processors can go there in one step."""
+    code = x.code
+    nearest = x.convert("fptrunc", FLOAT32)
+    back = nearest.convert("fpext", FLOAT64)
+    overshot = code.intrinsic("fabs", x).combine("fcmp olt", code.intrinsic("fabs", back))
+    bits = nearest.convert("bitcast", INT32) - overshot.convert("zext", INT32)
+    inexact = x.combine("fcmp one", back).convert("zext", INT32)
+    return bits.combine("or", inexact).convert("bitcast", FLOAT32)

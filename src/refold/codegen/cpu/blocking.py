@@ -1,0 +1,127 @@
+"""Cuts a matrix product into blocks that fit the caches and keep the threads busy.
+
+The cut along the depth sets the order of each sum, so it follows from the shape alone, and for a
+forward value from the depth alone, which a slice shares with its whole. The cuts along rows and
+columns change no bit, and may depend on anything.
+"""
+
+import math
+from dataclasses import dataclass
+
+from refold.codegen.cpu.products import Product
+from refold.codegen.cpu.tiles import tile_heights
+from refold.ir.types import DType, divisors
+from refold.target import Processor
+
+DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache
+PANELS_BYTES = 256 * 1024  # the packed block of `b`, which stays in the second
+SUMS_BYTES = 512 * 1024  # a block of the result, while it waits for its epilogue
+BAND_ROWS = 64  # packed in one go where rows are contiguous, to use whole cache lines
+ENOUGH_CHUNKS = 8  # a product with a small result and a long depth is split into this many
+PACKING_COST = 8  # of moving an element, in multiply-adds
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """Each size is followed by how many of them make up the next."""
+
+    strip: int  # rows that meet each panel in turn
+    strips: int  # to a band, which is packed at once
+    bands: int  # to a chunk
+    row_blocks: int
+    panel: int  # columns
+    panels: int  # to a chunk
+    column_blocks: int
+    depth: int
+    steps: int  # to a chunk
+    parts: int  # chunks whose results are summed afterwards
+
+    @property
+    def rows(self) -> int:
+        return self.strip * self.strips * self.bands
+
+    @property
+    def columns(self) -> int:
+        return self.panel * self.panels
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def choose_blocking(
+    product: Product,
+    dtype: DType,
+    machine: Processor,
+    rows_contiguous: bool,
+    has_epilogue: bool,
+    splits: bool,
+) -> Blocking:
+    depth = _depth(product)
+    blocks = ceil_div(product.depth, depth)
+    results = product.batch * ceil_div(product.rows, 256) * ceil_div(product.columns, 256)
+    steps = ceil_div(blocks, max(min(ENOUGH_CHUNKS // results, blocks // 4) * splits, 1))
+    parts = ceil_div(blocks, steps)
+
+    lanes = machine.lanes(dtype)
+    panel = min(machine.panel(dtype), ceil_div(product.columns, lanes) * lanes)
+    if rows_contiguous:  # a strip is then a cache line, or a run, of each of the depth's rows
+        strip = product.row_run if 8 < product.row_run <= 32 else min(product.rows, 16)
+    else:
+        strip = choose_strip(product.rows, panel, dtype, machine)
+    all_strips, all_panels = ceil_div(product.rows, strip), ceil_div(product.columns, panel)
+    strips = 1
+    if rows_contiguous:
+        strips = ceil_div(all_strips, ceil_div(all_strips, max(BAND_ROWS // strip, 1)))
+    all_bands = ceil_div(all_strips, strips)
+
+    def cut(row_blocks: int, column_blocks: int) -> Blocking:
+        bands, panels = ceil_div(all_bands, row_blocks), ceil_div(all_panels, column_blocks)
+        by_rows = strip, strips, bands, ceil_div(all_bands, bands)
+        return Blocking(*by_rows, panel, panels, ceil_div(all_panels, panels), depth, steps, parts)
+
+    def time(option: Blocking) -> float:
+        chunks = product.batch * parts * option.row_blocks * option.column_blocks
+        each = option.rows * option.columns + PACKING_COST * (option.rows + 2 * option.columns)
+        # A thread that is held up delays the others by a part of its chunk.
+        turns = ceil_div(chunks, machine.threads) + 0.25 * (machine.threads > 1)
+        waits = has_epilogue and steps > 1 and parts == 1
+        overflow = max(option.rows * option.columns * dtype.itemsize * waits / SUMS_BYTES, 1)
+        too_long = max(option.rows * option.columns * depth * steps / 2**31, 1)  # to interrupt
+        return turns * each * overflow * too_long
+
+    fewest = ceil_div(all_panels, max(PANELS_BYTES // (depth * panel * dtype.itemsize), 1))
+    options = [cut(r, c) for r in _counts(1, all_bands) for c in _counts(fewest, all_panels)]
+    return min(options, key=time)
+
+
+def _counts(least: int, most: int) -> list[int]:
+    """A spread of the ways to cut `most` things."""
+    scaled = {least * n * 2**power for n in (1, 3, 7) for power in range(most.bit_length())}
+    return sorted(n for n in {least + 1, most, *scaled} if n <= most)
+
+
+def _depth(product: Product) -> int:
+    """A block's depth keeps in step with the runs, and leaves little over."""
+    run, total = product.depth_run, product.depth
+    if run > DEEPEST:
+        size = max(n for n in divisors(run) if n <= DEEPEST)
+        return size if size >= 64 else run
+    exact = max(n for n in divisors(total // run) if n * run <= DEEPEST) * run
+    whole_vectors = [
+        n for n in divisors(total) if n % math.lcm(run, 8) == 0 and 128 <= n <= DEEPEST
+    ]
+    if total <= DEEPEST or whole_vectors or exact >= 128:
+        return whole_vectors[-1] if whole_vectors else exact
+    unit = 8 if run == 1 else run
+    return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
+
+
+def choose_strip(rows: int, panel: int, dtype: DType, machine: Processor) -> int:
+    def time(strip: int) -> float:
+        # A tile needs ten or so sums in flight; those with more spend less on loading `b`.
+        vectors = panel // machine.lanes(dtype)
+        tiles = sum(max(h * vectors, 9) + 0.2 for h in tile_heights(strip, panel, dtype, machine))
+        return ceil_div(rows, strip) * tiles * (1.02 if rows % strip else 1)
+
+    return min(range(1, min(rows, 18) + 1), key=time)

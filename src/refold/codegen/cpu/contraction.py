@@ -1,0 +1,268 @@
+"""Describes a contraction and its epilogue as loops round the register tile.
+
+A chunk packs a block of `b` into panels, then takes strips of `a` in turn: packs each, multiplies
+it by every panel, and hands the sums to the epilogue while they are in the cache. Packing follows
+views and evaluates cheap producers. A factor that already lies as the tile wants it is not packed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from refold.codegen.cpu.blocking import PACKING_COST, ceil_div, choose_blocking
+from refold.codegen.cpu.products import Product, as_products
+from refold.codegen.cpu.tiles import Matrix, Multiply
+from refold.codegen.loop_nest import Counters, Kernel, Nest, Repeat, Statement, Store
+from refold.codegen.reader import Reader, Storage
+from refold.codegen.scalar import Constant, Load, Scalar, convert, load, walk
+from refold.ir.fused import Sweep
+from refold.ir.graph import Value
+from refold.ir.index import ZERO, Guard, Index, Source, Variable, flatten, undecided, unflatten
+from refold.ir.types import widened
+from refold.target import Processor
+
+BUSY_ROWS = 4  # a tile with fewer takes as long, waiting for its sums
+ROWS_AHEAD = 6  # packing reads short pieces of distant rows, which no processor foresees
+ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
+
+
+def describe_contraction(
+    sweep: Sweep, kernel: Kernel, storage: dict[Value, Storage], machine: Processor
+) -> None:
+    for product in as_products(sweep.values[0].node):
+        _Description(product, sweep, kernel, storage, machine).add_phases()
+
+
+def epilogue(
+    sweep: Sweep, storage: dict[Value, Storage], counters: Counters, at: Source, total: Scalar
+) -> list[Store]:
+    """Stores what follows from one element of the contraction."""
+    first, reader = sweep.values[0], Reader(storage)
+    offset = flatten(at.position, first.shape)
+    counters.guards += at.guards
+    reader.at_hand[first] = convert(total, first.dtype)
+    for value in sweep.values[1:]:
+        position = at.position if value.shape == first.shape else unflatten(offset, value.shape)
+        reader.at_hand[value] = reader.compute(value, position)
+    return [
+        Store(storage[v].buffer, offset, reader.at_hand[v]) for v in sweep.values if v in storage
+    ]
+
+
+class _Description:
+    def __init__(
+        self,
+        product: Product,
+        sweep: Sweep,
+        kernel: Kernel,
+        storage: dict[Value, Storage],
+        machine: Processor,
+    ) -> None:
+        self.product, self.sweep, self.kernel, self.storage = product, sweep, kernel, storage
+        self.machine, self.dtype = machine, widened(product.a.dtype)
+
+    def add_phases(self) -> None:
+        if not self.product.depth:
+            self._finish_apart(lambda *_: Constant(0, self.dtype))
+            return
+        self._block()
+        if self.cut.parts > 1:
+            self._multiply_in_parts()
+        elif self.is_plain and (result := self._result_in_place()):
+            self._multiply(result)
+        else:
+            sums, finish = self._result_through_epilogue()
+            on_last_step = Guard(self.step.index - (self.cut.steps - 1), 1)
+            self._multiply(sums, Repeat((), (finish,), undecided([on_last_step])))
+
+    def _block(self) -> None:
+        """Names the loops, and the corner of the block that each stands at."""
+        product = self.product
+        self.is_plain = len(self.sweep.values) == 1 and product.a.dtype == self.dtype
+        traits = self._rows_contiguous, not self.is_plain, self.sweep.is_gradient
+        self.cut = cut = choose_blocking(product, self.dtype, self.machine, *traits)
+
+        self.batch, self.part = Variable("batch", product.batch), Variable("part", cut.parts)
+        self.row_block = Variable("rows", cut.row_blocks)
+        self.column_block = Variable("columns", cut.column_blocks)
+        self.step, self.band = Variable("step", cut.steps), Variable("band", cut.bands)
+        self.strip, self.panel = Variable("strip", cut.strips), Variable("panel", cut.panels)
+
+        self.first_k = (self.part.index * cut.steps + self.step.index) * cut.depth
+        self.first_column = self.column_block.index * cut.columns
+        self.band_row = self.row_block.index * cut.rows + self.band.index * (cut.strips * cut.strip)
+        self.strip_row = self.band_row + self.strip.index * cut.strip
+        self.panel_column = self.first_column + self.panel.index * cut.panel
+
+    def _multiply(self, c: Matrix, *after_strip: Statement) -> None:
+        product, cut = self.product, self.cut
+        (b, pack_b), (a, pack_a) = self._right(), self._left()
+        multiply = Multiply(a, b, c, cut.strip, cut.panel, cut.depth, Guard(self.step.index, 1))
+        panels = _repeat(self.panel, [multiply], Guard(self.panel_column, product.columns))
+        strips = _repeat(self.strip, [panels, *after_strip], Guard(self.strip_row, product.rows))
+        bands = _repeat(self.band, [*pack_a, strips], Guard(self.band_row, product.rows))
+        steps = _repeat(self.step, [*pack_b, bands], Guard(self.first_k, product.depth))
+        self.kernel.add_phase([self.batch, self.part, self.row_block, self.column_block], [steps])
+
+        packed = len(pack_a) * cut.column_blocks * product.rows / 2
+        packed += len(pack_b) * cut.row_blocks * product.columns
+        each_depth = max(product.rows, BUSY_ROWS) * product.columns + PACKING_COST * packed
+        self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
+
+    def _multiply_in_parts(self) -> None:
+        """Each part of the depth has a result of its own, and a second phase sums them."""
+        cut = self.cut
+        rows, columns = cut.row_blocks * cut.rows, cut.column_blocks * cut.columns
+        shape = cut.parts, self.product.batch, rows, columns
+        parts = self.kernel.shared(self.dtype, math.prod(shape))
+        corner = self.part.index, self.batch.index, self.strip_row, self.panel_column
+        self._multiply(Matrix(parts, flatten(corner, shape), columns))
+
+        def total(*place: Index) -> Scalar:
+            terms = [load(parts, flatten((ZERO + p, *place), shape)) for p in range(cut.parts)]
+            return sum(terms[1:], terms[0])
+
+        self._finish_apart(total)
+
+    def _element(self, x: Value, source: Source, *guards: Guard) -> Scalar:
+        guarded = Source(source.position, (*source.guards, *guards))
+        return convert(Reader(self.storage).read_or(0, x, guarded), self.dtype)
+
+    def _of_a(self, row: Index, k: Index) -> Scalar:
+        p = self.product
+        return self._element(
+            p.a, p.in_a(self.batch.index, row, k), Guard(row, p.rows), Guard(k, p.depth)
+        )
+
+    def _of_b(self, k: Index, column: Index) -> Scalar:
+        p = self.product
+        source = p.in_b(self.batch.index, k, column)
+        return self._element(p.b, source, Guard(k, p.depth), Guard(column, p.columns))
+
+    @cached_property
+    def _rows_contiguous(self) -> bool:
+        """Whether the neighbours in memory of an element of `a` are in other rows."""
+        product, next_one = self.product, Variable("next", 2)
+
+        def is_adjacent(row: Index, k: Index) -> bool:
+            element = Reader(self.storage).read(product.a, product.in_a(ZERO, row, k).position)
+            loads = [scalar for scalar in walk([element]) if isinstance(scalar, Load)]
+            largest = max(loads, key=lambda load: load.buffer.size, default=None)
+            return largest is not None and largest.offset.stride(next_one) == 1
+
+        return not is_adjacent(ZERO, next_one.index) and is_adjacent(next_one.index, ZERO)
+
+    def _left(self) -> tuple[Matrix, list[Nest]]:
+        cut = self.cut
+        i, k = Variable("i", cut.strip), Variable("k", cut.depth)
+        found = _as_matrix(self._of_a(self.strip_row + i.index, self.first_k + k.index), i, k)
+        if found and found.column_stride == 1:
+            return found, []
+
+        packed = self.kernel.private(self.dtype, cut.strips * cut.strip * cut.depth)
+        strides = (1, cut.strip) if self._rows_contiguous else (cut.depth, 1)
+
+        def stores(counters: Counters) -> list[Store]:
+            extents = {"s": cut.strips, "i": cut.strip, "k": cut.depth}
+            at = {
+                n: counters.count(n, extents[n])
+                for n in ("ksi" if self._rows_contiguous else "sik")
+            }
+            offset = at["s"] * (cut.strip * cut.depth) + at["i"] * strides[0] + at["k"] * strides[1]
+            row = self.band_row + at["s"] * cut.strip + at["i"]
+            return [Store(packed, offset, self._of_a(row, self.first_k + at["k"]))]
+
+        start = self.strip.index * (cut.strip * cut.depth)
+        nest = Nest(stores, ahead=ROWS_AHEAD * self._rows_contiguous)
+        return Matrix(packed, start, *strides), [nest]
+
+    def _right(self) -> tuple[Matrix, list[Nest]]:
+        cut = self.cut
+        k, j = Variable("k", cut.depth), Variable("j", cut.panel)
+        found = _as_matrix(self._of_b(self.first_k + k.index, self.panel_column + j.index), k, j)
+        if found and found.column_stride == 1 and (found.row_stride == cut.panel or cut.rows <= 18):
+            return found, []
+
+        # A cache line between the panels keeps their rows from competing for one set of it.
+        size = cut.panel * (cut.depth + 1)
+        packed = self.kernel.private(self.dtype, cut.panels * size)
+        columns_contiguous = found is None or found.column_stride == 1
+
+        def stores(counters: Counters) -> list[Store]:
+            extents = {"p": cut.panels, "k": cut.depth, "j": cut.panel}
+            at = {
+                n: counters.count(n, extents[n]) for n in ("kpj" if columns_contiguous else "pjk")
+            }
+            column = self.first_column + at["p"] * cut.panel + at["j"]
+            offset = at["p"] * size + at["k"] * cut.panel + at["j"]
+            return [Store(packed, offset, self._of_b(self.first_k + at["k"], column))]
+
+        nest = Nest(stores, ahead=ROWS_AHEAD * columns_contiguous)
+        return Matrix(packed, self.panel.index * size, cut.panel), [nest]
+
+    def _result_in_place(self) -> Matrix | None:
+        """The result itself, if the tiles can write straight to it."""
+        product, cut, result = self.product, self.cut, self.sweep.values[0]
+        i, j = Variable("i", cut.strip), Variable("j", cut.panel)
+        at = product.in_result(
+            self.batch.index, self.strip_row + i.index, self.panel_column + j.index
+        )
+        if product.rows % cut.strip or product.columns % cut.panel or undecided(at.guards):
+            return None
+        found = _as_matrix(
+            load(self.storage[result].buffer, flatten(at.position, result.shape)), i, j
+        )
+        return found if found and found.column_stride == 1 else None
+
+    def _result_through_epilogue(self) -> tuple[Matrix, Nest]:
+        product, cut = self.product, self.cut
+        width = cut.columns + cut.panel  # not a power of two, for the sake of the cache's sets
+        waiting = cut.steps > 1  # sums then outlive their strip
+        sums = self.kernel.private(self.dtype, (cut.rows if waiting else cut.strip) * width)
+        start = (self.band.index * cut.strips + self.strip.index) * (cut.strip * width * waiting)
+
+        def stores(counters: Counters) -> list[Store]:
+            i = counters.count("i", cut.strip)
+            j = counters.count("j", min(cut.columns, product.columns))
+            row, column = self.strip_row + i, self.first_column + j
+            counters.guards += Guard(row, product.rows), Guard(column, product.columns)
+            at = product.in_result(self.batch.index, row, column)
+            return epilogue(
+                self.sweep, self.storage, counters, at, load(sums, start + i * width + j)
+            )
+
+        return Matrix(sums, start + self.panel.index * cut.panel, width), Nest(stores)
+
+    def _finish_apart(self, total: Callable[[Index, Index, Index], Scalar]) -> None:
+        """A phase that runs the epilogue on `total(batch, row, column)`."""
+        product = self.product
+        height = min(max(ELEMENTS_TO_FINISH // product.columns, 1), product.rows)
+        batch, block = (
+            Variable("batch", product.batch),
+            Variable("rows", ceil_div(product.rows, height)),
+        )
+
+        def stores(counters: Counters) -> list[Store]:
+            row = block.index * height + counters.count("i", height)
+            place = batch.index, row, counters.count("j", product.columns)
+            counters.guards.append(Guard(row, product.rows))
+            return epilogue(
+                self.sweep, self.storage, counters, product.in_result(*place), total(*place)
+            )
+
+        self.kernel.add_phase([batch, block], [Nest(stores)])
+
+
+def _repeat(loop: Variable, body: Sequence[Statement], guard: Guard) -> Repeat:
+    return Repeat((loop,), tuple(body), undecided([guard]))
+
+
+def _as_matrix(element: Scalar, row: Variable, column: Variable) -> Matrix | None:
+    """The strided matrix that `element` is the general element of, if it is one."""
+    if not isinstance(element, Load) or element.guards:
+        return None
+    row_stride, column_stride = element.offset.stride(row), element.offset.stride(column)
+    if row_stride is None or column_stride is None:
+        return None
+    corner = element.offset - row.index * row_stride - column.index * column_stride
+    return Matrix(element.buffer, corner, row_stride, column_stride)

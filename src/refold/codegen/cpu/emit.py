@@ -1,0 +1,186 @@
+"""Emits a kernel as an LLVM module with a function of (arguments, chunk, thread) a phase."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from refold.codegen.cpu.builder import POINTER, Function, Module, Register
+from refold.codegen.cpu.expressions import Point
+from refold.codegen.cpu.reductions import emit_folds
+from refold.codegen.cpu.tiles import Multiply, emit_multiply
+from refold.codegen.cpu.vectorize import Vectors, choose_jammed, choose_vectors
+from refold.codegen.loop_nest import Kernel, Loops, Nest, Phase, Repeat, Statement, Store
+from refold.codegen.scalar import Buffer, Fold, Load, Space, walk
+from refold.ir.index import Guard, Index, Variable, unflatten
+from refold.ir.types import INT64
+from refold.target import Processor
+
+
+def phase_name(key: str, number: int) -> str:
+    return f"kernel_{key}_{number}"
+
+
+def emit_kernel(kernel: Kernel, machine: Processor, key: str) -> str:
+    module = Module()
+    for number, phase in enumerate(kernel.phases):
+        code = Function(module, phase_name(key, number), POINTER, INT64, INT64, exported=True)
+        _emit_phase(code, phase, kernel, machine)
+    return str(module)
+
+
+def _emit_phase(code: Function, phase: Phase, kernel: Kernel, machine: Processor) -> None:
+    arguments, chunk, thread = code.parameters
+
+    def base(buffer: Buffer) -> Register:
+        position = buffer.at if buffer.space is Space.ARGUMENT else kernel.arguments
+        start = code.load(code.element(arguments, position, POINTER), POINTER)
+        if buffer.space is Space.PRIVATE:
+            start = start + thread * kernel.private_bytes + kernel.shared_bytes
+        return start if buffer.space is Space.ARGUMENT else start + buffer.at
+
+    counter = Variable("chunk", phase.chunks)
+    point = Point(code, machine, base).bind(counter, chunk)
+    place = unflatten(counter.index, tuple(variable.extent for variable in phase.grid))
+    for variable, index in zip(phase.grid, place, strict=True):
+        point = point.bind(variable, point.index(index))
+    _emit_all(point, phase.body)
+
+
+def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
+    for statement in statements:
+        with point.code.region():  # it may read what the one before it wrote
+            match statement:
+                case Nest():
+                    _emit_nest(point, statement.build(), statement.ahead)
+                case Multiply():
+                    emit_multiply(point, statement)
+                case Repeat():
+                    with _guarded_loops(point, statement.loops, statement.guards) as inner:
+                        _emit_all(inner, statement.body)
+
+
+@contextmanager
+def _guarded_loops(
+    point: Point, loops: Sequence[Variable], guards: Sequence[Guard], steps: Vectors | None = None
+) -> Iterator[Point]:
+    """Tests each guard at every level, as far as that level decides it. A load that is lifted
+    out of the inner loops is then never one that only skipped points would have made."""
+    code = point.code
+    with ExitStack() as stack:
+        if tests := _decided(guards, point):
+            stack.enter_context(code.when(point.holds(tests)))
+            stack.enter_context(code.region())
+        for loop in loops:
+            squares = steps and loop in (steps.along, steps.stored_along)
+            at = stack.enter_context(
+                code.loop(0, loop.extent, steps.lanes if steps and squares else 1)
+            )
+            point = point.bind(loop, at)
+            if tests := _decided([g for g in guards if loop in g.at.variables], point):
+                stack.enter_context(code.when(point.holds(tests)))
+                point = point.bind(loop, code.pinned(at))
+        yield point
+
+
+def _decided(guards: Sequence[Guard], point: Point) -> list[Guard]:
+    """For each guard, that some value of the variables not yet bound could satisfy it."""
+    tests = []
+    for at, bound in guards:
+        rest = Index({a: n for a, n in at.terms.items() if not a.variables <= point.bound.keys()})
+        tests.append(Guard(at - rest + rest.high, bound + rest.high - rest.low))
+    return [test for test in tests if not test.always]
+
+
+def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
+    vectors = choose_vectors(nest, point.machine)
+    if vectors and vectors.stored_along:
+        with _guarded_loops(point, nest.loops, nest.guards, vectors) as inner:
+            _emit_square(inner, nest.stores, vectors)
+        return
+    jammed = choose_jammed(nest, vectors)
+    if jammed and vectors:  # the sums and the data they share must all fit in registers
+        vectors = vectors._replace(
+            lanes=min(vectors.lanes, 2 * point.machine.lanes(nest.stores[0].buffer.dtype))
+        )
+    outer_loops = [
+        v for v in nest.loops if v is not jammed and not (vectors and v is vectors.along)
+    ]
+    point = point.fix(jammed, 0) if jammed else point
+    with _guarded_loops(point, outer_loops, nest.guards) as outer:
+        for inner in _vector_points(outer, nest, vectors) if vectors else [outer]:
+            if ahead and inner.count > 1:
+                _prefetch(inner, nest, ahead)
+            _emit_stores(inner, nest.stores, jammed)
+
+
+def _vector_points(point: Point, nest: Loops, vectors: Vectors) -> Iterator[Point]:
+    code, along, lanes = point.code, vectors.along, vectors.lanes
+    limits = [guard for guard in nest.guards if along in guard.at.variables]
+    if not limits:
+        yield from point.vectors(along, lanes, [store.value for store in nest.stores])
+        return
+    stop = code.constant(along.extent)
+    for at, bound in limits:
+        stop = code.intrinsic("smin", stop, point.index((at - along.index) * -1 + bound))
+    whole = stop - stop.combine("urem", lanes)
+    with code.loop(0, whole, lanes) as first:
+        yield point.bind(along, first, lanes)
+    with code.loop(whole, stop) as single:
+        yield point.bind(along, single)
+
+
+def _prefetch(point: Point, nest: Loops, ahead: int) -> None:
+    for x in walk(store.value for store in nest.stores):
+        if isinstance(x, Load) and point.stride(x.offset) == 1 and x.offset.stride(nest.loops[0]):
+            point.code.prefetch(point.shift(nest.loops[0], ahead).address(x.buffer, x.offset))
+
+
+def _emit_stores(point: Point, stores: Sequence[Store], jammed: Variable | None) -> None:
+    places = [point.shift(jammed, turn) for turn in range(jammed.extent)] if jammed else [point]
+    values: Iterable[Register] = (point.value(store.value) for store in stores)
+    if folds := [store.value for store in stores if isinstance(store.value, Fold)]:
+        values = emit_folds(point, folds, jammed)
+    elif any(store.buffer.space is Space.ARGUMENT for store in stores):
+        values = list(values)  # it may be an input's memory, so read everything first
+    for (place, store), value in zip(itertools.product(places, stores), values, strict=True):
+        _emit_store(place, store, point.code.splat(value, point.lanes))
+
+
+def _emit_store(point: Point, store: Store, value: Register) -> None:
+    code = point.code
+    if point.count > 1 and point.stride(store.offset) != 1:
+        for lane, single in enumerate(point.each_lane()):
+            _emit_store(single, store, code.shuffle(value, value, [lane]))
+        return
+    at = point.address(store.buffer, store.offset)
+    if store.adds:
+        value = point.apply(
+            "add", [code.load(at, value.dtype, point.count, stable=False), value], value.dtype
+        )
+    code.store(at, value, point.count)
+
+
+def _emit_square(point: Point, stores: Sequence[Store], vectors: Vectors) -> None:
+    code, (along, lanes, stored_along) = point.code, vectors
+    assert stored_along
+    wide = point.bind(along, point.bound[along], lanes)
+    lines = [wide.shift(stored_along, row) for row in range(lanes)]
+    rows = [[line.value(store.value) for store in stores] for line in lines]
+    for number, store in enumerate(stores):
+        columns = _transposed([code.splat(row[number], lanes) for row in rows])
+        for lane, column in enumerate(columns):
+            code.store(point.shift(along, lane).address(store.buffer, store.offset), column)
+
+
+def _transposed(rows: list[Register]) -> list[Register]:
+    """Swaps the off-diagonal blocks of size 1, 2, 4 and so on."""
+    code, size, block = rows[0].code, len(rows), 1
+    while block < size:
+        low = [size + lane - block if lane & block else lane for lane in range(size)]
+        high = [size + lane if lane & block else lane + block for lane in range(size)]
+        rows = [
+            code.shuffle(rows[i & ~block], rows[i | block], high if i & block else low)
+            for i in range(size)
+        ]
+        block *= 2
+    return rows

@@ -1,0 +1,179 @@
+"""Emits scalar expressions, for one point of a loop nest or for a vector of neighbouring ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from refold.codegen.cpu.arithmetic import cast, compute
+from refold.codegen.cpu.builder import LONGEST_ZEROS, Function, Register
+from refold.codegen.scalar import (
+    Buffer,
+    Constant,
+    Inside,
+    Load,
+    Lookup,
+    Position,
+    Scalar,
+    evaluate,
+    walk,
+)
+from refold.ir.index import ZERO, Atom, Division, Guard, Index, Variable
+from refold.ir.types import BOOL, INT32, INT64, DType, power_of_two
+from refold.target import Processor
+
+
+@dataclass(frozen=True)
+class Point:
+    """Values for the variables in scope. `count` consecutive values of `along` go together.
+
+    A result that does not vary along the lanes is a scalar.
+    """
+
+    code: Function
+    machine: Processor
+    base: Callable[[Buffer], Register]
+    bound: dict[Variable, Register] = field(default_factory=dict)
+    shifts: dict[Variable, int] = field(default_factory=dict)  # constants added to `bound`
+    along: Variable | None = None
+    count: int = 1
+    assured: frozenset[Guard] = frozenset()  # guards that are known to hold here
+    _values: dict[Scalar, Register] = field(default_factory=dict, init=False)
+
+    @property
+    def lanes(self) -> int:
+        return power_of_two(self.count)
+
+    def bind(self, variable: Variable, value: Register, count: int = 1) -> Point:
+        point = replace(self, bound={**self.bound, variable: value})
+        return replace(point, along=variable, count=count) if count > 1 else point
+
+    def shift(self, variable: Variable, by: int) -> Point:
+        return replace(self, shifts={**self.shifts, variable: self.shifts.get(variable, 0) + by})
+
+    def fix(self, variable: Variable, value: int) -> Point:
+        return self.bind(variable, self.code.constant(0)).shift(variable, value)
+
+    def each_lane(self) -> list[Point]:
+        if self.along is None:
+            return [self]
+        single = replace(self, along=None, count=1)
+        return [single.shift(self.along, lane) for lane in range(self.count)]
+
+    def vectors(self, variable: Variable, lanes: int, body: Sequence[Scalar]) -> Iterator[Point]:
+        """Runs the caller's loop body over whole vectors, then once over what is left. Where
+        only the ends of the loop can fail the guards in `body`, the middle goes without them."""
+        whole = variable.extent // lanes * lanes
+        guards = {g for x in walk(body) if isinstance(x, Load | Inside) for g in x.guards}
+        edges = frozenset(guard for guard in guards if guard.at.stride(variable) == 1)
+        rests = [(guard.at - variable.index, guard.bound) for guard in edges]
+        first = max([0, *[-(rest.low // lanes) * lanes for rest, _ in rests]])
+        last = min([whole, *[(bound - rest.high) // lanes * lanes for rest, bound in rests]])
+        if first >= last:
+            first = last = 0
+        for start, stop, count, assured in (
+            (0, first, lanes, frozenset()),
+            (first, last, lanes, edges),
+            (last, whole, lanes, frozenset()),
+            (whole, variable.extent, variable.extent - whole, frozenset()),
+        ):
+            if start < stop:
+                with self.code.loop(start, stop, count) as at:
+                    yield replace(self.bind(variable, at, count), assured=assured)
+
+    # Indices, which are those of the first lane
+
+    def stride(self, index: Index) -> int | None:
+        return index.stride(self.along) if self.along else 0
+
+    def _atom(self, atom: Atom) -> Register:
+        if isinstance(atom, Variable):
+            return self.bound[atom]
+        if isinstance(atom, Lookup):
+            return cast(self.value(atom.scalar), INT64)
+        assert isinstance(atom, Division)
+        lift = -min(atom.dividend.low // atom.divisor, 0)  # unsigned division is the faster
+        dividend = self.index(atom.dividend + lift * atom.divisor)
+        if atom.is_remainder:
+            return dividend.combine("urem", atom.divisor)
+        return dividend.combine("udiv", atom.divisor) - lift
+
+    def _terms(self, index: Index) -> tuple[list[Register], int]:
+        """Outermost first, so that the sum of those that an inner loop leaves alone is lifted."""
+        terms = [self._atom(atom) * factor for atom, factor in index.terms.items()]
+        shifted = sum(index.terms.get(variable, 0) * by for variable, by in self.shifts.items())
+        return sorted(terms, key=lambda term: term.depth), index.constant + shifted
+
+    def index(self, index: Index) -> Register:
+        terms, constant = self._terms(index)
+        return sum(terms[1:], terms[0]) + constant if terms else self.code.constant(constant)
+
+    def address(self, buffer: Buffer, offset: Index) -> Register:
+        at = self.base(buffer)
+        terms, constant = self._terms(offset)
+        for term in terms:
+            at = self.code.element(at, term, buffer.dtype)
+        return self.code.element(at, constant, buffer.dtype)
+
+    def _positions(self, index: Index) -> Register:
+        """The index in every lane, in 32 bits if it fits them."""
+        stride = self.stride(index)
+        dtype = INT32 if index.low > -(2**31) and index.high < 2**31 - 1 else INT64
+        if stride is None:
+            return self.code.join([cast(lane.index(index), dtype) for lane in self.each_lane()])
+        if not stride:
+            return self.index(index)
+        steps = self.code.vector([stride * lane for lane in range(self.lanes)], dtype)
+        return self.code.splat(cast(self.index(index), dtype), self.lanes) + steps
+
+    def holds(self, guards: Sequence[Guard]) -> Register:
+        tests = [
+            self._positions(guard.at).combine("icmp ult", min(guard.bound, guard.at.high + 1))
+            for guard in guards
+            if guard not in self.assured and not guard.always
+        ]
+        verdict, *rest = sorted(tests, key=lambda t: (t.lanes, t.depth)) or [
+            self.code.constant(True, BOOL)
+        ]
+        for test in rest:
+            verdict = self.code.splat(verdict, test.lanes) & test
+        return verdict
+
+    # Expressions
+
+    def value(self, root: Scalar) -> Register:
+        return evaluate(root, self._values, self._leaf, self.apply)
+
+    def apply(self, function: str, operands: list[Register], dtype: DType) -> Register:
+        lanes = max(operand.lanes for operand in operands)
+        return compute(function, [self.code.splat(x, lanes) for x in operands], dtype, self.machine)
+
+    def _leaf(self, scalar: Scalar) -> Register:
+        match scalar:
+            case Constant():
+                return self.code.constant(scalar.value, scalar.dtype)
+            case Position():
+                return cast(self._positions(scalar.at), scalar.dtype)
+            case Inside():
+                return self.holds(scalar.guards)
+        assert isinstance(scalar, Load)
+        return self._load(scalar)
+
+    def _load(self, load: Load) -> Register:
+        code, stride = self.code, self.stride(load.offset)
+        guards = [guard for guard in load.guards if guard not in self.assured]
+        varying = [guard for guard in guards if self.along in guard.at.variables]
+        if stride != 1 and (stride != 0 or varying):
+            return code.join([lane.value(load) for lane in self.each_lane()])
+        at = self.address(load.buffer, load.offset)
+        if uniform := [guard for guard in guards if guard not in varying]:
+            # A row that is outside is read from a row of zeros, which is decided once a row.
+            whole_row = self.along and stride and self.along.extent <= LONGEST_ZEROS
+            step = self.along.index if self.along and whole_row else ZERO
+            row = self.address(load.buffer, load.offset - step)
+            row = code.select(self.holds(uniform), row, code.zeros())
+            at = code.element(row, self.index(step), load.dtype)
+        if varying:
+            used = code.vector([lane < self.count for lane in range(self.lanes)], BOOL)
+            return code.load_where(at, load.dtype, self.holds(varying) & used)
+        return code.load(at, load.dtype, self.count if stride else 1)

@@ -1,0 +1,77 @@
+"""Emits folds. Those of one nest share their loops, and so their loads."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+from refold.codegen.cpu.builder import Cell, Register
+from refold.codegen.cpu.expressions import Point
+from refold.codegen.scalar import Fold
+from refold.ir.index import Variable
+from refold.ir.types import power_of_two
+
+FOLD_VECTORS = 4  # independent sums, which hide the latency of an addition
+MOST_UNROLLED = 9  # terms
+
+
+def emit_folds(point: Point, folds: Sequence[Fold], jammed: Variable | None) -> list[Register]:
+    """The value of each fold; with `jammed`, for each value of that variable in turn."""
+    code, loops = point.code, folds[0].loops
+    copies = [(turn, fold) for turn in range(jammed.extent if jammed else 1) for fold in folds]
+
+    def begin(lanes: int) -> list[Cell]:
+        return [code.cell(code.constant(f.start.value, f.dtype, lanes)) for _, f in copies]
+
+    def advance(at: Point, totals: Sequence[Cell]) -> None:
+        for (turn, fold), total in zip(copies, totals, strict=True):
+            term = [*map((at.shift(jammed, turn) if jammed else at).value, fold.factors)]
+            if len(term) == 2:
+                total.set(at.apply("fma", [*term, total.get()], fold.dtype))
+            else:
+                total.set(at.apply(fold.function, [total.get(), *term], fold.dtype))
+
+    if not folds[0].in_lanes:
+        totals = begin(point.lanes)
+        for inner in _points(point, loops, MOST_UNROLLED):
+            advance(inner, totals)
+        return [total.get() for total in totals]
+
+    lanes = FOLD_VECTORS * point.machine.vector_bytes // 4
+    counts = [lanes] * (loops[-1].extent >= lanes) + [loops[-1].extent % lanes]
+    totals_of = {count: begin(power_of_two(count)) for count in counts if count}
+    for outer in _points(point, loops[:-1], 1):
+        for inner in outer.vectors(loops[-1], lanes, folds):
+            advance(inner, totals_of[inner.count])
+    return [
+        _across_lanes(point, fold, {n: totals[number].get() for n, totals in totals_of.items()})
+        for number, (_, fold) in enumerate(copies)
+    ]
+
+
+def _points(point: Point, loops: Sequence[Variable], most_unrolled: int) -> Iterator[Point]:
+    """Runs the caller's loop body at each point, unrolling the innermost loops."""
+    rolled = next(
+        n for n in range(len(loops) + 1) if math.prod(v.extent for v in loops[n:]) <= most_unrolled
+    )
+    with ExitStack() as stack:
+        for loop in loops[:rolled]:
+            point = point.bind(loop, stack.enter_context(point.code.loop(0, loop.extent)))
+        for turns in itertools.product(*[range(loop.extent) for loop in loops[rolled:]]):
+            inner = point
+            for loop, turn in zip(loops[rolled:], turns, strict=True):
+                inner = inner.fix(loop, turn)
+            yield inner
+
+
+def _across_lanes(point: Point, fold: Fold, vectors: dict[int, Register]) -> Register:
+    """Combines the first so many lanes of each vector."""
+    code, lanes = point.code, power_of_two(max(vectors))
+    used = [code.shuffle(vector, vector, range(count)) for count, vector in vectors.items()]
+    total, *rest = [code.widen(vector, lanes, fold.start.value) for vector in used]
+    for vector in rest:
+        total = point.apply(fold.function, [total, vector], fold.dtype)
+    while (half := total.lanes // 2) > 0:
+        halves = [code.shuffle(total, total, range(at, at + half)) for at in (0, half)]
+        total = point.apply(fold.function, halves, fold.dtype)
+    return total

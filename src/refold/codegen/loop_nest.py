@@ -1,0 +1,165 @@
+"""The statements of a kernel, and how a loop nest is built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from refold.codegen.scalar import Buffer, Scalar, Space, atoms, walk
+from refold.ir.index import Division, Guard, Index, Variable, flatten, undecided
+from refold.ir.types import DType
+
+CACHE_LINE = 64
+
+
+class Statement:
+    """A runtime may add statements of its own."""
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Index
+    value: Scalar
+    adds: bool = False
+    in_order: tuple[Variable, ...] = ()  # the loops along which its additions keep their order
+
+
+@dataclass(frozen=True)
+class Nest(Statement):
+    """Loops that are yet to be built, since planning needs only a kernel's scratch and cost."""
+
+    stores: Callable[[Counters], Sequence[Store]]
+    ahead: int = 0  # a hint: fetch what the outermost loop will read so many turns later
+
+    def build(self) -> Loops:
+        """Calls `stores` until the loops that it counts with need no more splitting."""
+        counters = Counters()
+        while True:
+            counters.guards = []
+            loops = counters.loops(self.stores(counters))
+            if not counters.refine(loops):
+                return loops
+
+
+@dataclass(frozen=True)
+class Loops:
+    """At each point of `loops` where the guards hold, computes every value, then stores them.
+    The points may be visited in any order, except as an adding store demands. If one value
+    is a fold, all are, over the same loops."""
+
+    loops: tuple[Variable, ...]
+    stores: tuple[Store, ...]
+    guards: tuple[Guard, ...]
+
+
+@dataclass(frozen=True)
+class Repeat(Statement):
+    """Runs `body` in turn at each point of `loops` where the guards hold."""
+
+    loops: tuple[Variable, ...]
+    body: tuple[Statement, ...]
+    guards: tuple[Guard, ...] = ()
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Each point of `grid` is a chunk that any thread may run. Phases run one after another."""
+
+    grid: tuple[Variable, ...]
+    body: tuple[Statement, ...]
+    private_bytes: int
+    work: int  # elements that its longest statement visits in all, if that is known
+
+    @property
+    def chunks(self) -> int:
+        return math.prod(variable.extent for variable in self.grid)
+
+
+@dataclass
+class Kernel:
+    """Its arguments are its inputs, its outputs and then its scratch, which holds the shared
+    bytes followed by each thread's private ones."""
+
+    arguments: int
+    phases: list[Phase] = field(default_factory=list)
+    shared_bytes: int = 0
+    multiply_adds: int = 0  # that its contractions take, by the method chosen
+    _private_in_phase: int = 0
+
+    def shared(self, dtype: DType, size: int) -> Buffer:
+        buffer = Buffer(Space.SHARED, self.shared_bytes, dtype, size)
+        self.shared_bytes += _whole_lines(buffer)
+        return buffer
+
+    def private(self, dtype: DType, size: int) -> Buffer:
+        """A buffer for the phase that is being built."""
+        buffer = Buffer(Space.PRIVATE, self._private_in_phase, dtype, size)
+        self._private_in_phase += _whole_lines(buffer)
+        return buffer
+
+    def add_phase(self, grid: Iterable[Variable], body: Iterable[Statement], work: int = 0) -> None:
+        self.phases.append(Phase(tuple(grid), tuple(body), self._private_in_phase, work))
+        self._private_in_phase = 0
+
+    @property
+    def private_bytes(self) -> int:
+        return max([phase.private_bytes for phase in self.phases], default=0)
+
+    def scratch_bytes(self, threads: int) -> int:
+        return self.shared_bytes + threads * self.private_bytes
+
+
+def _whole_lines(buffer: Buffer) -> int:
+    return -(-buffer.size * buffer.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+
+
+class Counters:
+    """The loops of a nest in the making. A counter begins as one loop, and is split into
+    several where that cancels a division: counting to 12 as 3 x 4 turns i // 4 into a variable."""
+
+    def __init__(self) -> None:
+        self._digits: dict[str, list[Variable]] = {}
+        self._outer: list[str] = []
+        self.guards: list[Guard] = []
+
+    def count(self, name: str, extent: int) -> Index:
+        """A loop of the nest, inside those named before it."""
+        if name not in self._outer:
+            self._outer.append(name)
+        return self.fold_over(name, extent)[0]
+
+    def fold_over(self, name: str, extent: int) -> tuple[Index, list[Variable]]:
+        """A counter whose loops the caller runs."""
+        digits = self._digits.setdefault(name, [Variable(name, extent)] * (extent > 1))
+        return flatten([d.index for d in digits], tuple(d.extent for d in digits)), digits
+
+    def loops(self, stores: Sequence[Store]) -> Loops:
+        loops = tuple(digit for name in self._outer for digit in self._digits[name])
+        return Loops(loops, tuple(stores), undecided(self.guards))
+
+    def refine(self, nest: Loops) -> bool:
+        """Splits the counters that the nest divides; False if there are none."""
+        indices = [store.offset for store in nest.stores] + [guard.at for guard in nest.guards]
+        indices += [i for scalar in walk(s.value for s in nest.stores) for i in scalar.indices]
+        divisions = {a for index in set(indices) for a in atoms(index) if isinstance(a, Division)}
+        refined = False
+        for division in sorted(divisions, key=lambda d: (d.divisor, d.text)):
+            for digits in self._digits.values():
+                for place, digit in enumerate(digits):
+                    if inner := _inner_extent(digit, division):
+                        outer = Variable(digit.name + "h", digit.extent // inner)
+                        digits[place : place + 1] = outer, Variable(digit.name + "l", inner)
+                        refined = True
+                        break
+        return refined
+
+
+def _inner_extent(digit: Variable, division: Division) -> int | None:
+    step = division.dividend.terms.get(digit, 0)
+    if step <= 0 or division.divisor % step:
+        return None
+    period = division.divisor // step
+    inner = math.gcd(period, digit.extent)
+    return inner if 1 < inner < digit.extent and (inner == period or inner >= 8) else None

@@ -1,0 +1,118 @@
+"""Follows a value back through views and elementwise primitives to the buffers it comes from."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from refold.codegen.functions import OWN_FUNCTIONS
+from refold.codegen.scalar import (
+    Buffer,
+    Constant,
+    Inside,
+    Load,
+    Lookup,
+    Position,
+    Scalar,
+    apply,
+    convert,
+    load,
+    select,
+)
+from refold.ir.elementwise import Cast, Copy, Elementwise
+from refold.ir.graph import Value
+from refold.ir.index import ZERO, Guard, Index, Source, flatten, undecided
+from refold.ir.indexing import Gather
+from refold.ir.types import FLOAT16, FLOAT32, UINT64, DType, saturated, truncation_type, widened
+from refold.ir.views import Fill, Iota, View
+from refold.ir.windows import Overlap
+
+Place = tuple[Index, ...]
+Guards = tuple[Guard, ...]
+
+
+class Storage(NamedTuple):
+    """Where a stored value is. A buffer that holds one tile of it begins at offset `start`."""
+
+    buffer: Buffer
+    start: Index = ZERO
+
+
+class Reader:
+    def __init__(self, storage: Mapping[Value, Storage]) -> None:
+        self.storage = storage
+        self.at_hand: dict[Value, Scalar] = {}  # values whose only wanted element is computed
+        self._read: dict[tuple[Value, Place, Guards], Scalar] = {}
+
+    def read(self, value: Value, position: Place, guards: Guards = ()) -> Scalar:
+        """One element. Where a guard fails it has any value, but reads no memory."""
+        if value in self.at_hand:
+            return self.at_hand[value]
+        key = (value, position, guards)
+        if key not in self._read:
+            if value in self.storage:
+                buffer, start = self.storage[value]
+                self._read[key] = load(buffer, flatten(position, value.shape) - start, guards)
+            else:
+                self._read[key] = self.compute(value, position, guards)
+        return self._read[key]
+
+    def read_or(self, outside: float, value: Value, source: Source, guards: Guards = ()) -> Scalar:
+        """The element at `source`, or `outside` where one of the source's guards fails."""
+        own = undecided(source.guards)
+        if any(guard.never for guard in own):
+            return Constant(outside, value.dtype)
+        element = self.read(value, source.position, undecided(guards + own))
+        if not own or (outside == 0 and isinstance(element, Load)):
+            return element
+        return select(Inside(own), element, outside)
+
+    def compute(self, value: Value, position: Place, guards: Guards = ()) -> Scalar:
+        """One element, from the inputs of the value's node."""
+        op, inputs = value.op, value.node.inputs
+        match op:
+            case Fill():
+                return Constant(op.value, value.dtype)
+            case Iota():
+                return convert(
+                    Position(flatten(position, value.shape), widened(value.dtype)), value.dtype
+                )
+            case View():
+                return self.read_or(
+                    op.outside, inputs[0], op.source(position, inputs[0].shape), guards
+                )
+            case Gather():
+                found = self.read(inputs[1], position, guards)
+                at = self.look_up(found, inputs[0].shape[op.axis])
+                return self.read(
+                    inputs[0], (*position[: op.axis], at, *position[op.axis + 1 :]), guards
+                )
+            case Overlap():
+                terms = [self.read_or(0, inputs[0], s, guards) for s in op.sources(position)]
+                return convert(_sum([convert(t, widened(t.dtype)) for t in terms]), value.dtype)
+        operands = [self.read(x, position, guards) for x in inputs]
+        if isinstance(op, Cast | Copy):
+            truncates = inputs[0].dtype.kind == "f" and value.dtype.kind in "iu"
+            return (_truncate if truncates else convert)(operands[0], value.dtype)
+        assert isinstance(op, Elementwise), f"{op.name} cannot be computed in passing"
+        if op.function in OWN_FUNCTIONS and value.dtype in (FLOAT16, FLOAT32):
+            return convert(OWN_FUNCTIONS[op.function](convert(operands[0], FLOAT32)), value.dtype)
+        return apply(op.function, *operands)
+
+    def look_up(self, found: Scalar, extent: int) -> Index:
+        """An index from data, kept inside its axis."""
+        inside = apply("minimum", apply("maximum", found, 0), saturated(extent - 1, found.dtype))
+        return Lookup(inside, extent, len(self._read)).index
+
+
+def _sum(terms: list[Scalar]) -> Scalar:
+    return sum(terms[1:], terms[0])
+
+
+def _truncate(x: Scalar, to: DType) -> Scalar:
+    """A float as an integer, by the rule of `Cast`."""
+    x, whole = convert(x, widened(x.dtype)), truncation_type(to)
+    limit = -float(np.iinfo(whole).min)
+    if to == UINT64:
+        x = select(x < limit, x, x - 2 * limit)
+    return convert(convert(select(apply("absolute", x) < limit, x, -limit), whole), to)

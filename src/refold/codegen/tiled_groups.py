@@ -1,0 +1,232 @@
+"""Describes a sweep: a phase whose chunks are tiles, with a loop nest for each value."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from refold.codegen.loop_nest import Counters, Kernel, Nest, Store
+from refold.codegen.reader import Place, Reader, Storage
+from refold.codegen.scalar import Buffer, Constant, Fold, Scalar, Space
+from refold.ir.elementwise import Pointwise
+from refold.ir.fused import Fused, Sweep
+from refold.ir.graph import Graph, Value
+from refold.ir.index import Guard, Variable, flatten, unflatten
+from refold.ir.indexing import Scatter
+from refold.ir.reductions import Reduce
+from refold.ir.types import Shape, divisors
+from refold.ir.views import Concat, Transpose
+
+TILE = 16384  # elements: stays in the cache, and is worth handing to a thread
+LARGEST_ROW = 2**17
+SHORTEST_ROW = 256
+SHORT_AXIS = 3
+LINE = 16  # elements
+
+
+def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, Storage]]:
+    """An empty kernel, and the buffers of every value that outlives its sweep."""
+    arguments = (*fused.body.parameters, *fused.body.results)
+    kernel = Kernel(len(arguments))
+    storage = {
+        value: Storage(Buffer(Space.ARGUMENT, position, value.dtype, value.size))
+        for position, value in enumerate(arguments)
+    }
+    earlier: list[Value] = []
+    for sweep in fused.sweeps:
+        region = Graph((*fused.body.parameters, *earlier), sweep.values)
+        for value in earlier:
+            if region.readers[value] and value not in storage:
+                storage[value] = Storage(kernel.shared(value.dtype, value.size))
+        earlier += sweep.values
+    return kernel, storage
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    rows: int
+    height: int  # rows to a tile
+
+    @property
+    def tile(self) -> Variable:
+        return Variable("tile", -(-self.rows // self.height))
+
+    def position(self, counters: Counters, shape: Shape) -> Place:
+        """Counts through this tile's part of an array."""
+        row = self.tile.index * self.height + counters.count("row", self.height)
+        counters.guards.append(Guard(row, self.rows))
+        width = math.prod(shape) // self.rows
+        return unflatten(row * width + counters.count("column", width), shape)
+
+
+def describe_sweep(
+    sweep: Sweep, kernel: Kernel, outliving: dict[Value, Storage], tile: int = TILE
+) -> None:
+    """Adds phases whose chunks visit about `tile` elements, where the values allow it."""
+    values = [value for value in sweep.values if value.size]
+    if not values:
+        return
+    first = values[0]
+    if isinstance(first.op, Concat) and len(values) == 1 and sweep.rows < first.size // LARGEST_ROW:
+        for piece, start in _pieces(first):  # too few rows to share out: each piece on its own
+            tiling = _tile(piece.shape, piece.size, piece.size, False, tile)
+            nest = Nest(partial(_place_piece, first, piece, start, tiling, outliving))
+            kernel.add_phase([tiling.tile], [nest], piece.size)
+        return
+
+    heaviest = max(values, key=_work)
+    tiling = _tile(heaviest.shape, _work(heaviest), sweep.rows, _folds_in_lanes(heaviest), tile)
+    tiling = _tile_to_turn(heaviest, sweep.rows, {*outliving, *values}) or tiling
+    storage = dict(outliving)
+    for value in values:
+        if value not in storage:
+            size = value.size // tiling.rows * tiling.height
+            storage[value] = Storage(kernel.private(value.dtype, size), tiling.tile.index * size)
+    runs = _runs(values, storage)
+    nests = [nest for run in runs for nest in _nests(run, tiling, storage, sweep.is_gradient)]
+    kernel.add_phase([tiling.tile], nests, _work(heaviest))
+
+
+def _work(value: Value) -> int:
+    folds = isinstance(value.op, Reduce | Scatter)
+    return max(value.size, value.node.inputs[0].size) if folds else value.size
+
+
+def _folds_in_lanes(value: Value) -> bool:
+    """Whether it reduces the axis that is contiguous in its input."""
+    if not isinstance(value.op, Reduce):
+        return False
+    long = [axis for axis, size in enumerate(value.node.inputs[0].shape) if size > 1]
+    return bool(long) and long[-1] in value.op.axes
+
+
+def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) -> _Tiling:
+    """Rows are whole trailing axes where they can be, so that inner loops need no division."""
+    size = math.prod(shape)
+    widths = [
+        w for w in itertools.accumulate((1, *shape[::-1]), lambda a, b: a * b) if w > 1 or in_lanes
+    ]
+    width = next((w for w in widths if w * work >= SHORTEST_ROW * size), size)
+    for wider in widths:  # a short axis joins the row, where its turns can share their loads
+        width = wider if width < wider <= min(SHORT_AXIS * width, tile) and work > size else width
+    rows = math.gcd(size // width, most_rows)
+    if work // rows > LARGEST_ROW:
+        finer = [rows * n for n in divisors(most_rows // rows)]
+        wide_enough = [n for n in finer if in_lanes or size // n >= 32 or n == size]
+        rows = next((n for n in wide_enough if work // n <= tile), (wide_enough or [rows])[-1])
+    most = min(rows, max(tile * rows // work, 32 if rows == size and not in_lanes else 1))
+    even = max(n for n in divisors(rows) if n <= most)
+    return _Tiling(rows, even if 2 * even > most else most)
+
+
+def _tile_to_turn(value: Value, most_rows: int, stored: set[Value]) -> _Tiling | None:
+    """A transposing copy needs tiles that hold whole cache lines of its source, too."""
+    while isinstance(value.op, Pointwise) and value.node.inputs[0] not in stored:
+        value = value.node.inputs[0]
+    if not isinstance(value.op, Transpose):
+        return None
+    axis = value.op.order.index(value.rank - 1)
+    rows = math.prod(value.shape[: axis + 1])
+    if value.size // rows * LINE <= TILE or most_rows % rows or axis == value.rank - 1:
+        return None
+    return _Tiling(rows, min(rows, LINE if value.shape[axis] % LINE != LINE // 2 else LINE // 2))
+
+
+def _runs(values: list[Value], storage: dict[Value, Storage]) -> list[list[Value]]:
+    """Neighbouring reductions of one shape share their loops, if neither reads the other."""
+    runs: list[list[Value]] = []
+    for value in values:
+        if runs and _fold_alike(runs[-1][0], value) and len(runs[-1]) < 3:
+            region = Graph(tuple(storage), value.node.inputs)
+            if not any(region.readers[other] or other in region.results for other in runs[-1]):
+                runs[-1].append(value)
+                continue
+        runs.append([value])
+    return runs
+
+
+def _fold_alike(a: Value, b: Value) -> bool:
+    both = isinstance(a.op, Reduce) and isinstance(b.op, Reduce)
+    return both and (a.shape, a.node.inputs[0].shape) == (b.shape, b.node.inputs[0].shape)
+
+
+def _nests(
+    values: list[Value], tiling: _Tiling, storage: dict[Value, Storage], is_gradient: bool
+) -> list[Nest]:
+    first = values[0]
+
+    def each_element(compute: Callable[[Reader, Counters, Value, Place], Scalar]) -> Nest:
+        def stores(counters: Counters) -> list[Store]:
+            reader, position = Reader(storage), tiling.position(counters, first.shape)
+            return [
+                _store(v, position, compute(reader, counters, v, position), storage) for v in values
+            ]
+
+        return Nest(stores)
+
+    def scatter(counters: Counters) -> list[Store]:
+        assert isinstance(first.op, Scatter)
+        reader, axis, (updates, indices) = Reader(storage), first.op.axis, first.node.inputs
+        assert tiling.rows == 1, "an update may land anywhere"
+        position = tuple(counters.count(f"axis{n}", size) for n, size in enumerate(updates.shape))
+        at = reader.look_up(reader.read(indices, position), first.shape[axis])
+        target = (*position[:axis], at, *position[axis + 1 :])
+        store = _store(first, target, reader.read(updates, position), storage)
+        _, along = counters.fold_over(f"axis{axis}", updates.shape[axis])
+        return [replace(store, adds=True, in_order=() if is_gradient else tuple(along))]
+
+    match first.op:
+        case Reduce():
+            return [each_element(_fold)]
+        case Concat():
+            placers = [partial(_place_piece, first, *p, tiling, storage) for p in _pieces(first)]
+            return [Nest(placer) for placer in placers]
+        case Scatter():
+            return [each_element(lambda *_: Constant(0, first.dtype)), Nest(scatter)]
+    return [each_element(lambda reader, _, value, position: reader.compute(value, position))]
+
+
+def _store(value: Value, position: Place, element: Scalar, storage: dict[Value, Storage]) -> Store:
+    buffer, start = storage[value]
+    return Store(buffer, flatten(position, value.shape) - start, element)
+
+
+def _pieces(joined: Value) -> list[tuple[Value, int]]:
+    assert isinstance(joined.op, Concat)
+    sizes = [piece.shape[joined.op.axis] for piece in joined.node.inputs]
+    return list(zip(joined.node.inputs, itertools.accumulate(sizes, initial=0), strict=False))
+
+
+def _place_piece(
+    joined: Value,
+    piece: Value,
+    start: int,
+    tiling: _Tiling,
+    storage: dict[Value, Storage],
+    counters: Counters,
+) -> list[Store]:
+    assert isinstance(joined.op, Concat)
+    axis, position = joined.op.axis, tiling.position(counters, piece.shape)
+    target = (*position[:axis], position[axis] + start, *position[axis + 1 :])
+    return [_store(joined, target, Reader(storage).read(piece, position), storage)]
+
+
+def _fold(reader: Reader, counters: Counters, value: Value, position: Place) -> Scalar:
+    op, inputs = value.op, value.node.inputs
+    assert isinstance(op, Reduce)
+    shape, in_lanes = inputs[0].shape, _folds_in_lanes(value)
+    axes = [axis for axis in op.axes if shape[axis] > 1]
+    start = Constant(op.identity(value.dtype), value.dtype)
+
+    counted = [
+        counters.fold_over(f"fold{axis}", shape[axis]) for axis in axes[: -1 if in_lanes else None]
+    ]
+    if in_lanes:  # never split, for that would change which elements share a lane
+        lanes = Variable("lanes", shape[axes[-1]])
+        counted.append((lanes.index, [lanes]))
+    loops = tuple(loop for _, digits in counted for loop in digits)
+    moved = {axis: at for axis, (at, _) in zip(axes, counted, strict=True)}
+    place = tuple(moved.get(axis, index) for axis, index in enumerate(position))
+    factors = tuple(reader.read(x, place) for x in inputs)
+    return Fold(op.combine.function, start, loops, factors, in_lanes, value.dtype)

@@ -1,0 +1,1 @@
+"""Kernels for a GPU: Triton functions, and descriptions of ATen calls. Imports neither."""

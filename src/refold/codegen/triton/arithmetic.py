@@ -1,0 +1,85 @@
+"""The functions of scalar expressions, in Triton. Each rounds as the CPU's does."""
+
+from refold.codegen.triton.source import Source, Term, type_name
+from refold.ir.types import BOOL, FLOAT32, UINT8, DType
+
+_OPERATORS = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "bit_and": "&",
+    "bit_or": "|",
+    "bit_xor": "^",
+    "shift_left": "<<",
+    "shift_right": ">>",
+}
+_BUILT_IN = {"select": "where", "absolute": "abs"} | {
+    name: name for name in ("floor", "ceil", "sqrt", "fma", "maximum", "minimum")
+}
+_EXACT_IN_FLOAT32 = {"divide": "div_rn", "sqrt": "sqrt_rn"}  # the plain ones are approximations
+_ON_BOOLS = {"select", "cast", "bit_and", "bit_or", "bit_xor"}
+LIBRARY_NAMES = {"power": "pow"}  # where libdevice's differs from the primitive's
+
+
+def compute(code: Source, function: str, operands: list[Term], dtype: DType) -> Term:
+    """The operands are float16 only in a cast or a selection."""
+    a, b = operands[0], operands[-1]
+    is_float, listed = b.dtype.kind == "f", ", ".join(map(str, operands))
+
+    def let(expression: str) -> Term:
+        return code.let(expression, dtype, *operands)
+
+    def again(function: str, *operands: Term) -> Term:
+        return compute(code, function, list(operands), b.dtype)
+
+    if b.dtype == BOOL and function not in _ON_BOOLS:  # Triton's bools are integers of one bit
+        wide = [cast(code, x, UINT8) for x in operands]
+        orders = function in ("maximum", "minimum")
+        return cast(code, compute(code, function, wide, UINT8 if orders else dtype), dtype)
+    match function:
+        case "cast":
+            return cast(code, a, dtype)
+        case "reinterpret":
+            return let(f"{a}.to({type_name(dtype)}, bitcast=True)")
+        case "fma" if not is_float:
+            return again("add", again("multiply", a, operands[1]), b)
+        case "maximum" | "minimum" if is_float:
+            extreme = f"tl.{function}({listed}, tl.PropagateNan.ALL)"
+            return let(f"tl.where({a} == {b}, {b}, {extreme})")  # which settles a zero's sign
+        case "negative":  # Triton's is 0 - x, which loses the sign of a zero
+            return again("multiply", a, code.constant(-1, dtype))
+        case "absolute" if dtype.kind == "u":
+            return a
+        case "divide" if not is_float:
+            return _divide_integers(code, a, b)
+        case "divide" | "sqrt" if dtype == FLOAT32:
+            return let(f"tl.{_EXACT_IN_FLOAT32[function]}({listed})")
+        case "shift_right":
+            b = again("bit_and", b, code.constant(8 * dtype.itemsize - 1, dtype))
+    if function in _OPERATORS:
+        return let(f"{a} {_OPERATORS[function]} {b}")
+    if function in _BUILT_IN:
+        return let(f"tl.{_BUILT_IN[function]}({listed})")
+    return let(f"libdevice.{LIBRARY_NAMES.get(function, function)}({listed})")
+
+
+def _divide_integers(code: Source, a: Term, b: Term) -> Term:
+    """A division by zero, and the lowest number over -1, are undefined on the device."""
+    zero, one, minus_one = (code.constant(value, a.dtype) for value in (0, 1, -1))
+    special = f"({b} == {zero}) | ({b} == {minus_one})" if a.dtype.kind == "i" else f"{b} == {zero}"
+    avoided = code.let(special, BOOL, b)
+    quotient = f"{a} // tl.where({avoided}, {one}, {b})"
+    return code.let(f"tl.where({avoided}, {a} * {b}, {quotient})", a.dtype, a, b)
+
+
+def cast(code: Source, x: Term, to: DType) -> Term:
+    if x.dtype == to:
+        return x
+    if to == BOOL:
+        return code.let(f"{x} != {code.constant(0, x.dtype)}", BOOL, x)
+    return code.let(f"{x}.to({type_name(to)})", to, x)

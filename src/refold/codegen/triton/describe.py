@@ -1,0 +1,79 @@
+"""Describes a fused node for a GPU, and shares its phases out among launches."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from refold.codegen.loop_nest import Kernel, Phase
+from refold.codegen.tiled_groups import describe_sweep, lay_out_storage
+from refold.codegen.triton.products import LibraryCall, describe_product
+from refold.ir.fused import Fused
+from refold.ir.graph import Kind
+from refold.target import SECONDS_PER_LAUNCH, Gpu, Needs
+
+TILE = 4096  # elements: what a program writes of one is still in its cache when it reads it back
+MOST_PROGRAMS = 1024  # that have private memory: enough to fill a device, and each takes many tiles
+
+
+class Run(NamedTuple):
+    """Phases that are launched together.
+
+    Usually a program takes a tile through all of a phase's nests, with a barrier after each. With
+    `spread`, there is a launch for each nest instead, and its points are dealt to any number of
+    programs.
+    """
+
+    phases: list[Phase]
+    spread: bool
+
+    @property
+    def launches(self) -> int:
+        return len(self.phases[0].body) if self.spread else 1
+
+    @property
+    def private_bytes(self) -> int:
+        return max(min(p.chunks, MOST_PROGRAMS) * p.private_bytes for p in self.phases)
+
+
+def describe(fused: Fused, machine: Gpu) -> Kernel:
+    kernel, storage = lay_out_storage(fused)
+    for sweep in fused.sweeps:
+        if sweep.values[0].op.kind is Kind.CONTRACTION:
+            (result,) = sweep.values
+            describe_product(result, kernel, storage, machine, TILE)
+        else:
+            describe_sweep(sweep, kernel, storage, TILE)
+    return kernel
+
+
+def in_order(kernel: Kernel) -> Iterator[Run | LibraryCall]:
+    """Neighbouring phases of one small tile share a launch, which costs more than they do."""
+    small: list[Phase] = []
+    for phase in kernel.phases:
+        first, is_long = phase.body[0], phase.work > 2 * TILE * phase.chunks
+        if not isinstance(first, LibraryCall) and phase.chunks == 1 and not is_long:
+            small.append(phase)
+            continue
+        if small:
+            yield Run(small, spread=False)
+            small = []
+        if isinstance(first, LibraryCall):
+            yield first
+        else:
+            is_alone = len(phase.body) == 1
+            yield Run([phase], is_alone or (is_long and phase.chunks <= MOST_PROGRAMS))
+    if small:
+        yield Run(small, spread=False)
+
+
+def needs(kernel: Kernel, machine: Gpu) -> Needs:
+    parts = list(in_order(kernel))
+    runs = [part for part in parts if isinstance(part, Run)]
+    calls = [part for part in parts if isinstance(part, LibraryCall)]
+    launches = sum(run.launches for run in runs) + sum(call.launches for call in calls)
+    copied = 2 * kernel.shared_bytes + sum(call.copied_bytes for call in calls)
+    return Needs(
+        kernel.shared_bytes + max([run.private_bytes for run in runs], default=0),
+        kernel.multiply_adds,
+        max([call.working_bytes for call in calls], default=0),
+        machine.seconds(0, 0, copied) + (launches - 2) * SECONDS_PER_LAUNCH,
+    )

@@ -1,0 +1,138 @@
+"""Turns a kernel's phases into Triton launches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from refold.codegen.loop_nest import Kernel, Loops, Nest, Phase, Store
+from refold.codegen.scalar import Buffer, Fold, Space
+from refold.codegen.triton.arithmetic import cast
+from refold.codegen.triton.describe import MOST_PROGRAMS, Run, in_order
+from refold.codegen.triton.expressions import Block, stored_type
+from refold.codegen.triton.products import locate
+from refold.codegen.triton.reductions import count_lanes, emit_folds
+from refold.codegen.triton.source import POINTS, Source, Term
+from refold.codegen.triton.stages import Launch, Place, Stage
+from refold.ir.index import ZERO, Index, Variable
+from refold.ir.types import INT32, power_of_two
+
+BLOCK = 1024  # elements that a program's 128 threads work on at once
+
+
+def emit_kernel(kernel: Kernel) -> Iterator[Stage]:
+    for part in in_order(kernel):
+        if not isinstance(part, Run):
+            yield part.product
+        elif part.spread:
+            (phase,) = part.phases
+            yield from (_spread(kernel, phase, nest) for nest in _nests(phase))
+        else:
+            yield _tiled(kernel, part.phases)
+
+
+def _nests(phase: Phase) -> list[Loops]:
+    return [nest.build() for nest in phase.body if isinstance(nest, Nest)]
+
+
+class _Function:
+    """A launch in the making."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.code, self._kernel = Source(), kernel
+        self.program = self.code.let("tl.program_id(0)", INT32)
+        self._pointers: dict[Place, str] = {}
+
+    def block(self, phase: Phase, owner: Variable) -> Block:
+        """There is private memory for each value of `owner`."""
+
+        def base(buffer: Buffer) -> tuple[str, Index]:
+            argument, at = locate(buffer, self._kernel.arguments)
+            start = ZERO
+            if buffer.space is Space.PRIVATE:
+                at += self._kernel.shared_bytes
+                start = owner.index * (phase.private_bytes // buffer.dtype.itemsize)
+            size = start.high + buffer.size
+            place = Place(argument, at, stored_type(buffer.dtype).name, (size,), (1,))
+            return self._pointers.setdefault(place, f"p{len(self._pointers)}"), start
+
+        return Block(self.code, base)
+
+    def launch(self, programs: int) -> Launch:
+        return Launch(list(self._pointers), self.code.text(len(self._pointers)), programs)
+
+
+def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
+    function, (first, *_) = _Function(kernel), phases
+    programs = min(first.chunks, MOST_PROGRAMS) if first.private_bytes else first.chunks
+    code, owner = function.code, Variable("program", programs)
+    rounds = Variable("round", -(-first.chunks // programs))
+    nests = [(phase, nest) for phase in phases for nest in _nests(phase)]
+    with code.loop(rounds.extent) as counter:
+        for number, (phase, nest) in enumerate(nests):
+            if number or rounds.extent > 1:
+                code.barrier()
+            block = function.block(phase, owner).bind(owner, function.program).bind(rounds, counter)
+            block = block.counting(phase.grid, rounds.index * programs + owner.index)
+            loops, step, shape = _divide(nest, nest.loops)
+            with code.loop(step.extent) as at:
+                _emit_points(replace(block, shape=shape).bind(step, at), nest, loops, step)
+    return function.launch(programs)
+
+
+def _spread(kernel: Kernel, phase: Phase, nest: Loops) -> Launch:
+    function, (tile,) = _Function(kernel), phase.grid
+    loops, step, shape = _divide(nest, (tile, *nest.loops))
+    block = replace(function.block(phase, tile), shape=shape)
+    _emit_points(block.bind(step, function.program), nest, loops, step)
+    return function.launch(step.extent)
+
+
+def _in_turn(store: Store, loops: Sequence[Variable]) -> Sequence[Variable]:
+    """The loops that cannot run in parallel. Narrow types have no atomic addition."""
+    return loops if store.adds and store.buffer.dtype.itemsize < 4 else store.in_order
+
+
+def _divide(
+    nest: Loops, loops: Sequence[Variable]
+) -> tuple[list[Variable], Variable, tuple[int, ...]]:
+    """The loops whose points go into blocks, a counter of those blocks, and their shape."""
+    first = nest.stores[0]
+    parallel = [loop for loop in loops if loop not in _in_turn(first, nest.loops)]
+    points = math.prod(loop.extent for loop in parallel)
+    lanes = count_lanes(first.value) if isinstance(first.value, Fold) else 1
+    size = min(power_of_two(points), BLOCK // lanes)
+    return parallel, Variable("step", -(-points // size)), (size, lanes) if lanes > 1 else (size,)
+
+
+def _emit_points(block: Block, nest: Loops, loops: Sequence[Variable], step: Variable) -> None:
+    code, size = block.code, block.shape[0]
+    point = Variable("point", size)
+    numbers = f"tl.arange(0, {size})" + "[:, None]" * (len(block.shape) - 1)
+    number = step.index * size + point.index
+    block = block.bind(point, code.let(numbers, INT32, axes=POINTS))
+    block = block.counting(loops, number)
+
+    in_turn = _in_turn(nest.stores[0], nest.loops)
+    turn = Variable("turn", math.prod(loop.extent for loop in in_turn))
+    with code.loop(turn.extent) as counter:
+        block = block.bind(turn, counter).counting(in_turn, turn.index)
+        block = replace(block, limits=block.limits + block.resolve_guards(nest.guards))
+        folds = [store.value for store in nest.stores if isinstance(store.value, Fold)]
+        values = emit_folds(block, folds) if folds else [block.value(s.value) for s in nest.stores]
+        for store, value in zip(nest.stores, values, strict=True):
+            _emit_store(block, store, value, atomic=store.adds and not in_turn)
+        if turn.extent > 1:
+            code.barrier()
+
+
+def _emit_store(block: Block, store: Store, value: Term, atomic: bool) -> None:
+    buffer, offset = store.buffer, block.resolve(store.offset)
+    if store.adds and not atomic:
+        value = block.apply("add", [block.load(buffer, offset), value], buffer.dtype)
+    mask = block.holds(block.limits)
+    pointer, at = block.address(buffer, offset, POINTS)
+    value = cast(block.code, value, stored_type(buffer.dtype))
+    arguments = f"{pointer} + {at}, {value}" + f", {mask}" * bool(mask)
+    block.code.write(
+        f'tl.atomic_add({arguments}, sem="relaxed")' if atomic else f"tl.store({arguments})"
+    )

@@ -1,0 +1,22 @@
+"""A GPU's kernels, as far as planning and the cache go. None of that needs PyTorch or Triton."""
+
+from refold.codegen.triton.describe import describe, needs
+from refold.codegen.triton.emit import emit_kernel
+from refold.codegen.triton.stages import dump_stages
+from refold.ir.fused import Fused
+from refold.runtime.device import Catalogue
+from refold.settings import Options
+from refold.target import Gpu, Needs
+
+BLAS_WORKSPACE = 33 * 2**20  # what PyTorch gives cuBLAS and cuBLASLt on the largest devices
+
+
+class GpuCatalogue(Catalogue[Gpu]):
+    def __init__(self, options: Options, has_cublas: bool = True) -> None:
+        super().__init__(Gpu(options.tf32, BLAS_WORKSPACE * has_cublas))
+
+    def _measure(self, fused: Fused) -> Needs:
+        return needs(describe(fused, self.machine), self.machine)
+
+    def _emit(self, fused: Fused, key: str) -> bytes:
+        return dump_stages(list(emit_kernel(describe(fused, self.machine))))

@@ -1,0 +1,170 @@
+"""Describes a contraction as a call of ATen.
+
+ATen silently copies an input whose strides it does not like. Such an input is copied here instead,
+into scratch, where the plan sees it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from refold.codegen.loop_nest import Kernel, Statement
+from refold.codegen.reader import Reader, Storage
+from refold.codegen.scalar import Buffer, Load, Space
+from refold.codegen.tiled_groups import describe_sweep
+from refold.codegen.triton.stages import Place, Product
+from refold.errors import Error
+from refold.ir.contractions import Convolution, ConvolveBack, Correlate, swap_last
+from refold.ir.elementwise import Copy
+from refold.ir.fused import Sweep
+from refold.ir.graph import Value
+from refold.ir.index import Variable
+from refold.ir.types import Shape
+from refold.ir.views import move_axis, pad, reshape
+from refold.ir.windows import Window
+from refold.target import Gpu
+
+# ATen allocates a convolution's result, and cuDNN's workspace. Neither can be put in the arena, so
+# a large batch goes in parts, which bounds both.
+MOST_CONVOLVED_BYTES = 128 * 2**20  # of the images and features of one call
+# The workspace that is allowed for, in multiples of the images and features, and of the filters.
+# Winograd's F(4, 3) holds 36 numbers for every 16 pixels, and for every 9 taps.
+PIXEL_WORKSPACE, FILTER_WORKSPACE = 36 / 16, 36 / 9
+
+
+@dataclass(frozen=True)
+class LibraryCall(Statement):
+    product: Product
+    launches: int = 1
+    working_bytes: int = 0
+    copied_bytes: int = 0  # read and written in moving its result into place
+
+
+def describe_product(
+    result: Value, kernel: Kernel, storage: dict[Value, Storage], machine: Gpu, tile: int
+) -> None:
+    op, places = result.op, _Places(kernel, storage, tile)
+    if isinstance(op, Convolution):
+        call = _convolution(result, op, places, machine)
+    else:
+        stacks = [places.stack(x) for x in (*result.node.inputs, result)]
+        call = LibraryCall(Product(stacks, "MatMul", machine.tf32))
+    kernel.multiply_adds += int(op.operations(result.node) / machine.product_gain(result.dtype))
+    kernel.add_phase([], [call])
+
+
+def locate(buffer: Buffer, arguments: int) -> tuple[int, int]:
+    """Which of a kernel's arguments holds a shared buffer or is that buffer, and where."""
+    return (buffer.at, 0) if buffer.space is Space.ARGUMENT else (arguments, buffer.at)
+
+
+@dataclass(frozen=True)
+class _Places:
+    kernel: Kernel
+    storage: dict[Value, Storage]
+    tile: int
+
+    def stack(self, x: Value) -> Place:
+        """As [count, rows, columns], with either the rows or the columns side by side."""
+        x = reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
+        _, rows, columns = x.shape
+        if place := self._strided(x):
+            _, down, across = place.strides
+            if (across == 1 and down >= columns) or (down == 1 and across >= rows):
+                return place
+        load, variables = self._element(x)
+        if not (load and load.offset.stride(variables[1]) == 1):
+            return self.dense(x)
+        turned = self.dense(swap_last(x))  # which is how its source lies
+        return turned._replace(shape=x.shape, strides=(rows * columns, 1, rows))
+
+    def images(self, x: Value, channels_last: bool) -> Place:
+        if not channels_last:
+            return self.dense(x)
+        place = self.dense(move_axis(x, 1, -1))
+        first, *middle, last = place.strides
+        return place._replace(shape=x.shape, strides=(first, last, *middle))
+
+    def dense(self, x: Value) -> Place:
+        place = self._strided(x)
+        if place and place.strides == _row_major(x.shape):
+            return place
+        copy = Copy()(x)
+        self.storage[copy] = Storage(self.kernel.shared(x.dtype, x.size))
+        describe_sweep(Sweep((copy,), x.size, False), self.kernel, self.storage, self.tile)
+        return self.dense(copy)
+
+    def _element(self, x: Value) -> tuple[Load | None, list[Variable]]:
+        variables = [Variable(f"axis{axis}", size) for axis, size in enumerate(x.shape)]
+        element = Reader(self.storage).read(x, tuple(variable.index for variable in variables))
+        return element if isinstance(element, Load) and not element.guards else None, variables
+
+    def _strided(self, x: Value) -> Place | None:
+        """Where it lies, if strides can say so."""
+        load, variables = self._element(x)
+        if load is None or not load.offset.terms.keys() <= set(variables):
+            return None
+        strides = tuple(
+            load.offset.terms.get(variable, 0) if variable.extent > 1 else usual
+            for variable, usual in zip(variables, _row_major(x.shape), strict=True)
+        )
+        argument, start = locate(load.buffer, self.kernel.arguments)
+        start += load.offset.constant * x.dtype.itemsize
+        return Place(argument, start, x.dtype.name, x.shape, strides) if min(strides) >= 0 else None
+
+
+def _row_major(shape: Shape) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _convolution(result: Value, op: Convolution, places: _Places, machine: Gpu) -> LibraryCall:
+    a, b = result.node.inputs
+    if result.dtype.kind != "f" or len(op.window.axes) > 3:
+        raise Error(
+            f"{result.node.origin.name!r} convolves {a.type}, but a GPU convolves only floats, "
+            "along at most three axes"
+        )
+    images, filters = op.shapes(a.shape, b.shape)
+    window, margins = _symmetric(op.window)
+    if not isinstance(op, ConvolveBack):
+        for axis, (before, after) in zip(window.axes, margins, strict=True):
+            a = pad(a, axis, before, after)
+
+    is_filters = isinstance(op, Correlate)
+    channels_last = machine.channels_last(a.dtype) if is_filters else op.channels_last
+    inputs = [places.images(x, channels_last) for x in (a, b)]
+    logical = move_axis(result, -1, 1) if op.channels_last and not is_filters else result
+    output = places.images(logical, channels_last and not is_filters)
+
+    pixels = [size + sum(margin) for size, margin in zip(images[2:], margins, strict=True)]
+    each = images[1] * math.prod(pixels) + math.prod(op.features(images, filters)[1:])
+    size, batch = result.dtype.itemsize, images[0]
+    calls = -(-batch // max(MOST_CONVOLVED_BYTES // (each * size), 1))
+    samples = -(-batch // calls)
+    product = Product(
+        [*inputs, output],
+        "Correlate"
+        if is_filters
+        else "ConvolveBack"
+        if isinstance(op, ConvolveBack)
+        else "Convolve",
+        machine.tf32,
+        window.stride,
+        window.before,
+        window.dilation,
+        op.groups,
+        margins if isinstance(op, ConvolveBack) else (),
+        samples,
+    )
+    # One more of each is for the result.
+    room = (1 + PIXEL_WORKSPACE) * samples * each + (1 + FILTER_WORKSPACE) * math.prod(filters)
+    copied = 2 * result.type.nbytes * (calls if is_filters else 1)
+    return LibraryCall(product, 3 * calls, math.ceil(room * size), copied)
+
+
+def _symmetric(window: Window) -> tuple[Window, Sequence[tuple[int, int]]]:
+    """A window with equal padding on both sides, and the padding that is then still to add."""
+    common = tuple(map(min, window.before, window.after))
+    pairs = zip(window.before, window.after, common, strict=True)
+    margins = [(before - both, after - both) for before, after, both in pairs]
+    return replace(window, before=common, after=common), margins

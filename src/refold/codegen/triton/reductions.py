@@ -1,0 +1,90 @@
+"""Emits folds. Those of one nest share their loops, and so their loads.
+
+The order of a fold follows from its own length alone: its terms are dealt round so many lanes, and
+neighbouring lanes are then combined in pairs. `tl.sum` would follow the layout that Triton picks,
+which varies with what is fused, and so would the bits.
+"""
+
+import math
+from collections.abc import Sequence
+
+from refold.codegen.scalar import Fold
+from refold.codegen.triton.arithmetic import cast
+from refold.codegen.triton.expressions import Block, stored_type
+from refold.codegen.triton.source import LANES, POINTS, Term
+from refold.ir.index import Guard, Index, Variable
+from refold.ir.types import BOOL, INT32, power_of_two
+
+MOST_UNROLLED = 32  # terms
+MOST_LANES = 1024
+MOST_STRIDED_LANES = 128  # which leaves a block enough neighbouring points to fill a memory sector
+TERMS_TO_A_LANE = 8
+
+
+def count_lanes(fold: Fold) -> int:
+    terms = math.prod(loop.extent for loop in fold.loops)
+    if fold.in_lanes:
+        return min(power_of_two(terms), MOST_LANES)
+    if terms <= MOST_UNROLLED:
+        return 1
+    return min(power_of_two(terms // TERMS_TO_A_LANE), MOST_STRIDED_LANES)
+
+
+def emit_folds(block: Block, folds: Sequence[Fold]) -> list[Term]:
+    code, loops, lanes = block.code, folds[0].loops, count_lanes(folds[0])
+    terms = math.prod(loop.extent for loop in loops)
+    starts = [block.value(fold.start) for fold in folds]
+
+    def advance(outer: Block, number: Index, totals: list[Term]) -> list[Term]:
+        at = outer.counting(loops, number)
+        counts, advanced = at.holds([Guard(number, terms)]), []
+        for fold, total in zip(folds, totals, strict=True):
+            factors = [at.value(factor) for factor in fold.factors]
+            if len(factors) == 2:
+                new = at.apply("fma", [*factors, total], fold.dtype)
+            else:
+                new = at.apply(fold.function, [total, *factors], fold.dtype)
+            advanced.append(at.apply("select", [counts, new, total], fold.dtype) if counts else new)
+        return advanced
+
+    if lanes == 1:
+        for number in range(terms):
+            starts = advance(block, Index({}, number), starts)
+        return starts
+
+    turn, lane = Variable("turn", -(-terms // lanes)), Variable("lane", lanes)
+    block = block.bind(lane, code.let(f"tl.arange(0, {lanes})[None, :]", INT32, axes=LANES))
+    whole = [block.repeated(start, POINTS | LANES) for start in starts]
+    totals = [code.variable(str(start), start.dtype, start.axes) for start in whole]
+    with code.loop(turn.extent) as counter:
+        advanced = advance(block.bind(turn, counter), turn.index * lanes + lane.index, totals)
+        for total, new in zip(totals, advanced, strict=True):
+            code.write(f"{total} = {new}")
+    totals = [code.variable(str(x), x.dtype, x.axes) for x in totals]  # see Source.variable
+    return [_across_lanes(block, fold, total) for fold, total in zip(folds, totals, strict=True)]
+
+
+def _across_lanes(block: Block, fold: Fold, total: Term) -> Term:
+    code, (points, lanes) = block.code, block.shape
+
+    def reduced(x: Term, combine: str) -> Term:
+        return code.variable(f"tl.reduce({x}, 1, {combine}, keep_dims=True)", x.dtype, POINTS)
+
+    if fold.function in ("maximum", "minimum"):  # any order gives the same
+        combine, x = fold.function.upper(), cast(code, total, stored_type(fold.dtype))
+        if fold.dtype.kind != "f":
+            return cast(code, reduced(x, combine), fold.dtype)
+        is_nan = block.apply("not_equal", [x, x], BOOL)  # which Triton's would skip
+        best = reduced(
+            block.apply("select", [is_nan, block.value(fold.start), x], x.dtype), combine
+        )
+        any_nan = cast(code, reduced(cast(code, is_nan, INT32), "MAXIMUM"), BOOL)
+        return block.apply("select", [any_nan, code.constant(math.nan, x.dtype), best], x.dtype)
+    while lanes := lanes // 2:
+        pairs = f"tl.reshape({total}, [{points}, {lanes}, 2])"
+        if fold.function == "add":
+            total = code.variable(f"tl.reduce({pairs}, 2, ADD)", fold.dtype, POINTS)
+        else:
+            code.write(f"{total}a, {total}b = tl.split({pairs})")
+            total = code.variable(f"{total}a * {total}b", fold.dtype, POINTS)
+    return total

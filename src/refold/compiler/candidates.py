@@ -1,0 +1,230 @@
+"""What each value of the `memory` option asks of the planner.
+
+The candidates are the step as it is, recomputing nothing; the step with backward recomputing what
+is nearly free; and each way to stream that. One cost model decides among them all.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+
+from refold import planner
+from refold.compiler.pipeline import Lowering
+from refold.compiler.tasks import Choice, Tasks, origin_of
+from refold.errors import BudgetError
+from refold.passes.fusion.materialise import underlying
+from refold.passes.streaming.loops import Streaming, ways_to_stream
+from refold.planner.terms import blame, budget_error, spare_seconds
+from refold.train.steps import Joint
+
+WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
+MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no minutes searching
+CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the cache
+MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena of a loop
+
+
+@dataclass
+class Chooser:
+    joint: Joint
+    kept: Choice
+    lowering: Lowering
+    streams: bool
+    advance: Callable[[float], None]
+
+    def choose(self, setting: str | int) -> Choice:
+        if isinstance(setting, int):
+            return self._within_budget(setting)
+        if (
+            setting == "auto"
+            and len(self.joint.graph.nodes) > MOST_AUTO_NODES
+            and not self._mirrors
+        ):
+            return self.kept
+        fastest, streams = self.kept.cost, True
+        if setting == "auto":
+            fastest = min(fastest, self._whole.cost)
+            streams = self.kept.schedule.arena_bytes >= WORTH_STREAMING
+        spare = spare_seconds(setting, self.kept.tasks.problem, fastest)
+        return self._leanest(fastest + spare, streams)
+
+    @cached_property
+    def _whole(self) -> Tasks:
+        return self.lowering.tasks(self.lowering.fused(self.joint))
+
+    @cached_property
+    def _mirrors(self) -> bool:
+        """Whether a node demands to be recomputed, which rules out `kept`."""
+        return any(node.origin.mirror for node in self.joint.graph.nodes)
+
+    def _ladders(self) -> Iterator[list[Streaming]]:
+        graph, joint = self.joint.graph, self.joint
+        fixed = {underlying(graph.results[i]).node for i in (*joint.updates, *joint.replaced)}
+        return ways_to_stream(graph, fixed, joint.pauses) if self.streams else iter(())
+
+    def _least_cost(self, streaming: Streaming) -> float:
+        """A guess from below, which saves compiling most ways to stream."""
+        multiply_adds, moved = streaming.overheads
+        extra = self.lowering.machine.seconds(multiply_adds, 0, moved)
+        return self._whole.cost * (1 - CACHE_GAIN) + extra
+
+    def _streamed(self, streaming: Streaming) -> Joint:
+        return self.lowering.fused(self.joint.through(streaming.stream))
+
+    # The lowest peak for a time
+
+    def _leanest(self, most_cost: float, streams: bool) -> Choice:
+        choices = [self.kept] * (self.kept.cost <= most_cost and not self._mirrors)
+        if self._whole.cost <= most_cost or not choices:
+            choices.append(self._spend(self._whole, most_cost))
+        for ladder in self._ladders() if streams else ():
+            # The finest slices that the cache might pay for, else the finest that need no gift.
+            limits = most_cost, most_cost - CACHE_GAIN * self._whole.cost
+            rungs = [[s for s in ladder if self._least_cost(s) <= limit][-1:] for limit in limits]
+            for streaming in dict.fromkeys(rungs[0] + rungs[1]):
+                tasks = self.lowering.tasks(self._streamed(streaming))
+                if tasks.cost <= most_cost:
+                    choices.append(self._spend(tasks, most_cost))
+                    break
+        return min(choices, key=lambda choice: choice.peak_bytes)
+
+    def _spend(self, tasks: Tasks, most_cost: float) -> Choice:
+        """Spends the spare time on repeats: in the loops if they set the peak, then outside."""
+        if tasks.bodies and 2 * _largest_body(tasks) > planner.keep(tasks.problem).arena_bytes:
+            share = max(most_cost - tasks.cost, 0) / tasks.cost
+
+            def lean(body: planner.Problem) -> planner.Schedule:
+                return planner.leanest(body, share * sum(task.cost for task in body.tasks))
+
+            tasks = self.lowering.tasks(tasks.joint, lean)
+        spare = max(most_cost - tasks.cost, 0)
+        return Choice(tasks, planner.leanest(tasks.problem, spare, self.advance))
+
+    # The least time for a peak
+
+    def _within_budget(self, budget: int) -> Choice:
+        trial = _Trial(budget, self.advance)
+        if self.kept.peak_bytes <= budget and not self._mirrors:
+            trial.fitting.append(self.kept)
+        trial.attempt(self._whole)
+        for ladder in self._ladders():
+            self._descend(ladder, trial)
+        if trial.fitting:
+            return min(trial.fitting, key=lambda choice: choice.cost)
+        smallest, floor, tasks = trial.lowest_floor()
+        smallest = smallest if self._mirrors else min(smallest, self.kept.peak_bytes)
+        raise _refusal(budget, smallest, floor, tasks)
+
+    def _descend(self, ladder: list[Streaming], trial: "_Trial") -> None:
+        """Tries ever finer slices, for as long as they might be faster than what fits."""
+        room = trial.budget - self._whole.outside_bytes
+
+        @cache
+        def lowered(rung: int) -> Tasks:
+            return self.lowering.tasks(self._streamed(ladder[rung]))
+
+        @cache
+        def fits(rung: int) -> bool:
+            ways = self._with_smaller_bodies(lowered(rung), room, to_the_floor=rung == finest)
+            return any(map(trial.attempt, ways))
+
+        finest = len(ladder) - 1
+        for rung, streaming in enumerate(ladder):
+            if self._least_cost(streaming) >= trial.best_cost:
+                return
+            if rung < finest and self._is_too_coarse(streaming, room):
+                continue
+            if lowered(rung).cost >= trial.best_cost:
+                continue
+            if not fits(rung):
+                if not trial.fitting and not fits(finest):
+                    return
+            elif trial.best_cost <= 1.001 * lowered(rung).cost:
+                return  # with no repeats, so finer slices have none to save
+
+    def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
+        for stretch in streaming.division.stretches:
+            share = streaming.slice_size(stretch) / stretch.extent
+            held = min(sum(stretch.hidden) / 2, self.kept.schedule.arena_bytes) / MOST_SHRINKING
+            if share * max(*stretch.hidden, held) > room:
+                return True
+        return False
+
+    def _with_smaller_bodies(self, quick: Tasks, room: int, to_the_floor: bool) -> Iterator[Tasks]:
+        """The same loops with their bodies planned in ways that might fit, the fastest first."""
+        arena = planner.keep(quick.problem).arena_bytes
+        for_bodies = room - (arena - _largest_body(quick))
+        if arena > room and for_bodies > 0:
+            with suppress(planner.DoesNotFit):
+                yield self.lowering.tasks(
+                    quick.joint, partial(planner.fastest, arena_bytes=for_bodies)
+                )
+        if 2 * _largest_body(quick) <= room or arena <= room:
+            yield quick
+        if to_the_floor:
+            yield self.lowering.tasks(quick.joint, partial(planner.leanest, extra_cost=1e9))
+
+
+@dataclass
+class _Trial:
+    """What has been tried against a budget."""
+
+    budget: int
+    advance: Callable[[float], None]
+    fitting: list[Choice] = field(default_factory=list)
+    _floors: list[tuple[int, planner.DoesNotFit, Tasks]] = field(default_factory=list)
+    _hopeless: list[Tasks] = field(default_factory=list)
+
+    @property
+    def best_cost(self) -> float:
+        return min([choice.cost for choice in self.fitting], default=math.inf)
+
+    def attempt(self, tasks: Tasks) -> bool:
+        if _least_peak(tasks) > self.budget:
+            self._hopeless.append(tasks)
+            return False
+        return self._search(tasks)
+
+    def _search(self, tasks: Tasks) -> bool:
+        try:
+            arena = self.budget - tasks.outside_bytes
+            self.fitting.append(Choice(tasks, planner.fastest(tasks.problem, arena, self.advance)))
+        except planner.DoesNotFit as floor:
+            self._floors.append((tasks.outside_bytes + floor.smallest_bytes, floor, tasks))
+            return False
+        return True
+
+    def lowest_floor(self) -> tuple[int, planner.DoesNotFit, Tasks]:
+        for tasks in sorted(self._hopeless, key=_least_peak):
+            if all(_least_peak(tasks) < smallest for smallest, _, _ in self._floors):
+                self._search(tasks)
+        return min(self._floors, key=lambda found: found[0])
+
+
+def _least_peak(tasks: Tasks) -> int:
+    """No schedule needs less than its hungriest task does."""
+    problem = tasks.problem
+    sizes = [buffer.size * (buffer.home is None) for buffer in problem.buffers]
+    needs = []
+    for task in reversed(problem.tasks):
+        for written, read in task.overwrites:  # it may lie in a caller's array, as its result does
+            sizes[read] = min(sizes[read], sizes[written])
+        apart = {*task.reads, *task.writes} - {read for _, read in task.overwrites}
+        needs.append(task.scratch + sum(sizes[buffer] for buffer in apart))
+    return tasks.outside_bytes + max(needs, default=0)
+
+
+def _largest_body(tasks: Tasks) -> int:
+    return max(body.schedule.arena_bytes for body in tasks.bodies.values())
+
+
+def _refusal(budget: int, smallest: int, floor: planner.DoesNotFit, tasks: Tasks) -> BudgetError:
+    rest = ""
+    if smallest > tasks.outside_bytes:
+        origin, task = tasks.nodes[floor.task].origin, tasks.problem.tasks[floor.task]
+        values = [tasks.values[buffer] for buffer in floor.buffers[:3]]
+        alive = [(value.type.nbytes, str(value.type), origin_of(value).name) for value in values]
+        rest = blame(origin.stage.name.lower(), origin.name, task.scratch, alive)
+    fixed = "Arguments, states, gradients and outputs"
+    return budget_error(budget, smallest, fixed, tasks.outside_bytes, rest)

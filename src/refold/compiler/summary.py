@@ -1,0 +1,135 @@
+"""Tells the user what was chosen."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from refold.compiler.tasks import Choice, Tasks, loop_operands, origin_of, workers
+from refold.ir.graph import Node, Stage, Value
+from refold.ir.loop import Loop
+from refold.onnx.engine.primitive import Engine
+from refold.plan import Detail, Plan, PlannedKernel, PlannedLoop, PlannedTensor, Trace, Use
+from refold.planner import Run
+from refold.planner import live_ranges as stays
+
+
+def summarise(choice: Choice, kept: Choice, setting: str | int) -> Plan:
+    loops = [node for node in choice.tasks.nodes if isinstance(node.op, Loop)]
+    walk = _Walk(choice)
+    detail = Detail(setting, walk.trace(), None if choice is kept else _Walk(kept).trace())
+    return Plan(
+        peak_bytes=choice.peak_bytes,
+        arena_bytes=choice.schedule.arena_bytes,
+        live_bytes=choice.schedule.live_bytes,
+        extra_time=choice.cost / kept.cost - 1 if kept.cost else 0.0,
+        steps=tuple(_kernel(node, slices) for node, slices in walk.kernels),
+        recomputed=tuple(filter(None, dict.fromkeys(_recomputed(choice)))),
+        streamed=tuple(
+            PlannedLoop(_names(n), n.op.slices) for n in loops if isinstance(n.op, Loop)
+        ),
+        _detail=detail.pack(),
+    )
+
+
+def _kernel(node: Node, slices: int) -> PlannedKernel:
+    provider = node.op.target.provider if isinstance(node.op, Engine) else None
+    return PlannedKernel(_names(node), provider, slices)
+
+
+def _names(node: Node) -> tuple[str, ...]:
+    inner = node.op.body.nodes if isinstance(node.op, Engine) else workers(node)
+    return tuple({n.origin.name: None for n in inner if n.origin.name})
+
+
+def _recomputed(choice: Choice) -> Iterator[str]:
+    for task, runs in Counter(run.task for run in choice.schedule.runs).items():
+        for origin in [worker.origin for worker in workers(choice.tasks.nodes[task])]:
+            if origin.recomputed or (runs > 1 and origin.stage is Stage.FORWARD):
+                yield origin.name
+    for body in choice.tasks.bodies.values():
+        yield from _recomputed(body)
+
+
+class _Walk:
+    """Follows a schedule, and the first turn of each loop in it, noting kernels and tensors."""
+
+    def __init__(self, choice: Choice) -> None:
+        self.kernels: list[tuple[Node, int]] = []  # and how often each runs
+        self._choice = choice
+        self._seconds: list[float] = []
+        self._stages: list[int] = []
+        self._tensors: list[PlannedTensor] = []
+        self._follow(choice, base=0, slices=1, again=False)
+
+    def trace(self) -> Trace:
+        count = len(self.kernels)
+        arrays = [PlannedTensor(*array, None, 0, count) for array in _arrays(self._choice.tasks)]
+        return Trace(
+            [round(seconds * 1e9) for seconds in self._seconds],
+            next((at for at, stage in enumerate(self._stages) if stage), count),
+            [x for x in (*arrays, *self._tensors) if x.size and (x.start < x.stop or not count)],
+            self._choice.peak_bytes,
+        )
+
+    def _follow(self, choice: Choice, base: int, slices: int, again: bool) -> None:
+        """`base` is where its arena lies in the step's. With `again`, all of it has run before."""
+        tasks = choice.tasks
+        prepared = tasks.updates if tasks.joint.prepares else ()
+        runs = [run for run in choice.schedule.runs if run.task not in prepared]
+        starts = [len(self.kernels)]  # the first kernel of each run
+        done: set[int] = set()
+        for run in runs:
+            self._run(tasks, run, base, slices, again or run.task in done)
+            done.add(run.task)
+            starts.append(len(self.kernels))
+        for stay in stays(tasks.problem, runs):
+            made = _describe(tasks.values[stay.buffer], again or stay.repeated)
+            span = starts[stay.start], starts[stay.stop]
+            self._tensors.append(PlannedTensor(*made, base + stay.offset, *span))
+
+    def _run(self, tasks: Tasks, run: Run, base: int, slices: int, repeated: bool) -> None:
+        node, task, start = tasks.nodes[run.task], tasks.problem.tasks[run.task], len(self.kernels)
+        scratch, offset = task.scratch, base + run.scratch
+        if isinstance(node.op, Loop):
+            scratch = sum(x.slot_bytes for x in loop_operands(node.op))  # the body's arena follows
+            body = tasks.bodies[node.op.turns[0].body]
+            self._follow(body, offset + scratch, slices * node.op.slices, repeated)
+            scale = task.cost * slices / (sum(self._seconds[start:]) or 1)
+            self._seconds[start:] = [seconds * scale for seconds in self._seconds[start:]]
+        else:
+            self.kernels.append((node, slices))
+            self._seconds.append(task.cost * slices)
+            self._stages.append(run.stage)
+        if scratch:
+            span = start, len(self.kernels)
+            self._tensors.append(
+                PlannedTensor(node.origin.name, "", Use.SCRATCH, scratch, offset, *span)
+            )
+
+
+def _describe(value: Value, repeated: bool = False) -> tuple[str, str, Use, int]:
+    """Its name, type, use and size."""
+    origin = origin_of(value)
+    if origin.recomputed or (repeated and origin.stage is Stage.FORWARD):
+        use = Use.RECOMPUTED
+    else:
+        use = Use.ACTIVATION if origin.stage is Stage.FORWARD else Use.GRADIENT
+    return origin.name, str(value.type), use, value.type.nbytes
+
+
+def _arrays(tasks: Tasks) -> Iterator[tuple[str, str, Use, int]]:
+    """What lies outside the arena."""
+    joint, graph = tasks.joint, tasks.joint.graph
+    arrays: dict[int, tuple[str, str, Use, int]] = {}
+    for position, (home, value) in enumerate(zip(joint.result_homes, graph.results, strict=True)):
+        name, type, _, size = _describe(value)
+        if position < joint.updates.stop:
+            use = Use.ARGUMENT if position in joint.updates else Use.ACTIVATION
+        else:
+            use = Use.GRADIENT
+        arrays[home] = name, type, use, size
+    for home, value in zip(joint.parameter_homes, graph.parameters, strict=True):
+        name, type, _, size = _describe(value)
+        is_gradient = home in joint.gradient_homes
+        arrays[home] = name, type, Use.GRADIENT if is_gradient else Use.ARGUMENT, size
+    yield from arrays.values()
+    yield "host steps", "", Use.SCRATCH, tasks.outside_bytes - sum(joint.sizes)

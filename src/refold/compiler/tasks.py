@@ -1,0 +1,215 @@
+"""Tells the planner about a fused graph: sizes, costs and edges, and nothing else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from refold import planner
+from refold.ir.fused import Fused
+from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value
+from refold.ir.host import HostPrimitive
+from refold.ir.indexing import Gather
+from refold.ir.loop import Loop
+from refold.ir.views import Reshape, Slice
+from refold.passes.fusion.materialise import underlying
+from refold.planner import Buffer, Problem, Repeat, Task
+from refold.runtime.program import Operand
+from refold.target import CACHED_COST, Machine, Needs
+from refold.train.steps import Joint
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """`problem`, with the node behind each task and the value behind each buffer."""
+
+    problem: Problem
+    nodes: tuple[Node, ...]
+    values: tuple[Value, ...]
+    updates: frozenset[int]  # the tasks whose effect outlasts the step
+    joint: Joint
+    bodies: Mapping[Graph, Choice]  # of its loops
+    working_bytes: int  # the most that one task allocates for itself
+    library_bytes: int  # see Machine
+
+    @property
+    def outside_bytes(self) -> int:
+        """What the step needs beside its arena: its arrays, and what others allocate for it."""
+        return sum(self.joint.sizes) + self.working_bytes + self.library_bytes
+
+    @property
+    def cost(self) -> float:
+        return sum(task.cost for task in self.problem.tasks) - self.preparing_cost
+
+    @property
+    def preparing_cost(self) -> float:
+        """Of the tasks that do not run at every step."""
+        return sum(self.problem.tasks[task].cost for task in self.updates) * self.joint.prepares
+
+
+@dataclass(frozen=True)
+class Choice:
+    tasks: Tasks
+    schedule: planner.Schedule
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.tasks.outside_bytes + self.schedule.arena_bytes
+
+    @property
+    def cost(self) -> float:
+        return self.schedule.cost - self.tasks.preparing_cost
+
+    def check(self) -> None:
+        planner.check(self.tasks.problem, self.schedule)
+        for body in self.tasks.bodies.values():
+            body.check()
+
+
+def as_tasks(
+    joint: Joint,
+    machine: Machine,
+    needs: Callable[[Fused], Needs],
+    bodies: Mapping[Graph, Choice],
+    mirrors: bool,
+) -> Tasks:
+    """With `mirrors`, nodes' demands to be recomputed, or not to be, are passed on."""
+    graph = joint.graph
+    nodes = tuple(node for node in graph.nodes if not isinstance(node.op, Reshape))
+    values = (*graph.parameters, *[value for node in nodes for value in node.outputs])
+    number = {value: position for position, value in enumerate(values)}
+    homes = dict(zip(graph.parameters, joint.parameter_homes, strict=True))
+    homes.update(zip(map(underlying, graph.results), joint.result_homes, strict=True))
+    lasting = {*joint.updates, *joint.replaced}
+    updating = {underlying(graph.results[position]).node for position in lasting}
+
+    stateful = {underlying(graph.results[position]).node for position in joint.updates}
+
+    def needs_of(node: Node) -> Needs:
+        if isinstance(node.op, Loop):
+            return _loop_needs(node.op, bodies, machine)
+        if isinstance(node.op, Fused):
+            return needs(node.op)
+        assert isinstance(node.op, HostPrimitive)
+        return Needs(working_bytes=node.op.working_bytes(node))
+
+    def task(node: Node, needs: Needs) -> Task:
+        reads = tuple(number[underlying(value)] for value in node.inputs)
+        writes = tuple(number[value] for value in node.outputs)
+        pairs = node.op.overwrites if isinstance(node.op, Fused | HostPrimitive) else ()
+        if node in stateful:  # a replay skips it, so nothing else may come to live in its array
+            pairs = tuple((y, x) for y, x in pairs if node.inputs[x] in homes)
+        for y, x in _same_home(node, homes) if node in updating else ():
+            assert (y, x) in pairs, f"{node} would write over an array that it is still reading"
+        repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
+        own = 0 if isinstance(node.op, Loop) else _predict_seconds(node, needs, machine)
+        once = node in updating or (isinstance(node.op, HostPrimitive) and not node.op.repeatable)
+        return Task(
+            reads,
+            writes,
+            own + needs.extra_seconds,
+            needs.scratch_bytes,
+            tuple((writes[output], reads[input]) for output, input in pairs),
+            Repeat.NEVER if once else repeat,
+            node.origin.stage,
+        )
+
+    buffers = tuple(Buffer(value.type.nbytes, homes.get(value)) for value in values)
+    updates = frozenset(position for position, node in enumerate(nodes) if node in updating)
+    needed = list(map(needs_of, nodes))
+    holds = machine.library_bytes and any(
+        worker.op.kind is Kind.CONTRACTION for node in nodes for worker in workers(node)
+    )
+    return Tasks(
+        Problem(buffers, tuple(map(task, nodes, needed)), joint.pauses),
+        nodes,
+        values,
+        updates,
+        joint,
+        bodies,
+        max([x.working_bytes for x in needed], default=0),
+        machine.library_bytes if holds else 0,
+    )
+
+
+def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
+    read = {homes[x]: position for position, x in enumerate(node.inputs) if x in homes}
+    return [
+        (position, read[homes[y]])
+        for position, y in enumerate(node.outputs)
+        if homes.get(y) in read
+    ]
+
+
+def origin_of(value: Value) -> Origin:
+    """Of the primitive that makes it, inside whichever kernels and loops."""
+    while isinstance(value.op, Fused | Loop):
+        body = value.op.body if isinstance(value.op, Fused) else value.op.turns[0].body
+        value = body.results[value.node.outputs.index(value)]
+    return value.node.origin
+
+
+def workers(node: Node) -> list[Node]:
+    """The primitives that do a kernel's work."""
+    inner = node.op.body.nodes if isinstance(node.op, Fused) else (node,)
+    inner = node.op.turns[0].body.nodes if isinstance(node.op, Loop) else inner
+    return [n for n in inner if n.op.kind is not Kind.VIEW] or list(inner)
+
+
+def _demand(node: Node) -> Repeat:
+    demands = {inner.origin.mirror for inner in workers(node)}
+    if node.origin.stage is Stage.BACKWARD:
+        return Repeat.IF_IT_PAYS
+    if False in demands:
+        return Repeat.NEVER
+    stored = node.op.body.results if isinstance(node.op, Fused) else node.outputs
+    return Repeat.ALWAYS if any(value.node.origin.mirror for value in stored) else Repeat.IF_IT_PAYS
+
+
+def _predict_seconds(node: Node, needs: Needs, machine: Machine) -> float:
+    body = node.op.body if isinstance(node.op, Fused) else Graph(node.inputs, node.outputs)
+    others = sum(n.op.operations(n) for n in body.nodes if n.op.kind is not Kind.CONTRACTION)
+    read = sum(_bytes_read(body, x) * _remoteness(x, machine) for x in body.parameters)
+    written = sum(y.type.nbytes * _remoteness(y, machine) for y in body.results)
+    return machine.seconds(needs.multiply_adds, others, read + written)
+
+
+def _remoteness(value: Value, machine: Machine) -> float:
+    """A small value that a kernel has just made is likely still in the cache."""
+    return CACHED_COST if value.type.nbytes <= machine.cached_bytes and value.node.inputs else 1
+
+
+def loop_operands(loop: Loop) -> list[Operand]:
+    operands = []
+    parts = zip(*[(*body.parameters, *body.results) for body, _ in loop.turns], strict=True)
+    for axis, values in zip((*loop.sliced, *loop.joined), parts, strict=True):
+        sizes = [value.type.nbytes for value in values]
+        if axis is None or not sizes[0]:
+            operands.append(Operand(sizes[0], 0, sizes))
+        else:
+            rows = math.prod(values[0].shape[:axis])
+            whole = sum(size * times for size, (_, times) in zip(sizes, loop.turns, strict=True))
+            operands.append(Operand(whole, rows, [size // rows for size in sizes]))
+    return operands
+
+
+def _loop_needs(loop: Loop, bodies: Mapping[Graph, Choice], machine: Machine) -> Needs:
+    operands, planned = loop_operands(loop), [bodies[body] for body, _ in loop.turns]
+    zeroed = sum(x.size for x in operands[len(loop.sliced) :] if not x.rows)
+    copied = sum(2 * x.size for x in operands if x.slot_bytes)
+    seconds = machine.slicing_seconds(len(operands), loop.slices, zeroed + copied)
+    arena = max(body.schedule.arena_bytes for body in planned)
+    return Needs(
+        scratch_bytes=arena + sum(x.slot_bytes for x in operands),
+        working_bytes=max(body.tasks.working_bytes for body in planned),
+        extra_seconds=seconds + sum(times * bodies[body].cost for body, times in loop.turns),
+    )
+
+
+def _bytes_read(body: Graph, value: Value) -> int:
+    parts = [
+        reader.outputs[0].size if isinstance(reader.op, Slice | Gather) else value.size
+        for reader in body.readers[value]
+    ]
+    return min(sum(parts), value.size) * value.dtype.itemsize

@@ -1,0 +1,90 @@
+"""Frees the batch size of a model.
+
+A graph has fixed shapes, so it is translated for three batch sizes. The drafts must differ only in
+constants that are linear in the size: two drafts give each line, and the third confirms it. The
+model then computes those constants from the shape of an input.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import INT64, Array
+from refold.onnx.exporter.builder import Draft, Operation, Port
+
+BATCH = "batch"
+
+
+def trial_sizes(batch: int) -> list[int]:
+    """Multiples of a size that is known to work, and unlikely to equal the size of another axis."""
+    return [batch * prime for prime in (1009, 1013, 1031)]
+
+
+def with_free_batch(drafts: Sequence[Draft], sizes: Sequence[int]) -> Draft:
+    first = drafts[0]
+    for draft in drafts[1:]:
+        for ours, theirs in zip([*first.operations, None], [*draft.operations, None], strict=False):
+            if differing := ours != theirs and (ours or theirs):
+                raise _fixed(differing.origin)
+
+    def freed(*ports: Port) -> Port:
+        axes = zip(*[port.shape for port in ports], strict=True)
+        shape = [n[0] if len(set(n)) == 1 else BATCH if n == tuple(sizes) else None for n in axes]
+        return ports[0]._replace(shape=tuple(shape))
+
+    inputs = list(map(freed, *[draft.inputs for draft in drafts]))
+    outputs = list(map(freed, *[draft.outputs for draft in drafts]))
+    constants, prologue = dict(first.constants), list[Operation]()
+
+    def emit(type: str, *operands: str | Array, name: str = "", **attributes: Any) -> str:
+        names = [x if isinstance(x, str) else first.names.claim(f"{BATCH}/c") for x in operands]
+        constants.update(
+            (n, x) for n, x in zip(names, operands, strict=True) if not isinstance(x, str)
+        )
+        name = name or first.names.claim(f"{BATCH}/{type}")
+        prologue.append(Operation(type, tuple(names), (name,), attributes, INT64, BATCH))
+        return name
+
+    batch = ""
+    for name, array in first.constants.items():
+        arrays = [draft.constants[name] for draft in drafts]
+        if all(_same(array, other) for other in arrays[1:]):
+            continue
+        source = next((port for port in inputs if BATCH in port.shape), None)
+        if source is None or (line := _line(arrays, sizes)) is None:
+            raise _fixed(name.rpartition("/")[0])
+        axis = np.array(source.shape.index(BATCH), INT64)
+        batch = batch or emit("Gather", emit("Shape", source.name), axis)
+        slope, offset, divisor = line
+        whole = emit("Div", emit("Add", emit("Mul", batch, slope), offset), divisor)
+        del constants[name]
+        emit("Cast", whole, name=name, to=array.dtype)
+    operations = prologue + first.operations
+    return replace(
+        first, inputs=inputs, outputs=outputs, operations=operations, constants=constants
+    )
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a is b or np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+
+
+def _line(arrays: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, Array, Array] | None:
+    """Whole numbers such that each array is (size * slope + offset) / divisor."""
+    if len({a.shape for a in arrays}) > 1 or not all(np.isfinite(a).all() for a in arrays):
+        return None
+    start, end = (array.astype(INT64) for array in arrays[:2])
+    common = np.gcd(end - start, sizes[1] - sizes[0])
+    slope, divisor = (end - start) // common, (sizes[1] - sizes[0]) // common
+    offset = start * divisor - sizes[0] * slope
+    pairs = zip(arrays, sizes, strict=True)
+    if not all((size * slope + offset == array * divisor).all() for array, size in pairs):
+        return None
+    return np.array(slope, INT64), np.array(offset, INT64), np.array(divisor, INT64)
+
+
+def _fixed(origin: str) -> Error:
+    return Error(f"what node {origin!r} computes changes with the batch size")

@@ -1,0 +1,58 @@
+"""Other ways to a primitive whose own operator has no kernel for its type."""
+
+import math
+
+import numpy as np
+
+from refold.ir.contractions import Convolve, ConvolveBack, MatMul, matmul, swap_last
+from refold.ir.elementwise import Elementwise, cast, select, shift_right
+from refold.ir.graph import Node, Value
+from refold.ir.host import ArgSort
+from refold.ir.reductions import Reduce
+from refold.ir.scans import RunningSum
+from refold.ir.types import FLOAT64, INT64
+from refold.ir.views import Pad, move_axis, reshape
+from refold.ir.windows import Overlap, Unfold
+from refold.onnx.exporter.doubles import IN_FLOAT64
+from refold.onnx.exporter.writer import Rule, Writer
+
+
+def _by_formula(w: Writer, node: Node) -> Value | None:
+    if isinstance(node.op, Elementwise) and node.outputs[0].dtype == FLOAT64:
+        formula = IN_FLOAT64.get(node.op.function)
+        return formula(*node.inputs) if formula else None
+    return None
+
+
+def _by_products(w: Writer, node: Node) -> Value | None:
+    """A convolution as a product of its filters with a matrix of patches, for each group."""
+    if not isinstance(op := node.op, Convolve | ConvolveBack):
+        return None
+    (x, filters), shape = node.inputs, node.outputs[0].shape
+    batch, depth = x.shape[0], math.prod(filters.shape[1:])
+    rows = reshape(filters, (op.groups, filters.shape[0] // op.groups, depth))
+    if isinstance(op, Convolve):
+        patches = move_axis(Unfold(op.window)(x), 0, 2)  # [n, c, taps, *windows]
+        return reshape(
+            matmul(rows, reshape(patches, (batch, op.groups, depth, math.prod(shape[2:])))), shape
+        )
+    features = reshape(x, (batch, *rows.shape[:2], math.prod(x.shape[2:])))
+    patches = reshape(matmul(swap_last(rows), features), (*shape[:2], op.window.taps, *x.shape[2:]))
+    return Overlap(op.window, shape)(move_axis(patches, 2, 0))
+
+
+def _by_int64(w: Writer, node: Node) -> Value | None:
+    """For booleans and other integers. Casting back wraps as their own arithmetic would."""
+    op, y = node.op, node.outputs[0]
+    if not isinstance(op, Elementwise | Pad | Reduce | MatMul | ArgSort | RunningSum):
+        return None
+    own, conditions = node.inputs[-1].dtype, int(op is select)
+    if own.kind == "f" or own == INT64 or op is shift_right:
+        return None
+    inputs = [cast(x, INT64) for x in node.inputs[conditions:]]
+    if own == np.uint64 and not (op is select or isinstance(op, Pad | RunningSum)):
+        return None  # int64 holds its bits, but not its order
+    return cast(op(*node.inputs[:conditions], *inputs), y.dtype)
+
+
+FALLBACKS: tuple[Rule, ...] = (_by_formula, _by_products, _by_int64)

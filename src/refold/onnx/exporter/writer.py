@@ -1,0 +1,167 @@
+"""Walks a graph from its results, so that only what a rule asks for is ever translated."""
+
+import heapq
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from refold.ir.graph import Graph, Node, Value, working_for
+from refold.ir.host import Literal
+from refold.ir.types import INT64, Array, DType
+from refold.onnx.exporter.builder import Draft, Operation, Port
+from refold.onnx.exporter.support import NoKernel, require_kernel
+
+# An operand is a value, the name of a tensor, a constant, or a list of int64 such as a shape.
+Operand: TypeAlias = Value | str | Array | list[int]
+# For each output, a rule gives a tensor that it wrote, a constant, or an equivalent value.
+Result: TypeAlias = Value | str | Array
+Rule: TypeAlias = Callable[["Writer", Node], Result | Sequence[Result] | None]
+
+
+class Refusal(NamedTuple):
+    primitive: str
+    dtype: DType | None  # if that is the cause
+
+
+class Writer:
+    """Applies to each node the first of `rules` that gives something other than None, and whose
+    operators have kernels for their types."""
+
+    def __init__(self, graph: Graph, weights: Mapping[Value, Array], rules: Sequence[Rule]) -> None:
+        self.draft = Draft()
+        self.refused: dict[Node, Refusal] = {}  # for nodes of the graph
+        self._graph, self._weights, self._rules = graph, weights, rules
+        self._given = set(graph.parameters)
+        self._names: dict[Value, str] = {}
+        self._literals: dict[Literal, str] = {}
+        self._pending: list[tuple[int, Node]] = []  # a heap, the latest node first
+        self._roots: dict[Node, Node] = {}  # for each node reached, the graph's node behind it
+        self._own = set(graph.nodes)
+        self._node: Node  # the one being translated
+        self._block: list[Operation] = []  # what has been written for it
+
+    def write(self, parameter_names: Sequence[str], result_names: Sequence[str]) -> Draft:
+        draft, graph = self.draft, self._graph
+        self._names.update(
+            zip(graph.parameters, map(draft.names.claim, parameter_names), strict=True)
+        )
+        blocks: list[list[Operation]] = []
+        for result, name in zip(graph.results, map(draft.names.claim, result_names), strict=True):
+            self._node, self._block = result.node, []
+            self._deliver(result, name)
+            draft.outputs.append(Port(name, result.shape, result.dtype))
+            blocks.append(self._block)
+        while self._pending:
+            self._node, self._block = heapq.heappop(self._pending)[1], []
+            with working_for(self._node.origin):
+                self._translate(self._node)
+            blocks.append(self._block)
+        draft.operations = [operation for block in reversed(blocks) for operation in block]
+        read = {name for operation in draft.operations for name in operation.inputs}
+        for value in graph.parameters:
+            if (name := self._names[value]) in read:
+                if (weight := self.known(value)) is not None:
+                    draft.constants[name] = weight
+                else:
+                    draft.inputs.append(Port(name, value.shape, value.dtype))
+        return draft
+
+    # For rules
+
+    def emit(self, type: str, *operands: Operand, **attributes: Any) -> str:
+        return self.emit_several(1, type, *operands, **attributes)[0]
+
+    def emit_several(
+        self, count: int, type: str, *operands: Operand, **attributes: Any
+    ) -> tuple[str, ...]:
+        data = [x for x in operands[type == "Where" :] if isinstance(x, Value | np.ndarray)]
+        if data:
+            require_kernel(type, data[0].dtype)
+        inputs = tuple(map(self._tensor, operands))
+        outputs = tuple(self._new_name(type) for _ in range(count))
+        self._append(type, inputs, outputs, attributes)
+        return outputs
+
+    def maker(self, value: Value) -> Any:
+        """The primitive behind a value, or None for an input, which no rule may look behind."""
+        return None if value in self._given else value.op
+
+    def known(self, value: Value) -> Array | None:
+        """The contents of a weight."""
+        op = self.maker(value)
+        return op.reference() if isinstance(op, Literal) else self._weights.get(value)
+
+    def is_private(self, value: Value) -> bool:
+        """Whether it has one reader, which can compute it in passing without doubling work."""
+        return len(self._graph.readers.get(value, ())) <= 1 and value not in self._names
+
+    def is_wanted(self, value: Value) -> bool:
+        return value in self._names
+
+    # The walk
+
+    def _translate(self, node: Node) -> None:
+        lacking = None
+        for rule in self._rules:
+            try:
+                given = rule(self, node)
+            except NoKernel as lack:
+                given, lacking = None, lack.dtype
+                self._block.clear()
+            if given is not None:
+                results = [given] if isinstance(given, Value | str | np.ndarray) else given
+                for output, result in zip(node.outputs, results, strict=False):
+                    if output in self._names:
+                        self._deliver(result, self._names[output])
+                return
+        self.refused[self._roots[node]] = Refusal(node.op.name, lacking)
+        for value in node.inputs:  # what is behind it may be refused too
+            self._tensor(value)
+
+    def _deliver(self, result: Result, name: str) -> None:
+        """Makes the tensor `name` hold `result`."""
+        if isinstance(result, np.ndarray):
+            self.draft.constants[name] = result
+        elif isinstance(result, str):
+            self._block[:] = [
+                operation._replace(
+                    outputs=tuple(name if o == result else o for o in operation.outputs)
+                )
+                for operation in self._block
+            ]
+        elif result in self._names or isinstance(result.op, Literal):
+            self._append("Identity", (self._tensor(result),), (name,), {})
+        else:
+            self._want(result, name)
+
+    def _tensor(self, operand: Operand) -> str:
+        if isinstance(operand, str):
+            return operand
+        if not isinstance(operand, Value):
+            array = np.array(operand, INT64) if isinstance(operand, list) else operand
+            self.draft.constants[name := self._new_name("constant")] = array
+            return name
+        if isinstance(op := self.maker(operand), Literal):  # stored once, however often it is read
+            if op not in self._literals:
+                self._literals[op] = self._tensor(op.reference())
+            return self._literals[op]
+        if operand not in self._names:
+            origin = operand.node.origin.name
+            self._want(operand, self.draft.names.claim(f"{origin}/{operand.op.name}"))
+        return self._names[operand]
+
+    def _want(self, value: Value, name: str) -> None:
+        self._names[value], node = name, value.node
+        if node not in self._roots:
+            self._roots[node] = node if node in self._own else self._roots[self._node]
+            heapq.heappush(self._pending, (-node.serial, node))
+
+    def _new_name(self, hint: str) -> str:
+        return self.draft.names.claim(f"{self._node.origin.name}/{hint}")
+
+    def _append(
+        self, type: str, inputs: tuple[str, ...], outputs: tuple[str, ...], attributes: Any
+    ) -> None:
+        dtype, origin = self._node.outputs[0].dtype, self._node.origin.name
+        self._block.append(Operation(type, inputs, outputs, attributes, dtype, origin))

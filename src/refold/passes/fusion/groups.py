@@ -1,0 +1,293 @@
+"""Groups stored values into kernels.
+
+Values join a *sweep* when they can be computed a tile at a time together, so that what passes
+between them stays in the cache. A value only ever joins a sweep that comes no earlier than any it
+reads from, so no cycle can form. Sweeps too small to be worth a kernel then ride along with one.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from refold.ir.elementwise import Pointwise
+from refold.ir.fused import Fused, Sweep
+from refold.ir.graph import Graph, Kind, Origin, Stage, Value, working_for
+from refold.ir.indexing import Scatter
+from refold.ir.views import Concat, Reshape, reshape
+from refold.passes.fusion.materialise import choose_stored, underlying
+
+SMALL = 16384  # elements that are not worth sharing among threads
+LARGEST_TILE = 2**17  # elements
+FEWEST_TILES = 4
+MOST_VALUES = 12  # in one sweep, and sweeps in one kernel
+NEARBY = 4  # how many sweeps back a value looks for one that reads the same data
+
+
+class _Read(NamedTuple):
+    """How a stored value reads another."""
+
+    rows: int  # see Primitive.independent_rows
+    pointwise: bool  # each element reads only the element at its own offset
+
+
+@dataclass(frozen=True, eq=False)
+class _Member:
+    value: Value
+    reads: dict[Value, _Read]
+    rows: int
+    work: int  # elements visited
+
+
+@dataclass(eq=False)
+class _Group:
+    """A sweep in the making."""
+
+    members: list[_Member]
+    rows: int
+    position: int
+    apart: bool  # shares no kernel with ordinary work
+    floats: bool  # small, and made from parameters alone: it can run wherever it is needed
+    sources: set[_Group] = field(default_factory=set)
+
+    @property
+    def first(self) -> Value:
+        return self.members[0].value
+
+    @property
+    def work(self) -> int:
+        return max(member.work for member in self.members)
+
+    def suits(self, value: Value, apart: bool) -> bool:
+        same_stage = self.first.node.origin.stage is value.node.origin.stage
+        return same_stage and self.apart == apart and Kind.HOST not in (self.kind, value.op.kind)
+
+    @property
+    def kind(self) -> Kind:
+        return self.first.op.kind
+
+
+def fuse(
+    graph: Graph,
+    enabled: bool,
+    into_products: bool,
+    apart: Collection[int],
+    replaced: Mapping[int, int],
+) -> Graph:
+    """A graph of Fused and host nodes, and reshapes between them.
+
+    Without `into_products`, a contraction reads only views, and its sweep holds nothing else.
+    The results at the positions `apart` share their kernels only with each other. A result in
+    `replaced` is written over that parameter, so stays behind the parameter's other readers.
+    """
+    stored = choose_stored(graph, enabled, into_products)
+    alone = {underlying(graph.results[position]) for position in apart}
+    members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
+    victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in replaced.items()}
+    groups = _group(members, alone, victims, enabled, into_products)
+    return _rebuild(graph, _gather_kernels(groups) if enabled else [[group] for group in groups])
+
+
+def _member(root: Value, stored: set[Value]) -> _Member:
+    reads: dict[Value, _Read] = {}
+    seen, pending = set(), [(root, _Read(root.size, True))]
+    while pending:
+        value, read = pending.pop()
+        node = value.node
+        for position, source in enumerate(node.inputs):
+            rows = math.gcd(read.rows, node.op.independent_rows(node, position))
+            deeper = _Read(rows, read.pointwise and isinstance(node.op, Pointwise | Reshape))
+            if source in stored:
+                other = reads.get(source, deeper)
+                reads[source] = _Read(
+                    math.gcd(rows, other.rows), deeper.pointwise & other.pointwise
+                )
+            elif (source, deeper) not in seen:
+                seen.add((source, deeper))
+                pending.append((source, deeper))
+    whole = isinstance(root.op, Concat | Scatter)  # these write their result in several goes
+    rows = root.op.independent_rows(root.node, 0) if whole else root.size
+    visited = [x.size for x in root.node.inputs if root.op.kind is Kind.NEST]
+    return _Member(root, reads, rows, max([root.size, *visited]))
+
+
+def _group(
+    members: list[_Member],
+    alone: set[Value],
+    victims: dict[Value, Value],
+    enabled: bool,
+    into_products: bool,
+) -> list[_Group]:
+    groups: list[_Group] = []
+    group_of: dict[Value, _Group] = {}
+    reading: dict[Value, set[_Group]] = {victim: set() for victim in victims.values()}
+    for member in members:
+        value, apart = member.value, member.value in alone
+        sources = {group_of[read] for read in member.reads if read in group_of}
+        # What replaces a parameter also waits for all that read it.
+        sources |= reading[victims[value]] if value in victims else set()
+        floats = enabled and member.work <= SMALL and all(source.floats for source in sources)
+        floats &= (
+            not apart
+            and value not in victims
+            and value.op.kind not in (Kind.HOST, Kind.CONTRACTION)
+        )
+        for group in _candidates(member, sources, floats, groups) if enabled else ():
+            fits = group.suits(value, apart) and len(group.members) < MOST_VALUES
+            fits &= into_products or group.kind is not Kind.CONTRACTION
+            # A tile must not be written over what other tiles are yet to read.
+            fits &= all(
+                m.reads[x].pointwise for m in group.members if (x := victims.get(value)) in m.reads
+            )
+            if fits and (rows := _rows_if_joined(group, member)):
+                group.members.append(member)
+                group.rows = rows
+                break
+        else:
+            group = _Group([member], member.rows, len(groups), apart, floats)
+            groups.append(group)
+        group.sources |= sources - {group}
+        for victim in reading.keys() & member.reads.keys():
+            reading[victim].add(group)
+        group_of.update(dict.fromkeys(value.node.outputs, group))
+    return groups
+
+
+def _candidates(
+    member: _Member, sources: set[_Group], floats: bool, groups: list[_Group]
+) -> Iterator[_Group]:
+    """The sweeps that `member` could join without moving ahead of what it reads, best first."""
+    if member.value.op.kind is Kind.CONTRACTION or not member.value.size:
+        return
+    binding = [source for source in sources if floats or not source.floats]
+    latest = max(binding, key=lambda group: group.position, default=None)
+    if latest:
+        # Computing early what is larger than its inputs would cost memory.
+        grows = member.value.size > latest.work and latest.position < len(groups) - NEARBY
+        if not grows:
+            yield latest
+    start = max(latest.position + 1 if latest else 0, len(groups) - NEARBY)
+    recent = itertools.takewhile(lambda g: g.kind is not Kind.CONTRACTION, reversed(groups[start:]))
+    nearby = [group for group in recent if not floats and not group.floats]
+    yield from [group for group in nearby if _shared_reads(group, member)]
+    yield from [group for group in nearby if max(group.work, member.work) <= 16 * SMALL]
+
+
+def _shared_reads(group: _Group, member: _Member) -> list[_Read]:
+    """Both sides' reads of the large values that both read."""
+    return [
+        read
+        for other in group.members
+        for value, own in member.reads.items()
+        if value in other.reads and 4 * value.size >= min(member.work, other.work) > SMALL
+        for read in (own, other.reads[value])
+    ]
+
+
+def _rows_if_joined(group: _Group, member: _Member) -> int | None:
+    inner = [member.reads[m.value] for m in group.members if m.value in member.reads]
+    if group.kind is Kind.CONTRACTION:
+        follows = isinstance(member.value.op, Pointwise | Reshape)
+        return group.rows if follows and inner and all(read.pointwise for read in inner) else None
+    reads = inner or _shared_reads(group, member)
+    rows = math.gcd(group.rows, member.rows, *[read.rows for read in reads])
+    work = max(group.work, member.work)
+    fits = work <= 2 * SMALL or (rows >= FEWEST_TILES and work // rows <= LARGEST_TILE)
+    return rows if fits and group.first.size else None
+
+
+def _gather_kernels(groups: list[_Group]) -> list[list[_Group]]:
+    """Puts floating sweeps just ahead of their first reader, and minor ones behind their source."""
+    place = {group: group.position for group in groups}
+    first_reader: dict[_Group, int] = {}
+    for floating in (False, True):
+        for group in reversed([group for group in groups if group.floats == floating]):
+            place[group] = first_reader.get(group, group.position)
+            for source in group.sources:
+                if (
+                    source.floats
+                    and source.first.node.origin.stage is group.first.node.origin.stage
+                ):
+                    first_reader[source] = min(first_reader.get(source, len(groups)), place[group])
+
+    kernels: list[list[_Group]] = []
+    for group in sorted(groups, key=lambda g: (place[g], not g.floats, g.position)):
+        last = kernels[-1] if kernels else []
+        if last and len(last) < MOST_VALUES and last[-1].suits(group.first, group.apart):
+            leads = all(other.floats and place[other] == place[group] for other in last)
+            trails = (
+                not group.sources.isdisjoint(last)
+                and all(other.kind is not Kind.CONTRACTION for other in (*last, group))
+                and 8 * group.work <= max(other.work for other in last)
+            )
+            if leads or trails:
+                last.append(group)
+                continue
+        kernels.append([group])
+    return kernels
+
+
+def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:
+    leaving = set(map(underlying, graph.results))
+    inputs_of = []
+    for kernel in kernels:
+        members = [member for group in kernel for member in group.members]
+        own = {member.value for member in members}
+        inputs_of.append(tuple({x: 0 for member in members for x in member.reads if x not in own}))
+        leaving.update(inputs_of[-1])
+
+    new = {value: value for value in graph.parameters}
+
+    def current(value: Value) -> Value:
+        with working_for(value.node.origin):
+            return reshape(new[underlying(value)], value.shape)
+
+    for kernel, inputs in zip(kernels, inputs_of, strict=True):
+        node = kernel[-1].first.node
+        backward = node.origin.stage is Stage.BACKWARD
+        with working_for(Origin(node.origin.name, stage=node.origin.stage)):
+            if node.op.kind is Kind.HOST:
+                old, made = node.outputs, node.op.apply(*map(current, node.inputs))
+            else:
+                old = tuple(m.value for g in kernel for m in g.members if m.value in leaving)
+                sweeps = tuple(
+                    Sweep(tuple(m.value for m in g.members), g.rows, backward) for g in kernel
+                )
+                fused = Fused(Graph(inputs, old), sweeps, _overwrites(kernel, inputs, old))
+                made = fused.apply(*[new[value] for value in inputs])
+        new.update(zip(old, made, strict=True))
+    return Graph(graph.parameters, tuple(map(current, graph.results)))
+
+
+def _overwrites(
+    kernel: list[_Group], inputs: tuple[Value, ...], outputs: tuple[Value, ...]
+) -> tuple[tuple[int, int], ...]:
+    """The (output, input) pairs in which each element of the input is last read before, or as,
+    the same element of the output is written."""
+    order = [(group, member) for group in kernel for member in group.members]
+
+    def is_safe(turn: int, x: Value) -> bool:
+        group, writer = order[turn]
+        for other_turn, (other_group, reader) in enumerate(order):
+            if (read := reader.reads.get(x)) is None:
+                continue
+            if other_turn > turn:
+                return False
+            exact = reader is writer or group.kind is Kind.CONTRACTION
+            if other_group is group and not (
+                read.pointwise if exact else read.rows % group.rows == 0
+            ):
+                return False
+        return True
+
+    return tuple(
+        (outputs.index(writer.value), position)
+        for turn, (_, writer) in enumerate(order)
+        if writer.value in outputs and isinstance(writer.value.op, Pointwise | Reshape)
+        for position, x in enumerate(inputs)
+        if (x.size, x.type.nbytes) == (writer.value.size, writer.value.type.nbytes)
+        and is_safe(turn, x)
+    )

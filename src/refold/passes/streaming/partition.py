@@ -1,0 +1,189 @@
+"""Divides regions into stretches, each of which can be one loop.
+
+A stretch ends wherever a value is needed whole, such as at the statistics of a batch. A backward
+stretch computes again, slice by slice, the forward values that never left their own stretch.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from refold.ir.elementwise import Pointwise, add
+from refold.ir.graph import Graph, Kind, Node, Stage, Value
+from refold.ir.reductions import Reduce
+from refold.ir.views import Reshape
+from refold.passes.fusion.materialise import underlying
+from refold.passes.streaming.axes import Passage, Region, Slicing, follow, is_always_stored
+
+Part = tuple[Value, Slicing | None]  # a value as a loop sees it: a slice of it, or all
+
+
+@dataclass(eq=False)
+class Stretch:
+    extent: int
+    members: dict[Node, Passage]  # work that is done here, and only here
+    copies: dict[Part, Passage] = field(default_factory=dict)  # and work that is also done here
+    imports: dict[Part, None] = field(default_factory=dict)
+    exports: dict[Value, None] = field(default_factory=dict)
+
+    @property
+    def stage(self) -> Stage:
+        return min(node.origin.stage for node in self.members)
+
+    @cached_property
+    def work(self) -> list[tuple[Node, Passage]]:
+        """In an order that works."""
+        both = [*self.members.items(), *[(x.node, how) for (x, _), how in self.copies.items()]]
+        return sorted(both, key=lambda item: (item[0].origin.stage, item[0].serial))
+
+    @cached_property
+    def hidden(self) -> list[int]:
+        """The bytes of each value that would be stored whole but for this loop."""
+        leaving = set(self.exports)  # and what fusion would make part of these in any case
+        for node, _ in reversed(self.work):
+            if node.outputs[0] in leaving and isinstance(node.op, Pointwise | Reshape):
+                leaving.update(node.inputs)
+        made = [node.outputs[0] for node, how in self.work if how[-1] and is_always_stored(node)]
+        return [value.type.nbytes for value in made if value not in leaving]
+
+    @property
+    def is_worthwhile(self) -> bool:
+        crossing = [x for x, how in self.imports if how]
+        crossing += [y for y in self.exports if self.members[y.node][-1]]
+        return 4 * sum(self.hidden) > max([x.type.nbytes for x in crossing], default=0)
+
+
+@dataclass(frozen=True)
+class Division:
+    """A graph as loops, and the nodes that stay outside them."""
+
+    graph: Graph
+    stretches: list[Stretch]
+    outside: set[Node]
+
+
+def divide(graph: Graph, regions: Iterable[Region], pauses: bool) -> Division:
+    region_of = {node: region for region in regions for node in region.passages}
+    floating = _floating(graph, region_of)
+    groups = _group(graph, region_of, floating, pauses)
+    while True:  # a stretch that is dropped wants values from others, which may then hide nothing
+        division = _connect(
+            graph, [Stretch(s.extent, s.members) for s in groups], region_of, floating
+        )
+        worthwhile = [stretch for stretch in division.stretches if stretch.is_worthwhile]
+        if len(worthwhile) == len(groups):
+            return division
+        groups = worthwhile
+
+
+def _floating(graph: Graph, region_of: dict[Node, Region]) -> set[Node]:
+    """What is done wherever it is needed: views, and backward's light work on forward values."""
+    found: set[Node] = set()
+    from_forward = {x.node for x in graph.parameters}
+    for node in graph.nodes:
+        is_view = node.op.kind is Kind.VIEW
+        light = is_view or (node.op.kind is Kind.ELEMENTWISE and node in region_of)
+        derived = light and all(x.node in from_forward for x in node.inputs)
+        if derived or node.origin.stage is Stage.FORWARD:
+            from_forward.add(node)
+        if is_view or (derived and node.origin.stage is Stage.BACKWARD):
+            found.add(node)
+    return found
+
+
+def _group(
+    graph: Graph, region_of: dict[Node, Region], floating: set[Node], pauses: bool
+) -> list[Stretch]:
+    """A node's level counts the points before it at which a loop must have finished."""
+    levels: dict[Node, int] = {}
+    stretches: dict[tuple[Region, int], Stretch] = {}
+    summed_in: dict[Value, tuple[Region, int]] = {}
+    region_of, lowest, stage = dict(region_of), 0, Stage.FORWARD
+    for node in graph.nodes:
+        if node.origin.stage is not stage and pauses:
+            stage, lowest = node.origin.stage, max(levels.values(), default=0) + 1
+        region = region_of.get(node)
+        passage = region.passages[node] if region else (None,) * (len(node.inputs) + 1)
+        if shared := _adds_sums_of(node, graph, summed_in):
+            # The sum of two sums over the slices is one too.
+            (region, levels[node]), passage = shared, (None, None, None)
+            region_of[node] = region
+        else:
+            waits = [
+                levels[x.node] + (x.node in region_of and not _is_tight(x, how, region, region_of))
+                for x, how in zip(node.inputs, passage, strict=False)
+                if x.node in levels
+            ]
+            levels[node] = max([lowest, *waits])
+        if region and node not in floating:
+            key = region, levels[node]
+            stretches.setdefault(key, Stretch(region.extent, {})).members[node] = passage
+            if passage[-1] is None:
+                summed_in[node.outputs[0]] = key
+    return list(stretches.values())
+
+
+def _adds_sums_of(
+    node: Node, graph: Graph, summed_in: dict[Value, tuple[Region, int]]
+) -> tuple[Region, int] | None:
+    """The stretch that makes both terms of an addition, each as a sum over its slices."""
+    if node.op != add or any(len(graph.readers[x]) > 1 for x in node.inputs):
+        return None
+    first, second = (summed_in.get(underlying(x)) for x in node.inputs)
+    return first if first == second else None
+
+
+def _is_tight(
+    x: Value, how: Slicing | None, region: Region | None, region_of: dict[Node, Region]
+) -> bool:
+    """Whether x is made in `region` in just the slices that are wanted of it."""
+    made = region.passages.get(x.node) if region and region_of.get(x.node) is region else None
+    return made is not None and how is not None and made[-1] == how
+
+
+def _connect(
+    graph: Graph, stretches: list[Stretch], region_of: dict[Node, Region], floating: set[Node]
+) -> Division:
+    """Finds what each stretch copies, imports and exports."""
+    home = {node: stretch for stretch in stretches for node in stretch.members}
+    outside: set[Node] = set()
+
+    def want_whole(values: Iterable[Value]) -> None:
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value.node in home:
+                home[value.node].exports[value] = None
+            elif value.node not in outside and value.op.kind is not Kind.PARAMETER:
+                outside.add(value.node)
+                pending += value.node.inputs
+
+    def copy_of(value: Value, how: Slicing | None, into: Stretch) -> Passage | None:
+        node = value.node
+        if node.op.kind is Kind.VIEW:
+            return follow(node, len(node.inputs), how) if how else (None,) * (len(node.inputs) + 1)
+        if not _is_tight(value, how, region_of.get(node), region_of):
+            return None
+        statistic = isinstance(node.op, Reduce) and 32 * value.size <= node.inputs[0].size
+        repeats = node in home and home[node].stage < into.stage and value not in home[node].exports
+        if node in floating or (repeats and not statistic and node.origin.mirror is not False):
+            return region_of[node].passages[node]
+        return None
+
+    want_whole(graph.results)
+    want_whole(n.outputs[0] for n in graph.nodes if n not in home and n not in floating)
+    for stretch in sorted(stretches, key=lambda stretch: stretch.stage):
+        pending = [
+            p for n, how in stretch.members.items() for p in zip(n.inputs, how, strict=False)
+        ]
+        while pending:
+            value, how = part = pending.pop()
+            if value.node in stretch.members or part in stretch.copies:
+                continue
+            if passage := copy_of(value, how, stretch):
+                stretch.copies[part] = passage
+                pending += zip(value.node.inputs, passage, strict=False)
+            else:
+                stretch.imports[part] = None
+                want_whole([value])
+    return Division(graph, stretches, outside)

@@ -1,0 +1,26 @@
+"""What to recompute, in which order, and at which offset. Knows only sizes, costs and edges."""
+
+from refold.planner.checker import check
+from refold.planner.cut import cheapest_cut
+from refold.planner.live_ranges import Stay, stays
+from refold.planner.problem import ALIGNMENT, Address, Buffer, Problem, Repeat, Run, Schedule, Task
+from refold.planner.scheduling import DoesNotFit, fastest, keep, leanest
+
+__all__ = [
+    "ALIGNMENT",
+    "Address",
+    "Buffer",
+    "DoesNotFit",
+    "Problem",
+    "Repeat",
+    "Run",
+    "Schedule",
+    "Stay",
+    "Task",
+    "cheapest_cut",
+    "check",
+    "fastest",
+    "keep",
+    "leanest",
+    "stays",
+]

@@ -1,0 +1,125 @@
+"""The three questions that the planner answers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from itertools import islice
+from math import fsum, inf
+
+from refold.errors import Error
+from refold.planner.addresses import assign_addresses
+from refold.planner.frontier import Plan
+from refold.planner.graph import build_graph, least_peak
+from refold.planner.lifetimes import peak, summit
+from refold.planner.order import lean_order
+from refold.planner.placement import ACCEPTABLE
+from refold.planner.problem import Problem, Schedule
+from refold.planner.search import LAST_PRICE, Progress, Search, without_idle_repeats
+
+PLACEMENTS = 5  # how many plans may be tried, since not every plan packs well
+
+
+class DoesNotFit(Error):
+    """No schedule was found for the arena, but `fastest` accepts one of `smallest_bytes`.
+
+    `task` runs at the peak of that schedule, while `buffers` (largest first) are alive.
+    """
+
+    def __init__(self, smallest_bytes: int, task: int, buffers: tuple[int, ...]) -> None:
+        super().__init__(smallest_bytes, task, buffers)
+        self.smallest_bytes = smallest_bytes
+        self.task = task
+        self.buffers = buffers
+
+    def __str__(self) -> str:
+        return f"the arena needs {self.smallest_bytes:,} bytes while task {self.task} runs"
+
+
+def keep(problem: Problem) -> Schedule:
+    """A schedule that repeats only the tasks that must be repeated."""
+    return assign_addresses(lean_order(build_graph(problem)), problem.packs)
+
+
+def leanest(problem: Problem, extra_cost: float, progress: Progress | None = None) -> Schedule:
+    """The smallest arena found for at most `extra_cost` seconds over running each task once.
+
+    Forced repeats are made even if they cost more than that.
+    """
+    graph = build_graph(problem)
+    order = lean_order(graph)
+    kept = assign_addresses(order, problem.packs)
+    limit = (fsum(task.cost for task in problem.tasks) + extra_cost) * (1 + 1e-12)
+    repeats = (node for node in graph if node.repeatable and node.writes)
+    if kept.live_bytes <= least_peak(graph) or all(kept.cost + n.cost > limit for n in repeats):
+        return kept
+
+    search = Search(graph, order)
+    # Memory is not pursued at a price where all the allowance would buy under a twentieth of it.
+    allowance = extra_cost / kept.cost if kept.cost else inf
+    for cost in search.rounds(progress, last_price=min(0.05 + 20 * allowance, LAST_PRICE)):
+        if cost > limit + extra_cost / 10:
+            break
+
+    @cache
+    def placed(plan: Plan) -> Schedule:
+        return assign_addresses(without_idle_repeats(search.sequence(plan)), problem.packs)
+
+    affordable = [plan for plan in search.frontier.plans if plan.cost <= limit]
+    leaner = [plan for plan in affordable if plan.peak < kept.live_bytes]
+    if not leaner:
+        return kept
+    lean = placed(_first_well_packed(leaner, placed))
+    return lean if lean.arena_bytes < kept.arena_bytes else kept
+
+
+def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None) -> Schedule:
+    """The cheapest schedule found whose arena is at most `arena_bytes`, or `DoesNotFit`."""
+    graph = build_graph(problem)
+    order = lean_order(graph)
+    if not order:
+        return assign_addresses(order, problem.packs)
+    if peak(order) <= arena_bytes:
+        kept = assign_addresses(order, problem.packs)
+        if kept.arena_bytes <= arena_bytes:
+            return kept
+
+    search = Search(graph, order)
+
+    @cache
+    def placed(plan: Plan) -> Schedule:
+        return assign_addresses(search.sequence(plan), problem.packs)
+
+    def fitting(cost_limit: float = inf) -> Iterator[Plan]:
+        for plan in reversed(search.frontier.plans):
+            promising = plan.peak <= arena_bytes and plan.cost <= cost_limit
+            if promising and placed(plan).arena_bytes <= arena_bytes:
+                yield plan
+
+    least = search.frontier.plans[-1].cost
+    for cost in search.rounds(progress):
+        # Once the search spends twice as much on repeats as a plan that fits, it will not beat it.
+        if any(fitting(least + (cost - 1.03 * least) / 2)):
+            break
+    if not any(fitting()) and not problem.packs:  # where the lowest peak is the lowest arena
+        search.start_afresh()
+    if any(fitting()) and not problem.packs:  # so every byte up to the budget can be used
+        return assign_addresses(
+            without_idle_repeats(search.sequence(next(fitting())), arena_bytes), packs=False
+        )
+    if any(fitting()):
+        return placed(_first_well_packed(fitting(), placed))
+
+    floor = _first_well_packed(search.frontier.plans, placed)
+    node, alive = summit(search.sequence(floor))
+    largest_first = sorted(alive, key=lambda value: (-value.size, value.buffer))
+    assert node.task is not None
+    raise DoesNotFit(placed(floor).arena_bytes, node.task, tuple(v.buffer for v in largest_first))
+
+
+def _first_well_packed(plans: Iterable[Plan], placed: Callable[[Plan], Schedule]) -> Plan:
+    """The first of the next few plans that wastes little of its arena, or else the very first."""
+    tried = []
+    for plan in islice(plans, PLACEMENTS):
+        if placed(plan).arena_bytes <= ACCEPTABLE * placed(plan).live_bytes:
+            return plan
+        tried.append(plan)
+    return tried[0]

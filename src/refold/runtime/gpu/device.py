@@ -1,0 +1,74 @@
+"""A GPU, as the compiler sees it."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from refold.codegen.triton.kernels import GpuCatalogue
+from refold.codegen.triton.stages import Launch, Stage, parse_stages
+from refold.ir.host import HostPrimitive
+from refold.limits import usable_memory
+from refold.runtime.device import Runtime
+from refold.runtime.device_array import DeviceArray
+from refold.runtime.gpu import jit
+from refold.runtime.gpu.aten import run_product
+from refold.runtime.gpu.launcher import GpuProgram, LoadedStage
+from refold.settings import Options
+
+
+class GpuRuntime(Runtime):
+    program = GpuProgram
+
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self._interprets = self.device.type == "cpu"
+        self.name = "Triton's interpreter" if self._interprets else f"gpu({self.device.index})"
+
+    def catalogue(self, options: Options) -> GpuCatalogue:
+        return GpuCatalogue(options, has_cublas=not self._interprets)
+
+    def load(self, compiled: Mapping[str, bytes]) -> dict[str, list[LoadedStage]]:
+        kernels = {key: parse_stages(stored) for key, stored in compiled.items()}
+        if not self._interprets:
+            stages = [stage for kernel in kernels.values() for stage in kernel]
+            jit.compile_ahead([x for x in stages if isinstance(x, Launch)], self.device)
+        return {key: list(map(self._load, kernel)) for key, kernel in kernels.items()}
+
+    def _load(self, stage: Stage) -> LoadedStage:
+        if isinstance(stage, Launch):
+            return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
+        return LoadedStage(partial(run_product, stage), stage.places)
+
+    def _run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if op.takes_tensors:
+            op.run([array.tensor for array in inputs], [array.tensor for array in outputs])
+            return
+        results = [np.empty(array.shape, array.dtype) for array in outputs]
+        op.run([np.asarray(array) for array in inputs], results)
+        for array, result in zip(outputs, results, strict=True):
+            array[...] = result
+
+    def usable_bytes(self) -> float:
+        if self._interprets:
+            return usable_memory()
+        return int(torch.cuda.get_device_properties(self.device).total_memory)
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()  # blocks that PyTorch keeps for reuse; nothing without CUDA
+
+    def wait(self) -> None:
+        if not self._interprets:
+            torch.cuda.synchronize(self.device)
+
+    def _allocate(self, size: int) -> DeviceArray:
+        try:
+            # What is made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                return DeviceArray(torch.empty(size, dtype=torch.uint8, device=self.device))
+        except torch.AcceleratorError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            raise MemoryError from error

@@ -1,0 +1,1 @@
+"""Training as graphs: differentiation, and the updates of optimizers."""
