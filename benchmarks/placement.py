@@ -12,20 +12,20 @@ from itertools import combinations
 from pathlib import Path
 from statistics import mean
 
-from refold.planner.lifetimes import Block
+from refold.planner.lifetimes import Allocation
 from refold.planner.placement import place
 
 CAPACITY = 1_048_576
 EFFORT = 500_000  # blocks stacked: these are far harder than the problems that networks pose
 
 
-def read(path: Path) -> list[Block]:
+def read(path: Path) -> list[Allocation]:
     with path.open() as file:
         rows = list(csv.DictReader(file))
-    return [Block(int(row["lower"]), int(row["upper"]), int(row["size"])) for row in rows]
+    return [Allocation(int(row["lower"]), int(row["upper"]), int(row["size"])) for row in rows]
 
 
-def assert_disjoint(offsets: dict[Block, int]) -> None:
+def assert_disjoint(offsets: dict[Allocation, int]) -> None:
     for (a, at_a), (b, at_b) in combinations(offsets.items(), 2):
         together = a.start < b.stop and b.start < a.stop
         assert not (together and at_a < at_b + b.size and at_b < at_a + a.size)

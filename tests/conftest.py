@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from refold import mx
-from refold.mx.context import runtime_of
+from refold.mx.context import device_of
 from refold.runtime.devices import count_gpus, has_gpu_libraries
 
 settings.register_profile(
@@ -94,4 +94,4 @@ def gpu(request, monkeypatch):
 
 @pytest.fixture(params=["cpu", *GPUS])
 def runtime(request, monkeypatch):
-    return runtime_of(context_named(request.param, monkeypatch))
+    return device_of(context_named(request.param, monkeypatch))

@@ -9,7 +9,7 @@ from refold.ir.graph import Graph, parameter, trace
 from refold.ir.step import Step
 from refold.ir.types import FLOAT32, UINT8, TensorType
 from refold.runtime.device import typed
-from refold.runtime.devices import cpu_runtime
+from refold.runtime.devices import cpu_device
 from refold.runtime.frame import PlainTensor
 from refold.runtime.reference import evaluate
 from refold.settings import Options
@@ -37,7 +37,7 @@ class Guarded:
 
 def planned(step, runtime=None, **options):
     options = Options(**{"threads": 2, "memory": "keep", **options})
-    return plan_step(step, options, (runtime or cpu_runtime()).catalogue(options))
+    return plan_step(step, options, (runtime or cpu_device()).catalogue(options))
 
 
 def kernels_of(step, options, catalogue):
@@ -46,7 +46,7 @@ def kernels_of(step, options, catalogue):
 
 def run_step(step, arguments, heads=(), runtime=None, **options):
     """Returns the outputs, the gradients and the plan."""
-    runtime = runtime or cpu_runtime()
+    runtime = runtime or cpu_device()
     memory, arena = Guarded(runtime), Arena(runtime)
     program = compile_step(step, Options(**{"threads": 2, "memory": "keep", **options}), arena)
     arena.adopt(memory.empty(TensorType((program.plan.arena_bytes,), UINT8)))

@@ -4,8 +4,8 @@ import numpy as np
 from samples import window
 
 from refold.ir import composites, elementwise, reductions, views
-from refold.ir.contractions import Convolve, matmul, swap_last
-from refold.ir.graph import Graph, Origin, parameter, working_for
+from refold.ir.contractions import Conv, matmul, swap_last
+from refold.ir.graph import Graph, Origin, origin_scope, parameter
 from refold.ir.random import KEY, uniform
 from refold.ir.types import FLOAT32, TensorType
 
@@ -31,7 +31,7 @@ class Network:
         ]  # fmt: skip
         layers += [self.normalize_batch, self.mix, self.shuffle] * mixes_samples
         for number in range(self.rng.integers(4, 11)):
-            with working_for(Origin(f"layer{number}")):
+            with origin_scope(Origin(f"layer{number}")):
                 self.images.append(self.pick(layers)(self.pick(self.images[-3:])))
 
     def graph(self):
@@ -52,7 +52,7 @@ class Network:
         filters = channels if groups > 1 else self.pick([channels, 3, 16])
         weights = self.weight(filters, channels // groups, size, size)
         scale = (channels // groups * size * size) ** -0.5
-        return Convolve(window((size, size), before=size // 2), groups)(x, weights) * scale
+        return Conv(window((size, size), before=size // 2), groups)(x, weights) * scale
 
     def activate(self, x):
         return self.pick([composites.Relu(), composites.Sigmoid(), elementwise.tanh])(x)

@@ -20,7 +20,7 @@ from refold.ir import (
     windows,
 )
 from refold.ir.graph import OPERATORS, trace
-from refold.ir.loop import Loop, Turns
+from refold.ir.loop import Iterations, Loop
 from refold.ir.random import Draw, uniform
 from refold.ir.types import DTYPES, TensorType
 
@@ -143,7 +143,7 @@ def window_samples():
         yield Sample(f"sum pool {number}", lambda x, w=w: composites.sum_pool(x, w), [(2, 3, 7, 9)])
     yield Sample("pool types", composites.MaxPool(window((3,), 2, before=1)), [(1, 2, 9)], SOME)
     yield Sample(
-        "overlap", windows.Overlap(window((3,), 2, first_axis=0), (9, 4)), [(3, 4, 4)], SOME
+        "overlap", windows.Col2Im(window((3,), 2, first_axis=0), (9, 4)), [(3, 4, 4)], SOME
     )
 
 
@@ -180,13 +180,13 @@ def contraction_samples():
         ((3, 64, 14, 14), 64, 1, window((3, 3), before=(0, 2))),
     ]:
         shapes = [images, (filters, images[1] // groups, *w.size)]
-        yield Sample(f"convolve{shapes}{w.stride}", c.Convolve(w, groups), shapes)
+        yield Sample(f"convolve{shapes}{w.stride}", c.Conv(w, groups), shapes)
     w = window((3, 3), 2, before=1)
+    yield Sample("convolve types", c.Conv(w), [(1, 8, 5, 5), (9, 8, 3, 3)], ("float16", "float64"))
     yield Sample(
-        "convolve types", c.Convolve(w), [(1, 8, 5, 5), (9, 8, 3, 3)], ("float16", "float64")
+        "convolve back", c.ConvDataGradient(w, pixels=(8, 7)), [(2, 9, 4, 4), (9, 8, 3, 3)]
     )
-    yield Sample("convolve back", c.ConvolveBack(w, pixels=(8, 7)), [(2, 9, 4, 4), (9, 8, 3, 3)])
-    yield Sample("correlate", c.Correlate(w), [(2, 8, 8, 7), (2, 9, 4, 4)])
+    yield Sample("correlate", c.ConvWeightGradient(w), [(2, 8, 8, 7), (2, 9, 4, 4)])
 
 
 def composite_samples():
@@ -212,11 +212,13 @@ def host_samples():
 
     def suppress(x):
         corners = views.concat([x, x + 1], 2)
-        return boxes.Suppress(0.2)(corners, constant([[0, 1, 0] * 3]), constant([[1] * 9], "bool"))
+        return boxes.NonMaxSuppression(0.2)(
+            corners, constant([[0, 1, 0] * 3]), constant([[1] * 9], "bool")
+        )
 
     def ctc(x):
         labels = constant([[1, 1], [2, 3]])
-        return scans.TemporalClassification(0)(x, labels, constant([5, 3]), constant([2, 1]))
+        return scans.CTC(0)(x, labels, constant([5, 3]), constant([2, 1]))
 
     def pooled(op):
         return lambda x: op(x, constant([[1, 0, 1, 4, 5], [0, -2, 2, 3, 9]], x.dtype))
@@ -257,7 +259,7 @@ def loop(x, w):
         return y, reductions.reduce_sum(y * y, [0])
 
     def turns(rows, times):
-        return Turns(trace(body, TensorType((rows, x.shape[1]), x.dtype), w.type), times)
+        return Iterations(trace(body, TensorType((rows, x.shape[1]), x.dtype), w.type), times)
 
     return Loop((turns(5, 2), turns(2, 1)), (0, None), (0, None)).apply(x * 2, w)
 

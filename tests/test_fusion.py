@@ -5,8 +5,8 @@ from native import assert_matches_reference, graph_of, planned
 from samples import window
 
 from refold.ir import composites, elementwise, reductions, views
-from refold.ir.contractions import Convolve, matmul
-from refold.ir.graph import Origin, working_for
+from refold.ir.contractions import Conv, matmul
+from refold.ir.graph import Origin, origin_scope
 from refold.ir.step import Step
 
 SQUARE = (512, 512)
@@ -18,7 +18,7 @@ def plan_of(function, *shapes, fuse=True):
 
 
 def named(name, function, *inputs):
-    with working_for(Origin(name)):
+    with origin_scope(Origin(name)):
         return function(*inputs)
 
 
@@ -80,7 +80,7 @@ def test_a_long_chain_is_cut_into_kernels_that_compile_quickly():
 def test_channels_stay_last_between_convolutions():
     def network(x, w):
         for _ in range(4):
-            x = composites.Relu()(Convolve(window((3, 3), before=1))(x, w))
+            x = composites.Relu()(Conv(window((3, 3), before=1))(x, w))
         return x
 
     # One kernel turns the input, and one turns the result back.

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from refold import Error
 from refold.ir import composites, elementwise, views
-from refold.ir.graph import Graph, Origin, Stage, parameter, trace, working_for
+from refold.ir.graph import Graph, Origin, Stage, origin_scope, parameter, trace
 from refold.ir.index import ZERO, Variable, flatten, unflatten
 from refold.ir.types import FLOAT32, TensorType
 from refold.ir.verify import verify
-from refold.passes.simplify import expand, simplify
+from refold.passes.simplify import decompose, simplify
 from refold.runtime.reference import evaluate
 from refold.train.differentiate import differentiate
 
@@ -26,7 +26,7 @@ def operations(graph):
 
 def test_a_graph_prints_a_line_for_each_node():
     x = parameter("x", MATRIX)
-    with working_for(Origin("layer")):
+    with origin_scope(Origin("layer")):
         y = elementwise.exp(x) * 2
     assert str(Graph((x,), (y,))).splitlines() == [
         "%0: f32[2,3]  # 'x'",
@@ -46,7 +46,7 @@ def test_the_verifier_catches_a_stray_parameter_and_a_read_of_the_future():
     x, stray = parameter("x", MATRIX), parameter("stray", MATRIX)
     with pytest.raises(Error, match="not among"):
         verify(Graph((x,), (x + stray,)))
-    with working_for(Origin(stage=Stage.BACKWARD)):
+    with origin_scope(Origin(stage=Stage.BACKWARD)):
         late = -x
     with pytest.raises(Error, match="comes before"):
         verify(Graph((x,), (-late,)))
@@ -66,7 +66,7 @@ def test_a_split_of_a_concatenation_cancels():
     def function(a, b):
         return composites.Split(1, (3, 3)).apply(views.concat([a, b], 1))
 
-    graph = simplify(expand(trace(function, MATRIX, MATRIX)))
+    graph = simplify(decompose(trace(function, MATRIX, MATRIX)))
     assert graph.results == graph.parameters
 
 

@@ -16,7 +16,7 @@ from native import (
 from random_graphs import Network
 
 from refold import BudgetError
-from refold.mx.context import runtime_of
+from refold.mx.context import device_of
 from refold.runtime.reference import evaluate
 
 
@@ -78,6 +78,6 @@ def test_the_bits_stay_when_a_step_is_really_recomputed_and_streamed(network):
 
 @pytest.mark.parametrize("network", DEEP, ids=str)
 def test_so_they_do_on_a_gpu(network, gpu):
-    *_, unstreamed, streamed = check_every_setting(*network, runtime_of(gpu))
+    *_, unstreamed, streamed = check_every_setting(*network, device_of(gpu))
     assert unstreamed.recomputed
     assert streamed.streamed

@@ -11,10 +11,10 @@ from samples import SAMPLES
 import refold
 from refold.codegen.cpu import llvm as jit
 from refold.codegen.cpu.emit import emit_kernel
-from refold.codegen.cpu.kernels import CpuCatalogue, describe
+from refold.codegen.cpu.kernels import CpuKernels, describe
 from refold.runtime.cpu.pool import pool_module
 from refold.settings import Options
-from refold.target import Processor
+from refold.target import CpuTarget
 
 FAMILIES = (
     "convolve",
@@ -31,39 +31,39 @@ CHOSEN = [
     s for s in SAMPLES if s.name.startswith(FAMILIES) or s.name in ("erf", "log", "batch norm")
 ]
 TARGETS = {
-    "avx512": Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32, True, 2),
-    "aarch64": Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, True, 2),
+    "avx512": CpuTarget("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32, True, 2),
+    "aarch64": CpuTarget("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, True, 2),
 }
 
 
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
 @pytest.mark.parametrize("sample", CHOSEN, ids=lambda sample: sample.name)
 def test_kernels_at_each_vector_width(sample, vector_bytes, registers, monkeypatch):
-    machine = replace(jit.host(), vector_bytes=vector_bytes, registers=registers)
-    monkeypatch.setattr(jit, "host", lambda: machine)
+    target = replace(jit.host(), vector_bytes=vector_bytes, registers=registers)
+    monkeypatch.setattr(jit, "host", lambda: target)
     graph, rng = sample.graph(sample.dtypes[0]), np.random.default_rng(0)
     assert_matches_reference(graph, [draw(rng, x.type, sample.low) for x in graph.parameters])
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_kernels_compile_for_other_processors(target):
-    machine, text = TARGETS[target], ""
+@pytest.mark.parametrize("name", TARGETS)
+def test_kernels_compile_for_other_processors(name):
+    target, text = TARGETS[name], ""
     for sample in CHOSEN[::3]:
         step = training_step(sample.graph(sample.dtypes[0]))
-        for fused in kernels_of(step, Options("keep"), CpuCatalogue(machine)):
-            text += (module := emit_kernel(describe(fused, machine), machine, "key"))
-            assert jit.compile_module(module, machine).startswith(b"\x7fELF")
-    assert f"@llvm.fma.v{machine.vector_bytes // 4}f32" in text
-    assert jit.compile_module(pool_module(machine.triple), machine)
+        for fused in kernels_of(step, Options("keep"), CpuKernels(target)):
+            text += (module := emit_kernel(describe(fused, target), target, "key"))
+            assert jit.compile_module(module, target).startswith(b"\x7fELF")
+    assert f"@llvm.fma.v{target.vector_bytes // 4}f32" in text
+    assert jit.compile_module(pool_module(target.triple), target)
 
 
 @pytest.mark.parametrize("bits", [128, 256])
 def test_vectors_can_be_kept_narrower_than_the_processors(bits, monkeypatch):
     monkeypatch.setenv("REFOLD_VECTOR_BITS", str(bits))
-    machine = jit.host.__wrapped__()
-    assert machine.vector_bytes <= bits // 8
-    assert "+avx512" not in machine.features
-    monkeypatch.setattr(jit, "host", lambda: machine)
+    target = jit.host.__wrapped__()
+    assert target.vector_bytes <= bits // 8
+    assert "+avx512" not in target.features
+    monkeypatch.setattr(jit, "host", lambda: target)
     assert_matches_reference(CHOSEN[0].graph("float32"))
 
 

@@ -49,9 +49,9 @@ class PlannedTensor(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """A step from kernel to kernel. One turn of a loop stands for all of them."""
+    """A step from kernel to kernel. One iteration of a loop stands for all of them."""
 
-    nanoseconds: list[int]  # predicted for each kernel, over all its turns
+    nanoseconds: list[int]  # predicted for each kernel, over all its iterations
     backward: int  # the first kernel of the backward pass, or else their number
     tensors: list[PlannedTensor]
     peak_bytes: int

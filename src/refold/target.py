@@ -15,7 +15,7 @@ CYCLES_PER_SECOND = 3.0e9
 BYTES_PER_SECOND_AND_THREAD = 11e9
 MOST_BYTES_PER_SECOND = 90e9
 SECONDS_PER_KERNEL = 1e-6
-SECONDS_PER_TURN, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to each turn of a loop
+SECONDS_PER_TURN, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to each iteration of a loop
 
 # Those of a data-centre GPU, at about two thirds of what its maker states.
 GPU_OPERATIONS_PER_SECOND = 22e12
@@ -24,7 +24,7 @@ TENSOR_CORE_GAIN = {FLOAT32: 6, FLOAT16: 12}
 SECONDS_PER_LAUNCH = 12e-6  # from Python
 
 
-class Needs(NamedTuple):
+class Resources(NamedTuple):
     """What only a runtime knows of a kernel."""
 
     scratch_bytes: int = 0
@@ -33,7 +33,7 @@ class Needs(NamedTuple):
     extra_seconds: float = 0  # beyond one pass over its inputs and outputs
 
 
-class Machine(ABC):
+class Target(ABC):
     cached_bytes: ClassVar[int]  # a value this small is still in the cache for the next kernel
     library_products: ClassVar[bool]  # another library runs contractions, so nothing fuses there
 
@@ -51,12 +51,12 @@ class Machine(ABC):
         """The predicted time of a kernel."""
 
     @abstractmethod
-    def slicing_seconds(self, operands: int, turns: int, moved_bytes: int) -> float:
+    def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
         """What a loop adds to the time of its bodies."""
 
 
 @dataclass(frozen=True)
-class Processor(Machine):
+class CpuTarget(Target):
     cached_bytes, library_products = 4 * 2**20, False
 
     triple: str
@@ -85,13 +85,13 @@ class Processor(Machine):
         arithmetic = (multiply_adds / 0.92 + operations * 0.7) / per_second
         return SECONDS_PER_KERNEL + arithmetic + moved_bytes / bandwidth
 
-    def slicing_seconds(self, operands: int, turns: int, moved_bytes: int) -> float:
+    def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
         copying = replace(self, threads=1).seconds(0, 0, moved_bytes)
-        return copying + turns * (SECONDS_PER_TURN + SECONDS_PER_OPERAND * operands)
+        return copying + iterations * (SECONDS_PER_TURN + SECONDS_PER_OPERAND * operands)
 
 
 @dataclass(frozen=True)
-class Gpu(Machine):
+class GpuTarget(Target):
     cached_bytes, library_products = 16 * 2**20, True
 
     tf32: bool = False
@@ -113,6 +113,6 @@ class Gpu(Machine):
         arithmetic = (multiply_adds + operations) / GPU_OPERATIONS_PER_SECOND
         return SECONDS_PER_LAUNCH + max(arithmetic, moved_bytes / GPU_BYTES_PER_SECOND)
 
-    def slicing_seconds(self, operands: int, turns: int, moved_bytes: int) -> float:
-        each_turn = SECONDS_PER_TURN + SECONDS_PER_LAUNCH * operands
-        return self.seconds(0, 0, moved_bytes) + turns * each_turn
+    def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
+        each_iteration = SECONDS_PER_TURN + SECONDS_PER_LAUNCH * operands
+        return self.seconds(0, 0, moved_bytes) + iterations * each_iteration

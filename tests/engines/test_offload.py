@@ -226,7 +226,7 @@ def on_gpu(net):
 
 
 @pytest.fixture
-def gpu_runtime(monkeypatch):
+def gpu_device(monkeypatch):
     """Records what ONNX Runtime is asked for, and has its CPU provider stand in."""
     seen, real = SimpleNamespace(loaded=[TENSORRT, CUDA, CPU]), onnxruntime.InferenceSession
 
@@ -243,32 +243,32 @@ def gpu_runtime(monkeypatch):
     return seen
 
 
-def test_a_gpu_context_gets_tensorrt_with_a_cache_and_no_tf32(gpu_runtime):
+def test_a_gpu_context_gets_tensorrt_with_a_cache_and_no_tf32(gpu_device):
     folders = set()
     for net, expected in ((S.relu(X + X), [0, 0, 4]), (S.relu(X * X), [1, 0, 4])):
         assert_array_equal(on_gpu(net.get_backend_symbol("TensorRT")), expected)
-        assert list(gpu_runtime.providers) == [TENSORRT, CUDA]
-        chosen = gpu_runtime.providers[TENSORRT]
+        assert list(gpu_device.providers) == [TENSORRT, CUDA]
+        chosen = gpu_device.providers[TENSORRT]
         assert (chosen["device_id"], chosen["trt_engine_cache_enable"]) == (1, True)
         folders.add(chosen["trt_engine_cache_path"])
     assert folders == set(map(str, (cache_folder() / "tensorrt").iterdir()))
     assert len(folders) == 2
-    assert gpu_runtime.providers[CUDA]["use_tf32"] == 0
+    assert gpu_device.providers[CUDA]["use_tf32"] == 0
     assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
-    assert gpu_runtime.more == {"enable_fallback": False}
+    assert gpu_device.more == {"enable_fallback": False}
 
 
 @pytest.mark.parametrize("gpu", ["interpreter"], indirect=True)
-def test_an_engine_works_on_the_gpu_runtime_s_own_memory(gpu, gpu_runtime):
+def test_an_engine_works_on_the_gpu_runtime_s_own_memory(gpu, gpu_device):
     executor = (S.relu(X + X).get_backend_symbol("TensorRT")).simple_bind(gpu, "null", data=(3,))
     assert_array_equal(executor.forward(data=np.float32([-1, 0, 2]))[0].asnumpy(), [0, 0, 4])
     assert [step.provider for step in executor.plan.steps] == [TENSORRT]
 
 
-def test_a_gpu_context_never_falls_back_to_the_cpu(gpu_runtime, monkeypatch):
+def test_a_gpu_context_never_falls_back_to_the_cpu(gpu_device, monkeypatch):
     monkeypatch.setenv("REFOLD_CACHE", "")
     split = S.relu(X + X).get_backend_symbol("TensorRT")
-    gpu_runtime.loaded = [CPU]
+    gpu_device.loaded = [CPU]
     with pytest.raises(refold.Error, match="did not load"):
         on_gpu(split)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])

@@ -25,8 +25,8 @@ REFUSED = {
     "Loop",
     "Match",
     "SpreadRegions",
-    "Suppress",
-    "TemporalClassification",
+    "NonMaxSuppression",
+    "CTC",
     "lgamma",
     "tgamma",
     "shift_right",  # of signed numbers

@@ -11,7 +11,7 @@ from samples import SAMPLES
 from workloads_mx import WORKLOADS
 
 from refold import mx
-from refold.codegen.triton.kernels import GpuCatalogue
+from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import Launch, parse_stages
 from refold.ir.step import Step
 from refold.mx import binding
@@ -38,7 +38,7 @@ def compiled(monkeypatch):
 
     def compile_steps(steps, memory="keep", most=None):
         options, stages = Options(memory), []
-        catalogue = GpuCatalogue(options)
+        catalogue = TritonKernels(options)
         for step in steps:
             for fused in kernels_of(step, options, catalogue):
                 stages += parse_stages(catalogue.compile(fused))

@@ -3,22 +3,27 @@ from random import Random
 
 import pytest
 
-from refold.planner.lifetimes import Block
+from refold.planner.lifetimes import Allocation
 from refold.planner.placement import place
 
 
-def tiling(random: Random, pieces: int, side: int) -> list[Block]:
+def tiling(random: Random, pieces: int, side: int) -> list[Allocation]:
     """A square cut into pieces, which therefore fit in `side` bytes."""
-    blocks = [Block(0, side, side)]
+    blocks = [Allocation(0, side, side)]
     while len(blocks) < pieces:
         whole = max(blocks, key=lambda b: (b.stop - b.start) * b.size * random.random())
         blocks.remove(whole)
         if random.random() * (whole.size + whole.stop - whole.start) < whole.size:
             part = random.randrange(1, whole.size)
-            blocks += [Block(whole.start, whole.stop, size) for size in (part, whole.size - part)]
+            blocks += [
+                Allocation(whole.start, whole.stop, size) for size in (part, whole.size - part)
+            ]
         else:
             time = random.randrange(whole.start + 1, whole.stop)
-            blocks += [Block(whole.start, time, whole.size), Block(time, whole.stop, whole.size)]
+            blocks += [
+                Allocation(whole.start, time, whole.size),
+                Allocation(time, whole.stop, whole.size),
+            ]
     return blocks
 
 

@@ -60,7 +60,7 @@ def test_force_mirroring_reaches_the_compiler():
     first = S.tanh(S.var("x"), name="first")
     first._set_attr(force_mirroring="True")
     step = lower(S.exp(first, name="second")._infer_all({"x": (2,)}, None), training=True)
-    origins = [(node.origin.name, node.origin.mirror) for node in step.graph.nodes]
+    origins = [(node.origin.name, node.origin.remat_hint) for node in step.graph.nodes]
     assert origins == [("first", True), ("second", None)]
 
 

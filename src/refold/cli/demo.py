@@ -25,7 +25,7 @@ LOSSES_SHOWN = 6
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Demonstration:
     memory: str | int
     steps: int
     layers: int
@@ -65,7 +65,7 @@ def samples(count: int) -> tuple[Array, Array]:
     return passages[:, :-1], passages[:, 1:]
 
 
-def train(recipe: Recipe, advance: Advance) -> Outcome:
+def train(recipe: Demonstration, advance: Advance) -> Outcome:
     batches = io.NDArrayIter(*samples(recipe.steps * recipe.batch), batch_size=recipe.batch)
     meter = Meter()
     losses: list[float] = []
@@ -98,7 +98,9 @@ def demo(memory: str | int, steps: int, layers: int, batch: int) -> None:
     label = format_setting(memory)
     say(f"Training a {layers}-layer character model on Python's reference manual:", "bold")
     say(f"{steps} steps of {batch} x {LENGTH} characters, with memory=keep, then memory={label}.")
-    kept, lean = (_measure(Recipe(setting, steps, layers, batch)) for setting in ("keep", memory))
+    kept, lean = (
+        _measure(Demonstration(setting, steps, layers, batch)) for setting in ("keep", memory)
+    )
 
     heading("Loss")
     rows = Rows(">step", ">keep", f">{label}")
@@ -121,7 +123,7 @@ def demo(memory: str | int, steps: int, layers: int, batch: int) -> None:
     say("Planned: the tensors. Measured: all that the process gained after its imports.")
 
 
-def _measure(recipe: Recipe) -> Outcome:
+def _measure(recipe: Demonstration) -> Outcome:
     """A first process fills the cache, so that the second is measured without the compiler."""
     with progress_bar() as advance:
         advance(f"memory={format_setting(recipe.memory)}: planning and compiling", None)

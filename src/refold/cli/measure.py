@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from refold import progress
 from refold.cli.terminal import Advance
 from refold.errors import Error
-from refold.runtime.devices import cpu_runtime
+from refold.runtime.devices import cpu_device
 
 _T = TypeVar("_T")
 
@@ -21,7 +21,7 @@ class Meter:
     """How far the resident memory of this process has risen since the meter was made."""
 
     def __init__(self) -> None:
-        cpu_runtime()  # LLVM is a library like any other, not a part of the step
+        cpu_device()  # LLVM is a library like any other, not a part of the step
         self._start = _resident_bytes("VmRSS")
 
     def peak_bytes(self) -> int:

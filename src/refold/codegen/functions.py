@@ -7,7 +7,7 @@ exp and erf are minimax fits over the ranges named; that of log is its series.
 import math
 from collections.abc import Callable, Sequence
 
-from refold.codegen.scalar import Constant, Scalar, apply, convert, fma, reinterpret, select
+from refold.codegen.scalar import Immediate, Scalar, apply, convert, fma, reinterpret, select
 from refold.ir.types import FLOAT32, INT32
 
 LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
@@ -38,7 +38,7 @@ LOG_ERFC = (
 
 
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    total: Scalar = Constant(coefficients[-1], x.dtype)
+    total: Scalar = Immediate(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
         total = fma(total, x, coefficient)
     return total
@@ -49,7 +49,7 @@ def _split_exp(x: Scalar) -> tuple[Scalar, Scalar]:
     rounded = fma(x, 1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
-    whole = reinterpret(rounded, INT32) - reinterpret(Constant(ROUNDER, FLOAT32), INT32)
+    whole = reinterpret(rounded, INT32) - reinterpret(Immediate(ROUNDER, FLOAT32), INT32)
     return whole, fma(r * r, _polynomial(r, EXP), r)
 
 
@@ -83,7 +83,7 @@ def _split_log(x: Scalar) -> tuple[Scalar, Scalar]:
     bits = reinterpret(select(subnormal, x * 2.0**23, x), INT32)
     power = apply("shift_right", bits - BITS_OF_ROOT_HALF, 23)
     f = reinterpret(bits - apply("shift_left", power, 23), FLOAT32) - 1
-    n = convert(power, FLOAT32) - select(subnormal, Constant(23, FLOAT32), 0)
+    n = convert(power, FLOAT32) - select(subnormal, Immediate(23, FLOAT32), 0)
     s = f / (f + 2)
     return n, fma(-s, fma(-(s * s), _polynomial(s * s, LOG), f), f)
 
@@ -113,7 +113,7 @@ def erf(x: Scalar) -> Scalar:
     magnitude = apply("minimum", apply("absolute", x), 4.0)
     n, e = _split_exp(_polynomial(magnitude - 1, LOG_ERFC))
     tail = fma(e, _two_to_the(n), _two_to_the(n))
-    far = _with_sign_of(x, Constant(1, FLOAT32) - tail)
+    far = _with_sign_of(x, Immediate(1, FLOAT32) - tail)
     return select(magnitude < 1, x * _polynomial(x * x, ERF), far)
 
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from refold.codegen.scalar import Buffer, Scalar, Space, atoms, walk
-from refold.ir.index import Division, Guard, Index, Variable, flatten, undecided
+from refold.codegen.scalar import MemRef, Scalar, Space, atoms, walk
+from refold.ir.index import FloorDivision, Guard, Index, Variable, flatten, undecided
 from refold.ir.types import DType
 
 CACHE_LINE = 64
@@ -19,7 +19,7 @@ class Statement:
 
 @dataclass(frozen=True)
 class Store:
-    buffer: Buffer
+    buffer: MemRef
     offset: Index
     value: Scalar
     adds: bool = False
@@ -27,7 +27,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Nest(Statement):
+class LoopNest(Statement):
     """Loops that are yet to be built, since planning needs only a kernel's scratch and cost."""
 
     stores: Callable[[Counters], Sequence[Store]]
@@ -47,7 +47,7 @@ class Nest(Statement):
 class Loops:
     """At each point of `loops` where the guards hold, computes every value, then stores them.
     The points may be visited in any order, except as an adding store demands. If one value
-    is a fold, all are, over the same loops."""
+    is a reduction, all are, over the same loops."""
 
     loops: tuple[Variable, ...]
     stores: tuple[Store, ...]
@@ -55,7 +55,7 @@ class Loops:
 
 
 @dataclass(frozen=True)
-class Repeat(Statement):
+class SerialLoop(Statement):
     """Runs `body` in turn at each point of `loops` where the guards hold."""
 
     loops: tuple[Variable, ...]
@@ -88,14 +88,14 @@ class Kernel:
     multiply_adds: int = 0  # that its contractions take, by the method chosen
     _private_in_phase: int = 0
 
-    def shared(self, dtype: DType, size: int) -> Buffer:
-        buffer = Buffer(Space.SHARED, self.shared_bytes, dtype, size)
+    def shared(self, dtype: DType, size: int) -> MemRef:
+        buffer = MemRef(Space.SHARED, self.shared_bytes, dtype, size)
         self.shared_bytes += _whole_lines(buffer)
         return buffer
 
-    def private(self, dtype: DType, size: int) -> Buffer:
+    def private(self, dtype: DType, size: int) -> MemRef:
         """A buffer for the phase that is being built."""
-        buffer = Buffer(Space.PRIVATE, self._private_in_phase, dtype, size)
+        buffer = MemRef(Space.PRIVATE, self._private_in_phase, dtype, size)
         self._private_in_phase += _whole_lines(buffer)
         return buffer
 
@@ -111,7 +111,7 @@ class Kernel:
         return self.shared_bytes + threads * self.private_bytes
 
 
-def _whole_lines(buffer: Buffer) -> int:
+def _whole_lines(buffer: MemRef) -> int:
     return -(-buffer.size * buffer.dtype.itemsize // CACHE_LINE) * CACHE_LINE
 
 
@@ -128,9 +128,9 @@ class Counters:
         """A loop of the nest, inside those named before it."""
         if name not in self._outer:
             self._outer.append(name)
-        return self.fold_over(name, extent)[0]
+        return self.reduction_over(name, extent)[0]
 
-    def fold_over(self, name: str, extent: int) -> tuple[Index, list[Variable]]:
+    def reduction_over(self, name: str, extent: int) -> tuple[Index, list[Variable]]:
         """A counter whose loops the caller runs."""
         digits = self._digits.setdefault(name, [Variable(name, extent)] * (extent > 1))
         return flatten([d.index for d in digits], tuple(d.extent for d in digits)), digits
@@ -143,7 +143,9 @@ class Counters:
         """Splits the counters that the nest divides; False if there are none."""
         indices = [store.offset for store in nest.stores] + [guard.at for guard in nest.guards]
         indices += [i for scalar in walk(s.value for s in nest.stores) for i in scalar.indices]
-        divisions = {a for index in set(indices) for a in atoms(index) if isinstance(a, Division)}
+        divisions = {
+            a for index in set(indices) for a in atoms(index) if isinstance(a, FloorDivision)
+        }
         refined = False
         for division in sorted(divisions, key=lambda d: (d.divisor, d.text)):
             for digits in self._digits.values():
@@ -156,7 +158,7 @@ class Counters:
         return refined
 
 
-def _inner_extent(digit: Variable, division: Division) -> int | None:
+def _inner_extent(digit: Variable, division: FloorDivision) -> int | None:
     step = division.dividend.terms.get(digit, 0)
     if step <= 0 or division.divisor % step:
         return None

@@ -7,11 +7,11 @@ import numpy as np
 
 from refold.codegen.functions import OWN_FUNCTIONS
 from refold.codegen.scalar import (
-    Buffer,
-    Constant,
+    Immediate,
     Inside,
     Load,
     Lookup,
+    MemRef,
     Position,
     Scalar,
     apply,
@@ -21,25 +21,25 @@ from refold.codegen.scalar import (
 )
 from refold.ir.elementwise import Cast, Copy, Elementwise
 from refold.ir.graph import Value
-from refold.ir.index import ZERO, Guard, Index, Source, flatten, undecided
+from refold.ir.index import ZERO, Access, Guard, Index, flatten, undecided
 from refold.ir.indexing import Gather
 from refold.ir.types import FLOAT16, FLOAT32, UINT64, DType, saturated, truncation_type, widened
 from refold.ir.views import Fill, Iota, View
-from refold.ir.windows import Overlap
+from refold.ir.windows import Col2Im
 
 Place = tuple[Index, ...]
 Guards = tuple[Guard, ...]
 
 
-class Storage(NamedTuple):
+class BufferMap(NamedTuple):
     """Where a stored value is. A buffer that holds one tile of it begins at offset `start`."""
 
-    buffer: Buffer
+    buffer: MemRef
     start: Index = ZERO
 
 
 class Reader:
-    def __init__(self, storage: Mapping[Value, Storage]) -> None:
+    def __init__(self, storage: Mapping[Value, BufferMap]) -> None:
         self.storage = storage
         self.at_hand: dict[Value, Scalar] = {}  # values whose only wanted element is computed
         self._read: dict[tuple[Value, Place, Guards], Scalar] = {}
@@ -57,11 +57,11 @@ class Reader:
                 self._read[key] = self.compute(value, position, guards)
         return self._read[key]
 
-    def read_or(self, outside: float, value: Value, source: Source, guards: Guards = ()) -> Scalar:
+    def read_or(self, outside: float, value: Value, source: Access, guards: Guards = ()) -> Scalar:
         """The element at `source`, or `outside` where one of the source's guards fails."""
         own = undecided(source.guards)
         if any(guard.never for guard in own):
-            return Constant(outside, value.dtype)
+            return Immediate(outside, value.dtype)
         element = self.read(value, source.position, undecided(guards + own))
         if not own or (outside == 0 and isinstance(element, Load)):
             return element
@@ -72,7 +72,7 @@ class Reader:
         op, inputs = value.op, value.node.inputs
         match op:
             case Fill():
-                return Constant(op.value, value.dtype)
+                return Immediate(op.value, value.dtype)
             case Iota():
                 return convert(
                     Position(flatten(position, value.shape), widened(value.dtype)), value.dtype
@@ -87,7 +87,7 @@ class Reader:
                 return self.read(
                     inputs[0], (*position[: op.axis], at, *position[op.axis + 1 :]), guards
                 )
-            case Overlap():
+            case Col2Im():
                 terms = [self.read_or(0, inputs[0], s, guards) for s in op.sources(position)]
                 return convert(_sum([convert(t, widened(t.dtype)) for t in terms]), value.dtype)
         operands = [self.read(x, position, guards) for x in inputs]

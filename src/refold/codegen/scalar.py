@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
-from refold.ir.index import Atom, Division, Guard, Index, Variable
+from refold.ir.index import Atom, FloorDivision, Guard, Index, Variable
 from refold.ir.types import BOOL, FLOAT16, FLOAT32, DType
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
@@ -22,7 +22,7 @@ class Space(Enum):
 
 
 @dataclass(frozen=True)
-class Buffer:
+class MemRef:
     space: Space
     at: int  # the argument's position, or the offset in bytes into the scratch
     dtype: DType
@@ -60,7 +60,7 @@ class Scalar:
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Scalar):
+class Immediate(Scalar):
     value: Any
     dtype: DType
 
@@ -93,7 +93,7 @@ class Inside(Scalar):
 class Load(Scalar):
     """An element of a buffer. Where a guard fails it is zero, and touches no memory."""
 
-    buffer: Buffer
+    buffer: MemRef
     offset: Index
     guards: tuple[Guard, ...]
     dtype: DType
@@ -120,7 +120,7 @@ class Apply(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
-class Fold(Scalar):
+class Reduction(Scalar):
     """`start`, combined in turn with the term at each point of `loops`.
 
     The term is one factor, or two whose product is added. With `in_lanes`, the last loop is
@@ -128,7 +128,7 @@ class Fold(Scalar):
     """
 
     function: str
-    start: Constant
+    start: Immediate
     loops: tuple[Variable, ...]
     factors: tuple[Scalar, ...]
     in_lanes: bool
@@ -150,7 +150,7 @@ class Lookup(Atom):
         self.variables = frozenset().union(*parts)
 
 
-def load(buffer: Buffer, offset: Index, guards: tuple[Guard, ...] = ()) -> Load:
+def load(buffer: MemRef, offset: Index, guards: tuple[Guard, ...] = ()) -> Load:
     return Load(buffer, offset, guards, buffer.dtype)
 
 
@@ -158,7 +158,7 @@ def apply(function: str, *operands: Scalar | float) -> Scalar:
     """A number takes the type of the last scalar. 16-bit floats are computed in 32 bits, and
     rounded after each function."""
     dtype = [x for x in operands if isinstance(x, Scalar)][-1].dtype
-    arguments = tuple(x if isinstance(x, Scalar) else Constant(x, dtype) for x in operands)
+    arguments = tuple(x if isinstance(x, Scalar) else Immediate(x, dtype) for x in operands)
     result = BOOL if function in COMPARISONS else dtype
     if dtype == FLOAT16 and function != "select":
         return convert(apply(function, *[convert(x, FLOAT32) for x in arguments]), result)
@@ -222,5 +222,5 @@ def atoms(index: Index) -> Iterator[Atom]:
     """Those of the index, and those inside them."""
     for atom in index.terms:
         yield atom
-        if isinstance(atom, Division):
+        if isinstance(atom, FloorDivision):
             yield from atoms(atom.dividend)

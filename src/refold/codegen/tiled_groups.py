@@ -1,4 +1,4 @@
-"""Describes a sweep: a phase whose chunks are tiles, with a loop nest for each value."""
+"""Describes a tiled group: a phase whose chunks are tiles, with a loop nest for each value."""
 
 import itertools
 import math
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from refold.codegen.loop_nest import Counters, Kernel, Nest, Store
-from refold.codegen.reader import Place, Reader, Storage
-from refold.codegen.scalar import Buffer, Constant, Fold, Scalar, Space
+from refold.codegen.loop_nest import Counters, Kernel, LoopNest, Store
+from refold.codegen.reader import BufferMap, Place, Reader
+from refold.codegen.scalar import Immediate, MemRef, Reduction, Scalar, Space
 from refold.ir.elementwise import Pointwise
-from refold.ir.fused import Fused, Sweep
+from refold.ir.fused import Fused, TiledGroup
 from refold.ir.graph import Graph, Value
 from refold.ir.index import Guard, Variable, flatten, unflatten
 from refold.ir.indexing import Scatter
@@ -25,21 +25,21 @@ SHORT_AXIS = 3
 LINE = 16  # elements
 
 
-def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, Storage]]:
-    """An empty kernel, and the buffers of every value that outlives its sweep."""
+def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, BufferMap]]:
+    """An empty kernel, and the buffers of every value that outlives its tiled group."""
     arguments = (*fused.body.parameters, *fused.body.results)
     kernel = Kernel(len(arguments))
     storage = {
-        value: Storage(Buffer(Space.ARGUMENT, position, value.dtype, value.size))
+        value: BufferMap(MemRef(Space.ARGUMENT, position, value.dtype, value.size))
         for position, value in enumerate(arguments)
     }
     earlier: list[Value] = []
-    for sweep in fused.sweeps:
-        region = Graph((*fused.body.parameters, *earlier), sweep.values)
+    for tiled_group in fused.tiled_groups:
+        region = Graph((*fused.body.parameters, *earlier), tiled_group.values)
         for value in earlier:
             if region.readers[value] and value not in storage:
-                storage[value] = Storage(kernel.shared(value.dtype, value.size))
-        earlier += sweep.values
+                storage[value] = BufferMap(kernel.shared(value.dtype, value.size))
+        earlier += tiled_group.values
     return kernel, storage
 
 
@@ -60,40 +60,46 @@ class _Tiling:
         return unflatten(row * width + counters.count("column", width), shape)
 
 
-def describe_sweep(
-    sweep: Sweep, kernel: Kernel, outliving: dict[Value, Storage], tile: int = TILE
+def describe_tiled_group(
+    tiled_group: TiledGroup, kernel: Kernel, outliving: dict[Value, BufferMap], tile: int = TILE
 ) -> None:
     """Adds phases whose chunks visit about `tile` elements, where the values allow it."""
-    values = [value for value in sweep.values if value.size]
+    values = [value for value in tiled_group.values if value.size]
     if not values:
         return
     first = values[0]
-    if isinstance(first.op, Concat) and len(values) == 1 and sweep.rows < first.size // LARGEST_ROW:
+    if (
+        isinstance(first.op, Concat)
+        and len(values) == 1
+        and tiled_group.rows < first.size // LARGEST_ROW
+    ):
         for piece, start in _pieces(first):  # too few rows to share out: each piece on its own
             tiling = _tile(piece.shape, piece.size, piece.size, False, tile)
-            nest = Nest(partial(_place_piece, first, piece, start, tiling, outliving))
+            nest = LoopNest(partial(_place_piece, first, piece, start, tiling, outliving))
             kernel.add_phase([tiling.tile], [nest], piece.size)
         return
 
     heaviest = max(values, key=_work)
-    tiling = _tile(heaviest.shape, _work(heaviest), sweep.rows, _folds_in_lanes(heaviest), tile)
-    tiling = _tile_to_turn(heaviest, sweep.rows, {*outliving, *values}) or tiling
+    tiling = _tile(
+        heaviest.shape, _work(heaviest), tiled_group.rows, _reductions_in_lanes(heaviest), tile
+    )
+    tiling = _tile_to_turn(heaviest, tiled_group.rows, {*outliving, *values}) or tiling
     storage = dict(outliving)
     for value in values:
         if value not in storage:
             size = value.size // tiling.rows * tiling.height
-            storage[value] = Storage(kernel.private(value.dtype, size), tiling.tile.index * size)
+            storage[value] = BufferMap(kernel.private(value.dtype, size), tiling.tile.index * size)
     runs = _runs(values, storage)
-    nests = [nest for run in runs for nest in _nests(run, tiling, storage, sweep.is_gradient)]
+    nests = [nest for run in runs for nest in _nests(run, tiling, storage, tiled_group.is_gradient)]
     kernel.add_phase([tiling.tile], nests, _work(heaviest))
 
 
 def _work(value: Value) -> int:
-    folds = isinstance(value.op, Reduce | Scatter)
-    return max(value.size, value.node.inputs[0].size) if folds else value.size
+    reductions = isinstance(value.op, Reduce | Scatter)
+    return max(value.size, value.node.inputs[0].size) if reductions else value.size
 
 
-def _folds_in_lanes(value: Value) -> bool:
+def _reductions_in_lanes(value: Value) -> bool:
     """Whether it reduces the axis that is contiguous in its input."""
     if not isinstance(value.op, Reduce):
         return False
@@ -133,11 +139,11 @@ def _tile_to_turn(value: Value, most_rows: int, stored: set[Value]) -> _Tiling |
     return _Tiling(rows, min(rows, LINE if value.shape[axis] % LINE != LINE // 2 else LINE // 2))
 
 
-def _runs(values: list[Value], storage: dict[Value, Storage]) -> list[list[Value]]:
+def _runs(values: list[Value], storage: dict[Value, BufferMap]) -> list[list[Value]]:
     """Neighbouring reductions of one shape share their loops, if neither reads the other."""
     runs: list[list[Value]] = []
     for value in values:
-        if runs and _fold_alike(runs[-1][0], value) and len(runs[-1]) < 3:
+        if runs and _reduction_alike(runs[-1][0], value) and len(runs[-1]) < 3:
             region = Graph(tuple(storage), value.node.inputs)
             if not any(region.readers[other] or other in region.results for other in runs[-1]):
                 runs[-1].append(value)
@@ -146,24 +152,24 @@ def _runs(values: list[Value], storage: dict[Value, Storage]) -> list[list[Value
     return runs
 
 
-def _fold_alike(a: Value, b: Value) -> bool:
+def _reduction_alike(a: Value, b: Value) -> bool:
     both = isinstance(a.op, Reduce) and isinstance(b.op, Reduce)
     return both and (a.shape, a.node.inputs[0].shape) == (b.shape, b.node.inputs[0].shape)
 
 
 def _nests(
-    values: list[Value], tiling: _Tiling, storage: dict[Value, Storage], is_gradient: bool
-) -> list[Nest]:
+    values: list[Value], tiling: _Tiling, storage: dict[Value, BufferMap], is_gradient: bool
+) -> list[LoopNest]:
     first = values[0]
 
-    def each_element(compute: Callable[[Reader, Counters, Value, Place], Scalar]) -> Nest:
+    def each_element(compute: Callable[[Reader, Counters, Value, Place], Scalar]) -> LoopNest:
         def stores(counters: Counters) -> list[Store]:
             reader, position = Reader(storage), tiling.position(counters, first.shape)
             return [
                 _store(v, position, compute(reader, counters, v, position), storage) for v in values
             ]
 
-        return Nest(stores)
+        return LoopNest(stores)
 
     def scatter(counters: Counters) -> list[Store]:
         assert isinstance(first.op, Scatter)
@@ -173,21 +179,23 @@ def _nests(
         at = reader.look_up(reader.read(indices, position), first.shape[axis])
         target = (*position[:axis], at, *position[axis + 1 :])
         store = _store(first, target, reader.read(updates, position), storage)
-        _, along = counters.fold_over(f"axis{axis}", updates.shape[axis])
+        _, along = counters.reduction_over(f"axis{axis}", updates.shape[axis])
         return [replace(store, adds=True, in_order=() if is_gradient else tuple(along))]
 
     match first.op:
         case Reduce():
-            return [each_element(_fold)]
+            return [each_element(_reduction)]
         case Concat():
             placers = [partial(_place_piece, first, *p, tiling, storage) for p in _pieces(first)]
-            return [Nest(placer) for placer in placers]
+            return [LoopNest(placer) for placer in placers]
         case Scatter():
-            return [each_element(lambda *_: Constant(0, first.dtype)), Nest(scatter)]
+            return [each_element(lambda *_: Immediate(0, first.dtype)), LoopNest(scatter)]
     return [each_element(lambda reader, _, value, position: reader.compute(value, position))]
 
 
-def _store(value: Value, position: Place, element: Scalar, storage: dict[Value, Storage]) -> Store:
+def _store(
+    value: Value, position: Place, element: Scalar, storage: dict[Value, BufferMap]
+) -> Store:
     buffer, start = storage[value]
     return Store(buffer, flatten(position, value.shape) - start, element)
 
@@ -203,7 +211,7 @@ def _place_piece(
     piece: Value,
     start: int,
     tiling: _Tiling,
-    storage: dict[Value, Storage],
+    storage: dict[Value, BufferMap],
     counters: Counters,
 ) -> list[Store]:
     assert isinstance(joined.op, Concat)
@@ -212,15 +220,16 @@ def _place_piece(
     return [_store(joined, target, Reader(storage).read(piece, position), storage)]
 
 
-def _fold(reader: Reader, counters: Counters, value: Value, position: Place) -> Scalar:
+def _reduction(reader: Reader, counters: Counters, value: Value, position: Place) -> Scalar:
     op, inputs = value.op, value.node.inputs
     assert isinstance(op, Reduce)
-    shape, in_lanes = inputs[0].shape, _folds_in_lanes(value)
+    shape, in_lanes = inputs[0].shape, _reductions_in_lanes(value)
     axes = [axis for axis in op.axes if shape[axis] > 1]
-    start = Constant(op.identity(value.dtype), value.dtype)
+    start = Immediate(op.identity(value.dtype), value.dtype)
 
     counted = [
-        counters.fold_over(f"fold{axis}", shape[axis]) for axis in axes[: -1 if in_lanes else None]
+        counters.reduction_over(f"fold{axis}", shape[axis])
+        for axis in axes[: -1 if in_lanes else None]
     ]
     if in_lanes:  # never split, for that would change which elements share a lane
         lanes = Variable("lanes", shape[axes[-1]])
@@ -229,4 +238,4 @@ def _fold(reader: Reader, counters: Counters, value: Value, position: Place) -> 
     moved = {axis: at for axis, (at, _) in zip(axes, counted, strict=True)}
     place = tuple(moved.get(axis, index) for axis, index in enumerate(position))
     factors = tuple(reader.read(x, place) for x in inputs)
-    return Fold(op.combine.function, start, loops, factors, in_lanes, value.dtype)
+    return Reduction(op.combine.function, start, loops, factors, in_lanes, value.dtype)

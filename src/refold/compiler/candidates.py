@@ -12,7 +12,7 @@ from functools import cache, cached_property, partial
 
 from refold import planner
 from refold.compiler.pipeline import Lowering
-from refold.compiler.tasks import Choice, Tasks, origin_of
+from refold.compiler.tasks import Candidate, TaskGraph, origin_of
 from refold.errors import BudgetError
 from refold.passes.fusion.materialise import underlying
 from refold.passes.streaming.loops import Streaming, ways_to_stream
@@ -28,12 +28,12 @@ MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena 
 @dataclass
 class Chooser:
     joint: Joint
-    kept: Choice
+    kept: Candidate
     lowering: Lowering
     streams: bool
     advance: Callable[[float], None]
 
-    def choose(self, setting: str | int) -> Choice:
+    def choose(self, setting: str | int) -> Candidate:
         if isinstance(setting, int):
             return self._within_budget(setting)
         if (
@@ -50,13 +50,13 @@ class Chooser:
         return self._leanest(fastest + spare, streams)
 
     @cached_property
-    def _whole(self) -> Tasks:
+    def _whole(self) -> TaskGraph:
         return self.lowering.tasks(self.lowering.fused(self.joint))
 
     @cached_property
     def _mirrors(self) -> bool:
         """Whether a node demands to be recomputed, which rules out `kept`."""
-        return any(node.origin.mirror for node in self.joint.graph.nodes)
+        return any(node.origin.remat_hint for node in self.joint.graph.nodes)
 
     def _ladders(self) -> Iterator[list[Streaming]]:
         graph, joint = self.joint.graph, self.joint
@@ -66,7 +66,7 @@ class Chooser:
     def _least_cost(self, streaming: Streaming) -> float:
         """A guess from below, which saves compiling most ways to stream."""
         multiply_adds, moved = streaming.overheads
-        extra = self.lowering.machine.seconds(multiply_adds, 0, moved)
+        extra = self.lowering.target.seconds(multiply_adds, 0, moved)
         return self._whole.cost * (1 - CACHE_GAIN) + extra
 
     def _streamed(self, streaming: Streaming) -> Joint:
@@ -74,7 +74,7 @@ class Chooser:
 
     # The lowest peak for a time
 
-    def _leanest(self, most_cost: float, streams: bool) -> Choice:
+    def _leanest(self, most_cost: float, streams: bool) -> Candidate:
         choices = [self.kept] * (self.kept.cost <= most_cost and not self._mirrors)
         if self._whole.cost <= most_cost or not choices:
             choices.append(self._spend(self._whole, most_cost))
@@ -89,7 +89,7 @@ class Chooser:
                     break
         return min(choices, key=lambda choice: choice.peak_bytes)
 
-    def _spend(self, tasks: Tasks, most_cost: float) -> Choice:
+    def _spend(self, tasks: TaskGraph, most_cost: float) -> Candidate:
         """Spends the spare time on repeats: in the loops if they set the peak, then outside."""
         if tasks.bodies and 2 * _largest_body(tasks) > planner.keep(tasks.problem).arena_bytes:
             share = max(most_cost - tasks.cost, 0) / tasks.cost
@@ -99,11 +99,11 @@ class Chooser:
 
             tasks = self.lowering.tasks(tasks.joint, lean)
         spare = max(most_cost - tasks.cost, 0)
-        return Choice(tasks, planner.leanest(tasks.problem, spare, self.advance))
+        return Candidate(tasks, planner.leanest(tasks.problem, spare, self.advance))
 
     # The least time for a peak
 
-    def _within_budget(self, budget: int) -> Choice:
+    def _within_budget(self, budget: int) -> Candidate:
         trial = _Trial(budget, self.advance)
         if self.kept.peak_bytes <= budget and not self._mirrors:
             trial.fitting.append(self.kept)
@@ -121,7 +121,7 @@ class Chooser:
         room = trial.budget - self._whole.outside_bytes
 
         @cache
-        def lowered(rung: int) -> Tasks:
+        def lowered(rung: int) -> TaskGraph:
             return self.lowering.tasks(self._streamed(ladder[rung]))
 
         @cache
@@ -144,14 +144,16 @@ class Chooser:
                 return  # with no repeats, so finer slices have none to save
 
     def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
-        for stretch in streaming.division.stretches:
-            share = streaming.slice_size(stretch) / stretch.extent
-            held = min(sum(stretch.hidden) / 2, self.kept.schedule.arena_bytes) / MOST_SHRINKING
-            if share * max(*stretch.hidden, held) > room:
+        for loop_region in streaming.partition.loop_regions:
+            share = streaming.slice_size(loop_region) / loop_region.extent
+            held = min(sum(loop_region.hidden) / 2, self.kept.schedule.arena_bytes) / MOST_SHRINKING
+            if share * max(*loop_region.hidden, held) > room:
                 return True
         return False
 
-    def _with_smaller_bodies(self, quick: Tasks, room: int, to_the_floor: bool) -> Iterator[Tasks]:
+    def _with_smaller_bodies(
+        self, quick: TaskGraph, room: int, to_the_floor: bool
+    ) -> Iterator[TaskGraph]:
         """The same loops with their bodies planned in ways that might fit, the fastest first."""
         arena = planner.keep(quick.problem).arena_bytes
         for_bodies = room - (arena - _largest_body(quick))
@@ -172,37 +174,39 @@ class _Trial:
 
     budget: int
     advance: Callable[[float], None]
-    fitting: list[Choice] = field(default_factory=list)
-    _floors: list[tuple[int, planner.DoesNotFit, Tasks]] = field(default_factory=list)
-    _hopeless: list[Tasks] = field(default_factory=list)
+    fitting: list[Candidate] = field(default_factory=list)
+    _floors: list[tuple[int, planner.DoesNotFit, TaskGraph]] = field(default_factory=list)
+    _hopeless: list[TaskGraph] = field(default_factory=list)
 
     @property
     def best_cost(self) -> float:
         return min([choice.cost for choice in self.fitting], default=math.inf)
 
-    def attempt(self, tasks: Tasks) -> bool:
+    def attempt(self, tasks: TaskGraph) -> bool:
         if _least_peak(tasks) > self.budget:
             self._hopeless.append(tasks)
             return False
         return self._search(tasks)
 
-    def _search(self, tasks: Tasks) -> bool:
+    def _search(self, tasks: TaskGraph) -> bool:
         try:
             arena = self.budget - tasks.outside_bytes
-            self.fitting.append(Choice(tasks, planner.fastest(tasks.problem, arena, self.advance)))
+            self.fitting.append(
+                Candidate(tasks, planner.fastest(tasks.problem, arena, self.advance))
+            )
         except planner.DoesNotFit as floor:
             self._floors.append((tasks.outside_bytes + floor.smallest_bytes, floor, tasks))
             return False
         return True
 
-    def lowest_floor(self) -> tuple[int, planner.DoesNotFit, Tasks]:
+    def lowest_floor(self) -> tuple[int, planner.DoesNotFit, TaskGraph]:
         for tasks in sorted(self._hopeless, key=_least_peak):
             if all(_least_peak(tasks) < smallest for smallest, _, _ in self._floors):
                 self._search(tasks)
         return min(self._floors, key=lambda found: found[0])
 
 
-def _least_peak(tasks: Tasks) -> int:
+def _least_peak(tasks: TaskGraph) -> int:
     """No schedule needs less than its hungriest task does."""
     problem = tasks.problem
     sizes = [buffer.size * (buffer.home is None) for buffer in problem.buffers]
@@ -215,11 +219,13 @@ def _least_peak(tasks: Tasks) -> int:
     return tasks.outside_bytes + max(needs, default=0)
 
 
-def _largest_body(tasks: Tasks) -> int:
+def _largest_body(tasks: TaskGraph) -> int:
     return max(body.schedule.arena_bytes for body in tasks.bodies.values())
 
 
-def _refusal(budget: int, smallest: int, floor: planner.DoesNotFit, tasks: Tasks) -> BudgetError:
+def _refusal(
+    budget: int, smallest: int, floor: planner.DoesNotFit, tasks: TaskGraph
+) -> BudgetError:
     rest = ""
     if smallest > tasks.outside_bytes:
         origin, task = tasks.nodes[floor.task].origin, tasks.problem.tasks[floor.task]

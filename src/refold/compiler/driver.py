@@ -11,44 +11,44 @@ from refold.compiler.candidates import Chooser
 from refold.compiler.instructions import list_calls
 from refold.compiler.pipeline import Lowering
 from refold.compiler.summary import summarise
-from refold.compiler.tasks import Choice
+from refold.compiler.tasks import Candidate
 from refold.errors import Error
 from refold.ir.fused import Fused
 from refold.ir.graph import Node, Stage
 from refold.ir.loop import Loop
 from refold.ir.step import Step
-from refold.passes.layout import lay_out
-from refold.passes.simplify import expand, simplify
-from refold.passes.small_contractions import narrow
-from refold.passes.split_reductions import block_reductions
+from refold.passes.layout import assign_layouts
+from refold.passes.simplify import decompose, simplify
+from refold.passes.small_contractions import lower_small_contractions
+from refold.passes.split_reductions import split_reductions
 from refold.plan import Plan, format_bytes
 from refold.progress import progress
-from refold.runtime.device import Catalogue, Runtime
-from refold.runtime.frame import Arena, Program, Tensor
+from refold.runtime.device import Device, KernelCache
+from refold.runtime.frame import Arena, Frame, Tensor
 from refold.runtime.loops import link
-from refold.runtime.program import Listing
+from refold.runtime.program import Program
 from refold.settings import Options
-from refold.target import Processor
+from refold.target import CpuTarget
 from refold.train.steps import join
 
-__all__ = ["Arena", "Program", "Tensor", "compile_step", "plan_step"]
+__all__ = ["Arena", "Frame", "Tensor", "compile_step", "plan_step"]
 
 WORTH_COLLECTING = 100  # kernels
 
 
 class _Planned(NamedTuple):
     plan: Plan
-    listing: Listing
+    listing: Program
     kernels: dict[str, bytes]  # each a pickled Fused, read only if its code is not in the cache
 
 
-def plan_step(step: Step, options: Options, catalogue: Catalogue[Any]) -> Plan:
+def plan_step(step: Step, options: Options, catalogue: KernelCache[Any]) -> Plan:
     """Allocates no tensor and compiles no kernel. Raises BudgetError."""
     key = _key(step, options, catalogue)
     return (_recall(key) or _plan(step, options, catalogue, key)[0]).plan
 
 
-def compile_step(step: Step, options: Options, arena: Arena) -> Program:
+def compile_step(step: Step, options: Options, arena: Arena) -> Frame:
     """For the arena's device. Raises BudgetError."""
     runtime = arena.runtime
     catalogue = runtime.catalogue(options)
@@ -70,7 +70,7 @@ def compile_step(step: Step, options: Options, arena: Arena) -> Program:
     return link(plan, listing, {**runtime.load(compiled), **hosts}, arena)
 
 
-def _release_memory(plan: Plan, runtime: Runtime) -> None:
+def _release_memory(plan: Plan, runtime: Device) -> None:
     """Frees the discarded graphs, which are cyclic, so that a first run keeps its word too."""
     if len(plan.steps) > WORTH_COLLECTING:
         gc.collect()
@@ -78,7 +78,7 @@ def _release_memory(plan: Plan, runtime: Runtime) -> None:
 
 
 def _plan(
-    step: Step, options: Options, catalogue: Catalogue[Any], plan_key: str
+    step: Step, options: Options, catalogue: KernelCache[Any], plan_key: str
 ) -> tuple[_Planned, dict[str, Node]]:
     """Also gives the host steps."""
     with collecting_rarely(len(step.graph.nodes)):
@@ -101,24 +101,26 @@ def _plan(
     return planned, hosts
 
 
-def _choose(step: Step, options: Options, catalogue: Catalogue[Any]) -> tuple[Choice, Choice]:
+def _choose(
+    step: Step, options: Options, catalogue: KernelCache[Any]
+) -> tuple[Candidate, Candidate]:
     """What will run, and what would under "keep"."""
-    machine = catalogue.machine
+    target = catalogue.target
     # Whatever sets the bits of a forward value happens here, before any choice about memory.
     joint = join(step).through(
-        expand,
+        decompose,
         simplify,
-        partial(narrow, machine=machine),
-        partial(lay_out, machine=machine),
-        partial(block_reductions, stage=Stage.FORWARD),
+        partial(lower_small_contractions, target=target),
+        partial(assign_layouts, target=target),
+        partial(split_reductions, stage=Stage.FORWARD),
     )
 
-    lowering = partial(Lowering, machine, catalogue.needs, options.fuse)
+    lowering = partial(Lowering, target, catalogue.needs, options.fuse)
     infers = not (step.gradients or step.states or step.joint)
-    packs = infers and isinstance(machine, Processor)
+    packs = infers and isinstance(target, CpuTarget)
     plain = lowering(thrifty=False)
-    tasks = plain.tasks(plain.fused(joint.with_packed_weights(machine) if packs else joint))
-    choice = kept = Choice(tasks, planner.keep(tasks.problem))
+    tasks = plain.tasks(plain.fused(joint.with_packed_weights(target) if packs else joint))
+    choice = kept = Candidate(tasks, planner.keep(tasks.problem))
     if options.memory != "keep":
         with progress("Planning") as advance:
             chooser = Chooser(joint, kept, lowering(thrifty=True), options.stream, advance)
@@ -127,7 +129,7 @@ def _choose(step: Step, options: Options, catalogue: Catalogue[Any]) -> tuple[Ch
     return choice, kept
 
 
-def _require_room(plan: Plan, runtime: Runtime) -> None:
+def _require_room(plan: Plan, runtime: Device) -> None:
     """A system may hand the memory out, and kill the process once it is used."""
     if plan.peak_bytes > (usable := runtime.usable_bytes()):
         raise Error(
@@ -137,8 +139,8 @@ def _require_room(plan: Plan, runtime: Runtime) -> None:
         )
 
 
-def _key(step: Step, options: Options, catalogue: Catalogue[Any]) -> str:
-    return cache.key_for(step.graph.text(), step, options, catalogue.machine, catalogue.version)
+def _key(step: Step, options: Options, catalogue: KernelCache[Any]) -> str:
+    return cache.key_for(step.graph.text(), step, options, catalogue.target, catalogue.version)
 
 
 def _recall(key: str) -> _Planned | None:

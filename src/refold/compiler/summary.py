@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from refold.compiler.tasks import Choice, Tasks, loop_operands, origin_of, workers
+from refold.compiler.tasks import Candidate, TaskGraph, loop_operands, origin_of, workers
 from refold.ir.graph import Node, Stage, Value
 from refold.ir.loop import Loop
 from refold.onnx.engine.primitive import Engine
 from refold.plan import Detail, Plan, PlannedKernel, PlannedLoop, PlannedTensor, Trace, Use
-from refold.planner import Run
-from refold.planner import live_ranges as stays
+from refold.planner import Run, stays
 
 
-def summarise(choice: Choice, kept: Choice, setting: str | int) -> Plan:
+def summarise(choice: Candidate, kept: Candidate, setting: str | int) -> Plan:
     loops = [node for node in choice.tasks.nodes if isinstance(node.op, Loop)]
     walk = _Walk(choice)
     detail = Detail(setting, walk.trace(), None if choice is kept else _Walk(kept).trace())
@@ -40,7 +39,7 @@ def _names(node: Node) -> tuple[str, ...]:
     return tuple({n.origin.name: None for n in inner if n.origin.name})
 
 
-def _recomputed(choice: Choice) -> Iterator[str]:
+def _recomputed(choice: Candidate) -> Iterator[str]:
     for task, runs in Counter(run.task for run in choice.schedule.runs).items():
         for origin in [worker.origin for worker in workers(choice.tasks.nodes[task])]:
             if origin.recomputed or (runs > 1 and origin.stage is Stage.FORWARD):
@@ -50,9 +49,9 @@ def _recomputed(choice: Choice) -> Iterator[str]:
 
 
 class _Walk:
-    """Follows a schedule, and the first turn of each loop in it, noting kernels and tensors."""
+    """Follows a schedule, and the first iteration of each loop in it, noting kernels and tensors."""
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: Candidate) -> None:
         self.kernels: list[tuple[Node, int]] = []  # and how often each runs
         self._choice = choice
         self._seconds: list[float] = []
@@ -70,7 +69,7 @@ class _Walk:
             self._choice.peak_bytes,
         )
 
-    def _follow(self, choice: Choice, base: int, slices: int, again: bool) -> None:
+    def _follow(self, choice: Candidate, base: int, slices: int, again: bool) -> None:
         """`base` is where its arena lies in the step's. With `again`, all of it has run before."""
         tasks = choice.tasks
         prepared = tasks.updates if tasks.joint.prepares else ()
@@ -86,12 +85,12 @@ class _Walk:
             span = starts[stay.start], starts[stay.stop]
             self._tensors.append(PlannedTensor(*made, base + stay.offset, *span))
 
-    def _run(self, tasks: Tasks, run: Run, base: int, slices: int, repeated: bool) -> None:
+    def _run(self, tasks: TaskGraph, run: Run, base: int, slices: int, repeated: bool) -> None:
         node, task, start = tasks.nodes[run.task], tasks.problem.tasks[run.task], len(self.kernels)
         scratch, offset = task.scratch, base + run.scratch
         if isinstance(node.op, Loop):
             scratch = sum(x.slot_bytes for x in loop_operands(node.op))  # the body's arena follows
-            body = tasks.bodies[node.op.turns[0].body]
+            body = tasks.bodies[node.op.iterations[0].body]
             self._follow(body, offset + scratch, slices * node.op.slices, repeated)
             scale = task.cost * slices / (sum(self._seconds[start:]) or 1)
             self._seconds[start:] = [seconds * scale for seconds in self._seconds[start:]]
@@ -116,7 +115,7 @@ def _describe(value: Value, repeated: bool = False) -> tuple[str, str, Use, int]
     return origin.name, str(value.type), use, value.type.nbytes
 
 
-def _arrays(tasks: Tasks) -> Iterator[tuple[str, str, Use, int]]:
+def _arrays(tasks: TaskGraph) -> Iterator[tuple[str, str, Use, int]]:
     """What lies outside the arena."""
     joint, graph = tasks.joint, tasks.joint.graph
     arrays: dict[int, tuple[str, str, Use, int]] = {}

@@ -15,13 +15,13 @@ from refold.ir.loop import Loop
 from refold.ir.views import Reshape, Slice
 from refold.passes.fusion.materialise import underlying
 from refold.planner import Buffer, Problem, Repeat, Task
-from refold.runtime.program import Operand
-from refold.target import CACHED_COST, Machine, Needs
+from refold.runtime.program import LoopOperand
+from refold.target import CACHED_COST, Resources, Target
 from refold.train.steps import Joint
 
 
 @dataclass(frozen=True)
-class Tasks:
+class TaskGraph:
     """`problem`, with the node behind each task and the value behind each buffer."""
 
     problem: Problem
@@ -29,7 +29,7 @@ class Tasks:
     values: tuple[Value, ...]
     updates: frozenset[int]  # the tasks whose effect outlasts the step
     joint: Joint
-    bodies: Mapping[Graph, Choice]  # of its loops
+    bodies: Mapping[Graph, Candidate]  # of its loops
     working_bytes: int  # the most that one task allocates for itself
     library_bytes: int  # see Machine
 
@@ -49,8 +49,8 @@ class Tasks:
 
 
 @dataclass(frozen=True)
-class Choice:
-    tasks: Tasks
+class Candidate:
+    tasks: TaskGraph
     schedule: planner.Schedule
 
     @property
@@ -69,11 +69,11 @@ class Choice:
 
 def as_tasks(
     joint: Joint,
-    machine: Machine,
-    needs: Callable[[Fused], Needs],
-    bodies: Mapping[Graph, Choice],
+    target: Target,
+    needs: Callable[[Fused], Resources],
+    bodies: Mapping[Graph, Candidate],
     mirrors: bool,
-) -> Tasks:
+) -> TaskGraph:
     """With `mirrors`, nodes' demands to be recomputed, or not to be, are passed on."""
     graph = joint.graph
     nodes = tuple(node for node in graph.nodes if not isinstance(node.op, Reshape))
@@ -86,15 +86,15 @@ def as_tasks(
 
     stateful = {underlying(graph.results[position]).node for position in joint.updates}
 
-    def needs_of(node: Node) -> Needs:
+    def needs_of(node: Node) -> Resources:
         if isinstance(node.op, Loop):
-            return _loop_needs(node.op, bodies, machine)
+            return _loop_needs(node.op, bodies, target)
         if isinstance(node.op, Fused):
             return needs(node.op)
         assert isinstance(node.op, HostPrimitive)
-        return Needs(working_bytes=node.op.working_bytes(node))
+        return Resources(working_bytes=node.op.working_bytes(node))
 
-    def task(node: Node, needs: Needs) -> Task:
+    def task(node: Node, needs: Resources) -> Task:
         reads = tuple(number[underlying(value)] for value in node.inputs)
         writes = tuple(number[value] for value in node.outputs)
         pairs = node.op.overwrites if isinstance(node.op, Fused | HostPrimitive) else ()
@@ -103,7 +103,7 @@ def as_tasks(
         for y, x in _same_home(node, homes) if node in updating else ():
             assert (y, x) in pairs, f"{node} would write over an array that it is still reading"
         repeat = _demand(node) if mirrors else Repeat.IF_IT_PAYS
-        own = 0 if isinstance(node.op, Loop) else _predict_seconds(node, needs, machine)
+        own = 0 if isinstance(node.op, Loop) else _predict_seconds(node, needs, target)
         once = node in updating or (isinstance(node.op, HostPrimitive) and not node.op.repeatable)
         return Task(
             reads,
@@ -118,10 +118,10 @@ def as_tasks(
     buffers = tuple(Buffer(value.type.nbytes, homes.get(value)) for value in values)
     updates = frozenset(position for position, node in enumerate(nodes) if node in updating)
     needed = list(map(needs_of, nodes))
-    holds = machine.library_bytes and any(
+    holds = target.library_bytes and any(
         worker.op.kind is Kind.CONTRACTION for node in nodes for worker in workers(node)
     )
-    return Tasks(
+    return TaskGraph(
         Problem(buffers, tuple(map(task, nodes, needed)), joint.pauses),
         nodes,
         values,
@@ -129,7 +129,7 @@ def as_tasks(
         joint,
         bodies,
         max([x.working_bytes for x in needed], default=0),
-        machine.library_bytes if holds else 0,
+        target.library_bytes if holds else 0,
     )
 
 
@@ -145,7 +145,7 @@ def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
 def origin_of(value: Value) -> Origin:
     """Of the primitive that makes it, inside whichever kernels and loops."""
     while isinstance(value.op, Fused | Loop):
-        body = value.op.body if isinstance(value.op, Fused) else value.op.turns[0].body
+        body = value.op.body if isinstance(value.op, Fused) else value.op.iterations[0].body
         value = body.results[value.node.outputs.index(value)]
     return value.node.origin
 
@@ -153,57 +153,63 @@ def origin_of(value: Value) -> Origin:
 def workers(node: Node) -> list[Node]:
     """The primitives that do a kernel's work."""
     inner = node.op.body.nodes if isinstance(node.op, Fused) else (node,)
-    inner = node.op.turns[0].body.nodes if isinstance(node.op, Loop) else inner
+    inner = node.op.iterations[0].body.nodes if isinstance(node.op, Loop) else inner
     return [n for n in inner if n.op.kind is not Kind.VIEW] or list(inner)
 
 
 def _demand(node: Node) -> Repeat:
-    demands = {inner.origin.mirror for inner in workers(node)}
+    demands = {inner.origin.remat_hint for inner in workers(node)}
     if node.origin.stage is Stage.BACKWARD:
         return Repeat.IF_IT_PAYS
     if False in demands:
         return Repeat.NEVER
     stored = node.op.body.results if isinstance(node.op, Fused) else node.outputs
-    return Repeat.ALWAYS if any(value.node.origin.mirror for value in stored) else Repeat.IF_IT_PAYS
+    return (
+        Repeat.ALWAYS
+        if any(value.node.origin.remat_hint for value in stored)
+        else Repeat.IF_IT_PAYS
+    )
 
 
-def _predict_seconds(node: Node, needs: Needs, machine: Machine) -> float:
+def _predict_seconds(node: Node, needs: Resources, target: Target) -> float:
     body = node.op.body if isinstance(node.op, Fused) else Graph(node.inputs, node.outputs)
     others = sum(n.op.operations(n) for n in body.nodes if n.op.kind is not Kind.CONTRACTION)
-    read = sum(_bytes_read(body, x) * _remoteness(x, machine) for x in body.parameters)
-    written = sum(y.type.nbytes * _remoteness(y, machine) for y in body.results)
-    return machine.seconds(needs.multiply_adds, others, read + written)
+    read = sum(_bytes_read(body, x) * _remoteness(x, target) for x in body.parameters)
+    written = sum(y.type.nbytes * _remoteness(y, target) for y in body.results)
+    return target.seconds(needs.multiply_adds, others, read + written)
 
 
-def _remoteness(value: Value, machine: Machine) -> float:
+def _remoteness(value: Value, target: Target) -> float:
     """A small value that a kernel has just made is likely still in the cache."""
-    return CACHED_COST if value.type.nbytes <= machine.cached_bytes and value.node.inputs else 1
+    return CACHED_COST if value.type.nbytes <= target.cached_bytes and value.node.inputs else 1
 
 
-def loop_operands(loop: Loop) -> list[Operand]:
+def loop_operands(loop: Loop) -> list[LoopOperand]:
     operands = []
-    parts = zip(*[(*body.parameters, *body.results) for body, _ in loop.turns], strict=True)
+    parts = zip(*[(*body.parameters, *body.results) for body, _ in loop.iterations], strict=True)
     for axis, values in zip((*loop.sliced, *loop.joined), parts, strict=True):
         sizes = [value.type.nbytes for value in values]
         if axis is None or not sizes[0]:
-            operands.append(Operand(sizes[0], 0, sizes))
+            operands.append(LoopOperand(sizes[0], 0, sizes))
         else:
             rows = math.prod(values[0].shape[:axis])
-            whole = sum(size * times for size, (_, times) in zip(sizes, loop.turns, strict=True))
-            operands.append(Operand(whole, rows, [size // rows for size in sizes]))
+            whole = sum(
+                size * times for size, (_, times) in zip(sizes, loop.iterations, strict=True)
+            )
+            operands.append(LoopOperand(whole, rows, [size // rows for size in sizes]))
     return operands
 
 
-def _loop_needs(loop: Loop, bodies: Mapping[Graph, Choice], machine: Machine) -> Needs:
-    operands, planned = loop_operands(loop), [bodies[body] for body, _ in loop.turns]
+def _loop_needs(loop: Loop, bodies: Mapping[Graph, Candidate], target: Target) -> Resources:
+    operands, planned = loop_operands(loop), [bodies[body] for body, _ in loop.iterations]
     zeroed = sum(x.size for x in operands[len(loop.sliced) :] if not x.rows)
     copied = sum(2 * x.size for x in operands if x.slot_bytes)
-    seconds = machine.slicing_seconds(len(operands), loop.slices, zeroed + copied)
+    seconds = target.slicing_seconds(len(operands), loop.slices, zeroed + copied)
     arena = max(body.schedule.arena_bytes for body in planned)
-    return Needs(
+    return Resources(
         scratch_bytes=arena + sum(x.slot_bytes for x in operands),
         working_bytes=max(body.tasks.working_bytes for body in planned),
-        extra_seconds=seconds + sum(times * bodies[body].cost for body, times in loop.turns),
+        extra_seconds=seconds + sum(times * bodies[body].cost for body, times in loop.iterations),
     )
 
 

@@ -10,7 +10,7 @@ from refold.ir.types import BOOL, INT32, INT64, Array, TensorType, require
 
 
 @dataclass(frozen=True)
-class Suppress(HostPrimitive):
+class NonMaxSuppression(HostPrimitive):
     """Which boxes survive non-maximum suppression.
 
     `boxes` is [batch, count, 4], best first, each as left, top, right and bottom. A box that is

@@ -21,7 +21,7 @@ from refold.ir.reductions import (
 )
 from refold.ir.types import INT32, UINT8, Axes, DType, TensorType, require, widened
 from refold.ir.views import concat, full_like, positions_along, reshape, slice_axis
-from refold.ir.windows import Overlap, Unfold, Window
+from refold.ir.windows import Col2Im, Unfold, Window
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ class MaxPool(Composite):
         if dy is None:
             return [None]
         numbers = positions_along(0, (self.window.taps, *dy.shape), winner.dtype)
-        return [Overlap(self.window, node.inputs[0].shape)(select(equal(numbers, winner), dy, 0))]
+        return [Col2Im(self.window, node.inputs[0].shape)(select(equal(numbers, winner), dy, 0))]
 
 
 def sum_pool(x: Value, window: Window) -> Value:

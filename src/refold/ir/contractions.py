@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refold.ir.graph import Gradients, Kind, Link, Node, Primitive, Value, alike
+from refold.ir.graph import AxisMap, Gradients, Kind, Node, Primitive, Value, alike
 from refold.ir.types import Array, Shape, TensorType, require
 from refold.ir.views import Transpose, broadcast, full, move_axis
-from refold.ir.windows import Overlap, Unfold, Window
+from refold.ir.windows import Col2Im, Unfold, Window
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class MatMul(Contraction):
     def operations(self, node: Node) -> float:
         return node.outputs[0].size * node.inputs[0].shape[-1]
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         rows = node.outputs[0].rank - 2
         columns = rows + 1
         within = (rows, None, rows), (None, columns, columns), (columns, rows, None)
-        return [*alike(node, range(rows)), *map(Link, within)]
+        return [*alike(node, range(rows)), *map(AxisMap, within)]
 
 
 def swap_last(x: Value) -> Value:
@@ -115,8 +115,8 @@ class Convolution(Contraction):
         images, filters = self.shapes(*[x.shape for x in node.inputs])
         return math.prod(self.features(images, filters)) * math.prod(filters[1:])
 
-    def links(self, node: Node) -> list[Link]:
-        return [Link((0, 0, None) if isinstance(self, Correlate) else (0, None, 0))]
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return [AxisMap((0, 0, None) if isinstance(self, ConvWeightGradient) else (0, None, 0))]
 
     def _ordered(self, shape: Shape) -> Shape:
         return (shape[0], *shape[2:], shape[1]) if self.channels_last else shape
@@ -141,7 +141,7 @@ class Convolution(Contraction):
 
 
 @dataclass(frozen=True)
-class Convolve(Convolution):
+class Conv(Convolution):
     """Features, from images and filters."""
 
     def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
@@ -157,13 +157,13 @@ class Convolve(Convolution):
     def gradient(self, dy: Value, y: Value, images: Value, filters: Value) -> Gradients:
         dy = self._logical(dy)
         return [
-            ConvolveBack(self.window, self.groups, pixels=images.shape[2:])(dy, filters),
-            Correlate(self.window, self.groups)(images, dy),
+            ConvDataGradient(self.window, self.groups, pixels=images.shape[2:])(dy, filters),
+            ConvWeightGradient(self.window, self.groups)(images, dy),
         ]
 
 
 @dataclass(frozen=True)
-class ConvolveBack(Convolution):
+class ConvDataGradient(Convolution):
     """Images, from features and filters: the data gradient, or transposed convolution."""
 
     pixels: Shape = ()
@@ -181,18 +181,18 @@ class ConvolveBack(Convolution):
         images, _ = self.shapes(a.shape, b.shape)
         taps = np.einsum("ngop,goct->tngcp", self._grouped(a, 1), self._filters(b), optimize=True)
         taps = taps.reshape(Unfold(self.window).shape(images))
-        return self._stored(Overlap(self.window, images).reference(taps))
+        return self._stored(Col2Im(self.window, images).reference(taps))
 
     def gradient(self, dy: Value, y: Value, features: Value, filters: Value) -> Gradients:
         dy = self._logical(dy)
         return [
-            Convolve(self.window, self.groups)(dy, filters),
-            Correlate(self.window, self.groups)(dy, features),
+            Conv(self.window, self.groups)(dy, filters),
+            ConvWeightGradient(self.window, self.groups)(dy, features),
         ]
 
 
 @dataclass(frozen=True)
-class Correlate(Convolution):
+class ConvWeightGradient(Convolution):
     """Filters, from images and features: the weight gradient."""
 
     def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
@@ -210,6 +210,6 @@ class Correlate(Convolution):
 
     def gradient(self, dy: Value, y: Value, images: Value, features: Value) -> Gradients:
         return [
-            ConvolveBack(self.window, self.groups, pixels=images.shape[2:])(features, dy),
-            Convolve(self.window, self.groups)(images, dy),
+            ConvDataGradient(self.window, self.groups, pixels=images.shape[2:])(features, dy),
+            Conv(self.window, self.groups)(images, dy),
         ]

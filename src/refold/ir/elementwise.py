@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Operand, Primitive, Value, alike
+from refold.ir.graph import (
+    OPERATORS,
+    AxisMap,
+    Gradients,
+    Kind,
+    Node,
+    Operand,
+    Primitive,
+    Value,
+    alike,
+)
 from refold.ir.types import (
     BOOL,
     Array,
@@ -56,7 +66,7 @@ class Pointwise(Primitive):
     def operations(self, node: Node) -> float:
         return node.outputs[0].size
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         return alike(node, range(node.outputs[0].rank))
 
     def independent_rows(self, node: Node, position: int) -> int:
@@ -169,7 +179,7 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
 class Copy(Pointwise):
     """Its input, stored in a buffer of its own."""
 
-    kind = Kind.NEST
+    kind = Kind.LOOP_NEST
 
     def infer(self, x: TensorType) -> TensorType:
         return x

@@ -8,7 +8,7 @@ from refold.ir.graph import Graph, Kind, Primitive, Value, parameter
 from refold.ir.types import TensorType, require
 
 
-class Sweep(NamedTuple):
+class TiledGroup(NamedTuple):
     """Values that are computed together, a tile at a time. All else in the region is computed
     where it is read.
 
@@ -23,9 +23,9 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fused(Primitive):
-    kind = Kind.NEST
+    kind = Kind.LOOP_NEST
     body: Graph
-    sweeps: tuple[Sweep, ...]
+    tiled_groups: tuple[TiledGroup, ...]
     overwrites: tuple[tuple[int, int], ...]  # (output, input) pairs that may share their memory
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -37,8 +37,11 @@ class Fused(Primitive):
     def __repr__(self) -> str:
         """Equal for regions that can share their code."""
         numbers = {node: number for number, node in enumerate(self.body.nodes)}
-        sweeps = [([numbers[v.node] for v in sweep.values], *sweep[1:]) for sweep in self.sweeps]
-        return f"Fused({self.body!r}, {sweeps})"
+        tiled_groups = [
+            ([numbers[v.node] for v in tiled_group.values], *tiled_group[1:])
+            for tiled_group in self.tiled_groups
+        ]
+        return f"Fused({self.body!r}, {tiled_groups})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Flat, and without the graph that the body is a region of."""
@@ -49,7 +52,7 @@ class Fused(Primitive):
             [x.type for x in body.parameters],
             [(node.op, list(map(number, node.inputs))) for node in body.nodes],
             list(map(number, body.results)),
-            [(list(map(number, members)), *rest) for members, *rest in self.sweeps],
+            [(list(map(number, members)), *rest) for members, *rest in self.tiled_groups],
             self.overwrites,
         )
 
@@ -58,7 +61,7 @@ def _restore(
     types: list[TensorType],
     nodes: list[tuple[Primitive, list[int]]],
     results: list[int],
-    sweeps: list[tuple[list[int], int, bool]],
+    tiled_groups: list[tuple[list[int], int, bool]],
     overwrites: tuple[tuple[int, int], ...],
 ) -> Fused:
     values = [parameter("", type) for type in types]
@@ -69,4 +72,6 @@ def _restore(
     for op, inputs in nodes:
         values += op.apply(*pick(inputs))
     body = Graph(pick(range(len(types))), pick(results))
-    return Fused(body, tuple(Sweep(pick(x), rows, kind) for x, rows, kind in sweeps), overwrites)
+    return Fused(
+        body, tuple(TiledGroup(pick(x), rows, kind) for x, rows, kind in tiled_groups), overwrites
+    )

@@ -30,7 +30,7 @@ class Origin(NamedTuple):
     """Whom a node works for."""
 
     name: str = ""  # of the user's node
-    mirror: bool | None = None  # the user's demand that it be recomputed, or that it not be
+    remat_hint: bool | None = None  # the user's demand that it be recomputed, or that it not be
     stage: Stage = Stage.FORWARD
     recomputed: bool = False  # forward work, copied into the backward stage
 
@@ -41,13 +41,13 @@ class Kind(Enum):
     PARAMETER = "parameter"
     VIEW = "view"  # moves no data: the kernel that reads it follows its index map
     ELEMENTWISE = "elementwise"  # any element can be computed alone, inside the kernel reading it
-    NEST = "nest"  # needs loops of its own, and is always stored
+    LOOP_NEST = "nest"  # needs loops of its own, and is always stored
     CONTRACTION = "contraction"
     HOST = "host"  # runs in Python, between native kernels
     COMPOSITE = "composite"  # stands for other primitives
 
 
-class Link(NamedTuple):
+class AxisMap(NamedTuple):
     """One axis, as each input and then the output has it. An input with None is the same for
     every slice; an output with None is the sum of what the slices give."""
 
@@ -55,9 +55,9 @@ class Link(NamedTuple):
     unit: int = 0  # if set, the axis is made of runs this long, which must all be sliced alike
 
 
-def alike(node: Node, axes: Iterable[int]) -> list[Link]:
+def alike(node: Node, axes: Iterable[int]) -> list[AxisMap]:
     """Links for axes that every operand has in the same place."""
-    return [Link((axis,) * (len(node.inputs) + 1)) for axis in axes]
+    return [AxisMap((axis,) * (len(node.inputs) + 1)) for axis in axes]
 
 
 _origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039 (immutable)
@@ -65,7 +65,7 @@ _serials = itertools.count()
 
 
 @contextmanager
-def working_for(origin: Origin) -> Iterator[None]:
+def origin_scope(origin: Origin) -> Iterator[None]:
     """Gives `origin` to the nodes made inside."""
     token = _origin.set(origin)
     try:
@@ -118,7 +118,7 @@ class Primitive:
         that each piece of the output reads only its own piece of that input."""
         return 1
 
-    def links(self, node: Node) -> Iterable[Link]:
+    def axis_maps(self, node: Node) -> Iterable[AxisMap]:
         """The axes along which it can work a slice at a time. It needs any other whole."""
         return ()
 
@@ -223,7 +223,7 @@ class Parameter(Primitive):
 
 
 def parameter(name: str, type: TensorType) -> Value:
-    with working_for(Origin(name)):
+    with origin_scope(Origin(name)):
         return Parameter(name, type)()
 
 
@@ -296,8 +296,8 @@ def _describe(origin: Origin) -> str:
     notes = [repr(origin.name)] if origin.name else []
     if origin.stage is Stage.BACKWARD:
         notes.append("recomputed" if origin.recomputed else "backward")
-    if origin.mirror is not None:
-        notes.append(f"mirror={origin.mirror}")
+    if origin.remat_hint is not None:
+        notes.append(f"mirror={origin.remat_hint}")
     return "  # " + " ".join(notes) if notes else ""
 
 

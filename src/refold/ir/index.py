@@ -54,7 +54,7 @@ class Variable(Atom):
         return values.get(self, self.index)
 
 
-class Division(Atom):
+class FloorDivision(Atom):
     """The quotient, rounded down, or the remainder of a division by a constant."""
 
     __slots__ = ("dividend", "divisor", "is_remainder")
@@ -116,13 +116,13 @@ class Index:
             factor, coarse, _ = found
             return whole + coarse // (divisor // factor)
         for atom, n in rest.terms.items():  # (x // d + y) // e is (x + y * d) // (d * e)
-            if n == 1 and isinstance(atom, Division) and not atom.is_remainder:
+            if n == 1 and isinstance(atom, FloorDivision) and not atom.is_remainder:
                 dividend = atom.dividend + (rest - atom.index) * atom.divisor
                 return whole + dividend // (atom.divisor * divisor)
         match rest._lone_atom():
-            case Division() as inner if inner.divisor % divisor == 0:
+            case FloorDivision() as inner if inner.divisor % divisor == 0:
                 return whole + inner.dividend // divisor % (inner.divisor // divisor)
-        return whole + Division(rest, divisor, is_remainder=False).index
+        return whole + FloorDivision(rest, divisor, is_remainder=False).index
 
     def __mod__(self, divisor: int) -> Index:
         _, rest = self._separate(divisor)
@@ -132,9 +132,9 @@ class Index:
             factor, coarse, fine = found
             return coarse % (divisor // factor) * factor + fine
         match rest._lone_atom():
-            case Division(is_remainder=True) as inner if inner.divisor % divisor == 0:
+            case FloorDivision(is_remainder=True) as inner if inner.divisor % divisor == 0:
                 return inner.dividend % divisor
-        return Division(rest, divisor, is_remainder=True).index
+        return FloorDivision(rest, divisor, is_remainder=True).index
 
     def _lone_atom(self) -> Atom | None:
         if self.constant or list(self.terms.values()) != [1]:
@@ -184,7 +184,7 @@ def combine(parts: Iterable[tuple[Index, int]]) -> Index:
     if len(total.terms) < 2:
         return total
     for atom, n in total.terms.items():
-        if isinstance(atom, Division) and atom.is_remainder:
+        if isinstance(atom, FloorDivision) and atom.is_remainder:
             quotient, scale = atom.dividend // atom.divisor, n * atom.divisor
             if quotient.terms and all(terms.get(a) == m * scale for a, m in quotient.terms.items()):
                 return combine(
@@ -195,11 +195,11 @@ def combine(parts: Iterable[tuple[Index, int]]) -> Index:
     return total
 
 
-def _join_digits(total: Index, low: Division, quotient: Index) -> Index | None:
+def _join_digits(total: Index, low: FloorDivision, quotient: Index) -> Index | None:
     """Makes `x // d % e * d + x % d` into `x % (d * e)`."""
     n = total.terms[low]
     for high, m in total.terms.items():
-        if not (isinstance(high, Division) and high.is_remainder and m == n * low.divisor):
+        if not (isinstance(high, FloorDivision) and high.is_remainder and m == n * low.divisor):
             continue
         if quotient % high.divisor == high.index:
             both = low.dividend % (low.divisor * high.divisor)
@@ -250,7 +250,7 @@ def undecided(guards: Iterable[Guard]) -> tuple[Guard, ...]:
 
 
 @dataclass(frozen=True)
-class Source:
+class Access:
     """Where a view finds an element: at `position` of its input if the guards hold."""
 
     position: tuple[Index, ...]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refold.ir.elementwise import cast, clip, equal, select
-from refold.ir.graph import Gradients, Kind, Link, Node, Primitive, Value, alike
+from refold.ir.graph import AxisMap, Gradients, Kind, Node, Primitive, Value, alike
 from refold.ir.types import INT32, INT64, Array, TensorType, index_type, replaced, require, widened
 from refold.ir.views import broadcast, full, positions_along, reshape
 
@@ -40,9 +40,9 @@ class Gather(Primitive):
     def operations(self, node: Node) -> float:
         return 4 * node.outputs[0].size
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         others = [axis for axis in range(node.outputs[0].rank) if axis != self.axis]
-        return [*alike(node, others), Link((None, self.axis, self.axis))]
+        return [*alike(node, others), AxisMap((None, self.axis, self.axis))]
 
     def independent_rows(self, node: Node, position: int) -> int:
         return math.prod(node.outputs[0].shape[: None if position else self.axis])
@@ -52,7 +52,7 @@ class Gather(Primitive):
 class Scatter(Primitive):
     """The transpose of Gather: adds each update at its index, on an axis of `size` zeros."""
 
-    kind = Kind.NEST
+    kind = Kind.LOOP_NEST
     axis: int
     size: int
 
@@ -86,9 +86,9 @@ class Scatter(Primitive):
     def operations(self, node: Node) -> float:
         return 4 * node.inputs[0].size
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         others = [axis for axis in range(node.outputs[0].rank) if axis != self.axis]
-        return [*alike(node, others), Link((self.axis, self.axis, None))]
+        return [*alike(node, others), AxisMap((self.axis, self.axis, None))]
 
 
 def gather(x: Value, indices: Value, axis: int) -> Value:

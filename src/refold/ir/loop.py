@@ -10,7 +10,7 @@ from refold.ir.graph import Graph, Kind, Primitive
 from refold.ir.types import Array, TensorType, replaced, require
 
 
-class Turns(NamedTuple):
+class Iterations(NamedTuple):
     body: Graph
     times: int
 
@@ -24,18 +24,18 @@ class Loop(Primitive):
     """
 
     kind = Kind.HOST
-    turns: tuple[Turns, ...]
+    iterations: tuple[Iterations, ...]
     sliced: tuple[int | None, ...]
     joined: tuple[int | None, ...]
 
     @property
     def slices(self) -> int:
-        return sum(times for _, times in self.turns)
+        return sum(times for _, times in self.iterations)
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
-        require(min([times for _, times in self.turns], default=0) > 0, "must run each body")
+        require(min([times for _, times in self.iterations], default=0) > 0, "must run each body")
         axes = (*self.sliced, *self.joined)
-        parts = [[x.type for x in (*body.parameters, *body.results)] for body, _ in self.turns]
+        parts = [[x.type for x in (*body.parameters, *body.results)] for body, _ in self.iterations]
         require(all(len(of_body) == len(axes) for of_body in parts), "needs an axis for each value")
         wholes = tuple(map(self._whole, axes, zip(*parts, strict=True)))
         require(types == wholes[: len(self.sliced)], f"takes {wholes[: len(self.sliced)]}")
@@ -44,7 +44,7 @@ class Loop(Primitive):
     def _whole(self, axis: int | None, parts: tuple[TensorType, ...]) -> TensorType:
         if axis is not None:
             require(all(0 <= axis < part.rank for part in parts), f"{parts} has no axis {axis}")
-            size = sum(p.shape[axis] * n for p, (_, n) in zip(parts, self.turns, strict=True))
+            size = sum(p.shape[axis] * n for p, (_, n) in zip(parts, self.iterations, strict=True))
             parts = tuple(TensorType(replaced(p.shape, axis, size), p.dtype) for p in parts)
         require(len(set(parts)) == 1, "the bodies do not agree")
         return parts[0]
@@ -54,7 +54,7 @@ class Loop(Primitive):
     ) -> list[Array]:
         """Its results, given a way to run a body."""
         rests, results = list(inputs), []
-        for body in [body for body, times in self.turns for _ in range(times)]:
+        for body in [body for body, times in self.iterations for _ in range(times)]:
             parts = list(rests)
             for i, (x, axis) in enumerate(zip(body.parameters, self.sliced, strict=True)):
                 if axis is not None:

@@ -18,7 +18,7 @@ from refold.ir.elementwise import (
     select,
     sign,
 )
-from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Primitive, Value, alike
+from refold.ir.graph import OPERATORS, AxisMap, Gradients, Kind, Node, Primitive, Value, alike
 from refold.ir.types import FLOAT16, INT64, Array, Axes, DType, TensorType, require, widened
 from refold.ir.views import broadcast, full
 
@@ -30,7 +30,7 @@ class Reduce(Primitive):
     A sum may take two inputs: it then adds their products, each with a single rounding.
     """
 
-    kind = Kind.NEST
+    kind = Kind.LOOP_NEST
     combine: Elementwise
     axes: Axes
 
@@ -80,10 +80,10 @@ class Reduce(Primitive):
     def permuted(self, order: Axes) -> Primitive:
         return replace(self, axes=tuple(sorted(order.index(axis) for axis in self.axes)))
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         # The last axis decides how vectors run, and so the bits of a sum. It is never carried.
         long = [axis for axis, size in enumerate(node.inputs[0].shape) if size > 1]
-        summed = [Link((*[axis] * len(node.inputs), None)) for axis in self.axes]
+        summed = [AxisMap((*[axis] * len(node.inputs), None)) for axis in self.axes]
         carried = alike(node, [axis for axis in long[:-1] if axis not in self.axes])
         return carried + summed * (self.combine == add)
 

@@ -37,7 +37,7 @@ class RunningSum(HostPrimitive):
 
 
 @dataclass(frozen=True)
-class TemporalClassification(HostPrimitive):
+class CTC(HostPrimitive):
     """The CTC loss of each sequence, and its gradient. Both are 0 if no path spells the labels.
 
     The inputs are log probabilities [time, batch, classes], labels [batch, longest], and how many

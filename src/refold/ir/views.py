@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refold.ir.graph import OPERATORS, Gradients, Kind, Link, Node, Primitive, Value, alike
-from refold.ir.index import ZERO, Guard, Index, Source, flatten, unflatten
+from refold.ir.graph import OPERATORS, AxisMap, Gradients, Kind, Node, Primitive, Value, alike
+from refold.ir.index import ZERO, Access, Guard, Index, flatten, unflatten
 from refold.ir.types import Array, Axes, Shape, TensorType, converted, inverse, replaced, require
 
 
@@ -32,7 +32,7 @@ class Fill(Primitive):
     def reference(self) -> Array:
         return np.broadcast_to(self.value, self.type.shape)
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         return alike(node, range(self.type.rank))
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
@@ -64,7 +64,7 @@ class Iota(Primitive):
     def reference(self) -> Array:
         return np.arange(self.type.size).astype(self.type.dtype).reshape(self.type.shape)
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         return alike(node, range(self.type.rank))
 
 
@@ -90,7 +90,7 @@ class View(Primitive):
     def shape(self, shape: Shape) -> Shape:
         raise NotImplementedError
 
-    def source(self, position: tuple[Index, ...], shape: Shape) -> Source:
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
         """Where the element at `position` lies in an input of that shape."""
         raise NotImplementedError
 
@@ -116,8 +116,8 @@ class Reshape(View):
         require(fits, f"cannot be reshaped to {self.to}")
         return self.to
 
-    def source(self, position: tuple[Index, ...], shape: Shape) -> Source:
-        return Source(unflatten(flatten(position, self.to), shape))
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
+        return Access(unflatten(flatten(position, self.to), shape))
 
     def reference(self, x: Array) -> Array:
         return x.reshape(self.to)
@@ -149,8 +149,8 @@ class Transpose(View):
         require(sorted(self.order) == list(range(len(shape))), f"{self.order} is no order of axes")
         return tuple(shape[axis] for axis in self.order)
 
-    def source(self, position: tuple[Index, ...], shape: Shape) -> Source:
-        return Source(tuple(position[axis] for axis in inverse(self.order)))
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
+        return Access(tuple(position[axis] for axis in inverse(self.order)))
 
     def reference(self, x: Array) -> Array:
         return x.transpose(self.order)
@@ -168,8 +168,8 @@ class Transpose(View):
             return transpose(x, self.order)
         return super().simplified(x)
 
-    def links(self, node: Node) -> list[Link]:
-        return [Link((source, axis)) for axis, source in enumerate(self.order)]
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return [AxisMap((source, axis)) for axis, source in enumerate(self.order)]
 
     def independent_rows(self, node: Node, position: int) -> int:
         unmoved = itertools.takewhile(lambda pair: pair[0] == pair[1], enumerate(self.order))
@@ -202,8 +202,8 @@ class Broadcast(View):
         require(fits, f"cannot be broadcast to {self.to}")
         return self.to
 
-    def source(self, position: tuple[Index, ...], shape: Shape) -> Source:
-        return Source(tuple(ZERO if n == 1 else i for i, n in zip(position, shape, strict=True)))
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
+        return Access(tuple(ZERO if n == 1 else i for i, n in zip(position, shape, strict=True)))
 
     def reference(self, x: Array) -> Array:
         return np.broadcast_to(x, self.to)
@@ -220,9 +220,9 @@ class Broadcast(View):
     def permuted(self, order: Axes) -> Primitive:
         return Broadcast(tuple(self.to[axis] for axis in order))
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         sizes = enumerate(node.inputs[0].shape)
-        return [Link((axis if size == self.to[axis] else None, axis)) for axis, size in sizes]
+        return [AxisMap((axis if size == self.to[axis] else None, axis)) for axis, size in sizes]
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
         return Broadcast(shape)
@@ -253,9 +253,9 @@ class Slice(View):
         require(self.count == 0 or inside, f"has no elements {self.start} to {self.last}")
         return replaced(shape, self.axis, self.count)
 
-    def source(self, position: tuple[Index, ...], shape: Shape) -> Source:
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
         moved = position[self.axis] * self.step + self.start
-        return Source((*position[: self.axis], moved, *position[self.axis + 1 :]))
+        return Access((*position[: self.axis], moved, *position[self.axis + 1 :]))
 
     def reference(self, x: Array) -> Array:
         along = np.moveaxis(x, self.axis, 0)[self.start :: self.step][: self.count]
@@ -281,7 +281,7 @@ class Slice(View):
     def permuted(self, order: Axes) -> Primitive:
         return Slice(order.index(self.axis), self.start, self.count, self.step)
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         return _links_around(node, self.axis, [self.start] if self.step == 1 else [1])
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
@@ -292,12 +292,12 @@ class Slice(View):
         return math.prod(node.inputs[0].shape[: self.axis])
 
 
-def _links_around(node: Node, axis: int, edges: Sequence[int]) -> list[Link]:
+def _links_around(node: Node, axis: int, edges: Sequence[int]) -> list[AxisMap]:
     """For a node that cuts or joins one axis, at `edges`, and carries the others."""
     unit = math.gcd(*edges, *[value.shape[axis] for value in (*node.inputs, *node.outputs)])
-    links = alike(node, range(node.outputs[0].rank))
-    links[axis] = links[axis]._replace(unit=unit)
-    return links
+    axis_maps = alike(node, range(node.outputs[0].rank))
+    axis_maps[axis] = axis_maps[axis]._replace(unit=unit)
+    return axis_maps
 
 
 def _slice(x: Value, axis: int, start: int, count: int, step: int) -> Value:
@@ -337,10 +337,10 @@ class Pad(View):
         require(min(self.before, self.after, self.gap) >= 0, "padding cannot be negative")
         return replaced(shape, self.axis, self.before + self.span(shape[self.axis]) + self.after)
 
-    def source(self, position: tuple[Index, ...], shape: Shape) -> Source:
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
         shifted, step = position[self.axis] - self.before, self.gap + 1
         guards = Guard(shifted, self.span(shape[self.axis])), Guard(shifted % step, 1)
-        return Source((*position[: self.axis], shifted // step, *position[self.axis + 1 :]), guards)
+        return Access((*position[: self.axis], shifted // step, *position[self.axis + 1 :]), guards)
 
     def reference(self, x: Array) -> Array:
         y = np.full(self.shape(x.shape), self.value, x.dtype)
@@ -356,7 +356,7 @@ class Pad(View):
     def permuted(self, order: Axes) -> Primitive:
         return Pad(order.index(self.axis), self.before, self.after, self.gap, self.value)
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         return _links_around(node, self.axis, [1] if self.gap else [self.before])
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
@@ -370,7 +370,7 @@ def pad(x: Value, axis: int, before: int, after: int, value: float = 0, gap: int
 
 @dataclass(frozen=True)
 class Concat(Primitive):
-    kind = Kind.NEST
+    kind = Kind.LOOP_NEST
     axis: int
 
     def infer(self, *pieces: TensorType) -> TensorType:
@@ -395,7 +395,7 @@ class Concat(Primitive):
     def permuted(self, order: Axes) -> Primitive:
         return Concat(order.index(self.axis))
 
-    def links(self, node: Node) -> list[Link]:
+    def axis_maps(self, node: Node) -> list[AxisMap]:
         return _links_around(node, self.axis, [])
 
     def independent_rows(self, node: Node, position: int) -> int:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refold.ir.graph import Gradients, Kind, Link, Node, Primitive, Value
-from refold.ir.index import Guard, Index, Source, flatten, unflatten
+from refold.ir.graph import AxisMap, Gradients, Kind, Node, Primitive, Value
+from refold.ir.index import Access, Guard, Index, flatten, unflatten
 from refold.ir.types import Array, Axes, Shape, TensorType, require
 from refold.ir.views import View, full
 
@@ -47,7 +47,7 @@ class Window:
             counts[axis] = (padded - span) // self.stride[i] + 1
         return tuple(counts)
 
-    def source(self, position: tuple[Index, ...], tap: Index, shape: Shape) -> Source:
+    def source(self, position: tuple[Index, ...], tap: Index, shape: Shape) -> Access:
         """Where one tap of the window at `position` lies."""
         moved, guards = list(position), []
         for i, (axis, offset) in enumerate(zip(self.axes, unflatten(tap, self.size), strict=True)):
@@ -55,7 +55,7 @@ class Window:
                 position[axis] * self.stride[i] + offset * self.dilation[i] - self.before[i]
             )
             guards.append(Guard(moved[axis], shape[axis]))
-        return Source(tuple(moved), tuple(guards))
+        return Access(tuple(moved), tuple(guards))
 
     def permuted(self, order: Axes) -> "Window":
         return replace(self, axes=tuple(order.index(axis) for axis in self.axes))
@@ -88,7 +88,7 @@ class Unfold(View):
     def shape(self, shape: Shape) -> Shape:
         return (self.window.taps, *self.window.slide(shape))
 
-    def source(self, position: tuple[Index, ...], shape: Shape) -> Source:
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
         return self.window.source(position[1:], position[0], shape)
 
     def reference(self, x: Array) -> Array:
@@ -96,20 +96,22 @@ class Unfold(View):
         return np.stack(list(self.window.views(padded, self.window.slide(x.shape))))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
-        return [Overlap(self.window, x.shape)(dy)]
+        return [Col2Im(self.window, x.shape)(dy)]
 
     def simplified(self, x: Value) -> Value | None:
         return None if x.size else full(self.shape(x.shape), self.value, x.dtype)
 
-    def links(self, node: Node) -> list[Link]:
-        return [Link((a, a + 1)) for a in range(node.inputs[0].rank) if a not in self.window.axes]
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return [
+            AxisMap((a, a + 1)) for a in range(node.inputs[0].rank) if a not in self.window.axes
+        ]
 
     def independent_rows(self, node: Node, position: int) -> int:
         return 1
 
 
 @dataclass(frozen=True)
-class Overlap(Primitive):
+class Col2Im(Primitive):
     """The transpose of Unfold: adds each tap back to where it lay in an array of `shape`."""
 
     kind = Kind.ELEMENTWISE
@@ -121,7 +123,7 @@ class Overlap(Primitive):
         require(taps.dtype.kind != "b", "cannot add this type")
         return TensorType(self.shape, taps.dtype)
 
-    def sources(self, position: tuple[Index, ...]) -> Iterator[Source]:
+    def sources(self, position: tuple[Index, ...]) -> Iterator[Access]:
         """The taps that may lie at `position`."""
         window, counts = self.window, self.window.slide(self.shape)
         choices = [self._choices(i, position[axis]) for i, axis in enumerate(window.axes)]
@@ -131,7 +133,7 @@ class Overlap(Primitive):
                 moved[axis] = number
                 guards += [guard, Guard(number, counts[axis])]
             tap = flatten([offset for _, offset, _ in chosen], window.size)
-            yield Source((tap, *moved), tuple(guards))
+            yield Access((tap, *moved), tuple(guards))
 
     def _choices(self, i: int, index: Index) -> list[tuple[Index, Index, Guard]]:
         """On one axis: (window, tap, whether there is such a tap)."""
@@ -156,11 +158,11 @@ class Overlap(Primitive):
     def gradient(self, dy: Value, y: Value, taps: Value) -> Gradients:
         return [Unfold(self.window)(dy)]
 
-    def links(self, node: Node) -> list[Link]:
-        return [Link((a + 1, a)) for a in range(len(self.shape)) if a not in self.window.axes]
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return [AxisMap((a + 1, a)) for a in range(len(self.shape)) if a not in self.window.axes]
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
-        return Overlap(self.window, shape)
+        return Col2Im(self.window, shape)
 
     def operations(self, node: Node) -> float:
         return 2 * max(node.inputs[0].size, node.outputs[0].size)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from refold.errors import Error
 from refold.mx.messages import require_known
 from refold.mx.missing import Missing
-from refold.mx.nodes import Net, Node
+from refold.mx.nodes import Net, SymbolNode
 from refold.mx.ops.attributes import read
 from refold.mx.partitions import (
     BACKEND,
@@ -97,7 +97,7 @@ def partitioned(net: Net, backend: str, options: Mapping[str, str]) -> Net:
     widened = read(bool, options.get("all_operators", "False"), "all_operators")
     refusals = [_export_refusal] if widened else [_BACKENDS[backend], _export_refusal]
 
-    def reason(node: Node) -> str | None:
+    def reason(node: SymbolNode) -> str | None:
         assert node.op is not None
         if isinstance(node.op, Missing):
             return f"Refold does not have {node.op.name}"

@@ -13,7 +13,7 @@ from refold.mx.exceptions import InvalidType, InvalidValue, UnknownName
 from refold.mx.inference import Inference, infer_from
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Node, Output, names_of
+from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.ops.relations import Sizes, open_sizes
 from refold.runtime.device import address
 
@@ -42,7 +42,7 @@ class Bound:
         return [array for array, request in pairs if array is not None and request != "null"]
 
 
-def by_variable(net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Node, Any]:
+def by_variable(net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[SymbolNode, Any]:
     """Positions follow the arguments; a name may be that of a state too. None gives nothing."""
     if args and kwargs:
         raise UnknownName("give the arguments by position or by name, not both")
@@ -56,7 +56,7 @@ def by_variable(net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
 
 def given_shapes(
     net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[Node, Sizes | None]:
+) -> dict[SymbolNode, Sizes | None]:
     shapes = {}
     for node, given in by_variable(net, args, kwargs).items():
         shape = as_shape(given, f"the shape of {node.name!r}")
@@ -66,11 +66,13 @@ def given_shapes(
     return shapes
 
 
-def given_dtypes(net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Node, DType]:
+def given_dtypes(
+    net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[SymbolNode, DType]:
     return {node: as_dtype(given) for node, given in by_variable(net, args, kwargs).items()}
 
 
-def _in_order(given: Any, nodes: Sequence[Node], what: str) -> list[Any]:
+def _in_order(given: Any, nodes: Sequence[SymbolNode], what: str) -> list[Any]:
     """One item for each node, or None, from a list or a dict."""
     if given is None or isinstance(given, Mapping):
         return [(given or {}).get(node.name) for node in nodes]
@@ -98,7 +100,7 @@ def requests_for(net: Net, grad_req: Requests, spare: Collection[str] = ()) -> l
 
 
 def allocated(inference: Inference, requests: list[str], context: Context) -> Bound:
-    def zeros(node: Node) -> NDArray:
+    def zeros(node: SymbolNode) -> NDArray:
         return NDArray._zeros(inference.type_of(Output(node)), context)
 
     def gradients() -> list[NDArray | None]:
@@ -125,7 +127,7 @@ def collected(
     return Bound(arguments, lambda: gradients, requests, states)
 
 
-def _complete(given: Arrays | None, nodes: Sequence[Node], what: str) -> list[NDArray]:
+def _complete(given: Arrays | None, nodes: Sequence[SymbolNode], what: str) -> list[NDArray]:
     arrays = _in_order(given, nodes, what)
     if missing := [node.name for node, array in zip(nodes, arrays, strict=True) if array is None]:
         unused = sorted(given.keys() - names_of(nodes)) if isinstance(given, Mapping) else []

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 from refold.errors import Error
 from refold.mx.exceptions import InvalidType, UnknownKey
 from refold.mx.scopes import Innermost, Scope
-from refold.runtime.device import Catalogue, Runtime
-from refold.runtime.devices import count_gpus, cpu_runtime, gpu_runtime, has_gpu_libraries
+from refold.runtime.device import Device, KernelCache
+from refold.runtime.devices import count_gpus, cpu_device, gpu_device, has_gpu_libraries
 from refold.settings import Options, interprets_gpu, runs_gpu_on_cpu
 
 __all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "gpu_memory_info", "num_gpus"]
@@ -115,17 +115,17 @@ def usable(ctx: Context | None) -> Context:
     )
 
 
-def runtime_of(ctx: Context) -> Runtime:
+def device_of(ctx: Context) -> Device:
     """Of a usable context."""
     if ctx._gpu is None:
-        return cpu_runtime()
-    return gpu_runtime("cpu" if interprets_gpu() else f"cuda:{ctx._gpu}")
+        return cpu_device()
+    return gpu_device("cpu" if interprets_gpu() else f"cuda:{ctx._gpu}")
 
 
-def catalogue_for(ctx: Context, options: Options) -> Catalogue[Any]:
+def kernels_for(ctx: Context, options: Options) -> KernelCache[Any]:
     """What planning needs. A GPU can be planned for where there is none."""
     if ctx._gpu is None or runs_gpu_on_cpu():
-        return cpu_runtime().catalogue(options)
-    from refold.codegen.triton.kernels import GpuCatalogue
+        return cpu_device().catalogue(options)
+    from refold.codegen.triton.kernels import TritonKernels
 
-    return GpuCatalogue(options, has_cublas=not interprets_gpu())
+    return TritonKernels(options, has_cublas=not interprets_gpu())

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from refold.compiler.driver import Arena, Program, compile_step, plan_step
+from refold.compiler.driver import Arena, Frame, compile_step, plan_step
 from refold.errors import Error
 from refold.ir.graph import Graph
 from refold.ir.random import KEY
 from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.mx import binding
-from refold.mx.context import Context, catalogue_for, runtime_of
+from refold.mx.context import Context, device_of, kernels_for
 from refold.mx.custom_states import CustomStates
 from refold.mx.exceptions import InvalidType, InvalidValue
 from refold.mx.inference import Inference, infer_all
 from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Node, Output, names_of
+from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.random import next_key
 from refold.mx.refusals import Counterpart
 from refold.mx.taps import tapped
@@ -54,7 +54,7 @@ _INFERENCE = _Variant(training=False)
 class _Runner:
     """A program, and the arrays it works on."""
 
-    def __init__(self, program: Program, step: Step, bound: binding.Bound, own: _Arrays) -> None:
+    def __init__(self, program: Frame, step: Step, bound: binding.Bound, own: _Arrays) -> None:
         given = bound.arguments + bound.states
         self.program = program
         self.random = len(step.graph.parameters) > len(given)
@@ -89,7 +89,7 @@ class Workspace:
     """The arena of executors that never run at the same time."""
 
     def __init__(self, context: Context) -> None:
-        self.arena = Arena(runtime_of(context))
+        self.arena = Arena(device_of(context))
         self.resumable: _Runner | None = None  # whose forward pass the arena holds
 
 
@@ -165,7 +165,7 @@ class Executor(Counterpart):
 
     def _usual_plan(self) -> Plan:
         step = usual_step(self._inference, self._bound.requests, context=self._context)
-        return plan_step(step, self._options, catalogue_for(self._context, self._options))
+        return plan_step(step, self._options, kernels_for(self._context, self._options))
 
     def forward(self, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
         """Copies any arguments given by name into the bound arrays, and computes `outputs`."""
@@ -357,13 +357,13 @@ class Executor(Counterpart):
         return self._observing(Net(output for node in self._net.nodes for output in node.outputs))
 
     @cached_property
-    def _gradient_observer(self) -> tuple[Executor, dict[Node, NDArray]]:
+    def _gradient_observer(self) -> tuple[Executor, dict[SymbolNode, NDArray]]:
         requests = zip(self._net.arguments, self._bound.requests, strict=True)
         net, taps = tapped(self._inference, [node for node, asked in requests if asked != "null"])
         gradients = {tap: NDArray._zeros(type, self._context) for tap, type in taps.items()}
         return self._observing(net, gradients), gradients
 
-    def _observing(self, net: Net, taps: Mapping[Node, NDArray] = {}) -> Executor:
+    def _observing(self, net: Net, taps: Mapping[SymbolNode, NDArray] = {}) -> Executor:
         """For a net of the same variables, and taps with the arrays for their gradients."""
         arrays = dict(zip(self._net.arguments, self._bound.arguments, strict=True))
         arrays |= {tap: gradient.copy() for tap, gradient in taps.items()}
@@ -415,7 +415,7 @@ class Executor(Counterpart):
         dtypes = {node: self._inference.type_of(Output(node)).dtype for node in net.variables}
         inference = infer_all(net, binding.given_shapes(net, (), kwargs), dtypes)
 
-        def resized(node: Node, array: NDArray) -> NDArray:
+        def resized(node: SymbolNode, array: NDArray) -> NDArray:
             type = inference.type_of(Output(node))
             if type.shape == array.shape:
                 return array

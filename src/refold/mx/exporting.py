@@ -17,10 +17,10 @@ from refold.mx.lowering import lower_natively
 from refold.mx.messages import listing, require_known
 from refold.mx.missing import by_cause, require_operators
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Node, Output, names_of
+from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.symbol.symbol import Symbol
 from refold.onnx.exporter.batch import trial_sizes, with_free_batch
-from refold.onnx.exporter.builder import Draft
+from refold.onnx.exporter.builder import GraphBuilder
 from refold.onnx.exporter.graph import translate
 from refold.onnx.exporter.half import in_half_precision
 from refold.onnx.exporter.proto import is_large, little_endian, to_model
@@ -70,7 +70,7 @@ def without_labels(net: Net) -> Net:
     net = net.copy({})
     for node in net.nodes:
         if node.op and node.op.name.endswith("Output") and node.op.inputs[1:] == ("label",):
-            node.inputs = (node.inputs[0], Output(Node(None, "", {})))
+            node.inputs = (node.inputs[0], Output(SymbolNode(None, "", {})))
     return Net(net.heads)
 
 
@@ -89,8 +89,11 @@ def as_arrays(params: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def _draft(
-    net: Net, weights: Mapping[Node, Array], shapes: Mapping[str, Any], dtypes: Mapping[Node, DType]
-) -> Draft:
+    net: Net,
+    weights: Mapping[SymbolNode, Array],
+    shapes: Mapping[str, Any],
+    dtypes: Mapping[SymbolNode, DType],
+) -> GraphBuilder:
     inference = infer_all(
         net,
         {node: x.shape for node, x in weights.items()} | binding.given_shapes(net, (), shapes),
@@ -128,11 +131,11 @@ def _draft(
 
 def _for_any_batch(
     net: Net,
-    weights: Mapping[Node, Array],
+    weights: Mapping[SymbolNode, Array],
     shapes: dict[str, Shape],
-    dtypes: Mapping[Node, DType],
+    dtypes: Mapping[SymbolNode, DType],
     axes: Mapping[str, int],
-) -> Draft:
+) -> GraphBuilder:
     axes = {name: axis for name, axis in axes.items() if name in shapes}
     for name, axis in axes.items():
         if axis not in range(len(shapes[name])):
@@ -148,7 +151,7 @@ def _for_any_batch(
         raise Error(f"the batch size cannot be left open; with other sizes, {error}") from None
 
 
-def _save(draft: Draft, path: FileName) -> None:
+def _save(draft: GraphBuilder, path: FileName) -> None:
     if not is_large(draft):
         with writing(path) as file:
             file.write(to_model(draft).SerializeToString())

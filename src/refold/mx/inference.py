@@ -11,7 +11,7 @@ from refold.mx.dtypes import from_code
 from refold.mx.formats.limits import MOST_AXES
 from refold.mx.messages import listing
 from refold.mx.missing import require_operators
-from refold.mx.nodes import Net, Node, Output
+from refold.mx.nodes import Net, Output, SymbolNode
 from refold.mx.ops.attributes import read
 from refold.mx.ops.registry import graph_of
 from refold.mx.ops.relations import Sizes, Slot, Slots, open_sizes
@@ -29,8 +29,8 @@ class Inference:
         self.net = net
         self.switches = Switches()
         self._worklist = _Worklist()
-        self._slots: dict[Node, list[Slot]] = {}
-        self._uses: list[tuple[Node, Slots, Slots]] = []
+        self._slots: dict[SymbolNode, list[Slot]] = {}
+        self._uses: list[tuple[SymbolNode, Slots, Slots]] = []
         for node in net.nodes:
             outputs = [Slot(name, self._worklist.wake) for name in node.output_names]
             self._slots[node] = outputs
@@ -46,7 +46,7 @@ class Inference:
     def type_of(self, output: Output) -> TensorType:
         return _type_of(self.slot(output))
 
-    def solve_dtypes(self, given: Mapping[Node, DType]) -> None:
+    def solve_dtypes(self, given: Mapping[SymbolNode, DType]) -> None:
         for node in self.net.variables:
             self._slots[node][0].dtype = given[node] if node in given else _declared_dtype(node)
         for node in self.net.constants:
@@ -58,7 +58,9 @@ class Inference:
         self._worklist.add(range(len(self._uses)))
         self._drain(_relate_dtypes)
 
-    def solve(self, shapes: Mapping[Node, Sizes | None], dtypes: Mapping[Node, DType]) -> None:
+    def solve(
+        self, shapes: Mapping[SymbolNode, Sizes | None], dtypes: Mapping[SymbolNode, DType]
+    ) -> None:
         """Finds the shapes too. A type that nothing decides is float32."""
         self.solve_dtypes(dtypes)
         for node in (*self.net.variables, *self.net.nodes):
@@ -79,7 +81,7 @@ class Inference:
                 return found
         return []
 
-    def _drain(self, relate: Callable[[Node, Slots, Slots], bool]) -> None:
+    def _drain(self, relate: Callable[[SymbolNode, Slots, Slots], bool]) -> None:
         """`relate` returns whether its node is settled, with nothing more to learn or teach."""
         settled: set[int] = set()
         while (number := self._worklist.take()) is not None:
@@ -92,7 +94,7 @@ class Inference:
 
 
 class _Worklist:
-    """Node numbers, first in and first out, each at most once."""
+    """SymbolNode numbers, first in and first out, each at most once."""
 
     def __init__(self) -> None:
         self._queue: deque[int] = deque()
@@ -115,7 +117,7 @@ class _Worklist:
 
 
 def infer_all(
-    net: Net, shapes: Mapping[Node, Sizes | None], dtypes: Mapping[Node, DType]
+    net: Net, shapes: Mapping[SymbolNode, Sizes | None], dtypes: Mapping[SymbolNode, DType]
 ) -> Inference:
     """The type of every value, or an error that names those left open."""
     inference = Inference(net)
@@ -125,12 +127,12 @@ def infer_all(
     return inference
 
 
-def infer_from(net: Net, types: Mapping[Node, TensorType]) -> Inference:
+def infer_from(net: Net, types: Mapping[SymbolNode, TensorType]) -> Inference:
     shapes = {node: type.shape for node, type in types.items()}
     return infer_all(net, shapes, {node: type.dtype for node, type in types.items()})
 
 
-def checked_graph(node: Node, types: Sequence[TensorType]) -> Graph:
+def checked_graph(node: SymbolNode, types: Sequence[TensorType]) -> Graph:
     """The graph of one unconnected node on inputs of these types, which its relations accept."""
     assert node.op is not None
     names = node.op.inputs or [f"input {number}" for number in range(len(types))]
@@ -143,13 +145,13 @@ def checked_graph(node: Node, types: Sequence[TensorType]) -> Graph:
     return _lowered(node, inputs)
 
 
-def _relate_dtypes(node: Node, inputs: Slots, outputs: Slots) -> bool:
+def _relate_dtypes(node: SymbolNode, inputs: Slots, outputs: Slots) -> bool:
     assert node.op is not None
     node.op.dtypes(node.settings, inputs, outputs)
     return all(slot.dtype is not None for slot in (*inputs, *outputs))
 
 
-def _relate_shapes(node: Node, inputs: Slots, outputs: Slots) -> bool:
+def _relate_shapes(node: SymbolNode, inputs: Slots, outputs: Slots) -> bool:
     assert node.op is not None
     node.op.shapes(node.settings, inputs, outputs)
     if node.op.inferred_shape:
@@ -163,7 +165,7 @@ def _relate_shapes(node: Node, inputs: Slots, outputs: Slots) -> bool:
     return True
 
 
-def _probe(node: Node, inputs: Slots, outputs: Slots) -> None:
+def _probe(node: SymbolNode, inputs: Slots, outputs: Slots) -> None:
     """Learns the sizes that come out the same whichever stand-in fills the unknown ones."""
 
     def results(stand_in: int) -> Sequence[Value]:
@@ -180,7 +182,7 @@ def _probe(node: Node, inputs: Slots, outputs: Slots) -> None:
         slot.learn_shape(tuple(a if a == b else None for a, b in pairs))
 
 
-def _lowered(node: Node, inputs: Slots) -> Graph:
+def _lowered(node: SymbolNode, inputs: Slots) -> Graph:
     try:
         return graph_of(node.op, node.settings, tuple(map(_type_of, inputs)))
     except Error as error:
@@ -192,7 +194,7 @@ def _type_of(slot: Slot) -> TensorType:
     return TensorType(cast(Shape, slot.shape), cast(DType, slot.dtype))
 
 
-def _declared_shape(node: Node) -> Sizes | None:
+def _declared_shape(node: SymbolNode) -> Sizes | None:
     text = node.attrs.get("__shape__", "None")
     if (shape := read(Shape | None, text, f"the shape of {node.name!r}")) is None:
         return None
@@ -201,7 +203,7 @@ def _declared_shape(node: Node) -> Sizes | None:
     return open_sizes(shape)
 
 
-def _declared_dtype(node: Node) -> DType | None:
+def _declared_dtype(node: SymbolNode) -> DType | None:
     if (text := node.attrs.get("__dtype__", "-1")) == "-1":
         return None
     return from_code(read(int, text, f"the dtype of {node.name!r}"))

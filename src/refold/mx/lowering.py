@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from refold.ir import graph
 from refold.ir.composites import StopGradient
-from refold.ir.graph import Graph, Origin, Value, parameter, working_for
+from refold.ir.graph import Graph, Origin, Value, origin_scope, parameter
 from refold.ir.host import Literal
 from refold.ir.step import Step
 from refold.ir.views import Reshape
 from refold.mx.context import Context
 from refold.mx.inference import Inference
-from refold.mx.nodes import Node, Output
+from refold.mx.nodes import Output, SymbolNode
 from refold.mx.ops.attributes import Settings, read
-from refold.mx.ops.registry import Run
+from refold.mx.ops.registry import LoweringContext
 from refold.mx.partitions import region_of
-from refold.onnx.engine.subgraphs import Region, with_engines, without_engines
+from refold.onnx.engine.subgraphs import Subgraph, with_engines, without_engines
 
 
 def lower(inference: Inference, training: bool, context: Context | None = None) -> Step:
@@ -25,7 +25,7 @@ def lower(inference: Inference, training: bool, context: Context | None = None) 
     if training or not any(map(region_of, inference.net.nodes)):
         return step
     gpu = context._gpu if context else None
-    owners: dict[graph.Node, Region | None] = {}
+    owners: dict[graph.Node, Subgraph | None] = {}
     for node, outputs in values.items():
         region, pending = inference.switches.region(node, gpu), list(outputs)
         while pending:  # what no earlier node has claimed was made for this one
@@ -39,16 +39,18 @@ def lower_natively(inference: Inference, training: bool) -> Step:
     return _lowered(inference, training)[0]
 
 
-def _lowered(inference: Inference, training: bool) -> tuple[Step, dict[Node, Sequence[Value]]]:
-    net, run = inference.net, Run(training)
-    values: dict[Node, Sequence[Value]] = {
+def _lowered(
+    inference: Inference, training: bool
+) -> tuple[Step, dict[SymbolNode, Sequence[Value]]]:
+    net, run = inference.net, LoweringContext(training)
+    values: dict[SymbolNode, Sequence[Value]] = {
         node: [parameter(node.name, inference.type_of(Output(node)))]
         for node in (*net.arguments, *net.states)
     }
     parameters = [value for (value,) in values.values()]
     constants = {node: _constant(node, inference) for node in net.constants}
 
-    def value_of(source: Node, port: int) -> Value:
+    def value_of(source: SymbolNode, port: int) -> Value:
         """Each reader of a constant gets its own node for it, which so lies in its region."""
         return constants[source]() if source in constants else values[source][port]
 
@@ -58,7 +60,7 @@ def _lowered(inference: Inference, training: bool) -> tuple[Step, dict[Node, Seq
         settings = node.settings
         if node.op.inferred_shape:
             settings = Settings(vars(settings) | {"shape": inference.slot(Output(node)).shape})
-        with working_for(Origin(node.name, mirror=_mirror(node))):
+        with origin_scope(Origin(node.name, remat_hint=_mirror(node))):
             values[node] = node.op.lower(settings, [value_of(*x) for x in node.inputs], run)
     outputs = [value_of(*head) for head in net.heads]
     positions = range(len(net.arguments), len(parameters))
@@ -67,13 +69,13 @@ def _lowered(inference: Inference, training: bool) -> tuple[Step, dict[Node, Seq
     return Step(Graph((*parameters, *run.keys), (*outputs, *updates)), states), values
 
 
-def _constant(node: Node, inference: Inference) -> Literal:
+def _constant(node: SymbolNode, inference: Inference) -> Literal:
     assert node.value is not None
     type = inference.type_of(Output(node))
     return Literal(node.value.astype(type.dtype, copy=False).tobytes(), type)
 
 
-def _mirror(node: Node) -> bool | None:
+def _mirror(node: SymbolNode) -> bool | None:
     if (text := node.attrs.get("__force_mirroring__")) is None:
         return None
     return bool(read(bool, text, f"force_mirroring of {node.name!r}"))

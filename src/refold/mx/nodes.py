@@ -31,7 +31,7 @@ def stored_key(key: str) -> str:
     return f"__{key}__" if key in HIDDEN_KEYS else key
 
 
-class Node:
+class SymbolNode:
     """One use of an operator or, with no operator, a variable. Names need not be unique.
 
     A variable with a `value` is a constant: a weight that the symbol has absorbed.
@@ -72,7 +72,7 @@ class Node:
             raise self.failure(f"got too many inputs; it takes {', '.join(names) or 'none'}")
         given = dict(zip(names, inputs, strict=False))
         self.inputs = tuple(
-            given.get(name) or Output(Node(None, f"{self.name}_{name}", self.attrs))
+            given.get(name) or Output(SymbolNode(None, f"{self.name}_{name}", self.attrs))
             for name in names
         )
         for name, (source, _) in zip(names, self.inputs, strict=True):
@@ -117,7 +117,7 @@ class Node:
 
 
 class Output(NamedTuple):
-    node: Node
+    node: SymbolNode
     port: int = 0
 
 
@@ -148,25 +148,25 @@ class Net:
         self.heads = tuple(heads)
 
     @cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[SymbolNode]:
         roots = [head.node for head in self.heads]
         return post_order(roots, lambda node: [source.node for source in node.inputs])
 
     @cached_property
-    def variables(self) -> list[Node]:
+    def variables(self) -> list[SymbolNode]:
         return [node for node in self.nodes if node.op is None and node.value is None]
 
     @cached_property
-    def constants(self) -> list[Node]:
+    def constants(self) -> list[SymbolNode]:
         return [node for node in self.nodes if node.value is not None]
 
     @cached_property
-    def states(self) -> list[Node]:
+    def states(self) -> list[SymbolNode]:
         updated = {source.node for node in self.nodes for source in node.states}
         return [node for node in self.variables if node in updated]
 
     @cached_property
-    def arguments(self) -> list[Node]:
+    def arguments(self) -> list[SymbolNode]:
         states = set(self.states)
         return [node for node in self.variables if node not in states]
 
@@ -175,16 +175,16 @@ class Net:
         names = {node: node.output_names for node in {head.node for head in self.heads}}
         return [names[node][port] for node, port in self.heads]
 
-    def copy(self, replaced: Mapping[Node, Output]) -> Net:
+    def copy(self, replaced: Mapping[SymbolNode, Output]) -> Net:
         """A net of new nodes, in which other outputs stand for some variables."""
         new = {Output(node): output for node, output in replaced.items()}
         for node in self.nodes:
             if node not in replaced:
-                twin = Node(node.op, node.name, node.attrs, node.value)
+                twin = SymbolNode(node.op, node.name, node.attrs, node.value)
                 twin.inputs = tuple(new[source] for source in node.inputs)
                 new.update(zip(node.outputs, twin.outputs, strict=True))
         return Net(new[head] for head in self.heads)
 
 
-def names_of(nodes: Iterable[Node]) -> list[str]:
+def names_of(nodes: Iterable[SymbolNode]) -> list[str]:
     return [node.name for node in nodes]

@@ -18,7 +18,7 @@ from refold.mx.context import cpu
 from refold.mx.custom_states import Stateful
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.ops import custom
-from refold.mx.ops.registry import OPERATORS, Run
+from refold.mx.ops.registry import OPERATORS, LoweringContext
 from refold.mx.ops.relations import Slots, open_sizes
 
 __all__ = ["CustomOp", "CustomOpProp", "get_all_registered_operators", "register"]
@@ -145,19 +145,19 @@ class _Definition:
             if slot.dtype is None or slot in outputs:
                 slot.learn_dtype(dtype)
 
-    def lower(self, inputs: Sequence[Value], run: Run) -> Sequence[Value]:
+    def lower(self, inputs: Sequence[Value], run: LoweringContext) -> Sequence[Value]:
         shapes = self._inferred("infer_shape", [list(x.shape) for x in inputs], as_shape)
         dtypes = self._inferred("infer_type", [x.dtype.type for x in inputs], as_dtype)
         results = tuple(map(TensorType, shapes, dtypes))[len(inputs) :]
         types, count = tuple(x.type for x in inputs), len(self.inputs)
-        use = _Use(self, types[:count], types[count:], results)
+        use = _Application(self, types[:count], types[count:], results)
         made = (_Forward if self.prop.need_top_grad_ else _Loss)(use, run.training).apply(*inputs)
         run.updates.update(zip(inputs[count:], made[len(results) :], strict=True))
         return made[: len(results)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Use:
+class _Application:
     """One node, whose forward and backward passes share an instance of the user's class."""
 
     definition: _Definition
@@ -196,7 +196,7 @@ def _zeros(types: Sequence[TensorType]) -> list[Any]:
 @dataclass(frozen=True)
 class _Call(HostPrimitive):
     repeatable = False
-    use: _Use
+    use: _Application
 
     def operations(self, node: Node) -> float:
         return 100 * sum(value.size for value in (*node.inputs, *node.outputs))

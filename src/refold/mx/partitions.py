@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from refold.ir.types import Array
-from refold.mx.nodes import Net, Node, Output
+from refold.mx.nodes import Net, Output, SymbolNode
 from refold.mx.ops.attributes import read
-from refold.onnx.engine.primitive import Target
-from refold.onnx.engine.subgraphs import Region
+from refold.onnx.engine.primitive import EngineOptions
+from refold.onnx.engine.subgraphs import Subgraph
 from refold.settings import current_options
 
 REGION, BACKEND, PRECISION, LEFT_OUT = "__region__", "__backend__", "__precision__", "__left_out__"
@@ -21,7 +21,7 @@ TENSORRT = "TensorRT"
 Precision = Literal["fp32", "fp16"]
 
 
-def region_of(node: Node) -> str | None:
+def region_of(node: SymbolNode) -> str | None:
     return node.attrs.get(REGION) if node.op else None
 
 
@@ -38,7 +38,7 @@ def visible_outputs(net: Net) -> list[Output]:
     ]
 
 
-def visible_inputs(net: Net, nodes: Iterable[Node]) -> list[Output]:
+def visible_inputs(net: Net, nodes: Iterable[SymbolNode]) -> list[Output]:
     """What the nodes read. For a node of a region, that is what the region reads."""
     found: list[Output] = []
     regions = set()
@@ -60,7 +60,7 @@ def absorbed(net: Net, arrays: Mapping[str, Array]) -> Net:
             shared.update(source.node for source in node.inputs)
     return net.copy(
         {
-            node: Output(Node(None, node.name, node.attrs, arrays[node.name].copy()))
+            node: Output(SymbolNode(None, node.name, node.attrs, arrays[node.name].copy()))
             for node in net.variables
             if node not in shared and node.name in arrays
         }
@@ -75,7 +75,7 @@ class Switches:
     def __init__(self) -> None:
         self._tensorrt_half, self._threads = Switches.use_fp16, current_options().threads
 
-    def region(self, node: Node, gpu: int | None) -> Region | None:
+    def region(self, node: SymbolNode, gpu: int | None) -> Subgraph | None:
         if not (name := region_of(node)):
             return None
         half = self._tensorrt_half and node.attrs.get(BACKEND) == TENSORRT
@@ -83,4 +83,4 @@ class Switches:
             half = (
                 read(Precision, node.attrs[PRECISION], f"the precision of {node.name!r}") == "fp16"
             )
-        return Region(name, Target(gpu, half, self._threads))
+        return Subgraph(name, EngineOptions(gpu, half, self._threads))

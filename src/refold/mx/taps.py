@@ -5,20 +5,22 @@ from typing import NamedTuple
 
 from refold.ir.types import TensorType
 from refold.mx.inference import Inference
-from refold.mx.nodes import Net, Node, Output
+from refold.mx.nodes import Net, Output, SymbolNode
 from refold.mx.ops.registry import OPERATORS
 
 
 class Tapped(NamedTuple):
     net: Net  # has the variables of the original, and the taps
-    taps: dict[Node, TensorType]  # named as MXNet names gradients, in the order of a backward pass
+    taps: dict[
+        SymbolNode, TensorType
+    ]  # named as MXNet names gradients, in the order of a backward pass
 
 
-def tapped(inference: Inference, learnt: Collection[Node]) -> Tapped:
+def tapped(inference: Inference, learnt: Collection[SymbolNode]) -> Tapped:
     """Taps the inputs of each operator that a gradient passes on its way to `learnt`."""
     new: dict[Output, Output] = {}
     on_the_way = set(learnt)
-    groups: list[dict[Node, TensorType]] = []
+    groups: list[dict[SymbolNode, TensorType]] = []
     for node in inference.net.nodes:
         if node.op is None:
             new[Output(node)] = Output(node)
@@ -31,10 +33,13 @@ def tapped(inference: Inference, learnt: Collection[Node]) -> Tapped:
                 type = inference.type_of(source)
                 if type.dtype.kind == "f" and source not in node.states:
                     name = f"{node.name}_backward_output{place if len(inputs) > 1 else ''}"
-                    tap, total = Node(None, name, {}), Node(OPERATORS["elemwise_add"], name, {})
+                    tap, total = (
+                        SymbolNode(None, name, {}),
+                        SymbolNode(OPERATORS["elemwise_add"], name, {}),
+                    )
                     total.inputs = inputs[place], Output(tap)
                     inputs[place], groups[-1][tap] = Output(total), type
-        twin = Node(node.op, node.name, node.attrs)
+        twin = SymbolNode(node.op, node.name, node.attrs)
         twin.inputs = tuple(inputs)
         new.update(zip(node.outputs, twin.outputs, strict=True))
     taps = {tap: type for group in reversed(groups) for tap, type in group.items()}

@@ -7,7 +7,7 @@ from typing import Any
 from refold.errors import Error
 from refold.mx.inference import Inference
 from refold.mx.module.executor_group import label_names
-from refold.mx.nodes import Node, Output
+from refold.mx.nodes import Output, SymbolNode
 from refold.mx.symbol.symbol import Symbol
 
 __all__ = ["print_summary"]
@@ -74,5 +74,5 @@ def print_summary(
     print("_" * line_length)
 
 
-def _kind(node: Node) -> str:
+def _kind(node: SymbolNode) -> str:
     return node.op.name if node.op else "null"

@@ -2,10 +2,10 @@
 
 from collections.abc import Container
 
-from refold.ir.graph import Graph, Node, working_for
+from refold.ir.graph import Graph, Node, origin_scope
 
 
-def hasten(graph: Graph, urgent: Container[Node]) -> Graph:
+def hoist(graph: Graph, urgent: Container[Node]) -> Graph:
     """Each urgent node comes straight after the last node that it reads."""
     place: dict[Node, int] = {}
     for turn, node in enumerate(graph.nodes):
@@ -13,6 +13,6 @@ def hasten(graph: Graph, urgent: Container[Node]) -> Graph:
         place[node] = max(sources, default=turn) if node in urgent else turn
     made = {value: value for value in graph.parameters}
     for node in sorted(graph.nodes, key=place.__getitem__):
-        with working_for(node.origin):
+        with origin_scope(node.origin):
             made.update(zip(node.outputs, node.again(made[x] for x in node.inputs), strict=True))
     return Graph(graph.parameters, tuple(made[value] for value in graph.results))

@@ -10,20 +10,20 @@ import itertools
 import math
 from dataclasses import replace
 
-from refold.ir.contractions import Convolution, ConvolveBack, Correlate, MatMul
+from refold.ir.contractions import ConvDataGradient, Convolution, ConvWeightGradient, MatMul
 from refold.ir.elementwise import Copy, Pointwise
 from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.types import Axes, Shape, inverse
 from refold.ir.views import Broadcast, Reshape, Transpose, move_axis, pad, reshape, transpose
-from refold.ir.windows import Overlap, Unfold
+from refold.ir.windows import Col2Im, Unfold
 from refold.passes.simplify import simplify
-from refold.target import Machine
+from refold.target import Target
 
 FEW_CHANNELS = 8  # below this, a window's rows are read whole, and so must be padded in memory
 MOST_DEPTH = 64  # of an expression that is rebuilt in another order
 
 
-def lay_out(graph: Graph, machine: Machine) -> Graph:
+def assign_layouts(graph: Graph, target: Target) -> Graph:
     unbound: dict[Value, int] = {}  # values computed from positions alone, with their depth
     arranged: dict[tuple[Value, Axes], Value] = {}
     results = set(graph.results)
@@ -45,7 +45,7 @@ def lay_out(graph: Graph, machine: Machine) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op = node.op
         if isinstance(op, Convolution):
-            return _channels_last(op, *inputs) if machine.channels_last(inputs[0].dtype) else None
+            return _channels_last(op, *inputs) if target.channels_last(inputs[0].dtype) else None
         if isinstance(op, Transpose):
             return transpose(inputs[0], op.order)
         leader = max(inputs, key=lambda x: (_weight(x, unbound), _is_turned(x)), default=None)
@@ -60,7 +60,7 @@ def lay_out(graph: Graph, machine: Machine) -> Graph:
             depth = 1 + max(unbound[x] for x in inputs)
         else:
             return None
-        if op.kind is Kind.NEST or depth > MOST_DEPTH:
+        if op.kind is Kind.LOOP_NEST or depth > MOST_DEPTH:
             return None
         y = op(*inputs)
         unbound[y] = depth
@@ -87,12 +87,12 @@ def _weight(x: Value, unbound: dict[Value, int]) -> int:
 def _channels_last(op: Convolution, a: Value, b: Value) -> Value | None:
     if op.channels_last:
         return None
-    if a.shape[1] < FEW_CHANNELS and not isinstance(op, ConvolveBack):
+    if a.shape[1] < FEW_CHANNELS and not isinstance(op, ConvDataGradient):
         window, none = op.window, (0,) * len(op.window.axes)
         for axis, before, after in zip(window.axes, window.before, window.after, strict=True):
             a = pad(a, axis, before, after)
         op = replace(op, window=replace(window, before=none, after=none))
-    if isinstance(op, Correlate):
+    if isinstance(op, ConvWeightGradient):
         return op(_stored_channels_last(a), _stored_channels_last(b))
     return move_axis(replace(op, channels_last=True)(_stored_channels_last(a), b), -1, 1)
 
@@ -110,10 +110,10 @@ def _sink_across_ranks(node: Node, stored: Value, order: Axes) -> Value | None:
     if isinstance(op, Unfold):
         y = replace(op, window=op.window.permuted(order))(stored)
         return transpose(y, inverse((0, *[axis + 1 for axis in order])))
-    if isinstance(op, Overlap) and order[0] == 0:
+    if isinstance(op, Col2Im) and order[0] == 0:
         order = tuple(axis - 1 for axis in order[1:])
         shape = tuple(op.shape[axis] for axis in order)
-        return transpose(Overlap(op.window.permuted(order), shape)(stored), inverse(order))
+        return transpose(Col2Im(op.window.permuted(order), shape)(stored), inverse(order))
     if isinstance(op, Reshape) and (kept := _reshaped_order(node.inputs[0].shape, op.to, order)):
         return transpose(reshape(stored, [op.to[axis] for axis in kept]), inverse(kept))
     return None

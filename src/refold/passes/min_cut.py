@@ -9,14 +9,14 @@ import math
 from collections.abc import Container, Sequence
 
 from refold.ir.elementwise import Elementwise, not_equal, select, shift_right
-from refold.ir.graph import Graph, Kind, Node, Stage, Value, working_for
+from refold.ir.graph import Graph, Kind, Node, Stage, Value, origin_scope
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import BOOL, UINT8, Shape
 from refold.ir.views import Broadcast, Fill, broadcast, full, iota, reshape
 from refold.planner import cheapest_cut
 
 
-def cut(graph: Graph) -> Graph:
+def rematerialise(graph: Graph) -> Graph:
     """Returns `graph` itself if backward already reads the least."""
     if not graph.nodes or graph.nodes[-1].origin.stage is Stage.FORWARD:
         return graph
@@ -34,7 +34,7 @@ def cut(graph: Graph) -> Graph:
         missing = _behind([value], stored, done=again)
         for old in sorted(missing, key=lambda value: value.node.serial):
             repeats = old not in masks and old not in stored and old.op.kind is not Kind.VIEW
-            with working_for(old.node.origin._replace(stage=Stage.BACKWARD, recomputed=repeats)):
+            with origin_scope(old.node.origin._replace(stage=Stage.BACKWARD, recomputed=repeats)):
                 if old in stored:
                     again[old] = _unpack(packed[old], old.shape) if old in packed else made[old]
                 else:
@@ -105,7 +105,7 @@ def _choose(graph: Graph) -> tuple[set[Value], list[Value]]:
     def cost(value: Value) -> int:
         if value in free:
             return 0
-        if value in repeatable and (value.op.kind is Kind.VIEW or value.node.origin.mirror):
+        if value in repeatable and (value.op.kind is Kind.VIEW or value.node.origin.remat_hint):
             return never
         return value.type.nbytes // (8 if _can_pack(value) else 1)
 
@@ -129,12 +129,12 @@ def _repeatable(graph: Graph, values: list[Value]) -> set[Value]:
     found: set[Value] = set()
     sources: dict[Value, set[Value]] = {}  # the large values that repeating it would read
     for value in values:
-        kind, mirror = value.op.kind, value.node.origin.mirror
+        kind, remat_hint = value.op.kind, value.node.origin.remat_hint
         behind = set().union(*[sources[x] for x in value.node.inputs])
         if isinstance(value.op, Broadcast) and value.size >= 4 * value.node.inputs[0].size:
             behind = set()
-        is_free = len(behind) <= 1 and value not in repeated_by_view and mirror is not False
-        if kind is Kind.VIEW or (kind is Kind.ELEMENTWISE and (is_free or mirror)):
+        is_free = len(behind) <= 1 and value not in repeated_by_view and remat_hint is not False
+        if kind is Kind.VIEW or (kind is Kind.ELEMENTWISE and (is_free or remat_hint)):
             found.add(value)
         sources[value] = behind if value in found and len(behind) <= 1 else {value}
     return found

@@ -6,7 +6,7 @@ from dataclasses import replace
 from refold.ir.composites import Composite
 from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.host import HostPrimitive
-from refold.ir.loop import Loop, Turns
+from refold.ir.loop import Iterations, Loop
 from refold.ir.views import full_like
 
 
@@ -23,7 +23,7 @@ def simplify(graph: Graph) -> Graph:
         return visit(node, tuple(map(settle, node.inputs)))[node.outputs.index(value)]
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        key = (node.op, inputs, node.origin.stage, node.origin.mirror)
+        key = (node.op, inputs, node.origin.stage, node.origin.remat_hint)
         if key not in first or (isinstance(node.op, HostPrimitive) and not node.op.repeatable):
             if (shorter := _shortcut(node, inputs)) is None:
                 first[key] = node.again(inputs)
@@ -41,14 +41,16 @@ def _shortcut(node: Node, inputs: tuple[Value, ...]) -> Value | None:
     return node.op.simplified(*inputs)
 
 
-def expand(graph: Graph) -> Graph:
+def decompose(graph: Graph) -> Graph:
     """Replaces each composite by its primitives, in the bodies of loops too."""
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value] | None:
         op = node.op
         if isinstance(op, Loop):
-            turns = tuple(Turns(simplify(expand(body)), times) for body, times in op.turns)
-            return replace(op, turns=turns).apply(*inputs)
+            iterations = tuple(
+                Iterations(simplify(decompose(body)), times) for body, times in op.iterations
+            )
+            return replace(op, iterations=iterations).apply(*inputs)
         return op.expand(*inputs) if isinstance(op, Composite) else None
 
     graph = graph.rewrite(visit)

@@ -5,22 +5,22 @@ Those vectorise along whichever axis is long, and fuse with their neighbours.
 
 from dataclasses import replace
 
-from refold.ir.contractions import Convolution, Convolve, ConvolveBack, Correlate, MatMul
+from refold.ir.contractions import Conv, ConvDataGradient, Convolution, ConvWeightGradient, MatMul
 from refold.ir.elementwise import Copy, cast
 from refold.ir.graph import Graph, Node, Value
 from refold.ir.reductions import sum_products
 from refold.ir.types import widened
 from refold.ir.views import move_axis, pad, reshape, reverse, slice_axis
-from refold.ir.windows import Overlap, Unfold, Window
+from refold.ir.windows import Col2Im, Unfold, Window
 from refold.passes.simplify import simplify
-from refold.target import Machine
+from refold.target import Target
 
 THIN_CHANNELS = 8  # with fewer than this both in and out, vectors run along the pixels
 
 
-def narrow(graph: Graph, machine: Machine) -> Graph:
+def lower_small_contractions(graph: Graph, target: Target) -> Graph:
     def is_narrow(node: Node) -> bool:
-        return _is_narrow(node) or (machine.library_products and _is_integral(node))
+        return _is_narrow(node) or (target.library_products and _is_integral(node))
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op, y = node.op, node.outputs[0]
@@ -66,23 +66,23 @@ def _taps_first(filters: Value, window: Window) -> Value:
 
 def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
     window = op.window
-    if isinstance(op, Correlate):  # [taps, n, c, *windows]
+    if isinstance(op, ConvWeightGradient):  # [taps, n, c, *windows]
         sums = sum_products(Unfold(window)(a), b, [1, *range(3, a.rank + 1)])
         return move_axis(sums, 0, -1)
     weights = Copy()(_taps_first(b, window))  # channels side by side
     weights = reshape(weights, (window.taps, 1, b.shape[0], *[1] * len(window.axes)))
-    if isinstance(op, Convolve):
+    if isinstance(op, Conv):
         return sum_products(Unfold(window)(a), weights, [0])
-    return Overlap(window, op.shape(a.shape, b.shape))(a * weights)
+    return Col2Im(window, op.shape(a.shape, b.shape))(a * weights)
 
 
 def _thin(op: Convolution, a: Value, b: Value) -> Value:
     window = op.window
-    if isinstance(op, ConvolveBack):
+    if isinstance(op, ConvDataGradient):
         window, a, b = _as_forward(op, a, b)
     # Channels go just outside the last axis: near enough to be summed, and made, together.
     patches = _with_axis(move_axis(Unfold(window)(a), 2, -2), -2)  # [taps, n, ..., o, c, last]
-    if isinstance(op, Correlate):
+    if isinstance(op, ConvWeightGradient):
         features = _with_axis(move_axis(b, 1, -2), -1)
         return move_axis(sum_products(patches, features, [*range(1, a.rank - 1), -1]), 0, -1)
     weights = _with_axis(_with_axis(_taps_first(b, window), 3), 1, a.rank - 2)
@@ -90,7 +90,9 @@ def _thin(op: Convolution, a: Value, b: Value) -> Value:
     return move_axis(reshape(sums, (*sums.shape[1:-2], sums.shape[-1])), -2, 1)
 
 
-def _as_forward(op: ConvolveBack, features: Value, filters: Value) -> tuple[Window, Value, Value]:
+def _as_forward(
+    op: ConvDataGradient, features: Value, filters: Value
+) -> tuple[Window, Value, Value]:
     """The plain convolution, of spread-out features with mirrored filters, that equals `op`."""
     window = op.window
     for i, axis in enumerate(window.axes):

@@ -20,7 +20,7 @@ FEWEST_ALONG_ROWS = 2048  # elements, where a sum along vectors must end in a su
 MOST_BLOCKS = 4096  # that are summed in one go
 
 
-def block_reductions(graph: Graph, stage: Stage) -> Graph:
+def split_reductions(graph: Graph, stage: Stage) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if isinstance(node.op, Reduce) and is_long(node):
             return reshape(_blocked(node.op, inputs), node.outputs[0].shape)

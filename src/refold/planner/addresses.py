@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from math import fsum
 
-from refold.planner.graph import Node, Value
-from refold.planner.lifetimes import Block, blocks_by_run, loads
+from refold.planner.graph import Datum, Vertex
+from refold.planner.lifetimes import Allocation, blocks_by_run, loads
 from refold.planner.placement import place
 from refold.planner.problem import Address, Run, Schedule
 
 
-def assign_addresses(sequence: Sequence[Node], packs: bool) -> Schedule:
+def assign_addresses(sequence: Sequence[Vertex], packs: bool) -> Schedule:
     touched = list(blocks_by_run(sequence))
     blocks = list(dict.fromkeys(block for by_value in touched for block in by_value.values()))
     arena = live = max(loads(blocks))
@@ -21,7 +21,7 @@ def assign_addresses(sequence: Sequence[Node], packs: bool) -> Schedule:
         starts = accumulate((block.size for block in blocks), initial=0)
         offsets = dict(zip(blocks, starts, strict=False))
 
-    def locate(values: Iterable[Value], own: dict[Value | None, Block]) -> tuple[Address, ...]:
+    def locate(values: Iterable[Datum], own: dict[Datum | None, Allocation]) -> tuple[Address, ...]:
         return tuple([Address(v.home, offsets[own[v]] if v.size else 0) for v in values])
 
     runs = []

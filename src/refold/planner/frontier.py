@@ -10,7 +10,7 @@ GRADES = 400  # costs are told apart to about 0.1% at 3% extra time, and to 0.4%
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Plan:
+class FrontierPoint:
     peak: int
     cost: float
     indices: "array[int]"  # of the nodes that run, in order
@@ -20,7 +20,7 @@ class Frontier:
     """Of plans with nearly the same cost it holds only the leanest, to stay small."""
 
     def __init__(self, least_cost: float) -> None:
-        self.plans: list[Plan] = []  # from the leanest to the fastest
+        self.plans: list[FrontierPoint] = []  # from the leanest to the fastest
         self._least_cost = least_cost
 
     def offer(self, peak: int, cost: float, indices: Iterable[int]) -> None:
@@ -32,7 +32,7 @@ class Frontier:
             return
         while stop < len(plans) and self._grade(plans[stop].cost) >= grade:
             stop += 1
-        plans[start:stop] = [Plan(peak, cost, array("i", indices))]
+        plans[start:stop] = [FrontierPoint(peak, cost, array("i", indices))]
 
     def _grade(self, cost: float) -> int:
         if cost <= self._least_cost * (1 + 1e-9) or not self._least_cost:

@@ -8,18 +8,18 @@ from refold.planner.problem import ALIGNMENT, Problem, Repeat, Task
 
 
 @dataclass(slots=True, eq=False)
-class Value:
+class Datum:
     """A buffer, or the second copy of one that a task with `Repeat.ALWAYS` makes."""
 
     buffer: int
     size: int  # in the arena, so aligned, and 0 if it has a home
     home: int | None
-    writer: "Node" = field(default_factory=lambda: CALLER, repr=False)
-    readers: list["Node"] = field(default_factory=list, repr=False)
+    writer: "Vertex" = field(default_factory=lambda: CALLER, repr=False)
+    readers: list["Vertex"] = field(default_factory=list, repr=False)
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Node:
+class Vertex:
     """A task, its forced repeat, or (with no `task`) the pause before a stage."""
 
     task: int | None
@@ -27,24 +27,24 @@ class Node:
     cost: float = 0.0
     scratch: int = 0
     repeatable: bool = False
-    arguments: Sequence[Value] = ()  # as the task lists them
-    results: Sequence[Value] = ()
-    overwrites: Sequence[tuple[Value, Value]] = ()
-    reads: Sequence[Value] = ()  # those that take room in the arena, once each
-    writes: Sequence[Value] = ()
-    touches: Sequence[Value] = ()  # both of those
+    arguments: Sequence[Datum] = ()  # as the task lists them
+    results: Sequence[Datum] = ()
+    overwrites: Sequence[tuple[Datum, Datum]] = ()
+    reads: Sequence[Datum] = ()  # those that take room in the arena, once each
+    writes: Sequence[Datum] = ()
+    touches: Sequence[Datum] = ()  # both of those
     index: int = 0  # in the graph
     # Its first run comes after the first run of those it follows, and every run of those it closes.
-    follows: list["Node"] = field(default_factory=list)
-    followers: list["Node"] = field(default_factory=list)
-    closes: list["Node"] = field(default_factory=list)
-    closers: list["Node"] = field(default_factory=list)
+    follows: list["Vertex"] = field(default_factory=list)
+    followers: list["Vertex"] = field(default_factory=list)
+    closes: list["Vertex"] = field(default_factory=list)
+    closers: list["Vertex"] = field(default_factory=list)
 
-    def follow(self, earlier: "Node") -> None:
+    def follow(self, earlier: "Vertex") -> None:
         self.follows.append(earlier)
         earlier.followers.append(self)
 
-    def close(self, earlier: Iterable["Node"]) -> None:
+    def close(self, earlier: Iterable["Vertex"]) -> None:
         for node in earlier:
             if node is not self:
                 self.follow(node)
@@ -52,31 +52,31 @@ class Node:
                 node.closers.append(self)
 
 
-CALLER: Node = Node(None, stage=0, index=-1)  # the writer of inputs, which is in no graph
+CALLER: Vertex = Vertex(None, stage=0, index=-1)  # the writer of inputs, which is in no graph
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def total_size(values: Iterable[Value]) -> int:
+def total_size(values: Iterable[Datum]) -> int:
     return sum(value.size for value in values)
 
 
-def least_peak(graph: Iterable[Node]) -> int:
+def least_peak(graph: Iterable[Vertex]) -> int:
     """What the largest task needs by itself, which no plan can go below."""
 
-    def need(node: Node) -> int:
+    def need(node: Vertex) -> int:
         shared = total_size({written for written, _ in node.overwrites})
         return node.scratch + total_size(node.touches) - shared
 
     return max(map(need, graph), default=0)
 
 
-def build_graph(problem: Problem) -> list[Node]:
+def build_graph(problem: Problem) -> list[Vertex]:
     """The nodes in the given order."""
     values = [
-        Value(number, aligned(buffer.size) if buffer.home is None else 0, buffer.home)
+        Datum(number, aligned(buffer.size) if buffer.home is None else 0, buffer.home)
         for number, buffer in enumerate(problem.buffers)
     ]
     nodes = [_node(number, task, values) for number, task in enumerate(problem.tasks)]
@@ -106,8 +106,8 @@ def build_graph(problem: Problem) -> list[Node]:
     return graph
 
 
-def _node(number: int, task: Task, values: list[Value]) -> Node:
-    node = Node(
+def _node(number: int, task: Task, values: list[Datum]) -> Vertex:
+    node = Vertex(
         number,
         task.stage,
         task.cost,
@@ -127,8 +127,8 @@ def _node(number: int, task: Task, values: list[Value]) -> Node:
     return node
 
 
-def _inputs_by_home(values: list[Value]) -> dict[int | None, Value]:
-    inputs: dict[int | None, Value] = {}
+def _inputs_by_home(values: list[Datum]) -> dict[int | None, Datum]:
+    inputs: dict[int | None, Datum] = {}
     for value in values:
         if value.writer is CALLER and value.home is not None:
             inputs[value.home] = value
@@ -137,14 +137,14 @@ def _inputs_by_home(values: list[Value]) -> dict[int | None, Value]:
     return inputs
 
 
-def _with_pauses(nodes: list[Node]) -> list[Node]:
-    graph: list[Node] = []
+def _with_pauses(nodes: list[Vertex]) -> list[Vertex]:
+    graph: list[Vertex] = []
     opened = 0  # where the current stage starts, its pause included
     for node in nodes:
         if graph and node.stage != graph[-1].stage:
             if node.stage < graph[-1].stage:
                 raise Error(f"task {node.task} of stage {node.stage} comes after a later stage")
-            pause = Node(None, node.stage)
+            pause = Vertex(None, node.stage)
             for earlier in graph[opened:]:
                 pause.follow(earlier)
             opened = len(graph)
@@ -155,12 +155,12 @@ def _with_pauses(nodes: list[Node]) -> list[Node]:
     return graph
 
 
-def _with_forced_repeats(graph: list[Node], forced: list[Node]) -> list[Node]:
+def _with_forced_repeats(graph: list[Vertex], forced: list[Vertex]) -> list[Vertex]:
     """Give each forced node a twin, as late as can be, that serves the later stages."""
     if not forced:
         return graph
     rank = {node: (index, len(graph)) for index, node in enumerate(graph)}
-    twins: set[Node] = set()
+    twins: set[Vertex] = set()
     for node in reversed(forced):
         clients = {
             reader: None
@@ -176,9 +176,9 @@ def _with_forced_repeats(graph: list[Node], forced: list[Node]) -> list[Node]:
     return sorted(rank, key=rank.__getitem__)
 
 
-def _twin(node: Node, clients: list[Node]) -> Node:
-    twin = Node(node.task, node.stage, node.cost, node.scratch, True, node.arguments)
-    copies = {v: Value(v.buffer, v.size, None, twin) for v in node.results if v.size}
+def _twin(node: Vertex, clients: list[Vertex]) -> Vertex:
+    twin = Vertex(node.task, node.stage, node.cost, node.scratch, True, node.arguments)
+    copies = {v: Datum(v.buffer, v.size, None, twin) for v in node.results if v.size}
     twin.results = [copies.get(value, value) for value in node.results]
     twin.overwrites = [(copies.get(written, written), read) for written, read in node.overwrites]
     twin.follow(node)
@@ -196,7 +196,7 @@ def _twin(node: Node, clients: list[Node]) -> Node:
     return twin
 
 
-def _accumulate_at_home(result: Value, tenant: Value | None, problem: Problem) -> None:
+def _accumulate_at_home(result: Datum, tenant: Datum | None, problem: Problem) -> None:
     """Move the chain of in-place updates that ends in `result` into its home.
 
     `tenant` is the input that the home holds at first, if any.
@@ -204,7 +204,7 @@ def _accumulate_at_home(result: Value, tenant: Value | None, problem: Problem) -
     tenant_readers = tenant.readers if tenant else []
     vacated = max((reader.index for reader in tenant_readers), default=-1)
 
-    def may_move(value: Value, update: Node) -> bool:
+    def may_move(value: Datum, update: Vertex) -> bool:
         writer = value.writer
         if not value.size or any(r.index > update.index for r in value.readers):
             return False
@@ -228,7 +228,7 @@ def _accumulate_at_home(result: Value, tenant: Value | None, problem: Problem) -
         head.writer.close(tenant_readers)
 
 
-def _connect(node: Node) -> None:
+def _connect(node: Vertex) -> None:
     arguments = dict.fromkeys(node.arguments)
     node.reads = [value for value in arguments if value.size]
     node.writes = [value for value in node.results if value.size]

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from refold.planner.graph import Node, Value
+from refold.planner.graph import Datum, Vertex
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class Allocation:
     """Bytes that stay at one offset from run `start` until just before run `stop`."""
 
     start: int
@@ -20,18 +20,18 @@ class Block:
     size: int
 
 
-def in_place(node: Node, dying: Collection[Value]) -> dict[Value, Value]:
+def in_place(node: Vertex, dying: Collection[Datum]) -> dict[Datum, Datum]:
     """For each result that can, the dying argument whose place it takes."""
-    taken: dict[Value, Value] = {}
+    taken: dict[Datum, Datum] = {}
     for written, read in node.overwrites:
         if read in dying and written not in taken and read not in taken.values():
             taken[written] = read
     return taken
 
 
-def deaths(sequence: Sequence[Node]) -> list[list[Value]]:
+def deaths(sequence: Sequence[Vertex]) -> list[list[Datum]]:
     """For each run, the values it is the last to touch."""
-    wanted: set[Value] = set()
+    wanted: set[Datum] = set()
     dying = []
     for node in reversed(sequence):
         dying.append([value for value in node.touches if value not in wanted])
@@ -40,7 +40,7 @@ def deaths(sequence: Sequence[Node]) -> list[list[Value]]:
     return dying[::-1]
 
 
-def footprint(node: Node, dying: Collection[Value]) -> tuple[int, int]:
+def footprint(node: Vertex, dying: Collection[Datum]) -> tuple[int, int]:
     """The bytes that a run adds to what is held, and those on top of that while it runs."""
     added = freed = shared = 0
     for value in node.writes:
@@ -53,7 +53,7 @@ def footprint(node: Node, dying: Collection[Value]) -> tuple[int, int]:
     return added - freed, node.scratch + freed - shared
 
 
-def profile(sequence: Sequence[Node]) -> list[int]:
+def profile(sequence: Sequence[Vertex]) -> list[int]:
     """The bytes alive during each run."""
     levels = []
     held = 0
@@ -63,38 +63,40 @@ def profile(sequence: Sequence[Node]) -> list[int]:
     return levels
 
 
-def peak(sequence: Sequence[Node]) -> int:
+def peak(sequence: Sequence[Vertex]) -> int:
     return max(profile(sequence), default=0)
 
 
-def summit(sequence: Sequence[Node]) -> tuple[Node, set[Value]]:
+def summit(sequence: Sequence[Vertex]) -> tuple[Vertex, set[Datum]]:
     """The task that runs at the peak, and the values alive then."""
     levels = profile(sequence)
     tasks = (time for time, node in enumerate(sequence) if node.task is not None)
     top = max(tasks, key=levels.__getitem__)
-    alive: set[Value] = set()
+    alive: set[Datum] = set()
     for node, dying in zip(sequence[:top], deaths(sequence), strict=False):
         alive.update(node.writes)
         alive.difference_update(dying)
     return sequence[top], alive.union(sequence[top].writes)
 
 
-def blocks_by_run(sequence: Sequence[Node]) -> Iterator[dict[Value | None, Block]]:
+def blocks_by_run(sequence: Sequence[Vertex]) -> Iterator[dict[Datum | None, Allocation]]:
     """For each run, the block of each value that it touches, and under None that of its scratch."""
-    latest: dict[Value, Block] = {}
+    latest: dict[Datum, Allocation] = {}
     for time, (node, dying) in enumerate(zip(sequence, deaths(sequence), strict=True)):
         taken = in_place(node, dying)
         for value in node.writes:
-            latest[value] = latest[taken[value]] if value in taken else Block(time, 0, value.size)
-        touched: dict[Value | None, Block] = {v: latest[v] for v in node.touches}
+            latest[value] = (
+                latest[taken[value]] if value in taken else Allocation(time, 0, value.size)
+            )
+        touched: dict[Datum | None, Allocation] = {v: latest[v] for v in node.touches}
         if node.scratch:
-            touched[None] = Block(time, 0, node.scratch)
+            touched[None] = Allocation(time, 0, node.scratch)
         for block in touched.values():
             block.stop = time + 1
         yield touched
 
 
-def loads(blocks: Sequence[Block]) -> list[int]:
+def loads(blocks: Sequence[Allocation]) -> list[int]:
     """The bytes alive at each time."""
     changes = [0] * (max((block.stop for block in blocks), default=0) + 1)
     for block in blocks:

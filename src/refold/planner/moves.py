@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import inf
 from random import Random
 
-from refold.planner.graph import Node, Value
+from refold.planner.graph import Datum, Vertex
 from refold.planner.objective import Assessment
 from refold.planner.timeline import NoRoom, Time, Timeline
 
@@ -32,7 +32,7 @@ class Mover:
         except NoRoom:
             return False
 
-    def _held_across(self, time: Time) -> Value | None:
+    def _held_across(self, time: Time) -> Datum | None:
         """A value that waits in memory while a run does not use it, large ones more often."""
         for _ in range(8 if self.values else 0):
             byte = self.random.random() * self.size_until[-1]
@@ -41,11 +41,11 @@ class Mover:
                 return value
         return None
 
-    def _waits(self, value: Value, time: Time) -> bool:
+    def _waits(self, value: Datum, time: Time) -> bool:
         read = self.timeline.next_read(value, time)
         return read is not None and self.timeline.previous_use(value, read) < time
 
-    def _evict(self, now: Assessment, value: Value, crowded: Time) -> bool:
+    def _evict(self, now: Assessment, value: Datum, crowded: Time) -> bool:
         """Let a waiting value die, and make it again for its next reader."""
         timeline = self.timeline
         last, due = timeline.previous_use(value, crowded), timeline.next_read(value, crowded)
@@ -71,7 +71,7 @@ class Mover:
             _tidy(timeline, [last], sink=False)
         return True
 
-    def _chain(self, now: Assessment, goal: Node, due: Time) -> list[Node]:
+    def _chain(self, now: Assessment, goal: Vertex, due: Time) -> list[Vertex]:
         """The ancestors to run again with `goal`. Other dead inputs will be held until `due`.
 
         The chain grows by the input that is dearest to hold, and is cut back to where the cost of
@@ -80,8 +80,8 @@ class Mover:
         timeline = self.timeline
         thrift = self._noise()
         chain = {goal: 0.0}  # each with that total, if the chain ended there
-        seen: set[Value] = set()
-        dead: list[tuple[float, int, Node]] = []
+        seen: set[Datum] = set()
+        dead: list[tuple[float, int, Vertex]] = []
         node, cost, rent, least = goal, 0.0, 0.0, inf
         while True:
             for value in node.reads:
@@ -118,7 +118,7 @@ class Mover:
                 self._evict(now, other, crowded)
         return True
 
-    def _shift(self, value: Value | None, crowded: Time) -> bool:
+    def _shift(self, value: Datum | None, crowded: Time) -> bool:
         """Move a run at the peak, or one that makes a value wait across the peak."""
         timeline = self.timeline
         time = crowded

@@ -2,31 +2,31 @@
 
 from heapq import heappop, heappush
 
-from refold.planner.graph import Node, Value, least_peak, total_size
+from refold.planner.graph import Datum, Vertex, least_peak, total_size
 from refold.planner.lifetimes import peak
 
 
-def lean_order(graph: list[Node]) -> list[Node]:
+def lean_order(graph: list[Vertex]) -> list[Vertex]:
     """The given order, unless one that departs from it peaks lower."""
     if peak(graph) <= least_peak(graph):
         return graph
     return min(graph, free_early(graph), free_early(allocate_late(graph)), key=peak)
 
 
-def free_early(order: list[Node]) -> list[Node]:
+def free_early(order: list[Vertex]) -> list[Vertex]:
     """Run a node ahead of its turn as soon as it would free more than it allocates."""
     turn = {node: index for index, node in enumerate(order)}
     waiting = {node: len(node.follows) for node in order}
     unread = {value: len(value.readers) for node in order for value in node.writes}
     growth = {node: sum(value.size for value in node.writes if value.readers) for node in order}
-    done: dict[Node, None] = {}
+    done: dict[Vertex, None] = {}
     ready: list[tuple[bool, int]] = []
 
-    def offer(node: Node) -> None:
+    def offer(node: Vertex) -> None:
         if not waiting[node]:
             heappush(ready, (growth[node] >= 0, turn[node]))
 
-    def credit_last_reader(value: Value) -> None:
+    def credit_last_reader(value: Datum) -> None:
         if unread[value] == 1:
             last = next(reader for reader in value.readers if reader not in done)
             growth[last] -= value.size
@@ -49,9 +49,9 @@ def free_early(order: list[Node]) -> list[Node]:
     return list(done)
 
 
-def allocate_late(order: list[Node]) -> list[Node]:
+def allocate_late(order: list[Vertex]) -> list[Vertex]:
     """Put off each node that writes more than it reads until another needs it."""
-    done: dict[Node, None] = {}
+    done: dict[Vertex, None] = {}
     for goal in order:
         if goal.followers and total_size(goal.writes) > total_size(goal.reads):
             continue

@@ -11,7 +11,7 @@ from itertools import cycle
 from math import inf, log
 from random import Random
 
-from refold.planner.lifetimes import Block, loads
+from refold.planner.lifetimes import Allocation, loads
 
 # Arenas, as multiples of the most bytes alive at once, which no placement can beat.
 TIGHT = 1.01
@@ -26,7 +26,7 @@ SNUGNESS = (0.6, 3.0)
 Shape = tuple[int, int, int]  # start, stop, size
 
 
-def place(blocks: Sequence[Block], effort: int = EFFORT) -> dict[Block, int]:
+def place(blocks: Sequence[Allocation], effort: int = EFFORT) -> dict[Allocation, int]:
     """An offset for each block, such that no two that are alive together overlap."""
     if not blocks:
         return {}
@@ -43,7 +43,7 @@ def place(blocks: Sequence[Block], effort: int = EFFORT) -> dict[Block, int]:
     return dict(zip(blocks, best, strict=True))
 
 
-def _walk(blocks: Sequence[Block], live: int, snug: float) -> Iterator[tuple[int, list[int]]]:
+def _walk(blocks: Sequence[Allocation], live: int, snug: float) -> Iterator[tuple[int, list[int]]]:
     """Endless placements, each with its arena: a random walk over the urgencies of the blocks."""
     moments = sorted({time for block in blocks for time in (block.start, block.stop)})
     rank = {time: index for index, time in enumerate(moments)}

@@ -7,7 +7,7 @@ from math import fsum, inf
 
 from refold.errors import Error
 from refold.planner.addresses import assign_addresses
-from refold.planner.frontier import Plan
+from refold.planner.frontier import FrontierPoint
 from refold.planner.graph import build_graph, least_peak
 from refold.planner.lifetimes import peak, summit
 from refold.planner.order import lean_order
@@ -60,7 +60,7 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
             break
 
     @cache
-    def placed(plan: Plan) -> Schedule:
+    def placed(plan: FrontierPoint) -> Schedule:
         return assign_addresses(without_idle_repeats(search.sequence(plan)), problem.packs)
 
     affordable = [plan for plan in search.frontier.plans if plan.cost <= limit]
@@ -85,10 +85,10 @@ def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None
     search = Search(graph, order)
 
     @cache
-    def placed(plan: Plan) -> Schedule:
+    def placed(plan: FrontierPoint) -> Schedule:
         return assign_addresses(search.sequence(plan), problem.packs)
 
-    def fitting(cost_limit: float = inf) -> Iterator[Plan]:
+    def fitting(cost_limit: float = inf) -> Iterator[FrontierPoint]:
         for plan in reversed(search.frontier.plans):
             promising = plan.peak <= arena_bytes and plan.cost <= cost_limit
             if promising and placed(plan).arena_bytes <= arena_bytes:
@@ -115,7 +115,9 @@ def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None
     raise DoesNotFit(placed(floor).arena_bytes, node.task, tuple(v.buffer for v in largest_first))
 
 
-def _first_well_packed(plans: Iterable[Plan], placed: Callable[[Plan], Schedule]) -> Plan:
+def _first_well_packed(
+    plans: Iterable[FrontierPoint], placed: Callable[[FrontierPoint], Schedule]
+) -> FrontierPoint:
     """The first of the next few plans that wastes little of its arena, or else the very first."""
     tried = []
     for plan in islice(plans, PLACEMENTS):

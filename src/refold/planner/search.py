@@ -9,8 +9,8 @@ from itertools import chain
 from math import log, sqrt
 from random import Random
 
-from refold.planner.frontier import Frontier, Plan
-from refold.planner.graph import Node
+from refold.planner.frontier import Frontier, FrontierPoint
+from refold.planner.graph import Vertex
 from refold.planner.lifetimes import peak
 from refold.planner.moves import Mover, drop
 from refold.planner.objective import Assessment, Objective, target_for
@@ -28,7 +28,7 @@ GIANT = 0.1  # of the peak: the size of a value, such as logits, that segments c
 
 
 class Search:
-    def __init__(self, graph: Sequence[Node], order: Sequence[Node]) -> None:
+    def __init__(self, graph: Sequence[Vertex], order: Sequence[Vertex]) -> None:
         self.frontier = Frontier(sum(node.cost for node in order))
         self._graph = graph
         self._order = order
@@ -37,7 +37,7 @@ class Search:
             cost = sum(node.cost for node in sequence)
             self.frontier.offer(peak(sequence), cost, (node.index for node in sequence))
 
-    def sequence(self, plan: Plan) -> list[Node]:
+    def sequence(self, plan: FrontierPoint) -> list[Vertex]:
         return [self._graph[index] for index in plan.indices]
 
     def rounds(
@@ -103,7 +103,7 @@ class Search:
             spent += 1 + timeline.edits - edits
 
 
-def without_idle_repeats(sequence: Sequence[Node], room: int = 0) -> list[Node]:
+def without_idle_repeats(sequence: Sequence[Vertex], room: int = 0) -> list[Vertex]:
     """The sequence, less every repeat that neither lowers its peak nor keeps it within `room`."""
     timeline = Timeline(sequence)
     ceiling = max(timeline.levels().max(), room)

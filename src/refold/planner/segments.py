@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import inf
 
-from refold.planner.graph import Node, Value
+from refold.planner.graph import Datum, Vertex
 from refold.planner.lifetimes import profile
 
 
-def segmented_plans(order: Sequence[Node], largest: float = inf) -> Iterator[list[Node]]:
+def segmented_plans(order: Sequence[Vertex], largest: float = inf) -> Iterator[list[Vertex]]:
     """Plans with ever shorter segments, until the cuts alone would take too much room.
 
     Values over `largest` bytes are left alone, since no segment can be shorter than they are.
@@ -23,13 +23,13 @@ def segmented_plans(order: Sequence[Node], largest: float = inf) -> Iterator[lis
 class _Segmenter:
     """Plans for one order. A value is *held* if it is written before the peak and read after it."""
 
-    def __init__(self, order: Sequence[Node], largest: float) -> None:
+    def __init__(self, order: Sequence[Vertex], largest: float) -> None:
         self.order = order
         self.skips_some = False
         levels = profile(order)
         self.summit = levels.index(max(levels))
         self.time = {node: time for time, node in enumerate(order)}
-        self.last_early_read: dict[Value, int] = {}
+        self.last_early_read: dict[Datum, int] = {}
         held = [0] * self.summit
         crossing = [0] * (self.summit + 2)
         for time, node in enumerate(order[: self.summit]):
@@ -47,7 +47,7 @@ class _Segmenter:
         self.held = [0, *accumulate(held)]  # bytes written before each time
         self.crossing = list(accumulate(crossing))  # bytes that a cut before each time must store
 
-    def plan(self, room: float) -> list[Node] | None:
+    def plan(self, room: float) -> list[Vertex] | None:
         """A sequence in which a segment and the cuts before it hold about `room` bytes, if any."""
         cuts = self._cuts(room)
         if cuts is None:
@@ -82,7 +82,7 @@ class _Segmenter:
             room -= self.crossing[best]
         return cuts
 
-    def _recomputing(self, dropped: set[Value]) -> list[Node]:
+    def _recomputing(self, dropped: set[Datum]) -> list[Vertex]:
         """The order, with each dropped value made again when first missed after the peak."""
         sequence = list(self.order[: self.summit + 1])
         for now, goal in enumerate(self.order[self.summit + 1 :], self.summit + 1):

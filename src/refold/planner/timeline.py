@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.planner.graph import Node, Value
+from refold.planner.graph import Datum, Vertex
 from refold.planner.lifetimes import footprint
 
 # A run is named by its time, which edits elsewhere do not change. There is room between any two.
@@ -21,12 +21,12 @@ class NoRoom(Exception):
 
 
 class Timeline:
-    def __init__(self, sequence: Sequence[Node]) -> None:
+    def __init__(self, sequence: Sequence[Vertex]) -> None:
         self.times = [SPACING * (index + 1) for index in range(len(sequence))]
         self.end = SPACING * (len(sequence) + 1)
         self.node_at = dict(zip(self.times, sequence, strict=True))
-        self.runs: dict[Node, list[Time]] = defaultdict(list)
-        self.uses: dict[Value, list[Time]] = defaultdict(list)  # writes and reads alike
+        self.runs: dict[Vertex, list[Time]] = defaultdict(list)
+        self.uses: dict[Datum, list[Time]] = defaultdict(list)  # writes and reads alike
         for time, node in self.node_at.items():
             self.runs[node].append(time)
             for value in node.touches:
@@ -38,7 +38,7 @@ class Timeline:
         self._kept = array("q", bytes(8 * len(sequence)))
         self._passing = array("q", bytes(8 * len(sequence)))
         self._stale = set(self.times)
-        self._journal: list[tuple[Time, Node | None]] = []
+        self._journal: list[tuple[Time, Vertex | None]] = []
 
     def levels(self) -> NDArray[np.int64]:
         """The bytes alive during each run."""
@@ -52,15 +52,15 @@ class Timeline:
         levels += np.frombuffer(self._passing, np.int64)
         return levels
 
-    def previous_use(self, value: Value, time: Time) -> Time:
+    def previous_use(self, value: Datum, time: Time) -> Time:
         uses = self.uses[value]
         return uses[bisect_left(uses, time) - 1]
 
-    def next_use(self, value: Value, time: Time) -> Time | None:
+    def next_use(self, value: Datum, time: Time) -> Time | None:
         uses = self.uses[value]
         return uses[bisect_right(uses, time)] if time < uses[-1] else None
 
-    def next_read(self, value: Value, time: Time) -> Time | None:
+    def next_read(self, value: Datum, time: Time) -> Time | None:
         """The read that keeps a value alive beyond `time`, if there is one."""
         uses = self.uses[value]
         if time >= uses[-1]:
@@ -73,7 +73,7 @@ class Timeline:
         reads = (self.next_read(value, time) for value in self.node_at[time].writes)
         return min(filter(None, reads), default=None)
 
-    def source(self, value: Value, time: Time) -> Time:
+    def source(self, value: Datum, time: Time) -> Time:
         """The run whose result a read at `time` would get."""
         runs = self.runs[value.writer]
         return runs[bisect_left(runs, time) - 1]
@@ -81,7 +81,7 @@ class Timeline:
     def is_repeat(self, time: Time) -> bool:
         return self.runs[self.node_at[time]][0] != time
 
-    def may_repeat(self, node: Node, before: Time) -> bool:
+    def may_repeat(self, node: Vertex, before: Time) -> bool:
         return node.repeatable and all(self.runs[closer][0] >= before for closer in node.closers)
 
     def may_remove(self, time: Time) -> bool:
@@ -104,7 +104,7 @@ class Timeline:
         before += [self.runs[later][0] for later in limits]
         return max(after, default=0), min(before)
 
-    def insert(self, node: Node, before: Time) -> Time:
+    def insert(self, node: Vertex, before: Time) -> Time:
         position = bisect_left(self.times, before)
         # Chains are inserted from their end, so most of the room is left on the early side.
         time = before - (before - (self.times[position - 1] if position else 0)) // 8
@@ -134,7 +134,7 @@ class Timeline:
             else:
                 self._discard(time)
 
-    def _add(self, time: Time, node: Node) -> None:
+    def _add(self, time: Time, node: Vertex) -> None:
         position = bisect_left(self.times, time)
         self.times.insert(position, time)
         self.indices.insert(position, node.index)

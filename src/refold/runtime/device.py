@@ -17,61 +17,61 @@ from refold.ir.host import HostPrimitive
 from refold.ir.types import Array, TensorType
 from refold.plan import format_bytes
 from refold.settings import Options
-from refold.target import Machine, Needs
+from refold.target import Resources, Target
 
 if TYPE_CHECKING:
     from refold.runtime.device_array import DeviceArray
-    from refold.runtime.frame import Program
+    from refold.runtime.frame import Frame
 
 Memory: TypeAlias = "Array | DeviceArray"
 
 # Given the bytes from each of its arguments' addresses on, a host step does its work.
 HostStep: TypeAlias = Callable[[Sequence[Any]], None]
 
-_M = TypeVar("_M", bound=Machine)
+_M = TypeVar("_M", bound=Target)
 
 
-class Catalogue(ABC, Generic[_M]):
+class KernelCache(ABC, Generic[_M]):
     """The kernels of one compilation. Equal nodes are described and compiled once."""
 
-    def __init__(self, machine: _M, version: str = "") -> None:
-        self.machine, self.version = machine, version  # of whatever else decides the code
+    def __init__(self, target: _M, version: str = "") -> None:
+        self.target, self.version = target, version  # of whatever else decides the code
         self._keys: WeakKeyDictionary[Fused, str] = WeakKeyDictionary()
-        self._needs: dict[str, Needs] = {}
+        self._needs: dict[str, Resources] = {}
 
     def key(self, fused: Fused) -> str:
         """Its key in the cache."""
         if fused not in self._keys:
-            self._keys[fused] = cache.key_for(fused, self.machine, self.version)
+            self._keys[fused] = cache.key_for(fused, self.target, self.version)
         return self._keys[fused]
 
-    def needs(self, fused: Fused) -> Needs:
+    def needs(self, fused: Fused) -> Resources:
         if (key := self.key(fused)) not in self._needs:
             self._needs[key] = self._measure(fused)
         return self._needs[key]
 
     def compile(self, fused: Fused) -> bytes:
-        """What `Runtime.load` takes."""
+        """What `Device.load` takes."""
         key = self.key(fused)
         if (stored := cache.fetch(key)) is None:
             cache.keep(key, stored := self._emit(fused, key))
         return stored
 
     @abstractmethod
-    def _measure(self, fused: Fused) -> Needs: ...
+    def _measure(self, fused: Fused) -> Resources: ...
 
     @abstractmethod
     def _emit(self, fused: Fused, key: str) -> bytes: ...
 
 
-class Runtime(ABC):
+class Device(ABC):
     """There is one for each device."""
 
     name: str  # for messages
-    program: type[Program]
+    program: type[Frame]
 
     @abstractmethod
-    def catalogue(self, options: Options) -> Catalogue[Any]: ...
+    def catalogue(self, options: Options) -> KernelCache[Any]: ...
 
     @abstractmethod
     def load(self, compiled: Mapping[str, bytes]) -> Mapping[str, object]:

@@ -5,28 +5,28 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from refold.errors import needs_extra
-from refold.runtime.device import Runtime
+from refold.runtime.device import Device
 
 if TYPE_CHECKING:
-    from refold.runtime.gpu.device import GpuRuntime
+    from refold.runtime.gpu.device import GpuDevice
 
-_gpus: dict[str, "GpuRuntime"] = {}
+_gpus: dict[str, "GpuDevice"] = {}
 
 
 @cache
-def cpu_runtime() -> Runtime:
-    from refold.runtime.cpu.device import CpuRuntime
+def cpu_device() -> Device:
+    from refold.runtime.cpu.device import CpuDevice
 
-    return CpuRuntime()
+    return CpuDevice()
 
 
-def gpu_runtime(device: str) -> "GpuRuntime":
+def gpu_device(device: str) -> "GpuDevice":
     """`device` is PyTorch's name for it. On "cpu", Triton's interpreter runs the kernels."""
     if device not in _gpus:
         with needs_extra("gpu", "a GPU"):
-            from refold.runtime.gpu.device import GpuRuntime
+            from refold.runtime.gpu.device import GpuDevice
 
-        _gpus.setdefault(device, GpuRuntime(device))
+        _gpus.setdefault(device, GpuDevice(device))
     return _gpus[device]
 
 

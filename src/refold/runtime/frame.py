@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from refold.plan import Plan
-from refold.runtime.device import Memory, Runtime, address
-from refold.runtime.program import Derived, Listing, Role
+from refold.runtime.device import Device, Memory, address
+from refold.runtime.program import DerivedBuffer, Program, Section
 
 
 class Tensor(Protocol):
@@ -36,13 +36,13 @@ class PlainTensor:
 class Arena:
     """The block that programs share. It grows to the largest that has run, losing its contents."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Device) -> None:
         self.runtime = runtime
-        self.programs: WeakSet[Program] = WeakSet()
+        self.programs: WeakSet[Frame] = WeakSet()
         self._derived: WeakValueDictionary[tuple[int, str], Memory] = WeakValueDictionary()
         self.empty()
 
-    def derived(self, source: Memory, how: Derived) -> Memory:
+    def derived(self, source: Memory, how: DerivedBuffer) -> Memory:
         """Programs that derive the same from the same share it."""
         key = address(source), how.recipe
         if (array := self._derived.get(key)) is None:
@@ -79,10 +79,10 @@ def _interrupts_deferred() -> Iterator[None]:
             handler(signal.SIGINT, arrived[0])
 
 
-class Program(ABC):
+class Frame(ABC):
     """Decides which calls run. A runtime's subclass makes them."""
 
-    def __init__(self, plan: Plan, listing: Listing, code: Mapping[str, Any], arena: Arena) -> None:
+    def __init__(self, plan: Plan, listing: Program, code: Mapping[str, Any], arena: Arena) -> None:
         self.plan, self.listing, self.code, self.arena = plan, listing, code, arena
         self._derived: list[Memory] = []
         sources = {derived.source for derived in listing.derived}
@@ -90,9 +90,9 @@ class Program(ABC):
             (home, number)
             for number, call in enumerate(listing.calls)
             for home, _ in call.arguments
-            if call.role == Role.PREPARE and home in sources
+            if call.role == Section.PREPARE and home in sources
         ]
-        self._gathered: dict[tuple[Role, ...], tuple[Sequence[Any], Sequence[Any]]] = {}
+        self._gathered: dict[tuple[Section, ...], tuple[Sequence[Any], Sequence[Any]]] = {}
         self._tensors: list[Tensor] = []
         self._prepared: list[int | None] = []  # the versions that were packed
         self._points = False
@@ -122,17 +122,17 @@ class Program(ABC):
 
     def forward(self, update_states: bool = True) -> None:
         """Writes the outputs, and leaves in the arena what one `backward` needs."""
-        self._run((Role.FORWARD, Role.UPDATE) if update_states else (Role.FORWARD,))
+        self._run((Section.FORWARD, Section.UPDATE) if update_states else (Section.FORWARD,))
 
     def backward(self) -> None:
         """Writes the gradients, using up what `forward` left in the arena."""
-        self._run((Role.BACKWARD, Role.COMMIT))
+        self._run((Section.BACKWARD, Section.COMMIT))
 
     def run(self) -> None:
         """The whole step. A joint step can run in no other way."""
-        self._run((Role.FORWARD, Role.UPDATE, Role.BACKWARD, Role.COMMIT))
+        self._run((Section.FORWARD, Section.UPDATE, Section.BACKWARD, Section.COMMIT))
 
-    def _run(self, roles: tuple[Role, ...]) -> None:
+    def _run(self, roles: tuple[Section, ...]) -> None:
         if not self._points:
             self._find_arrays()
         if self._preparations:
@@ -140,7 +140,7 @@ class Program(ABC):
         if roles not in self._gathered:
             calls = self.listing.calls
             chosen = [i for i, call in enumerate(calls) if call.role in roles]
-            commits = (n for n, i in enumerate(chosen) if calls[i].role == Role.COMMIT)
+            commits = (n for n, i in enumerate(chosen) if calls[i].role == Section.COMMIT)
             first = next(commits, len(chosen))
             self._gathered[roles] = self.gather(chosen[:first]), self.gather(chosen[first:])
         free, lasting = self._gathered[roles]

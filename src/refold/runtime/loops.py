@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from refold.plan import Plan
-from refold.runtime.device import HostStep, Memory, Runtime
-from refold.runtime.frame import Arena, PlainTensor, Program
-from refold.runtime.program import Listing, LoopListing
+from refold.runtime.device import Device, HostStep, Memory
+from refold.runtime.frame import Arena, Frame, PlainTensor
+from refold.runtime.program import LoopProgram, Program
 
 
 @dataclass
@@ -24,7 +24,7 @@ class _Cursor:
         return part, self.slot[: part.size].reshape(part.shape) if self.slot.size else part
 
 
-def link(plan: Plan, listing: Listing, code: Mapping[str, object], arena: Arena) -> Program:
+def link(plan: Plan, listing: Program, code: Mapping[str, object], arena: Arena) -> Frame:
     """The program, given the code of its kernels and host steps, those in loops included."""
     runtime = arena.runtime
     loops = {key: _loop_step(plan, loop, code, runtime) for key, loop in listing.loops.items()}
@@ -32,10 +32,10 @@ def link(plan: Plan, listing: Listing, code: Mapping[str, object], arena: Arena)
 
 
 def _loop_step(
-    plan: Plan, loop: LoopListing, code: Mapping[str, object], runtime: Runtime
+    plan: Plan, loop: LoopProgram, code: Mapping[str, object], runtime: Device
 ) -> HostStep:
     arena = Arena(runtime)
-    bodies = [link(plan, body, code, arena) for body, _ in loop.turns]
+    bodies = [link(plan, body, code, arena) for body, _ in loop.iterations]
 
     def run(memory: Sequence[Memory]) -> None:
         arrays = [
@@ -50,12 +50,12 @@ def _loop_step(
                 arrays[number].fill(0)
         arena.adopt(scratch)
         try:
-            for which, (body, (_, times)) in enumerate(zip(bodies, loop.turns, strict=True)):
+            for which, (body, (_, times)) in enumerate(zip(bodies, loop.iterations, strict=True)):
                 for _ in range(times):
                     parts = {
                         n: c.advance(loop.operands[n].widths[which]) for n, c in cursors.items()
                     }
-                    _turn(body, arrays, parts, loop.inputs)
+                    _iteration(body, arrays, parts, loop.inputs)
         finally:  # keeps no arena alive that its owner has outgrown
             arena.empty()
             for body in bodies:
@@ -64,8 +64,8 @@ def _loop_step(
     return run
 
 
-def _turn(
-    body: Program, arrays: list[Memory], parts: dict[int, tuple[Memory, Memory]], inputs: int
+def _iteration(
+    body: Frame, arrays: list[Memory], parts: dict[int, tuple[Memory, Memory]], inputs: int
 ) -> None:
     for number, (part, seen) in parts.items():
         arrays[number] = seen

@@ -2,16 +2,16 @@
 
 import time
 
-from refold.runtime.frame import Arena, PlainTensor, Program
+from refold.runtime.frame import Arena, Frame, PlainTensor
 from refold.runtime.loops import link
-from refold.runtime.program import LoopListing, Role
+from refold.runtime.program import LoopProgram, Section
 
 
-def time_kernels(program: Program, repeats: int) -> list[float]:
+def time_kernels(program: Frame, repeats: int) -> list[float]:
     """The least seconds that each of `plan.steps` takes. Runs whole steps, with their effects."""
     program.run()
     listing = program.listing
-    numbers = [n for n, call in enumerate(listing.calls) if call.role != Role.PREPARE]
+    numbers = [n for n, call in enumerate(listing.calls) if call.role != Section.PREPARE]
     pieces = [program.gather([number]) for number in numbers]
     least = [float("inf")] * len(numbers)
     for _ in range(repeats):
@@ -23,7 +23,7 @@ def time_kernels(program: Program, repeats: int) -> list[float]:
     seconds: list[float] = []
     for number, spent in zip(numbers, least, strict=True):
         if loop := listing.loops.get(listing.calls[number].key):
-            parts = _time_turn(program, loop, repeats)
+            parts = _time_iteration(program, loop, repeats)
             whole = sum(parts)
             seconds += [spent * part / whole for part in parts]
         else:
@@ -31,12 +31,12 @@ def time_kernels(program: Program, repeats: int) -> list[float]:
     return seconds
 
 
-def _time_turn(program: Program, loop: LoopListing, repeats: int) -> list[float]:
-    """A loop runs as one call. Its time is shared out as one turn, on zeros, spends it."""
+def _time_iteration(program: Frame, loop: LoopProgram, repeats: int) -> list[float]:
+    """A loop runs as one call. Its time is shared out as one iteration, on zeros, spends it."""
     runtime = program.arena.runtime
     arrays = [runtime.allocate(x.rows * x.widths[0] if x.rows else x.size) for x in loop.operands]
     for array in arrays:
         array.fill(0)
-    body = link(program.plan, loop.turns[0][0], program.code, Arena(runtime))
+    body = link(program.plan, loop.iterations[0][0], program.code, Arena(runtime))
     body.bind([PlainTensor(array) for array in arrays])
     return time_kernels(body, repeats)

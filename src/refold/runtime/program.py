@@ -11,7 +11,7 @@ from refold.planner import ALIGNMENT
 ARENA = -1  # in place of an array's number
 
 
-class Role(IntEnum):
+class Section(IntEnum):
     FORWARD = 0
     BACKWARD = 1
     UPDATE = 2  # forward work that changes state
@@ -19,7 +19,7 @@ class Role(IntEnum):
     PREPARE = 4  # packs weights
 
 
-class Call(NamedTuple):
+class Instruction(NamedTuple):
     """One run of a kernel, a loop or a host step."""
 
     key: str
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     arguments: Sequence[Sequence[int]]  # (array, offset) of its inputs, outputs and scratch
 
 
-class Derived(NamedTuple):
+class DerivedBuffer(NamedTuple):
     """An array that is made from one of the caller's: packed weights, or a state as it was."""
 
     size: int
@@ -36,21 +36,21 @@ class Derived(NamedTuple):
     recipe: str
 
 
-class Listing(NamedTuple):
-    calls: Sequence[Call]
-    derived: Sequence[Derived]  # numbered after the caller's arrays
+class Program(NamedTuple):
+    calls: Sequence[Instruction]
+    derived: Sequence[DerivedBuffer]  # numbered after the caller's arrays
     arena_bytes: int
     threads: int
-    loops: Mapping[str, LoopListing]
+    loops: Mapping[str, LoopProgram]
 
     def code_keys(self) -> list[str]:
         """Those of its kernels and host steps, and of those in its loops."""
         keys = [call.key for call in self.calls if call.key not in self.loops]
-        bodies = [body for loop in self.loops.values() for body, _ in loop.turns]
+        bodies = [body for loop in self.loops.values() for body, _ in loop.iterations]
         return list(dict.fromkeys([*keys, *[key for body in bodies for key in body.code_keys()]]))
 
 
-class Operand(NamedTuple):
+class LoopOperand(NamedTuple):
     """An input or output of a loop, in bytes."""
 
     size: int
@@ -63,7 +63,7 @@ class Operand(NamedTuple):
         return -(-self.rows * max(self.widths) // ALIGNMENT) * ALIGNMENT if self.rows > 1 else 0
 
 
-class LoopListing(NamedTuple):
-    operands: Sequence[Operand]
+class LoopProgram(NamedTuple):
+    operands: Sequence[LoopOperand]
     inputs: int
-    turns: Sequence[tuple[Listing, int]]
+    iterations: Sequence[tuple[Program, int]]

@@ -7,7 +7,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import Array, DType, Shape, TensorType
-from refold.mx.context import Context, runtime_of
+from refold.mx.context import Context, device_of
 from refold.plan import format_bytes
 from refold.planner import ALIGNMENT
 from refold.runtime.device import Memory, address, typed
@@ -39,6 +39,6 @@ def allocate_on(context: Context, type: TensorType) -> Memory:
     """Zeros, in a usable context."""
     if context._gpu is None or min(type.shape, default=0) < 0:
         return allocate(type.shape, type.dtype)
-    block = runtime_of(context).allocate(type.nbytes)
+    block = device_of(context).allocate(type.nbytes)
     block.fill(0)
     return cast(Memory, typed(block, type))

@@ -9,12 +9,12 @@ from refold.plan import format_bytes
 from refold.planner import Problem, Schedule
 from refold.planner.terms import blame, budget_error, spare_seconds
 from refold.torch.names import name_of
-from refold.torch.tasks import Tasks
+from refold.torch.tasks import AtenTasks
 from refold.torch.values import type_text, value_of
 
 
 def choose(
-    tasks: Tasks, setting: str | int, whole: bool, advance: Callable[[float], None]
+    tasks: AtenTasks, setting: str | int, whole: bool, advance: Callable[[float], None]
 ) -> Schedule:
     """`whole` says that no other graph runs between this one's forward and backward passes."""
     problem = tasks.problem
@@ -29,14 +29,14 @@ def choose(
         spare = spare_seconds(setting, problem, sum(task.cost for task in problem.tasks))
         spare = max(spare, _checkpointed_seconds(tasks))
         schedule = planner.leanest(problem, spare, advance)
-        if not whole and tasks.turn is not None:
-            problem = _with_a_neighbour(problem, tasks.turn, schedule.live_bytes)
+        if not whole and tasks.boundary is not None:
+            problem = _with_a_neighbour(problem, tasks.boundary, schedule.live_bytes)
             schedule = planner.leanest(problem, spare, advance)
     planner.check(problem, schedule)
     return schedule
 
 
-def _checkpointed_seconds(tasks: Tasks) -> float:
+def _checkpointed_seconds(tasks: AtenTasks) -> float:
     """What the model's own calls of torch.utils.checkpoint were willing to spend."""
     return sum(
         task.cost
@@ -45,14 +45,14 @@ def _checkpointed_seconds(tasks: Tasks) -> float:
     )
 
 
-def _with_a_neighbour(problem: Problem, turn: int, size: int) -> Problem:
+def _with_a_neighbour(problem: Problem, boundary: int, size: int) -> Problem:
     """With another graph as large between the passes, which makes saved tensors count the most."""
     tasks = list(problem.tasks)
-    tasks[turn] = replace(tasks[turn], scratch=size)
+    tasks[boundary] = replace(tasks[boundary], scratch=size)
     return replace(problem, tasks=tuple(tasks))
 
 
-def _refusal(tasks: Tasks, budget: int, floor: planner.DoesNotFit) -> BudgetError:
+def _refusal(tasks: AtenTasks, budget: int, floor: planner.DoesNotFit) -> BudgetError:
     smallest, buffers = tasks.fixed_bytes + floor.smallest_bytes, tasks.problem.buffers
     task, node = tasks.problem.tasks[floor.task], tasks.nodes[floor.task]
     alive = [
@@ -78,5 +78,5 @@ def _refusal(tasks: Tasks, budget: int, floor: planner.DoesNotFit) -> BudgetErro
     return budget_error(budget, smallest, fixed, tasks.fixed_bytes - tasks.held_bytes, rest)
 
 
-def _gradient_bytes(tasks: Tasks) -> int:
+def _gradient_bytes(tasks: AtenTasks) -> int:
     return sum(value_of(node).nbytes for node in tasks.joint.gradients if node is not None)

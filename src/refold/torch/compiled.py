@@ -1,4 +1,4 @@
-"""One graph of Dynamo's: hooked into AOTAutograd, and planned for each situation it meets."""
+"""One graph of Dynamo's: hooked into AOTAutograd, and planned for each specialisation it meets."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,12 +15,12 @@ from refold.progress import progress
 from refold.settings import chosen_memory
 from refold.torch import internals
 from refold.torch.choose import choose
-from refold.torch.emit import Program, emit
-from refold.torch.joint import Joint
+from refold.torch.emit import EmittedGraphs, emit
+from refold.torch.joint import JointGraph
 from refold.torch.names import input_names
 from refold.torch.rewrite import rewrite
 from refold.torch.summary import summarise
-from refold.torch.tasks import Tasks, describe
+from refold.torch.tasks import AtenTasks, describe
 
 _stopping = ContextVar("stopping", default=False)
 
@@ -42,7 +42,7 @@ def stopping_at_the_plan() -> Iterator[None]:
         _stopping.reset(token)
 
 
-class Situation(NamedTuple):
+class Specialisation(NamedTuple):
     """What a plan depends on that can change from call to call without Dynamo's noticing."""
 
     setting: str | int
@@ -51,15 +51,15 @@ class Situation(NamedTuple):
 
 
 class CompiledGraph:
-    _tasks: Tasks
+    _tasks: AtenTasks
 
     def __init__(self, setting: str | int, pinned: bool, why_not_whole: str | None) -> None:
         self._setting = setting
         self._pinned = pinned  # by torch.compile's options, which outrank refold.options
         self._why_not_whole = why_not_whole
         self._arriving: frozenset[Node] = frozenset()
-        self._programs: dict[Situation, Program] = {}
-        self._numbered: list[Program] = []
+        self._programs: dict[Specialisation, EmittedGraphs] = {}
+        self._numbered: list[EmittedGraphs] = []
         self._planning = Lock()
         self._mark: object = None  # by which its autograd nodes are known
 
@@ -68,9 +68,9 @@ class CompiledGraph:
             self._require_whole("a memory budget")  # before the slow part
         names = input_names(graph)
 
-        def prepare(module: GraphModule, outputs: int | None) -> Program:
-            self._tasks = describe(rewrite(Joint(module, outputs, names)))
-            return self._program(self._situation(inputs))
+        def prepare(module: GraphModule, outputs: int | None) -> EmittedGraphs:
+            self._tasks = describe(rewrite(JointGraph(module, outputs, names)))
+            return self._program(self._specialisation(inputs))
 
         def partition(
             module: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **others: Any
@@ -104,28 +104,30 @@ class CompiledGraph:
 
     # Planning
 
-    def _situation(self, inputs: Sequence[Any]) -> Situation:
+    def _specialisation(self, inputs: Sequence[Any]) -> Specialisation:
         # Read at every call, since Dynamo reuses a graph for another model of the same kind.
         setting = self._setting if self._pinned else chosen_memory() or self._setting
         trained = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
         held = [x.nbytes for x in trained if x.is_leaf and x.grad is not None]
-        return Situation(setting, sum(held) * self._tasks.joint.trains, self._arriving)
+        return Specialisation(setting, sum(held) * self._tasks.joint.trains, self._arriving)
 
-    def _program(self, situation: Situation) -> Program:
-        if not isinstance(situation.setting, int):  # only a budget cares what else is in memory
-            situation = Situation(situation.setting, 0, frozenset())
+    def _program(self, specialisation: Specialisation) -> EmittedGraphs:
+        if not isinstance(
+            specialisation.setting, int
+        ):  # only a budget cares what else is in memory
+            specialisation = Specialisation(specialisation.setting, 0, frozenset())
         with self._planning:
-            if situation not in self._programs:
-                self._programs[situation] = self._plan(situation)
-            return self._programs[situation]
+            if specialisation not in self._programs:
+                self._programs[specialisation] = self._plan(specialisation)
+            return self._programs[specialisation]
 
-    def _plan(self, situation: Situation) -> Program:
-        if isinstance(situation.setting, int):
+    def _plan(self, specialisation: Specialisation) -> EmittedGraphs:
+        if isinstance(specialisation.setting, int):
             self._require_whole("a memory budget")
             self._tasks.joint.require_fixed_shapes()
-        tasks = self._tasks.given(situation.held_bytes, situation.arriving)
+        tasks = self._tasks.given(specialisation.held_bytes, specialisation.arriving)
         with progress("Planning") as advance:
-            schedule = choose(tasks, situation.setting, not self._why_not_whole, advance)
+            schedule = choose(tasks, specialisation.setting, not self._why_not_whole, advance)
         self._numbered.append(emit(tasks, schedule, number=len(self._numbered)))
         return self._numbered[-1]
 
@@ -136,13 +138,13 @@ class CompiledGraph:
     # Running
 
     def _forward(self, inputs: list[Any]) -> Any:
-        situation = self._situation(inputs)
-        program = self._program(situation)
-        self._setting = situation.setting  # it outlasts the block that chose it
+        specialisation = self._specialisation(inputs)
+        program = self._program(specialisation)
+        self._setting = specialisation.setting  # it outlasts the block that chose it
         if _stopping.get():
             self._require_whole("the plan of a step")
-            tasks = self._tasks.given(situation.held_bytes, situation.arriving)
-            raise Planned(summarise(tasks, program.schedule, situation.setting))
+            tasks = self._tasks.given(specialisation.held_bytes, specialisation.arriving)
+            raise Planned(summarise(tasks, program.schedule, specialisation.setting))
         return program.forward.forward(inputs)
 
     def _backward(self, inputs: list[Any]) -> Any:

@@ -15,15 +15,15 @@ from torch.fx.node import map_arg
 
 from refold.planner import Run, Schedule
 from refold.torch import internals, kernels
-from refold.torch.operators import Call, in_place
-from refold.torch.tasks import Tasks
+from refold.torch.operators import AtenCall, in_place
+from refold.torch.tasks import AtenTasks
 from refold.torch.values import value_of
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Program:
+class EmittedGraphs:
     """Forward returns the outputs, a tag, and the saved tensors, objects and numbers. Backward
     takes the numbers, the tag, the tensors, the objects and the tangents.
 
@@ -35,16 +35,16 @@ class Program:
     schedule: Schedule
 
 
-def emit(tasks: Tasks, schedule: Schedule, number: int) -> Program:
+def emit(tasks: AtenTasks, schedule: Schedule, number: int) -> EmittedGraphs:
     joint, runs = tasks.joint, schedule.runs
-    turn = next((at for at, run in enumerate(runs) if run.task == tasks.turn), len(runs))
+    boundary = next((at for at, run in enumerate(runs) if run.task == tasks.boundary), len(runs))
     forward, backward = _Writer(tasks), _Writer(tasks)
     for primal in joint.primals:
         forward.add_input(primal)
-    forward.follow(runs[:turn])
+    forward.follow(runs[:boundary])
     outputs = forward.values(joint.outputs)
     if not joint.trains:
-        return Program(forward.finish(outputs), backward.finish([]), schedule)
+        return EmittedGraphs(forward.finish(outputs), backward.finish([]), schedule)
 
     tag = forward.graph.call_function(aten.empty.memory_format, ([0, number],), {"device": "cpu"})
     tag.meta["val"] = torch.empty(0, number, device="meta")
@@ -52,16 +52,18 @@ def emit(tasks: Tasks, schedule: Schedule, number: int) -> Program:
         backward.last_saved = backward.add_input(node)
     for node in (*joint.saved_objects, *joint.tangents):
         backward.add_input(node)
-    backward.follow(runs[turn:])
+    backward.follow(runs[boundary:])
     gradients = backward.values(joint.gradients)
     saved = forward.values([*backward.saved, *joint.saved_objects, *joint.saved_numbers])
-    return Program(forward.finish([*outputs, tag, *saved]), backward.finish(gradients), schedule)
+    return EmittedGraphs(
+        forward.finish([*outputs, tag, *saved]), backward.finish(gradients), schedule
+    )
 
 
 class _Writer:
     """Writes one of the two graphs."""
 
-    def __init__(self, tasks: Tasks) -> None:
+    def __init__(self, tasks: AtenTasks) -> None:
         self.graph = Graph()
         self.saved: list[Node] = []  # nodes of the joint graph that it needs from forward
         self.last_saved: Node | None = None  # the input after which the next of those goes
@@ -96,15 +98,15 @@ class _Writer:
             made = self._overwrite(node, self._tasks.overwritten[run.task, taken[0]])
             if self._tasks.output_buffers.intersection(task.writes):
                 # Autograd would forbid the caller to change an output that looks like a view.
-                made = self._add(node, Call(aten.detach.default, (made,), {}))
+                made = self._add(node, AtenCall(aten.detach.default, (made,), {}))
         else:
-            made = self._add(node, Call(node.target, *self.values((node.args, node.kwargs))))
+            made = self._add(node, AtenCall(node.target, *self.values((node.args, node.kwargs))))
         self._latest[node] = made
         wholes = [node]
         for whole in wholes:  # taken apart at once, or each part would keep the others alive
             for part in whole.users:
                 if part.target is operator.getitem and part.args[0] is whole:
-                    picking = Call(operator.getitem, (self._latest[whole], part.args[1]), {})
+                    picking = AtenCall(operator.getitem, (self._latest[whole], part.args[1]), {})
                     self._latest[part] = self._add(part, picking)
                     wholes.append(part)
 
@@ -115,9 +117,9 @@ class _Writer:
         while base.meta.get("view"):
             base = base.all_input_nodes[0]
         if base.op == "placeholder":
-            target = self._add(operand, Call(kernels.copy_if_retained, (target,), {}))
+            target = self._add(operand, AtenCall(kernels.copy_if_retained, (target,), {}))
         args, kwargs = map_arg(call[1:], lambda x: target if x is operand else self._value(x))
-        return self._add(node, Call(call.target, args, kwargs))
+        return self._add(node, AtenCall(call.target, args, kwargs))
 
     def _value(self, node: Node) -> Node:
         """A view is made from the latest copy of its base, so it keeps no earlier one alive."""
@@ -147,7 +149,7 @@ class _Writer:
             self.last_saved = self.add_input(node)
         return self.last_saved
 
-    def _add(self, original: Node, call: Call) -> Node:
+    def _add(self, original: Node, call: AtenCall) -> Node:
         node = self.graph.create_node("call_function", *call, name=original.name)
         return self._like(original, node)
 

@@ -24,7 +24,7 @@ from refold.torch.values import (
 BACKWARD_TAGS = ("is_backward", "must_be_in_backward")
 
 
-class Joint:
+class JointGraph:
     """`outputs` counts the forward pass's results, and is None if there is no backward pass.
 
     The cached properties describe the graph as it is once it has been rewritten.

@@ -25,7 +25,7 @@ _ROW_BY_ROW = (
 )
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -79,18 +79,18 @@ def is_pointwise(node: Node) -> bool:
     return has_tag(node, torch.Tag.pointwise) or family_of(node) in _UNTAGGED_POINTWISE
 
 
-def in_place(node: Node, operand: Node) -> Call | None:
+def in_place(node: Node, operand: Node) -> AtenCall | None:
     """The call that leaves the node's result in an operand of the same layout, if there is one."""
     target, args, kwargs = node.target, node.args, dict(node.kwargs)
     if callable(target) and target in kernels.OVERWRITING:
-        return Call(target, args, kwargs | {"overwrite": True}) if operand is args[0] else None
+        return AtenCall(target, args, kwargs | {"overwrite": True}) if operand is args[0] else None
     if not is_builtin(node) or not (is_pointwise(node) or _goes_row_by_row(node)):
         return None
     assert isinstance(target, OpOverload)
     if operand is args[0] and (twin := _underscored(target)):
-        return Call(twin, args, kwargs)
+        return AtenCall(twin, args, kwargs)
     if twin := _with_out(target):
-        return Call(twin, args, kwargs | {schema_of(twin).arguments[-1].name: operand})
+        return AtenCall(twin, args, kwargs | {schema_of(twin).arguments[-1].name: operand})
     return None
 
 

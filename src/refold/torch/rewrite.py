@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from refold.torch import kernels
-from refold.torch.joint import Joint, is_view
+from refold.torch.joint import JointGraph, is_view
 from refold.torch.operators import mutated_by
 from refold.torch.values import layout_of, own_bytes, storage_of, tensors_in, value_of
 
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 CHEAP_SNAPSHOT = 2**20  # bytes
 
 
-def rewrite(joint: Joint) -> Joint:
+def rewrite(joint: JointGraph) -> JointGraph:
     if joint.trains:
         _split_dropout(joint)
         _fuse_cross_entropy(joint)
@@ -31,7 +31,7 @@ def rewrite(joint: Joint) -> Joint:
     return joint
 
 
-def _split_dropout(joint: Joint) -> None:
+def _split_dropout(joint: JointGraph) -> None:
     """Only the mask is random. Once it is drawn, the result can be recomputed like any other."""
     for node in _calls(joint, aten.native_dropout.default):
         x, drop, trains = node.args
@@ -46,7 +46,7 @@ def _split_dropout(joint: Joint) -> None:
             _replace(node, kernels.apply_mask, *node.args)  # which can work in place
 
 
-def _fuse_cross_entropy(joint: Joint) -> None:
+def _fuse_cross_entropy(joint: JointGraph) -> None:
     """Its gradient would otherwise need three tensors the size of the logits, and so set the floor
     of most language models. This way it needs one."""
     for node in _calls(joint, aten._log_softmax_backward_data.default):
@@ -63,7 +63,7 @@ def _fuse_cross_entropy(joint: Joint) -> None:
             joint.graph.erase_node(picked)
 
 
-def _add_embeddings_by_row(joint: Joint) -> None:
+def _add_embeddings_by_row(joint: JointGraph) -> None:
     """The gradient of a table that is also the output layer, or is looked up twice, is a sum. Only
     the rows that were looked up need adding, and no second array the size of the table."""
     for node in _calls(joint, aten.add.Tensor):
@@ -83,7 +83,7 @@ def _add_embeddings_by_row(joint: Joint) -> None:
                     break
 
 
-def _let_tangents_be_absent(joint: Joint) -> None:
+def _let_tangents_be_absent(joint: JointGraph) -> None:
     """A model that returns its loss often returns what led to it too, such as logits or a cache.
     Their gradients are only added to what comes from the loss, and usually there are none."""
     tangents = {node: value_of(node) for node in joint.tangents}
@@ -101,7 +101,7 @@ def _let_tangents_be_absent(joint: Joint) -> None:
                 joint.optional_tangents.add(tangent)
 
 
-def _snapshot_states(joint: Joint) -> None:
+def _snapshot_states(joint: JointGraph) -> None:
     """Readers of an input that the step updates get a copy, so they can run after the update.
 
     Copying a large one is worth it only for a reader that has no other choice.
@@ -127,12 +127,12 @@ def _snapshot_states(joint: Joint) -> None:
             state.replace_all_uses_with(snapshot, readers.__contains__)
 
 
-def _keep_lstm_workspaces(joint: Joint) -> None:
+def _keep_lstm_workspaces(joint: JointGraph) -> None:
     for node in _calls(joint, aten.mkldnn_rnn_layer.default):
         _replace(node, kernels.lstm_layer, *node.args)
 
 
-def _calls(joint: Joint, target: Callable[..., Any]) -> list[Node]:
+def _calls(joint: JointGraph, target: Callable[..., Any]) -> list[Node]:
     return list(joint.graph.find_nodes(op="call_function", target=target))
 
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from refold import planner
 from refold.plan import Detail, Plan, PlannedKernel, PlannedTensor, Trace, Use
 from refold.planner import Schedule
-from refold.planner.lifetimes import Block
+from refold.planner.lifetimes import Allocation
 from refold.planner.placement import place
 from refold.report.findings import levels
 from refold.torch.names import name_of
-from refold.torch.tasks import Tasks
+from refold.torch.tasks import AtenTasks
 from refold.torch.values import type_text
 
 DRAWING_EFFORT = 10_000
 
 
-def summarise(tasks: Tasks, schedule: Schedule, setting: str | int) -> Plan:
+def summarise(tasks: AtenTasks, schedule: Schedule, setting: str | int) -> Plan:
     kept = planner.keep(tasks.problem)
     trace = _trace(tasks, schedule)
     detail = Detail(setting, trace, None if setting == "keep" else _trace(tasks, kept))
@@ -37,10 +37,10 @@ def summarise(tasks: Tasks, schedule: Schedule, setting: str | int) -> Plan:
     )
 
 
-def _trace(tasks: Tasks, schedule: Schedule) -> Trace:
+def _trace(tasks: AtenTasks, schedule: Schedule) -> Trace:
     runs, count = schedule.runs, len(schedule.runs)
     made = list(_made(tasks, schedule))
-    blocks = [Block(x.start, x.stop, x.size) for x in made]
+    blocks = [Allocation(x.start, x.stop, x.size) for x in made]
     offsets = place(blocks, DRAWING_EFFORT)
     made = [x._replace(offset=offsets[block]) for x, block in zip(made, blocks, strict=True)]
     given = [
@@ -53,14 +53,14 @@ def _trace(tasks: Tasks, schedule: Schedule) -> Trace:
     )
     trace = Trace(
         [round(tasks.problem.tasks[run.task].cost * 1e9) for run in runs],
-        next((at for at, run in enumerate(runs) if run.task == tasks.turn), count),
+        next((at for at, run in enumerate(runs) if run.task == tasks.boundary), count),
         [x for x in (*given, *made) if x.size],
         peak_bytes=0,
     )
     return trace._replace(peak_bytes=max(levels(trace)))
 
 
-def _made(tasks: Tasks, schedule: Schedule) -> Iterator[PlannedTensor]:
+def _made(tasks: AtenTasks, schedule: Schedule) -> Iterator[PlannedTensor]:
     problem, runs = tasks.problem, schedule.runs
     for stay in planner.stays(problem, runs):
         use = Use.RECOMPUTED if stay.repeated else Use.ACTIVATION
@@ -75,7 +75,7 @@ def _made(tasks: Tasks, schedule: Schedule) -> Iterator[PlannedTensor]:
             yield PlannedTensor(name, "", Use.SCRATCH, size, 0, at, at + 1)
 
 
-def _label(tasks: Tasks, buffer: int) -> tuple[str, str]:
+def _label(tasks: AtenTasks, buffer: int) -> tuple[str, str]:
     node, tensor = tasks.sources[buffer]
     assert node is not None
     assert tensor is not None

@@ -20,7 +20,7 @@ from refold.torch import kernels
 from refold.torch.costs import predict_seconds
 from refold.torch.footprints import Footprint, find_footprints
 from refold.torch.internals import HigherOrderOperator
-from refold.torch.joint import Joint
+from refold.torch.joint import JointGraph
 from refold.torch.names import name_of
 from refold.torch.operators import has_effects, in_place, is_builtin, mutated_by
 from refold.torch.values import (
@@ -37,7 +37,7 @@ from refold.torch.values import (
 GPU_ALIGNMENT = 512  # to which the caching allocator rounds each block
 
 
-class Source(NamedTuple):
+class BufferOwner(NamedTuple):
     """Where a buffer comes from. One with no tensor takes no room, and only orders tasks."""
 
     node: Node | None
@@ -45,14 +45,14 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tasks:
+class AtenTasks:
     problem: Problem
-    joint: Joint
+    joint: JointGraph
     nodes: tuple[Node | None, ...]  # of each task; None for the two that stand for autograd
-    sources: tuple[Source, ...]  # of each buffer
+    sources: tuple[BufferOwner, ...]  # of each buffer
     overwritten: dict[tuple[int, int], Node]  # by task and buffer, the operand that shows it
     output_buffers: frozenset[int]
-    turn: int | None  # the task that starts the backward pass
+    boundary: int | None  # the task that starts the backward pass
     held_bytes: int = 0  # of gradients from earlier steps
 
     @property
@@ -60,7 +60,7 @@ class Tasks:
         """What is there before the step begins."""
         return self.held_bytes + sum(b.size for b in self.problem.buffers if b.home is not None)
 
-    def given(self, held_bytes: int, arriving: Collection[Node]) -> "Tasks":
+    def given(self, held_bytes: int, arriving: Collection[Node]) -> "AtenTasks":
         """The same step with those earlier gradients, and only those optional tangents."""
         absent = self.joint.optional_tangents.difference(arriving)
         buffers = tuple(
@@ -70,15 +70,15 @@ class Tasks:
         return replace(self, problem=replace(self.problem, buffers=buffers), held_bytes=held_bytes)
 
 
-def describe(joint: Joint) -> Tasks:
+def describe(joint: JointGraph) -> AtenTasks:
     return _Describer(joint).tasks()
 
 
 class _Describer:
-    def __init__(self, joint: Joint) -> None:
+    def __init__(self, joint: JointGraph) -> None:
         self._joint = joint
         self._buffers: list[Buffer] = []
-        self._sources: list[Source] = []
+        self._sources: list[BufferOwner] = []
         self._tasks: list[Task] = []
         self._nodes: list[Node | None] = []
         self._overwritten: dict[tuple[int, int], Node] = {}
@@ -90,15 +90,15 @@ class _Describer:
         self._last_effect: tuple[int, ...] = ()
         self._turned: set[int] = set()  # read by all that must wait for the backward pass
 
-    def tasks(self) -> Tasks:
-        joint, turn = self._joint, None
+    def tasks(self) -> AtenTasks:
+        joint, boundary = self._joint, None
         footprints = find_footprints(joint.kernels)
         self._add_inputs()
         for node in joint.kernels:
             if node not in joint.backward:
                 self._add_kernel(node, footprints[node])
         if joint.trains:
-            turn = self._add_turn()
+            boundary = self._add_turn()
         for node in joint.kernels:
             if node in joint.backward:
                 self._add_kernel(node, footprints[node])
@@ -108,11 +108,13 @@ class _Describer:
         tasks = tuple(_leaving_alone(settled, task) for task in self._tasks)
         problem = Problem(tuple(self._buffers), tasks, pauses=joint.trains, packs=False)
         nodes, sources = tuple(self._nodes), tuple(self._sources)
-        return Tasks(problem, joint, nodes, sources, self._overwritten, frozenset(outputs), turn)
+        return AtenTasks(
+            problem, joint, nodes, sources, self._overwritten, frozenset(outputs), boundary
+        )
 
     # Buffers
 
-    def _add_buffer(self, source: Source, size: int = 0, given: bool = False) -> int:
+    def _add_buffer(self, source: BufferOwner, size: int = 0, given: bool = False) -> int:
         number = len(self._buffers)
         self._buffers.append(Buffer(_rounded(size, source.tensor), number if given else None))
         self._sources.append(source)
@@ -126,7 +128,7 @@ class _Describer:
             if isinstance(value := value_of(node), torch.Tensor):
                 key = node.target if node.op == "get_attr" else storage_of(value)
                 if key not in known:
-                    known[key] = self._add_buffer(Source(node, value), given=True)
+                    known[key] = self._add_buffer(BufferOwner(node, value), given=True)
                 number = known[key]  # inputs may be slices of one storage
                 size = min(self._buffers[number].size + own_bytes(value), storage_bytes(value))
                 self._buffers[number] = Buffer(size, number)
@@ -153,7 +155,7 @@ class _Describer:
 
     def _add_results(self, node: Node, sizes: tuple[int, ...]) -> tuple[int, ...]:
         first = len(self._buffers)
-        done = self._add_buffer(Source(node, None))
+        done = self._add_buffer(BufferOwner(node, None))
         leaves = leaves_of(value_of(node))
         taken = {storage_of(x) for x in operands_of(node)}
         fresh: dict[Hashable, int] = {}
@@ -167,7 +169,7 @@ class _Describer:
                 self._pinned |= behind[-1]
             else:
                 if key not in fresh:
-                    fresh[key] = self._add_buffer(Source(node, leaf), size)
+                    fresh[key] = self._add_buffer(BufferOwner(node, leaf), size)
                 behind.append({fresh[key]})
         self._behind[node] = map_aggregate(value_of(node), lambda _: cast(Any, behind.pop(0)))
         return tuple(range(first, len(self._buffers)))
@@ -232,11 +234,13 @@ class _Describer:
         return tuple(pairs)
 
     def _add_turn(self) -> int:
-        first = self._add_buffer(Source(None, None))
+        first = self._add_buffer(BufferOwner(None, None))
         self._turned = {first}
         for node in self._joint.tangents:
             tensor = value_of(node)
-            self._behind[node] = {self._add_buffer(Source(node, tensor), storage_bytes(tensor))}
+            self._behind[node] = {
+                self._add_buffer(BufferOwner(node, tensor), storage_bytes(tensor))
+            }
         writes = tuple(range(first, len(self._buffers)))
         return self._add_task(None, Task((), writes, 0.0, repeat=Repeat.NEVER, stage=1))
 
@@ -258,7 +262,7 @@ def _leaving_alone(buffers: set[int], task: Task) -> Task:
     )
 
 
-def _copied_gradient_bytes(joint: Joint) -> int:
+def _copied_gradient_bytes(joint: JointGraph) -> int:
     """Autograd takes over a gradient that is laid out as its tensor is and that nothing else holds.
     It copies the others, one at a time, and the original then goes unless it is shared."""
     pairs = [

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from refold.ir.graph import Node, Origin, Value, working_for
+from refold.ir.graph import Node, Origin, Value, origin_scope
 from refold.ir.host import HostPrimitive
 from refold.ir.types import INT32, Array, DType, TensorType
 from refold.mx.ndarray.ndarray import NDArray
@@ -51,7 +51,7 @@ def sum_in_place(workers: Workers, arrays: Sequence[NDArray]) -> None:
 
 def summed(workers: Workers, values: Sequence[Value]) -> list[Value]:
     totals, token = list(values), list[Value]()
-    with working_for(Origin("kvstore")):
+    with origin_scope(Origin("kvstore")):
         for bucket in in_buckets(dict(enumerate(value.type for value in values))):
             made = AllReduce(len(bucket), workers).apply(*[values[i] for i in bucket], *token)
             token = [made[-1]]

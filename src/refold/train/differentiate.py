@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, parameter, working_for
-from refold.ir.loop import Loop, Turns
+from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, origin_scope, parameter
+from refold.ir.loop import Iterations, Loop
 from refold.ir.types import BOOL
 from refold.ir.views import full_like
 
@@ -22,12 +22,12 @@ def differentiate(graph: Graph, seeds: Gradients, wanted: Sequence[Value]) -> li
             if gradient is not None and value in varying:
                 sums[value] = sums[value] + gradient if value in sums else gradient
 
-    with working_for(Origin(stage=Stage.BACKWARD)):
+    with origin_scope(Origin(stage=Stage.BACKWARD)):
         contribute(graph.results, seeds)
         for node in reversed(graph.nodes):
             arriving = [sums.pop(value, None) for value in node.outputs]
             if any(arriving) or (node.op.is_loss and node.outputs[0] in varying):
-                with working_for(Origin(node.origin.name, stage=Stage.BACKWARD)):
+                with origin_scope(Origin(node.origin.name, stage=Stage.BACKWARD)):
                     contribute(node.inputs, _pullback(node, arriving))
         return [sums.get(value) or full_like(value, 0) for value in wanted]
 
@@ -53,12 +53,12 @@ def _pullback(node: Node, arriving: Gradients) -> Gradients:
         gradients = tuple(differentiate(body, seeds, body.parameters))
         return Graph((*body.parameters, *filter(None, seeds)), gradients).rewrite(_in_one_stage)
 
-    turns = tuple(Turns(backward(body), times) for body, times in loop.turns)
+    iterations = tuple(Iterations(backward(body), times) for body, times in loop.iterations)
     seed_axes = [axis for axis, dy in zip(loop.joined, arriving, strict=True) if dy]
-    second = Loop(turns, (*loop.sliced, *seed_axes), loop.sliced)
+    second = Loop(iterations, (*loop.sliced, *seed_axes), loop.sliced)
     return second.apply(*node.inputs, *filter(None, arriving))
 
 
 def _in_one_stage(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
-    with working_for(Origin(node.origin.name)):
+    with origin_scope(Origin(node.origin.name)):
         return node.op.apply(*inputs)

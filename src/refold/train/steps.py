@@ -7,18 +7,18 @@ from functools import partial
 
 from refold.errors import Error
 from refold.ir.elementwise import Copy, add
-from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, parameter, working_for
+from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Loop
 from refold.ir.step import Step
 from refold.ir.verify import verify
 from refold.ir.views import Reshape, full_like, reshape
 from refold.passes.fusion.materialise import underlying
-from refold.passes.hoist import hasten
+from refold.passes.hoist import hoist
 from refold.passes.pack import pack_weights
 from refold.passes.simplify import simplify
-from refold.runtime.program import Derived
+from refold.runtime.program import DerivedBuffer
 from refold.settings import verifies_passes
-from refold.target import Processor
+from refold.target import CpuTarget
 from refold.train.differentiate import differentiate
 
 
@@ -33,7 +33,7 @@ class Joint:
     updates: range  # the results that change state. They follow the outputs; gradients follow them.
     pauses: bool  # the caller has control between forward and backward
     gradient_homes: frozenset[int] = frozenset()
-    derived: tuple[Derived, ...] = ()
+    derived: tuple[DerivedBuffer, ...] = ()
     prepares: bool = False  # the updates are packed weights, which change only when those do
 
     @property
@@ -54,9 +54,9 @@ class Joint:
                     raise Error(f"after {name}: {error}") from error
         return replace(self, graph=graph)
 
-    def with_packed_weights(self, machine: Processor) -> "Joint":
+    def with_packed_weights(self, target: CpuTarget) -> "Joint":
         """For a step that has only outputs."""
-        joint = self.through(partial(pack_weights, machine=machine))
+        joint = self.through(partial(pack_weights, target=target))
         packed = joint.graph.results[len(self.result_homes) :]
         return replace(
             joint,
@@ -85,7 +85,7 @@ class Joint:
                 self.pauses and value.node.origin.stage is not stage
             )
             if shared or foreign:
-                with working_for(Origin(value.node.origin.name, stage=stage)):
+                with origin_scope(Origin(value.node.origin.name, stage=stage)):
                     result = Copy()(result)
             taken.add(value)
             results.append(result)
@@ -112,7 +112,7 @@ def join(step: Step) -> Joint:
     heads = {i: parameter(f"gradient of output {i}", outputs[i].type) for i in step.heads}
     given = dict(zip((*parameters, *heads.values()), parameter_homes + head_homes, strict=True))
     urgent: set[Node] = set()
-    with working_for(Origin(stage=Stage.BACKWARD)):
+    with origin_scope(Origin(stage=Stage.BACKWARD)):
         ones = [full_like(y, 1) if y.dtype.kind == "f" else None for y in outputs]
         seeds = [heads.get(i, one) for i, one in enumerate(ones)]
         wanted = [parameters[i] for i in step.gradients]
@@ -128,7 +128,7 @@ def join(step: Step) -> Joint:
 
     graph = Graph(tuple(given), (*forward.results, *results))
     return Joint(
-        hasten(graph, urgent) if urgent else graph,
+        hoist(graph, urgent) if urgent else graph,
         tuple(sizes),
         tuple(given.values()),
         (*output_homes, *step.states, *snapshot_homes, *learning_homes),
@@ -139,7 +139,9 @@ def join(step: Step) -> Joint:
     )
 
 
-def _derivations(parameters: tuple[Value, ...], values: Sequence[Value]) -> tuple[Derived, ...]:
+def _derivations(
+    parameters: tuple[Value, ...], values: Sequence[Value]
+) -> tuple[DerivedBuffer, ...]:
     """For values that are each a rearranged copy of one parameter."""
     position = {value: number for number, value in enumerate(parameters)}
     found = []
@@ -147,7 +149,9 @@ def _derivations(parameters: tuple[Value, ...], values: Sequence[Value]) -> tupl
         source = value
         while source not in position:
             (source,) = source.node.inputs
-        found.append(Derived(value.type.nbytes, position[source], repr(Graph((source,), (value,)))))
+        found.append(
+            DerivedBuffer(value.type.nbytes, position[source], repr(Graph((source,), (value,))))
+        )
     return tuple(found)
 
 
@@ -180,7 +184,7 @@ def _add_to(graph: Graph, totals: dict[int, Value]) -> Graph:
         if first:
             starts[first] = total
         else:
-            with working_for(results[position].node.origin):
+            with origin_scope(results[position].node.origin):
                 results[position] = total + results[position]
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
@@ -200,7 +204,7 @@ def _optimize(optimizer: Graph, arguments: tuple[Value, ...]) -> tuple[list[Valu
     """
     made = dict(zip(optimizer.parameters, arguments, strict=True))
     for node in optimizer.nodes:
-        with working_for(node.origin._replace(stage=Stage.BACKWARD)):
+        with origin_scope(node.origin._replace(stage=Stage.BACKWARD)):
             made.update(
                 zip(node.outputs, node.op.apply(*map(made.__getitem__, node.inputs)), strict=True)
             )

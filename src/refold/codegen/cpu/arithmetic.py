@@ -2,7 +2,7 @@
 
 from refold.codegen.cpu.builder import Register
 from refold.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
-from refold.target import Processor
+from refold.target import CpuTarget
 
 # For floats, signed integers, and unsigned ones or bools.
 _OPCODES = {
@@ -24,13 +24,13 @@ _INTRINSICS = {"absolute": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "t
 _C_NAMES = {"power": "pow"}
 
 
-def compute(function: str, operands: list[Register], dtype: DType, machine: Processor) -> Register:
+def compute(function: str, operands: list[Register], dtype: DType, target: CpuTarget) -> Register:
     """The operands have equal lanes, and are float16 only in a cast or a selection."""
     a, b = operands[0], operands[-1]
     code, is_float = a.code, b.dtype.kind == "f"
 
     def again(function: str, *operands: Register) -> Register:
-        return compute(function, list(operands), b.dtype, machine)
+        return compute(function, list(operands), b.dtype, target)
 
     match function:
         case "select":
@@ -39,7 +39,7 @@ def compute(function: str, operands: list[Register], dtype: DType, machine: Proc
             return cast(a, dtype)
         case "reinterpret":
             return a.convert("bitcast", dtype)
-        case "fma" if is_float and machine.has_fma:
+        case "fma" if is_float and target.has_fma:
             return code.intrinsic("fma", *operands)
         case "fma":
             return again("add", again("multiply", a, operands[1]), b)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from refold.codegen.cpu.products import Product
 from refold.codegen.cpu.tiles import tile_heights
 from refold.ir.types import DType, divisors
-from refold.target import Processor
+from refold.target import CpuTarget
 
 DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache
 PANELS_BYTES = 256 * 1024  # the packed block of `b`, which stays in the second
@@ -52,7 +52,7 @@ def ceil_div(a: int, b: int) -> int:
 def choose_blocking(
     product: Product,
     dtype: DType,
-    machine: Processor,
+    target: CpuTarget,
     rows_contiguous: bool,
     has_epilogue: bool,
     splits: bool,
@@ -63,12 +63,12 @@ def choose_blocking(
     steps = ceil_div(blocks, max(min(ENOUGH_CHUNKS // results, blocks // 4) * splits, 1))
     parts = ceil_div(blocks, steps)
 
-    lanes = machine.lanes(dtype)
-    panel = min(machine.panel(dtype), ceil_div(product.columns, lanes) * lanes)
+    lanes = target.lanes(dtype)
+    panel = min(target.panel(dtype), ceil_div(product.columns, lanes) * lanes)
     if rows_contiguous:  # a strip is then a cache line, or a run, of each of the depth's rows
         strip = product.row_run if 8 < product.row_run <= 32 else min(product.rows, 16)
     else:
-        strip = choose_strip(product.rows, panel, dtype, machine)
+        strip = choose_strip(product.rows, panel, dtype, target)
     all_strips, all_panels = ceil_div(product.rows, strip), ceil_div(product.columns, panel)
     strips = 1
     if rows_contiguous:
@@ -84,7 +84,7 @@ def choose_blocking(
         chunks = product.batch * parts * option.row_blocks * option.column_blocks
         each = option.rows * option.columns + PACKING_COST * (option.rows + 2 * option.columns)
         # A thread that is held up delays the others by a part of its chunk.
-        turns = ceil_div(chunks, machine.threads) + 0.25 * (machine.threads > 1)
+        turns = ceil_div(chunks, target.threads) + 0.25 * (target.threads > 1)
         waits = has_epilogue and steps > 1 and parts == 1
         overflow = max(option.rows * option.columns * dtype.itemsize * waits / SUMS_BYTES, 1)
         too_long = max(option.rows * option.columns * depth * steps / 2**31, 1)  # to interrupt
@@ -117,11 +117,11 @@ def _depth(product: Product) -> int:
     return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
 
 
-def choose_strip(rows: int, panel: int, dtype: DType, machine: Processor) -> int:
+def choose_strip(rows: int, panel: int, dtype: DType, target: CpuTarget) -> int:
     def time(strip: int) -> float:
         # A tile needs ten or so sums in flight; those with more spend less on loading `b`.
-        vectors = panel // machine.lanes(dtype)
-        tiles = sum(max(h * vectors, 9) + 0.2 for h in tile_heights(strip, panel, dtype, machine))
+        vectors = panel // target.lanes(dtype)
+        tiles = sum(max(h * vectors, 9) + 0.2 for h in tile_heights(strip, panel, dtype, target))
         return ceil_div(rows, strip) * tiles * (1.02 if rows % strip else 1)
 
     return min(range(1, min(rows, 18) + 1), key=time)

@@ -12,14 +12,14 @@ from functools import cached_property
 from refold.codegen.cpu.blocking import PACKING_COST, ceil_div, choose_blocking
 from refold.codegen.cpu.products import Product, as_products
 from refold.codegen.cpu.tiles import Matrix, Multiply
-from refold.codegen.loop_nest import Counters, Kernel, Nest, Repeat, Statement, Store
-from refold.codegen.reader import Reader, Storage
-from refold.codegen.scalar import Constant, Load, Scalar, convert, load, walk
-from refold.ir.fused import Sweep
+from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
+from refold.codegen.reader import BufferMap, Reader
+from refold.codegen.scalar import Immediate, Load, Scalar, convert, load, walk
+from refold.ir.fused import TiledGroup
 from refold.ir.graph import Value
-from refold.ir.index import ZERO, Guard, Index, Source, Variable, flatten, undecided, unflatten
+from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, undecided, unflatten
 from refold.ir.types import widened
-from refold.target import Processor
+from refold.target import CpuTarget
 
 BUSY_ROWS = 4  # a tile with fewer takes as long, waiting for its sums
 ROWS_AHEAD = 6  # packing reads short pieces of distant rows, which no processor foresees
@@ -27,25 +27,31 @@ ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
 
 
 def describe_contraction(
-    sweep: Sweep, kernel: Kernel, storage: dict[Value, Storage], machine: Processor
+    tiled_group: TiledGroup, kernel: Kernel, storage: dict[Value, BufferMap], target: CpuTarget
 ) -> None:
-    for product in as_products(sweep.values[0].node):
-        _Description(product, sweep, kernel, storage, machine).add_phases()
+    for product in as_products(tiled_group.values[0].node):
+        _Description(product, tiled_group, kernel, storage, target).add_phases()
 
 
 def epilogue(
-    sweep: Sweep, storage: dict[Value, Storage], counters: Counters, at: Source, total: Scalar
+    tiled_group: TiledGroup,
+    storage: dict[Value, BufferMap],
+    counters: Counters,
+    at: Access,
+    total: Scalar,
 ) -> list[Store]:
     """Stores what follows from one element of the contraction."""
-    first, reader = sweep.values[0], Reader(storage)
+    first, reader = tiled_group.values[0], Reader(storage)
     offset = flatten(at.position, first.shape)
     counters.guards += at.guards
     reader.at_hand[first] = convert(total, first.dtype)
-    for value in sweep.values[1:]:
+    for value in tiled_group.values[1:]:
         position = at.position if value.shape == first.shape else unflatten(offset, value.shape)
         reader.at_hand[value] = reader.compute(value, position)
     return [
-        Store(storage[v].buffer, offset, reader.at_hand[v]) for v in sweep.values if v in storage
+        Store(storage[v].buffer, offset, reader.at_hand[v])
+        for v in tiled_group.values
+        if v in storage
     ]
 
 
@@ -53,17 +59,22 @@ class _Description:
     def __init__(
         self,
         product: Product,
-        sweep: Sweep,
+        tiled_group: TiledGroup,
         kernel: Kernel,
-        storage: dict[Value, Storage],
-        machine: Processor,
+        storage: dict[Value, BufferMap],
+        target: CpuTarget,
     ) -> None:
-        self.product, self.sweep, self.kernel, self.storage = product, sweep, kernel, storage
-        self.machine, self.dtype = machine, widened(product.a.dtype)
+        self.product, self.tiled_group, self.kernel, self.storage = (
+            product,
+            tiled_group,
+            kernel,
+            storage,
+        )
+        self.target, self.dtype = target, widened(product.a.dtype)
 
     def add_phases(self) -> None:
         if not self.product.depth:
-            self._finish_apart(lambda *_: Constant(0, self.dtype))
+            self._finish_apart(lambda *_: Immediate(0, self.dtype))
             return
         self._block()
         if self.cut.parts > 1:
@@ -73,14 +84,14 @@ class _Description:
         else:
             sums, finish = self._result_through_epilogue()
             on_last_step = Guard(self.step.index - (self.cut.steps - 1), 1)
-            self._multiply(sums, Repeat((), (finish,), undecided([on_last_step])))
+            self._multiply(sums, SerialLoop((), (finish,), undecided([on_last_step])))
 
     def _block(self) -> None:
         """Names the loops, and the corner of the block that each stands at."""
         product = self.product
-        self.is_plain = len(self.sweep.values) == 1 and product.a.dtype == self.dtype
-        traits = self._rows_contiguous, not self.is_plain, self.sweep.is_gradient
-        self.cut = cut = choose_blocking(product, self.dtype, self.machine, *traits)
+        self.is_plain = len(self.tiled_group.values) == 1 and product.a.dtype == self.dtype
+        traits = self._rows_contiguous, not self.is_plain, self.tiled_group.is_gradient
+        self.cut = cut = choose_blocking(product, self.dtype, self.target, *traits)
 
         self.batch, self.part = Variable("batch", product.batch), Variable("part", cut.parts)
         self.row_block = Variable("rows", cut.row_blocks)
@@ -124,8 +135,8 @@ class _Description:
 
         self._finish_apart(total)
 
-    def _element(self, x: Value, source: Source, *guards: Guard) -> Scalar:
-        guarded = Source(source.position, (*source.guards, *guards))
+    def _element(self, x: Value, source: Access, *guards: Guard) -> Scalar:
+        guarded = Access(source.position, (*source.guards, *guards))
         return convert(Reader(self.storage).read_or(0, x, guarded), self.dtype)
 
     def _of_a(self, row: Index, k: Index) -> Scalar:
@@ -152,7 +163,7 @@ class _Description:
 
         return not is_adjacent(ZERO, next_one.index) and is_adjacent(next_one.index, ZERO)
 
-    def _left(self) -> tuple[Matrix, list[Nest]]:
+    def _left(self) -> tuple[Matrix, list[LoopNest]]:
         cut = self.cut
         i, k = Variable("i", cut.strip), Variable("k", cut.depth)
         found = _as_matrix(self._of_a(self.strip_row + i.index, self.first_k + k.index), i, k)
@@ -173,10 +184,10 @@ class _Description:
             return [Store(packed, offset, self._of_a(row, self.first_k + at["k"]))]
 
         start = self.strip.index * (cut.strip * cut.depth)
-        nest = Nest(stores, ahead=ROWS_AHEAD * self._rows_contiguous)
+        nest = LoopNest(stores, ahead=ROWS_AHEAD * self._rows_contiguous)
         return Matrix(packed, start, *strides), [nest]
 
-    def _right(self) -> tuple[Matrix, list[Nest]]:
+    def _right(self) -> tuple[Matrix, list[LoopNest]]:
         cut = self.cut
         k, j = Variable("k", cut.depth), Variable("j", cut.panel)
         found = _as_matrix(self._of_b(self.first_k + k.index, self.panel_column + j.index), k, j)
@@ -197,12 +208,12 @@ class _Description:
             offset = at["p"] * size + at["k"] * cut.panel + at["j"]
             return [Store(packed, offset, self._of_b(self.first_k + at["k"], column))]
 
-        nest = Nest(stores, ahead=ROWS_AHEAD * columns_contiguous)
+        nest = LoopNest(stores, ahead=ROWS_AHEAD * columns_contiguous)
         return Matrix(packed, self.panel.index * size, cut.panel), [nest]
 
     def _result_in_place(self) -> Matrix | None:
         """The result itself, if the tiles can write straight to it."""
-        product, cut, result = self.product, self.cut, self.sweep.values[0]
+        product, cut, result = self.product, self.cut, self.tiled_group.values[0]
         i, j = Variable("i", cut.strip), Variable("j", cut.panel)
         at = product.in_result(
             self.batch.index, self.strip_row + i.index, self.panel_column + j.index
@@ -214,7 +225,7 @@ class _Description:
         )
         return found if found and found.column_stride == 1 else None
 
-    def _result_through_epilogue(self) -> tuple[Matrix, Nest]:
+    def _result_through_epilogue(self) -> tuple[Matrix, LoopNest]:
         product, cut = self.product, self.cut
         width = cut.columns + cut.panel  # not a power of two, for the sake of the cache's sets
         waiting = cut.steps > 1  # sums then outlive their strip
@@ -228,10 +239,10 @@ class _Description:
             counters.guards += Guard(row, product.rows), Guard(column, product.columns)
             at = product.in_result(self.batch.index, row, column)
             return epilogue(
-                self.sweep, self.storage, counters, at, load(sums, start + i * width + j)
+                self.tiled_group, self.storage, counters, at, load(sums, start + i * width + j)
             )
 
-        return Matrix(sums, start + self.panel.index * cut.panel, width), Nest(stores)
+        return Matrix(sums, start + self.panel.index * cut.panel, width), LoopNest(stores)
 
     def _finish_apart(self, total: Callable[[Index, Index, Index], Scalar]) -> None:
         """A phase that runs the epilogue on `total(batch, row, column)`."""
@@ -247,14 +258,14 @@ class _Description:
             place = batch.index, row, counters.count("j", product.columns)
             counters.guards.append(Guard(row, product.rows))
             return epilogue(
-                self.sweep, self.storage, counters, product.in_result(*place), total(*place)
+                self.tiled_group, self.storage, counters, product.in_result(*place), total(*place)
             )
 
-        self.kernel.add_phase([batch, block], [Nest(stores)])
+        self.kernel.add_phase([batch, block], [LoopNest(stores)])
 
 
-def _repeat(loop: Variable, body: Sequence[Statement], guard: Guard) -> Repeat:
-    return Repeat((loop,), tuple(body), undecided([guard]))
+def _repeat(loop: Variable, body: Sequence[Statement], guard: Guard) -> SerialLoop:
+    return SerialLoop((loop,), tuple(body), undecided([guard]))
 
 
 def _as_matrix(element: Scalar, row: Variable, column: Variable) -> Matrix | None:

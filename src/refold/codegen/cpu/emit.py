@@ -6,32 +6,32 @@ from contextlib import ExitStack, contextmanager
 
 from refold.codegen.cpu.builder import POINTER, Function, Module, Register
 from refold.codegen.cpu.expressions import Point
-from refold.codegen.cpu.reductions import emit_folds
+from refold.codegen.cpu.reductions import emit_reductions
 from refold.codegen.cpu.tiles import Multiply, emit_multiply
 from refold.codegen.cpu.vectorize import Vectors, choose_jammed, choose_vectors
-from refold.codegen.loop_nest import Kernel, Loops, Nest, Phase, Repeat, Statement, Store
-from refold.codegen.scalar import Buffer, Fold, Load, Space, walk
+from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, SerialLoop, Statement, Store
+from refold.codegen.scalar import Load, MemRef, Reduction, Space, walk
 from refold.ir.index import Guard, Index, Variable, unflatten
 from refold.ir.types import INT64
-from refold.target import Processor
+from refold.target import CpuTarget
 
 
 def phase_name(key: str, number: int) -> str:
     return f"kernel_{key}_{number}"
 
 
-def emit_kernel(kernel: Kernel, machine: Processor, key: str) -> str:
+def emit_kernel(kernel: Kernel, target: CpuTarget, key: str) -> str:
     module = Module()
     for number, phase in enumerate(kernel.phases):
         code = Function(module, phase_name(key, number), POINTER, INT64, INT64, exported=True)
-        _emit_phase(code, phase, kernel, machine)
+        _emit_phase(code, phase, kernel, target)
     return str(module)
 
 
-def _emit_phase(code: Function, phase: Phase, kernel: Kernel, machine: Processor) -> None:
+def _emit_phase(code: Function, phase: Phase, kernel: Kernel, target: CpuTarget) -> None:
     arguments, chunk, thread = code.parameters
 
-    def base(buffer: Buffer) -> Register:
+    def base(buffer: MemRef) -> Register:
         position = buffer.at if buffer.space is Space.ARGUMENT else kernel.arguments
         start = code.load(code.element(arguments, position, POINTER), POINTER)
         if buffer.space is Space.PRIVATE:
@@ -39,7 +39,7 @@ def _emit_phase(code: Function, phase: Phase, kernel: Kernel, machine: Processor
         return start if buffer.space is Space.ARGUMENT else start + buffer.at
 
     counter = Variable("chunk", phase.chunks)
-    point = Point(code, machine, base).bind(counter, chunk)
+    point = Point(code, target, base).bind(counter, chunk)
     place = unflatten(counter.index, tuple(variable.extent for variable in phase.grid))
     for variable, index in zip(phase.grid, place, strict=True):
         point = point.bind(variable, point.index(index))
@@ -50,11 +50,11 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
     for statement in statements:
         with point.code.region():  # it may read what the one before it wrote
             match statement:
-                case Nest():
+                case LoopNest():
                     _emit_nest(point, statement.build(), statement.ahead)
                 case Multiply():
                     emit_multiply(point, statement)
-                case Repeat():
+                case SerialLoop():
                     with _guarded_loops(point, statement.loops, statement.guards) as inner:
                         _emit_all(inner, statement.body)
 
@@ -92,7 +92,7 @@ def _decided(guards: Sequence[Guard], point: Point) -> list[Guard]:
 
 
 def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
-    vectors = choose_vectors(nest, point.machine)
+    vectors = choose_vectors(nest, point.target)
     if vectors and vectors.stored_along:
         with _guarded_loops(point, nest.loops, nest.guards, vectors) as inner:
             _emit_square(inner, nest.stores, vectors)
@@ -100,7 +100,7 @@ def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
     jammed = choose_jammed(nest, vectors)
     if jammed and vectors:  # the sums and the data they share must all fit in registers
         vectors = vectors._replace(
-            lanes=min(vectors.lanes, 2 * point.machine.lanes(nest.stores[0].buffer.dtype))
+            lanes=min(vectors.lanes, 2 * point.target.lanes(nest.stores[0].buffer.dtype))
         )
     outer_loops = [
         v for v in nest.loops if v is not jammed and not (vectors and v is vectors.along)
@@ -138,8 +138,8 @@ def _prefetch(point: Point, nest: Loops, ahead: int) -> None:
 def _emit_stores(point: Point, stores: Sequence[Store], jammed: Variable | None) -> None:
     places = [point.shift(jammed, turn) for turn in range(jammed.extent)] if jammed else [point]
     values: Iterable[Register] = (point.value(store.value) for store in stores)
-    if folds := [store.value for store in stores if isinstance(store.value, Fold)]:
-        values = emit_folds(point, folds, jammed)
+    if reductions := [store.value for store in stores if isinstance(store.value, Reduction)]:
+        values = emit_reductions(point, reductions, jammed)
     elif any(store.buffer.space is Space.ARGUMENT for store in stores):
         values = list(values)  # it may be an input's memory, so read everything first
     for (place, store), value in zip(itertools.product(places, stores), values, strict=True):

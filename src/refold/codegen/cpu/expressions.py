@@ -8,19 +8,19 @@ from dataclasses import dataclass, field, replace
 from refold.codegen.cpu.arithmetic import cast, compute
 from refold.codegen.cpu.builder import LONGEST_ZEROS, Function, Register
 from refold.codegen.scalar import (
-    Buffer,
-    Constant,
+    Immediate,
     Inside,
     Load,
     Lookup,
+    MemRef,
     Position,
     Scalar,
     evaluate,
     walk,
 )
-from refold.ir.index import ZERO, Atom, Division, Guard, Index, Variable
+from refold.ir.index import ZERO, Atom, FloorDivision, Guard, Index, Variable
 from refold.ir.types import BOOL, INT32, INT64, DType, power_of_two
-from refold.target import Processor
+from refold.target import CpuTarget
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Point:
     """
 
     code: Function
-    machine: Processor
-    base: Callable[[Buffer], Register]
+    target: CpuTarget
+    base: Callable[[MemRef], Register]
     bound: dict[Variable, Register] = field(default_factory=dict)
     shifts: dict[Variable, int] = field(default_factory=dict)  # constants added to `bound`
     along: Variable | None = None
@@ -91,7 +91,7 @@ class Point:
             return self.bound[atom]
         if isinstance(atom, Lookup):
             return cast(self.value(atom.scalar), INT64)
-        assert isinstance(atom, Division)
+        assert isinstance(atom, FloorDivision)
         lift = -min(atom.dividend.low // atom.divisor, 0)  # unsigned division is the faster
         dividend = self.index(atom.dividend + lift * atom.divisor)
         if atom.is_remainder:
@@ -108,7 +108,7 @@ class Point:
         terms, constant = self._terms(index)
         return sum(terms[1:], terms[0]) + constant if terms else self.code.constant(constant)
 
-    def address(self, buffer: Buffer, offset: Index) -> Register:
+    def address(self, buffer: MemRef, offset: Index) -> Register:
         at = self.base(buffer)
         terms, constant = self._terms(offset)
         for term in terms:
@@ -146,11 +146,11 @@ class Point:
 
     def apply(self, function: str, operands: list[Register], dtype: DType) -> Register:
         lanes = max(operand.lanes for operand in operands)
-        return compute(function, [self.code.splat(x, lanes) for x in operands], dtype, self.machine)
+        return compute(function, [self.code.splat(x, lanes) for x in operands], dtype, self.target)
 
     def _leaf(self, scalar: Scalar) -> Register:
         match scalar:
-            case Constant():
+            case Immediate():
                 return self.code.constant(scalar.value, scalar.dtype)
             case Position():
                 return cast(self._positions(scalar.at), scalar.dtype)

@@ -9,22 +9,22 @@ from refold.codegen.cpu.contraction import describe_contraction
 from refold.codegen.cpu.emit import emit_kernel, phase_name
 from refold.codegen.cpu.winograd import describe_winograd, suits_winograd
 from refold.codegen.loop_nest import Kernel
-from refold.codegen.tiled_groups import describe_sweep, lay_out_storage
+from refold.codegen.tiled_groups import describe_tiled_group, lay_out_storage
 from refold.ir.fused import Fused
 from refold.ir.graph import Kind
-from refold.runtime.device import Catalogue
-from refold.target import Needs, Processor
+from refold.runtime.device import KernelCache
+from refold.target import CpuTarget, Resources
 
 
-def describe(fused: Fused, machine: Processor) -> Kernel:
+def describe(fused: Fused, target: CpuTarget) -> Kernel:
     kernel, storage = lay_out_storage(fused)
-    for sweep in fused.sweeps:
-        if suits_winograd(sweep.values[0].node):
-            describe_winograd(sweep, kernel, storage, machine)
-        elif sweep.values[0].op.kind is Kind.CONTRACTION:
-            describe_contraction(sweep, kernel, storage, machine)
+    for tiled_group in fused.tiled_groups:
+        if suits_winograd(tiled_group.values[0].node):
+            describe_winograd(tiled_group, kernel, storage, target)
+        elif tiled_group.values[0].op.kind is Kind.CONTRACTION:
+            describe_contraction(tiled_group, kernel, storage, target)
         else:
-            describe_sweep(sweep, kernel, storage)
+            describe_tiled_group(tiled_group, kernel, storage)
     return kernel
 
 
@@ -35,7 +35,7 @@ class LoadedKernel(NamedTuple):
 
 
 def load_kernels(compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
-    """From what `Catalogue.compile` gave for each key."""
+    """From what `KernelCache.compile` gave for each key."""
     parts = {key: stored.partition(b"\n") for key, stored in compiled.items()}
     library = jit.Library(code for _, _, code in parts.values())
     loaded = {}
@@ -46,14 +46,14 @@ def load_kernels(compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
     return loaded
 
 
-class CpuCatalogue(Catalogue[Processor]):
-    def _measure(self, fused: Fused) -> Needs:
-        kernel = describe(fused, self.machine)
-        return Needs(kernel.scratch_bytes(self.machine.threads), kernel.multiply_adds)
+class CpuKernels(KernelCache[CpuTarget]):
+    def _measure(self, fused: Fused) -> Resources:
+        kernel = describe(fused, self.target)
+        return Resources(kernel.scratch_bytes(self.target.threads), kernel.multiply_adds)
 
     def _emit(self, fused: Fused, key: str) -> bytes:
         """A line with the number of chunks of each phase, then an object file."""
-        kernel = describe(fused, self.machine)
+        kernel = describe(fused, self.target)
         header = json.dumps([phase.chunks for phase in kernel.phases]).encode()
-        code = jit.compile_module(emit_kernel(kernel, self.machine, key), self.machine)
+        code = jit.compile_module(emit_kernel(kernel, self.target, key), self.target)
         return header + b"\n" + code

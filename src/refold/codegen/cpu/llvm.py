@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 
 from refold.errors import Error
 from refold.settings import widest_vector_bytes
-from refold.target import Processor
+from refold.target import CpuTarget
 
 VERSION: str = llvmlite.__version__
 
@@ -28,7 +28,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway thr
 
 
 @cache
-def host() -> Processor:
+def host() -> CpuTarget:
     """This processor, with one thread."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     try:
@@ -36,13 +36,13 @@ def host() -> Processor:
     except RuntimeError:  # LLVM cannot tell on some systems
         features = llvm.FeatureMap()
     if triple.startswith(("aarch64", "arm64")):
-        return Processor(triple, cpu, features.flatten(), 16, 32, has_fma=True)
+        return CpuTarget(triple, cpu, features.flatten(), 16, 32, has_fma=True)
     widest = widest_vector_bytes()
     if features.get("avx512f") and features.get("avx512bw") and widest >= 64:
-        return Processor(triple, cpu, features.flatten(), 64, 32, has_fma=True)
+        return CpuTarget(triple, cpu, features.flatten(), 64, 32, has_fma=True)
     features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
     vector_bytes = 32 if features.get("avx") and widest >= 32 else 16
-    return Processor(triple, cpu, features.flatten(), vector_bytes, 16, bool(features.get("fma")))
+    return CpuTarget(triple, cpu, features.flatten(), vector_bytes, 16, bool(features.get("fma")))
 
 
 @cache
@@ -51,35 +51,35 @@ def _leave_copies_whole() -> None:
     llvm.set_option("refold", "-x86-disable-avoid-SFB")
 
 
-def _new_target(machine: Processor) -> Any:
-    if machine.triple == host().triple:
+def new_machine(target: CpuTarget) -> Any:
+    if target.triple == host().triple:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    if machine.triple.startswith("x86_64"):
+    if target.triple.startswith("x86_64"):
         _leave_copies_whole()
-    target = llvm.Target.from_triple(machine.triple)
+    machine = llvm.Target.from_triple(target.triple)
     # The loader may put code and its constants any distance apart, as when an array lies between.
     settings = {"opt": 2, "reloc": "static", "codemodel": "large"}
-    return target.create_target_machine(machine.cpu, machine.features, **settings)
+    return machine.create_target_machine(target.cpu, target.features, **settings)
 
 
-_shared_target = cache(_new_target)  # an engine must own its target, but compiling need not
+_shared_machine = cache(new_machine)  # an engine must own its target, but compiling need not
 
 
-def compile_module(text: str, machine: Processor) -> bytes:
+def compile_module(text: str, target: CpuTarget) -> bytes:
     """An object file. The text is already optimised, but for its variables."""
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        target = _shared_target(machine)
-        module.triple, module.data_layout = machine.triple, str(target.target_data)
+        machine = _shared_machine(target)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
         with llvm.create_new_module_pass_manager() as passes:
             passes.add_sroa_pass()
             passes.run(
-                module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options())
+                module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
             )
-        return bytes(target.emit_object(module))
+        return bytes(machine.emit_object(module))
 
 
 def release_memory() -> None:
@@ -105,7 +105,7 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes]) -> None:
         with _lock:
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_target(host()))
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(host()))
             for code in objects:
                 _require_symbols(file := llvm.ObjectFileRef.from_data(code))
                 self._engine.add_object_file(file)

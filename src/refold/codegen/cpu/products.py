@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refold.ir.contractions import Convolution, Convolve, ConvolveBack, Correlate
+from refold.ir.contractions import Conv, ConvDataGradient, Convolution, ConvWeightGradient
 from refold.ir.graph import Node, Value
-from refold.ir.index import Guard, Index, Source, unflatten
+from refold.ir.index import Access, Guard, Index, unflatten
 
-Map = Callable[[Index, Index, Index], Source]  # from (batch, row, column) of a matrix
+Map = Callable[[Index, Index, Index], Access]  # from (batch, row, column) of a matrix
 
 VECTOR = 8  # channels are counted in multiples of this, so that no vector straddles two taps
 
@@ -39,16 +39,16 @@ class Product:
 def as_products(node: Node) -> list[Product]:
     """Together they give each element of the result once."""
     op, (a, b) = node.op, node.inputs
-    if isinstance(op, Convolve):
+    if isinstance(op, Conv):
         return [_convolve(op, a, b)]
-    if isinstance(op, Correlate):
+    if isinstance(op, ConvWeightGradient):
         return [_correlate(op, a, b)]
-    if isinstance(op, ConvolveBack):
+    if isinstance(op, ConvDataGradient):
         per_axis = [_residues(op, i) for i in range(len(op.pixels))]
         return [_convolve_back(op, a, b, classes) for classes in itertools.product(*per_axis)]
 
-    def place(batch: Index, row: Index, column: Index) -> Source:
-        return Source((*unflatten(batch, a.shape[:-2]), row, column))
+    def place(batch: Index, row: Index, column: Index) -> Access:
+        return Access((*unflatten(batch, a.shape[:-2]), row, column))
 
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     return [Product(math.prod(a.shape[:-2]), rows, columns, depth, a, b, place, place, place)]
@@ -65,47 +65,47 @@ def _run(op: Convolution, channels: int) -> int:
     return channels * (op.window.size[-1] if channels < VECTOR else 1)
 
 
-def _convolve(op: Convolve, images: Value, filters: Value) -> Product:
+def _convolve(op: Conv, images: Value, filters: Value) -> Product:
     samples, _, *windows = op.features(images.shape, filters.shape)
     outputs, inputs = filters.shape[0] // op.groups, filters.shape[1]
 
-    def patch(group: Index, row: Index, k: Index) -> Source:
+    def patch(group: Index, row: Index, k: Index) -> Access:
         sample, *window = unflatten(row, (samples, *windows))
         tap, channel = unflatten(k, (op.window.taps, inputs))
         return op.window.source((sample, group * inputs + channel, *window), tap, images.shape)
 
-    def weight(group: Index, k: Index, output: Index) -> Source:
+    def weight(group: Index, k: Index, output: Index) -> Access:
         *tap, channel = unflatten(k, (*op.window.size, inputs))
-        return Source((group * outputs + output, channel, *tap))
+        return Access((group * outputs + output, channel, *tap))
 
-    def feature(group: Index, row: Index, output: Index) -> Source:
+    def feature(group: Index, row: Index, output: Index) -> Access:
         sample, *window = unflatten(row, (samples, *windows))
-        return Source(_stored(op, sample, group * outputs + output, window))
+        return Access(_stored(op, sample, group * outputs + output, window))
 
     sizes = op.groups, samples * math.prod(windows), outputs, op.window.taps * inputs
     run = _run(op, inputs) if op.window.taps > 1 else 1
     return Product(*sizes, images, filters, patch, weight, feature, depth_run=run)
 
 
-def _correlate(op: Correlate, images: Value, features: Value) -> Product:
+def _correlate(op: ConvWeightGradient, images: Value, features: Value) -> Product:
     samples, _, *windows = features.shape
     outputs, inputs = features.shape[1] // op.groups, images.shape[1] // op.groups
     few = inputs < VECTOR
     counted = inputs if few or op.window.taps == 1 else -(-inputs // VECTOR) * VECTOR
 
-    def patch(group: Index, k: Index, column: Index) -> Source:
+    def patch(group: Index, k: Index, column: Index) -> Access:
         sample, *window = unflatten(k, (samples, *windows))
         tap, channel = unflatten(column, (op.window.taps, counted))
         found = op.window.source((sample, group * inputs + channel, *window), tap, images.shape)
-        return Source(found.position, (*found.guards, Guard(channel, inputs)))
+        return Access(found.position, (*found.guards, Guard(channel, inputs)))
 
-    def feature(group: Index, output: Index, k: Index) -> Source:
+    def feature(group: Index, output: Index, k: Index) -> Access:
         sample, *window = unflatten(k, (samples, *windows))
-        return Source((sample, group * outputs + output, *window))
+        return Access((sample, group * outputs + output, *window))
 
-    def weight(group: Index, output: Index, column: Index) -> Source:
+    def weight(group: Index, output: Index, column: Index) -> Access:
         *tap, channel = unflatten(column, (*op.window.size, counted))
-        return Source((group * outputs + output, channel, *tap), (Guard(channel, inputs),))
+        return Access((group * outputs + output, channel, *tap), (Guard(channel, inputs),))
 
     weights, depth = op.window.taps * counted, samples * math.prod(windows)
     if few:  # a strip of rows can be as high as a run is long, but a panel has a fixed width
@@ -128,7 +128,7 @@ class _Residues(NamedTuple):
     taps: range  # those that reach the first residue; each further residue adds one
 
 
-def _residues(op: ConvolveBack, i: int) -> list[_Residues]:
+def _residues(op: ConvDataGradient, i: int) -> list[_Residues]:
     window = op.window
     size, stride, dilation, before = (
         window.size[i],
@@ -150,7 +150,7 @@ def _residues(op: ConvolveBack, i: int) -> list[_Residues]:
 
 
 def _convolve_back(
-    op: ConvolveBack, features: Value, filters: Value, classes: tuple[_Residues, ...]
+    op: ConvDataGradient, features: Value, filters: Value, classes: tuple[_Residues, ...]
 ) -> Product:
     """One product for each class of pixels, so that no tap is multiplied only to be dropped."""
     window = op.window
@@ -159,7 +159,7 @@ def _convolve_back(
     row_shape = (features.shape[0], *[len(c.quotients) for c in classes])
     depth_shape = (*[len(c.taps) for c in classes], outputs)
 
-    def feature(batch: Index, row: Index, k: Index) -> Source:
+    def feature(batch: Index, row: Index, k: Index) -> Access:
         sample, *quotients = unflatten(row, row_shape)
         *turns, output = unflatten(k, depth_shape)
         at = []
@@ -169,18 +169,18 @@ def _convolve_back(
             first = c.quotients.start + (c.residues.start - c.taps.start * dilation) // stride
             at.append(q + first - turn * (c.taps.step * dilation // stride))
         channel = unflatten(batch, batch_shape)[0] * outputs + output
-        return Source((sample, channel, *at), tuple(map(Guard, at, features.shape[2:])))
+        return Access((sample, channel, *at), tuple(map(Guard, at, features.shape[2:])))
 
-    def weight(batch: Index, k: Index, channel: Index) -> Source:
+    def weight(batch: Index, k: Index, channel: Index) -> Access:
         group, *residues = unflatten(batch, batch_shape)
         *turns, output = unflatten(k, depth_shape)
         taps = [
             t * c.taps.step + c.taps.start + r
             for c, t, r in zip(classes, turns, residues, strict=True)
         ]
-        return Source((group * outputs + output, channel, *taps))
+        return Access((group * outputs + output, channel, *taps))
 
-    def pixel(batch: Index, row: Index, channel: Index) -> Source:
+    def pixel(batch: Index, row: Index, channel: Index) -> Access:
         group, *residues = unflatten(batch, batch_shape)
         sample, *quotients = unflatten(row, row_shape)
         at = [
@@ -189,7 +189,7 @@ def _convolve_back(
                 classes, quotients, residues, window.stride, window.before, strict=True
             )
         ]
-        return Source(
+        return Access(
             _stored(op, sample, group * inputs + channel, at), tuple(map(Guard, at, op.pixels))
         )
 

@@ -1,4 +1,4 @@
-"""Emits folds. Those of one nest share their loops, and so their loads."""
+"""Emits reductions. Those of one nest share their loops, and so their loads."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from refold.codegen.cpu.builder import Cell, Register
 from refold.codegen.cpu.expressions import Point
-from refold.codegen.scalar import Fold
+from refold.codegen.scalar import Reduction
 from refold.ir.index import Variable
 from refold.ir.types import power_of_two
 
@@ -15,37 +15,45 @@ FOLD_VECTORS = 4  # independent sums, which hide the latency of an addition
 MOST_UNROLLED = 9  # terms
 
 
-def emit_folds(point: Point, folds: Sequence[Fold], jammed: Variable | None) -> list[Register]:
-    """The value of each fold; with `jammed`, for each value of that variable in turn."""
-    code, loops = point.code, folds[0].loops
-    copies = [(turn, fold) for turn in range(jammed.extent if jammed else 1) for fold in folds]
+def emit_reductions(
+    point: Point, reductions: Sequence[Reduction], jammed: Variable | None
+) -> list[Register]:
+    """The value of each reduction; with `jammed`, for each value of that variable in turn."""
+    code, loops = point.code, reductions[0].loops
+    copies = [
+        (turn, reduction)
+        for turn in range(jammed.extent if jammed else 1)
+        for reduction in reductions
+    ]
 
     def begin(lanes: int) -> list[Cell]:
         return [code.cell(code.constant(f.start.value, f.dtype, lanes)) for _, f in copies]
 
     def advance(at: Point, totals: Sequence[Cell]) -> None:
-        for (turn, fold), total in zip(copies, totals, strict=True):
-            term = [*map((at.shift(jammed, turn) if jammed else at).value, fold.factors)]
+        for (turn, reduction), total in zip(copies, totals, strict=True):
+            term = [*map((at.shift(jammed, turn) if jammed else at).value, reduction.factors)]
             if len(term) == 2:
-                total.set(at.apply("fma", [*term, total.get()], fold.dtype))
+                total.set(at.apply("fma", [*term, total.get()], reduction.dtype))
             else:
-                total.set(at.apply(fold.function, [total.get(), *term], fold.dtype))
+                total.set(at.apply(reduction.function, [total.get(), *term], reduction.dtype))
 
-    if not folds[0].in_lanes:
+    if not reductions[0].in_lanes:
         totals = begin(point.lanes)
         for inner in _points(point, loops, MOST_UNROLLED):
             advance(inner, totals)
         return [total.get() for total in totals]
 
-    lanes = FOLD_VECTORS * point.machine.vector_bytes // 4
+    lanes = FOLD_VECTORS * point.target.vector_bytes // 4
     counts = [lanes] * (loops[-1].extent >= lanes) + [loops[-1].extent % lanes]
     totals_of = {count: begin(power_of_two(count)) for count in counts if count}
     for outer in _points(point, loops[:-1], 1):
-        for inner in outer.vectors(loops[-1], lanes, folds):
+        for inner in outer.vectors(loops[-1], lanes, reductions):
             advance(inner, totals_of[inner.count])
     return [
-        _across_lanes(point, fold, {n: totals[number].get() for n, totals in totals_of.items()})
-        for number, (_, fold) in enumerate(copies)
+        _across_lanes(
+            point, reduction, {n: totals[number].get() for n, totals in totals_of.items()}
+        )
+        for number, (_, reduction) in enumerate(copies)
     ]
 
 
@@ -64,14 +72,14 @@ def _points(point: Point, loops: Sequence[Variable], most_unrolled: int) -> Iter
             yield inner
 
 
-def _across_lanes(point: Point, fold: Fold, vectors: dict[int, Register]) -> Register:
+def _across_lanes(point: Point, reduction: Reduction, vectors: dict[int, Register]) -> Register:
     """Combines the first so many lanes of each vector."""
     code, lanes = point.code, power_of_two(max(vectors))
     used = [code.shuffle(vector, vector, range(count)) for count, vector in vectors.items()]
-    total, *rest = [code.widen(vector, lanes, fold.start.value) for vector in used]
+    total, *rest = [code.widen(vector, lanes, reduction.start.value) for vector in used]
     for vector in rest:
-        total = point.apply(fold.function, [total, vector], fold.dtype)
+        total = point.apply(reduction.function, [total, vector], reduction.dtype)
     while (half := total.lanes // 2) > 0:
         halves = [code.shuffle(total, total, range(at, at + half)) for at in (0, half)]
-        total = point.apply(fold.function, halves, fold.dtype)
+        total = point.apply(reduction.function, halves, reduction.dtype)
     return total

@@ -7,16 +7,16 @@ from refold.codegen.cpu.arithmetic import compute
 from refold.codegen.cpu.builder import POINTER, Function, Module
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.loop_nest import Statement
-from refold.codegen.scalar import Buffer
+from refold.codegen.scalar import MemRef
 from refold.ir.index import Guard, Index
 from refold.ir.types import BOOL, DType
-from refold.target import Processor
+from refold.target import CpuTarget
 
 UNROLL = 4
 
 
 class Matrix(NamedTuple):
-    buffer: Buffer
+    buffer: MemRef
     offset: Index
     row_stride: int
     column_stride: int = 1
@@ -36,10 +36,10 @@ class Multiply(Statement):
     fresh: Guard
 
 
-def tile_heights(rows: int, columns: int, dtype: DType, machine: Processor) -> list[int]:
+def tile_heights(rows: int, columns: int, dtype: DType, target: CpuTarget) -> list[int]:
     """A strip's rows, shared evenly among as few tiles as the registers allow."""
-    vectors = columns // machine.lanes(dtype)
-    count = -(-rows // ((machine.registers - vectors - 1) // vectors))
+    vectors = columns // target.lanes(dtype)
+    count = -(-rows // ((target.registers - vectors - 1) // vectors))
     return [(rows + number) // count for number in reversed(range(count))]
 
 
@@ -47,9 +47,9 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
     code, a, b, c = point.code, statement.a, statement.b, statement.c
     fresh = point.holds([statement.fresh])
     row = 0
-    for height in tile_heights(statement.rows, statement.columns, c.buffer.dtype, point.machine):
+    for height in tile_heights(statement.rows, statement.columns, c.buffer.dtype, point.target):
         code.call(
-            _tile_function(code.module, point.machine, statement, height),
+            _tile_function(code.module, point.target, statement, height),
             point.address(a.buffer, a.offset + row * a.row_stride),
             point.address(b.buffer, b.offset),
             point.address(c.buffer, c.offset + row * c.row_stride),
@@ -58,10 +58,10 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
         row += height
 
 
-def _tile_function(module: Module, machine: Processor, statement: Multiply, rows: int) -> str:
+def _tile_function(module: Module, target: CpuTarget, statement: Multiply, rows: int) -> str:
     """A function of its own, so that every register is free for it."""
     a, b, c, depth = statement.a, statement.b, statement.c, statement.depth
-    dtype, lanes = c.buffer.dtype, machine.lanes(c.buffer.dtype)
+    dtype, lanes = c.buffer.dtype, target.lanes(c.buffer.dtype)
     shape = (rows, statement.columns, depth, *a[2:], b.row_stride, c.row_stride)
     name = f"tile_{dtype}_{'_'.join(map(str, shape))}{'_fresh' * statement.fresh.always}"
     if name in module.functions:
@@ -95,13 +95,13 @@ def _tile_function(module: Module, machine: Processor, statement: Multiply, rows
                     )
                     for j, y in zip(columns, ys, strict=True):
                         terms = [code.splat(x, lanes), y, sums[i, j].get()]
-                        sums[i, j].set(compute("fma", terms, dtype, machine))
+                        sums[i, j].set(compute("fma", terms, dtype, target))
 
     if not statement.fresh.always:
         with code.when(fresh.combine("xor", True)):
             for place, at in places.items():
                 terms = [code.load(at, dtype, lanes, stable=False), sums[place].get()]
-                sums[place].set(compute("add", terms, dtype, machine))
+                sums[place].set(compute("add", terms, dtype, target))
     for place, at in places.items():
         code.store(at, sums[place].get())
     return name

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from refold.codegen.cpu.reductions import FOLD_VECTORS
 from refold.codegen.loop_nest import Loops
-from refold.codegen.scalar import Apply, Fold, Load, walk
+from refold.codegen.scalar import Apply, Load, Reduction, walk
 from refold.ir.index import Index, Variable
-from refold.target import Processor
+from refold.target import CpuTarget
 
 MOST_JAMMED = 12  # vectors of sums
 LONG_BODY = 48  # operations, beyond which one vector at a time fills the processor
@@ -20,15 +20,15 @@ class Vectors(NamedTuple):
     stored_along: Variable | None = None
 
 
-def choose_vectors(nest: Loops, machine: Processor) -> Vectors | None:
+def choose_vectors(nest: Loops, target: CpuTarget) -> Vectors | None:
     scalars = list(walk(store.value for store in nest.stores))
-    folds = [scalar for scalar in scalars if isinstance(scalar, Fold)]
-    if any(fold.in_lanes for fold in folds):
+    reductions = [scalar for scalar in scalars if isinstance(scalar, Reduction)]
+    if any(reduction.in_lanes for reduction in reductions):
         return None
     loads = [scalar.offset for scalar in scalars if isinstance(scalar, Load)]
     stores = [store.offset for store in nest.stores]
     operations = sum(isinstance(scalar, Apply) for scalar in scalars)
-    width = min(machine.lanes(store.buffer.dtype) for store in nest.stores)
+    width = min(target.lanes(store.buffer.dtype) for store in nest.stores)
     square = min(width, 8)
 
     def cost(loop: Variable, offsets: list[Index], lanes: int) -> float:
@@ -49,24 +49,24 @@ def choose_vectors(nest: Loops, machine: Processor) -> Vectors | None:
         reading = cost(loop, loads, lanes) + operations / (2 * lanes)
         reading += 0 if loop is nest.loops[-1] else 0.25  # the given order suits the cache
         if all(offset.stride(loop) in (0, 1) for offset in loads + stores):
-            vectors = FOLD_VECTORS if folds else 1 if operations > LONG_BODY else 2
+            vectors = FOLD_VECTORS if reductions else 1 if operations > LONG_BODY else 2
             lanes = min(vectors * width, loop.extent)
         options.append((reading + cost(loop, stores, min(width, lanes)), Vectors(loop, lanes)))
         for other in nest.loops:
             turns = other is not loop and all(offset.stride(other) == 1 for offset in stores)
-            simple = not folds and operations <= LONG_BODY and not nest.stores[0].adds
+            simple = not reductions and operations <= LONG_BODY and not nest.stores[0].adds
             if turns and simple and tiles(loop) and tiles(other):
                 options.append((reading + 3 * len(stores) / square, Vectors(loop, square, other)))
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
 def choose_jammed(nest: Loops, vectors: Vectors | None) -> Variable | None:
-    """A short loop whose turns fold the same data, and so are best run side by side."""
-    fold, *others = [store.value for store in nest.stores]
-    if others or not isinstance(fold, Fold) or not (vectors or fold.in_lanes):
+    """A short loop whose turns reduction the same data, and so are best run side by side."""
+    reduction, *others = [store.value for store in nest.stores]
+    if others or not isinstance(reduction, Reduction) or not (vectors or reduction.in_lanes):
         return None
-    along = vectors.along if vectors else fold.loops[-1]
-    loads = [x for x in walk([fold]) if isinstance(x, Load) and along in x.offset.variables]
+    along = vectors.along if vectors else reduction.loops[-1]
+    loads = [x for x in walk([reduction]) if isinstance(x, Load) and along in x.offset.variables]
     guarded = {variable for guard in nest.guards for variable in guard.at.variables}
     for loop in reversed(nest.loops):
         free = (

@@ -13,15 +13,15 @@ from refold.codegen.cpu.blocking import ENOUGH_CHUNKS, ceil_div, choose_strip
 from refold.codegen.cpu.contraction import epilogue
 from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.cpu.toom_cook import OUTPUTS, SPAN, TAPS, Transform, in_two_dimensions
-from refold.codegen.loop_nest import Counters, Kernel, Nest, Repeat, Statement, Store
-from refold.codegen.reader import Reader, Storage
-from refold.codegen.scalar import Buffer, Scalar, load
-from refold.ir.contractions import Convolution, ConvolveBack, Correlate
-from refold.ir.fused import Sweep
+from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
+from refold.codegen.reader import BufferMap, Reader
+from refold.codegen.scalar import MemRef, Scalar, load
+from refold.ir.contractions import ConvDataGradient, Convolution, ConvWeightGradient
+from refold.ir.fused import TiledGroup
 from refold.ir.graph import Node, Value
-from refold.ir.index import ZERO, Guard, Index, Source, Variable, flatten, undecided, unflatten
+from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, undecided, unflatten
 from refold.ir.types import FLOAT32, Shape
-from refold.target import Processor
+from refold.target import CpuTarget
 
 PLANES = SPAN * SPAN
 FEWEST_CHANNELS = 16  # below this the transforms cost more than they save
@@ -45,23 +45,23 @@ def suits_winograd(node: Node) -> bool:
 
 
 def describe_winograd(
-    sweep: Sweep, kernel: Kernel, storage: dict[Value, Storage], machine: Processor
+    tiled_group: TiledGroup, kernel: Kernel, storage: dict[Value, BufferMap], target: CpuTarget
 ) -> None:
-    first = sweep.values[0]
-    kind = _FilterGradient if isinstance(first.op, Correlate) else _Convolution
-    kind(sweep, kernel, storage, machine).add_phases()
+    first = tiled_group.values[0]
+    kind = _FilterGradient if isinstance(first.op, ConvWeightGradient) else _Convolution
+    kind(tiled_group, kernel, storage, target).add_phases()
 
 
 @dataclass(frozen=True)
 class _Planes:
     """Equal matrices, one after another."""
 
-    buffer: Buffer
+    buffer: MemRef
     plane_stride: int
     row_stride: int
 
     @staticmethod
-    def new(allocate: Callable[..., Buffer], planes: int, rows: int, columns: int) -> "_Planes":
+    def new(allocate: Callable[..., MemRef], planes: int, rows: int, columns: int) -> "_Planes":
         row_stride = columns + LINE * (columns % 128 == 0)
         plane_stride = (ceil_div(rows * row_stride, LINE) | 1) * LINE
         return _Planes(allocate(FLOAT32, planes * plane_stride), plane_stride, row_stride)
@@ -82,18 +82,18 @@ class _Planes:
 
 
 @dataclass
-class _Description:
-    sweep: Sweep
+class _Winograd:
+    tiled_group: TiledGroup
     kernel: Kernel
-    storage: dict[Value, Storage]
-    machine: Processor
+    storage: dict[Value, BufferMap]
+    target: CpuTarget
 
     def __post_init__(self) -> None:
-        first = self.sweep.values[0]
+        first = self.tiled_group.values[0]
         assert isinstance(first.op, Convolution)
         self.op, (self.a, self.b) = first.op, first.node.inputs
         images, filters = self.op.shapes(self.a.shape, self.b.shape)
-        self.backwards = isinstance(self.op, ConvolveBack)  # then with mirrored filters
+        self.backwards = isinstance(self.op, ConvDataGradient)  # then with mirrored filters
         self.result = images if self.backwards else self.op.features(images, filters)
         self.before = tuple(TAPS - 1 - n if self.backwards else n for n in self.op.window.before)
         self.grid = (self.result[0], *[ceil_div(n, OUTPUTS) for n in self.result[2:]])
@@ -102,7 +102,7 @@ class _Description:
             self.a.shape[1],
             self.result[1],
         )
-        self.panel = self.machine.panel(FLOAT32)
+        self.panel = self.target.panel(FLOAT32)
         transforms = 8 * PLANES * self.tiles * (self.inputs + self.outputs)
         self.kernel.multiply_adds += PLANES * self.tiles * self.inputs * self.outputs + transforms
 
@@ -119,13 +119,13 @@ class _Description:
                 Guard(channel, x.shape[1]),
                 *map(Guard, at, x.shape[2:]),
             )
-            return reader.read_or(0, x, Source((sample, channel, *at), guards))
+            return reader.read_or(0, x, Access((sample, channel, *at), guards))
 
         return in_two_dimensions(transform, size, pixel)
 
     def spread_images(
         self, into: _Planes, row: Index, first: tuple[Index, Index], counts: Shape
-    ) -> Nest:
+    ) -> LoopNest:
         """Transforms `counts` tiles and channels, from the `first` of each, to rows from `row`."""
 
         def stores(counters: Counters) -> list[Store]:
@@ -135,10 +135,10 @@ class _Description:
                 self.spread_tile(self.a, first[0] + t, first[1] + c, *spread), row + t, c
             )
 
-        return Nest(stores)
+        return LoopNest(stores)
 
 
-class _Convolution(_Description):
+class _Convolution(_Winograd):
     """Whichever of the tiles and the filters are fewer are transformed first, for all threads.
     A chunk then transforms its share of the others, multiplies, and transforms back."""
 
@@ -146,17 +146,17 @@ class _Convolution(_Description):
         kernel, panel, all_panels = self.kernel, self.panel, ceil_div(self.outputs, self.panel)
         by_tiles = self.tiles > self.outputs
         count = ceil_div(self.tiles, ceil_div(self.tiles, TILES)) if by_tiles else self.tiles
-        strip = choose_strip(count, panel, FLOAT32, self.machine)
+        strip = choose_strip(count, panel, FLOAT32, self.target)
         strips, panels = (
             Variable("strip", ceil_div(count, strip)),
             Variable("panel", all_panels if by_tiles else 1),
         )
         rows, columns = strips.extent * strip, panels.extent * panel
 
-        def new_tiles(allocate: Callable[..., Buffer]) -> _Planes:
+        def new_tiles(allocate: Callable[..., MemRef]) -> _Planes:
             return _Planes.new(allocate, PLANES, rows, self.inputs)
 
-        def new_filters(allocate: Callable[..., Buffer]) -> _Planes:
+        def new_filters(allocate: Callable[..., MemRef]) -> _Planes:
             return _Planes.new(allocate, PLANES, panels.extent * self.inputs, panel)
 
         if by_tiles:
@@ -179,13 +179,13 @@ class _Convolution(_Description):
         a = tiles.matrix(plane, strips.index * strip, ZERO)
         b = filters.matrix(plane, panels.index * self.inputs, ZERO)
         c = sums.matrix(plane, strips.index * strip, panels.index * panel)
-        products = Repeat(
+        products = SerialLoop(
             (plane, panels, strips), (Multiply(a, b, c, strip, panel, self.inputs, ALWAYS),)
         )
         finish = self._finish(sums, rows, columns, first_tile, first_output)
         kernel.add_phase([block], [own, products, finish])
 
-    def _spread_filters(self, into: _Planes, slot: Index, panel: Index) -> Nest:
+    def _spread_filters(self, into: _Planes, slot: Index, panel: Index) -> LoopNest:
         def stores(counters: Counters) -> list[Store]:
             c, j = counters.count("c", self.inputs), counters.count("j", self.panel)
             reader, output = Reader(self.storage), panel * self.panel + j
@@ -194,16 +194,16 @@ class _Convolution(_Description):
                 place = (output, c, *[ZERO + t for t in tap])
                 if self.backwards:
                     place = (c, output, *[ZERO + (TAPS - 1 - t) for t in tap])
-                return reader.read_or(0, self.b, Source(place, (Guard(output, self.outputs),)))
+                return reader.read_or(0, self.b, Access(place, (Guard(output, self.outputs),)))
 
             spread = in_two_dimensions(toom_cook.spread_filter, TAPS, weight)
             return into.store(spread, slot * self.inputs + c, j)
 
-        return Nest(stores)
+        return LoopNest(stores)
 
     def _finish(
         self, sums: _Planes, rows: int, columns: int, first_tile: Index, first_output: Index
-    ) -> Repeat:
+    ) -> SerialLoop:
         pixels, row = (
             _Planes.new(self.kernel.private, OUTPUTS**2, 1, columns),
             Variable("row", rows),
@@ -221,12 +221,14 @@ class _Convolution(_Description):
             guards = *map(Guard, at, self.result[2:]), Guard(output, self.outputs)
             place = (sample, *at, output) if self.op.channels_last else (sample, output, *at)
             total = load(pixels.buffer, pixels.at(i * OUTPUTS + j, ZERO, o))
-            return epilogue(self.sweep, self.storage, counters, Source(place, guards), total)
+            return epilogue(self.tiled_group, self.storage, counters, Access(place, guards), total)
 
-        return Repeat((row,), (Nest(gather), Nest(finish)), undecided([Guard(tile, self.tiles)]))
+        return SerialLoop(
+            (row,), (LoopNest(gather), LoopNest(finish)), undecided([Guard(tile, self.tiles)])
+        )
 
 
-class _FilterGradient(_Description):
+class _FilterGradient(_Winograd):
     """A chunk sums a block of the transformed filters' gradient over a part of the tiles."""
 
     def add_phases(self) -> None:
@@ -261,11 +263,11 @@ class _FilterGradient(_Description):
         multiply = Multiply(a, b, c, strip, panel, depth, fresh=Guard(step.index, 1))
         one_step = (
             self.spread_images(images, ZERO, (first_tile, first_input), (depth, height)),
-            Nest(spread_features),
-            Repeat((plane, strips, panels), (multiply,)),
+            LoopNest(spread_features),
+            SerialLoop((plane, strips, panels), (multiply,)),
         )
         body: list[Statement] = [
-            Repeat((step,), one_step, undecided([Guard(first_tile, self.tiles)]))
+            SerialLoop((step,), one_step, undecided([Guard(first_tile, self.tiles)]))
         ]
 
         # The taps of each part wait in shared memory. A lone part's can stay with their thread.
@@ -297,13 +299,13 @@ class _FilterGradient(_Description):
             ]
             channels = first_output + o, first_input + i
             guards = tuple(map(Guard, channels, (self.outputs, self.inputs)))
-            at = Source((*channels, *unflatten(tap, (TAPS, TAPS))), guards)
-            return epilogue(self.sweep, self.storage, counters, at, sum(terms[1:], terms[0]))
+            at = Access((*channels, *unflatten(tap, (TAPS, TAPS))), guards)
+            return epilogue(self.tiled_group, self.storage, counters, at, sum(terms[1:], terms[0]))
 
-        body += [Nest(gather), *[Nest(finish)] * alone]
+        body += [LoopNest(gather), *[LoopNest(finish)] * alone]
         kernel.add_phase([part, row_block, column_block], body)
         if not alone:
-            kernel.add_phase([row_block, column_block], [Nest(finish)])
+            kernel.add_phase([row_block, column_block], [LoopNest(finish)])
 
 
 def _evenly(total: int, most: int, unit: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """The functions of scalar expressions, in Triton. Each rounds as the CPU's does."""
 
-from refold.codegen.triton.source import Source, Term, type_name
+from refold.codegen.triton.source import Term, TritonSource, type_name
 from refold.ir.types import BOOL, FLOAT32, UINT8, DType
 
 _OPERATORS = {
@@ -26,7 +26,7 @@ _ON_BOOLS = {"select", "cast", "bit_and", "bit_or", "bit_xor"}
 LIBRARY_NAMES = {"power": "pow"}  # where libdevice's differs from the primitive's
 
 
-def compute(code: Source, function: str, operands: list[Term], dtype: DType) -> Term:
+def compute(code: TritonSource, function: str, operands: list[Term], dtype: DType) -> Term:
     """The operands are float16 only in a cast or a selection."""
     a, b = operands[0], operands[-1]
     is_float, listed = b.dtype.kind == "f", ", ".join(map(str, operands))
@@ -68,7 +68,7 @@ def compute(code: Source, function: str, operands: list[Term], dtype: DType) -> 
     return let(f"libdevice.{LIBRARY_NAMES.get(function, function)}({listed})")
 
 
-def _divide_integers(code: Source, a: Term, b: Term) -> Term:
+def _divide_integers(code: TritonSource, a: Term, b: Term) -> Term:
     """A division by zero, and the lowest number over -1, are undefined on the device."""
     zero, one, minus_one = (code.constant(value, a.dtype) for value in (0, 1, -1))
     special = f"({b} == {zero}) | ({b} == {minus_one})" if a.dtype.kind == "i" else f"{b} == {zero}"
@@ -77,7 +77,7 @@ def _divide_integers(code: Source, a: Term, b: Term) -> Term:
     return code.let(f"tl.where({avoided}, {a} * {b}, {quotient})", a.dtype, a, b)
 
 
-def cast(code: Source, x: Term, to: DType) -> Term:
+def cast(code: TritonSource, x: Term, to: DType) -> Term:
     if x.dtype == to:
         return x
     if to == BOOL:

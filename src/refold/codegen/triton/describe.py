@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from refold.codegen.loop_nest import Kernel, Phase
-from refold.codegen.tiled_groups import describe_sweep, lay_out_storage
+from refold.codegen.tiled_groups import describe_tiled_group, lay_out_storage
 from refold.codegen.triton.products import LibraryCall, describe_product
 from refold.ir.fused import Fused
 from refold.ir.graph import Kind
-from refold.target import SECONDS_PER_LAUNCH, Gpu, Needs
+from refold.target import SECONDS_PER_LAUNCH, GpuTarget, Resources
 
 TILE = 4096  # elements: what a program writes of one is still in its cache when it reads it back
 MOST_PROGRAMS = 1024  # that have private memory: enough to fill a device, and each takes many tiles
 
 
-class Run(NamedTuple):
+class PhaseGroup(NamedTuple):
     """Phases that are launched together.
 
     Usually a program takes a tile through all of a phase's nests, with a barrier after each. With
@@ -34,18 +34,18 @@ class Run(NamedTuple):
         return max(min(p.chunks, MOST_PROGRAMS) * p.private_bytes for p in self.phases)
 
 
-def describe(fused: Fused, machine: Gpu) -> Kernel:
+def describe(fused: Fused, target: GpuTarget) -> Kernel:
     kernel, storage = lay_out_storage(fused)
-    for sweep in fused.sweeps:
-        if sweep.values[0].op.kind is Kind.CONTRACTION:
-            (result,) = sweep.values
-            describe_product(result, kernel, storage, machine, TILE)
+    for tiled_group in fused.tiled_groups:
+        if tiled_group.values[0].op.kind is Kind.CONTRACTION:
+            (result,) = tiled_group.values
+            describe_product(result, kernel, storage, target, TILE)
         else:
-            describe_sweep(sweep, kernel, storage, TILE)
+            describe_tiled_group(tiled_group, kernel, storage, TILE)
     return kernel
 
 
-def in_order(kernel: Kernel) -> Iterator[Run | LibraryCall]:
+def in_order(kernel: Kernel) -> Iterator[PhaseGroup | LibraryCall]:
     """Neighbouring phases of one small tile share a launch, which costs more than they do."""
     small: list[Phase] = []
     for phase in kernel.phases:
@@ -54,26 +54,26 @@ def in_order(kernel: Kernel) -> Iterator[Run | LibraryCall]:
             small.append(phase)
             continue
         if small:
-            yield Run(small, spread=False)
+            yield PhaseGroup(small, spread=False)
             small = []
         if isinstance(first, LibraryCall):
             yield first
         else:
             is_alone = len(phase.body) == 1
-            yield Run([phase], is_alone or (is_long and phase.chunks <= MOST_PROGRAMS))
+            yield PhaseGroup([phase], is_alone or (is_long and phase.chunks <= MOST_PROGRAMS))
     if small:
-        yield Run(small, spread=False)
+        yield PhaseGroup(small, spread=False)
 
 
-def needs(kernel: Kernel, machine: Gpu) -> Needs:
+def needs(kernel: Kernel, target: GpuTarget) -> Resources:
     parts = list(in_order(kernel))
-    runs = [part for part in parts if isinstance(part, Run)]
+    runs = [part for part in parts if isinstance(part, PhaseGroup)]
     calls = [part for part in parts if isinstance(part, LibraryCall)]
     launches = sum(run.launches for run in runs) + sum(call.launches for call in calls)
     copied = 2 * kernel.shared_bytes + sum(call.copied_bytes for call in calls)
-    return Needs(
+    return Resources(
         kernel.shared_bytes + max([run.private_bytes for run in runs], default=0),
         kernel.multiply_adds,
         max([call.working_bytes for call in calls], default=0),
-        machine.seconds(0, 0, copied) + (launches - 2) * SECONDS_PER_LAUNCH,
+        target.seconds(0, 0, copied) + (launches - 2) * SECONDS_PER_LAUNCH,
     )

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from refold.codegen.loop_nest import Kernel, Loops, Nest, Phase, Store
-from refold.codegen.scalar import Buffer, Fold, Space
+from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, Store
+from refold.codegen.scalar import MemRef, Reduction, Space
 from refold.codegen.triton.arithmetic import cast
-from refold.codegen.triton.describe import MOST_PROGRAMS, Run, in_order
-from refold.codegen.triton.expressions import Block, stored_type
+from refold.codegen.triton.describe import MOST_PROGRAMS, PhaseGroup, in_order
+from refold.codegen.triton.expressions import PointBlock, stored_type
 from refold.codegen.triton.products import locate
-from refold.codegen.triton.reductions import count_lanes, emit_folds
-from refold.codegen.triton.source import POINTS, Source, Term
+from refold.codegen.triton.reductions import count_lanes, emit_reductions
+from refold.codegen.triton.source import POINTS, Term, TritonSource
 from refold.codegen.triton.stages import Launch, Place, Stage
 from refold.ir.index import ZERO, Index, Variable
 from refold.ir.types import INT32, power_of_two
@@ -21,7 +21,7 @@ BLOCK = 1024  # elements that a program's 128 threads work on at once
 
 def emit_kernel(kernel: Kernel) -> Iterator[Stage]:
     for part in in_order(kernel):
-        if not isinstance(part, Run):
+        if not isinstance(part, PhaseGroup):
             yield part.product
         elif part.spread:
             (phase,) = part.phases
@@ -31,21 +31,21 @@ def emit_kernel(kernel: Kernel) -> Iterator[Stage]:
 
 
 def _nests(phase: Phase) -> list[Loops]:
-    return [nest.build() for nest in phase.body if isinstance(nest, Nest)]
+    return [nest.build() for nest in phase.body if isinstance(nest, LoopNest)]
 
 
 class _Function:
     """A launch in the making."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.code, self._kernel = Source(), kernel
+        self.code, self._kernel = TritonSource(), kernel
         self.program = self.code.let("tl.program_id(0)", INT32)
         self._pointers: dict[Place, str] = {}
 
-    def block(self, phase: Phase, owner: Variable) -> Block:
+    def block(self, phase: Phase, owner: Variable) -> PointBlock:
         """There is private memory for each value of `owner`."""
 
-        def base(buffer: Buffer) -> tuple[str, Index]:
+        def base(buffer: MemRef) -> tuple[str, Index]:
             argument, at = locate(buffer, self._kernel.arguments)
             start = ZERO
             if buffer.space is Space.PRIVATE:
@@ -55,7 +55,7 @@ class _Function:
             place = Place(argument, at, stored_type(buffer.dtype).name, (size,), (1,))
             return self._pointers.setdefault(place, f"p{len(self._pointers)}"), start
 
-        return Block(self.code, base)
+        return PointBlock(self.code, base)
 
     def launch(self, programs: int) -> Launch:
         return Launch(list(self._pointers), self.code.text(len(self._pointers)), programs)
@@ -99,12 +99,12 @@ def _divide(
     first = nest.stores[0]
     parallel = [loop for loop in loops if loop not in _in_turn(first, nest.loops)]
     points = math.prod(loop.extent for loop in parallel)
-    lanes = count_lanes(first.value) if isinstance(first.value, Fold) else 1
+    lanes = count_lanes(first.value) if isinstance(first.value, Reduction) else 1
     size = min(power_of_two(points), BLOCK // lanes)
     return parallel, Variable("step", -(-points // size)), (size, lanes) if lanes > 1 else (size,)
 
 
-def _emit_points(block: Block, nest: Loops, loops: Sequence[Variable], step: Variable) -> None:
+def _emit_points(block: PointBlock, nest: Loops, loops: Sequence[Variable], step: Variable) -> None:
     code, size = block.code, block.shape[0]
     point = Variable("point", size)
     numbers = f"tl.arange(0, {size})" + "[:, None]" * (len(block.shape) - 1)
@@ -117,15 +117,19 @@ def _emit_points(block: Block, nest: Loops, loops: Sequence[Variable], step: Var
     with code.loop(turn.extent) as counter:
         block = block.bind(turn, counter).counting(in_turn, turn.index)
         block = replace(block, limits=block.limits + block.resolve_guards(nest.guards))
-        folds = [store.value for store in nest.stores if isinstance(store.value, Fold)]
-        values = emit_folds(block, folds) if folds else [block.value(s.value) for s in nest.stores]
+        reductions = [store.value for store in nest.stores if isinstance(store.value, Reduction)]
+        values = (
+            emit_reductions(block, reductions)
+            if reductions
+            else [block.value(s.value) for s in nest.stores]
+        )
         for store, value in zip(nest.stores, values, strict=True):
             _emit_store(block, store, value, atomic=store.adds and not in_turn)
         if turn.extent > 1:
             code.barrier()
 
 
-def _emit_store(block: Block, store: Store, value: Term, atomic: bool) -> None:
+def _emit_store(block: PointBlock, store: Store, value: Term, atomic: bool) -> None:
     buffer, offset = store.buffer, block.resolve(store.offset)
     if store.adds and not atomic:
         value = block.apply("add", [block.load(buffer, offset), value], buffer.dtype)

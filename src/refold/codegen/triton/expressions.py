@@ -1,4 +1,4 @@
-"""Emits scalar expressions for a block: some points of a loop nest, by the lanes of a fold."""
+"""Emits scalar expressions for a block: some points of a loop nest, by the lanes of a reduction."""
 
 from __future__ import annotations
 
@@ -7,19 +7,28 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from refold.codegen.scalar import (
-    Buffer,
-    Constant,
+    Immediate,
     Inside,
     Load,
     Lookup,
+    MemRef,
     Position,
     Scalar,
     atoms,
     evaluate,
 )
 from refold.codegen.triton.arithmetic import cast, compute
-from refold.codegen.triton.source import LANES, POINTS, Source, Term
-from refold.ir.index import Atom, Division, Guard, Index, Variable, combine, undecided, unflatten
+from refold.codegen.triton.source import LANES, POINTS, Term, TritonSource
+from refold.ir.index import (
+    Atom,
+    FloorDivision,
+    Guard,
+    Index,
+    Variable,
+    combine,
+    undecided,
+    unflatten,
+)
 from refold.ir.types import BOOL, UINT8, DType, index_type
 
 
@@ -28,22 +37,22 @@ def stored_type(dtype: DType) -> DType:
 
 
 @dataclass(frozen=True)
-class Block:
+class PointBlock:
     """`meaning` gives a nest's loops in terms of the variables that are `bound` to names. A block
     is a power of two, so it may reach beyond the loops: that is where one of `limits` fails."""
 
-    code: Source
-    base: Callable[[Buffer], tuple[str, Index]]  # a pointer, and how far on the buffer starts
+    code: TritonSource
+    base: Callable[[MemRef], tuple[str, Index]]  # a pointer, and how far on the buffer starts
     bound: Mapping[Variable, Term] = field(default_factory=dict)
     meaning: Mapping[Variable, Index] = field(default_factory=dict)
     limits: tuple[Guard, ...] = ()
     shape: tuple[int, ...] = ()
     _values: dict[Scalar, Term] = field(default_factory=dict, init=False)
 
-    def bind(self, variable: Variable, term: Term) -> Block:
+    def bind(self, variable: Variable, term: Term) -> PointBlock:
         return replace(self, bound={**self.bound, variable: term})
 
-    def counting(self, loops: Sequence[Variable], number: Index) -> Block:
+    def counting(self, loops: Sequence[Variable], number: Index) -> PointBlock:
         """Has `number` count through the points of those loops."""
         extents = tuple(loop.extent for loop in loops)
         meaning = dict(zip(loops, unflatten(number, extents), strict=True))
@@ -61,7 +70,7 @@ class Block:
         return undecided(Guard(self.resolve(at), bound) for at, bound in guards)
 
     def _resolve_atom(self, atom: Atom) -> Index:
-        if isinstance(atom, Division):
+        if isinstance(atom, FloorDivision):
             dividend = self.resolve(atom.dividend)
             return dividend % atom.divisor if atom.is_remainder else dividend // atom.divisor
         return self.meaning.get(atom, atom.index) if isinstance(atom, Variable) else atom.index
@@ -71,7 +80,7 @@ class Block:
             return self.bound[atom]
         if isinstance(atom, Lookup):
             return self.value(atom.scalar)
-        assert isinstance(atom, Division)
+        assert isinstance(atom, FloorDivision)
         lift = -min(atom.dividend.low // atom.divisor, 0)  # Triton rounds towards zero
         x = self.index(atom.dividend + lift * atom.divisor)
         if atom.is_remainder:
@@ -112,7 +121,7 @@ class Block:
         ]
         return self.code.let(f"tl.broadcast_to({term}, {shape})", term.dtype, axes=axes)
 
-    def address(self, buffer: Buffer, offset: Index, axes: int) -> tuple[str, Term]:
+    def address(self, buffer: MemRef, offset: Index, axes: int) -> tuple[str, Term]:
         """A pointer, and what to add to it."""
         pointer, start = self.base(buffer)
         return pointer, self.repeated(self.index(offset + self.resolve(start)), axes)
@@ -127,7 +136,7 @@ class Block:
 
     def _leaf(self, scalar: Scalar) -> Term:
         match scalar:
-            case Constant():
+            case Immediate():
                 return self.code.constant(scalar.value, scalar.dtype)
             case Position():
                 return cast(self.code, self.index(self.resolve(scalar.at)), scalar.dtype)
@@ -137,7 +146,7 @@ class Block:
         assert isinstance(scalar, Load)
         return self.load(scalar.buffer, self.resolve(scalar.offset), scalar.guards)
 
-    def load(self, buffer: Buffer, offset: Index, guards: Iterable[Guard] = ()) -> Term:
+    def load(self, buffer: MemRef, offset: Index, guards: Iterable[Guard] = ()) -> Term:
         own = self.resolve_guards(guards)
         mask = self.holds(undecided([*self._limits_on(buffer, offset, own), *own]))
         pointer, at = self.address(buffer, offset, mask.axes if mask else 0)
@@ -145,7 +154,7 @@ class Block:
         loaded = self.code.let(f"tl.load({pointer} + {at}{masked})", stored_type(buffer.dtype), at)
         return cast(self.code, loaded, buffer.dtype)
 
-    def _limits_on(self, buffer: Buffer, offset: Index, guards: Iterable[Guard]) -> list[Guard]:
+    def _limits_on(self, buffer: MemRef, offset: Index, guards: Iterable[Guard]) -> list[Guard]:
         """Those that keep a load inside its buffer. Beyond the limits any value will do."""
         indices = [self.resolve(self.base(buffer)[1])]
         if not Guard(offset, buffer.size).always:

@@ -4,19 +4,19 @@ from refold.codegen.triton.describe import describe, needs
 from refold.codegen.triton.emit import emit_kernel
 from refold.codegen.triton.stages import dump_stages
 from refold.ir.fused import Fused
-from refold.runtime.device import Catalogue
+from refold.runtime.device import KernelCache
 from refold.settings import Options
-from refold.target import Gpu, Needs
+from refold.target import GpuTarget, Resources
 
 BLAS_WORKSPACE = 33 * 2**20  # what PyTorch gives cuBLAS and cuBLASLt on the largest devices
 
 
-class GpuCatalogue(Catalogue[Gpu]):
+class TritonKernels(KernelCache[GpuTarget]):
     def __init__(self, options: Options, has_cublas: bool = True) -> None:
-        super().__init__(Gpu(options.tf32, BLAS_WORKSPACE * has_cublas))
+        super().__init__(GpuTarget(options.tf32, BLAS_WORKSPACE * has_cublas))
 
-    def _measure(self, fused: Fused) -> Needs:
-        return needs(describe(fused, self.machine), self.machine)
+    def _measure(self, fused: Fused) -> Resources:
+        return needs(describe(fused, self.target), self.target)
 
     def _emit(self, fused: Fused, key: str) -> bytes:
-        return dump_stages(list(emit_kernel(describe(fused, self.machine))))
+        return dump_stages(list(emit_kernel(describe(fused, self.target))))

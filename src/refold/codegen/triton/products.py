@@ -9,20 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from refold.codegen.loop_nest import Kernel, Statement
-from refold.codegen.reader import Reader, Storage
-from refold.codegen.scalar import Buffer, Load, Space
-from refold.codegen.tiled_groups import describe_sweep
-from refold.codegen.triton.stages import Place, Product
+from refold.codegen.reader import BufferMap, Reader
+from refold.codegen.scalar import Load, MemRef, Space
+from refold.codegen.tiled_groups import describe_tiled_group
+from refold.codegen.triton.stages import LibraryProduct, Place
 from refold.errors import Error
-from refold.ir.contractions import Convolution, ConvolveBack, Correlate, swap_last
+from refold.ir.contractions import ConvDataGradient, Convolution, ConvWeightGradient, swap_last
 from refold.ir.elementwise import Copy
-from refold.ir.fused import Sweep
+from refold.ir.fused import TiledGroup
 from refold.ir.graph import Value
 from refold.ir.index import Variable
 from refold.ir.types import Shape
 from refold.ir.views import move_axis, pad, reshape
 from refold.ir.windows import Window
-from refold.target import Gpu
+from refold.target import GpuTarget
 
 # ATen allocates a convolution's result, and cuDNN's workspace. Neither can be put in the arena, so
 # a large batch goes in parts, which bounds both.
@@ -34,26 +34,26 @@ PIXEL_WORKSPACE, FILTER_WORKSPACE = 36 / 16, 36 / 9
 
 @dataclass(frozen=True)
 class LibraryCall(Statement):
-    product: Product
+    product: LibraryProduct
     launches: int = 1
     working_bytes: int = 0
     copied_bytes: int = 0  # read and written in moving its result into place
 
 
 def describe_product(
-    result: Value, kernel: Kernel, storage: dict[Value, Storage], machine: Gpu, tile: int
+    result: Value, kernel: Kernel, storage: dict[Value, BufferMap], target: GpuTarget, tile: int
 ) -> None:
     op, places = result.op, _Places(kernel, storage, tile)
     if isinstance(op, Convolution):
-        call = _convolution(result, op, places, machine)
+        call = _convolution(result, op, places, target)
     else:
         stacks = [places.stack(x) for x in (*result.node.inputs, result)]
-        call = LibraryCall(Product(stacks, "MatMul", machine.tf32))
-    kernel.multiply_adds += int(op.operations(result.node) / machine.product_gain(result.dtype))
+        call = LibraryCall(LibraryProduct(stacks, "MatMul", target.tf32))
+    kernel.multiply_adds += int(op.operations(result.node) / target.product_gain(result.dtype))
     kernel.add_phase([], [call])
 
 
-def locate(buffer: Buffer, arguments: int) -> tuple[int, int]:
+def locate(buffer: MemRef, arguments: int) -> tuple[int, int]:
     """Which of a kernel's arguments holds a shared buffer or is that buffer, and where."""
     return (buffer.at, 0) if buffer.space is Space.ARGUMENT else (arguments, buffer.at)
 
@@ -61,7 +61,7 @@ def locate(buffer: Buffer, arguments: int) -> tuple[int, int]:
 @dataclass(frozen=True)
 class _Places:
     kernel: Kernel
-    storage: dict[Value, Storage]
+    storage: dict[Value, BufferMap]
     tile: int
 
     def stack(self, x: Value) -> Place:
@@ -90,8 +90,10 @@ class _Places:
         if place and place.strides == _row_major(x.shape):
             return place
         copy = Copy()(x)
-        self.storage[copy] = Storage(self.kernel.shared(x.dtype, x.size))
-        describe_sweep(Sweep((copy,), x.size, False), self.kernel, self.storage, self.tile)
+        self.storage[copy] = BufferMap(self.kernel.shared(x.dtype, x.size))
+        describe_tiled_group(
+            TiledGroup((copy,), x.size, False), self.kernel, self.storage, self.tile
+        )
         return self.dense(copy)
 
     def _element(self, x: Value) -> tuple[Load | None, list[Variable]]:
@@ -117,7 +119,7 @@ def _row_major(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _convolution(result: Value, op: Convolution, places: _Places, machine: Gpu) -> LibraryCall:
+def _convolution(result: Value, op: Convolution, places: _Places, target: GpuTarget) -> LibraryCall:
     a, b = result.node.inputs
     if result.dtype.kind != "f" or len(op.window.axes) > 3:
         raise Error(
@@ -126,12 +128,12 @@ def _convolution(result: Value, op: Convolution, places: _Places, machine: Gpu) 
         )
     images, filters = op.shapes(a.shape, b.shape)
     window, margins = _symmetric(op.window)
-    if not isinstance(op, ConvolveBack):
+    if not isinstance(op, ConvDataGradient):
         for axis, (before, after) in zip(window.axes, margins, strict=True):
             a = pad(a, axis, before, after)
 
-    is_filters = isinstance(op, Correlate)
-    channels_last = machine.channels_last(a.dtype) if is_filters else op.channels_last
+    is_filters = isinstance(op, ConvWeightGradient)
+    channels_last = target.channels_last(a.dtype) if is_filters else op.channels_last
     inputs = [places.images(x, channels_last) for x in (a, b)]
     logical = move_axis(result, -1, 1) if op.channels_last and not is_filters else result
     output = places.images(logical, channels_last and not is_filters)
@@ -141,19 +143,19 @@ def _convolution(result: Value, op: Convolution, places: _Places, machine: Gpu) 
     size, batch = result.dtype.itemsize, images[0]
     calls = -(-batch // max(MOST_CONVOLVED_BYTES // (each * size), 1))
     samples = -(-batch // calls)
-    product = Product(
+    product = LibraryProduct(
         [*inputs, output],
-        "Correlate"
+        "ConvWeightGradient"
         if is_filters
-        else "ConvolveBack"
-        if isinstance(op, ConvolveBack)
-        else "Convolve",
-        machine.tf32,
+        else "ConvDataGradient"
+        if isinstance(op, ConvDataGradient)
+        else "Conv",
+        target.tf32,
         window.stride,
         window.before,
         window.dilation,
         op.groups,
-        margins if isinstance(op, ConvolveBack) else (),
+        margins if isinstance(op, ConvDataGradient) else (),
         samples,
     )
     # One more of each is for the result.

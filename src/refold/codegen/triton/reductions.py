@@ -1,6 +1,6 @@
-"""Emits folds. Those of one nest share their loops, and so their loads.
+"""Emits reductions. Those of one nest share their loops, and so their loads.
 
-The order of a fold follows from its own length alone: its terms are dealt round so many lanes, and
+The order of a reduction follows from its own length alone: its terms are dealt round so many lanes, and
 neighbouring lanes are then combined in pairs. `tl.sum` would follow the layout that Triton picks,
 which varies with what is fused, and so would the bits.
 """
@@ -8,9 +8,9 @@ which varies with what is fused, and so would the bits.
 import math
 from collections.abc import Sequence
 
-from refold.codegen.scalar import Fold
+from refold.codegen.scalar import Reduction
 from refold.codegen.triton.arithmetic import cast
-from refold.codegen.triton.expressions import Block, stored_type
+from refold.codegen.triton.expressions import PointBlock, stored_type
 from refold.codegen.triton.source import LANES, POINTS, Term
 from refold.ir.index import Guard, Index, Variable
 from refold.ir.types import BOOL, INT32, power_of_two
@@ -21,30 +21,32 @@ MOST_STRIDED_LANES = 128  # which leaves a block enough neighbouring points to f
 TERMS_TO_A_LANE = 8
 
 
-def count_lanes(fold: Fold) -> int:
-    terms = math.prod(loop.extent for loop in fold.loops)
-    if fold.in_lanes:
+def count_lanes(reduction: Reduction) -> int:
+    terms = math.prod(loop.extent for loop in reduction.loops)
+    if reduction.in_lanes:
         return min(power_of_two(terms), MOST_LANES)
     if terms <= MOST_UNROLLED:
         return 1
     return min(power_of_two(terms // TERMS_TO_A_LANE), MOST_STRIDED_LANES)
 
 
-def emit_folds(block: Block, folds: Sequence[Fold]) -> list[Term]:
-    code, loops, lanes = block.code, folds[0].loops, count_lanes(folds[0])
+def emit_reductions(block: PointBlock, reductions: Sequence[Reduction]) -> list[Term]:
+    code, loops, lanes = block.code, reductions[0].loops, count_lanes(reductions[0])
     terms = math.prod(loop.extent for loop in loops)
-    starts = [block.value(fold.start) for fold in folds]
+    starts = [block.value(reduction.start) for reduction in reductions]
 
-    def advance(outer: Block, number: Index, totals: list[Term]) -> list[Term]:
+    def advance(outer: PointBlock, number: Index, totals: list[Term]) -> list[Term]:
         at = outer.counting(loops, number)
         counts, advanced = at.holds([Guard(number, terms)]), []
-        for fold, total in zip(folds, totals, strict=True):
-            factors = [at.value(factor) for factor in fold.factors]
+        for reduction, total in zip(reductions, totals, strict=True):
+            factors = [at.value(factor) for factor in reduction.factors]
             if len(factors) == 2:
-                new = at.apply("fma", [*factors, total], fold.dtype)
+                new = at.apply("fma", [*factors, total], reduction.dtype)
             else:
-                new = at.apply(fold.function, [total, *factors], fold.dtype)
-            advanced.append(at.apply("select", [counts, new, total], fold.dtype) if counts else new)
+                new = at.apply(reduction.function, [total, *factors], reduction.dtype)
+            advanced.append(
+                at.apply("select", [counts, new, total], reduction.dtype) if counts else new
+            )
         return advanced
 
     if lanes == 1:
@@ -61,30 +63,33 @@ def emit_folds(block: Block, folds: Sequence[Fold]) -> list[Term]:
         for total, new in zip(totals, advanced, strict=True):
             code.write(f"{total} = {new}")
     totals = [code.variable(str(x), x.dtype, x.axes) for x in totals]  # see Source.variable
-    return [_across_lanes(block, fold, total) for fold, total in zip(folds, totals, strict=True)]
+    return [
+        _across_lanes(block, reduction, total)
+        for reduction, total in zip(reductions, totals, strict=True)
+    ]
 
 
-def _across_lanes(block: Block, fold: Fold, total: Term) -> Term:
+def _across_lanes(block: PointBlock, reduction: Reduction, total: Term) -> Term:
     code, (points, lanes) = block.code, block.shape
 
     def reduced(x: Term, combine: str) -> Term:
         return code.variable(f"tl.reduce({x}, 1, {combine}, keep_dims=True)", x.dtype, POINTS)
 
-    if fold.function in ("maximum", "minimum"):  # any order gives the same
-        combine, x = fold.function.upper(), cast(code, total, stored_type(fold.dtype))
-        if fold.dtype.kind != "f":
-            return cast(code, reduced(x, combine), fold.dtype)
+    if reduction.function in ("maximum", "minimum"):  # any order gives the same
+        combine, x = reduction.function.upper(), cast(code, total, stored_type(reduction.dtype))
+        if reduction.dtype.kind != "f":
+            return cast(code, reduced(x, combine), reduction.dtype)
         is_nan = block.apply("not_equal", [x, x], BOOL)  # which Triton's would skip
         best = reduced(
-            block.apply("select", [is_nan, block.value(fold.start), x], x.dtype), combine
+            block.apply("select", [is_nan, block.value(reduction.start), x], x.dtype), combine
         )
         any_nan = cast(code, reduced(cast(code, is_nan, INT32), "MAXIMUM"), BOOL)
         return block.apply("select", [any_nan, code.constant(math.nan, x.dtype), best], x.dtype)
     while lanes := lanes // 2:
         pairs = f"tl.reshape({total}, [{points}, {lanes}, 2])"
-        if fold.function == "add":
-            total = code.variable(f"tl.reduce({pairs}, 2, ADD)", fold.dtype, POINTS)
+        if reduction.function == "add":
+            total = code.variable(f"tl.reduce({pairs}, 2, ADD)", reduction.dtype, POINTS)
         else:
             code.write(f"{total}a, {total}b = tl.split({pairs})")
-            total = code.variable(f"{total}a * {total}b", fold.dtype, POINTS)
+            total = code.variable(f"{total}a * {total}b", reduction.dtype, POINTS)
     return total

@@ -28,7 +28,7 @@ def type_name(dtype: DType) -> str:
     return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
 
 
-class Source:
+class TritonSource:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._known: list[dict[str, Term]] = [{}]  # what is already computed, in each open loop

@@ -21,22 +21,24 @@ class Launch(NamedTuple):
     programs: int
 
 
-class Product(NamedTuple):
+class LibraryProduct(NamedTuple):
     """The places are the two inputs and the result: stacks of matrices, or a convolution's arrays
     with their axes in PyTorch's order."""
 
     places: Sequence[Place]
-    kind: Literal["MatMul", "Convolve", "ConvolveBack", "Correlate"]
+    kind: Literal["MatMul", "Conv", "ConvDataGradient", "ConvWeightGradient"]
     tf32: bool
     stride: Sequence[int] = ()
     padding: Sequence[int] = ()
     dilation: Sequence[int] = ()
     groups: int = 1
-    margins: Sequence[Sequence[int]] = ()  # what ConvolveBack computes round its result, and drops
+    margins: Sequence[
+        Sequence[int]
+    ] = ()  # what ConvDataGradient computes round its result, and drops
     samples: int = 0  # to each call of the library
 
 
-Stage: TypeAlias = Launch | Product
+Stage: TypeAlias = Launch | LibraryProduct
 
 
 def dump_stages(stages: Sequence[Stage]) -> bytes:
@@ -45,6 +47,6 @@ def dump_stages(stages: Sequence[Stage]) -> bytes:
 
 def parse_stages(stored: bytes) -> list[Stage]:
     return [
-        (Launch if is_launch else Product)([Place(*place) for place in places], *rest)
+        (Launch if is_launch else LibraryProduct)([Place(*place) for place in places], *rest)
         for is_launch, places, *rest in json.loads(stored)
     ]

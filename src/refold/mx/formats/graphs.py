@@ -16,7 +16,7 @@ from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
 from refold.mx.formats.limits import require_at_most
 from refold.mx.messages import listing
 from refold.mx.missing import Missing, missing_operator
-from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, post_order, stored_key
+from refold.mx.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, post_order, stored_key
 from refold.mx.ops.attributes import read, spell
 from refold.mx.ops.registry import OPERATORS
 
@@ -135,11 +135,13 @@ def _edges(edges: Any, count: int, what: str) -> list[_Edge]:
     return found
 
 
-def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> Node:
+def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> SymbolNode:
     """`ports` is the number of outputs that the file shows it to have at least."""
     if record.op == "null":
         attrs = {key: text for key, text in record.attrs.items() if key != _VALUE}
-        return Node(None, record.name, attrs, _decoded(record) if _VALUE in record.attrs else None)
+        return SymbolNode(
+            None, record.name, attrs, _decoded(record) if _VALUE in record.attrs else None
+        )
     stated = [_number(record.attrs[key]) for key in _OUTPUT_COUNTS if key in record.attrs]
     most = max([ports, *stated])
     require_at_most(most, limits.MOST_OUTPUTS, f"outputs at node {record.name!r}")
@@ -156,7 +158,7 @@ def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> No
         attrs["is_ascend"] = attrs.pop("is_ascend_s")
     if version < _LAST_AXIS_SINCE and op.name in ("argmax", "argmin") and attrs.get("axis") == "-1":
         del attrs["axis"]
-    node = Node(op, record.name, attrs)
+    node = SymbolNode(op, record.name, attrs)
     if node.is_unregistered and ports > 1:  # only its definition could name its outputs
         return _stand_in(record, inputs, ports)
     names = node.input_names
@@ -167,8 +169,10 @@ def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> No
     return node
 
 
-def _stand_in(record: _Record, inputs: list[Output], ports: int) -> Node:
-    node = Node(missing_operator(record.op, ports, record.subgraphs), record.name, record.attrs)
+def _stand_in(record: _Record, inputs: list[Output], ports: int) -> SymbolNode:
+    node = SymbolNode(
+        missing_operator(record.op, ports, record.subgraphs), record.name, record.attrs
+    )
     node.inputs = tuple(inputs)
     return node
 
@@ -203,7 +207,7 @@ def to_json(net: Net) -> str:
     """The dialect of MXNet 1.9.1, a line for each node."""
     numbers = {node: number for number, node in enumerate(net.nodes)}
 
-    def describe(node: Node) -> str:
+    def describe(node: SymbolNode) -> str:
         texts = node.attrs if node.value is None else node.attrs | {_VALUE: _encoded(node.value)}
         attrs = {"attrs": dict(sorted(texts.items()))} if texts else {}
         if isinstance(node.op, Missing) and node.op.subgraphs is not None:

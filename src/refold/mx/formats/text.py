@@ -1,6 +1,6 @@
 """A net as text for people, in the layout of MXNet's `debug_str`."""
 
-from refold.mx.nodes import Net, Node, Output
+from refold.mx.nodes import Net, Output, SymbolNode
 
 
 def describe(net: Net) -> str:
@@ -17,6 +17,6 @@ def describe(net: Net) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _input(reader: Node, source: Output) -> str:
+def _input(reader: SymbolNode, source: Output) -> str:
     version = "" if source.node.op else f" version={int(source in reader.states)}"
     return f"{source.node.name}({source.port}){version}"

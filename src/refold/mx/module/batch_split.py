@@ -70,7 +70,7 @@ def batch_axis(layout: str | None) -> int | None:
     return axis if (axis := DataDesc.get_batch_axis(layout)) >= 0 else None
 
 
-class Division:
+class BatchSplit:
     """Which contexts get how many samples, and the types of the net on each.
 
     A context whose share rounds to nothing sits the batch out. A batch that the net cannot take

@@ -10,7 +10,7 @@ from refold.mx.executor import Executor
 from refold.plan import Plan, format_bytes
 
 
-class Tenants(NamedTuple):
+class DeviceBudget(NamedTuple):
     """The executors on one device. A budget is for a device, so they share equally what is left
     of it after the weights, the gradients and the optimizer's state."""
 
@@ -37,23 +37,23 @@ class Tenants(NamedTuple):
 
 
 def within(
-    memory: str | int, devices: Sequence[Tenants], action: Callable[[Executor], object]
+    memory: str | int, devices: Sequence[DeviceBudget], action: Callable[[Executor], object]
 ) -> None:
     """Does something with each executor, whose new steps are planned for its share of `memory`."""
     refusals: list[tuple[int, BudgetError]] = []
-    for tenants in devices:
-        for executor in tenants.counted:
+    for device_budget in devices:
+        for executor in device_budget.counted:
             if isinstance(memory, int):
-                share = tenants.allowance(executor, memory)
+                share = device_budget.allowance(executor, memory)
                 executor._options = replace(executor._options, memory=share)
             try:
                 action(executor)
             except BudgetError as error:
-                refusals.append((tenants.budget_for(executor, error.smallest_bytes), error))
+                refusals.append((device_budget.budget_for(executor, error.smallest_bytes), error))
     if refusals:
         smallest, cause = max(refusals, key=lambda refusal: refusal[0])
         raise BudgetError(
-            f"the steps of {sum(len(tenants.counted) for tenants in devices)} contexts do not fit "
+            f"the steps of {sum(len(device_budget.counted) for device_budget in devices)} contexts do not fit "
             f"in {format_bytes(int(memory))} on each device; the smallest budget found is "
             f"{smallest} bytes ({format_bytes(smallest)})",
             smallest,

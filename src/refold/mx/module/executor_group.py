@@ -12,10 +12,10 @@ from refold.mx.inference import Inference
 from refold.mx.io.batches import DataDesc
 from refold.mx.messages import listing, require_known
 from refold.mx.module import budget
-from refold.mx.module.batch_split import Cut, Division
-from refold.mx.module.replicas import Replicas, Store, add_into
+from refold.mx.module.batch_split import BatchSplit, Cut
+from refold.mx.module.replicas import Replica, Replicas, add_into
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Node, Output, names_of
+from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.optimizer.compiled import CompiledUpdate
 from refold.plan import Plan
 
@@ -32,7 +32,7 @@ class Roles:
     loads: Sequence[float]  # each context's share of a batch
 
 
-def _label_position(node: Node) -> int | None:
+def _label_position(node: SymbolNode) -> int | None:
     """Where a loss head takes its label. Its output never depends on it."""
     is_head = node.op is not None and node.op.name.endswith("Output") and "label" in node.op.inputs
     return node.op.inputs.index("label") if node.op and is_head else None
@@ -49,15 +49,15 @@ def _with_plain_labels(net: Net) -> Net:
     twin = net.copy({})
     for node in twin.nodes:
         if (at := _label_position(node)) is not None and node.inputs[at].node.op is not None:
-            label = Output(Node(None, f"label of {node.name}", {}))
+            label = Output(SymbolNode(None, f"label of {node.name}", {}))
             node.inputs = (*node.inputs[:at], label, *node.inputs[at + 1 :])
     return Net(twin.heads)
 
 
-def _bound(roles: Roles, inference: Inference, store: Store) -> Executor:
+def _bound(roles: Roles, inference: Inference, store: Replica) -> Executor:
     net, parameters = inference.net, set(roles.parameters)
 
-    def array(node: Node, group: dict[str, NDArray]) -> NDArray:
+    def array(node: SymbolNode, group: dict[str, NDArray]) -> NDArray:
         type = inference.type_of(Output(node))
         if node.name in parameters or group is store.states:
             return store.kept(group, node.name, type)
@@ -94,7 +94,7 @@ class ExecutorGroup:
         self.missing_labels = [n for n in roles.labels if all(n != desc.name for desc in labels)]
         net = _with_plain_labels(roles.net) if self.missing_labels else roles.net
         self._net, self._requests, self.replicas = net, roles.requests, replicas
-        self.division = division = Division(net, [*data, *labels], roles.loads if splits else [1])
+        self.division = division = BatchSplit(net, [*data, *labels], roles.loads if splits else [1])
         self.batch_size = division.batch_size
         parameters = set(roles.parameters)
         self.param_names = [name for name in names_of(net.arguments) if name in parameters]
@@ -106,7 +106,7 @@ class ExecutorGroup:
             replicas.furnish(store)
             self.execs.append(_bound(roles, inference, store))
         self.executor = self.execs[0]
-        self._devices = self._tenants(gradients=bool(roles.requests))  # for what ran last
+        self._devices = self._device_budget(gradients=bool(roles.requests))  # for what ran last
 
     @property
     def param_arrays(self) -> list[list[NDArray]]:
@@ -129,9 +129,9 @@ class ExecutorGroup:
         sizes = {name: arrays[name]._type.nbytes for name in self.param_names}
         return sum(sizes.values()), sum(sizes[name] for name in self.learning)
 
-    def _tenants(
+    def _device_budget(
         self, gradients: bool, update: CompiledUpdate | None = None
-    ) -> list[budget.Tenants]:
+    ) -> list[budget.DeviceBudget]:
         """With an `update`, the first executor has its state, and reads the carrier's gradients."""
         weights, gradient_bytes = self._bytes
         devices: dict[int | None, dict[Executor, int]] = {}
@@ -139,13 +139,13 @@ class ExecutorGroup:
             own = gradient_bytes * gradients
             own += update.state_bytes if update and executor is self.executor else 0
             devices.setdefault(store.context._gpu, {})[executor] = weights + own
-        tenants = []
+        device_budget = []
         for counted in devices.values():
             twice = weights * (len(counted) - 1)
             if update and self.executor in counted and self._carrier is not self.executor:
                 twice += gradient_bytes
-            tenants.append(budget.Tenants(counted, sum(counted.values()) - twice))
-        return tenants
+            device_budget.append(budget.DeviceBudget(counted, sum(counted.values()) - twice))
+        return device_budget
 
     def _each(
         self,
@@ -156,7 +156,7 @@ class ExecutorGroup:
         if len(self.execs) == 1:
             action(self.executor)
             return
-        devices = self._tenants(gradients, update)
+        devices = self._device_budget(gradients, update)
         budget.within(self.replicas.first.options.memory, devices, action)
         self._devices = devices
 
@@ -180,7 +180,10 @@ class ExecutorGroup:
         if len(self.execs) == 1:
             return self.executor.plan
         budget.within(self.replicas.first.options.memory, self._devices, lambda each: each.plan)
-        return max((tenants.plan() for tenants in self._devices), key=lambda plan: plan.peak_bytes)
+        return max(
+            (device_budget.plan() for device_budget in self._devices),
+            key=lambda plan: plan.peak_bytes,
+        )
 
     # Inputs and outputs
 
@@ -274,7 +277,7 @@ class ExecutorGroup:
         idle = [store for store in self.replicas.stores if store not in self._stores]
         self._empty(idle, {name for name in self.learning if self._requests[name] == "add"})
 
-    def _empty(self, stores: Sequence[Store], counted: Collection[str]) -> None:
+    def _empty(self, stores: Sequence[Replica], counted: Collection[str]) -> None:
         """Zeroes their gradients, having added those `counted` to the first context's."""
         for store in stores:
             for name in store.gradients.keys() & self.learning:

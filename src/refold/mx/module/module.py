@@ -21,7 +21,7 @@ from refold.mx.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_
 from refold.mx.module.batch_split import checked_loads, rejoined
 from refold.mx.module.executor_group import ExecutorGroup, Roles
 from refold.mx.module.learner import Learner
-from refold.mx.module.replicas import Replicas, Store
+from refold.mx.module.replicas import Replica, Replicas
 from refold.mx.monitor import Monitor
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
@@ -145,7 +145,7 @@ class Module(BaseModule):
         return self._exec_group.plan
 
     @property
-    def _store(self) -> Store:
+    def _store(self) -> Replica:
         return self._replicas.first
 
     @property

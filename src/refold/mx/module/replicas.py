@@ -30,7 +30,7 @@ def add_into(total: NDArray, part: NDArray) -> None:
     total._storage.version += 1
 
 
-class Store:
+class Replica:
     """What the bindings of a model share on one context, whatever their shapes or buckets."""
 
     def __init__(self, context: Context) -> None:
@@ -62,11 +62,11 @@ class Replicas:
     other device has one copy of them, whatever its number of contexts."""
 
     def __init__(self, contexts: Sequence[Context]) -> None:
-        self.stores = [Store(context) for context in contexts]
+        self.stores = [Replica(context) for context in contexts]
         self.first = self.stores[0]
         self.broadcast = False  # whether other workers have had the values that were last set
         self.torn = False  # an update stopped part way
-        self._owners: dict[int | None, Store] = {}  # of each device's weights
+        self._owners: dict[int | None, Replica] = {}  # of each device's weights
         for store in self.stores:
             self._owners.setdefault(store.context._gpu, store)
 
@@ -79,7 +79,7 @@ class Replicas:
         if self.torn:
             raise Error(HALF_UPDATED)
 
-    def furnish(self, store: Store) -> None:
+    def furnish(self, store: Replica) -> None:
         """Gives a store whichever of the first one's weights and states it lacks."""
         owner, context = self._owners[store.context._gpu], store.context
         for name in self.first.arguments.keys() - store.arguments.keys():

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from refold.compiler.driver import Arena, Program, compile_step
+from refold.compiler.driver import Arena, Frame, compile_step
 from refold.errors import Error
 from refold.ir.step import Step
 from refold.ir.types import TensorType
-from refold.mx.context import Context, runtime_of, usable
+from refold.mx.context import Context, device_of, usable
 from refold.mx.inference import infer_from
 from refold.mx.lowering import lower
 from refold.mx.messages import listing
@@ -32,7 +32,7 @@ class CachedOp:
         self._net = sym._net
         self._options = current_options()
         self._arenas: dict[int | None, Arena] = {}  # by GPU
-        self._programs: Recent[tuple[Step, Program]] = Recent()
+        self._programs: Recent[tuple[Step, Frame]] = Recent()
         self._lock = threading.Lock()
 
     def __call__(
@@ -68,8 +68,8 @@ class CachedOp:
             return deliver([output._array for output in outputs], context, out)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _compile(self, types: tuple[TensorType, ...], context: Context) -> tuple[Step, Program]:
+    def _compile(self, types: tuple[TensorType, ...], context: Context) -> tuple[Step, Frame]:
         given = dict(zip(self._net.variables, types, strict=True))
         step = lower(infer_from(self._net, given), training=False, context=context)
-        arena = self._arenas.setdefault(context._gpu, Arena(runtime_of(context)))
+        arena = self._arenas.setdefault(context._gpu, Arena(device_of(context)))
         return step, compile_step(step, self._options, arena)

@@ -14,7 +14,7 @@ from refold.mx.context import Context, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidIndex, InvalidType, InvalidValue, raising
 from refold.mx.inference import checked_graph
-from refold.mx.nodes import Node
+from refold.mx.nodes import SymbolNode
 from refold.mx.operands import Operand
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
@@ -120,7 +120,7 @@ class NDArray(Operand):
         op, out = OPERATORS[name], kwargs.pop("out", None)
         label = kwargs.pop("name", None) or name
         given, attrs = cls._sort_arguments(op, args, kwargs)
-        node = Node(op, label, attrs)
+        node = SymbolNode(op, label, attrs)
         inputs = [array for array in given if array is not None]
         names = op.input_names(node.settings)
         expected = max(len(given), 1) if op.variadic else len(names)

@@ -14,7 +14,7 @@ from refold.ir.views import broadcast, positions_along, reshape
 from refold.mx.ops.arithmetic import softsign
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.indexing import clipped
-from refold.mx.ops.registry import Run, operator
+from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import (
     Slots,
     axis_of,
@@ -76,7 +76,7 @@ def leaky_relu(
     slope: float = 0.25,
     lower_bound: float = 0.125,
     upper_bound: float = 0.334,
-    run: Run,
+    run: LoweringContext,
 ) -> Value:
     if act_type == "gelu":
         return data * 0.5 * (erf(data * math.sqrt(0.5)) + 1)
@@ -171,7 +171,7 @@ def dropout(
     p: float = 0.5,
     mode: Literal["always", "training"] = "training",
     axes: Shape = (),
-    run: Run,
+    run: LoweringContext,
 ) -> Value:
     require(0 <= p <= 1, f"p must be from 0 to 1, not {p}")
     shared = {axis_of(axis, data.rank) for axis in axes}

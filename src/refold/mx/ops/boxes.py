@@ -4,21 +4,14 @@
 import math
 from typing import Literal, TypeAlias
 
-from refold.ir.boxes import Match, Suppress
+from refold.ir.boxes import Match, NonMaxSuppression
 from refold.ir.composites import stop_gradient, widen
 from refold.ir.elementwise import cast, exp, log, maximum, minimum, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
 from refold.ir.indexing import gather
 from refold.ir.types import INT32, UINT8, require
-from refold.ir.views import (
-    broadcast,
-    concat,
-    full,
-    pad,
-    reshape,
-    slice_axis,
-)
+from refold.ir.views import broadcast, concat, full, pad, reshape, slice_axis
 from refold.mx.ops.creation import vector
 from refold.mx.ops.indexing import clipped, sorting
 from refold.mx.ops.registry import operator
@@ -90,7 +83,7 @@ def chosen_first(chosen: Value) -> Value:
 
 
 def survivors(boxes: Value, classes: Value | None, alive: Value, threshold: float) -> Value:
-    return Suppress(threshold)(widen(boxes), classes or full(alive.shape, 0, INT32), alive)
+    return NonMaxSuppression(threshold)(widen(boxes), classes or full(alive.shape, 0, INT32), alive)
 
 
 @operator("_contrib_box_nms", "_contrib_box_non_maximum_suppression", outputs=lambda _: ["output0"])

@@ -6,7 +6,7 @@ from typing import Protocol
 from refold.errors import Error
 from refold.ir.graph import Value
 from refold.mx.ops.attributes import Settings
-from refold.mx.ops.registry import Run, graph_of, operator
+from refold.mx.ops.registry import LoweringContext, graph_of, operator
 from refold.mx.ops.relations import Slots
 
 
@@ -26,7 +26,7 @@ class Definition(Protocol):
 
     def relate_dtypes(self, inputs: Slots, outputs: Slots) -> None: ...
 
-    def lower(self, inputs: Sequence[Value], run: Run) -> Sequence[Value]: ...
+    def lower(self, inputs: Sequence[Value], run: LoweringContext) -> Sequence[Value]: ...
 
 
 _TYPES: dict[str, Callable[[dict[str, str]], Definition]] = {}
@@ -70,5 +70,5 @@ def _inputs(settings: Settings) -> Sequence[str]:
     named_inputs=_inputs,
     states=lambda settings: _defined(settings).states if is_defined(settings.op_type) else (),
 )
-def custom(*data: Value, op_type: str, run: Run, **options: str) -> Sequence[Value]:
+def custom(*data: Value, op_type: str, run: LoweringContext, **options: str) -> Sequence[Value]:
     return _definition(op_type, **options).lower(data, run)

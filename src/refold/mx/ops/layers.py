@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from refold.ir.contractions import Convolve, ConvolveBack, matmul, swap_last
+from refold.ir.contractions import Conv, ConvDataGradient, matmul, swap_last
 from refold.ir.graph import Primitive, Value
 from refold.ir.types import Shape, require
 from refold.ir.views import move_axis, reshape
-from refold.ir.windows import Overlap, Unfold, Window
+from refold.ir.windows import Col2Im, Unfold, Window
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Sizes, Slots, tie_batch, tie_shapes
@@ -176,7 +176,7 @@ def convolution(
     no_bias: bool = False,
     layout: Layout = None,
 ) -> Value:
-    convolve = Convolve(sliding(kernel, stride, dilate, pad), num_group)
+    convolve = Conv(sliding(kernel, stride, dilate, pad), num_group)
     return _filtered(convolve, data, weight, bias, channel_axis(layout, data.rank))
 
 
@@ -223,7 +223,7 @@ def deconvolution(
         after.append(max(cut - extra, 0))
     require(min(pixels) > 0, f"pad {pad} leaves no output")
     window = replace(window, before=tuple(before), after=tuple(after))
-    spread = ConvolveBack(window, num_group, pixels=tuple(pixels))
+    spread = ConvDataGradient(window, num_group, pixels=tuple(pixels))
     return _filtered(spread, data, weight, bias, axis)
 
 
@@ -255,4 +255,4 @@ def columns_to_image(
     window = sliding(kernel, stride, dilate, pad)
     images = (data.shape[0], data.shape[1] // window.taps, *output_size)
     taps = reshape(data, (*images[:2], window.taps, *window.slide(images)[2:]))
-    return Overlap(window, images)(move_axis(taps, 2, 0))
+    return Col2Im(window, images)(move_axis(taps, 2, 0))

@@ -14,7 +14,7 @@ from refold.ir.views import full_like, move_axis, reshape
 from refold.mx.ops.attributes import Count, Floats, Settings
 from refold.mx.ops.creation import vector
 from refold.mx.ops.layers import sliding
-from refold.mx.ops.registry import Run, operator
+from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import Slots, axis_of, fixed_dtype, same_shape, tie_dtypes, tie_shapes
 from refold.mx.ops.shaping import along
 
@@ -64,7 +64,7 @@ def batch_norm(
     axis: int = 1,
     min_calib_range: float | None = None,
     max_calib_range: float | None = None,
-    run: Run,
+    run: LoweringContext,
 ) -> list[Value]:
     """As in MXNet, the output called "var" is 1 / deviation."""
     axis = axis_of(axis, data.rank)
@@ -108,7 +108,7 @@ def synchronized_batch_norm(
     output_mean_var: bool = False,
     ndev: int = 1,
     key: str = "",
-    run: Run,
+    run: LoweringContext,
 ) -> list[Value]:
     """An executor has the whole batch, so there is nothing to synchronise."""
     return batch_norm(

@@ -19,44 +19,44 @@ from refold.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, replac
 from refold.ir.views import broadcast, full, reshape, slice_axis
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.creation import declared_shape
-from refold.mx.ops.registry import Run, operator
+from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import Slots, derived_dtype, same_shape, tie_dtypes, tie_shapes
 from refold.ops import densities
 
 
-def _unit(run: Run, shape: Shape, dtype: DType) -> Value:
+def _unit(run: LoweringContext, shape: Shape, dtype: DType) -> Value:
     """In [0, 1), with 48 random bits if the type can hold them."""
     coarse = cast(run.uniform(shape), dtype)
     return coarse + cast(run.uniform(shape), dtype) * 2.0**-24 if dtype == FLOAT64 else coarse
 
 
-def _uniform(run: Run, low: Value, high: Value) -> Value:
+def _uniform(run: LoweringContext, low: Value, high: Value) -> Value:
     return _unit(run, low.shape, low.dtype) * (high - low) + low
 
 
-def _exponential(run: Run, rate: Value) -> Value:
+def _exponential(run: LoweringContext, rate: Value) -> Value:
     return (0 - log(1 - _unit(run, rate.shape, rate.dtype))) / rate
 
 
-def _normal(run: Run, mean: Value, deviation: Value) -> Value:
+def _normal(run: LoweringContext, mean: Value, deviation: Value) -> Value:
     return normal_from(*(_unit(run, mean.shape, mean.dtype) for _ in range(2))) * deviation + mean
 
 
-def _gamma(run: Run, shape: Value, scale: Value) -> Value:
+def _gamma(run: LoweringContext, shape: Value, scale: Value) -> Value:
     key, stream = run.stream()
     return cast(Draw("standard_gamma", stream)(key, shape), shape.dtype) * scale
 
 
-def _poisson(run: Run, rate: Value) -> Value:
+def _poisson(run: LoweringContext, rate: Value) -> Value:
     key, stream = run.stream()
     return cast(Draw("poisson", stream)(key, rate), rate.dtype)
 
 
-def _negative_binomial(run: Run, successes: Value, chance: Value) -> Value:
+def _negative_binomial(run: LoweringContext, successes: Value, chance: Value) -> Value:
     return _poisson(run, _gamma(run, successes, (1 - chance) / chance))
 
 
-def _overdispersed(run: Run, mean: Value, dispersion: Value) -> Value:
+def _overdispersed(run: LoweringContext, mean: Value, dispersion: Value) -> Value:
     rate = _gamma(run, 1 / dispersion, dispersion * mean)
     return _poisson(run, select(equal(dispersion, 0), mean, rate))
 
@@ -74,7 +74,7 @@ def _signed(
     """Declares the inputs of a generic lowering, and each attribute's type and default."""
     entry = inspect.Parameter
     if "run" in inspect.signature(lowering).parameters:
-        attributes = attributes | {"run": (Run, None)}
+        attributes = attributes | {"run": (LoweringContext, None)}
     entries = [entry(name, entry.POSITIONAL_OR_KEYWORD) for name in inputs]
     for name, (kind, default) in attributes.items():
         entries.append(entry(name, entry.KEYWORD_ONLY, default=default, annotation=kind))
@@ -126,13 +126,18 @@ def _density(name: str, *parameters: str, event_rank: int = 0) -> None:
 def _distribution(
     name: str, draw: Callable[..., Value], *parameters: _Parameter, aliases: tuple[str, ...] = ()
 ) -> None:
-    def drawn(run: Run, values: list[Value], shape: Shape, dtype: DType) -> Value:
+    def drawn(run: LoweringContext, values: list[Value], shape: Shape, dtype: DType) -> Value:
         require(dtype.kind == "f", f"can only draw floats, not {dtype}")
         wide = [broadcast(cast(x, max(dtype, FLOAT32)), shape) for x in values]
         return stop_gradient(cast(draw(run, *wide), dtype))
 
     def from_numbers(
-        *, shape: Shape | None, dtype: DType | None, run: Run, ctx: str = "", **given: float
+        *,
+        shape: Shape | None,
+        dtype: DType | None,
+        run: LoweringContext,
+        ctx: str = "",
+        **given: float,
     ) -> Value:
         for key, _, _, least in parameters:
             require(given[key] >= least, f"{key} must be at least {least}, not {given[key]}")
@@ -140,10 +145,12 @@ def _distribution(
         values = [full((), given[parameter.number], FLOAT64) for parameter in parameters]
         return drawn(run, values, (1,) if shape is None else shape, _or_else(dtype, FLOAT32))
 
-    def like(data: Value, *, run: Run, **given: Any) -> Value:
+    def like(data: Value, *, run: LoweringContext, **given: Any) -> Value:
         return from_numbers(shape=data.shape, dtype=data.dtype, run=run, **given)
 
-    def from_arrays(*arrays: Value, shape: Shape, dtype: DType | None, run: Run) -> Value:
+    def from_arrays(
+        *arrays: Value, shape: Shape, dtype: DType | None, run: LoweringContext
+    ) -> Value:
         require(min(shape, default=0) >= 0, f"shape {shape} has a negative size")
         values = [reshape(x, x.shape + (1,) * len(shape)) for x in arrays]
         dtype = _result_dtype(Settings({"dtype": dtype}), arrays[0].dtype)
@@ -193,7 +200,7 @@ def randint(
     shape: Shape | None = None,
     ctx: str = "",
     dtype: DType | None = None,
-    run: Run,
+    run: LoweringContext,
 ) -> Value:
     require(0 < high - low < 2**63, f"high must be above low, but they are {high} and {low}")
     require(min(shape or (), default=0) >= 0, f"shape {shape} has a negative size")
@@ -215,7 +222,12 @@ def _multinomial_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> No
     outputs=lambda settings: ["output0", "output1"] if settings.get_prob else ["output"],
 )
 def multinomial(
-    data: Value, *, shape: Shape = (), get_prob: bool = False, dtype: DType = INT32, run: Run
+    data: Value,
+    *,
+    shape: Shape = (),
+    get_prob: bool = False,
+    dtype: DType = INT32,
+    run: LoweringContext,
 ) -> list[Value]:
     require(data.rank > 0 and min(shape, default=0) >= 0, "needs probabilities, and a shape")
     rows, classes, draws = math.prod(data.shape[:-1]), data.shape[-1], math.prod(shape)
@@ -228,5 +240,5 @@ def multinomial(
 
 
 @operator("_shuffle", "shuffle", shapes=same_shape)
-def shuffle(data: Value, *, run: Run) -> Value:
+def shuffle(data: Value, *, run: LoweringContext) -> Value:
     return take(data, ArgSort(0)(_unit(run, data.shape[:1], FLOAT64)), 0)

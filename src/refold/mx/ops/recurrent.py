@@ -13,7 +13,7 @@ from refold.ir.views import concat, reshape
 from refold.mx.ops.activations import dropout
 from refold.mx.ops.attributes import Count, Settings
 from refold.mx.ops.indexing import clipped
-from refold.mx.ops.registry import Run, operator
+from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import Slots, tie_dtypes, tie_shapes
 from refold.mx.ops.shaping import along, squeeze
 from refold.mx.ops.slicing import equal_parts, stack
@@ -131,7 +131,7 @@ def rnn(
     lstm_state_clip_max: float | None = None,
     lstm_state_clip_nan: bool = False,
     use_sequence_length: bool = False,
-    run: Run,
+    run: LoweringContext,
 ) -> list[Value]:
     """Unrolled, so that the planner can choose which steps to keep. Past the end of a sequence,
     its state stands still and its outputs are 0."""

@@ -1,7 +1,7 @@
 """How an MXNet operator is declared.
 
 The declaration is its lowering. Positional parameters are its inputs and keyword parameters its
-attributes, under MXNet's names and in MXNet's order. A keyword parameter `run` is given the `Run`.
+attributes, under MXNet's names and in MXNet's order. A keyword parameter `run` is given the `LoweringContext`.
 """
 
 import inspect
@@ -26,7 +26,7 @@ _IGNORED = ("__", "cudnn_", "cublas_", "workspace")  # the user's own notes, and
 _MOST_OUTPUTS = 1_000_000  # so that a damaged file cannot ask for endless outputs
 
 
-class Run:
+class LoweringContext:
     """What the lowerings of one graph share."""
 
     def __init__(self, training: bool) -> None:
@@ -111,7 +111,9 @@ class Operator:
         ignored = (*_IGNORED, "num_args") if self.variadic else _IGNORED
         return _parse(self, tuple(i for i in attrs.items() if not i[0].startswith(ignored)))
 
-    def lower(self, settings: Settings, inputs: Sequence[Value], run: Run) -> Sequence[Value]:
+    def lower(
+        self, settings: Settings, inputs: Sequence[Value], run: LoweringContext
+    ) -> Sequence[Value]:
         extra = {"run": run} if "run" in self._parameters else {}
         given: Sequence[Value | None] = inputs
         if self.named_inputs and not self.variadic:
@@ -139,7 +141,7 @@ def _parse(op: Operator, attrs: tuple[tuple[str, str], ...]) -> Settings:
 @lru_cache(maxsize=1024)
 def graph_of(op: Operator, settings: Settings, types: tuple[TensorType, ...]) -> Graph:
     """One operator alone, outside training. If it is random, the key is its last parameter."""
-    run, inputs = Run(training=False), [parameter("input", type) for type in types]
+    run, inputs = LoweringContext(training=False), [parameter("input", type) for type in types]
     results = op.lower(settings, inputs, run)
     return Graph((*inputs, *run.keys), tuple(results))
 

@@ -9,7 +9,7 @@ from refold.ir.elementwise import cast, equal, select
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
 from refold.ir.reductions import reduce_min
-from refold.ir.scans import TemporalClassification
+from refold.ir.scans import CTC
 from refold.ir.types import INT32, require
 from refold.ir.views import full, iota, positions_along, reshape, reverse, transpose
 from refold.mx.ops.attributes import Count, Settings
@@ -126,7 +126,7 @@ def ctc_loss(
         places = select(equal(labels, filler), positions_along(1, labels.shape, INT32), longest)
         label_lengths = reshape(reduce_min(places, [1]), (batch,))
     scores, lengths = LogSoftmax(2)(widen(data)), clipped(label_lengths, 0, longest)
-    return cast(TemporalClassification(blank)(scores, labels, frames, lengths), data.dtype)
+    return cast(CTC(blank)(scores, labels, frames, lengths), data.dtype)
 
 
 # Attention

@@ -10,17 +10,17 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from refold.compiler.driver import Arena, Program, compile_step
+from refold.compiler.driver import Arena, Frame, compile_step
 from refold.errors import Error
 from refold.ir.elementwise import cast
-from refold.ir.graph import Graph, Origin, Value, parameter, working_for
+from refold.ir.graph import Graph, Origin, Value, origin_scope, parameter
 from refold.ir.step import Step
 from refold.ir.types import FLOAT32, TensorType, widened
 from refold.ir.views import reshape, slice_axis
-from refold.mx.context import runtime_of
+from refold.mx.context import device_of
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.optimizer.base import Index, Optimizer
-from refold.runtime.device import Runtime, may_share_memory
+from refold.runtime.device import Device, may_share_memory
 from refold.runtime.reference import evaluate
 from refold.settings import Options, current_options
 from refold.train.optimizers import Formula, Numbers
@@ -183,12 +183,12 @@ def optimizer_graph(
     terms = [parameter(name, form.weight) for name, form in forms if adds]
     totals = list(grads)
     for i, term in enumerate(terms):
-        with working_for(Origin(forms[i][0])):
+        with origin_scope(Origin(forms[i][0])):
             totals[i] += term
     totals = combine(totals) if combine else totals
     new = []
     for i, (name, form) in enumerate(forms):
-        with working_for(Origin(name)):
+        with origin_scope(Origin(name)):
             new.append(form.apply(weights[i], totals[i], states[i], numbers[i]))
     return Graph(
         (*weights, *grads, *[state for group in states for state in group], *numbers, *terms),
@@ -213,7 +213,7 @@ def _suit_native_code(arrays: Sequence[NDArray], graph: Graph) -> bool:
 
 def _run_natively(form: Form, arrays: Sequence[NDArray]) -> None:
     """Takes the weight, the gradient, the states and the numbers."""
-    options, runtime = replace(current_options(), memory="keep"), runtime_of(arrays[0].context)
+    options, runtime = replace(current_options(), memory="keep"), device_of(arrays[0].context)
     program = _program(form, options, runtime, threading.get_ident())
     try:
         program.bind(arrays)
@@ -229,6 +229,6 @@ def _replaced(form: Form) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=256)
-def _program(form: Form, options: Options, runtime: Runtime, thread: int) -> Program:
+def _program(form: Form, options: Options, runtime: Device, thread: int) -> Frame:
     """A program is bound to one set of arrays at a time, so each thread has its own."""
     return compile_step(Step(_alone(form), states=_replaced(form)), options, Arena(runtime))

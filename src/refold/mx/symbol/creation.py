@@ -9,7 +9,7 @@ from refold.mx.dtypes import CODED, as_dtype, as_shape
 from refold.mx.exceptions import InvalidType, InvalidValue
 from refold.mx.formats import graphs
 from refold.mx.formats.files import FileName
-from refold.mx.nodes import Node
+from refold.mx.nodes import SymbolNode
 from refold.mx.ops.attributes import spell
 from refold.mx.symbol.symbol import Symbol
 
@@ -43,7 +43,7 @@ def var(
         **kwargs,
     }
     attrs = scoped(attr) | {key: spell(v) for key, v in declared.items() if v is not None}
-    return Symbol(Node(None, name, attrs).outputs)
+    return Symbol(SymbolNode(None, name, attrs).outputs)
 
 
 Variable = var

@@ -14,7 +14,7 @@ from refold.mx import binding
 from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
 from refold.mx.backends import partitioned
-from refold.mx.context import Context, catalogue_for, current_context, usable
+from refold.mx.context import Context, current_context, kernels_for, usable
 from refold.mx.exceptions import (
     FailedCheck,
     InvalidIndex,
@@ -32,7 +32,7 @@ from refold.mx.lowering import usual_step
 from refold.mx.messages import listing, require_known
 from refold.mx.missing import require_operators
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import HIDDEN_KEYS, Net, Node, Output, names_of, stored_key
+from refold.mx.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, names_of, stored_key
 from refold.mx.operands import Operand
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
@@ -58,7 +58,7 @@ class Symbol(Operand):
         op, chosen = OPERATORS[name], kwargs.pop("name", None)
         notes = scoped(kwargs.pop("attr", None))
         inputs, attrs = cls._sort_arguments(op, args, kwargs)
-        node = Node(op, str(naming.current().get(chosen, _stem(name))), notes | attrs)
+        node = SymbolNode(op, str(naming.current().get(chosen, _stem(name))), notes | attrs)
         try:
             sources = [None if symbol is None else symbol._only_output() for symbol in inputs]
         except Error as error:
@@ -90,7 +90,7 @@ class Symbol(Operand):
     # Outputs
 
     @property
-    def _node(self) -> Node | None:
+    def _node(self) -> SymbolNode | None:
         """The node that makes all its outputs, if one does."""
         first = self._net.heads[0].node
         return first if all(head.node is first for head in self._net.heads) else None
@@ -280,7 +280,7 @@ class Symbol(Operand):
         requests = binding.requests_for(self._net, grad_req)
         step = usual_step(self._infer_all(shapes, type_dict), requests, joint)
         options = current_options()
-        return plan_step(step, options, catalogue_for(current_context(), options))
+        return plan_step(step, options, kernels_for(current_context(), options))
 
     def simple_bind(
         self,

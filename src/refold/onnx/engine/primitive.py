@@ -14,7 +14,7 @@ from refold.errors import Error
 from refold.ir.graph import Graph, Node
 from refold.ir.host import HostPrimitive
 from refold.ir.types import Array, TensorType
-from refold.onnx.exporter.builder import Draft
+from refold.onnx.exporter.builder import GraphBuilder
 from refold.onnx.exporter.graph import translate
 from refold.onnx.exporter.half import in_half_precision
 from refold.onnx.exporter.proto import extra, is_large, to_model
@@ -25,7 +25,7 @@ CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "Tensorrt
 
 
 @dataclass(frozen=True)
-class Target:
+class EngineOptions:
     """Where and how an engine runs."""
 
     gpu: int | None = None
@@ -37,7 +37,7 @@ class Target:
         return CPU if self.gpu is None else TENSORRT
 
 
-def draft_of(body: Graph) -> tuple[Draft, dict[Node, Refusal]]:
+def draft_of(body: Graph) -> tuple[GraphBuilder, dict[Node, Refusal]]:
     inputs = [f"input{number}" for number in range(len(body.parameters))]
     return translate(body, inputs, [f"output{n}" for n in range(len(body.results))], {})
 
@@ -60,7 +60,7 @@ def _whereabouts(array: Any) -> tuple[str, int, type, tuple[int, ...], int]:
 class Engine(HostPrimitive):
     takes_tensors = True
     body: Graph
-    target: Target
+    target: EngineOptions
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
         return tuple(result.type for result in self.body.results)

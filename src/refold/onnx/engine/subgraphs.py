@@ -3,24 +3,24 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from refold.ir.graph import Graph, Kind, Node, Origin, Value, working_for
+from refold.ir.graph import Graph, Kind, Node, Origin, Value, origin_scope
 from refold.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64
 from refold.onnx.engine.partition import partition
-from refold.onnx.engine.primitive import Engine, Target, draft_of
+from refold.onnx.engine.primitive import Engine, EngineOptions, draft_of
 
 _ENGINE_DTYPES = {BOOL, INT32, INT64, FLOAT16, FLOAT32}  # few of an engine's kernels take others
 
 
-class Region(NamedTuple):
+class Subgraph(NamedTuple):
     name: str
-    target: Target
+    target: EngineOptions
 
 
-def with_engines(graph: Graph, regions: Mapping[Node, Region | None]) -> Graph:
+def with_engines(graph: Graph, regions: Mapping[Node, Subgraph | None]) -> Graph:
     """What no engine can run stays as it is, which may cut its region into several engines."""
     _, refused = draft_of(graph)
 
-    def region_of(node: Node) -> Region | None:
+    def region_of(node: Node) -> Subgraph | None:
         values = (*node.inputs, *node.outputs)
         runs = node not in refused and all(x.dtype in _ENGINE_DTYPES and x.size for x in values)
         return regions.get(node) if runs else None
@@ -38,7 +38,7 @@ def with_engines(graph: Graph, regions: Mapping[Node, Region | None]) -> Graph:
             for value in node.outputs
             if value in results or not members.issuperset(graph.readers[value])
         )
-        with working_for(Origin(region.name)):
+        with origin_scope(Origin(region.name)):
             engine = Engine(Graph(tuple(inputs), outputs), region.target)
             new.update(zip(outputs, engine.apply(*[new[x] for x in inputs]), strict=True))
     return Graph(graph.parameters, tuple(new[result] for result in graph.results))
@@ -57,6 +57,6 @@ def without_engines(graph: Graph) -> Graph:
 
 def _replay(nodes: Iterable[Node], new: dict[Value, Value]) -> None:
     for node in nodes:
-        with working_for(node.origin):
+        with origin_scope(node.origin):
             outputs = node.op.apply(*[new[value] for value in node.inputs])
         new.update(zip(node.outputs, outputs, strict=True))

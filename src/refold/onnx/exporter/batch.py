@@ -13,7 +13,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import INT64, Array
-from refold.onnx.exporter.builder import Draft, Operation, Port
+from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
 
 BATCH = "batch"
 
@@ -23,7 +23,7 @@ def trial_sizes(batch: int) -> list[int]:
     return [batch * prime for prime in (1009, 1013, 1031)]
 
 
-def with_free_batch(drafts: Sequence[Draft], sizes: Sequence[int]) -> Draft:
+def with_free_batch(drafts: Sequence[GraphBuilder], sizes: Sequence[int]) -> GraphBuilder:
     first = drafts[0]
     for draft in drafts[1:]:
         for ours, theirs in zip([*first.operations, None], [*draft.operations, None], strict=False):

@@ -39,7 +39,7 @@ class Names:
 
 
 @dataclass
-class Draft:
+class GraphBuilder:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)

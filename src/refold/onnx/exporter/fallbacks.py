@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from refold.ir.contractions import Convolve, ConvolveBack, MatMul, matmul, swap_last
+from refold.ir.contractions import Conv, ConvDataGradient, MatMul, matmul, swap_last
 from refold.ir.elementwise import Elementwise, cast, select, shift_right
 from refold.ir.graph import Node, Value
 from refold.ir.host import ArgSort
@@ -12,7 +12,7 @@ from refold.ir.reductions import Reduce
 from refold.ir.scans import RunningSum
 from refold.ir.types import FLOAT64, INT64
 from refold.ir.views import Pad, move_axis, reshape
-from refold.ir.windows import Overlap, Unfold
+from refold.ir.windows import Col2Im, Unfold
 from refold.onnx.exporter.doubles import IN_FLOAT64
 from refold.onnx.exporter.writer import Rule, Writer
 
@@ -26,19 +26,19 @@ def _by_formula(w: Writer, node: Node) -> Value | None:
 
 def _by_products(w: Writer, node: Node) -> Value | None:
     """A convolution as a product of its filters with a matrix of patches, for each group."""
-    if not isinstance(op := node.op, Convolve | ConvolveBack):
+    if not isinstance(op := node.op, Conv | ConvDataGradient):
         return None
     (x, filters), shape = node.inputs, node.outputs[0].shape
     batch, depth = x.shape[0], math.prod(filters.shape[1:])
     rows = reshape(filters, (op.groups, filters.shape[0] // op.groups, depth))
-    if isinstance(op, Convolve):
+    if isinstance(op, Conv):
         patches = move_axis(Unfold(op.window)(x), 0, 2)  # [n, c, taps, *windows]
         return reshape(
             matmul(rows, reshape(patches, (batch, op.groups, depth, math.prod(shape[2:])))), shape
         )
     features = reshape(x, (batch, *rows.shape[:2], math.prod(x.shape[2:])))
     patches = reshape(matmul(swap_last(rows), features), (*shape[:2], op.window.taps, *x.shape[2:]))
-    return Overlap(op.window, shape)(move_axis(patches, 2, 0))
+    return Col2Im(op.window, shape)(move_axis(patches, 2, 0))
 
 
 def _by_int64(w: Writer, node: Node) -> Value | None:

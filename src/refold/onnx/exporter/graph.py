@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from refold.ir.graph import Graph, Node, Value
 from refold.ir.types import Array
-from refold.onnx.exporter.builder import Draft
+from refold.onnx.exporter.builder import GraphBuilder
 from refold.onnx.exporter.fallbacks import FALLBACKS
 from refold.onnx.exporter.patterns import PATTERNS
 from refold.onnx.exporter.primitives import by_expansion, by_primitive
@@ -16,7 +16,7 @@ def translate(
     parameter_names: Sequence[str],
     result_names: Sequence[str],
     weights: Mapping[Value, Array],
-) -> tuple[Draft, dict[Node, Refusal]]:
+) -> tuple[GraphBuilder, dict[Node, Refusal]]:
     """The model, and the nodes that are missing from it, each with the cause.
 
     Parameters are inputs unless they are among `weights`; those that nothing needs are dropped.

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from refold.ir.types import FLOAT16, FLOAT32, Array, DType
-from refold.onnx.exporter.builder import Draft, Operation
+from refold.onnx.exporter.builder import GraphBuilder, Operation
 
 _ALL = slice(None)
 _FIRST = slice(1)
@@ -31,7 +31,7 @@ def _fits(array: Array) -> bool:
     return bool(array.max(initial=0) <= limit and array.min(initial=0) >= -limit)
 
 
-def in_half_precision(draft: Draft) -> Draft:
+def in_half_precision(draft: GraphBuilder) -> GraphBuilder:
     constants, operations = dict(draft.constants), list[Operation]()
     halves: dict[str, str] = {}  # for a tensor of the draft, its form in float16
     missing: set[str] = set()  # the tensors that so far exist only in that form

@@ -9,7 +9,7 @@ import numpy as np
 
 from refold.ir import elementwise as ew
 from refold.ir.composites import MaxPool, Normalize, sum_pool
-from refold.ir.contractions import Convolve, ConvolveBack, MatMul
+from refold.ir.contractions import Conv, ConvDataGradient, MatMul
 from refold.ir.graph import Node, Value
 from refold.ir.indexing import Gather
 from refold.ir.reductions import Reduce
@@ -35,7 +35,7 @@ def _biased_product(w: Writer, node: Node) -> Results:
         return None
     product, bias = node.inputs
     op = w.maker(product)
-    convolves = isinstance(op, Convolve | ConvolveBack) and not op.channels_last
+    convolves = isinstance(op, Conv | ConvDataGradient) and not op.channels_last
     if convolves or (isinstance(op, MatMul) and product.rank == 2):
         flat = vector(w, bias, 1)
         if flat and is_stored(w, bias) and w.is_private(product):

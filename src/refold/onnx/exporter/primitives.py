@@ -208,7 +208,7 @@ def _(op: windows.Unfold, w: Writer, x: Value) -> Results:
 
 
 @_rule.register
-def _(op: windows.Overlap, w: Writer, taps: Value) -> Results:
+def _(op: windows.Col2Im, w: Writer, taps: Value) -> Results:
     window, parts = op.window, []
     for position, tap in enumerate(np.ndindex(window.size)):
         part = reshape(slice_axis(taps, 0, position, position + 1), taps.shape[1:])
@@ -254,7 +254,7 @@ def contract(w: Writer, op: Primitive, a: Value, b: Value, *bias: Value) -> Resu
         return w.emit("Gemm", a, b, *bias, transA=int(flipped[0]), transB=int(flipped[1]))
     assert isinstance(op, contractions.Convolution)
     window = op.window
-    if not isinstance(op, contractions.ConvolveBack):
+    if not isinstance(op, contractions.ConvDataGradient):
         return w.emit("Conv", a, b, *bias, group=op.groups, **sliding(window))
     spare = [
         (count - 1) * stride + (taps - 1) * dilation + 1 - before - pixels
@@ -286,7 +286,7 @@ def _(op: contractions.Convolution, w: Writer, a: Value, b: Value) -> Results:
 
 
 @_rule.register
-def _(op: contractions.Correlate, w: Writer, images: Value, features: Value) -> Results:
+def _(op: contractions.ConvWeightGradient, w: Writer, images: Value, features: Value) -> Results:
     batch, positions = images.shape[0], math.prod(features.shape[2:])
     inner, outer = images.shape[1] // op.groups, features.shape[1] // op.groups
     patches = windows.Unfold(op.window)(images)

@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.errors import needs_extra
 from refold.ir.types import Array
-from refold.onnx.exporter.builder import Draft, Port
+from refold.onnx.exporter.builder import GraphBuilder, Port
 
 OPSET = 21
 IR_VERSION = 10  # the one that came with that opset; runtimes refuse any later than their own
@@ -25,11 +25,11 @@ def extra(module: str) -> Any:
         return importlib.import_module(module)
 
 
-def is_large(draft: Draft) -> bool:
+def is_large(draft: GraphBuilder) -> bool:
     return sum(array.nbytes for array in draft.constants.values()) > MOST_INLINE_BYTES
 
 
-def to_model(draft: Draft, store: Store | None = None) -> Any:
+def to_model(draft: GraphBuilder, store: Store | None = None) -> Any:
     """A ModelProto. With `store`, its weights are external data."""
     onnx = extra("onnx")
     helper = onnx.helper

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from refold.ir.graph import Graph, Node, Value, working_for
+from refold.ir.graph import Graph, Node, Value, origin_scope
 from refold.ir.host import Literal
 from refold.ir.types import INT64, Array, DType
-from refold.onnx.exporter.builder import Draft, Operation, Port
+from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
 from refold.onnx.exporter.support import NoKernel, require_kernel
 
 # An operand is a value, the name of a tensor, a constant, or a list of int64 such as a shape.
@@ -29,7 +29,7 @@ class Writer:
     operators have kernels for their types."""
 
     def __init__(self, graph: Graph, weights: Mapping[Value, Array], rules: Sequence[Rule]) -> None:
-        self.draft = Draft()
+        self.draft = GraphBuilder()
         self.refused: dict[Node, Refusal] = {}  # for nodes of the graph
         self._graph, self._weights, self._rules = graph, weights, rules
         self._given = set(graph.parameters)
@@ -41,7 +41,7 @@ class Writer:
         self._node: Node  # the one being translated
         self._block: list[Operation] = []  # what has been written for it
 
-    def write(self, parameter_names: Sequence[str], result_names: Sequence[str]) -> Draft:
+    def write(self, parameter_names: Sequence[str], result_names: Sequence[str]) -> GraphBuilder:
         draft, graph = self.draft, self._graph
         self._names.update(
             zip(graph.parameters, map(draft.names.claim, parameter_names), strict=True)
@@ -54,7 +54,7 @@ class Writer:
             blocks.append(self._block)
         while self._pending:
             self._node, self._block = heapq.heappop(self._pending)[1], []
-            with working_for(self._node.origin):
+            with origin_scope(self._node.origin):
                 self._translate(self._node)
             blocks.append(self._block)
         draft.operations = [operation for block in reversed(blocks) for operation in block]

@@ -1,8 +1,8 @@
 """Groups stored values into kernels.
 
-Values join a *sweep* when they can be computed a tile at a time together, so that what passes
-between them stays in the cache. A value only ever joins a sweep that comes no earlier than any it
-reads from, so no cycle can form. Sweeps too small to be worth a kernel then ride along with one.
+Values join a *tiled group* when they can be computed a tile at a time together, so that what passes
+between them stays in the cache. A value only ever joins a tiled group that comes no earlier than any it
+reads from, so no cycle can form. Tiled groups too small to be worth a kernel then ride along with one.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from refold.ir.elementwise import Pointwise
-from refold.ir.fused import Fused, Sweep
-from refold.ir.graph import Graph, Kind, Origin, Stage, Value, working_for
+from refold.ir.fused import Fused, TiledGroup
+from refold.ir.graph import Graph, Kind, Origin, Stage, Value, origin_scope
 from refold.ir.indexing import Scatter
 from refold.ir.views import Concat, Reshape, reshape
 from refold.passes.fusion.materialise import choose_stored, underlying
@@ -23,8 +23,8 @@ from refold.passes.fusion.materialise import choose_stored, underlying
 SMALL = 16384  # elements that are not worth sharing among threads
 LARGEST_TILE = 2**17  # elements
 FEWEST_TILES = 4
-MOST_VALUES = 12  # in one sweep, and sweeps in one kernel
-NEARBY = 4  # how many sweeps back a value looks for one that reads the same data
+MOST_VALUES = 12  # in one tiled group, and tiled groups in one kernel
+NEARBY = 4  # how many tiled groups back a value looks for one that reads the same data
 
 
 class _Read(NamedTuple):
@@ -44,7 +44,7 @@ class _Member:
 
 @dataclass(eq=False)
 class _Group:
-    """A sweep in the making."""
+    """A tiled group in the making."""
 
     members: list[_Member]
     rows: int
@@ -79,7 +79,7 @@ def fuse(
 ) -> Graph:
     """A graph of Fused and host nodes, and reshapes between them.
 
-    Without `into_products`, a contraction reads only views, and its sweep holds nothing else.
+    Without `into_products`, a contraction reads only views, and its tiled group holds nothing else.
     The results at the positions `apart` share their kernels only with each other. A result in
     `replaced` is written over that parameter, so stays behind the parameter's other readers.
     """
@@ -110,7 +110,7 @@ def _member(root: Value, stored: set[Value]) -> _Member:
                 pending.append((source, deeper))
     whole = isinstance(root.op, Concat | Scatter)  # these write their result in several goes
     rows = root.op.independent_rows(root.node, 0) if whole else root.size
-    visited = [x.size for x in root.node.inputs if root.op.kind is Kind.NEST]
+    visited = [x.size for x in root.node.inputs if root.op.kind is Kind.LOOP_NEST]
     return _Member(root, reads, rows, max([root.size, *visited]))
 
 
@@ -159,7 +159,7 @@ def _group(
 def _candidates(
     member: _Member, sources: set[_Group], floats: bool, groups: list[_Group]
 ) -> Iterator[_Group]:
-    """The sweeps that `member` could join without moving ahead of what it reads, best first."""
+    """The tiled groups that `member` could join without moving ahead of what it reads, best first."""
     if member.value.op.kind is Kind.CONTRACTION or not member.value.size:
         return
     binding = [source for source in sources if floats or not source.floats]
@@ -200,7 +200,7 @@ def _rows_if_joined(group: _Group, member: _Member) -> int | None:
 
 
 def _gather_kernels(groups: list[_Group]) -> list[list[_Group]]:
-    """Puts floating sweeps just ahead of their first reader, and minor ones behind their source."""
+    """Puts floating tiled groups just ahead of their first reader, and minor ones behind their source."""
     place = {group: group.position for group in groups}
     first_reader: dict[_Group, int] = {}
     for floating in (False, True):
@@ -242,21 +242,21 @@ def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:
     new = {value: value for value in graph.parameters}
 
     def current(value: Value) -> Value:
-        with working_for(value.node.origin):
+        with origin_scope(value.node.origin):
             return reshape(new[underlying(value)], value.shape)
 
     for kernel, inputs in zip(kernels, inputs_of, strict=True):
         node = kernel[-1].first.node
         backward = node.origin.stage is Stage.BACKWARD
-        with working_for(Origin(node.origin.name, stage=node.origin.stage)):
+        with origin_scope(Origin(node.origin.name, stage=node.origin.stage)):
             if node.op.kind is Kind.HOST:
                 old, made = node.outputs, node.op.apply(*map(current, node.inputs))
             else:
                 old = tuple(m.value for g in kernel for m in g.members if m.value in leaving)
-                sweeps = tuple(
-                    Sweep(tuple(m.value for m in g.members), g.rows, backward) for g in kernel
+                tiled_groups = tuple(
+                    TiledGroup(tuple(m.value for m in g.members), g.rows, backward) for g in kernel
                 )
-                fused = Fused(Graph(inputs, old), sweeps, _overwrites(kernel, inputs, old))
+                fused = Fused(Graph(inputs, old), tiled_groups, _overwrites(kernel, inputs, old))
                 made = fused.apply(*[new[value] for value in inputs])
         new.update(zip(old, made, strict=True))
     return Graph(graph.parameters, tuple(map(current, graph.results)))

@@ -31,19 +31,19 @@ class Slicing(NamedTuple):
 
 
 # For a node's inputs and then its output. None is an input seen whole, or an output that is a sum.
-Passage = tuple[Slicing | None, ...]
+OperandSlicings = tuple[Slicing | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
     extent: int
-    passages: dict[Node, Passage]
+    sliced_nodes: dict[Node, OperandSlicings]
 
     def wanted_by(self, node: Node, x: Value) -> Slicing | None:
-        return self.passages[node][node.inputs.index(x)] if node in self.passages else None
+        return self.sliced_nodes[node][node.inputs.index(x)] if node in self.sliced_nodes else None
 
 
-def follow(node: Node, slot: int, slicing: Slicing) -> Passage | None:
+def follow(node: Node, slot: int, slicing: Slicing) -> OperandSlicings | None:
     """How a slicing of one operand passes through a node, unless the node needs it whole."""
     operands = (*node.inputs, *node.outputs)
     if not all(value.size for value in operands):
@@ -52,7 +52,7 @@ def follow(node: Node, slot: int, slicing: Slicing) -> Passage | None:
         stride = slicing.flat(operands[slot].shape)[2]
         found = tuple(_at_stride(value.shape, slicing.extent, stride) for value in operands)
         return found if all(found) else None
-    for axes, unit in node.op.links(node):
+    for axes, unit in node.op.axis_maps(node):
         if axes[slot] == slicing.axis and unit % (slicing.extent * slicing.inner) == 0:
             # Only the sums of gradients may change their order.
             if axes[-1] is None and node.origin.stage is Stage.FORWARD:
@@ -70,7 +70,7 @@ def _at_stride(shape: Shape, extent: int, stride: int) -> Slicing | None:
 
 
 def is_always_stored(node: Node) -> bool:
-    return node.op.kind in (Kind.CONTRACTION, Kind.NEST)
+    return node.op.kind in (Kind.CONTRACTION, Kind.LOOP_NEST)
 
 
 def _is_large(value: Value, large_bytes: int) -> bool:
@@ -94,7 +94,7 @@ def around_large_values(graph: Graph, large_bytes: int, fixed: Iterable[Node]) -
         seeds = [(value, axis) for axis in range(value.rank)]
         if value.node not in taken and (best := _best_region(graph, seeds, large_bytes, taken)):
             regions.append(best)
-            taken.update(best.passages)
+            taken.update(best.sliced_nodes)
     return regions
 
 
@@ -105,7 +105,7 @@ def _best_region(
         """The forward bytes that stay in slices, less those that are needed in some other way;
         then, an axis that is long enough."""
         inside, needed = [0], 0
-        for node, (*_, how) in region.passages.items():
+        for node, (*_, how) in region.sliced_nodes.items():
             y = node.outputs[0]
             if how and y.type.nbytes > large_bytes and node.origin.stage is Stage.FORWARD:
                 if any(region.wanted_by(reader, y) != how for reader in graph.readers[y]):
@@ -130,35 +130,37 @@ def _best_region(
 
 def _flood(
     graph: Graph, seed: Value, slicing: Slicing, large_bytes: int, taken: Container[Node]
-) -> dict[Node, Passage]:
-    passages: dict[Node, Passage] = {}
+) -> dict[Node, OperandSlicings]:
+    sliced_nodes: dict[Node, OperandSlicings] = {}
     core: set[Node] = set()  # the nodes that touch a large value
     pending, seen = deque([(seed, slicing)]), {seed}
     while pending:
         value, slicing = pending.popleft()
         for node in (value.node, *graph.readers[value]):
-            if node in passages or node in taken or not node.inputs:
+            if node in sliced_nodes or node in taken or not node.inputs:
                 continue
             operands = (*node.inputs, *node.outputs)
-            if (passage := follow(node, operands.index(value), slicing)) is None:
+            if (slicings := follow(node, operands.index(value), slicing)) is None:
                 continue
-            sliced = [(x, how) for x, how in zip(operands, passage, strict=True) if how]
+            sliced = [(x, how) for x, how in zip(operands, slicings, strict=True) if how]
             if any(x.type.nbytes > large_bytes for x, _ in sliced):
                 core.add(node)
             elif node.op.kind is Kind.CONTRACTION:
                 continue
-            passages[node] = passage
+            sliced_nodes[node] = slicings
             for x, how in sliced:
                 constant = x.op.kind is Kind.VIEW and not x.node.inputs  # ties nothing together
                 if x not in seen and not constant:
                     seen.add(x)
                     pending.append((x, how))
-    return _between(core, passages, graph)
+    return _between(core, sliced_nodes, graph)
 
 
-def _between(core: set[Node], passages: dict[Node, Passage], graph: Graph) -> dict[Node, Passage]:
+def _between(
+    core: set[Node], sliced_nodes: dict[Node, OperandSlicings], graph: Graph
+) -> dict[Node, OperandSlicings]:
     """The core, and the small work that lies on paths from it back to it."""
-    ordered = sorted(passages, key=lambda node: (node.origin.stage, node.serial))
+    ordered = sorted(sliced_nodes, key=lambda node: (node.origin.stage, node.serial))
     after, before = set(core), set(core)
     for node in ordered:
         if any(x.node in after for x in node.inputs):
@@ -166,4 +168,4 @@ def _between(core: set[Node], passages: dict[Node, Passage], graph: Graph) -> di
     for node in reversed(ordered):
         if not before.isdisjoint(graph.readers[node.outputs[0]]):
             before.add(node)
-    return {node: passages[node] for node in ordered if node in after and node in before}
+    return {node: sliced_nodes[node] for node in ordered if node in after and node in before}

@@ -1,7 +1,7 @@
-"""Divides regions into stretches, each of which can be one loop.
+"""Divides regions into loop regions, each of which can be one loop.
 
-A stretch ends wherever a value is needed whole, such as at the statistics of a batch. A backward
-stretch computes again, slice by slice, the forward values that never left their own stretch.
+A loop region ends wherever a value is needed whole, such as at the statistics of a batch. A backward
+loop region computes again, slice by slice, the forward values that never left their own loop region.
 """
 
 from collections.abc import Iterable
@@ -13,16 +13,18 @@ from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.reductions import Reduce
 from refold.ir.views import Reshape
 from refold.passes.fusion.materialise import underlying
-from refold.passes.streaming.axes import Passage, Region, Slicing, follow, is_always_stored
+from refold.passes.streaming.axes import OperandSlicings, Region, Slicing, follow, is_always_stored
 
 Part = tuple[Value, Slicing | None]  # a value as a loop sees it: a slice of it, or all
 
 
 @dataclass(eq=False)
-class Stretch:
+class LoopRegion:
     extent: int
-    members: dict[Node, Passage]  # work that is done here, and only here
-    copies: dict[Part, Passage] = field(default_factory=dict)  # and work that is also done here
+    members: dict[Node, OperandSlicings]  # work that is done here, and only here
+    copies: dict[Part, OperandSlicings] = field(
+        default_factory=dict
+    )  # and work that is also done here
     imports: dict[Part, None] = field(default_factory=dict)
     exports: dict[Value, None] = field(default_factory=dict)
 
@@ -31,7 +33,7 @@ class Stretch:
         return min(node.origin.stage for node in self.members)
 
     @cached_property
-    def work(self) -> list[tuple[Node, Passage]]:
+    def work(self) -> list[tuple[Node, OperandSlicings]]:
         """In an order that works."""
         both = [*self.members.items(), *[(x.node, how) for (x, _), how in self.copies.items()]]
         return sorted(both, key=lambda item: (item[0].origin.stage, item[0].serial))
@@ -54,25 +56,29 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Division:
+class Partition:
     """A graph as loops, and the nodes that stay outside them."""
 
     graph: Graph
-    stretches: list[Stretch]
+    loop_regions: list[LoopRegion]
     outside: set[Node]
 
 
-def divide(graph: Graph, regions: Iterable[Region], pauses: bool) -> Division:
-    region_of = {node: region for region in regions for node in region.passages}
+def partition_graph(graph: Graph, regions: Iterable[Region], pauses: bool) -> Partition:
+    region_of = {node: region for region in regions for node in region.sliced_nodes}
     floating = _floating(graph, region_of)
     groups = _group(graph, region_of, floating, pauses)
-    while True:  # a stretch that is dropped wants values from others, which may then hide nothing
-        division = _connect(
-            graph, [Stretch(s.extent, s.members) for s in groups], region_of, floating
+    while (
+        True
+    ):  # a loop region that is dropped wants values from others, which may then hide nothing
+        partition = _connect(
+            graph, [LoopRegion(s.extent, s.members) for s in groups], region_of, floating
         )
-        worthwhile = [stretch for stretch in division.stretches if stretch.is_worthwhile]
+        worthwhile = [
+            loop_region for loop_region in partition.loop_regions if loop_region.is_worthwhile
+        ]
         if len(worthwhile) == len(groups):
-            return division
+            return partition
         groups = worthwhile
 
 
@@ -93,40 +99,40 @@ def _floating(graph: Graph, region_of: dict[Node, Region]) -> set[Node]:
 
 def _group(
     graph: Graph, region_of: dict[Node, Region], floating: set[Node], pauses: bool
-) -> list[Stretch]:
+) -> list[LoopRegion]:
     """A node's level counts the points before it at which a loop must have finished."""
     levels: dict[Node, int] = {}
-    stretches: dict[tuple[Region, int], Stretch] = {}
+    loop_regions: dict[tuple[Region, int], LoopRegion] = {}
     summed_in: dict[Value, tuple[Region, int]] = {}
     region_of, lowest, stage = dict(region_of), 0, Stage.FORWARD
     for node in graph.nodes:
         if node.origin.stage is not stage and pauses:
             stage, lowest = node.origin.stage, max(levels.values(), default=0) + 1
         region = region_of.get(node)
-        passage = region.passages[node] if region else (None,) * (len(node.inputs) + 1)
+        slicings = region.sliced_nodes[node] if region else (None,) * (len(node.inputs) + 1)
         if shared := _adds_sums_of(node, graph, summed_in):
             # The sum of two sums over the slices is one too.
-            (region, levels[node]), passage = shared, (None, None, None)
+            (region, levels[node]), slicings = shared, (None, None, None)
             region_of[node] = region
         else:
             waits = [
                 levels[x.node] + (x.node in region_of and not _is_tight(x, how, region, region_of))
-                for x, how in zip(node.inputs, passage, strict=False)
+                for x, how in zip(node.inputs, slicings, strict=False)
                 if x.node in levels
             ]
             levels[node] = max([lowest, *waits])
         if region and node not in floating:
             key = region, levels[node]
-            stretches.setdefault(key, Stretch(region.extent, {})).members[node] = passage
-            if passage[-1] is None:
+            loop_regions.setdefault(key, LoopRegion(region.extent, {})).members[node] = slicings
+            if slicings[-1] is None:
                 summed_in[node.outputs[0]] = key
-    return list(stretches.values())
+    return list(loop_regions.values())
 
 
 def _adds_sums_of(
     node: Node, graph: Graph, summed_in: dict[Value, tuple[Region, int]]
 ) -> tuple[Region, int] | None:
-    """The stretch that makes both terms of an addition, each as a sum over its slices."""
+    """The loop region that makes both terms of an addition, each as a sum over its slices."""
     if node.op != add or any(len(graph.readers[x]) > 1 for x in node.inputs):
         return None
     first, second = (summed_in.get(underlying(x)) for x in node.inputs)
@@ -137,15 +143,15 @@ def _is_tight(
     x: Value, how: Slicing | None, region: Region | None, region_of: dict[Node, Region]
 ) -> bool:
     """Whether x is made in `region` in just the slices that are wanted of it."""
-    made = region.passages.get(x.node) if region and region_of.get(x.node) is region else None
+    made = region.sliced_nodes.get(x.node) if region and region_of.get(x.node) is region else None
     return made is not None and how is not None and made[-1] == how
 
 
 def _connect(
-    graph: Graph, stretches: list[Stretch], region_of: dict[Node, Region], floating: set[Node]
-) -> Division:
-    """Finds what each stretch copies, imports and exports."""
-    home = {node: stretch for stretch in stretches for node in stretch.members}
+    graph: Graph, loop_regions: list[LoopRegion], region_of: dict[Node, Region], floating: set[Node]
+) -> Partition:
+    """Finds what each loop region copies, imports and exports."""
+    home = {node: loop_region for loop_region in loop_regions for node in loop_region.members}
     outside: set[Node] = set()
 
     def want_whole(values: Iterable[Value]) -> None:
@@ -158,7 +164,7 @@ def _connect(
                 outside.add(value.node)
                 pending += value.node.inputs
 
-    def copy_of(value: Value, how: Slicing | None, into: Stretch) -> Passage | None:
+    def copy_of(value: Value, how: Slicing | None, into: LoopRegion) -> OperandSlicings | None:
         node = value.node
         if node.op.kind is Kind.VIEW:
             return follow(node, len(node.inputs), how) if how else (None,) * (len(node.inputs) + 1)
@@ -166,24 +172,24 @@ def _connect(
             return None
         statistic = isinstance(node.op, Reduce) and 32 * value.size <= node.inputs[0].size
         repeats = node in home and home[node].stage < into.stage and value not in home[node].exports
-        if node in floating or (repeats and not statistic and node.origin.mirror is not False):
-            return region_of[node].passages[node]
+        if node in floating or (repeats and not statistic and node.origin.remat_hint is not False):
+            return region_of[node].sliced_nodes[node]
         return None
 
     want_whole(graph.results)
     want_whole(n.outputs[0] for n in graph.nodes if n not in home and n not in floating)
-    for stretch in sorted(stretches, key=lambda stretch: stretch.stage):
+    for loop_region in sorted(loop_regions, key=lambda loop_region: loop_region.stage):
         pending = [
-            p for n, how in stretch.members.items() for p in zip(n.inputs, how, strict=False)
+            p for n, how in loop_region.members.items() for p in zip(n.inputs, how, strict=False)
         ]
         while pending:
             value, how = part = pending.pop()
-            if value.node in stretch.members or part in stretch.copies:
+            if value.node in loop_region.members or part in loop_region.copies:
                 continue
-            if passage := copy_of(value, how, stretch):
-                stretch.copies[part] = passage
-                pending += zip(value.node.inputs, passage, strict=False)
+            if slicings := copy_of(value, how, loop_region):
+                loop_region.copies[part] = slicings
+                pending += zip(value.node.inputs, slicings, strict=False)
             else:
-                stretch.imports[part] = None
+                loop_region.imports[part] = None
                 want_whole([value])
-    return Division(graph, stretches, outside)
+    return Partition(graph, loop_regions, outside)

@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from refold.codegen.cpu import llvm as jit
-from refold.codegen.cpu.kernels import CpuCatalogue, LoadedKernel, load_kernels
+from refold.codegen.cpu.kernels import CpuKernels, LoadedKernel, load_kernels
 from refold.ir.host import HostPrimitive
 from refold.ir.types import UINT8, Array
 from refold.limits import usable_memory
 from refold.planner import ALIGNMENT
-from refold.runtime.cpu.launcher import CpuProgram
-from refold.runtime.device import Runtime, address
+from refold.runtime.cpu.launcher import CpuLauncher
+from refold.runtime.device import Device, address
 from refold.settings import Options
 
 
-class CpuRuntime(Runtime):
-    name, program = "this machine", CpuProgram
+class CpuDevice(Device):
+    name, program = "this machine", CpuLauncher
 
-    def catalogue(self, options: Options) -> CpuCatalogue:
-        return CpuCatalogue(replace(jit.host(), threads=options.threads), jit.VERSION)
+    def catalogue(self, options: Options) -> CpuKernels:
+        return CpuKernels(replace(jit.host(), threads=options.threads), jit.VERSION)
 
     def load(self, compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
         return load_kernels(compiled)

@@ -10,15 +10,15 @@ from refold.ir.types import INT64, UINT8, Array
 from refold.plan import Plan
 from refold.runtime.cpu.pool import Entry, Table
 from refold.runtime.device import HostStep, address
-from refold.runtime.frame import Arena, Program
-from refold.runtime.program import Listing
+from refold.runtime.frame import Arena, Frame
+from refold.runtime.program import Program
 
 
-class CpuProgram(Program):
+class CpuLauncher(Frame):
     def __init__(
         self,
         plan: Plan,
-        listing: Listing,
+        listing: Program,
         code: Mapping[str, LoadedKernel | HostStep],
         arena: Arena,
     ) -> None:

@@ -1,7 +1,7 @@
 """Runs a table of phases on several threads, without the GIL.
 
 The chunks of all phases are numbered in one sequence. A thread claims the next number, waits until
-every chunk of the earlier phases is done, and runs its own. No thread waits for another to turn
+every chunk of the earlier phases is done, and runs its own. No thread waits for another to iteration
 up, so a step finishes with however many it gets, which is fewer while another step has them.
 """
 
@@ -122,18 +122,18 @@ def _atomic(operation: str, counter: Register, operand: Register) -> Register:
 def _emit_wait(code: Function, triple: str) -> None:
     """Waits until `count` chunks are done: spins, then yields the core, then sleeps."""
     job, count = code.parameters
-    turns = code.cell(code.constant(0))
+    iterations = code.cell(code.constant(0))
     with code.forever() as end:
         code.leave(
             end, code.effect(f"load atomic i64, {job + DONE} acquire, align 8", INT64) >= count
         )
-        turn = turns.get()
-        turns.set(turn + 1)
+        iteration = iterations.get()
+        iterations.set(iteration + 1)
         if triple.startswith("x86"):
             code.call("llvm.x86.sse2.pause")
-        with code.when(turn >= SPINS):
+        with code.when(iteration >= SPINS):
             code.call("sched_yield")
-        with code.when(turn >= SPINS + YIELDS):
+        with code.when(iteration >= SPINS + YIELDS):
             code.call("usleep", code.constant(NAP_MICROSECONDS, INT32))
 
 

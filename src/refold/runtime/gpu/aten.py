@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refold.codegen.triton.stages import Product
+from refold.codegen.triton.stages import LibraryProduct
 
 _settings_lock = threading.Lock()
 
@@ -25,7 +25,7 @@ def _settings(wanted: Iterable[tuple[Any, str, object]]) -> Iterator[None]:
         yield
 
 
-def run_product(product: Product, tensors: Sequence[Tensor]) -> None:
+def run_product(product: LibraryProduct, tensors: Sequence[Tensor]) -> None:
     a, b, result = tensors
     blas = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
@@ -46,12 +46,12 @@ def run_product(product: Product, tensors: Sequence[Tensor]) -> None:
             _convolve(product, a, b, result, slice(start, start + product.samples))
 
 
-def _convolve(product: Product, a: Tensor, b: Tensor, result: Tensor, part: slice) -> None:
+def _convolve(product: LibraryProduct, a: Tensor, b: Tensor, result: Tensor, part: slice) -> None:
     aten, no_padding = torch.ops.aten, [0] * len(product.stride)
     how = None, product.stride, product.padding, product.dilation, False, no_padding, product.groups
-    if product.kind == "Convolve":
+    if product.kind == "Conv":
         result[part] = aten.convolution(a[part], b, *how)
-    elif product.kind == "Correlate":
+    elif product.kind == "ConvWeightGradient":
         wanted = [False, True, False]
         _, filters, _ = aten.convolution_backward(b[part], a[part], result, *how, wanted)
         (result.add_ if part.start else result.copy_)(filters)

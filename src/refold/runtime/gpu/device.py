@@ -7,28 +7,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from refold.codegen.triton.kernels import GpuCatalogue
+from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import Launch, Stage, parse_stages
 from refold.ir.host import HostPrimitive
 from refold.limits import usable_memory
-from refold.runtime.device import Runtime
+from refold.runtime.device import Device
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.gpu import jit
 from refold.runtime.gpu.aten import run_product
-from refold.runtime.gpu.launcher import GpuProgram, LoadedStage
+from refold.runtime.gpu.launcher import GpuLauncher, LoadedStage
 from refold.settings import Options
 
 
-class GpuRuntime(Runtime):
-    program = GpuProgram
+class GpuDevice(Device):
+    program = GpuLauncher
 
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
         self._interprets = self.device.type == "cpu"
         self.name = "Triton's interpreter" if self._interprets else f"gpu({self.device.index})"
 
-    def catalogue(self, options: Options) -> GpuCatalogue:
-        return GpuCatalogue(options, has_cublas=not self._interprets)
+    def catalogue(self, options: Options) -> TritonKernels:
+        return TritonKernels(options, has_cublas=not self._interprets)
 
     def load(self, compiled: Mapping[str, bytes]) -> dict[str, list[LoadedStage]]:
         kernels = {key: parse_stages(stored) for key, stored in compiled.items()}

@@ -12,8 +12,8 @@ from refold.ir.types import UINT8, span
 from refold.plan import Plan, format_bytes
 from refold.runtime.device import HostStep
 from refold.runtime.device_array import DeviceArray, made_current
-from refold.runtime.frame import Arena, Program
-from refold.runtime.program import Listing
+from refold.runtime.frame import Arena, Frame
+from refold.runtime.program import Program
 
 
 class LoadedStage(NamedTuple):
@@ -21,13 +21,13 @@ class LoadedStage(NamedTuple):
     places: Sequence[Place]
 
 
-class GpuProgram(Program):
+class GpuLauncher(Frame):
     """Making a view takes as long as a launch, so each is kept until its array is another."""
 
     def __init__(
         self,
         plan: Plan,
-        listing: Listing,
+        listing: Program,
         code: Mapping[str, list[LoadedStage] | HostStep],
         arena: Arena,
     ) -> None:
