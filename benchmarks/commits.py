@@ -34,10 +34,10 @@ def digest(arrays):
 def measure_here(name):
     import refold
     from refold import mx
-    from refold.plan import Detail
+    from refold.report.findings import Findings
 
     def figures(label, plan):
-        nanoseconds = sum(Detail.unpack(plan._detail).chosen.nanoseconds)
+        nanoseconds = sum(Findings(plan).trace.nanoseconds)
         return {f"{label}: peak": plan.peak_bytes, f"{label}: time": nanoseconds}
 
     net, shapes = NETWORKS[name](mx)

@@ -1,19 +1,22 @@
-"""Runs graphs on a runtime, with guard bytes round every array and the arena."""
+"""Runs graphs on a device, with guard bytes round every array and the arena."""
 
 import pickle
 
 import numpy as np
 
-from refold.compiler.driver import Arena, _plan, compile_step, plan_step
+from refold.compiler import compile_step, plan_step
+from refold.compiler.pipeline import run_pipeline
 from refold.ir.graph import Graph, parameter, trace
 from refold.ir.step import Step
 from refold.ir.types import FLOAT32, UINT8, TensorType
-from refold.runtime.device import typed
+from refold.runtime.arena import Arena
 from refold.runtime.devices import cpu_device
-from refold.runtime.frame import PlainTensor
+from refold.runtime.frame import Frame
 from refold.runtime.reference import evaluate
+from refold.runtime.tensors import Tensor, typed
 from refold.settings import Options
 from refold.train.differentiate import differentiate
+from refold.train.steps import with_gradients
 
 GUARD_BYTES = 256
 POISON = 0xFF  # a NaN in every float type, so that a stray read shows too
@@ -21,11 +24,11 @@ TOLERANCE = {2: 4e-3, 4: 2e-5, 8: 1e-12}
 
 
 class Guarded:
-    def __init__(self, runtime):
-        self.runtime, self.blocks = runtime, []
+    def __init__(self, device):
+        self.device, self.blocks = device, []
 
     def empty(self, type):
-        self.blocks.append(block := self.runtime.allocate(type.nbytes + 2 * GUARD_BYTES))
+        self.blocks.append(block := self.device.allocate(type.nbytes + 2 * GUARD_BYTES))
         block.fill(POISON)
         return typed(block[GUARD_BYTES:], type)
 
@@ -35,36 +38,41 @@ class Guarded:
             assert (block[-GUARD_BYTES:] == POISON).all(), "wrote past a buffer"
 
 
-def planned(step, runtime=None, **options):
+def planned(step, device=None, **options):
     options = Options(**{"threads": 2, "memory": "keep", **options})
-    return plan_step(step, options, (runtime or cpu_device()).catalogue(options))
+    return plan_step(step, options, (device or cpu_device()).kernel_cache(options))
 
 
-def kernels_of(step, options, catalogue):
-    return map(pickle.loads, _plan(step, options, catalogue, "unused")[0].kernels.values())
+def kernels_of(step, options, kernels):
+    return map(pickle.loads, run_pipeline(step, options, kernels)[1].kernels.values())
 
 
-def run_step(step, arguments, heads=(), runtime=None, **options):
+def inference_step(graph):
+    return Step.forward(graph, weights=range(len(graph.parameters)))
+
+
+def run_step(step, arguments, heads=(), device=None, **options):
     """Returns the outputs, the gradients and the plan."""
-    runtime = runtime or cpu_device()
-    memory, arena = Guarded(runtime), Arena(runtime)
-    program = compile_step(step, Options(**{"threads": 2, "memory": "keep", **options}), arena)
-    arena.adopt(memory.empty(TensorType((program.plan.arena_bytes,), UINT8)))
-    arrays = [memory.empty(type) for type in step.arrays]
-    given = [*arrays[: len(arguments)], *arrays[len(arrays) - len(heads) :]]
+    device = device or cpu_device()
+    memory, arena = Guarded(device), Arena(device)
+    executable = compile_step(step, Options(**{"threads": 2, "memory": "keep", **options}), device)
+    arena.adopt(memory.empty(TensorType((executable.plan.arena_bytes,), UINT8)))
+    given, written = (
+        [memory.empty(type) for _, type in slots] for slots in executable.signature[:2]
+    )
     for array, values in zip(given, [*arguments, *heads], strict=True):
         array[...] = values
-    program.bind([PlainTensor(array) for array in arrays])
+    frame = Frame(executable, list(map(Tensor.of, given)), list(map(Tensor.of, written)), arena)
     if step.joint:
-        program.run()
+        frame.run()
     else:
-        program.forward()
-        program.backward()
+        frame.forward()
+        frame.backward()
     memory.check()
     for array, values in zip(given, [*arguments, *heads], strict=True):
         np.testing.assert_array_equal(np.asarray(array), values, "an argument was written")
-    written = list(map(np.asarray, arrays[len(arguments) : len(arrays) - len(heads)]))
-    return written[: len(step.outputs)], written[len(step.outputs) :], program.plan
+    written = list(map(np.asarray, written))
+    return written[: step.output_count], written[step.output_count :], executable.plan
 
 
 def graph_of(function, *shapes):
@@ -77,8 +85,11 @@ def floats_of(values):
 
 def training_step(graph, **fields):
     """Asks for the gradient of every float parameter, given that of every float result."""
-    return Step(
-        graph, gradients=floats_of(graph.parameters), heads=floats_of(graph.results), **fields
+    return with_gradients(
+        inference_step(graph),
+        floats_of(graph.parameters),
+        seeded=floats_of(graph.results),
+        **fields,
     )
 
 

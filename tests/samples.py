@@ -7,6 +7,7 @@ import numpy as np
 from refold.ir import (
     boxes,
     composites,
+    constants,
     contractions,
     elementwise,
     factorizations,
@@ -129,7 +130,9 @@ def indexing_samples():
     yield Sample("pick", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 1), "int32")])
     yield Sample("scatter", i.Scatter(0, 5), [(12, 3), ((12, 3), "int32")], SOME)
     yield Sample("argsort", lambda x: i.gather(x, host.ArgSort(1)(-x), 1) * 2, [(4, 9)])
-    yield Sample("literal", lambda x: x * host.literal(np.arange(5, dtype=x.dtype)), [(2, 5)])
+    yield Sample(
+        "constant", lambda x: x * constants.constant(np.arange(5, dtype=x.dtype)), [(2, 5)]
+    )
     yield Sample("uniform", lambda key: uniform(key, 3, (5, 13)), [(2,)], ("uint32",))
 
 
@@ -208,7 +211,7 @@ def composite_samples():
 
 def host_samples():
     def constant(values, dtype="int32"):
-        return host.literal(np.array(values, dtype))
+        return constants.constant(np.array(values, dtype))
 
     def suppress(x):
         corners = views.concat([x, x + 1], 2)

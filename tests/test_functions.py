@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from native import run_step
+from native import inference_step, run_step
 
 from refold.ir import elementwise
 from refold.ir.graph import trace
-from refold.ir.step import Step
 from refold.ir.types import FLOAT32, TensorType
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
@@ -16,7 +15,7 @@ EXACT |= {"log2": np.log2, "log10": np.log10}
 
 
 def native(function, x):
-    return run_step(Step(trace(function, TensorType(x.shape, x.dtype))), [x])[0][0]
+    return run_step(inference_step(trace(function, TensorType(x.shape, x.dtype))), [x])[0][0]
 
 
 @pytest.mark.parametrize("name", EXACT)

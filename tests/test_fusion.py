@@ -1,20 +1,19 @@
 """What shares a kernel, and what is stored."""
 
 import pytest
-from native import assert_matches_reference, graph_of, planned
+from native import assert_matches_reference, graph_of, inference_step, planned
 from samples import window
 
 from refold.ir import composites, elementwise, reductions, views
 from refold.ir.contractions import Conv, matmul
 from refold.ir.graph import Origin, origin_scope
-from refold.ir.step import Step
 
 SQUARE = (512, 512)
 SQUARE_BYTES = 512 * 512 * 4
 
 
 def plan_of(function, *shapes, fuse=True):
-    return planned(Step(graph_of(function, *shapes)), fuse=fuse)
+    return planned(inference_step(graph_of(function, *shapes)), fuse=fuse)
 
 
 def named(name, function, *inputs):

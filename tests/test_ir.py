@@ -13,7 +13,8 @@ from refold.ir.graph import Graph, Origin, Stage, origin_scope, parameter, trace
 from refold.ir.index import ZERO, Variable, flatten, unflatten
 from refold.ir.types import FLOAT32, TensorType
 from refold.ir.verify import verify
-from refold.passes.simplify import decompose, simplify
+from refold.passes.decompose import decompose
+from refold.passes.simplify import simplify
 from refold.runtime.reference import evaluate
 from refold.train.differentiate import differentiate
 

@@ -20,18 +20,18 @@ from refold.mx.context import device_of
 from refold.runtime.reference import evaluate
 
 
-def smallest_budget(step, runtime, **options):
+def smallest_budget(step, device, **options):
     with pytest.raises(BudgetError) as refusal:
-        planned(step, runtime, memory=1, **options)
+        planned(step, device, memory=1, **options)
     return refusal.value.smallest_bytes
 
 
-def check_every_setting(seed, mixes_samples, joint, runtime=None):
+def check_every_setting(seed, mixes_samples, joint, device=None):
     """Gives the plans."""
     rng, graph = np.random.default_rng(seed), Network(seed, mixes_samples).graph()
     step = training_step(graph, joint=joint)
     arguments, heads = [draw(rng, x.type) for x in graph.parameters], draw_heads(rng, graph)
-    outputs, gradients, kept = run_step(step, arguments, heads, runtime, memory="keep")
+    outputs, gradients, kept = run_step(step, arguments, heads, device, memory="keep")
     assert not kept.recomputed
     assert not kept.streamed
     assert_close(outputs, evaluate(graph, arguments), slack=10)
@@ -42,11 +42,11 @@ def check_every_setting(seed, mixes_samples, joint, runtime=None):
         {"fuse": False},
         {"memory": "auto"},
         {"memory": "sublinear"},
-        {"memory": smallest_budget(step, runtime, stream=False), "stream": False},
-        {"memory": smallest_budget(step, runtime)},
+        {"memory": smallest_budget(step, device, stream=False), "stream": False},
+        {"memory": smallest_budget(step, device)},
     ):
-        other_outputs, other_gradients, plan = run_step(step, arguments, heads, runtime, **options)
-        if runtime and plan.streamed:  # ATen may choose another method for a slice
+        other_outputs, other_gradients, plan = run_step(step, arguments, heads, device, **options)
+        if device and plan.streamed:  # ATen may choose another method for a slice
             assert_close(other_outputs, outputs)
         else:
             for ours, theirs in zip(outputs, other_outputs, strict=True):

@@ -39,7 +39,7 @@ def test_every_primitive_has_a_sample():
 def test_native_matches_reference(sample, dtype, runtime):
     graph = sample.graph(dtype)
     arguments = arguments_for(sample, graph, np.random.default_rng(0))
-    assert_matches_reference(graph, arguments, runtime=runtime)
+    assert_matches_reference(graph, arguments, device=runtime)
 
 
 @pytest.mark.parametrize("sample", [s for s in DIFFERENTIABLE if s.id != "casts"])

@@ -14,9 +14,10 @@ import pytest
 
 import refold
 from refold import mx
-from refold.codegen.cpu import llvm as jit
+from refold.codegen.cpu import llvm
 from refold.collector import collecting_rarely
-from refold.compiler import driver as compiler
+from refold.compiler import driver
+from refold.runtime.cpu.library import Library
 
 
 def bind(units=96, batch=256, grad_req="write", **options):
@@ -91,7 +92,7 @@ def test_code_loads_wherever_its_pages_fall():
     done = python(
         """
         import mmap
-        from refold.runtime.device import address
+        from refold.runtime.tensors import address
 
         expected = gradients(first := bind())
         gap, pages = np.empty(2**32, np.uint8), []
@@ -134,7 +135,7 @@ def test_an_interrupted_step_stops_and_can_be_run_again():
 
 
 def libraries():
-    return sum(type(thing) is jit.Library for thing in gc.get_objects())
+    return sum(type(thing) is Library for thing in gc.get_objects())
 
 
 def test_binding_again_and_again_leaves_no_threads_or_code_behind():
@@ -152,8 +153,8 @@ def test_binding_again_and_again_leaves_no_threads_or_code_behind():
 def compilations(monkeypatch, tmp_path):
     """The modules compiled, with a cache of this test's own."""
     monkeypatch.setenv("REFOLD_CACHE", str(tmp_path / "cache"))
-    made, compile_module = [], jit.compile_module
-    monkeypatch.setattr(jit, "compile_module", lambda *a: made.append(a) or compile_module(*a))
+    made, compile_module = [], llvm.compile_module
+    monkeypatch.setattr(llvm, "compile_module", lambda *a: made.append(a) or compile_module(*a))
     return made
 
 
@@ -167,7 +168,7 @@ def test_a_warm_cache_needs_no_planning_and_no_compiling(compilations, monkeypat
     first = bind()
     expected = gradients(first)
     compilations.clear()
-    monkeypatch.setattr(compiler, "join", None)
+    monkeypatch.setattr(driver, "run_pipeline", None)
     second = bind()
     np.testing.assert_array_equal(gradients(second), expected)
     assert (compilations, second.plan) == ([], first.plan)
@@ -177,7 +178,7 @@ def test_a_step_whose_plan_was_read_is_not_planned_again(compilations, monkeypat
     executor = bind(memory="sublinear")
     plan = executor.plan
     assert not compilations
-    monkeypatch.setattr(compiler, "join", None)
+    monkeypatch.setattr(driver, "run_pipeline", None)
     executor.forward(is_train=True)
     executor.backward()
     assert executor.plan == plan

@@ -9,9 +9,10 @@ from native import assert_matches_reference, draw, kernels_of, training_step
 from samples import SAMPLES
 
 import refold
-from refold.codegen.cpu import llvm as jit
+from refold.codegen.cpu import llvm
 from refold.codegen.cpu.emit import emit_kernel
 from refold.codegen.cpu.kernels import CpuKernels, describe
+from refold.runtime.cpu.library import Library
 from refold.runtime.cpu.pool import pool_module
 from refold.settings import Options
 from refold.target import CpuTarget
@@ -39,8 +40,8 @@ TARGETS = {
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
 @pytest.mark.parametrize("sample", CHOSEN, ids=lambda sample: sample.name)
 def test_kernels_at_each_vector_width(sample, vector_bytes, registers, monkeypatch):
-    target = replace(jit.host(), vector_bytes=vector_bytes, registers=registers)
-    monkeypatch.setattr(jit, "host", lambda: target)
+    target = replace(llvm.host(), vector_bytes=vector_bytes, registers=registers)
+    monkeypatch.setattr(llvm, "host", lambda: target)
     graph, rng = sample.graph(sample.dtypes[0]), np.random.default_rng(0)
     assert_matches_reference(graph, [draw(rng, x.type, sample.low) for x in graph.parameters])
 
@@ -52,24 +53,24 @@ def test_kernels_compile_for_other_processors(name):
         step = training_step(sample.graph(sample.dtypes[0]))
         for fused in kernels_of(step, Options("keep"), CpuKernels(target)):
             text += (module := emit_kernel(describe(fused, target), target, "key"))
-            assert jit.compile_module(module, target).startswith(b"\x7fELF")
+            assert llvm.compile_module(module, target).startswith(b"\x7fELF")
     assert f"@llvm.fma.v{target.vector_bytes // 4}f32" in text
-    assert jit.compile_module(pool_module(target.triple), target)
+    assert llvm.compile_module(pool_module(target.triple), target)
 
 
 @pytest.mark.parametrize("bits", [128, 256])
 def test_vectors_can_be_kept_narrower_than_the_processors(bits, monkeypatch):
     monkeypatch.setenv("REFOLD_VECTOR_BITS", str(bits))
-    target = jit.host.__wrapped__()
+    target = llvm.host.__wrapped__()
     assert target.vector_bytes <= bits // 8
     assert "+avx512" not in target.features
-    monkeypatch.setattr(jit, "host", lambda: target)
+    monkeypatch.setattr(llvm, "host", lambda: target)
     assert_matches_reference(CHOSEN[0].graph("float32"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF")
 def test_a_function_that_no_library_has_is_an_error():
     text = "declare void @{0}()\ndefine void @f() {{\ncall void @{0}()\nret void\n}}"
-    assert jit.Library([jit.compile_module(text.format("getpid"), jit.host())]).address("f")
+    assert Library([llvm.compile_module(text.format("getpid"), llvm.host())]).address("f")
     with pytest.raises(refold.Error, match="calls nowhere_to_be_found"):
-        jit.Library([jit.compile_module(text.format("nowhere_to_be_found"), jit.host())])
+        Library([llvm.compile_module(text.format("nowhere_to_be_found"), llvm.host())])

@@ -149,6 +149,11 @@ def verifies_passes() -> bool:
     return os.environ.get("REFOLD_VERIFY") == "1"
 
 
+def prints_after(name: str) -> bool:
+    """Whether the graph is printed after the pass of that name."""
+    return not {name, "all"}.isdisjoint(os.environ.get("REFOLD_PRINT", "").split(","))
+
+
 def _memory_from_environment() -> str | int:
     if memory := os.environ.get("REFOLD_MEMORY"):
         return _parse_memory(memory, "REFOLD_MEMORY")

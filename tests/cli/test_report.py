@@ -6,7 +6,7 @@ import pytest
 
 import refold
 from refold import mx
-from refold.plan import Use
+from refold.report.contents import Use
 from refold.report.findings import Findings, format_setting, levels
 from refold.report.page import render
 

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 from gpu.workloads import training
-from native import kernels_of
+from native import inference_step, kernels_of
 from samples import SAMPLES
 from workloads_mx import WORKLOADS
 
 from refold import mx
 from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import Launch, parse_stages
-from refold.ir.step import Step
 from refold.mx import binding
 from refold.mx.lowering import usual_step
 from refold.settings import Options
@@ -67,4 +66,4 @@ def test_the_kernels_of_a_workload_compile(name, compiled):
 def test_every_function_compiles_in_every_type(compiled):
     """The samples in float32 alone differ only in shape, and the workloads cover shapes."""
     chosen = [sample for sample in SAMPLES if sample.dtypes != ("float32",)]
-    compiled([Step(sample.graph(dtype)) for sample in chosen for dtype in sample.dtypes])
+    compiled([inference_step(sample.graph(dtype)) for sample in chosen for dtype in sample.dtypes])

@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from native import assert_matches_reference, draw, graph_of, run_step
+from native import assert_matches_reference, draw, graph_of, inference_step, run_step
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import SAMPLES, window
 
@@ -14,7 +14,6 @@ from refold import mx
 from refold.ir import composites, elementwise, indexing, reductions, views
 from refold.ir.contractions import Conv
 from refold.ir.graph import trace
-from refold.ir.step import Step
 from refold.ir.types import FLOAT32, INT32, TensorType
 from refold.mx.context import device_of
 from refold.runtime.reference import evaluate
@@ -59,7 +58,7 @@ def test_an_outgrown_arena_is_freed(gpu):
     net = S.dot(S.dot(S.dot(X, X).tanh(), X), X)
     small = net.simple_bind(gpu, x=(4, 4))
     expected = small.forward(x=np.eye(4))[0].asnumpy()
-    old = weakref.ref(small._workspace.arena.block.tensor.untyped_storage())
+    old = weakref.ref(small._arena.block.tensor.untyped_storage())
     assert old() is not None
     small.reshape(allow_up_sizing=True, x=(16, 16)).forward_backward()
     assert old() is None
@@ -91,34 +90,34 @@ def test_tf32_is_off_unless_asked_for_and_pytorch_keeps_its_settings(asked, gpu,
 def test_convolutions_with_channels_last(sample, gpu):
     graph, on_a_device = sample.graph(sample.dtypes[0]), mx.context.num_gpus() > 0
     assert_matches_reference(
-        graph, None, 200 if on_a_device else 1, runtime=device_of(gpu), tf32=True
+        graph, None, 200 if on_a_device else 1, device=device_of(gpu), tf32=True
     )
 
 
 @pytest.fixture
 def uncached(monkeypatch):
-    """For a test that changes a constant of the runtime."""
+    """For a test that changes a constant of the code generator."""
     monkeypatch.setenv("REFOLD_CACHE", "")
-    return lambda name, value: monkeypatch.setattr(f"refold.runtime.gpu.{name}", value)
+    return lambda name, value: monkeypatch.setattr(f"refold.codegen.triton.{name}", value)
 
 
 def test_a_large_batch_is_convolved_in_parts(gpu, uncached):
     graph = graph_of(Conv(window((3, 3), 2, before=0, after=1)), (5, 8, 8, 8), (9, 8, 3, 3))
-    whole = assert_matches_reference(graph, runtime=device_of(gpu))
+    whole = assert_matches_reference(graph, device=device_of(gpu))
     uncached("products.MOST_CONVOLVED_BYTES", 7000)
-    assert assert_matches_reference(graph, runtime=device_of(gpu)).peak_bytes < whole.peak_bytes
+    assert assert_matches_reference(graph, device=device_of(gpu)).peak_bytes < whole.peak_bytes
 
 
 def test_a_program_takes_many_tiles_in_turn(gpu, uncached):
     uncached("describe.MOST_PROGRAMS", 3)
     uncached("emit.MOST_PROGRAMS", 3)
     graph = graph_of(lambda x: composites.Softmax(1)(x * 2), (101, 300))
-    assert_matches_reference(graph, runtime=device_of(gpu))
+    assert_matches_reference(graph, device=device_of(gpu))
 
 
 def test_few_long_tiles_are_spread_over_many_programs(gpu):
     graph = graph_of(composites.Softmax(1), (5, 10000))
-    assert_matches_reference(graph, runtime=device_of(gpu))
+    assert_matches_reference(graph, device=device_of(gpu))
 
 
 def test_pytorch_s_precision_still_follows_its_general_setting(gpu, monkeypatch):
@@ -134,7 +133,7 @@ def test_a_forward_scatter_adds_in_order(gpu):
     types = TensorType((40, 3), FLOAT32), TensorType((40, 3), INT32)
     graph, rng = trace(indexing.Scatter(0, 2), *types), np.random.default_rng(0)
     arguments = [draw(rng, types[0]) * 1e4, rng.integers(0, 2, (40, 3), "int32")]
-    (result,), _, _ = run_step(Step(graph), arguments, runtime=device_of(gpu))
+    (result,), _, _ = run_step(inference_step(graph), arguments, device=device_of(gpu))
     assert_array_equal(result, evaluate(graph, arguments)[0])
 
 
@@ -146,7 +145,7 @@ def test_special_values_come_through(gpu):
 
     graph = graph_of(functions, (8,))
     x = np.float32([0, -0.0, np.inf, -np.inf, 1, np.nan, 1e-40, -3])
-    results, _, _ = run_step(Step(graph), [x], runtime=device_of(gpu))
+    results, _, _ = run_step(inference_step(graph), [x], device=device_of(gpu))
     for ours, theirs in zip(results, expected := evaluate(graph, [x]), strict=True):
         assert_allclose(ours, theirs, rtol=1e-6)
     assert_array_equal(np.signbit(results[0][:4]), np.signbit(expected[0][:4]))
@@ -158,6 +157,6 @@ def test_positions_beyond_32_bits(gpu):
         return positions + elementwise.cast(x, "int64")
 
     (result,), _, _ = run_step(
-        Step(graph_of(far_end, (3, 2))), [np.zeros((3, 2))], (), device_of(gpu)
+        inference_step(graph_of(far_end, (3, 2))), [np.zeros((3, 2))], (), device_of(gpu)
     )
     assert_array_equal(result, np.arange(1, 4)[:, None] * 2**31 + [-2, -1])

@@ -17,7 +17,7 @@ from refold import mx
 @contextmanager
 def allocations(context):
     """Gives a list, to which it then adds the most bytes that PyTorch held at once."""
-    peak, device = [], mx.nd.zeros(1, context)._as_tensor().device
+    peak, device = [], mx.nd.zeros(1, context)._as_torch().device
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import refold
 from refold import mx
 from refold.mx import executor as executor_module
+from refold.runtime.frame import Frame
 
 S, nd = mx.sym, mx.nd
 x, y = S.var("x"), S.var("y")
@@ -17,27 +18,23 @@ def product(grad_req="write"):
     return (x * y).bind(mx.cpu(), args, {"x": nd.zeros(2)}, grad_req)
 
 
-class Spy:
-    """A program that logs its calls, and is interrupted when told."""
+@pytest.fixture
+def calls(monkeypatch):
+    """A log of the calls to frames. The one after an "interrupt" is interrupted."""
+    log = []
 
-    def __init__(self, program, log):
-        self.program, self.log, self.plan = program, log, program.plan
-
-    def __getattr__(self, name):
+    def logged(name, method):
         def call(*args, **kwargs):
-            interrupted = self.log[-1:] == ["interrupt"]
-            self.log.append("replay" if kwargs.get("update_states") is False else name)
+            interrupted = log[-1:] == ["interrupt"]
+            log.append("replay" if kwargs.get("update_states") is False else name)
             if interrupted:
                 raise KeyboardInterrupt
-            return getattr(self.program, name)(*args, **kwargs)
+            return method(*args, **kwargs)
 
         return call
 
-
-@pytest.fixture
-def calls(monkeypatch):
-    log, compile_step = [], executor_module.compile_step
-    monkeypatch.setattr(executor_module, "compile_step", lambda *a: Spy(compile_step(*a), log))
+    for name in "bind", "forward", "backward", "run":
+        monkeypatch.setattr(Frame, name, logged(name, getattr(Frame, name)))
     return log
 
 
@@ -168,7 +165,7 @@ def test_options_are_read_at_bind_and_plans_need_no_run(monkeypatch):
         executor = product()
     executor.plan  # noqa: B018
     ((step, options, _),) = seen
-    assert (step.gradients, step.joint, options.memory) == ((0,), False, "sublinear")
+    assert (len(step.graph.results), step.joint, options.memory) == (2, False, "sublinear")
 
 
 def test_a_graph_larger_than_the_machine_can_be_planned():

@@ -105,7 +105,7 @@ def test_buckets_share_parameters_optimizer_and_arena(tmp_path):
     module.fit(batches, num_epoch=1, eval_metric=mx.metric.Perplexity(0))
     assert_same_values(values(module), values(by_hand), 1e-4)
     executors = [bucket._exec_group.execs[0] for bucket in module._buckets.values()]
-    (arena,) = {executor._workspace.arena for executor in executors}
+    (arena,) = {executor._arena for executor in executors}
     assert len(executors) == 2
     assert arena.block.size == max(executor.plan.arena_bytes for executor in executors)
 

@@ -12,10 +12,11 @@ from refold.cli.measure import Meter, in_new_process
 from refold.cli.model import Files, Model, Named, fill_at_random
 from refold.cli.terminal import Advance, Rows, format_seconds, heading, progress_bar, say
 from refold.ir.types import Shape
-from refold.plan import Detail, format_bytes, some_names
+from refold.report.contents import Detail
 from refold.report.findings import format_setting
 from refold.runtime.profile import time_kernels
 from refold.settings import Options, current_options, options
+from refold.text import format_bytes, some_names
 
 SECONDS, LEAST_STEPS, MOST_STEPS = 3.0, 3, 1000  # unless the user gives a number of steps
 PROFILED_STEPS = 3
@@ -101,7 +102,7 @@ def _measure(trial: Trial, advance: Advance) -> dict[str, Any]:
 
     advance("Timing each kernel", None)
     assert executor._last is not None
-    plan, seconds = executor.plan, time_kernels(executor._last.program, min(steps, PROFILED_STEPS))
+    plan, seconds = executor.plan, time_kernels(executor._last, min(steps, PROFILED_STEPS))
     backward = Detail.unpack(plan._detail).chosen.backward
     slowest = sorted(range(len(seconds)), key=lambda at: -seconds[at])[:KERNELS_SHOWN]
     return {

@@ -9,8 +9,8 @@ import click
 
 from refold.cli.values import INPUT, MEMORY, SETTINGS, SHAPE, TYPE
 from refold.errors import Error
-from refold.plan import printable
 from refold.settings import MOST_THREADS
+from refold.text import printable
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)

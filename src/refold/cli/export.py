@@ -12,7 +12,7 @@ from refold.cli.terminal import Rows, progress_bar, say
 from refold.errors import Error
 from refold.ir.types import Array, Shape
 from refold.onnx.exporter.proto import extra
-from refold.plan import format_bytes
+from refold.text import format_bytes
 
 TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2  # of an output's largest magnitude
 

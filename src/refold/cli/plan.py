@@ -11,10 +11,11 @@ from refold.cli.terminal import Advance, Rows, draw_bar, heading, progress_bar, 
 from refold.errors import BudgetError, Error
 from refold.ir.types import Shape
 from refold.mx.formats.files import writing
-from refold.plan import Plan, format_bytes, some_names
+from refold.plan import Plan
 from refold.report.findings import USES, Alternative, Findings, format_setting, share
 from refold.report.page import render
 from refold.settings import MEMORY_MODES, current_options, options
+from refold.text import format_bytes, some_names
 
 MOST_COMPARED = 5000  # kernels; with more, other settings are planned only if they are asked for
 BUDGETS_ON_CURVE = 3

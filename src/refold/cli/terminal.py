@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from refold import progress
-from refold.plan import printable
+from refold.text import printable
 
 Advance = Callable[[str, float | None], None]  # what is being done, and the fraction done of it
 

@@ -1,1 +1,5 @@
-"""From a step to a schedule: what runs, in which order, and where each value lies."""
+"""From a step to its plan, and on to an executable. `pipeline.py` is the place to start."""
+
+from refold.compiler.driver import compile_step, plan_step
+
+__all__ = ["compile_step", "plan_step"]

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 
 from refold import planner
-from refold.compiler.pipeline import Lowering
-from refold.compiler.tasks import Candidate, TaskGraph, origin_of
+from refold.compiler.tasks import Candidate, TaskGraph, TaskMaker, origin_of
 from refold.errors import BudgetError
-from refold.passes.fusion.materialise import underlying
-from refold.passes.streaming.loops import Streaming, ways_to_stream
+from refold.ir.step import Step
+from refold.passes.manager import on_graph, run_passes
+from refold.passes.streaming.loops import Streaming
 from refold.planner.terms import blame, budget_error, spare_seconds
-from refold.train.steps import Joint
+from refold.progress import progress
 
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
 MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no minutes searching
@@ -25,12 +25,26 @@ CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying i
 MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena of a loop
 
 
+def choose(
+    setting: str | int,
+    step: Step,
+    baseline: Candidate,
+    maker: TaskMaker,
+    streamings: Iterator[list[Streaming]],
+) -> Candidate:
+    """`streamings` gives, for each way to stream, its tile sizes from coarse to fine."""
+    if setting == "keep":
+        return baseline
+    with progress("Planning") as advance:
+        return _Chooser(step, baseline, maker, streamings, advance).choose(setting)
+
+
 @dataclass
-class Chooser:
-    joint: Joint
-    kept: Candidate
-    lowering: Lowering
-    streams: bool
+class _Chooser:
+    step: Step
+    baseline: Candidate
+    maker: TaskMaker
+    streamings: Iterator[list[Streaming]]
     advance: Callable[[float], None]
 
     def choose(self, setting: str | int) -> Candidate:
@@ -38,56 +52,51 @@ class Chooser:
             return self._within_budget(setting)
         if (
             setting == "auto"
-            and len(self.joint.graph.nodes) > MOST_AUTO_NODES
-            and not self._mirrors
+            and len(self.step.graph.nodes) > MOST_AUTO_NODES
+            and not self._must_recompute
         ):
-            return self.kept
-        fastest, streams = self.kept.cost, True
+            return self.baseline
+        fastest, streams = self.baseline.cost, True
         if setting == "auto":
             fastest = min(fastest, self._whole.cost)
-            streams = self.kept.schedule.arena_bytes >= WORTH_STREAMING
-        spare = spare_seconds(setting, self.kept.tasks.problem, fastest)
+            streams = self.baseline.schedule.arena_bytes >= WORTH_STREAMING
+        spare = spare_seconds(setting, self.baseline.tasks.problem, fastest)
         return self._leanest(fastest + spare, streams)
 
     @cached_property
     def _whole(self) -> TaskGraph:
-        return self.lowering.tasks(self.lowering.fused(self.joint))
+        return self.maker.tasks(self.step)
 
     @cached_property
-    def _mirrors(self) -> bool:
-        """Whether a node demands to be recomputed, which rules out `kept`."""
-        return any(node.origin.remat_hint for node in self.joint.graph.nodes)
-
-    def _ladders(self) -> Iterator[list[Streaming]]:
-        graph, joint = self.joint.graph, self.joint
-        fixed = {underlying(graph.results[i]).node for i in (*joint.updates, *joint.replaced)}
-        return ways_to_stream(graph, fixed, joint.pauses) if self.streams else iter(())
+    def _must_recompute(self) -> bool:
+        """Whether a node has the hint to be recomputed, which rules out the baseline."""
+        return any(node.origin.remat_hint for node in self.step.graph.nodes)
 
     def _least_cost(self, streaming: Streaming) -> float:
         """A guess from below, which saves compiling most ways to stream."""
         multiply_adds, moved = streaming.overheads
-        extra = self.lowering.target.seconds(multiply_adds, 0, moved)
+        extra = self.maker.target.seconds(multiply_adds, 0, moved)
         return self._whole.cost * (1 - CACHE_GAIN) + extra
 
-    def _streamed(self, streaming: Streaming) -> Joint:
-        return self.lowering.fused(self.joint.through(streaming.stream))
+    def _streamed(self, streaming: Streaming) -> TaskGraph:
+        return self.maker.tasks(run_passes(self.step, on_graph(streaming.stream)))
 
     # The lowest peak for a time
 
     def _leanest(self, most_cost: float, streams: bool) -> Candidate:
-        choices = [self.kept] * (self.kept.cost <= most_cost and not self._mirrors)
-        if self._whole.cost <= most_cost or not choices:
-            choices.append(self._spend(self._whole, most_cost))
-        for ladder in self._ladders() if streams else ():
+        found = [self.baseline] * (self.baseline.cost <= most_cost and not self._must_recompute)
+        if self._whole.cost <= most_cost or not found:
+            found.append(self._spend(self._whole, most_cost))
+        for tilings in self.streamings if streams else ():
             # The finest slices that the cache might pay for, else the finest that need no gift.
             limits = most_cost, most_cost - CACHE_GAIN * self._whole.cost
-            rungs = [[s for s in ladder if self._least_cost(s) <= limit][-1:] for limit in limits]
-            for streaming in dict.fromkeys(rungs[0] + rungs[1]):
-                tasks = self.lowering.tasks(self._streamed(streaming))
+            finest = [[s for s in tilings if self._least_cost(s) <= limit][-1:] for limit in limits]
+            for streaming in dict.fromkeys(finest[0] + finest[1]):
+                tasks = self._streamed(streaming)
                 if tasks.cost <= most_cost:
-                    choices.append(self._spend(tasks, most_cost))
+                    found.append(self._spend(tasks, most_cost))
                     break
-        return min(choices, key=lambda choice: choice.peak_bytes)
+        return min(found, key=lambda candidate: candidate.peak_bytes)
 
     def _spend(self, tasks: TaskGraph, most_cost: float) -> Candidate:
         """Spends the spare time on repeats: in the loops if they set the peak, then outside."""
@@ -97,7 +106,7 @@ class Chooser:
             def lean(body: planner.Problem) -> planner.Schedule:
                 return planner.leanest(body, share * sum(task.cost for task in body.tasks))
 
-            tasks = self.lowering.tasks(tasks.joint, lean)
+            tasks = self.maker.with_bodies(tasks.step, lean)
         spare = max(most_cost - tasks.cost, 0)
         return Candidate(tasks, planner.leanest(tasks.problem, spare, self.advance))
 
@@ -105,48 +114,51 @@ class Chooser:
 
     def _within_budget(self, budget: int) -> Candidate:
         trial = _Trial(budget, self.advance)
-        if self.kept.peak_bytes <= budget and not self._mirrors:
-            trial.fitting.append(self.kept)
+        if self.baseline.peak_bytes <= budget and not self._must_recompute:
+            trial.fitting.append(self.baseline)
         trial.attempt(self._whole)
-        for ladder in self._ladders():
-            self._descend(ladder, trial)
+        for tilings in self.streamings:
+            self._refine(tilings, trial)
         if trial.fitting:
-            return min(trial.fitting, key=lambda choice: choice.cost)
+            return min(trial.fitting, key=lambda candidate: candidate.cost)
         smallest, floor, tasks = trial.lowest_floor()
-        smallest = smallest if self._mirrors else min(smallest, self.kept.peak_bytes)
+        smallest = smallest if self._must_recompute else min(smallest, self.baseline.peak_bytes)
         raise _refusal(budget, smallest, floor, tasks)
 
-    def _descend(self, ladder: list[Streaming], trial: "_Trial") -> None:
+    def _refine(self, tilings: list[Streaming], trial: "_Trial") -> None:
         """Tries ever finer slices, for as long as they might be faster than what fits."""
         room = trial.budget - self._whole.outside_bytes
 
         @cache
-        def lowered(rung: int) -> TaskGraph:
-            return self.lowering.tasks(self._streamed(ladder[rung]))
+        def lowered(level: int) -> TaskGraph:
+            return self._streamed(tilings[level])
 
         @cache
-        def fits(rung: int) -> bool:
-            ways = self._with_smaller_bodies(lowered(rung), room, to_the_floor=rung == finest)
+        def fits(level: int) -> bool:
+            ways = self._with_smaller_bodies(lowered(level), room, to_the_floor=level == finest)
             return any(map(trial.attempt, ways))
 
-        finest = len(ladder) - 1
-        for rung, streaming in enumerate(ladder):
+        finest = len(tilings) - 1
+        for level, streaming in enumerate(tilings):
             if self._least_cost(streaming) >= trial.best_cost:
                 return
-            if rung < finest and self._is_too_coarse(streaming, room):
+            if level < finest and self._is_too_coarse(streaming, room):
                 continue
-            if lowered(rung).cost >= trial.best_cost:
+            if lowered(level).cost >= trial.best_cost:
                 continue
-            if not fits(rung):
+            if not fits(level):
                 if not trial.fitting and not fits(finest):
                     return
-            elif trial.best_cost <= 1.001 * lowered(rung).cost:
+            elif trial.best_cost <= 1.001 * lowered(level).cost:
                 return  # with no repeats, so finer slices have none to save
 
     def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
         for loop_region in streaming.partition.loop_regions:
             share = streaming.slice_size(loop_region) / loop_region.extent
-            held = min(sum(loop_region.hidden) / 2, self.kept.schedule.arena_bytes) / MOST_SHRINKING
+            held = (
+                min(sum(loop_region.hidden) / 2, self.baseline.schedule.arena_bytes)
+                / MOST_SHRINKING
+            )
             if share * max(*loop_region.hidden, held) > room:
                 return True
         return False
@@ -159,13 +171,13 @@ class Chooser:
         for_bodies = room - (arena - _largest_body(quick))
         if arena > room and for_bodies > 0:
             with suppress(planner.DoesNotFit):
-                yield self.lowering.tasks(
-                    quick.joint, partial(planner.fastest, arena_bytes=for_bodies)
+                yield self.maker.with_bodies(
+                    quick.step, partial(planner.fastest, arena_bytes=for_bodies)
                 )
         if 2 * _largest_body(quick) <= room or arena <= room:
             yield quick
         if to_the_floor:
-            yield self.lowering.tasks(quick.joint, partial(planner.leanest, extra_cost=1e9))
+            yield self.maker.with_bodies(quick.step, partial(planner.leanest, extra_cost=1e9))
 
 
 @dataclass
@@ -180,7 +192,7 @@ class _Trial:
 
     @property
     def best_cost(self) -> float:
-        return min([choice.cost for choice in self.fitting], default=math.inf)
+        return min([candidate.cost for candidate in self.fitting], default=math.inf)
 
     def attempt(self, tasks: TaskGraph) -> bool:
         if _least_peak(tasks) > self.budget:

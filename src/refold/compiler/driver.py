@@ -1,148 +1,113 @@
-"""The driver: from a step to its plan, and on to a program that runs it."""
+"""Runs the pipeline, or recalls what it gave before, and links the result for a device."""
 
 import gc
+import io
 import pickle
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from refold import cache, planner
+from refold import cache
+from refold.codegen.kernel_cache import KernelCache
 from refold.collector import collecting_rarely
-from refold.compiler.candidates import Chooser
-from refold.compiler.instructions import list_calls
-from refold.compiler.pipeline import Lowering
-from refold.compiler.summary import summarise
-from refold.compiler.tasks import Candidate
+from refold.compiler.instructions import Lowered
+from refold.compiler.pipeline import run_pipeline
 from refold.errors import Error
-from refold.ir.fused import Fused
-from refold.ir.graph import Node, Stage
+from refold.ir.graph import Graph
+from refold.ir.host import HostPrimitive
 from refold.ir.loop import Loop
 from refold.ir.step import Step
-from refold.passes.layout import assign_layouts
-from refold.passes.simplify import decompose, simplify
-from refold.passes.small_contractions import lower_small_contractions
-from refold.passes.split_reductions import split_reductions
-from refold.plan import Plan, format_bytes
+from refold.plan import Plan
 from refold.progress import progress
-from refold.runtime.device import Device, KernelCache
-from refold.runtime.frame import Arena, Frame, Tensor
-from refold.runtime.loops import link
-from refold.runtime.program import Program
+from refold.runtime.device import Device
+from refold.runtime.executable import Executable
 from refold.settings import Options
-from refold.target import CpuTarget
-from refold.train.steps import join
-
-__all__ = ["Arena", "Frame", "Tensor", "compile_step", "plan_step"]
+from refold.text import format_bytes
 
 WORTH_COLLECTING = 100  # kernels
 
 
-class _Planned(NamedTuple):
-    plan: Plan
-    listing: Program
-    kernels: dict[str, bytes]  # each a pickled Fused, read only if its code is not in the cache
-
-
-def plan_step(step: Step, options: Options, catalogue: KernelCache[Any]) -> Plan:
+def plan_step(step: Step, options: Options, kernels: KernelCache[Any]) -> Plan:
     """Allocates no tensor and compiles no kernel. Raises BudgetError."""
-    key = _key(step, options, catalogue)
-    return (_recall(key) or _plan(step, options, catalogue, key)[0]).plan
+    return _recall_or_plan(step, options, kernels)[0]
 
 
-def compile_step(step: Step, options: Options, arena: Arena) -> Frame:
-    """For the arena's device. Raises BudgetError."""
-    runtime = arena.runtime
-    catalogue = runtime.catalogue(options)
-    key, hosts = _key(step, options, catalogue), {}
-    planned = _recall(key)
-    if not planned or len(planned.kernels) < len(planned.listing.code_keys()):  # host steps
-        planned, nodes = _plan(step, options, catalogue, key)
-        hosts = {key: runtime.host_step(node) for key, node in nodes.items()}
-    plan, listing, kernels = planned
-    _require_room(plan, runtime)
-    compiled = {key: stored for key in kernels if (stored := cache.fetch(key))}
-    if missing := [key for key in kernels if key not in compiled]:
-        _release_memory(plan, runtime)
+def compile_step(step: Step, options: Options, device: Device) -> Executable:
+    """Raises BudgetError."""
+    kernels = device.kernel_cache(options)
+    plan, lowered = _recall_or_plan(step, options, kernels)
+    _require_room(plan, device)
+    compiled = {key: stored for key in lowered.kernels if (stored := cache.fetch(key))}
+    if missing := [key for key in lowered.kernels if key not in compiled]:
+        _release_memory(plan, device)
         with progress("Compiling") as advance:
             for done, key in enumerate(missing, start=1):
-                compiled[key] = catalogue.compile(pickle.loads(kernels[key]))
+                compiled[key] = kernels.compile(pickle.loads(lowered.kernels[key]))
                 advance(done / len(missing))
-        _release_memory(plan, runtime)
-    return link(plan, listing, {**runtime.load(compiled), **hosts}, arena)
+        _release_memory(plan, device)
+    return Executable(plan, step.signature, lowered.program, device.load(compiled), device)
 
 
-def _release_memory(plan: Plan, runtime: Device) -> None:
+def _recall_or_plan(
+    step: Step, options: Options, kernels: KernelCache[Any]
+) -> tuple[Plan, Lowered]:
+    """A host primitive may hold a user's function or a connection. The cache therefore refers to
+    those of the step by number, and a later step of the same text provides its own."""
+    found = list(_host_primitives(step.graph))
+    hosts = list(dict.fromkeys(found))
+    numbers = {op: number for number, op in enumerate(hosts)}
+    equalities = [numbers[op] for op in found]  # which their text need not show
+    key = cache.key_for(
+        step.graph.text(), step, equalities, options, kernels.target, kernels.version
+    )
+
+    if stored := cache.fetch(key):
+        plan, lowered = _Reader(stored, hosts).load()
+        return plan, lowered
+    with collecting_rarely(len(step.graph.nodes)):
+        planned = run_pipeline(step, options, kernels)
+    _Writer(file := io.BytesIO(), numbers).dump(planned)
+    cache.keep(key, file.getvalue())
+    return planned
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, numbers: dict[HostPrimitive, int]) -> None:
+        super().__init__(file)
+        self._numbers = numbers
+
+    def persistent_id(self, value: object) -> int | None:
+        return self._numbers.get(value) if isinstance(value, HostPrimitive) else None
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, stored: bytes, hosts: list[HostPrimitive]) -> None:
+        super().__init__(io.BytesIO(stored))
+        self._hosts = hosts
+
+    def persistent_load(self, number: int) -> HostPrimitive:
+        return self._hosts[number]
+
+
+def _host_primitives(graph: Graph) -> Iterator[HostPrimitive]:
+    for node in graph.nodes:
+        if isinstance(node.op, HostPrimitive):
+            yield node.op
+        for body, _ in node.op.iterations if isinstance(node.op, Loop) else ():
+            yield from _host_primitives(body)
+
+
+def _release_memory(plan: Plan, device: Device) -> None:
     """Frees the discarded graphs, which are cyclic, so that a first run keeps its word too."""
     if len(plan.steps) > WORTH_COLLECTING:
         gc.collect()
-        runtime.release_memory()
+        device.release_memory()
 
 
-def _plan(
-    step: Step, options: Options, catalogue: KernelCache[Any], plan_key: str
-) -> tuple[_Planned, dict[str, Node]]:
-    """Also gives the host steps."""
-    with collecting_rarely(len(step.graph.nodes)):
-        choice, kept = _choose(step, options, catalogue)
-        kernels: dict[str, bytes] = {}
-        hosts: dict[str, Node] = {}
-
-        def name(node: Node) -> str:
-            if isinstance(node.op, Fused):
-                if (key := catalogue.key(node.op)) not in kernels:
-                    kernels[key] = pickle.dumps(node.op)
-                return key
-            if not isinstance(node.op, Loop):
-                hosts[f"host{node.serial}"] = node
-            return f"host{node.serial}"
-
-        plan = summarise(choice, kept, options.memory)
-        planned = _Planned(plan, list_calls(choice, name, options.threads), kernels)
-        cache.keep(plan_key, pickle.dumps(planned))
-    return planned, hosts
-
-
-def _choose(
-    step: Step, options: Options, catalogue: KernelCache[Any]
-) -> tuple[Candidate, Candidate]:
-    """What will run, and what would under "keep"."""
-    target = catalogue.target
-    # Whatever sets the bits of a forward value happens here, before any choice about memory.
-    joint = join(step).through(
-        decompose,
-        simplify,
-        partial(lower_small_contractions, target=target),
-        partial(assign_layouts, target=target),
-        partial(split_reductions, stage=Stage.FORWARD),
-    )
-
-    lowering = partial(Lowering, target, catalogue.needs, options.fuse)
-    infers = not (step.gradients or step.states or step.joint)
-    packs = infers and isinstance(target, CpuTarget)
-    plain = lowering(thrifty=False)
-    tasks = plain.tasks(plain.fused(joint.with_packed_weights(target) if packs else joint))
-    choice = kept = Candidate(tasks, planner.keep(tasks.problem))
-    if options.memory != "keep":
-        with progress("Planning") as advance:
-            chooser = Chooser(joint, kept, lowering(thrifty=True), options.stream, advance)
-            choice = chooser.choose(options.memory)
-    choice.check()
-    return choice, kept
-
-
-def _require_room(plan: Plan, runtime: Device) -> None:
+def _require_room(plan: Plan, device: Device) -> None:
     """A system may hand the memory out, and kill the process once it is used."""
-    if plan.peak_bytes > (usable := runtime.usable_bytes()):
+    if plan.peak_bytes > (usable := device.usable_bytes()):
         raise Error(
-            f"the step needs {format_bytes(plan.peak_bytes)}, but {runtime.name} has only "
+            f"the step needs {format_bytes(plan.peak_bytes)}, but {device.name} has only "
             f"{format_bytes(int(usable))} to give; set a budget, such as "
             f'refold.options(memory="{int(0.8 * usable) >> 20}MiB")'
         )
-
-
-def _key(step: Step, options: Options, catalogue: KernelCache[Any]) -> str:
-    return cache.key_for(step.graph.text(), step, options, catalogue.target, catalogue.version)
-
-
-def _recall(key: str) -> _Planned | None:
-    stored = cache.fetch(key)
-    return pickle.loads(stored) if stored else None

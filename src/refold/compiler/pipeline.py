@@ -1,53 +1,62 @@
-"""Takes a joint graph the rest of the way to tasks, loops' bodies included."""
+"""Every stage of the compiler, in order.
 
-from collections.abc import Callable
+REFOLD_VERIFY=1 checks the graph after each pass. REFOLD_PRINT=simplify,fuse (or all) prints it.
+"""
+
 from functools import partial
+from typing import Any
 
-from refold import planner
-from refold.compiler.tasks import Candidate, TaskGraph, as_tasks
-from refold.ir.fused import Fused
-from refold.ir.graph import Graph, Stage
-from refold.ir.loop import Loop
+from refold.codegen.kernel_cache import KernelCache
+from refold.compiler.candidates import choose
+from refold.compiler.instructions import Lowered, list_instructions
+from refold.compiler.summary import summarise
+from refold.compiler.tasks import TaskMaker
+from refold.ir.graph import Stage
+from refold.ir.step import Step
+from refold.passes.boundary import lift_constants, separate_results, snapshot_states
+from refold.passes.decompose import decompose
 from refold.passes.fusion.groups import fuse
+from refold.passes.layout import assign_layouts
+from refold.passes.manager import Pass, on_graph, run_passes
 from refold.passes.min_cut import rematerialise
+from refold.passes.pack import pack_weights
+from refold.passes.simplify import simplify
+from refold.passes.small_contractions import lower_small_contractions
 from refold.passes.split_reductions import split_reductions
-from refold.target import Resources, Target
-from refold.train.steps import Joint, join_body
+from refold.passes.streaming.loops import ways_to_stream
+from refold.plan import Plan
+from refold.settings import Options
 
-Scheduler = Callable[[planner.Problem], planner.Schedule]
 
+def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tuple[Plan, Lowered]:
+    target = kernels.target
 
-class Lowering:
-    """`needs` tells what the runtime needs for a kernel. If `thrifty`, backward recomputes what
-    is nearly free, and nodes' demands to be recomputed, or not to be, are heeded."""
+    # 1. Whatever sets the bits of a forward value comes before any choice about memory.
+    step = run_passes(
+        step,
+        on_graph(simplify),
+        snapshot_states,
+        on_graph(decompose),
+        on_graph(simplify),
+        lift_constants,
+        on_graph(lower_small_contractions, target),
+        on_graph(assign_layouts, target),
+        on_graph(split_reductions, Stage.FORWARD),
+    )
 
-    def __init__(
-        self, target: Target, needs: Callable[[Fused], Resources], fuses: bool, thrifty: bool
-    ) -> None:
-        self.target, self._needs, self._fuses, self._thrifty = target, needs, fuses, thrifty
-        self._bodies: dict[Graph, TaskGraph] = {}
+    # 2. Each candidate, and each loop's body, goes on from there to kernels, and then to tasks.
+    split = on_graph(split_reductions, Stage.BACKWARD)
+    to_kernels: list[Pass] = [separate_results, partial(fuse, target=target, enabled=options.fuse)]
+    plain = TaskMaker(kernels, [split, *to_kernels], heeds_hints=False)
+    thrifty = TaskMaker(kernels, [split, on_graph(rematerialise), *to_kernels], heeds_hints=True)
 
-    def fused(self, joint: Joint) -> Joint:
-        return joint.through(
-            partial(split_reductions, stage=Stage.BACKWARD),
-            *[rematerialise] * self._thrifty,
-            joint.separate_results,
-            partial(
-                fuse,
-                enabled=self._fuses,
-                into_products=not self.target.library_products,
-                apart=joint.updates,
-                replaced=joint.replaced,
-            ),
-        )
+    # 3. The planner schedules the tasks. The baseline recomputes nothing; the other candidates
+    # recompute, and may stream. A checker that shares no code with it replays the one chosen.
+    baseline = plain.keeping_all(run_passes(step, partial(pack_weights, target=target)))
+    streamings = ways_to_stream(step) if options.stream else iter(())
+    chosen = choose(options.memory, step, baseline, thrifty, streamings)
+    chosen.check()
 
-    def tasks(self, fused: Joint, schedule_body: Scheduler = planner.keep) -> TaskGraph:
-        bodies: dict[Graph, Candidate] = {}
-        for loop in [node.op for node in fused.graph.nodes if isinstance(node.op, Loop)]:
-            for body, _ in loop.iterations:
-                if body not in self._bodies:
-                    self._bodies[body] = self.tasks(self.fused(join_body(body, loop)))
-                bodies[body] = Candidate(
-                    self._bodies[body], schedule_body(self._bodies[body].problem)
-                )
-        return as_tasks(fused, self.target, self._needs, bodies, mirrors=self._thrifty)
+    # 4. It is written down for the user and for the device. The driver compiles its kernels.
+    plan = summarise(chosen, baseline, options.memory)
+    return plan, list_instructions(chosen, kernels, options.threads)

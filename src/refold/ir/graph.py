@@ -39,6 +39,7 @@ class Kind(Enum):
     """How a primitive runs, which is most of what fusion needs to know."""
 
     PARAMETER = "parameter"
+    CONSTANT = "constant"  # becomes a parameter
     VIEW = "view"  # moves no data: the kernel that reads it follows its index map
     ELEMENTWISE = "elementwise"  # any element can be computed alone, inside the kernel reading it
     LOOP_NEST = "nest"  # needs loops of its own, and is always stored

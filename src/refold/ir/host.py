@@ -1,13 +1,12 @@
 """Primitives that run in Python, between native kernels."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from refold.ir.graph import Kind, Node, Primitive, Value
+from refold.ir.graph import AxisMap, Kind, Node, Primitive, alike
 from refold.ir.types import INT64, Array, Axes, TensorType, require
 
 
@@ -16,6 +15,15 @@ class HostPrimitive(Primitive):
     kind = Kind.HOST
     repeatable: ClassVar[bool] = True  # False if a second run might differ, or be noticed
     takes_tensors: ClassVar[bool] = False  # on a GPU, `run` gets its memory and not NumPy copies
+
+    @property
+    def provider(self) -> str | None:
+        """The engine that does its work, if one does."""
+        return None
+
+    def works_for(self, node: Node) -> Sequence[Node]:
+        """The nodes whose names a plan shows for it."""
+        return [node]
 
     @property
     def overwrites(self) -> tuple[tuple[int, int], ...]:
@@ -34,30 +42,6 @@ class HostPrimitive(Primitive):
         raise NotImplementedError
 
 
-@dataclass(frozen=True, repr=False)
-class Literal(HostPrimitive):
-    """An array that is part of the graph."""
-
-    data: bytes
-    type: TensorType
-
-    def infer(self) -> TensorType:
-        return self.type
-
-    def reference(self) -> Array:
-        return np.frombuffer(self.data, self.type.dtype).reshape(self.type.shape)
-
-    def working_bytes(self, node: Node) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return f"Literal({hashlib.blake2b(self.data, digest_size=16).hexdigest()})"
-
-
-def literal(array: Array) -> Value:
-    return Literal(array.tobytes(), TensorType(array.shape, array.dtype))()
-
-
 @dataclass(frozen=True)
 class ArgSort(HostPrimitive):
     """The indices that sort an axis, ascending. Equal elements keep their order."""
@@ -73,6 +57,9 @@ class ArgSort(HostPrimitive):
 
     def permuted(self, order: Axes) -> Primitive:
         return replace(self, axis=order.index(self.axis))
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return alike(node, set(range(node.outputs[0].rank)) - {self.axis})
 
     def operations(self, node: Node) -> float:
         x = node.inputs[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.graph import Gradients, Node, Value
+from refold.ir.graph import AxisMap, Gradients, Node, Value, alike
 from refold.ir.host import HostPrimitive
 from refold.ir.types import FLOAT64, Array, TensorType, require
 from refold.ir.views import reshape, reverse
@@ -28,6 +28,9 @@ class RunningSum(HostPrimitive):
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
         return [reverse(self(reverse(dy, self.axis)), self.axis)]
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return alike(node, set(range(node.outputs[0].rank)) - {self.axis})
 
     def operations(self, node: Node) -> float:
         return 30 * node.outputs[0].size

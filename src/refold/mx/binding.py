@@ -15,7 +15,7 @@ from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.ops.relations import Sizes, open_sizes
-from refold.runtime.device import address
+from refold.runtime.tensors import address
 
 Arrays: TypeAlias = Sequence[NDArray | None] | Mapping[str, NDArray | None]
 Requests: TypeAlias = str | Sequence[str] | Mapping[str, str]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from refold.errors import Error
 from refold.mx.exceptions import InvalidType, UnknownKey
 from refold.mx.scopes import Innermost, Scope
-from refold.runtime.device import Device, KernelCache
-from refold.runtime.devices import count_gpus, cpu_device, gpu_device, has_gpu_libraries
-from refold.settings import Options, interprets_gpu, runs_gpu_on_cpu
+from refold.runtime.device import Device
+from refold.runtime.devices import count_gpus, find_device, has_gpu_libraries
+from refold.settings import interprets_gpu, runs_gpu_on_cpu
 
 __all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "gpu_memory_info", "num_gpus"]
 
@@ -117,15 +117,4 @@ def usable(ctx: Context | None) -> Context:
 
 def device_of(ctx: Context) -> Device:
     """Of a usable context."""
-    if ctx._gpu is None:
-        return cpu_device()
-    return gpu_device("cpu" if interprets_gpu() else f"cuda:{ctx._gpu}")
-
-
-def kernels_for(ctx: Context, options: Options) -> KernelCache[Any]:
-    """What planning needs. A GPU can be planned for where there is none."""
-    if ctx._gpu is None or runs_gpu_on_cpu():
-        return cpu_device().catalogue(options)
-    from refold.codegen.triton.kernels import TritonKernels
-
-    return TritonKernels(options, has_cublas=not interprets_gpu())
+    return find_device(ctx._gpu)

@@ -5,24 +5,24 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from refold.compiler.driver import Arena, Frame, compile_step, plan_step
+from refold.compiler import compile_step, plan_step
 from refold.errors import Error
 from refold.ir.graph import Graph
 from refold.ir.random import KEY
 from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.mx import binding
-from refold.mx.context import Context, device_of, kernels_for
+from refold.mx.context import Context, device_of
 from refold.mx.custom_states import CustomStates
 from refold.mx.exceptions import InvalidType, InvalidValue
 from refold.mx.inference import Inference, infer_all
-from refold.mx.lowering import lower, reads_head_gradient, usual_step, with_gradients
+from refold.mx.lowering import learning, lower, reads_head_gradient, usual_step
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Output, SymbolNode, names_of
@@ -30,7 +30,11 @@ from refold.mx.random import next_key
 from refold.mx.refusals import Counterpart
 from refold.mx.taps import tapped
 from refold.plan import Plan
-from refold.runtime.tensors import Storage
+from refold.runtime.arena import Arena
+from refold.runtime.devices import kernels_for
+from refold.runtime.executable import Executable
+from refold.runtime.frame import Frame
+from refold.runtime.tensors import Storage, Tensor
 from refold.settings import Options, current_options
 
 __all__ = ["Executor"]
@@ -39,7 +43,7 @@ _T = TypeVar("_T")
 
 
 class _Variant(NamedTuple):
-    """Which program runs."""
+    """Which step runs."""
 
     training: bool
     gradients: bool = False
@@ -49,53 +53,6 @@ class _Variant(NamedTuple):
 
 
 _INFERENCE = _Variant(training=False)
-
-
-class _Runner:
-    """A program, and the arrays it works on."""
-
-    def __init__(self, program: Frame, step: Step, bound: binding.Bound, own: _Arrays) -> None:
-        given = bound.arguments + bound.states
-        self.program = program
-        self.random = len(step.graph.parameters) > len(given)
-        gradients = bound.wanted if step.gradients and not step.optimizer else []
-        weights = [given[i] for i in step.gradients] if step.optimizer else []
-        self._arrays = [*given, *([own.key] if self.random else []), *own.outputs, *gradients]
-        self._further: Sequence[NDArray] | None = None
-        self.outputs = [array._storage for array in own.outputs]
-        self.outputs_and_states = self.outputs + [given[i]._storage for i in step.states]
-        self.learnt = [array._storage for array in gradients + weights]
-
-    def point_at(self, further: Sequence[NDArray]) -> None:
-        """`further` are the optimizer's arrays or the given gradients of outputs."""
-        if self._further is None or any(map(operator.is_not, further, self._further)):
-            self._further = None
-            self.program.bind([*self._arrays, *further])
-            self._further = further
-
-
-@dataclass
-class _Arrays:
-    outputs: Sequence[NDArray]
-    context: Context
-
-    @cached_property
-    def key(self) -> NDArray:
-        """Only a graph that draws random numbers has one."""
-        return NDArray._zeros(KEY, self.context)
-
-
-class Workspace:
-    """The arena of executors that never run at the same time."""
-
-    def __init__(self, context: Context) -> None:
-        self.arena = Arena(device_of(context))
-        self.resumable: _Runner | None = None  # whose forward pass the arena holds
-
-
-def _mark_written(storages: Sequence[Storage]) -> None:
-    for storage in storages:
-        storage.version += 1
 
 
 class Executor(Counterpart):
@@ -110,7 +67,7 @@ class Executor(Counterpart):
         bound: binding.Bound,
         context: Context,
         options: Options | None = None,
-        workspace: Workspace | None = None,
+        arena: Arena | None = None,
         outputs: Sequence[NDArray] = (),
     ) -> None:
         net = inference.net
@@ -121,15 +78,16 @@ class Executor(Counterpart):
         ]
         self._inference, self._net, self._bound, self._context = inference, net, bound, context
         self._options = options or current_options()
-        self._own = _Arrays(tuple(self.outputs), context)
+        self._own_outputs = tuple(self.outputs)  # a script may change the list
         self._learns = any(request != "null" for request in bound.requests)
-        self._workspace = workspace or Workspace(context)
+        self._arena = arena or Arena(device_of(context))
         self._forward_steps: dict[bool, Step] = {}
         self._custom_states: dict[bool, CustomStates] = {}  # of each of those
-        self._runners: dict[_Variant, _Runner] = {}
+        self._executables: dict[_Variant, Executable] = {}
+        self._frames: dict[_Variant, tuple[Frame, Sequence[NDArray]]] = {}
         self._heads: dict[int, NDArray] = {}  # what the last backward was given
         self._training: bool | None = None  # the mode of the last forward
-        self._last: _Runner | None = None
+        self._last: Frame | None = None
         self._monitor: Callable[[str, NDArray], object] | None = None
         self._monitors_all = False
 
@@ -157,7 +115,7 @@ class Executor(Counterpart):
     def plan(self) -> Plan:
         """The plan of what ran last. Before any run, that of forward then backward, or of
         inference if no gradient is asked for."""
-        return self._first_plan if self._last is None else self._last.program.plan
+        return self._first_plan if self._last is None else self._last.executable.plan
 
     @cached_property
     def _first_plan(self) -> Plan:
@@ -165,19 +123,14 @@ class Executor(Counterpart):
 
     def _usual_plan(self) -> Plan:
         step = usual_step(self._inference, self._bound.requests, context=self._context)
-        return plan_step(step, self._options, kernels_for(self._context, self._options))
+        return plan_step(step, self._options, kernels_for(self._context._gpu, self._options))
 
     def forward(self, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
         """Copies any arguments given by name into the bound arrays, and computes `outputs`."""
         if kwargs:
             copy_into(self.arg_dict, kwargs, "argument")
         variant = self._variant(training=True) if is_train else _INFERENCE
-        runner = self._begin(variant, fresh=True)
-        try:
-            runner.program.forward()
-        finally:
-            _mark_written(runner.outputs_and_states)
-        self._workspace.resumable = runner
+        self._begin(variant, fresh=True).forward()
         self._report()
         return self.outputs
 
@@ -192,16 +145,14 @@ class Executor(Counterpart):
         if not self._learns:
             return
         self._heads = self._head_gradients(out_grads, self._training)
-        resumable = self._workspace.resumable
-        runner = self._begin(self._variant(self._training), fresh=False)
+        frame = self._begin(self._variant(self._training), fresh=False)
         try:
-            if runner is not resumable:
-                _mark_written(runner.outputs)
+            if not frame.holds_forward:
                 with self._last_states.rewound():
-                    runner.program.forward(update_states=False)
-            runner.program.backward()
+                    frame.forward(update_states=False)
+            frame.backward()
         finally:
-            self._end_backward(runner)
+            self._last_states.after_backward()
         self._report_gradients()
 
     def forward_backward(self, out_grads: Any = None, **kwargs: Any) -> list[NDArray]:
@@ -216,58 +167,82 @@ class Executor(Counterpart):
         self._report_gradients()
         return self.outputs
 
-    def _ready_to_train(self, optimizer: Graph) -> None:
-        """Compiles what `_train` will run. Raises BudgetError."""
-        self._runner(_Variant(True, True, joint=True, optimizer=optimizer))
+    def _ready_to_train(self, optimizer: Graph | None) -> None:
+        """Compiles what `_train` will run, or else `forward_backward`. Raises BudgetError."""
+        self._executable(self._variant(training=True, joint=True, optimizer=optimizer))
 
     def _train(self, optimizer: Graph, arrays: Sequence[NDArray]) -> None:
         """Forward, backward and update as one step. `arrays` are the optimizer's own."""
-        runner = self._begin(_Variant(True, True, joint=True, optimizer=optimizer), True, arrays)
+        frame = self._begin(self._variant(True, joint=True, optimizer=optimizer), True, arrays)
         self._training = None  # the weights of this forward pass are gone, so it has no backward
+        self._run_whole(frame)
+
+    def _run_whole(self, frame: Frame) -> None:
         try:
-            self._run_whole(runner)
+            frame.run()
         finally:
-            _mark_written([array._storage for array in arrays])
+            self._last_states.after_backward()
 
-    def _run_whole(self, runner: _Runner) -> None:
-        try:
-            runner.program.run()
-        finally:
-            _mark_written(runner.outputs_and_states)
-            self._end_backward(runner)
-
-    def _end_backward(self, runner: _Runner) -> None:
-        _mark_written(runner.learnt)
-        self._last_states.after_backward()
-
-    def _variant(self, training: bool, joint: bool = False) -> _Variant:
+    def _variant(
+        self, training: bool, joint: bool = False, optimizer: Graph | None = None
+    ) -> _Variant:
         """Expects the heads of the last backward, so that a training loop never replays."""
-        return _Variant(training, self._learns, tuple(self._heads), joint)
+        heads = () if optimizer else tuple(self._heads)
+        return _Variant(training, self._learns, heads, joint, optimizer)
 
-    def _begin(self, variant: _Variant, fresh: bool, arrays: Sequence[NDArray] = ()) -> _Runner:
-        """Readies a program. A `fresh` run is a new step, and any other continues the last one."""
-        self._workspace.resumable = None
-        runner = self._runner(variant)
-        runner.point_at(tuple(self._heads.values()) if variant.heads else arrays)
+    def _begin(self, variant: _Variant, fresh: bool, arrays: Sequence[NDArray] = ()) -> Frame:
+        """A `fresh` run is a new step, and any other continues the last one."""
+        frame = self._last = self._frame(
+            variant, tuple(self._heads.values()) if variant.heads else arrays
+        )
         if fresh:
+            self._arena.holder = None  # its key and states are about to change
             self._training = variant.training
             self._last_states = self._custom_states[variant.training]
             self._last_states.before_forward()
-            if runner.random:
-                self._own.key[:] = next_key()
-        self._last = runner
-        return runner
+            if self._is_random(variant):
+                self._key[:] = next_key()
+        return frame
 
-    def _runner(self, variant: _Variant) -> _Runner:
-        if runner := self._runners.get(variant):
-            return runner
-        step = self._forward_step(variant.training)
-        if variant.gradients:
-            step = with_gradients(step, self._bound.requests, variant.heads, variant.joint)
-            step = replace(step, optimizer=variant.optimizer)
-        program = compile_step(step, self._options, self._workspace.arena)
-        runner = self._runners[variant] = _Runner(program, step, self._bound, self._own)
-        return runner
+    def _frame(self, variant: _Variant, further: Sequence[NDArray]) -> Frame:
+        """`further` are the optimizer's arrays or the given gradients of outputs."""
+        frame, before = self._frames.get(variant, (None, ()))
+        if frame and not any(map(operator.is_not, further, before)):
+            return frame
+        executable, bound = self._executable(variant), self._bound
+        has_gradients = variant.gradients and not variant.optimizer
+        pairs = list(zip(bound.gradients, bound.requests, strict=True)) if has_gradients else []
+        added, written = (
+            [x for x, asked in pairs if x is not None and asked == how] for how in ("add", "write")
+        )
+        keys = [self._key] if self._is_random(variant) else []
+        arguments = _tensors([*bound.arguments, *bound.states, *keys, *further, *added])
+        if frame:
+            frame.bind(arguments)
+        else:
+            frame = Frame(
+                executable, arguments, _tensors([*self._own_outputs, *written]), self._arena
+            )
+        self._frames[variant] = frame, further
+        return frame
+
+    def _executable(self, variant: _Variant) -> Executable:
+        if variant not in self._executables:
+            step = self._forward_step(variant.training)
+            if variant.gradients:
+                step = learning(
+                    step, self._bound.requests, variant.heads, variant.joint, variant.optimizer
+                )
+            self._executables[variant] = compile_step(step, self._options, self._arena.device)
+        return self._executables[variant]
+
+    def _is_random(self, variant: _Variant) -> bool:
+        given = len(self._bound.arguments) + len(self._bound.states)
+        return len(self._forward_step(variant.training).roles) > given
+
+    @cached_property
+    def _key(self) -> NDArray:
+        return NDArray._zeros(KEY, self._context)
 
     def _forward_step(self, training: bool) -> Step:
         if training not in self._forward_steps:
@@ -289,7 +264,7 @@ class Executor(Counterpart):
             raise Error(f"out_grads has {len(given)} arrays for the outputs {listing(names)}")
         heads = {}
         for position, value in enumerate(self._forward_step(training).outputs):
-            head, output = given.get(position), self._own.outputs[position]
+            head, output = given.get(position), self._own_outputs[position]
             if not reads_head_gradient(value) or (head is None and value.dtype.kind != "f"):
                 continue
             what = f"the gradient of output {names[position]!r}"
@@ -309,7 +284,7 @@ class Executor(Counterpart):
 
     @cached_property
     def _written(self) -> set[Storage]:
-        arrays = (*self._own.outputs, *self._bound.wanted, *self._bound.states)
+        arrays = (*self._own_outputs, *self._bound.wanted, *self._bound.states)
         return {array._storage for array in arrays}
 
     def set_monitor_callback(
@@ -339,17 +314,17 @@ class Executor(Counterpart):
             return
         observer, gradients = self._gradient_observer
         observer._heads = self._heads
-        self._replay(observer, observer._variant(bool(self._training))).program.backward()
+        self._replay(observer, observer._variant(bool(self._training))).backward()
         for tap, gradient in gradients.items():
             self._monitor(tap.name, gradient.copy())
 
-    def _replay(self, observer: Executor, variant: _Variant) -> _Runner:
+    def _replay(self, observer: Executor, variant: _Variant) -> Frame:
         """Has an observer repeat the last forward pass."""
-        observer._own.key[:] = self._own.key
-        runner = observer._begin(variant, fresh=False)
+        observer._key[:] = self._key
+        frame = observer._begin(variant, fresh=False)
         with self._last_states.rewound():
-            runner.program.forward(update_states=False)
-        return runner
+            frame.forward(update_states=False)
+        return frame
 
     @cached_property
     def _observer(self) -> Executor:
@@ -435,8 +410,12 @@ class Executor(Counterpart):
             old.requests,
             list(map(resized, net.states, old.states)),
         )
-        outputs = list(map(reused, self._own.outputs, map(inference.type_of, net.heads)))
-        return Executor(inference, bound, self._context, self._options, self._workspace, outputs)
+        outputs = list(map(reused, self._own_outputs, map(inference.type_of, net.heads)))
+        return Executor(inference, bound, self._context, self._options, self._arena, outputs)
+
+
+def _tensors(arrays: Sequence[NDArray]) -> list[Tensor]:
+    return [array._tensor for array in arrays]
 
 
 def reused(array: NDArray, type: TensorType) -> NDArray:

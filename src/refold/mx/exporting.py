@@ -19,6 +19,7 @@ from refold.mx.missing import by_cause, require_operators
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.symbol.symbol import Symbol
+from refold.onnx import translate_model
 from refold.onnx.exporter.batch import trial_sizes, with_free_batch
 from refold.onnx.exporter.builder import GraphBuilder
 from refold.onnx.exporter.graph import translate
@@ -28,6 +29,7 @@ from refold.onnx.exporter.proto import is_large, little_endian, to_model
 _PAGE_BYTES = 2**16  # external weights that begin on a page can be mapped into memory
 
 
+@translate_model.register
 def export(
     symbol: Symbol,
     params: Mapping[str, Any],

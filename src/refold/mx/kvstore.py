@@ -12,7 +12,7 @@ from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.base import Index
 from refold.mx.refusals import refuse
 from refold.runtime.collectives import Workers, joined
-from refold.train.buckets import sum_in_place
+from refold.runtime.tensors import Tensor
 
 __all__ = ["KVStore", "create"]
 
@@ -53,7 +53,7 @@ class KVStore:
             self._workers.compare("initialising keys", _described(list(new), list(new.values())))
             with self._workers.in_step():
                 for array in new.values():
-                    self._workers.broadcast(array)
+                    self._workers.broadcast(array._tensor)
         self._values |= new
 
     def _entries(self, key: Any, value: Any) -> Iterator[tuple[Index, NDArray, list[NDArray]]]:
@@ -87,7 +87,7 @@ class KVStore:
             doing = "pushing" if self._updater is None else "pushing to an updater"
         names = [name for name, _, _ in copies]
         self._workers.compare(doing, _described(names, [total for _, _, total in copies]))
-        sum_in_place(self._workers, [total for _, _, total in copies])
+        self._workers.sum_in_place([total._tensor for _, _, total in copies])
         return copies
 
     def pull(
@@ -151,8 +151,8 @@ def _total(arrays: Sequence[NDArray], stored: NDArray) -> NDArray:
     return sum(rest, first)
 
 
-def _described(keys: Sequence[Index], arrays: Sequence[NDArray]) -> dict[str, NDArray]:
-    return {f"key {str(key)!r}": array for key, array in zip(keys, arrays, strict=True)}
+def _described(keys: Sequence[Index], arrays: Sequence[NDArray]) -> dict[str, Tensor]:
+    return {f"key {str(key)!r}": array._tensor for key, array in zip(keys, arrays, strict=True)}
 
 
 def create(name: str = "local") -> KVStore:

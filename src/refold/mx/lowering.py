@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from refold.ir import graph
 from refold.ir.composites import StopGradient
+from refold.ir.constants import Constant
 from refold.ir.graph import Graph, Origin, Value, origin_scope, parameter
-from refold.ir.host import Literal
 from refold.ir.step import Step
 from refold.ir.views import Reshape
 from refold.mx.context import Context
@@ -16,6 +16,7 @@ from refold.mx.ops.attributes import Settings, read
 from refold.mx.ops.registry import LoweringContext
 from refold.mx.partitions import region_of
 from refold.onnx.engine.subgraphs import Subgraph, with_engines, without_engines
+from refold.train.steps import with_gradients, with_update
 
 
 def lower(inference: Inference, training: bool, context: Context | None = None) -> Step:
@@ -66,13 +67,15 @@ def _lowered(
     positions = range(len(net.arguments), len(parameters))
     states = tuple(position for position in positions if parameters[position] in run.updates)
     updates = [run.updates[parameters[position]] for position in states]
-    return Step(Graph((*parameters, *run.keys), (*outputs, *updates)), states), values
+    # A symbol does not tell weights from data, and marking data as constant costs nothing.
+    whole = Graph((*parameters, *run.keys), (*outputs, *updates))
+    return Step.forward(whole, weights=range(len(parameters)), states=states), values
 
 
-def _constant(node: SymbolNode, inference: Inference) -> Literal:
+def _constant(node: SymbolNode, inference: Inference) -> Constant:
     assert node.value is not None
     type = inference.type_of(Output(node))
-    return Literal(node.value.astype(type.dtype, copy=False).tobytes(), type)
+    return Constant(node.value.astype(type.dtype, copy=False).tobytes(), type)
 
 
 def _mirror(node: SymbolNode) -> bool | None:
@@ -81,14 +84,20 @@ def _mirror(node: SymbolNode) -> bool | None:
     return bool(read(bool, text, f"force_mirroring of {node.name!r}"))
 
 
-def with_gradients(
-    forward: Step, requests: Sequence[str], heads: tuple[int, ...] = (), joint: bool = False
+def learning(
+    forward: Step,
+    requests: Sequence[str],
+    heads: Sequence[int] = (),
+    joint: bool = False,
+    optimizer: Graph | None = None,
 ) -> Step:
     """`requests` holds "write", "add" or "null" for each argument."""
-    wanted = tuple(position for position, request in enumerate(requests) if request != "null")
-    added = tuple(position for position in wanted if requests[position] == "add")
+    wanted = [position for position, request in enumerate(requests) if request != "null"]
+    added = {position for position in wanted if requests[position] == "add"}
     forward = replace(forward, graph=without_engines(forward.graph))  # they have no gradients
-    return replace(forward, gradients=wanted, accumulated=added, heads=heads, joint=joint)
+    if optimizer:
+        return with_update(forward, wanted, optimizer)
+    return with_gradients(forward, wanted, seeded=heads, accumulated=added, joint=joint)
 
 
 def usual_step(
@@ -100,7 +109,7 @@ def usual_step(
     """Training if a gradient is wanted, and otherwise inference."""
     if all(request == "null" for request in requests):
         return lower(inference, training=False, context=context)
-    return with_gradients(lower(inference, training=True), requests, joint=joint)
+    return learning(lower(inference, training=True), requests, joint=joint)
 
 
 def reads_head_gradient(output: Value) -> bool:

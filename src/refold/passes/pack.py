@@ -1,17 +1,26 @@
 """For inference, rearranges weights ahead of time into the panels that products read."""
 
+from dataclasses import replace
+
 from refold.ir.contractions import Conv, MatMul, swap_last
 from refold.ir.elementwise import Copy
-from refold.ir.graph import Graph, Kind, Node, Value
+from refold.ir.graph import Node, Value
+from refold.ir.step import Role, Step
 from refold.ir.views import Reshape, Transpose, move_axis, reshape
-from refold.target import CpuTarget
+from refold.target import CpuTarget, Target
 
 MOST_ROWS = 1024  # with more, packing on every run costs too little to be worth the memory
 FEWEST_WEIGHTS = 16384
 
 
-def pack_weights(graph: Graph, target: CpuTarget) -> Graph:
-    """The packed weights become further results, which need computing only when they change."""
+def pack_weights(step: Step, target: Target) -> Step:
+    """The packed weights become derived buffers, which need computing only when they change."""
+    if not (step.only_infers and isinstance(target, CpuTarget)):
+        return step
+    graph = step.graph
+    constant = {
+        x for x, role in zip(graph.parameters, step.roles, strict=True) if role is Role.CONSTANT
+    }
     packed: dict[Value, Value] = {}
 
     def in_panels(weights: Value, original: Value) -> Value:
@@ -30,17 +39,17 @@ def pack_weights(graph: Graph, target: CpuTarget) -> Graph:
         x, weights = inputs
         columns = weights.shape[1 if is_product else 0]
         worthwhile = node.outputs[0].size <= MOST_ROWS * columns and weights.size >= FEWEST_WEIGHTS
-        if not worthwhile or columns % target.panel(x.dtype) or not _is_given(weights):
+        if not worthwhile or columns % target.panel(x.dtype) or _source(weights) not in constant:
             return None
         if is_product:
             return op(x, swap_last(in_panels(swap_last(weights), weights)))
         return op(x, move_axis(in_panels(move_axis(weights, 1, -1), weights), -1, 1))
 
     rewritten = graph.rewrite(visit)
-    return Graph(graph.parameters, (*rewritten.results, *packed.values()))
+    return replace(step.deriving(rewritten, list(packed.values())), packs=True)
 
 
-def _is_given(value: Value) -> bool:
+def _source(value: Value) -> Value:
     while isinstance(value.op, Reshape | Transpose):
         value = value.node.inputs[0]
-    return value.op.kind is Kind.PARAMETER
+    return value

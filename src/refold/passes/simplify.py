@@ -1,12 +1,9 @@
 """Shares equal work, folds constants, and applies the shortcuts that primitives know."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from refold.ir.composites import Composite
-from refold.ir.graph import Graph, Kind, Node, Value
+from refold.ir.graph import Graph, Node, Value
 from refold.ir.host import HostPrimitive
-from refold.ir.loop import Iterations, Loop
 from refold.ir.views import full_like
 
 
@@ -39,21 +36,3 @@ def _shortcut(node: Node, inputs: tuple[Value, ...]) -> Value | None:
     if inputs and len(node.outputs) == 1 and not node.outputs[0].size:
         return full_like(node.outputs[0], 0)
     return node.op.simplified(*inputs)
-
-
-def decompose(graph: Graph) -> Graph:
-    """Replaces each composite by its primitives, in the bodies of loops too."""
-
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value] | None:
-        op = node.op
-        if isinstance(op, Loop):
-            iterations = tuple(
-                Iterations(simplify(decompose(body)), times) for body, times in op.iterations
-            )
-            return replace(op, iterations=iterations).apply(*inputs)
-        return op.expand(*inputs) if isinstance(op, Composite) else None
-
-    graph = graph.rewrite(visit)
-    while any(node.op.kind is Kind.COMPOSITE for node in graph.nodes):  # they may nest
-        graph = graph.rewrite(visit)
-    return graph

@@ -2,7 +2,7 @@
 
 from refold.planner.checker import check
 from refold.planner.cut import cheapest_cut
-from refold.planner.live_ranges import Stay, stays
+from refold.planner.live_ranges import LiveRange, find_live_ranges
 from refold.planner.problem import ALIGNMENT, Address, Buffer, Problem, Repeat, Run, Schedule, Task
 from refold.planner.scheduling import DoesNotFit, fastest, keep, leanest
 
@@ -11,16 +11,16 @@ __all__ = [
     "Address",
     "Buffer",
     "DoesNotFit",
+    "LiveRange",
     "Problem",
     "Repeat",
     "Run",
     "Schedule",
-    "Stay",
     "Task",
     "cheapest_cut",
     "check",
     "fastest",
+    "find_live_ranges",
     "keep",
     "leanest",
-    "stays",
 ]

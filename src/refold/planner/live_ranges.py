@@ -7,7 +7,7 @@ from refold.planner.problem import Problem, Run
 
 
 @dataclass(slots=True)
-class Stay:
+class LiveRange:
     """What one run wrote. It is alive from run `start` until just before run `stop`."""
 
     buffer: int
@@ -17,23 +17,23 @@ class Stay:
     repeated: bool  # whether its task has run before
 
 
-def stays(problem: Problem, runs: Sequence[Run]) -> list[Stay]:
+def find_live_ranges(problem: Problem, runs: Sequence[Run]) -> list[LiveRange]:
     """In the order of writing. A value whose place a result takes ends as that result begins."""
     found = []
-    latest: dict[tuple[int, int], Stay] = {}  # by buffer and offset
+    latest: dict[tuple[int, int], LiveRange] = {}  # by buffer and offset
     done: set[int] = set()
     for time, run in enumerate(runs):
         task = problem.tasks[run.task]
         written = [
-            Stay(buffer, offset, time, time + 1, run.task in done)
+            LiveRange(buffer, offset, time, time + 1, run.task in done)
             for buffer, (home, offset) in zip(task.writes, run.writes, strict=True)
             if home is None and problem.buffers[buffer].size
         ]
-        taken = {stay.offset for stay in written}
+        taken = {live.offset for live in written}
         for buffer, (_, offset) in zip(task.reads, run.reads, strict=True):
-            if stay := latest.get((buffer, offset)):
-                stay.stop = time + (offset not in taken)
-        latest.update({(stay.buffer, stay.offset): stay for stay in written})
+            if live := latest.get((buffer, offset)):
+                live.stop = time + (offset not in taken)
+        latest.update({(live.buffer, live.offset): live for live in written})
         found += written
         done.add(run.task)
     return found

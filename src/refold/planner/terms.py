@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from refold.errors import BudgetError
-from refold.plan import format_bytes
 from refold.planner import Problem
+from refold.text import format_bytes
 
 AUTO_EXTRA_TIME = 0.03
 

@@ -6,7 +6,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from refold.plan import Detail, Plan, PlannedTensor, Trace, Use, format_bytes
+from refold.report.contents import Detail, PlanContents, PlannedTensor, Trace, Use
+from refold.text import format_bytes
 
 LARGEST_SHOWN = 10
 
@@ -30,7 +31,7 @@ class Alternative(NamedTuple):
     loops: int
 
     @classmethod
-    def of(cls, setting: str | int | None, plan: Plan) -> "Alternative":
+    def of(cls, setting: str | int | None, plan: PlanContents) -> "Alternative":
         counts = len(plan.recomputed), len(plan.streamed)
         return cls(setting, plan.peak_bytes, plan.extra_time, *counts)
 
@@ -43,7 +44,7 @@ class Alternative(NamedTuple):
 class Findings:
     """`inputs` names the arguments that are data, and so count as activations, not as weights."""
 
-    plan: Plan
+    plan: PlanContents
     setting: str | int | None = None
     inputs: Collection[str] = ()
     others: Sequence[Alternative] = ()

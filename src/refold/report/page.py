@@ -8,15 +8,16 @@ from importlib.resources import files
 from itertools import groupby
 from string import Template
 
-from refold.plan import Plan, format_bytes, printable, some_names
+from refold.report.contents import PlanContents
 from refold.report.findings import USES, Findings, levels, share
+from refold.text import format_bytes, printable, some_names
 
 NAMES_LISTED = 200
 LOOPS_LISTED = 12
 FRAME_PIXELS = 1420
 
 
-def notebook_frame(plan: Plan) -> str:
+def notebook_frame(plan: PlanContents) -> str:
     """In a frame, so that neither the page nor the notebook can touch the other."""
     page = escape(render(Findings(plan), "Memory plan", f"{len(plan.steps):,} kernels"))
     style = f"width:100%;height:{FRAME_PIXELS}px;border:0"
@@ -104,7 +105,7 @@ def _settings(findings: Findings) -> str:
     return _table(("memory", "peak", "time", "recomputed", "loops"), rows)
 
 
-def _savings(plan: Plan) -> str:
+def _savings(plan: PlanContents) -> str:
     def listed(summary: str, names: Sequence[str]) -> str:
         more = f" and {len(names) - NAMES_LISTED:,} more" * (len(names) > NAMES_LISTED)
         shown = _text(", ".join(names[:NAMES_LISTED]) + more)

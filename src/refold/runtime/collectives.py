@@ -14,12 +14,16 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from refold.errors import Error, needs_extra
-from refold.mx.ndarray.ndarray import NDArray
+from refold.ir.types import TensorType
+from refold.runtime.tensors import Memory, Tensor
 from refold.settings import missing_launch_variables, worker_timeout
+from refold.train.buckets import in_buckets
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    import torch
 
 
 class Workers:
@@ -72,9 +76,9 @@ class Workers:
                 )
         return [told for _, told in said]
 
-    def compare(self, doing: str, arrays: Mapping[str, NDArray]) -> None:
+    def compare(self, doing: str, arrays: Mapping[str, Tensor]) -> None:
         """Meets, and raises unless all have arrays of the same names and types, in one order."""
-        kinds = {name: f"{array._type}{_place_of(array)}" for name, array in arrays.items()}
+        kinds = {name: _describe(array.memory) for name, array in arrays.items()}
         first, *others = self.meet(doing, kinds)
         for rank, other in enumerate(others, start=1):
             for name in first | other:
@@ -87,12 +91,12 @@ class Workers:
                 if name != another:
                     raise Error(f"worker 0 has {name} where worker {rank} has {another}")
 
-    def broadcast(self, array: NDArray) -> None:
+    def broadcast(self, array: Tensor) -> None:
         """Gives it the values that worker 0 has."""
         try:
-            self._run(self._dist.broadcast, array._as_tensor(), src=0)
+            self._run(self._dist.broadcast, self._as_torch(array.memory), src=0)
         finally:
-            array._storage.version += 1
+            array.storage.version += 1
 
     def sum(self, parts: Sequence[Any], totals: Sequence[Any], scratch: Any = None) -> None:
         """Adds tensors or NumPy arrays over all workers, in one collective. A total may be in its
@@ -109,6 +113,20 @@ class Workers:
         pieces = flat.split_with_sizes([len(target) for target in targets])
         for target, total in zip(targets, pieces, strict=True):
             target.copy_(total)
+
+    def sum_in_place(self, arrays: Sequence[Tensor]) -> None:
+        """Makes the same collectives in the same order as `buckets.summed` does in a step, so
+        workers need not take the same way."""
+        with self.in_step():
+            for array in arrays:
+                array.storage.version += 1
+            types = [TensorType(memory.shape, memory.dtype) for memory, _ in arrays]
+            for bucket in in_buckets(dict(enumerate(types))):
+                tensors = [self._as_torch(arrays[position].memory) for position in bucket]
+                self.sum(tensors, tensors)
+
+    def _as_torch(self, memory: Memory) -> torch.Tensor:
+        return self._torch.from_numpy(memory) if isinstance(memory, np.ndarray) else memory.tensor
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -129,7 +147,7 @@ class Workers:
         self._run(lambda x, **options: self._dist.all_gather(list(rows), x, **options), mine)
         return [row.tobytes() for row in rows.numpy()]
 
-    def _run(self, collective: Callable[..., Any], tensor: Tensor, **options: Any) -> None:
+    def _run(self, collective: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> None:
         if self._parted is not None:
             raise Error(self._parted)
         try:
@@ -146,7 +164,7 @@ class Workers:
         )
         raise Error(self._parted)
 
-    def _group_for(self, tensor: Tensor) -> Any:
+    def _group_for(self, tensor: torch.Tensor) -> Any:
         if (device := tensor.device.type) not in self._groups:
             # At its own limit NCCL ends the process, with no error to catch, so ours comes first.
             self._groups[device] = self._dist.new_group(backend="nccl", timeout=2 * self._timeout)
@@ -182,8 +200,9 @@ def joined() -> Workers:
     return _joined
 
 
-def _place_of(array: NDArray) -> str:
-    return "" if array.context._gpu is None else " on a GPU"
+def _describe(memory: Memory) -> str:
+    place = "" if isinstance(memory, np.ndarray) else " on a GPU"
+    return f"{TensorType(memory.shape, memory.dtype)}{place}"
 
 
 def _gist(error: Exception) -> str:

@@ -1,96 +1,60 @@
-"""What the compiler asks of a device's runtime."""
-
-from __future__ import annotations
+"""What a device must provide."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, TypeAlias, cast
 
-import numpy as np
-
-from refold import cache
+from refold.codegen.kernel_cache import KernelCache
 from refold.errors import Error
-from refold.ir.fused import Fused
-from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
-from refold.ir.types import Array, TensorType
-from refold.plan import format_bytes
+from refold.ir.types import TensorType
+from refold.runtime.program import Program
+from refold.runtime.tensors import Memory, typed
 from refold.settings import Options
-from refold.target import Resources, Target
+from refold.text import format_bytes
 
-if TYPE_CHECKING:
-    from refold.runtime.device_array import DeviceArray
-    from refold.runtime.frame import Frame
-
-Memory: TypeAlias = "Array | DeviceArray"
-
-# Given the bytes from each of its arguments' addresses on, a host step does its work.
+# An instruction that runs in Python. It is given the bytes from each of its arguments on.
 HostStep: TypeAlias = Callable[[Sequence[Any]], None]
 
-_M = TypeVar("_M", bound=Target)
 
+class Launcher(ABC):
+    """Runs a program's instructions on one set of memory. One thread uses it at a time."""
 
-class KernelCache(ABC, Generic[_M]):
-    """The kernels of one compilation. Equal nodes are described and compiled once."""
+    memories: Sequence[Any] = ()
 
-    def __init__(self, target: _M, version: str = "") -> None:
-        self.target, self.version = target, version  # of whatever else decides the code
-        self._keys: WeakKeyDictionary[Fused, str] = WeakKeyDictionary()
-        self._needs: dict[str, Resources] = {}
+    def point_at(self, memories: Sequence[Memory]) -> None:
+        """Takes the memory of each home, and then the arena's."""
+        self.memories = memories
 
-    def key(self, fused: Fused) -> str:
-        """Its key in the cache."""
-        if fused not in self._keys:
-            self._keys[fused] = cache.key_for(fused, self.target, self.version)
-        return self._keys[fused]
-
-    def needs(self, fused: Fused) -> Resources:
-        if (key := self.key(fused)) not in self._needs:
-            self._needs[key] = self._measure(fused)
-        return self._needs[key]
-
-    def compile(self, fused: Fused) -> bytes:
-        """What `Device.load` takes."""
-        key = self.key(fused)
-        if (stored := cache.fetch(key)) is None:
-            cache.keep(key, stored := self._emit(fused, key))
-        return stored
+    def let_go(self) -> None:
+        """Of that memory, which may then be freed."""
+        self.memories = ()
 
     @abstractmethod
-    def _measure(self, fused: Fused) -> Resources: ...
+    def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
+        """What runs those instructions in turn. It raises MemoryError if the device is full."""
 
-    @abstractmethod
-    def _emit(self, fused: Fused, key: str) -> bytes: ...
+
+# Makes a launcher, given a host step for each instruction that is no kernel.
+Linked: TypeAlias = Callable[[Mapping[str, HostStep]], Launcher]
 
 
 class Device(ABC):
-    """There is one for each device."""
-
     name: str  # for messages
-    program: type[Frame]
 
     @abstractmethod
-    def catalogue(self, options: Options) -> KernelCache[Any]: ...
+    def kernel_cache(self, options: Options) -> KernelCache[Any]: ...
 
     @abstractmethod
-    def load(self, compiled: Mapping[str, bytes]) -> Mapping[str, object]:
-        """Kernels that its programs can run."""
-
-    def host_step(self, node: Node) -> HostStep:
-        op, types = node.op, [value.type for value in (*node.inputs, *node.outputs)]
-        assert isinstance(op, HostPrimitive)
-        inputs = len(node.inputs)
-
-        def run(memory: Sequence[Memory]) -> None:
-            arrays = list(map(typed, memory, types))
-            with np.errstate(all="ignore"):
-                self._run_host(op, arrays[:inputs], arrays[inputs:])
-
-        return run
+    def load(self, compiled: Mapping[str, bytes]) -> Mapping[str, Any]:
+        """Kernels that can run, from what `KernelCache.compile` gave for each key."""
 
     @abstractmethod
-    def _run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def link(self, program: Program, kernels: Mapping[str, Any]) -> Linked:
+        """Works out once whatever all launchers of a program can share."""
+
+    @abstractmethod
+    def run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """On arrays in its own memory."""
 
     @abstractmethod
@@ -99,6 +63,9 @@ class Device(ABC):
     @abstractmethod
     def release_memory(self) -> None:
         """Hands back to the system what has been freed, before a large step allocates."""
+
+    @abstractmethod
+    def _allocate(self, size: int) -> Memory: ...
 
     def allocate(self, size: int) -> Memory:
         """Bytes, aligned as offsets in an arena are."""
@@ -110,20 +77,9 @@ class Device(ABC):
                 "refold.options(memory=...)"
             ) from None
 
-    @abstractmethod
-    def _allocate(self, size: int) -> Memory: ...
-
-
-def address(array: Memory) -> int:
-    return int(array.ctypes.data) if isinstance(array, np.ndarray) else array.address
-
-
-def typed(block: Memory, type: TensorType) -> Any:
-    """The first bytes of a block, as an array."""
-    return block[: type.nbytes].view(type.dtype).reshape(type.shape)
-
-
-def may_share_memory(a: Memory, b: Memory) -> bool:
-    if isinstance(a, np.ndarray):
-        return isinstance(b, np.ndarray) and np.may_share_memory(a, b)
-    return a.shares_memory(b)
+    def zeros(self, type: TensorType) -> Memory:
+        if min(type.shape, default=0) < 0:
+            raise Error(f"shape {type.shape} has a negative size")
+        block = self.allocate(type.nbytes)
+        block.fill(0)
+        return cast(Memory, typed(block, type))

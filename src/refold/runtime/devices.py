@@ -1,11 +1,13 @@
-"""Finds a device's runtime. Each is imported on first use: neither needs the other's libraries."""
+"""Finds a device. Each is imported on first use: neither needs the other's libraries."""
 
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from refold.codegen.kernel_cache import KernelCache
 from refold.errors import needs_extra
 from refold.runtime.device import Device
+from refold.settings import Options, interprets_gpu, runs_gpu_on_cpu
 
 if TYPE_CHECKING:
     from refold.runtime.gpu.device import GpuDevice
@@ -30,9 +32,23 @@ def gpu_device(device: str) -> "GpuDevice":
     return _gpus[device]
 
 
+def find_device(gpu: int | None) -> Device:
+    """By the number of a GPU that is there; None is the CPU."""
+    return cpu_device() if gpu is None else gpu_device("cpu" if interprets_gpu() else f"cuda:{gpu}")
+
+
+def kernels_for(gpu: int | None, options: Options) -> KernelCache[Any]:
+    """What planning needs. A GPU can be planned for where there is none."""
+    if gpu is None or runs_gpu_on_cpu():
+        return cpu_device().kernel_cache(options)
+    from refold.codegen.triton.kernels import TritonKernels
+
+    return TritonKernels(options, has_cublas=not interprets_gpu())
+
+
 def wait_for_gpus() -> None:
-    for runtime in list(_gpus.values()):
-        runtime.wait()
+    for device in list(_gpus.values()):
+        device.wait()
 
 
 def has_gpu_libraries() -> bool:

@@ -1,12 +1,11 @@
 """Runs a loop node: its compiled body, pointed at one slice after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refold.plan import Plan
-from refold.runtime.device import Device, HostStep, Memory
-from refold.runtime.frame import Arena, Frame, PlainTensor
-from refold.runtime.program import LoopProgram, Program
+from refold.runtime.device import Launcher
+from refold.runtime.program import LoopProgram
+from refold.runtime.tensors import Memory
 
 
 @dataclass
@@ -24,55 +23,43 @@ class _Cursor:
         return part, self.slot[: part.size].reshape(part.shape) if self.slot.size else part
 
 
-def link(plan: Plan, listing: Program, code: Mapping[str, object], arena: Arena) -> Frame:
-    """The program, given the code of its kernels and host steps, those in loops included."""
-    runtime = arena.runtime
-    loops = {key: _loop_step(plan, loop, code, runtime) for key, loop in listing.loops.items()}
-    return runtime.program(plan, listing, {**code, **loops}, arena)
+@dataclass(frozen=True)
+class LoopRunner:
+    """A host step. Its scratch holds the slots, and then the arena of the bodies."""
 
+    loop: LoopProgram
+    bodies: Sequence[Launcher]
 
-def _loop_step(
-    plan: Plan, loop: LoopProgram, code: Mapping[str, object], runtime: Device
-) -> HostStep:
-    arena = Arena(runtime)
-    bodies = [link(plan, body, code, arena) for body, _ in loop.iterations]
-
-    def run(memory: Sequence[Memory]) -> None:
-        arrays = [
-            block[: operand.size] for block, operand in zip(memory, loop.operands, strict=False)
-        ]
-        scratch, cursors = memory[-1], {}
-        for number, operand in enumerate(loop.operands):
+    def __call__(self, blocks: Sequence[Memory]) -> None:
+        loop, scratch = self.loop, blocks[-1]
+        memories, cursors = list(blocks), {}
+        for number, (operand, home) in enumerate(zip(loop.operands, loop.homes, strict=True)):
+            whole = memories[home] = blocks[number][: operand.size]
             if operand.rows:
                 slot, scratch = scratch[: operand.slot_bytes], scratch[operand.slot_bytes :]
-                cursors[number] = _Cursor(arrays[number].reshape(operand.rows, -1), slot)
+                cursors[number] = _Cursor(whole.reshape(operand.rows, -1), slot)
             elif number >= loop.inputs:
-                arrays[number].fill(0)
-        arena.adopt(scratch)
+                whole.fill(0)
+        memories[-1] = scratch
         try:
-            for which, (body, (_, times)) in enumerate(zip(bodies, loop.iterations, strict=True)):
-                for _ in range(times):
-                    parts = {
-                        n: c.advance(loop.operands[n].widths[which]) for n, c in cursors.items()
-                    }
-                    _iteration(body, arrays, parts, loop.inputs)
+            for which in range(len(self.bodies)):
+                self._iterate(which, memories, cursors)
         finally:  # keeps no arena alive that its owner has outgrown
-            arena.empty()
-            for body in bodies:
-                body.bind(())
+            for body in self.bodies:
+                body.let_go()
 
-    return run
-
-
-def _iteration(
-    body: Frame, arrays: list[Memory], parts: dict[int, tuple[Memory, Memory]], inputs: int
-) -> None:
-    for number, (part, seen) in parts.items():
-        arrays[number] = seen
-        if seen is not part and number < inputs:
-            seen[...] = part
-    body.bind([PlainTensor(array) for array in arrays])
-    body.run()
-    for number, (part, seen) in parts.items():
-        if seen is not part and number >= inputs:
-            part[...] = seen
+    def _iterate(self, which: int, memories: list[Memory], cursors: dict[int, _Cursor]) -> None:
+        loop, body = self.loop, self.bodies[which]
+        program, times = loop.iterations[which]
+        run = body.sequence(tuple(range(len(program.instructions))))
+        for _ in range(times):
+            parts = {n: c.advance(loop.operands[n].widths[which]) for n, c in cursors.items()}
+            for number, (part, seen) in parts.items():
+                memories[loop.homes[number]] = seen
+                if seen is not part and number < loop.inputs:
+                    seen[...] = part
+            body.point_at(memories)
+            run()
+            for number, (part, seen) in parts.items():
+                if seen is not part and number >= loop.inputs:
+                    part[...] = seen

@@ -1,29 +1,34 @@
-"""Times the kernels of a program one by one."""
+"""Times the kernels of a step one by one."""
 
 import time
 
-from refold.runtime.frame import Arena, Frame, PlainTensor
-from refold.runtime.loops import link
+from refold.runtime.device import Device, Launcher
+from refold.runtime.executable import LinkedProgram
+from refold.runtime.frame import Frame
 from refold.runtime.program import LoopProgram, Section
 
 
-def time_kernels(program: Frame, repeats: int) -> list[float]:
+def time_kernels(frame: Frame, repeats: int) -> list[float]:
     """The least seconds that each of `plan.steps` takes. Runs whole steps, with their effects."""
-    program.run()
-    listing = program.listing
-    numbers = [n for n, call in enumerate(listing.calls) if call.role != Section.PREPARE]
-    pieces = [program.gather([number]) for number in numbers]
+    frame.run()
+    return _time(frame.executable.linked, frame.launcher, frame.executable.device, repeats)
+
+
+def _time(linked: LinkedProgram, launcher: Launcher, device: Device, repeats: int) -> list[float]:
+    instructions = linked.program.instructions
+    numbers = [n for n, x in enumerate(instructions) if x.section is not Section.PACK]
+    runs = [launcher.sequence((number,)) for number in numbers]
     least = [float("inf")] * len(numbers)
     for _ in range(repeats):
-        for position, piece in enumerate(pieces):
+        for position, run in enumerate(runs):
             start = time.perf_counter()
-            program.run_gathered(piece)
+            run()
             least[position] = min(least[position], time.perf_counter() - start)
 
     seconds: list[float] = []
     for number, spent in zip(numbers, least, strict=True):
-        if loop := listing.loops.get(listing.calls[number].key):
-            parts = _time_iteration(program, loop, repeats)
+        if loop := linked.program.loops.get(key := instructions[number].key):
+            parts = _time_iteration(loop, linked.bodies[key][0], device, repeats)
             whole = sum(parts)
             seconds += [spent * part / whole for part in parts]
         else:
@@ -31,12 +36,16 @@ def time_kernels(program: Frame, repeats: int) -> list[float]:
     return seconds
 
 
-def _time_iteration(program: Frame, loop: LoopProgram, repeats: int) -> list[float]:
-    """A loop runs as one call. Its time is shared out as one iteration, on zeros, spends it."""
-    runtime = program.arena.runtime
-    arrays = [runtime.allocate(x.rows * x.widths[0] if x.rows else x.size) for x in loop.operands]
-    for array in arrays:
-        array.fill(0)
-    body = link(program.plan, loop.iterations[0][0], program.code, Arena(runtime))
-    body.bind([PlainTensor(array) for array in arrays])
-    return time_kernels(body, repeats)
+def _time_iteration(
+    loop: LoopProgram, body: LinkedProgram, device: Device, repeats: int
+) -> list[float]:
+    """A loop runs as one instruction. Its time is shared out as an iteration on zeros spends it."""
+    sizes = dict(
+        zip(loop.homes, [x.rows * x.widths[0] or x.size for x in loop.operands], strict=True)
+    )
+    memories = [device.allocate(sizes[home]) for home in sorted(sizes)]
+    for memory in memories:
+        memory.fill(0)
+    launcher = body.launcher()
+    launcher.point_at([*memories, device.allocate(body.program.arena_bytes)])
+    return _time(body, launcher, device, repeats)

@@ -1,4 +1,4 @@
-"""All that a program is, as plain data that can be cached."""
+"""The instructions of a step, as plain data that can be cached."""
 
 from __future__ import annotations
 
@@ -6,48 +6,48 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from refold.ir.constants import Constant
+from refold.ir.host import HostPrimitive
+from refold.ir.step import DerivedBuffer
+from refold.ir.types import TensorType
 from refold.planner import ALIGNMENT
 
-ARENA = -1  # in place of an array's number
+ARENA = -1  # in place of a home
 
 
 class Section(IntEnum):
+    """When an instruction runs."""
+
     FORWARD = 0
     BACKWARD = 1
-    UPDATE = 2  # forward work that changes state
+    UPDATE = 2  # forward work that changes state, which a replay skips
     COMMIT = 3  # backward work that changes a weight, or adds to a gradient
-    PREPARE = 4  # packs weights
+    PACK = 4  # packs weights, when they have changed
 
 
 class Instruction(NamedTuple):
-    """One run of a kernel, a loop or a host step."""
+    """One run of a kernel, a host primitive or a loop."""
 
     key: str
-    role: int
+    section: Section
     seconds: float
-    arguments: Sequence[Sequence[int]]  # (array, offset) of its inputs, outputs and scratch
+    arguments: Sequence[tuple[int, int]]  # (home, offset) of its inputs, outputs and scratch
 
 
-class DerivedBuffer(NamedTuple):
-    """An array that is made from one of the caller's: packed weights, or a state as it was."""
-
-    size: int
-    source: int
-    recipe: str
+class HostCall(NamedTuple):
+    op: HostPrimitive
+    inputs: Sequence[TensorType]
+    outputs: Sequence[TensorType]
 
 
 class Program(NamedTuple):
-    calls: Sequence[Instruction]
-    derived: Sequence[DerivedBuffer]  # numbered after the caller's arrays
+    instructions: Sequence[Instruction]
+    host_calls: Mapping[str, HostCall]
+    loops: Mapping[str, LoopProgram]
+    constants: Sequence[Constant]  # their homes follow those of the caller's tensors
+    derived: Sequence[DerivedBuffer]  # and these follow them
     arena_bytes: int
     threads: int
-    loops: Mapping[str, LoopProgram]
-
-    def code_keys(self) -> list[str]:
-        """Those of its kernels and host steps, and of those in its loops."""
-        keys = [call.key for call in self.calls if call.key not in self.loops]
-        bodies = [body for loop in self.loops.values() for body, _ in loop.iterations]
-        return list(dict.fromkeys([*keys, *[key for body in bodies for key in body.code_keys()]]))
 
 
 class LoopOperand(NamedTuple):
@@ -65,5 +65,6 @@ class LoopOperand(NamedTuple):
 
 class LoopProgram(NamedTuple):
     operands: Sequence[LoopOperand]
+    homes: Sequence[int]  # of each operand, in the bodies
     inputs: int
     iterations: Sequence[tuple[Program, int]]

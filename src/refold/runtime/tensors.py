@@ -1,16 +1,21 @@
-"""The memory of arrays."""
+"""The memory that steps work on, on any device."""
+
+from __future__ import annotations
 
 import math
-from typing import cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import Array, DType, Shape, TensorType
-from refold.mx.context import Context, device_of
-from refold.plan import format_bytes
 from refold.planner import ALIGNMENT
-from refold.runtime.device import Memory, address, typed
+from refold.text import format_bytes
+
+if TYPE_CHECKING:
+    from refold.runtime.device_array import DeviceArray
+
+Memory: TypeAlias = "Array | DeviceArray"
 
 
 class Storage:
@@ -23,8 +28,20 @@ class Storage:
         self.exposed = exposed  # another library has its memory, and may write to it unseen
 
 
+class Tensor(NamedTuple):
+    """A caller's array. Whoever writes to the memory counts that in the storage."""
+
+    memory: Memory  # C-contiguous, and aligned to its element type
+    storage: Storage
+
+    @classmethod
+    def of(cls, memory: Memory) -> Tensor:
+        """For memory whose owner keeps no count."""
+        return cls(memory, Storage(exposed=True))
+
+
 def allocate(shape: Shape, dtype: DType) -> Array:
-    """Aligned zeros. The system supplies their pages only when they are first written."""
+    """Aligned zeros on the host. The system supplies their pages only when they are written."""
     if min(shape, default=0) < 0:
         raise Error(f"shape {shape} has a negative size")
     size = math.prod(shape) * dtype.itemsize
@@ -35,10 +52,16 @@ def allocate(shape: Shape, dtype: DType) -> Array:
         raise Error(f"cannot allocate {dtype} of shape {shape} ({format_bytes(size)})") from None
 
 
-def allocate_on(context: Context, type: TensorType) -> Memory:
-    """Zeros, in a usable context."""
-    if context._gpu is None or min(type.shape, default=0) < 0:
-        return allocate(type.shape, type.dtype)
-    block = device_of(context).allocate(type.nbytes)
-    block.fill(0)
-    return cast(Memory, typed(block, type))
+def address(array: Memory) -> int:
+    return int(array.ctypes.data) if isinstance(array, np.ndarray) else array.address
+
+
+def typed(block: Memory, type: TensorType) -> Any:
+    """The first bytes of a block, as an array."""
+    return block[: type.nbytes].view(type.dtype).reshape(type.shape)
+
+
+def may_share_memory(a: Memory, b: Memory) -> bool:
+    if isinstance(a, np.ndarray):
+        return isinstance(b, np.ndarray) and np.may_share_memory(a, b)
+    return a.shares_memory(b)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from refold import planner
 from refold.errors import BudgetError
-from refold.plan import format_bytes
 from refold.planner import Problem, Schedule
 from refold.planner.terms import blame, budget_error, spare_seconds
+from refold.text import format_bytes
 from refold.torch.names import name_of
 from refold.torch.tasks import AtenTasks
 from refold.torch.values import type_text, value_of

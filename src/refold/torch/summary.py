@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from refold import planner
-from refold.plan import Detail, Plan, PlannedKernel, PlannedTensor, Trace, Use
+from refold.plan import Plan
 from refold.planner import Schedule
 from refold.planner.lifetimes import Allocation
 from refold.planner.placement import place
+from refold.report.contents import Detail, PlannedKernel, PlannedTensor, Trace, Use
 from refold.report.findings import levels
 from refold.torch.names import name_of
 from refold.torch.tasks import AtenTasks
@@ -62,12 +63,12 @@ def _trace(tasks: AtenTasks, schedule: Schedule) -> Trace:
 
 def _made(tasks: AtenTasks, schedule: Schedule) -> Iterator[PlannedTensor]:
     problem, runs = tasks.problem, schedule.runs
-    for stay in planner.stays(problem, runs):
-        use = Use.RECOMPUTED if stay.repeated else Use.ACTIVATION
-        use = Use.GRADIENT if problem.tasks[runs[stay.start].task].stage else use
-        size = problem.buffers[stay.buffer].size
-        if stay.start < stay.stop:
-            yield PlannedTensor(*_label(tasks, stay.buffer), use, size, 0, stay.start, stay.stop)
+    for live in planner.find_live_ranges(problem, runs):
+        use = Use.RECOMPUTED if live.repeated else Use.ACTIVATION
+        use = Use.GRADIENT if problem.tasks[runs[live.start].task].stage else use
+        size = problem.buffers[live.buffer].size
+        if live.start < live.stop:
+            yield PlannedTensor(*_label(tasks, live.buffer), use, size, 0, live.start, live.stop)
     for at, run in enumerate(runs):
         if size := problem.tasks[run.task].scratch:
             node = tasks.nodes[run.task]

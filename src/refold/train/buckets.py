@@ -1,23 +1,23 @@
-"""Summing arrays over the workers, a bucket at a time: at once, or as nodes of a step.
-
-Both ways make the same collectives in the same order, so workers need not take the same one.
-"""
+"""Sums gradients over the workers, a bucket at a time, as nodes of a step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from refold.ir.graph import Node, Origin, Value, origin_scope
 from refold.ir.host import HostPrimitive
 from refold.ir.types import INT32, Array, DType, TensorType
-from refold.mx.ndarray.ndarray import NDArray
-from refold.runtime.collectives import Workers
 
 BUCKET_BYTES = 4 * 2**20
 ALONE_BYTES = 2**20  # from here on, a collective of its own costs less than two copies
 GLOO_BYTES = 2 * 2**20  # the two segments into which gloo receives
 
 _Key = TypeVar("_Key")
+
+
+class Collective(Protocol):
+    def sum(self, parts: Sequence[Any], totals: Sequence[Any], scratch: Any = None) -> None:
+        """Adds arrays over all workers."""
 
 
 def in_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
@@ -40,16 +40,7 @@ def in_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
     return sorted(buckets, key=lambda bucket: turn[bucket[-1]])
 
 
-def sum_in_place(workers: Workers, arrays: Sequence[NDArray]) -> None:
-    with workers.in_step():
-        for array in arrays:
-            array._storage.version += 1
-        for bucket in in_buckets(dict(enumerate(array._type for array in arrays))):
-            tensors = [arrays[position]._as_tensor() for position in bucket]
-            workers.sum(tensors, tensors)
-
-
-def summed(workers: Workers, values: Sequence[Value]) -> list[Value]:
+def summed(workers: Collective, values: Sequence[Value]) -> list[Value]:
     totals, token = list(values), list[Value]()
     with origin_scope(Origin("kvstore")):
         for bucket in in_buckets(dict(enumerate(value.type for value in values))):
@@ -68,7 +59,7 @@ class AllReduce(HostPrimitive):
     repeatable = False
     takes_tensors = True
     count: int
-    workers: Workers = field(repr=False)
+    workers: Collective = field(repr=False)
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
         parts = types[: self.count]

@@ -1,18 +1,16 @@
-"""From a fused node to loaded machine code."""
+"""From a fused node to machine code."""
 
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
 
-from refold.codegen.cpu import llvm as jit
+from refold.codegen.cpu import llvm
 from refold.codegen.cpu.contraction import describe_contraction
-from refold.codegen.cpu.emit import emit_kernel, phase_name
+from refold.codegen.cpu.emit import emit_kernel
 from refold.codegen.cpu.winograd import describe_winograd, suits_winograd
+from refold.codegen.kernel_cache import KernelCache
 from refold.codegen.loop_nest import Kernel
 from refold.codegen.tiled_groups import describe_tiled_group, lay_out_storage
 from refold.ir.fused import Fused
 from refold.ir.graph import Kind
-from refold.runtime.device import KernelCache
 from refold.target import CpuTarget, Resources
 
 
@@ -28,24 +26,6 @@ def describe(fused: Fused, target: CpuTarget) -> Kernel:
     return kernel
 
 
-class LoadedKernel(NamedTuple):
-    functions: list[int]  # the address of each phase
-    chunks: list[int]
-    library: jit.Library  # which they keep loaded
-
-
-def load_kernels(compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
-    """From what `KernelCache.compile` gave for each key."""
-    parts = {key: stored.partition(b"\n") for key, stored in compiled.items()}
-    library = jit.Library(code for _, _, code in parts.values())
-    loaded = {}
-    for key, (header, _, _) in parts.items():
-        chunks = json.loads(header)
-        functions = [library.address(phase_name(key, number)) for number in range(len(chunks))]
-        loaded[key] = LoadedKernel(functions, chunks, library)
-    return loaded
-
-
 class CpuKernels(KernelCache[CpuTarget]):
     def _measure(self, fused: Fused) -> Resources:
         kernel = describe(fused, self.target)
@@ -55,5 +35,5 @@ class CpuKernels(KernelCache[CpuTarget]):
         """A line with the number of chunks of each phase, then an object file."""
         kernel = describe(fused, self.target)
         header = json.dumps([phase.chunks for phase in kernel.phases]).encode()
-        code = jit.compile_module(emit_kernel(kernel, self.target, key), self.target)
+        code = llvm.compile_module(emit_kernel(kernel, self.target, key), self.target)
         return header + b"\n" + code

@@ -1,29 +1,22 @@
-"""Turns LLVM text into machine code, and machine code into functions that can be called."""
+"""Turns LLVM text into machine code."""
 
-import ctypes
 import os
-import struct
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from refold.errors import Error
 from refold.settings import widest_vector_bytes
 from refold.target import CpuTarget
 
 VERSION: str = llvmlite.__version__
 
-_ELF_SYMBOL = struct.Struct("=I2xH16x")  # where its name starts, and its section: 0 if undefined
-
-_lock = threading.RLock()
+lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway through a job
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
 
 
@@ -66,12 +59,12 @@ def new_machine(target: CpuTarget) -> Any:
     return machine.create_target_machine(target.cpu, target.features, **settings)
 
 
-_shared_machine = cache(new_machine)  # an engine must own its target, but compiling need not
+_shared_machine = cache(new_machine)  # an engine must own its machine, but compiling need not
 
 
 def compile_module(text: str, target: CpuTarget) -> bytes:
     """An object file. The text is already optimised, but for its variables."""
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         machine = _shared_machine(target)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         with llvm.create_new_module_pass_manager() as passes:
@@ -80,37 +73,3 @@ def compile_module(text: str, target: CpuTarget) -> bytes:
                 module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
             )
         return bytes(machine.emit_object(module))
-
-
-def release_memory() -> None:
-    """Hands what planning and compiling have freed back to the system, where glibc would not."""
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _require_symbols(file: Any) -> None:
-    """The loader would leave a null address for a function that it cannot find, and say nothing.
-    LLVM calls some of its own accord, where the processor lacks an instruction."""
-    tables = {s.name(): s.data() for s in file.sections() if s.name() in (b".symtab", b".strtab")}
-    for start, section in _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b"")):
-        if start and not section:
-            name = tables[b".strtab"][start:].partition(b"\0")[0].decode()
-            if not llvm.address_of_symbol(name):
-                raise Error(f"a kernel calls {name}, which no library of this process provides")
-
-
-class Library:
-    """Object files, loaded for as long as this object lives. One engine packs them all into the
-    same pages; ORC would give each its own, which for a large network is tens of megabytes."""
-
-    def __init__(self, objects: Iterable[bytes]) -> None:
-        with _lock:
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(host()))
-            for code in objects:
-                _require_symbols(file := llvm.ObjectFileRef.from_data(code))
-                self._engine.add_object_file(file)
-            self._engine.finalize_object()
-
-    def address(self, name: str) -> int:
-        with _lock:
-            return int(self._engine.get_function_address(name))

@@ -1,10 +1,10 @@
 """A GPU's kernels, as far as planning and the cache go. None of that needs PyTorch or Triton."""
 
+from refold.codegen.kernel_cache import KernelCache
 from refold.codegen.triton.describe import describe, needs
 from refold.codegen.triton.emit import emit_kernel
 from refold.codegen.triton.stages import dump_stages
 from refold.ir.fused import Fused
-from refold.runtime.device import KernelCache
 from refold.settings import Options
 from refold.target import GpuTarget, Resources
 

@@ -76,7 +76,7 @@ def _bound(roles: Roles, inference: Inference, store: Replica) -> Executor:
         [array(node, store.states) for node in net.states],
     )
     outputs = [store.buffer(i, inference.type_of(head)) for i, head in enumerate(net.heads)]
-    return Executor(inference, bound, store.context, store.options, store.workspace, outputs)
+    return Executor(inference, bound, store.context, store.options, store.arena, outputs)
 
 
 class ExecutorGroup:
@@ -305,10 +305,7 @@ class ExecutorGroup:
         """Compiles what `train` will run. Raises BudgetError."""
 
         def ready(executor: Executor) -> None:
-            if executor is self.executor:
-                executor._ready_to_train(update.graph)
-            else:
-                executor._runner(executor._variant(training=True, joint=True))
+            executor._ready_to_train(update.graph if executor is self.executor else None)
 
         self._each(ready, update=update)
 

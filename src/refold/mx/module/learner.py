@@ -71,7 +71,7 @@ class Learner:
             for _, name, array in weights
         ]
         if self.workers:
-            buckets.sum_in_place(self.workers, gradients)
+            self.workers.sum_in_place([gradient._tensor for gradient in gradients])
         for (index, _, array), gradient in zip(weights, gradients, strict=True):
             self.updater(index, gradient, array)
         group.replicas.spread_weights()
@@ -118,11 +118,11 @@ class Learner:
         held = replicas.first.arguments | replicas.first.states
         ordered = self._in_order(names & held.keys())
         workers.compare(
-            "broadcasting a model", {f"parameter {name!r}": held[name] for name in ordered}
+            "broadcasting a model", {f"parameter {name!r}": held[name]._tensor for name in ordered}
         )
         with _changing(replicas, workers, at_once=True):
             for name in ordered:
-                workers.broadcast(held[name])
+                workers.broadcast(held[name]._tensor)
         replicas.spread()
         replicas.broadcast = True
 

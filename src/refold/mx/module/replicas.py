@@ -8,9 +8,10 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import TensorType
-from refold.mx.context import Context
-from refold.mx.executor import Workspace, reused
+from refold.mx.context import Context, device_of
+from refold.mx.executor import reused
 from refold.mx.ndarray.ndarray import NDArray
+from refold.runtime.arena import Arena
 from refold.settings import current_options
 
 HALF_UPDATED = (
@@ -25,8 +26,8 @@ def add_into(total: NDArray, part: NDArray) -> None:
         with np.errstate(all="ignore"):
             np.add(total._values, part._values, out=total._values)
     else:
-        target = total._as_tensor()
-        target.add_(part._as_tensor().to(target.device))
+        target = total._as_torch()
+        target.add_(part._as_torch().to(target.device))
     total._storage.version += 1
 
 
@@ -34,7 +35,8 @@ class Replica:
     """What the bindings of a model share on one context, whatever their shapes or buckets."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.options, self.workspace = context, current_options(), Workspace(context)
+        self.context, self.options = context, current_options()
+        self.arena = Arena(device_of(context))
         self.arguments: dict[str, NDArray] = {}
         self.states: dict[str, NDArray] = {}
         self.gradients: dict[str, NDArray] = {}

@@ -6,9 +6,8 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from refold.compiler.driver import Arena, Frame, compile_step
+from refold.compiler import compile_step
 from refold.errors import Error
-from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.mx.context import Context, device_of, usable
 from refold.mx.inference import infer_from
@@ -18,6 +17,10 @@ from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.nodes import names_of
 from refold.mx.random import next_key
 from refold.mx.recent import Recent
+from refold.runtime.arena import Arena
+from refold.runtime.device import Device
+from refold.runtime.executable import Executable
+from refold.runtime.frame import Frame
 from refold.settings import current_options
 
 if TYPE_CHECKING:
@@ -31,8 +34,8 @@ class CachedOp:
     def __init__(self, sym: Symbol, flags: Iterable[Any] = (), thread_safe: bool = False) -> None:
         self._net = sym._net
         self._options = current_options()
-        self._arenas: dict[int | None, Arena] = {}  # by GPU
-        self._programs: Recent[tuple[Step, Frame]] = Recent()
+        self._compiled: Recent[Executable] = Recent()
+        self._idle: dict[Device, list[Arena]] = {}  # each call takes one for itself
         self._lock = threading.Lock()
 
     def __call__(
@@ -43,33 +46,35 @@ class CachedOp:
         default_device: Context | None = None,
     ) -> Any:
         """Takes the inputs in the order of `list_inputs`, or a lone None if there are none."""
-        with self._lock:
-            return self._run(args, out, default_ctx or default_device)
-
-    def _run(self, args: Iterable[NDArray | None], out: Any, default: Context | None) -> Any:
         net, inputs = self._net, [array for array in args if array is not None]
         if len(inputs) != len(net.variables) or not all(isinstance(a, NDArray) for a in inputs):
             raise Error(f"this CachedOp takes an NDArray for {listing(names_of(net.variables))}")
-        context = inputs[0].context if inputs else usable(default)
+        context = inputs[0].context if inputs else usable(default_ctx or default_device)
         types = tuple(array._type for array in inputs)
-        step, program = self._programs.get((types, context), lambda: self._compile(types, context))
+        with self._lock:
+            executable = self._compiled.get((types, context), lambda: self._compile(types, context))
+            idle = self._idle.setdefault(executable.device, [])
+            arena = idle.pop() if idle else Arena(executable.device)
         given = dict(zip(net.variables, inputs, strict=True))
         ordered = [given[node] for node in (*net.arguments, *net.states)]
         arrays = [a if a._suits(context) else a.copyto(context) for a in ordered]
-        keys = [NDArray._zeros(key.type, context) for key in step.graph.parameters[len(arrays) :]]
-        for key in keys:
+        for _, type in executable.signature.arguments[len(arrays) :]:
+            arrays.append(key := NDArray._zeros(type, context))
             key[:] = next_key()
-        outputs = [NDArray._zeros(value.type, context) for value in step.outputs]
-        program.bind([*arrays, *keys, *outputs])
-        program.forward()
-        for position in step.states:
-            ordered[position][...] = arrays[position]  # which may be a copy
+        try:
+            frame = Frame(executable, [array._tensor for array in arrays], arena=arena)
+            frame.run()
+        finally:
+            idle.append(arena)
+        for home in executable.signature.forward_writes:
+            if home < len(ordered) and ordered[home] is not arrays[home]:
+                ordered[home][...] = arrays[home]
         if out is not None:
-            return deliver([output._array for output in outputs], context, out)
+            return deliver([memory for memory, _ in frame.results], context, out)
+        outputs = [NDArray(memory, context, storage) for memory, storage in frame.results]
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _compile(self, types: tuple[TensorType, ...], context: Context) -> tuple[Step, Frame]:
+    def _compile(self, types: tuple[TensorType, ...], context: Context) -> Executable:
         given = dict(zip(self._net.variables, types, strict=True))
         step = lower(infer_from(self._net, given), training=False, context=context)
-        arena = self._arenas.setdefault(context._gpu, Arena(device_of(context)))
-        return step, compile_step(step, self._options, arena)
+        return compile_step(step, self._options, device_of(context))

@@ -10,7 +10,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import UINT32, Array, Shape, TensorType
-from refold.mx.context import Context, usable
+from refold.mx.context import Context, device_of, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidIndex, InvalidType, InvalidValue, raising
 from refold.mx.inference import checked_graph
@@ -21,10 +21,9 @@ from refold.mx.ops.shaping import reshaped
 from refold.mx.random import next_key
 from refold.mx.refusals import refuse
 from refold.mx.util import is_np_shape
-from refold.runtime.device import Memory, may_share_memory
 from refold.runtime.devices import wait_for_gpus
 from refold.runtime.reference import evaluate
-from refold.runtime.tensors import Storage, allocate_on
+from refold.runtime.tensors import Memory, Storage, Tensor, may_share_memory
 
 if TYPE_CHECKING:
     import torch
@@ -65,7 +64,7 @@ class NDArray(Operand):
 
     @classmethod
     def _zeros(cls, type: TensorType, context: Context) -> NDArray:
-        return cls(allocate_on(context, type), context)
+        return cls(device_of(context).zeros(type), context)
 
     @classmethod
     def _holding(cls, values: Memory, context: Context, dtype: Any = None) -> NDArray:
@@ -74,6 +73,10 @@ class NDArray(Operand):
         array = cls._zeros(TensorType(values.shape, dtype), usable(context))
         array._write(..., values)
         return array
+
+    @property
+    def _tensor(self) -> Tensor:
+        return Tensor(self._array, self._storage)
 
     @property
     def _version(self) -> int | None:
@@ -95,7 +98,7 @@ class NDArray(Operand):
     def _view(self, array: Memory) -> NDArray:
         return NDArray(array, self._context, self._storage)
 
-    def _as_tensor(self) -> torch.Tensor:
+    def _as_torch(self) -> torch.Tensor:
         """Its memory, on whichever device. Whoever writes to it counts that in `_storage`."""
         if not isinstance(self._array, np.ndarray):
             return self._array.tensor

@@ -10,9 +10,8 @@ from refold.ir.types import Array
 from refold.mx.context import cpu, gpu, usable
 from refold.mx.dtypes import as_dtype
 from refold.mx.ndarray.ndarray import NDArray
-from refold.runtime.device import address
 from refold.runtime.devices import count_gpus
-from refold.runtime.tensors import Storage
+from refold.runtime.tensors import Storage, address
 
 
 def to_dlpack_for_write(data: NDArray) -> Any:

@@ -1,7 +1,6 @@
 """Optimizers whose rule is a graph, which is evaluated by hand or compiled into a step."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,7 +9,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from refold.compiler.driver import Arena, Frame, compile_step
+from refold.compiler import compile_step
 from refold.errors import Error
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Origin, Value, origin_scope, parameter
@@ -20,8 +19,11 @@ from refold.ir.views import reshape, slice_axis
 from refold.mx.context import device_of
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.optimizer.base import Index, Optimizer
-from refold.runtime.device import Device, may_share_memory
+from refold.runtime.device import Device
+from refold.runtime.executable import Executable
+from refold.runtime.frame import Frame
 from refold.runtime.reference import evaluate
+from refold.runtime.tensors import may_share_memory
 from refold.settings import Options, current_options
 from refold.train.optimizers import Formula, Numbers
 
@@ -213,22 +215,11 @@ def _suit_native_code(arrays: Sequence[NDArray], graph: Graph) -> bool:
 
 def _run_natively(form: Form, arrays: Sequence[NDArray]) -> None:
     """Takes the weight, the gradient, the states and the numbers."""
-    options, runtime = replace(current_options(), memory="keep"), device_of(arrays[0].context)
-    program = _program(form, options, runtime, threading.get_ident())
-    try:
-        program.bind(arrays)
-        program.forward()
-    finally:
-        program.bind(())
-        for position in _replaced(form):
-            arrays[position]._storage.version += 1
-
-
-def _replaced(form: Form) -> tuple[int, ...]:
-    return (0, *range(2, 2 + len(form.states)))
+    options, device = replace(current_options(), memory="keep"), device_of(arrays[0].context)
+    Frame(_executable(form, options, device), [array._tensor for array in arrays]).run()
 
 
 @lru_cache(maxsize=256)
-def _program(form: Form, options: Options, runtime: Device, thread: int) -> Frame:
-    """A program is bound to one set of arrays at a time, so each thread has its own."""
-    return compile_step(Step(_alone(form), states=_replaced(form)), options, Arena(runtime))
+def _executable(form: Form, options: Options, device: Device) -> Executable:
+    replaced = (0, *range(2, 2 + len(form.states)))
+    return compile_step(Step.forward(_alone(form), states=replaced), options, device)

@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from refold.compiler.driver import plan_step
+from refold.compiler import plan_step
 from refold.errors import Error
 from refold.mx import binding
 from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
 from refold.mx.backends import partitioned
-from refold.mx.context import Context, current_context, kernels_for, usable
+from refold.mx.context import Context, current_context, usable
 from refold.mx.exceptions import (
     FailedCheck,
     InvalidIndex,
@@ -39,6 +39,7 @@ from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.relations import Slot, written_sizes
 from refold.mx.partitions import visible_inputs, visible_outputs
 from refold.plan import Plan
+from refold.runtime.devices import kernels_for
 from refold.settings import current_options
 
 Inferred = tuple[Any, Any, Any]  # lists for the arguments, the outputs and the auxiliary states
@@ -280,7 +281,7 @@ class Symbol(Operand):
         requests = binding.requests_for(self._net, grad_req)
         step = usual_step(self._infer_all(shapes, type_dict), requests, joint)
         options = current_options()
-        return plan_step(step, options, kernels_for(current_context(), options))
+        return plan_step(step, options, kernels_for(current_context()._gpu, options))
 
     def simple_bind(
         self,
@@ -334,10 +335,8 @@ class Symbol(Operand):
         bound = binding.collected(self._net, args, args_grad, grad_req, aux_states)
         if shared_exec and shared_exec._context._gpu != context._gpu:
             raise Error(f"shared_exec is on {shared_exec._context}, not {context}")
-        workspace = shared_exec._workspace if shared_exec else None
-        return Executor(
-            binding.checked(self._net, bound, context), bound, context, workspace=workspace
-        )
+        arena = shared_exec._arena if shared_exec else None
+        return Executor(binding.checked(self._net, bound, context), bound, context, arena=arena)
 
     _bind, _simple_bind = bind, simple_bind  # their names in MXNet 2
 

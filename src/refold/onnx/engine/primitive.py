@@ -65,6 +65,13 @@ class Engine(HostPrimitive):
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
         return tuple(result.type for result in self.body.results)
 
+    @property
+    def provider(self) -> str:
+        return self.target.provider
+
+    def works_for(self, node: Node) -> Sequence[Node]:
+        return self.body.nodes
+
     def reference(self, *arrays: Array) -> tuple[Array, ...]:
         outputs = tuple(np.empty(result.shape, result.dtype) for result in self.body.results)
         self.run([np.asarray(array, order="C") for array in arrays], outputs)

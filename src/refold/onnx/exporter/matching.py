@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from refold.ir.constants import Constant
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import Graph, Kind, Value
-from refold.ir.host import Literal
 from refold.ir.types import Array, replaced
 from refold.ir.views import Broadcast, Fill, Reshape, full, reshape
 from refold.onnx.exporter.writer import Writer
@@ -49,7 +49,7 @@ def vector(w: Writer, value: Value, axis: int) -> Value | None:
 
 def is_stored(w: Writer, value: Value) -> bool:
     """Whether it is an input or a weight, at most reshaped and repeated."""
-    return isinstance(w.maker(behind(w, value, Broadcast, Reshape)), Literal | None)
+    return isinstance(w.maker(behind(w, value, Broadcast, Reshape)), Constant | None)
 
 
 def computed(w: Writer, value: Value) -> Array | None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from refold.ir.constants import Constant
 from refold.ir.graph import Graph, Node, Value, origin_scope
-from refold.ir.host import Literal
 from refold.ir.types import INT64, Array, DType
 from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
 from refold.onnx.exporter.support import NoKernel, require_kernel
@@ -34,7 +34,7 @@ class Writer:
         self._graph, self._weights, self._rules = graph, weights, rules
         self._given = set(graph.parameters)
         self._names: dict[Value, str] = {}
-        self._literals: dict[Literal, str] = {}
+        self._constants: dict[Constant, str] = {}
         self._pending: list[tuple[int, Node]] = []  # a heap, the latest node first
         self._roots: dict[Node, Node] = {}  # for each node reached, the graph's node behind it
         self._own = set(graph.nodes)
@@ -90,7 +90,7 @@ class Writer:
     def known(self, value: Value) -> Array | None:
         """The contents of a weight."""
         op = self.maker(value)
-        return op.reference() if isinstance(op, Literal) else self._weights.get(value)
+        return op.reference() if isinstance(op, Constant) else self._weights.get(value)
 
     def is_private(self, value: Value) -> bool:
         """Whether it has one reader, which can compute it in passing without doubling work."""
@@ -130,7 +130,7 @@ class Writer:
                 )
                 for operation in self._block
             ]
-        elif result in self._names or isinstance(result.op, Literal):
+        elif result in self._names or isinstance(result.op, Constant):
             self._append("Identity", (self._tensor(result),), (name,), {})
         else:
             self._want(result, name)
@@ -142,10 +142,10 @@ class Writer:
             array = np.array(operand, INT64) if isinstance(operand, list) else operand
             self.draft.constants[name := self._new_name("constant")] = array
             return name
-        if isinstance(op := self.maker(operand), Literal):  # stored once, however often it is read
-            if op not in self._literals:
-                self._literals[op] = self._tensor(op.reference())
-            return self._literals[op]
+        if isinstance(op := self.maker(operand), Constant):  # stored once, however often it is read
+            if op not in self._constants:
+                self._constants[op] = self._tensor(op.reference())
+            return self._constants[op]
         if operand not in self._names:
             origin = operand.node.origin.name
             self._want(operand, self.draft.names.claim(f"{origin}/{operand.op.name}"))

@@ -9,16 +9,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from refold.ir.elementwise import Pointwise
 from refold.ir.fused import Fused, TiledGroup
 from refold.ir.graph import Graph, Kind, Origin, Stage, Value, origin_scope
 from refold.ir.indexing import Scatter
+from refold.ir.step import Step
 from refold.ir.views import Concat, Reshape, reshape
 from refold.passes.fusion.materialise import choose_stored, underlying
+from refold.target import Target
 
 SMALL = 16384  # elements that are not worth sharing among threads
 LARGEST_TILE = 2**17  # elements
@@ -70,25 +72,21 @@ class _Group:
         return self.first.op.kind
 
 
-def fuse(
-    graph: Graph,
-    enabled: bool,
-    into_products: bool,
-    apart: Collection[int],
-    replaced: Mapping[int, int],
-) -> Graph:
-    """A graph of Fused and host nodes, and reshapes between them.
+def fuse(step: Step, target: Target, enabled: bool) -> Step:
+    """Leaves Fused and host nodes, and reshapes between them.
 
-    Without `into_products`, a contraction reads only views, and its tiled group holds nothing else.
-    The results at the positions `apart` share their kernels only with each other. A result in
-    `replaced` is written over that parameter, so stays behind the parameter's other readers.
+    Where a library runs products, a contraction reads only views and its group holds nothing else.
+    Updates share their kernels only with each other. A result that is written over a parameter
+    stays behind the parameter's other readers.
     """
+    graph, into_products = step.graph, not target.library_products
     stored = choose_stored(graph, enabled, into_products)
-    alone = {underlying(graph.results[position]) for position in apart}
+    alone = {underlying(graph.results[position]) for position in step.updates}
     members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
-    victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in replaced.items()}
+    victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in step.replaced.items()}
     groups = _group(members, alone, victims, enabled, into_products)
-    return _rebuild(graph, _gather_kernels(groups) if enabled else [[group] for group in groups])
+    kernels = _gather_kernels(groups) if enabled else [[group] for group in groups]
+    return replace(step, graph=_rebuild(graph, kernels))
 
 
 def _member(root: Value, stored: set[Value]) -> _Member:

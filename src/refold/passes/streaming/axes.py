@@ -78,10 +78,14 @@ def _is_large(value: Value, large_bytes: int) -> bool:
     return stored and value.type.nbytes > large_bytes
 
 
-def whole_step(graph: Graph, fixed: Container[Node]) -> list[Region]:
-    """The region that an axis of the first inputs reaches, which is the batch in most graphs."""
+def whole_step(
+    graph: Graph, axes: Iterable[tuple[int, int]], fixed: Container[Node]
+) -> list[Region]:
+    """The largest region that one of these (parameter, axis) reaches. Given none, it tries the
+    first axes of the first parameters, where most graphs have their batch."""
     inputs = [x for x in graph.parameters if graph.readers[x]][:2]
-    seeds = [(x, axis) for x in inputs for axis in range(min(x.rank, 2))]
+    seeds = [(graph.parameters[position], axis) for position, axis in axes]
+    seeds = seeds or [(x, axis) for x in inputs for axis in range(min(x.rank, 2))]
     best = _best_region(graph, seeds, 0, fixed)
     return [best] if best else []
 

@@ -8,8 +8,10 @@ from functools import cached_property
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Iterations, Loop
+from refold.ir.step import Step
 from refold.ir.types import INT64, TensorType, index_type, widened
 from refold.ir.views import Iota, iota, reshape
+from refold.passes.fusion.materialise import underlying
 from refold.passes.simplify import simplify
 from refold.passes.streaming.axes import Slicing, around_large_values, is_always_stored, whole_step
 from refold.passes.streaming.partition import LoopRegion, Part, Partition, partition_graph
@@ -47,7 +49,7 @@ class Streaming:
         return multiply_adds, moved
 
     def stream(self, graph: Graph) -> Graph:
-        """`graph` is the one that was divided."""
+        """`graph` is the one that was partitioned."""
         units = _in_order(self.partition)
         forward = set()  # a loop that begins in the forward stage draws all it reads into it
         for unit in reversed(units):
@@ -67,18 +69,20 @@ class Streaming:
         return simplify(Graph(graph.parameters, tuple(made[value] for value in graph.results)))
 
 
-def ways_to_stream(graph: Graph, fixed: set[Node], pauses: bool) -> Iterator[list[Streaming]]:
-    """For each way to divide the graph that hides enough, its slicings from coarse to fine.
-    The `fixed` nodes stay outside any loop."""
+def ways_to_stream(step: Step) -> Iterator[list[Streaming]]:
+    """For each partition of the graph that hides enough, its tile sizes from coarse to fine."""
+    graph = step.graph
+    # What changes state stays outside any loop.
+    fixed = {underlying(graph.results[i]).node for i in (*step.updates, *step.replaced)}
     stored = [node.outputs[0].type.nbytes for node in graph.nodes if is_always_stored(node)]
     seen: list[list[set[Node]]] = [[]]
     for tier in (None, *TIERS) if stored else ():
         regions = (
             around_large_values(graph, max(stored) // tier, fixed)
             if tier
-            else whole_step(graph, fixed)
+            else whole_step(graph, step.batch_axes, fixed)
         )
-        partition = partition_graph(graph, regions, pauses)
+        partition = partition_graph(graph, regions, pauses=not step.joint)
         hidden = [size for loop_region in partition.loop_regions for size in loop_region.hidden]
         if (
             members := [set(loop_region.members) for loop_region in partition.loop_regions]
@@ -86,8 +90,8 @@ def ways_to_stream(graph: Graph, fixed: set[Node], pauses: bool) -> Iterator[lis
             continue
         seen.append(members)
         if 5 * sum(hidden) >= sum(stored) or max(hidden) == max(stored):
-            ladder = [Streaming(partition, -(-max(hidden) >> n)) for n in range(1, FINEST + 1)]
-            yield list({tuple(streaming.sizes): streaming for streaming in ladder}.values())
+            sizes = [Streaming(partition, -(-max(hidden) >> n)) for n in range(1, FINEST + 1)]
+            yield list({tuple(streaming.sizes): streaming for streaming in sizes}.values())
 
 
 def _stage(unit: Node | LoopRegion) -> Stage:

@@ -1,31 +1,39 @@
 """The CPU, as the compiler sees it."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from refold.codegen.cpu import llvm as jit
-from refold.codegen.cpu.kernels import CpuKernels, LoadedKernel, load_kernels
+from refold.codegen.cpu import llvm
+from refold.codegen.cpu.kernels import CpuKernels
 from refold.ir.host import HostPrimitive
-from refold.ir.types import UINT8, Array
+from refold.ir.types import UINT8, Array, TensorType
 from refold.limits import usable_memory
 from refold.planner import ALIGNMENT
-from refold.runtime.cpu.launcher import CpuLauncher
-from refold.runtime.device import Device, address
+from refold.runtime.cpu.launcher import link
+from refold.runtime.cpu.library import LoadedKernel, load_kernels
+from refold.runtime.device import Device, Linked
+from refold.runtime.program import Program
+from refold.runtime.tensors import address, allocate
 from refold.settings import Options
 
 
 class CpuDevice(Device):
-    name, program = "this machine", CpuLauncher
+    name = "this machine"
 
-    def catalogue(self, options: Options) -> CpuKernels:
-        return CpuKernels(replace(jit.host(), threads=options.threads), jit.VERSION)
+    def kernel_cache(self, options: Options) -> CpuKernels:
+        return CpuKernels(replace(llvm.host(), threads=options.threads), llvm.VERSION)
 
     def load(self, compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
         return load_kernels(compiled)
 
-    def _run_host(
+    def link(self, program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
+        return link(program, kernels)
+
+    def run_host(
         self, op: HostPrimitive, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> None:
         op.run(inputs, outputs)
@@ -34,9 +42,13 @@ class CpuDevice(Device):
         return usable_memory()
 
     def release_memory(self) -> None:
-        jit.release_memory()
+        with suppress(OSError, AttributeError, TypeError):  # only glibc keeps it, and has this
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _allocate(self, size: int) -> Array:
         block = np.empty(size + ALIGNMENT, UINT8)
         start = -address(block) % ALIGNMENT
         return block[start : start + size]
+
+    def zeros(self, type: TensorType) -> Array:
+        return allocate(type.shape, type.dtype)

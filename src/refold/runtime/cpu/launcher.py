@@ -1,59 +1,70 @@
-"""Runs a step's native kernels as tables that the threads walk, with host steps between."""
+"""Runs a program's native kernels as tables that the threads walk, with host steps between."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
-from refold.codegen.cpu.kernels import LoadedKernel
-from refold.ir.types import INT64, UINT8, Array
-from refold.plan import Plan
-from refold.runtime.cpu.pool import Entry, Table
-from refold.runtime.device import HostStep, address
-from refold.runtime.frame import Arena, Frame
-from refold.runtime.program import Program
+from refold.ir.types import INT64, UINT8
+from refold.runtime.cpu.library import LoadedKernel
+from refold.runtime.cpu.pool import Row, Table
+from refold.runtime.device import HostStep, Launcher, Linked
+from refold.runtime.program import Instruction, Program
+from refold.runtime.tensors import Memory, address
+
+Pieces = Sequence[Table | Instruction]
 
 
-class CpuLauncher(Frame):
+def link(program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
+    """Tables name arguments by their place in one array of pointers, which each launcher fills."""
+    instructions = program.instructions
+    places = np.array([x for each in instructions for x in each.arguments], INT64).reshape(-1, 2)
+    firsts = list(itertools.accumulate([len(x.arguments) for x in instructions], initial=0))
+
+    @lru_cache(maxsize=16)
+    def pieces(numbers: tuple[int, ...]) -> Pieces:
+        found: list[Table | Instruction] = []
+        for native, group in itertools.groupby(numbers, lambda n: instructions[n].key in kernels):
+            if not native:
+                found += [instructions[number] for number in group]
+                continue
+            rows = [
+                Row(function, firsts[number] * INT64.itemsize, chunks, instructions[number].seconds)
+                for number in group
+                for function, chunks in kernels[instructions[number].key].phases
+            ]
+            found.append(Table(rows, program.threads))
+        return found
+
+    return partial(CpuLauncher, places.T.copy(), pieces)
+
+
+class CpuLauncher(Launcher):
     def __init__(
         self,
-        plan: Plan,
-        listing: Program,
-        code: Mapping[str, LoadedKernel | HostStep],
-        arena: Arena,
+        places: Memory,
+        pieces: Callable[[tuple[int, ...]], Pieces],
+        steps: Mapping[str, HostStep],
     ) -> None:
-        super().__init__(plan, listing, code, arena)
-        places = [place for call in listing.calls for place in call.arguments]
-        self._homes, self._offsets = np.array(places, INT64).reshape(-1, 2).T
-        self._pointers = np.zeros(len(places), INT64)
-        counts = [len(call.arguments) for call in listing.calls]
-        self._first_pointer = list(itertools.accumulate(counts, initial=0))
+        self._homes, self._offsets, self._pieces, self._steps = places[0], places[1], pieces, steps
+        self._pointers = np.zeros(len(self._homes), INT64)
+        self._first_pointer = address(self._pointers)
 
-    def _point_at(self, arrays: Sequence[Array]) -> None:
-        starts = np.array([address(array) for array in arrays], INT64)
+    def point_at(self, memories: Sequence[Memory]) -> None:
+        super().point_at(memories)
+        starts = np.array([address(memory) for memory in memories], INT64)
         np.add(starts[self._homes], self._offsets, out=self._pointers)
 
-    def gather(self, numbers: Sequence[int]) -> list[Table | int]:
-        """A table for each stretch of native calls, and the number of each host step between."""
-        pieces: list[Table | int] = []
-        entries: list[Entry] = []
-        pointers = self._pointers.ctypes.data
-        for number in numbers:
-            call = self.listing.calls[number]
-            if isinstance(kernel := self.code[call.key], LoadedKernel):
-                arguments = pointers + INT64.itemsize * self._first_pointer[number]
-                for function, chunks in zip(kernel.functions, kernel.chunks, strict=True):
-                    entries.append(Entry(function, arguments, chunks, call.seconds))
-            else:
-                pieces += Table(entries, self.listing.threads), number
-                entries = []
-        return [*pieces, Table(entries, self.listing.threads)] if entries else pieces
+    def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
+        return partial(self._run, self._pieces(numbers))
 
-    def run_gathered(self, pieces: Sequence[Table | int]) -> None:
+    def _run(self, pieces: Pieces) -> None:
         for piece in pieces:
             if isinstance(piece, Table):
-                piece.run()
-                continue
-            call, arrays = self.listing.calls[piece], self._arrays()
-            memory = [arrays[home].reshape(-1).view(UINT8)[at:] for home, at in call.arguments]
-            self.code[call.key](memory)
+                piece.run(self._first_pointer)
+            else:
+                blocks = [
+                    self.memories[home].reshape(-1).view(UINT8)[at:] for home, at in piece.arguments
+                ]
+                self._steps[piece.key](blocks)

@@ -1,7 +1,7 @@
 """Runs a table of phases on several threads, without the GIL.
 
 The chunks of all phases are numbered in one sequence. A thread claims the next number, waits until
-every chunk of the earlier phases is done, and runs its own. No thread waits for another to iteration
+every chunk of the earlier phases is done, and runs its own. No thread waits for another to turn
 up, so a step finishes with however many it gets, which is fewer while another step has them.
 """
 
@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refold import cache as disk
-from refold.codegen.cpu import llvm as jit
+from refold.codegen.cpu import llvm
 from refold.codegen.cpu.builder import POINTER, Function, Module, Register
 from refold.ir.types import INT32, INT64
+from refold.runtime.cpu.library import Library
 
 # Byte offsets in a job. The two counters have a cache line each.
-CLAIMED, DONE, ENTRIES, TOTAL, JOB_BYTES = 0, 64, 128, 136, 144
+CLAIMED, DONE, ENTRIES, TOTAL, POINTERS, JOB_BYTES = 0, 64, 128, 136, 144, 152
 # And in an entry of its table.
 FUNCTION, ARGUMENTS, FIRST, END, NANOSECONDS, ENTRY_BYTES = range(0, 48, 8)
 
@@ -32,15 +33,15 @@ WORTH_WAKING_SECONDS = 50e-6
 _Job = ctypes.c_int64 * (JOB_BYTES // 8)
 
 
-class Entry(NamedTuple):
+class Row(NamedTuple):
     function: int  # its address
-    arguments: int  # the address of its array of pointers
+    arguments: int  # where its pointers begin among the job's, in bytes
     chunks: int
     seconds: float  # predicted, for all of them
 
 
 class Table:
-    def __init__(self, entries: Sequence[Entry], threads: int) -> None:
+    def __init__(self, entries: Sequence[Row], threads: int) -> None:
         rows, total = [], 0
         for function, arguments, chunks, seconds in entries:
             rows.append((function, arguments, total, total + chunks, int(seconds * 1e9) // chunks))
@@ -53,8 +54,9 @@ class Table:
         self._helpers = min(threads, max(entry.chunks for entry in shared)) - 1 if wakes else 0
         self._work, self._stop = _native()
 
-    def run(self) -> None:
+    def run(self, pointers: int) -> None:
         job = _Job.from_buffer_copy(self._job)  # a helper that comes late must find it spent
+        job[POINTERS // 8] = pointers
         try:
             if self._helpers:
                 _helpers.invite(job, self._helpers)
@@ -93,15 +95,15 @@ _helpers = _Helpers()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.forget)
 
-_libraries: list[jit.Library] = []  # never unloaded, even if two threads race to load one
+_libraries: list[Library] = []  # never unloaded, even if two threads race to load one
 
 
 @cache
 def _native() -> tuple[Any, Any]:
-    key = disk.key_for("pool", jit.host(), jit.VERSION)
+    key = disk.key_for("pool", llvm.host(), llvm.VERSION)
     if (code := disk.fetch(key)) is None:
-        disk.keep(key, code := jit.compile_module(pool_module(jit.host().triple), jit.host()))
-    _libraries.append(library := jit.Library([code]))
+        disk.keep(key, code := llvm.compile_module(pool_module(llvm.host().triple), llvm.host()))
+    _libraries.append(library := Library([code]))
     work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
     stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
     return work(library.address("work")), stop(library.address("stop"))
@@ -122,18 +124,18 @@ def _atomic(operation: str, counter: Register, operand: Register) -> Register:
 def _emit_wait(code: Function, triple: str) -> None:
     """Waits until `count` chunks are done: spins, then yields the core, then sleeps."""
     job, count = code.parameters
-    iterations = code.cell(code.constant(0))
+    spins = code.cell(code.constant(0))
     with code.forever() as end:
         code.leave(
             end, code.effect(f"load atomic i64, {job + DONE} acquire, align 8", INT64) >= count
         )
-        iteration = iterations.get()
-        iterations.set(iteration + 1)
+        spin = spins.get()
+        spins.set(spin + 1)
         if triple.startswith("x86"):
             code.call("llvm.x86.sse2.pause")
-        with code.when(iteration >= SPINS):
+        with code.when(spin >= SPINS):
             code.call("sched_yield")
-        with code.when(iteration >= SPINS + YIELDS):
+        with code.when(spin >= SPINS + YIELDS):
             code.call("usleep", code.constant(NAP_MICROSECONDS, INT32))
 
 
@@ -152,7 +154,8 @@ def _emit_work(code: Function) -> None:
         at = entry.get()
         first = code.load(at + FIRST, INT64)
         code.call("wait_for", job, first)
-        function, arguments = (code.load(at + field, POINTER) for field in (FUNCTION, ARGUMENTS))
+        function = code.load(at + FUNCTION, POINTER)
+        arguments = code.load(job + POINTERS, POINTER) + code.load(at + ARGUMENTS, INT64)
         code.write(f"call void {function.name}({arguments}, {chunk - first}, {thread})")
         _atomic("add", job + DONE, code.constant(1))
         left.set(left.get() - code.load(at + NANOSECONDS, INT64))

@@ -11,23 +11,22 @@ from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import Launch, Stage, parse_stages
 from refold.ir.host import HostPrimitive
 from refold.limits import usable_memory
-from refold.runtime.device import Device
+from refold.runtime.device import Device, Linked
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.gpu import jit
 from refold.runtime.gpu.aten import run_product
 from refold.runtime.gpu.launcher import GpuLauncher, LoadedStage
+from refold.runtime.program import Program
 from refold.settings import Options
 
 
 class GpuDevice(Device):
-    program = GpuLauncher
-
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
         self._interprets = self.device.type == "cpu"
         self.name = "Triton's interpreter" if self._interprets else f"gpu({self.device.index})"
 
-    def catalogue(self, options: Options) -> TritonKernels:
+    def kernel_cache(self, options: Options) -> TritonKernels:
         return TritonKernels(options, has_cublas=not self._interprets)
 
     def load(self, compiled: Mapping[str, bytes]) -> dict[str, list[LoadedStage]]:
@@ -42,7 +41,10 @@ class GpuDevice(Device):
             return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
         return LoadedStage(partial(run_product, stage), stage.places)
 
-    def _run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def link(self, program: Program, kernels: Mapping[str, list[LoadedStage]]) -> Linked:
+        return partial(GpuLauncher, program, kernels)
+
+    def run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if op.takes_tensors:
             op.run([array.tensor for array in inputs], [array.tensor for array in outputs])
             return

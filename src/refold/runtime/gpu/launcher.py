@@ -1,18 +1,15 @@
-"""Runs a step on a device: each call is launched from Python, on views into the arena."""
+"""Runs a step on a device: each kernel is launched from Python, on views into the arena."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from refold.codegen.triton.stages import Place
-from refold.errors import Error
 from refold.ir.types import UINT8, span
-from refold.plan import Plan, format_bytes
-from refold.runtime.device import HostStep
+from refold.runtime.device import HostStep, Launcher
 from refold.runtime.device_array import DeviceArray, made_current
-from refold.runtime.frame import Arena, Frame
 from refold.runtime.program import Program
 
 
@@ -21,61 +18,56 @@ class LoadedStage(NamedTuple):
     places: Sequence[Place]
 
 
-class GpuLauncher(Frame):
-    """Making a view takes as long as a launch, so each is kept until its array is another."""
+class GpuLauncher(Launcher):
+    """Making a view takes as long as a launch, so each is kept until its memory is another."""
 
     def __init__(
         self,
-        plan: Plan,
-        listing: Program,
-        code: Mapping[str, list[LoadedStage] | HostStep],
-        arena: Arena,
+        program: Program,
+        kernels: Mapping[str, list[LoadedStage]],
+        steps: Mapping[str, HostStep],
     ) -> None:
-        super().__init__(plan, listing, code, arena)
-        self._users: dict[int, list[int]] = {}  # the calls that work on each array
-        for number, call in enumerate(listing.calls):
-            for home, _ in call.arguments:
+        self._instructions, self._kernels, self._steps = program.instructions, kernels, steps
+        self._users: dict[int, list[int]] = {}  # the instructions that work on each home
+        for number, instruction in enumerate(program.instructions):
+            for home, _ in instruction.arguments:
                 self._users.setdefault(home, []).append(number)
-        self._bytes: dict[int, DeviceArray] = {}
-        self._ready: dict[int, list[Callable[[], None]]] = {}
+        self.let_go()
 
     def let_go(self) -> None:
         super().let_go()
-        self._bytes, self._ready = {}, {}
+        self._bytes: dict[int, DeviceArray] = {}
+        self._ready: dict[int, list[Callable[[], None]]] = {}
 
-    def _point_at(self, arrays: Sequence[DeviceArray]) -> None:
+    def point_at(self, memories: Sequence[Any]) -> None:
+        super().point_at(memories)
         for home, users in self._users.items():
-            if home not in self._bytes or self._bytes[home].address != arrays[home].address:
-                self._bytes[home] = arrays[home].reshape(-1).view(UINT8)
+            if home not in self._bytes or self._bytes[home].address != memories[home].address:
+                self._bytes[home] = memories[home].reshape(-1).view(UINT8)
                 for number in users:
                     self._ready.pop(number, None)
 
-    def gather(self, numbers: Sequence[int]) -> Sequence[int]:
-        return numbers
+    def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
+        return partial(self._run, numbers)
 
-    def run_gathered(self, pieces: Sequence[int]) -> None:
-        block = self.arena.block
-        assert isinstance(block, DeviceArray)
+    def _run(self, numbers: Sequence[int]) -> None:
         try:
-            with made_current(block.tensor.device):
-                for number in pieces:
+            with made_current(self.memories[-1].tensor.device):
+                for number in numbers:
                     for stage in self._ready.get(number) or self._make_ready(number):
                         stage()
         except torch.OutOfMemoryError as error:
-            raise Error(
-                f"{self.arena.runtime.name} ran out of memory in a step that was planned to need "
-                f"{format_bytes(self.plan.peak_bytes)}; set a lower budget. {error}"
-            ) from None
+            raise MemoryError(error) from None
 
     def _make_ready(self, number: int) -> list[Callable[[], None]]:
-        call = self.listing.calls[number]
-        memory = [self._bytes[home][offset:] for home, offset in call.arguments]
-        if callable(code := self.code[call.key]):
-            self._ready[number] = [partial(code, memory)]
+        key, _, _, arguments = self._instructions[number]
+        blocks = [self._bytes[home][offset:] for home, offset in arguments]
+        if key in self._steps:
+            self._ready[number] = [partial(self._steps[key], blocks)]
         else:
             self._ready[number] = [
-                partial(run, [_view(memory[place.argument].tensor, place) for place in places])
-                for run, places in code
+                partial(run, [_view(blocks[place.argument].tensor, place) for place in places])
+                for run, places in self._kernels[key]
             ]
         return self._ready[number]
 

@@ -1,0 +1,41 @@
+"""The public name of the planner."""
+
+from refold.planner import (
+    ALIGNMENT,
+    Address,
+    Buffer,
+    DoesNotFit,
+    LiveRange,
+    Problem,
+    Repeat,
+    Run,
+    Schedule,
+    Task,
+    cheapest_cut,
+    check,
+    fastest,
+    find_live_ranges,
+    keep,
+    leanest,
+)
+
+Stay, stays = LiveRange, find_live_ranges
+
+__all__ = [
+    "ALIGNMENT",
+    "Address",
+    "Buffer",
+    "DoesNotFit",
+    "Problem",
+    "Repeat",
+    "Run",
+    "Schedule",
+    "Stay",
+    "Task",
+    "cheapest_cut",
+    "check",
+    "fastest",
+    "keep",
+    "leanest",
+    "stays",
+]

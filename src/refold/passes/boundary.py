@@ -1,0 +1,81 @@
+"""Passes on the ends of a step: the parameters that it reads, and the tensors that it writes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refold.ir.constants import Constant
+from refold.ir.elementwise import Copy
+from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
+from refold.ir.loop import Iterations, Loop
+from refold.ir.step import Role, Step
+from refold.passes.fusion.materialise import underlying
+
+
+def snapshot_states(step: Step) -> Step:
+    """If the outputs read a state that the forward pass replaces, the graph reads a copy instead,
+    which is still there for the backward pass, and for a replay of the forward one."""
+    graph, replaced = step.graph, step.replaced
+    readers = Graph(graph.parameters, step.outputs).readers if step.updates else {}
+    states = [graph.parameters[replaced[position]] for position in step.updates]
+    copies = {x: Copy()(x) for x in states if readers[x] or x in step.outputs}
+    if not copies:
+        return step
+    graph = graph.rewrite(lambda node, inputs: node.again(copies.get(x, x) for x in inputs))
+    results = tuple(copies.get(result, result) for result in graph.results)
+    return step.deriving(Graph(graph.parameters, results), list(copies.values()))
+
+
+def lift_constants(step: Step) -> Step:
+    """Makes each constant a parameter, which fuses and streams as any other does."""
+    graph, lifted = _lift(step.graph)
+    return replace(
+        step,
+        graph=Graph((*graph.parameters, *lifted.values()), graph.results),
+        roles=(*step.roles, *[Role.CONSTANT] * len(lifted)),
+        constants=(*step.constants, *lifted),
+    )
+
+
+def _lift(graph: Graph) -> tuple[Graph, dict[Constant, Value]]:
+    """The graph reads the new parameters, but does not list them yet."""
+    lifted: dict[Constant, Value] = {}
+
+    def given(constant: Constant) -> Value:
+        return lifted.setdefault(constant, parameter("constant", constant.type))
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value] | None:
+        if isinstance(op := node.op, Constant):
+            return given(op)
+        if not isinstance(op, Loop):
+            return None
+        bodies = [_lift(body) for body, _ in op.iterations]
+        constants = list(dict.fromkeys(x for _, found in bodies for x in found))
+        iterations = []
+        for (body, found), (_, times) in zip(bodies, op.iterations, strict=True):
+            further = [found.get(x) or parameter("constant", x.type) for x in constants]
+            iterations.append(Iterations(Graph((*body.parameters, *further), body.results), times))
+        loop = Loop(tuple(iterations), (*op.sliced, *[None] * len(constants)), op.joined)
+        return loop.apply(*inputs, *map(given, constants))
+
+    has_any = any(isinstance(node.op, Constant | Loop) for node in graph.nodes)
+    return graph.rewrite(visit) if has_any else graph, lifted
+
+
+def separate_results(step: Step) -> Step:
+    """Gives each result a value of its own, made in its own stage, to fill its tensor."""
+    graph, replaced, updates = step.graph, step.replaced, step.updates
+    taken: set[Value] = set()
+    results = []
+    for position, result in enumerate(graph.results):
+        stage = Stage.FORWARD if position < updates.stop else Stage.BACKWARD
+        stage = result.node.origin.stage if step.joint else stage
+        value = underlying(result)
+        is_state = position in replaced and position in updates
+        shared = value in taken or (is_state and graph.readers[value])
+        misplaced = not step.joint and value.node.origin.stage is not stage
+        if shared or misplaced or value.op.kind is Kind.PARAMETER:
+            with origin_scope(Origin(value.node.origin.name, stage=stage)):
+                result = Copy()(result)
+        taken.add(value)
+        results.append(result)
+    return replace(step, graph=Graph(graph.parameters, tuple(results)))

@@ -1,0 +1,48 @@
+"""The memory that steps share when they never run at the same time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+from refold.runtime.device import Device, Launcher
+from refold.runtime.executable import Executable
+from refold.runtime.tensors import Memory, Storage, Tensor, address
+
+
+@dataclass
+class DerivedCopy:
+    memory: Memory
+    packed_from: tuple[Storage, int] | None = None  # and its version then
+
+
+class Arena:
+    """One block, which grows to the largest step that has run, and the derived buffers."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.users: WeakSet[Launcher] = WeakSet()
+        self._copies: WeakValueDictionary[tuple[int, str], DerivedCopy] = WeakValueDictionary()
+        self._last_used: WeakKeyDictionary[Executable, object] = WeakKeyDictionary()
+        self.adopt(device.allocate(0))
+
+    def adopt(self, block: Memory) -> None:
+        self.block = block
+        self.holder: object = None  # stands for the frame whose forward pass the block holds
+        for launcher in self.users:
+            launcher.let_go()
+
+    def reserve(self, size: int) -> None:
+        if size > self.block.size:
+            self.adopt(self.device.allocate(0))  # the old block goes first
+            self.adopt(self.device.allocate(size))
+
+    def copies(self, executable: Executable, tensors: Sequence[Tensor]) -> list[DerivedCopy]:
+        """Its derived buffers. Steps that derive the same from the same share it, and it is kept
+        until each of them is gone or has run on other tensors."""
+        wanted = executable.program.derived
+        keys = [(address(tensors[x.source].memory), x.recipe) for x in wanted]
+        self._last_used[executable] = found = {key: self._copies.get(key) for key in keys}
+        for key, derived in zip(keys, wanted, strict=True):
+            if found[key] is None:
+                found[key] = self._copies[key] = DerivedCopy(self.device.allocate(derived.size))
+        return [self._copies[key] for key in keys]
