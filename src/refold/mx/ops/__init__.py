@@ -3,7 +3,6 @@
 from refold.mx.ops import (  # noqa: F401
     activations,
     arithmetic,
-    boxes,
     creation,
     custom,
     detection,

@@ -1,47 +1,32 @@
 """Activations, the softmax family and dropout."""
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
-
-from refold.ir.composites import LogSoftmax, Relu, Sigmoid, Softmax
-from refold.ir.elementwise import cast, erf, exp, expm1, log1p, minimum, select, tanh
-from refold.ir.graph import Primitive, Value
-from refold.ir.types import BOOL, DType, Shape, replaced, require
-from refold.ir.views import broadcast, positions_along, reshape
-from refold.mx.ops.arithmetic import softsign
+from refold.ir.elementwise import cast, tanh
+from refold.ir.graph import Value
+from refold.ir.types import BOOL, DType, Shape, require
+from refold.ir.views import broadcast
 from refold.mx.ops.attributes import Settings
-from refold.mx.ops.indexing import clipped
 from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import (
     Slots,
-    axis_of,
     chosen_dtype,
     dtype_of_first,
     same_shape,
     shape_of_first,
     tie_shapes,
 )
-from refold.mx.ops.shaping import along
-
-_SELU_SCALE, _SELU_SLOPE = 1.0507009873554805, 1.6732632423543772
-_LINEAR_FROM = 20  # where softrelu(x) rounds to x
-
-
-def _softrelu(x: Value) -> Value:
-    # The branch not taken must stay finite, or its zero gradient becomes NaN.
-    return select(x > _LINEAR_FROM, x, log1p(exp(minimum(x, _LINEAR_FROM))))
-
+from refold.ops import activations, random
+from refold.ops.shapes import along, axis_of
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "log_sigmoid": lambda x: -_softrelu(-x),
-    "mish": lambda x: x * tanh(_softrelu(x)),
-    "relu": Relu(),
-    "sigmoid": Sigmoid(),
-    "softrelu": _softrelu,
-    "softsign": softsign,
+    "log_sigmoid": activations.log_sigmoid,
+    "mish": activations.mish,
+    "relu": activations.relu,
+    "sigmoid": activations.sigmoid,
+    "softrelu": activations.softplus,
+    "softsign": activations.softsign,
     "tanh": tanh,
 }
 
@@ -79,24 +64,22 @@ def leaky_relu(
     run: LoweringContext,
 ) -> Value:
     if act_type == "gelu":
-        return data * 0.5 * (erf(data * math.sqrt(0.5)) + 1)
+        return activations.gelu(data)
     if act_type == "selu":
-        return select(data > 0, data, expm1(minimum(data, 0)) * _SELU_SLOPE) * _SELU_SCALE
+        return activations.selu(data)
     if act_type == "elu":
-        return select(data > 0, data, expm1(minimum(data, 0)) * slope)
-    factor: Value | float = slope
-    if gamma is not None:
-        factor = along(gamma, 1, data.rank) if gamma.rank == 1 < data.rank else gamma
-    elif act_type == "rrelu":
-        share = cast(run.uniform(data.shape), data.dtype) if run.training else 0.5
-        factor = share * (upper_bound - lower_bound) + lower_bound
-    return select(data > 0, data, data * factor)
+        return activations.elu(data, slope)
+    if act_type == "rrelu":
+        source = run if run.training else None
+        return activations.randomised_relu(data, lower_bound, upper_bound, source)
+    if gamma is not None and gamma.rank == 1 < data.rank:
+        gamma = along(gamma, 1, data.rank)
+    return activations.leaky_relu(data, gamma or slope)
 
 
 @operator("hard_sigmoid", shapes=same_shape)
 def hard_sigmoid(data: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    line = data * alpha + beta
-    return select(line <= 0, 0, select(line >= 1, 1, line))
+    return activations.hard_sigmoid(data, alpha, beta)
 
 
 def _length_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -129,17 +112,15 @@ def _softmax_family(name: str, function: Callable[[Value, int], Value]) -> None:
         if length is None:
             return cast(function(x, axis), result)
         require(name == "softmax", "use_length is supported only by softmax")
-        lengths = clipped(reshape(length, replaced(x.shape, axis, 1)), 0, x.shape[axis])
-        inside = positions_along(axis, x.shape, lengths.dtype) < lengths
-        return cast(select(inside, function(select(inside, x, -math.inf), axis), 0), result)
+        return cast(activations.softmax_of_first(x, length, axis), result)
 
 
-_softmax_family("softmax", lambda x, axis: Softmax(axis)(x))
-_softmax_family("softmin", lambda x, axis: Softmax(axis)(-x))
-_softmax_family("log_softmax", lambda x, axis: LogSoftmax(axis)(x))
+_softmax_family("softmax", activations.softmax)
+_softmax_family("softmin", lambda x, axis: activations.softmax(-x, axis))
+_softmax_family("log_softmax", activations.log_softmax)
 
 
-def _masked(name: str, function: Callable[[int], Primitive], elsewhere: float) -> None:
+def _masked(name: str, logarithm: bool) -> None:
     @operator(name, shapes=shape_of_first, dtypes=dtype_of_first)
     def lower(
         data: Value,
@@ -149,19 +130,17 @@ def _masked(name: str, function: Callable[[int], Primitive], elsewhere: float) -
         temperature: float | None = None,
         normalize: bool | None = True,
     ) -> Value:
-        require(data.dtype.kind == "f", "data must hold floats")
-        inside, lowest = broadcast(cast(mask, BOOL), data.shape), float(np.finfo(data.dtype).min)
-        x = select(inside, data / (temperature or 1), lowest)  # finite, lest an empty row be NaN
-        return select(inside, function(axis_of(axis, data.rank))(x), elsewhere)
+        inside = broadcast(cast(mask, BOOL), data.shape)
+        return activations.masked_softmax(data / (temperature or 1), inside, axis, logarithm)
 
 
-_masked("masked_softmax", Softmax, 0)
-_masked("masked_log_softmax", LogSoftmax, -math.inf)
+_masked("masked_softmax", logarithm=False)
+_masked("masked_log_softmax", logarithm=True)
 
 
 @operator("SoftmaxActivation", shapes=same_shape)
 def softmax_activation(data: Value, *, mode: Literal["channel", "instance"] = "instance") -> Value:
-    return Softmax(axis_of(1 if mode == "channel" else -1, data.rank))(data)
+    return activations.softmax(data, 1 if mode == "channel" else -1)
 
 
 @operator("Dropout", shapes=same_shape)
@@ -173,9 +152,4 @@ def dropout(
     axes: Shape = (),
     run: LoweringContext,
 ) -> Value:
-    require(0 <= p <= 1, f"p must be from 0 to 1, not {p}")
-    shared = {axis_of(axis, data.rank) for axis in axes}
-    if p == 0 or not (run.training or mode == "always"):
-        return data
-    draws = run.uniform(tuple(1 if axis in shared else n for axis, n in enumerate(data.shape)))
-    return data * (cast(draws >= p, data.dtype) * (1 / (1 - p) if p < 1 else 0))
+    return random.dropout(run if run.training or mode == "always" else None, data, p, axes)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 from refold.ir import elementwise as ew
 from refold.ir import special
@@ -10,9 +9,9 @@ from refold.ir.composites import Relu, Sigmoid, StraightThroughCast, stop_gradie
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.losses import Surrogate
-from refold.ir.types import FLOAT64, DType, require, saturated
-from refold.ir.views import Fill, full_like, reshape
-from refold.mx.ops.attributes import Count, Settings
+from refold.ir.types import FLOAT64, Count, DType, require, saturated
+from refold.ir.views import full_like, reshape
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import numbered_outputs, operator
 from refold.mx.ops.relations import (
     Slots,
@@ -22,10 +21,19 @@ from refold.mx.ops.relations import (
     tie_dtypes,
     tie_shapes,
 )
-
-Unary = Callable[[Value], Value]
-Binary = Callable[[Value, Value], Value]
-WithNumber = Callable[[Value, float], Value]
+from refold.ops import losses
+from refold.ops.activations import softsign
+from refold.ops.arithmetic import (
+    Binary,
+    Unary,
+    WithNumber,
+    compared_with_number,
+    modulo,
+    power,
+    round_away,
+    round_half_down,
+    with_number,
+)
 
 
 def _unary(function: Unary, *names: str) -> None:
@@ -41,22 +49,6 @@ def _real(function: Unary) -> Unary:
     return lambda x: (
         function(x) if x.dtype.kind == "f" else cast(function(cast(x, FLOAT64)), x.dtype)
     )
-
-
-def round_away(x: Value) -> Value:
-    """Halves go away from zero."""
-    whole = ew.trunc(x)
-    return select(ew.absolute(x - whole) >= 0.5, whole + ew.sign(x), whole)
-
-
-def _rint(x: Value) -> Value:
-    """Halves go down, not to the even neighbour."""
-    below, above = ew.floor(x), ew.ceil(x)
-    return select(x - below <= above - x, below, above)
-
-
-def softsign(x: Value) -> Value:
-    return x / (ew.absolute(x) + 1)
 
 
 _unary(lambda x: x, "_copy", "identity")
@@ -79,7 +71,7 @@ ROUNDINGS: dict[str, Unary] = {
     "ceil": _whole(ew.ceil),
     "fix": _whole(ew.trunc),
     "floor": _whole(ew.floor),
-    "rint": _whole(_rint),
+    "rint": _whole(round_half_down),
     "round": _whole(round_away),
     "trunc": _whole(ew.trunc),
 }
@@ -126,25 +118,6 @@ def hypot(a: Value, b: Value) -> Value:
     return _real(lambda x: ew.hypot(x, cast(b, x.dtype)))(a)
 
 
-def with_number(function: Binary) -> WithNumber:
-    """The number takes the type of the array, and so can lose its fraction or wrap."""
-    return lambda x, number: function(x, full_like(x, number))
-
-
-def compared_with_number(holds: Binary) -> WithNumber:
-    """Integers are compared with the number itself, even if their type cannot hold it."""
-
-    def compare(x: Value, number: float) -> Value:
-        if x.dtype.kind in "iu":
-            if saturated(number, x.dtype) != number:
-                x, number = cast(x, FLOAT64), number * math.inf
-            elif number % 1:
-                x = cast(x, FLOAT64)
-        return holds(x, full_like(x, number))
-
-    return compare
-
-
 def _elementwise(function: Binary, *names: str) -> None:
     @operator(*names, shapes=same_shape)
     def lower(lhs: Value, rhs: Value) -> Value:
@@ -185,34 +158,6 @@ def _scalar_forms(
     if reflected:
         mirrored = with_number(lambda x, y: function(y, x))
         _with_scalar(mirrored, f"_r{name}_scalar", f"_R{old_name}Scalar")
-
-
-def power(base: Value, exponent: Value) -> Value:
-    if isinstance(exponent.op, Fill) and exponent.op.value == 2:
-        return base * base
-    return (ew.power if base.dtype.kind == "f" else special.integer_power)(base, exponent)
-
-
-def _remainder(a: Value, b: Value) -> tuple[Value, Value]:
-    """What a division towards zero leaves, and whether one that rounds down would go further."""
-    rest = ew.fmod(a, b) if a.dtype.kind == "f" else a - a / b * b
-    return rest, ew.not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
-
-
-def modulo(a: Value, b: Value) -> Value:
-    """Has the sign of `b`, and is 0 where `b` is."""
-    by_zero = ew.equal(b, 0)
-    rest, further = _remainder(a, select(by_zero, 1, b))
-    return select(by_zero, 0, select((a < 0) ^ (b < 0), rest + select(further, b, 0), rest))
-
-
-def floor_divide(a: Value, b: Value) -> Value:
-    """Goes with `modulo`, even where `a / b` rounds up to a whole number."""
-    rest, further = _remainder(a, b)
-    if a.dtype.kind != "f":
-        return a / b - cast(further & ew.not_equal(b, 0), a.dtype)
-    whole = ew.rint((a - rest) / b) - cast(further, a.dtype)
-    return select(ew.equal(b, 0) | ew.equal(whole, 0), ew.trunc(a / b), whole)
 
 
 def _extreme(function: ew.Elementwise, name: str, old_name: str) -> None:
@@ -331,9 +276,7 @@ def clip(data: Value, *, a_min: float, a_max: float) -> Value:
 @operator("smooth_l1", shapes=same_shape)
 def smooth_l1(data: Value, *, scalar: float = 1) -> Value:
     require(scalar != 0, "scalar cannot be 0")
-    size, knee = ew.absolute(data), 1 / (scalar * scalar)
-    near = select(size > knee, 0, data)  # or the zero gradient of an infinite square is NaN
-    return select(size > knee, size - knee / 2, near * near * (0.5 / knee))
+    return losses.smooth_l1(data, 1 / (scalar * scalar))
 
 
 def _where_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:

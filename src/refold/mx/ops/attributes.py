@@ -3,15 +3,13 @@
 import re
 from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
+from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import DTYPES, DType
+from refold.ir.types import DTYPES, Count, DType
 
-Count: TypeAlias = Annotated[int, "positive"]
-Floats: TypeAlias = tuple[float, ...]
 Bounds: TypeAlias = tuple[int | None, ...]
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}

@@ -1,25 +1,16 @@
 """Operators that read no values. Their `ctx` is ignored: a graph runs where it is bound."""
 
 import math
-from collections.abc import Sequence
 
 from refold.ir.elementwise import cast, equal, select
 from refold.ir.graph import Value
-from refold.ir.types import FLOAT32, FLOAT64, INT64, DType, Shape, require
-from refold.ir.views import concat, full, iota
+from refold.ir.types import FLOAT32, FLOAT64, INT64, Count, DType, Shape, require
+from refold.ir.views import full, iota
 from refold.mx.ops import shaping
-from refold.mx.ops.attributes import Count, Settings
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import Slots, axis_of, chosen_dtype, fixed_dtype, open_sizes
-
-
-def vector(values: Sequence[float], dtype: DType) -> Value:
-    """A few constants."""
-    return (
-        concat([full((1,), value, dtype) for value in values], 0)
-        if values
-        else full((0,), 0, dtype)
-    )
+from refold.mx.ops.relations import Slots, chosen_dtype, fixed_dtype, open_sizes
+from refold.ops.shapes import axis_of, vector
 
 
 def declared_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:

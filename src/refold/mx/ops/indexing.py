@@ -7,61 +7,35 @@ from typing import Literal, NoReturn
 import numpy as np
 
 from refold.errors import Error
-from refold.ir import indexing
-from refold.ir.composites import widen
-from refold.ir.elementwise import cast, clip, equal, not_equal, select
+from refold.ir import indexing as primitives
+from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.host import ArgSort
 from refold.ir.types import (
     FLOAT32,
     INT32,
     INT64,
     Array,
+    Count,
     DType,
     Shape,
-    index_type,
     replaced,
     require,
     saturated,
 )
 from refold.ir.views import (
     full,
-    full_like,
-    iota,
-    pad,
     positions_along,
     reshape,
-    reverse,
     slice_axis,
 )
 from refold.mx.exceptions import OutOfRange
-from refold.mx.ops.arithmetic import modulo
-from refold.mx.ops.attributes import Count, Settings
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import (
-    Slots,
-    axis_of,
-    chosen_dtype,
-    dtype_of_first,
-    fixed_dtype,
-    tie_dtypes,
-)
-from refold.mx.ops.shaping import expand_dims, squeeze
-from refold.mx.ops.slicing import equal_parts, stack
-
-
-def clipped(indices: Value, low: int, high: int) -> Value:
-    """Clips first, as a float beyond the range of int32 has no defined conversion."""
-    if indices.dtype not in (INT32, INT64):
-        indices = widen(indices) if indices.dtype.kind == "f" else cast(indices, INT64)
-    return cast(clip(indices, low, high), index_type(high))
-
-
-def positions(indices: Value, size: int, mode: str) -> Value:
-    if mode == "clip":
-        return clipped(indices, 0, size - 1)
-    whole = clipped(indices, -(2**62), 2**62)
-    return modulo(whole, full_like(whole, size))
+from refold.mx.ops.relations import Slots, chosen_dtype, dtype_of_first, fixed_dtype, tie_dtypes
+from refold.mx.ops.shaping import squeeze
+from refold.ops import indexing
+from refold.ops.indexing import flat_offsets, positions, put, sorting
+from refold.ops.shapes import axis_of, expand_dims, stack
 
 
 def _require_inside(name: str, indices: Array, axis: int, size: int, least: int) -> None:
@@ -89,7 +63,7 @@ def take(
 ) -> Value:
     """A compiled kernel cannot raise, so there "raise", the default of NumPy mode, wraps."""
     axis = axis_of(axis, a.rank)
-    return indexing.take(a, positions(indices, a.shape[axis], mode), axis)
+    return primitives.take(a, positions(indices, a.shape[axis], mode), axis)
 
 
 def _pick_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -113,7 +87,7 @@ def pick(
     shape = replaced(data.shape, axis, 1)
     fits = index.shape in (shape, shape[:axis] + shape[axis + 1 :])
     require(fits, f"index must have the shape of data without axis {axis}")
-    picked = indexing.gather(data, positions(reshape(index, shape), data.shape[axis], mode), axis)
+    picked = indexing.pick(data, index, axis, mode)
     return picked if keepdims else squeeze(picked, axis=(axis,))
 
 
@@ -138,7 +112,7 @@ def embedding(
     dtype: DType = FLOAT32,
     sparse_grad: bool = False,
 ) -> Value:
-    return take(weight, data)
+    return indexing.embedding(weight, data)
 
 
 @operator("one_hot", dtypes=chosen_dtype())
@@ -150,19 +124,8 @@ def one_hot(
     off_value: float = 0,
     dtype: DType = FLOAT32,
 ) -> Value:
-    require(depth >= 0, f"depth cannot be negative, but is {depth}")
-    chosen = expand_dims(clipped(indices, -1, depth), axis=-1)
-    hit = equal(chosen, iota((depth,), chosen.dtype))
+    hit = indexing.one_hot(indices, depth)
     return select(hit, on_value, full(hit.shape, off_value, dtype))
-
-
-def sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value, int]:
-    """What is sorted, the indices that sort it, and their axis. Ties keep their order."""
-    x = reshape(x, (x.size,)) if axis is None else x
-    axis = axis_of(axis or 0, x.rank)
-    if ascending:
-        return x, ArgSort(axis)(x), axis
-    return x, x.shape[axis] - 1 - reverse(ArgSort(axis)(reverse(x, axis)), axis), axis
 
 
 def _numbered(order: Value, size: int, dtype: DType) -> Value:
@@ -181,7 +144,7 @@ def argsort(
 
 @operator("sort", outputs=lambda _: ["output0"])
 def sort(data: Value, *, axis: int | None = -1, is_ascend: bool = True) -> Value:
-    return indexing.gather(*sorting(data, axis, is_ascend))
+    return primitives.gather(*sorting(data, axis, is_ascend))
 
 
 def _top_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -211,9 +174,9 @@ def topk(
     require(k <= x.shape[axis], f"k is {k}, but there are only {x.shape[axis]} elements")
     best = slice_axis(order, axis, 0, k if k > 0 else None)
     if ret_typ == "mask":
-        marks = indexing.Scatter(axis, x.shape[axis])(full(best.shape, 1, INT32), best)
+        marks = primitives.Scatter(axis, x.shape[axis])(full(best.shape, 1, INT32), best)
         return [reshape(cast(marks, data.dtype), data.shape)]
-    values = [] if ret_typ == "indices" else [indexing.gather(x, best, axis)]
+    values = [] if ret_typ == "indices" else [primitives.gather(x, best, axis)]
     return values if ret_typ == "value" else [*values, _numbered(best, x.shape[axis], dtype)]
 
 
@@ -226,18 +189,8 @@ def batch_take(a: Value, indices: Value) -> Value:
 @operator("fill_element_0index")
 def fill_element(lhs: Value, mhs: Value, rhs: Value) -> Value:
     require(lhs.rank == 2 and mhs.shape == rhs.shape == lhs.shape[:1], "needs one of each per row")
-    hit = one_hot(rhs, depth=lhs.shape[1], dtype=INT32) > 0
-    return select(hit, expand_dims(mhs, axis=1), lhs)
-
-
-def _offsets(indices: Value, shape: Shape) -> Value:
-    """Row-major offsets from coordinates, which lie along the first axis and wrap."""
-    fits = indices.rank > 0 and 0 < indices.shape[0] <= len(shape)
-    require(fits, f"the first axis of the indices must hold 1 to {len(shape)} coordinates")
-    offsets = full((), 0, INT64)
-    for coordinate, size in zip(equal_parts(indices, indices.shape[0], 0), shape, strict=False):
-        offsets = offsets * size + positions(coordinate, size, "wrap")
-    return reshape(offsets, indices.shape[1:] or (1,))
+    hit = indexing.one_hot(rhs, lhs.shape[1])
+    return select(hit, expand_dims(mhs, 1), lhs)
 
 
 @operator(
@@ -246,24 +199,9 @@ def _offsets(indices: Value, shape: Shape) -> Value:
     check_values=lambda _, xs: _check_coordinates("gather_nd", xs[1], xs[0].shape),
 )
 def gather_nd(data: Value, indices: Value) -> Value:
-    offsets, used = _offsets(indices, data.shape), indices.shape[0]
+    offsets, used = flat_offsets(indices, data.shape), indices.shape[0]
     rows = reshape(data, (math.prod(data.shape[:used]), *data.shape[used:]))
-    return indexing.take(rows, offsets, 0)
-
-
-def _put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
-    """Replaces some slices of `base`, whose first `used` axes count as one. The last write wins."""
-    count, rest = math.prod(base.shape[:used]), base.shape[used:]
-    require(updates.shape == offsets.shape + rest, f"needs updates of shape {offsets.shape + rest}")
-    if not offsets.size:
-        return base
-    offsets = reshape(offsets, (offsets.size,))
-    ordered = indexing.take(offsets, order := ArgSort(0)(offsets), 0)
-    last = not_equal(ordered, pad(slice_axis(ordered, 0, 1, None), 0, 0, 1, -1))
-    writers = indexing.Scatter(0, count)(select(last, order + 1, 0), ordered) - 1
-    written = indexing.take(reshape(updates, (offsets.size, *rest)), writers, 0)
-    hit = reshape(writers >= 0, base.shape[:used] + (1,) * len(rest))
-    return select(hit, reshape(written, base.shape), base)
+    return primitives.take(rows, offsets, 0)
 
 
 @operator(
@@ -272,7 +210,7 @@ def _put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
     check_values=lambda s, xs: _check_coordinates("scatter_nd", xs[1], s.shape),
 )
 def scatter_nd(data: Value, indices: Value, *, shape: tuple[Count, ...]) -> Value:
-    return _put(full(shape, 0, data.dtype), _offsets(indices, shape), data, indices.shape[0])
+    return put(full(shape, 0, data.dtype), flat_offsets(indices, shape), data, indices.shape[0])
 
 
 @operator("_contrib_boolean_mask", dtypes=dtype_of_first)
@@ -289,8 +227,8 @@ def boolean_mask(data: Value, index: Value, *, axis: int = 0) -> NoReturn:
     check_values=lambda _, xs: _check_coordinates("index_copy", xs[1][None], xs[0].shape),
 )
 def index_copy(old_tensor: Value, index_vector: Value, new_tensor: Value) -> Value:
-    return _put(
-        old_tensor, _offsets(expand_dims(index_vector, axis=0), old_tensor.shape), new_tensor, 1
+    return put(
+        old_tensor, flat_offsets(expand_dims(index_vector, 0), old_tensor.shape), new_tensor, 1
     )
 
 
@@ -298,20 +236,15 @@ def index_copy(old_tensor: Value, index_vector: Value, new_tensor: Value) -> Val
 def ravel(data: Value, *, shape: Shape) -> Value:
     require(data.shape[:1] == (len(shape),), f"data must have {len(shape)} rows")
     shape = replaced(shape, 0, 2**62)  # the first size never matters, and may be -1
-    return cast(_offsets(data, shape), data.dtype)
+    return cast(flat_offsets(data, shape), data.dtype)
 
 
 @operator("_unravel_index", "unravel_index")
 def unravel(data: Value, *, shape: Shape) -> Value:
-    require(bool(shape) and min(shape[1:], default=1) > 0, f"cannot unravel into {shape}")
-    rest, coordinates = cast(data, INT64), []
-    for size in reversed(shape):
-        coordinates.append(positions(rest, size, "wrap") if size > 0 else rest)
-        rest = rest / size
-    return cast(stack(*reversed(coordinates)), data.dtype)
+    return indexing.unravel(data, shape)
 
 
 @operator("_contrib_index_array", dtypes=fixed_dtype(INT64))
 def index_array(data: Value, *, axes: Shape | None = None) -> Value:
     chosen = [axis_of(axis, data.rank) for axis in axes or range(data.rank)]
-    return stack(*[positions_along(axis, data.shape, INT64) for axis in chosen], axis=-1)
+    return stack([positions_along(axis, data.shape, INT64) for axis in chosen], -1)

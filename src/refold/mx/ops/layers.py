@@ -4,23 +4,26 @@ import math
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from refold.ir.contractions import Conv, ConvDataGradient, matmul, swap_last
-from refold.ir.graph import Primitive, Value
-from refold.ir.types import Shape, require
-from refold.ir.views import move_axis, reshape
-from refold.ir.windows import Col2Im, Unfold, Window
-from refold.mx.ops.attributes import Count, Settings
+from refold.ir.contractions import matmul, swap_last
+from refold.ir.graph import Value
+from refold.ir.types import Count, Shape, require
+from refold.ir.views import reshape
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Sizes, Slots, tie_batch, tie_shapes
-from refold.mx.ops.shaping import along
+from refold.ops.convolution import (
+    columns_to_image,
+    convolution,
+    image_to_columns,
+    reach,
+    sliding,
+    transposed_convolution,
+)
+from refold.ops.products import linear
+from refold.ops.shapes import as_matrix
 
 Dense: TypeAlias = Literal["default"] | None
 Layout: TypeAlias = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"] | None
-
-
-def _matrix(x: Value, at: int) -> Value:
-    """The axes before `at` become rows, and the others columns."""
-    return reshape(x, (math.prod(x.shape[:at]), math.prod(x.shape[at:])))
 
 
 @operator("dot", probed=True)
@@ -32,8 +35,8 @@ def dot(
     transpose_b: bool = False,
     forward_stype: Dense = None,
 ) -> Value:
-    a = swap_last(_matrix(lhs, 1)) if transpose_a else _matrix(lhs, -1)
-    b = swap_last(_matrix(rhs, -1)) if transpose_b else _matrix(rhs, 1)
+    a = swap_last(as_matrix(lhs, 1)) if transpose_a else as_matrix(lhs, -1)
+    b = swap_last(as_matrix(rhs, -1)) if transpose_b else as_matrix(rhs, 1)
     rows = lhs.shape[1:] if transpose_a else lhs.shape[:-1]
     columns = rhs.shape[:-1] if transpose_b else rhs.shape[1:]
     return reshape(matmul(a, b), rows + columns or (1,))
@@ -84,19 +87,7 @@ def fully_connected(
     no_bias: bool = False,
     flatten: bool = True,
 ) -> Value:
-    y = matmul(_matrix(data, 1 if flatten else -1), swap_last(weight))
-    y = y if bias is None else y + along(bias, 1, 2)
-    return y if flatten else reshape(y, (*data.shape[:-1], num_hidden))
-
-
-def sliding(kernel: Shape, stride: Shape, dilate: Shape, pad: Shape, first_axis: int = 2) -> Window:
-    """The window that MXNet's attributes describe; an empty one has its default on every axis."""
-    rank = len(kernel)
-    require(1 <= rank <= 3, f"kernel must have 1 to 3 sizes, not {kernel}")
-    for name, sizes in (("stride", stride), ("dilate", dilate), ("pad", pad)):
-        require(len(sizes) in (0, rank), f"{name} {sizes} does not match kernel {kernel}")
-    axes, pad = tuple(range(first_axis, first_axis + rank)), pad or (0,) * rank
-    return Window(axes, kernel, stride or (1,) * rank, dilate or (1,) * rank, pad, pad)
+    return linear(as_matrix(data, 1) if flatten else data, weight, bias)
 
 
 def channel_axis(layout: str | None, rank: int) -> int:
@@ -108,11 +99,6 @@ def _laid_out(settings: Settings, first: int | None, channels: int | None, rest:
     """Filters follow the layout of the images."""
     last = channel_axis(settings.layout, len(rest) + 2) > 1
     return (first, *rest, channels) if last else (first, channels, *rest)
-
-
-def _filtered(op: Primitive, data: Value, weight: Value, bias: Value | None, axis: int) -> Value:
-    y = op(move_axis(data, axis, 1), move_axis(weight, axis, 1))
-    return move_axis(y if bias is None else y + along(bias, 1, y.rank), 1, axis)
 
 
 def _image_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> int | None:
@@ -162,7 +148,7 @@ def _pixels(settings: Settings, convolved: Sizes) -> Sizes:
     probed=True,
     takes_optional=_has_bias,
 )
-def convolution(
+def convolve(
     data: Value,
     weight: Value,
     bias: Value | None = None,
@@ -176,8 +162,8 @@ def convolution(
     no_bias: bool = False,
     layout: Layout = None,
 ) -> Value:
-    convolve = Conv(sliding(kernel, stride, dilate, pad), num_group)
-    return _filtered(convolve, data, weight, bias, channel_axis(layout, data.rank))
+    window, axis = sliding(kernel, stride, dilate, pad), channel_axis(layout, data.rank)
+    return convolution(data, weight, bias, window, num_group, axis)
 
 
 def _deconvolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -209,26 +195,19 @@ def deconvolution(
     target_shape = target_shape or ()
     for name, sizes in (("adj", adj), ("target_shape", target_shape)):
         require(len(sizes) in (0, len(kernel)), f"{name} {sizes} does not match kernel {kernel}")
-    pixels, before, after = [], [], []
-    for i, size in enumerate(move_axis(data, axis, 1).shape[2:]):
-        whole = (size - 1) * window.stride[i] + (kernel[i] - 1) * window.dilation[i] + 1
-        if any(target_shape):
-            require(target_shape[i] <= whole, f"target_shape {target_shape} is too large")
-            cut, extra = (whole - target_shape[i] + 1) // 2, (whole - target_shape[i]) % 2
-        else:
-            cut, extra = window.before[i], adj[i] if adj else 0
-            require(0 <= extra < window.stride[i], f"adj {adj} must be less than the stride")
-        pixels.append(whole - 2 * cut + extra)
-        before.append(cut)
-        after.append(max(cut - extra, 0))
-    require(min(pixels) > 0, f"pad {pad} leaves no output")
-    window = replace(window, before=tuple(before), after=tuple(after))
-    spread = ConvDataGradient(window, num_group, pixels=tuple(pixels))
-    return _filtered(spread, data, weight, bias, axis)
+    if any(target_shape):
+        spare = [a - b for a, b in zip(reach(data, window, axis), target_shape, strict=True)]
+        require(min(spare) >= 0, f"target_shape {target_shape} is too large")
+        window = replace(window, before=tuple((size + 1) // 2 for size in spare))
+        adj = tuple(size % 2 for size in spare)
+    else:
+        fits = all(0 <= extra < step for extra, step in zip(adj, window.stride, strict=False))
+        require(fits, f"adj {adj} must be less than the stride")
+    return transposed_convolution(data, weight, bias, window, num_group, axis, adj)
 
 
 @operator("im2col")
-def image_to_columns(
+def im2col(
     data: Value,
     *,
     kernel: tuple[Count, ...],
@@ -236,13 +215,11 @@ def image_to_columns(
     dilate: Shape = (),
     pad: Shape = (),
 ) -> Value:
-    require(data.rank == len(kernel) + 2, f"data must have {len(kernel) + 2} dimensions")
-    taps = move_axis(Unfold(sliding(kernel, stride, dilate, pad))(data), 0, 2)
-    return reshape(taps, (data.shape[0], math.prod(taps.shape[1:3]), math.prod(taps.shape[3:])))
+    return image_to_columns(data, sliding(kernel, stride, dilate, pad))
 
 
 @operator("col2im")
-def columns_to_image(
+def col2im(
     data: Value,
     *,
     output_size: tuple[Count, ...],
@@ -251,8 +228,4 @@ def columns_to_image(
     dilate: Shape = (),
     pad: Shape = (),
 ) -> Value:
-    require(data.rank == 3, "data must have 3 dimensions")
-    window = sliding(kernel, stride, dilate, pad)
-    images = (data.shape[0], data.shape[1] // window.taps, *output_size)
-    taps = reshape(data, (*images[:2], window.taps, *window.slide(images)[2:]))
-    return Col2Im(window, images)(move_axis(taps, 2, 0))
+    return columns_to_image(data, sliding(kernel, stride, dilate, pad), output_size)

@@ -1,19 +1,19 @@
 """Products, parts and factorizations of stacks of matrices."""
 
-import functools
-
 from refold.ir import factorizations
 from refold.ir.contractions import matmul, swap_last
-from refold.ir.elementwise import equal, log, select
-from refold.ir.factorizations import diagonal_numbers, triangle
+from refold.ir.elementwise import log
+from refold.ir.factorizations import triangle
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import require
 from refold.ir.views import move_axis, pad, reshape, slice_axis, transpose
 from refold.mx.ops.registry import numbered_outputs, operator
-from refold.mx.ops.relations import axis_of, same_shape
-from refold.mx.ops.shaping import expand_dims, squeeze
+from refold.mx.ops.relations import same_shape
+from refold.mx.ops.shaping import squeeze
 from refold.ops import matrices
+from refold.ops.matrices import diagonal, diagonal_matrix
+from refold.ops.shapes import axis_of
 
 
 def _turned(x: Value, transposed: bool) -> Value:
@@ -80,22 +80,8 @@ def trmm(
     return gemm2(B, a, alpha=alpha) if rightside else gemm2(a, B, alpha=alpha)
 
 
-@operator("_linalg_extractdiag", "linalg_extractdiag")
-def diagonal(A: Value, *, offset: int = 0) -> Value:
-    require(A.rank > 1, "needs matrices")
-    *stack, rows, columns = A.shape
-    row, column = max(-offset, 0), max(offset, 0)
-    count, start = min(rows - row, columns - column), row * columns + column
-    require(count >= 0, f"there is no diagonal {offset}")
-    flat, step = reshape(A, (*stack, rows * columns)), columns + 1
-    return slice_axis(flat, len(stack), start, start + count * step, step)
-
-
-@operator("_linalg_makediag", "linalg_makediag")
-def diagonal_matrix(A: Value, *, offset: int = 0) -> Value:
-    rows = expand_dims(pad(A, -1, max(-offset, 0), max(offset, 0)), axis=-1)
-    size = rows.shape[-2]
-    return select(equal(diagonal_numbers(size, size), offset), rows, 0)
+operator("_linalg_extractdiag", "linalg_extractdiag")(diagonal)
+operator("_linalg_makediag", "linalg_makediag")(diagonal_matrix)
 
 
 @operator("_linalg_sumlogdiag", "linalg_sumlogdiag")
@@ -182,11 +168,4 @@ def diag(data: Value, *, k: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
 
 @operator("khatri_rao")
 def khatri_rao(*args: Value) -> Value:
-    require(
-        all(x.rank == 2 and x.shape[1] == args[0].shape[1] for x in args), "needs equal columns"
-    )
-
-    def paired(a: Value, b: Value) -> Value:
-        return reshape(expand_dims(a, axis=1) * b, (a.shape[0] * b.shape[0], a.shape[1]))
-
-    return functools.reduce(paired, args)
+    return matrices.khatri_rao(args)

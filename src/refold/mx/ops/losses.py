@@ -3,7 +3,6 @@
 import math
 from typing import Literal
 
-from refold.ir.composites import LogSoftmax
 from refold.ir.graph import Value
 from refold.ir.losses import (
     CrossEntropy,
@@ -17,9 +16,10 @@ from refold.ir.reductions import reduce_sum
 from refold.ir.types import require
 from refold.ir.views import reshape
 from refold.mx.ops.attributes import Settings
-from refold.mx.ops.indexing import pick
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, same_shape, tie_shapes
+from refold.ops.losses import cross_entropy
+from refold.ops.shapes import drop_axis
 
 
 @operator("MakeLoss", shapes=same_shape)
@@ -121,4 +121,4 @@ def svm_output(
 @operator("softmax_cross_entropy", shapes=_row_labels)
 def softmax_cross_entropy(data: Value, label: Value) -> Value:
     require(data.rank == 2, "data must have 2 dimensions")
-    return 0 - reduce_sum(pick(LogSoftmax(1)(data), label), [0])  # no loss is +0
+    return reduce_sum(drop_axis(cross_entropy(data, label)), [0])

@@ -1,22 +1,19 @@
 """Batch, layer, group, instance, L2 and local response normalisation."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from refold.ir.composites import Normalize, Relu, sum_pool, widen
-from refold.ir.elementwise import cast, power, sqrt
+from refold.ir.composites import Relu
+from refold.ir.elementwise import cast
 from refold.ir.graph import Value
-from refold.ir.reductions import sum_products
-from refold.ir.types import FLOAT32, require, widened
-from refold.ir.views import full_like, move_axis, reshape
-from refold.mx.ops.attributes import Count, Floats, Settings
-from refold.mx.ops.creation import vector
-from refold.mx.ops.layers import sliding
+from refold.ir.types import FLOAT32, Count, Floats, require, widened
+from refold.ir.views import full_like, move_axis
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import LoweringContext, operator
-from refold.mx.ops.relations import Slots, axis_of, fixed_dtype, same_shape, tie_dtypes, tie_shapes
-from refold.mx.ops.shaping import along
+from refold.mx.ops.relations import Slots, fixed_dtype, same_shape, tie_dtypes, tie_shapes
+from refold.ops import normalization
+from refold.ops.shapes import along, axis_of, vector
 
 
 def _per_channel(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -69,21 +66,14 @@ def batch_norm(
     """As in MXNet, the output called "var" is 1 / deviation."""
     axis = axis_of(axis, data.rank)
     gamma = full_like(gamma, 1) if fix_gamma else gamma
-
-    def spread(values: Value) -> Value:
-        return along(values, axis, data.rank)
-
     if run.training and not use_global_stats:
-        others = tuple(number for number in range(data.rank) if number != axis)
-        y, *statistics = Normalize(others, eps).apply(data, spread(gamma), spread(beta))
-        mean, variance, scale = (reshape(value, gamma.shape) for value in statistics)
-        run.update(moving_mean, lambda old: old * momentum + mean * (1 - momentum))
-        run.update(moving_var, lambda old: old * momentum + variance * (1 - momentum))
-        return [y, mean, scale] if output_mean_var else [y]
-    deviation = sqrt(moving_var + eps)
-    y = (widen(data) - spread(moving_mean)) * spread(gamma / deviation) + spread(beta)
-    y = cast(y, data.dtype)
-    return [y, moving_mean, 1 / deviation] if output_mean_var else [y]
+        y, mean, variance, scale = normalization.batch_norm(data, gamma, beta, eps, axis)
+        run.update(moving_mean, lambda old: normalization.moving_average(old, mean, momentum))
+        run.update(moving_var, lambda old: normalization.moving_average(old, variance, momentum))
+    else:
+        vectors = gamma, beta, moving_mean, moving_var
+        y, mean, _, scale = normalization.frozen_batch_norm(data, *vectors, eps, axis)
+    return [y, mean, scale] if output_mean_var else [y]
 
 
 @operator("_contrib_BatchNormWithReLU", **_BATCH_NORM)
@@ -122,6 +112,11 @@ def synchronized_batch_norm(
     )
 
 
+def _with_deviation(result: normalization.Normalised, wanted: bool) -> list[Value]:
+    y, mean, _, scale = result
+    return [y, cast(mean, y.dtype), cast(1 / scale, y.dtype)] if wanted else [y]
+
+
 @operator("LayerNorm", shapes=_per_channel, outputs=_with_statistics("mean", "std"))
 def layer_norm(
     data: Value,
@@ -132,17 +127,12 @@ def layer_norm(
     eps: float = 1e-5,
     output_mean_var: bool = False,
 ) -> list[Value]:
-    axis = axis_of(axis, data.rank)
-    gamma, beta = along(gamma, axis, data.rank), along(beta, axis, data.rank)
-    y, mean, _, scale = Normalize((axis,), eps).apply(data, gamma, beta)
-    return [y, cast(mean, y.dtype), cast(1 / scale, y.dtype)] if output_mean_var else [y]
+    return _with_deviation(normalization.layer_norm(data, gamma, beta, eps, axis), output_mean_var)
 
 
 @operator("InstanceNorm", shapes=_per_channel)
 def instance_norm(data: Value, gamma: Value, beta: Value, *, eps: float = 1e-3) -> Value:
-    require(data.rank > 2, "data must have 3 or more dimensions")
-    pixels = tuple(range(2, data.rank))
-    return Normalize(pixels, eps)(data, along(gamma, 1, data.rank), along(beta, 1, data.rank))
+    return normalization.instance_norm(data, gamma, beta, eps).y
 
 
 @operator("L2Normalization", shapes=same_shape)
@@ -151,8 +141,7 @@ def l2_normalization(
 ) -> Value:
     axes = range(2 if mode == "spatial" else 1, 2 if mode == "channel" else data.rank)
     require(axes.start < data.rank, f"data has too few dimensions for mode {mode!r}")
-    x = widen(data)
-    return cast(x / sqrt(sum_products(x, x, axes) + eps), data.dtype)
+    return normalization.unit_length(data, axes, eps)
 
 
 def _group_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -174,27 +163,15 @@ def group_norm(
     output_mean_var: bool = False,
 ) -> list[Value]:
     """MXNet 1.x has a gamma and a beta for each group, and 2.0 for each channel."""
-    require(data.rank > 2, "data must have 3 or more dimensions")
-    count, channels, *pixels = data.shape
-    require(channels % num_groups == 0, f"{channels} channels cannot form {num_groups} groups")
-    fits = gamma.shape in ((num_groups,), (channels,))
-    require(fits, "gamma must have an element for each group or each channel")
-    x = reshape(data, (count, num_groups, channels // num_groups, math.prod(pixels)))
-    gamma, beta = (reshape(v, (1, num_groups, v.size // num_groups, 1)) for v in (gamma, beta))
-    y, mean, _, scale = Normalize((2, 3), eps).apply(x, gamma, beta)
-    statistics = [reshape(cast(v, y.dtype), (count, num_groups)) for v in (mean, 1 / scale)]
-    return [reshape(y, data.shape), *(statistics if output_mean_var else ())]
+    result = normalization.group_norm(data, gamma, beta, eps, num_groups)
+    return _with_deviation(result, output_mean_var)
 
 
 @operator("LRN", shapes=same_shape)
 def local_response(
     data: Value, *, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2, nsize: Count
 ) -> Value:
-    require(nsize % 2 == 1, f"nsize must be odd, not {nsize}")
-    x, window = widen(data), sliding((nsize,), (), (), (nsize // 2,), first_axis=1)
-    energy = sum_pool(x * x, window) * (alpha / nsize) + knorm
-    usual = beta == 0.75  # two roots cost far less than a power
-    return cast(x / (sqrt(energy * sqrt(energy)) if usual else power(energy, beta)), data.dtype)
+    return normalization.local_response_norm(data, nsize, alpha, beta, knorm)
 
 
 @operator("_image_to_tensor", dtypes=fixed_dtype(FLOAT32))

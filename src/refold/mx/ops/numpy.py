@@ -15,9 +15,12 @@ from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
 from refold.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, Shape, require
 from refold.ir.views import full_like, reshape
-from refold.mx.ops.arithmetic import (
-    REAL_FUNCTIONS,
-    ROUNDINGS,
+from refold.mx.ops.arithmetic import REAL_FUNCTIONS, ROUNDINGS
+from refold.mx.ops.reductions import Fold
+from refold.mx.ops.registry import operator
+from refold.mx.ops.relations import derived_dtype, fixed_dtype, same_shape
+from refold.ops import predicates
+from refold.ops.arithmetic import (
     Binary,
     Unary,
     compared_with_number,
@@ -26,10 +29,8 @@ from refold.mx.ops.arithmetic import (
     power,
     with_number,
 )
-from refold.mx.ops.reductions import Fold, first_largest, first_smallest, variance
-from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import axis_of, derived_dtype, fixed_dtype, same_shape
-from refold.ops import predicates
+from refold.ops.reductions import first_largest, first_smallest, variance
+from refold.ops.shapes import axis_of
 
 Typing = Callable[[DType], DType]
 

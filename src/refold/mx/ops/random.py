@@ -8,57 +8,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from refold.ir.composites import stop_gradient
-from refold.ir.elementwise import cast, equal, exp, floor, log, minimum, select
+from refold.ir.elementwise import cast, exp, log
 from refold.ir.graph import Value
-from refold.ir.host import ArgSort
-from refold.ir.indexing import gather, take
-from refold.ir.random import Draw, normal_from
-from refold.ir.reductions import reduce_sum
-from refold.ir.scans import RunningSum
-from refold.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, replaced, require
-from refold.ir.views import broadcast, full, reshape, slice_axis
+from refold.ir.indexing import gather
+from refold.ir.types import FLOAT32, FLOAT64, INT32, DType, Shape, replaced, require
+from refold.ir.views import broadcast, full, reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.creation import declared_shape
 from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import Slots, derived_dtype, same_shape, tie_dtypes, tie_shapes
-from refold.ops import densities
-
-
-def _unit(run: LoweringContext, shape: Shape, dtype: DType) -> Value:
-    """In [0, 1), with 48 random bits if the type can hold them."""
-    coarse = cast(run.uniform(shape), dtype)
-    return coarse + cast(run.uniform(shape), dtype) * 2.0**-24 if dtype == FLOAT64 else coarse
-
-
-def _uniform(run: LoweringContext, low: Value, high: Value) -> Value:
-    return _unit(run, low.shape, low.dtype) * (high - low) + low
-
-
-def _exponential(run: LoweringContext, rate: Value) -> Value:
-    return (0 - log(1 - _unit(run, rate.shape, rate.dtype))) / rate
-
-
-def _normal(run: LoweringContext, mean: Value, deviation: Value) -> Value:
-    return normal_from(*(_unit(run, mean.shape, mean.dtype) for _ in range(2))) * deviation + mean
-
-
-def _gamma(run: LoweringContext, shape: Value, scale: Value) -> Value:
-    key, stream = run.stream()
-    return cast(Draw("standard_gamma", stream)(key, shape), shape.dtype) * scale
-
-
-def _poisson(run: LoweringContext, rate: Value) -> Value:
-    key, stream = run.stream()
-    return cast(Draw("poisson", stream)(key, rate), rate.dtype)
-
-
-def _negative_binomial(run: LoweringContext, successes: Value, chance: Value) -> Value:
-    return _poisson(run, _gamma(run, successes, (1 - chance) / chance))
-
-
-def _overdispersed(run: LoweringContext, mean: Value, dispersion: Value) -> Value:
-    rate = _gamma(run, 1 / dispersion, dispersion * mean)
-    return _poisson(run, select(equal(dispersion, 0), mean, rate))
+from refold.ops import densities, random
 
 
 class _Parameter(NamedTuple):
@@ -178,13 +137,20 @@ _RATE, _ALPHA = _Parameter("lam", "lam"), _Parameter("alpha", "alpha")
 _LOW, _HIGH = _Parameter("low", "low", 0, _ANY), _Parameter("high", "high", 1, _ANY)
 _MEAN, _DEVIATION = _Parameter("loc", "mu", 0, _ANY), _Parameter("scale", "sigma")
 
-_distribution("uniform", _uniform, _LOW, _HIGH, aliases=("uniform",))
-_distribution("normal", _normal, _MEAN, _DEVIATION, aliases=("normal",))
-_distribution("exponential", _exponential, _RATE)
-_distribution("poisson", _poisson, _RATE)
-_distribution("gamma", _gamma, _ALPHA, _Parameter("beta", "beta"))
-_distribution("negative_binomial", _negative_binomial, _Parameter("k", "k"), _Parameter("p", "p"))
-_distribution("generalized_negative_binomial", _overdispersed, _Parameter("mu", "mu"), _ALPHA)
+_distribution("uniform", random.uniform, _LOW, _HIGH, aliases=("uniform",))
+_distribution("normal", random.normal, _MEAN, _DEVIATION, aliases=("normal",))
+_distribution("exponential", random.exponential, _RATE)
+_distribution("poisson", random.poisson, _RATE)
+_distribution("gamma", random.gamma, _ALPHA, _Parameter("beta", "beta"))
+_distribution(
+    "negative_binomial", random.negative_binomial, _Parameter("k", "k"), _Parameter("p", "p")
+)
+_distribution(
+    "generalized_negative_binomial",
+    random.generalized_negative_binomial,
+    _Parameter("mu", "mu"),
+    _ALPHA,
+)
 _density("dirichlet", "alpha", event_rank=1)
 
 
@@ -202,13 +168,8 @@ def randint(
     dtype: DType | None = None,
     run: LoweringContext,
 ) -> Value:
-    require(0 < high - low < 2**63, f"high must be above low, but they are {high} and {low}")
     require(min(shape or (), default=0) >= 0, f"shape {shape} has a negative size")
-    steps = cast(floor(_unit(run, shape or (1,), FLOAT64) * (high - low)), INT64)
-    if (span := high - low) > 2**32:  # one draw leaves gaps, which a second fills
-        fine = cast(_unit(run, steps.shape, FLOAT64) * 2**32, INT64)
-        steps = select(fine < span - steps, steps, steps - span) + fine
-    return cast(steps + low, _or_else(dtype, INT32))
+    return cast(random.integers(run, low, high, shape or (1,)), _or_else(dtype, INT32))
 
 
 def _multinomial_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -231,9 +192,7 @@ def multinomial(
 ) -> list[Value]:
     require(data.rank > 0 and min(shape, default=0) >= 0, "needs probabilities, and a shape")
     rows, classes, draws = math.prod(data.shape[:-1]), data.shape[-1], math.prod(shape)
-    bounds = RunningSum(2)(cast(reshape(data, (rows, 1, classes)), FLOAT64))
-    points = _unit(run, (rows, draws, 1), FLOAT64) * slice_axis(bounds, 2, -1, None)
-    chosen = minimum(reduce_sum(cast(bounds <= points, INT32), [2]), classes - 1)
+    chosen = random.categorical(run, reshape(data, (rows, classes)), draws)
     chances = gather(reshape(data, (rows, classes, 1)), chosen, 1)
     results = [cast(chosen, dtype), log(chances)] if get_prob else [cast(chosen, dtype)]
     return [reshape(x, data.shape[:-1] + shape or (1,)) for x in results]
@@ -241,4 +200,4 @@ def multinomial(
 
 @operator("_shuffle", "shuffle", shapes=same_shape)
 def shuffle(data: Value, *, run: LoweringContext) -> Value:
-    return take(data, ArgSort(0)(_unit(run, data.shape[:1], FLOAT64)), 0)
+    return random.shuffled(run, data)

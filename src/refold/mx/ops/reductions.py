@@ -1,17 +1,19 @@
 """Operators that fold axes away. Where none is left, the result has shape (1,)."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from refold.ir import elementwise as ew
-from refold.ir.composites import EuclideanNorm, widen
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
-from refold.ir.scans import RunningSum
-from refold.ir.types import FLOAT64, DType, Shape, index_type, require
-from refold.ir.views import positions_along, reshape
+from refold.ir.types import DType, Shape, require
+from refold.ir.views import reshape
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import axis_of, chosen_dtype
+from refold.mx.ops.relations import chosen_dtype
+from refold.ops import reductions
+from refold.ops.reductions import first_largest, first_smallest, variance
+from refold.ops.shapes import axis_of
 
 Fold = Callable[[Value, Sequence[int]], Value]
 
@@ -51,30 +53,8 @@ def norm(
     out_dtype: DType | None = None,
     keepdims: bool = False,
 ) -> Value:
-    require(ord in (1, 2), f"ord must be 1 or 2, not {ord}")
-    x = widen(data) if data.dtype.kind == "f" else cast(data, FLOAT64)
-    if ord == 1:
-        total = _fold(reduce_sum, ew.absolute(x), axis, keepdims)
-    else:
-        total = _fold(lambda x, axes: EuclideanNorm(tuple(axes))(x), x, axis, keepdims)
+    total = _fold(functools.partial(reductions.norm, order=ord), data, axis, keepdims)
     return cast(total, data.dtype if out_dtype is None else out_dtype)
-
-
-def first_largest(x: Value, axis: int) -> Value:
-    """The index at which an axis first reaches its maximum, which is NaN if any element is."""
-    return _first(x, reduce_max(x, [axis]), axis)
-
-
-def first_smallest(x: Value, axis: int) -> Value:
-    return _first(x, reduce_min(x, [axis]), axis)
-
-
-def _first(x: Value, extreme: Value, axis: int) -> Value:
-    size = x.shape[axis]
-    require(size > 0, "cannot search an empty axis")
-    beaten = ew.not_equal(x, extreme) & ew.equal(x, x)
-    positions = positions_along(axis, x.shape, index_type(size))
-    return reduce_min(select(beaten, size, positions), [axis])
 
 
 def _search(find: Callable[[Value, int], Value], name: str) -> None:
@@ -97,11 +77,6 @@ def argmax_channel(data: Value) -> Value:
     return cast(_fold(lambda x, axes: first_largest(x, axes[0]), data, (1,), False), data.dtype)
 
 
-def variance(x: Value, axes: Sequence[int]) -> Value:
-    centred = widen(x) - reduce_mean(widen(x), axes)
-    return cast(reduce_mean(centred * centred, axes), x.dtype)
-
-
 @operator("moments", outputs=lambda _: ["output0", "output1"])
 def moments(data: Value, *, axes: Shape | None = None, keepdims: bool = False) -> list[Value]:
     return [_fold(fold, data, axes, keepdims) for fold in (reduce_mean, variance)]
@@ -110,4 +85,4 @@ def moments(data: Value, *, axes: Shape | None = None, keepdims: bool = False) -
 @operator("_np_cumsum", "cumsum", "_npi_cumsum", dtypes=chosen_dtype())
 def cumsum(a: Value, *, axis: int | None = None, dtype: DType | None = None) -> Value:
     x = cast(reshape(a, (a.size,)) if axis is None else a, a.dtype if dtype is None else dtype)
-    return cast(RunningSum(axis_of(axis or 0, x.rank))(widen(x)), x.dtype)
+    return reductions.running_sum(x, axis_of(axis or 0, x.rank))

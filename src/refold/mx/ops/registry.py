@@ -11,11 +11,11 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from refold.errors import Error
-from refold.ir import random
 from refold.ir.graph import Graph, Value, parameter
-from refold.ir.types import Array, Shape, TensorType
+from refold.ir.types import Array, TensorType
 from refold.mx.ops.attributes import Settings, read
 from refold.mx.ops.relations import Relation, same_dtype, unrelated
+from refold.ops.random import RandomSource
 
 Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]
 _Declared = TypeVar("_Declared", bound=Lowering)
@@ -26,24 +26,13 @@ _IGNORED = ("__", "cudnn_", "cublas_", "workspace")  # the user's own notes, and
 _MOST_OUTPUTS = 1_000_000  # so that a damaged file cannot ask for endless outputs
 
 
-class LoweringContext:
+class LoweringContext(RandomSource):
     """What the lowerings of one graph share."""
 
     def __init__(self, training: bool) -> None:
         self.training = training
-        self.keys: list[Value] = []  # the random key, once a node has asked for it
+        super().__init__()
         self.updates: dict[Value, Value] = {}  # the next value of each auxiliary state
-        self._streams = 0
-
-    def stream(self) -> tuple[Value, int]:
-        """The random key, and a number that nothing else in the graph draws with."""
-        self.keys = self.keys or [parameter("random key", random.KEY)]
-        self._streams += 1
-        return self.keys[0], self._streams - 1
-
-    def uniform(self, shape: Shape) -> Value:
-        """Random float32 in [0, 1)."""
-        return random.uniform(*self.stream(), shape)
 
     def update(self, state: Value, change: Callable[[Value], Value]) -> None:
         """Changes a state for the next step, on top of the changes of nodes that share it."""

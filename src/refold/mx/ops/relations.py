@@ -11,6 +11,7 @@ from refold.errors import Error
 from refold.ir.types import DType
 from refold.mx.ops.attributes import Settings
 from refold.mx.util import is_np_shape
+from refold.ops.shapes import axis_of
 
 Sizes: TypeAlias = tuple[int | None, ...]  # a shape, with None for each unknown size
 
@@ -74,13 +75,6 @@ def written_sizes(shape: Sizes | None) -> tuple[int, ...] | None:
     if is_np_shape():
         return None if shape is None else tuple(-1 if size is None else size for size in shape)
     return tuple(size or 0 for size in shape or ())
-
-
-def axis_of(axis: int, rank: int) -> int:
-    """Counts a negative axis from the end."""
-    if not -rank <= axis < rank:
-        raise Error(f"axis {axis} is out of range for {rank} dimension{'s' * (rank != 1)}")
-    return axis % rank
 
 
 def tie_shapes(*slots: Slot, but: int | None = None) -> None:

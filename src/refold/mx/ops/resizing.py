@@ -1,36 +1,24 @@
 """Operators that resize or crop images."""
 
 import functools
-import math
 from typing import Literal
 
 import numpy as np
 
-from refold.ir.composites import sum_pool, widen
-from refold.ir.contractions import matmul
-from refold.ir.elementwise import add, cast, floor, maximum, minimum, select
+from refold.ir.elementwise import add
 from refold.ir.graph import Value
-from refold.ir.indexing import take
-from refold.ir.reductions import reduce_mean
-from refold.ir.types import FLOAT32, INT32, INT64, Shape, replaced, require
+from refold.ir.types import Count, Shape, require
 from refold.ir.views import (
     concat,
-    iota,
-    move_axis,
-    reshape,
     slice_axis,
-    transpose,
 )
-from refold.mx.ops.attributes import Count, Settings
-from refold.mx.ops.layers import deconvolution, sliding
+from refold.mx.ops.attributes import Settings
+from refold.mx.ops.layers import deconvolution
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, dtype_of_first
-from refold.mx.ops.shaping import along, repeat
-
-
-def pixels_of(images: Value) -> Shape:
-    require(images.rank == 4, f"needs images of 4 dimensions, not {images.rank}")
-    return images.shape[2:]
+from refold.ops.pooling import adaptive_average_pool
+from refold.ops.resizing import depth_to_space, repeat_pixels, resize_bilinear, space_to_depth
+from refold.ops.shapes import pixels_of
 
 
 def _kernel_size(scale: int) -> int:
@@ -68,12 +56,7 @@ def upsampling(
             num_filter=channels,
             num_group=channels,
         )
-    grown = []
-    for x in data:
-        for axis, old, new in zip((2, 3), pixels_of(x), target, strict=True):
-            require(old > 0 and new % old == 0, f"{old} pixels cannot be repeated to give {new}")
-            x = repeat(x, repeats=new // old, axis=axis)
-        grown.append(x)
+    grown = [repeat_pixels(x, target) for x in data]
     return concat(grown, 1) if multi_input_mode == "concat" else functools.reduce(add, grown)
 
 
@@ -107,36 +90,9 @@ def adaptive_average(
     count_include_pad: str = "",
     layout: str = "",
 ) -> Value:
-    sizes, pixels = output_size or (1,), pixels_of(data)
-    require(len(sizes) <= 2 and min(pixels) > 0, "needs pixels, and 1 or 2 output sizes")
-    target, x = (sizes[0], sizes[-1]), widen(data)
-    if target == (1, 1):
-        return reduce_mean(data, (2, 3))
-    taps, rests = zip(*map(divmod, pixels, target), strict=True)
-    if not any(rests):
-        return cast(sum_pool(x, sliding(taps, taps, (), ())) / math.prod(taps), data.dtype)
-    for axis, old, new in zip((2, 3), pixels, target, strict=True):
-        bins, places = iota((1, new), INT64), iota((old, 1), INT64)
-        starts, stops = bins * old / new, ((bins + 1) * old + (new - 1)) / new
-        shares = select((starts <= places) & (places < stops), 1 / cast(stops - starts, x.dtype), 0)
-        rows = move_axis(x, axis, 3)
-        flat = reshape(rows, (math.prod(rows.shape[:3]), old))
-        x = move_axis(reshape(matmul(flat, shares), replaced(rows.shape, 3, new)), 3, axis)
-    return cast(x, data.dtype)
-
-
-def _stretched(x: Value, axis: int, new: int, align_corners: bool) -> Value:
-    """Linear interpolation along one axis."""
-    old, places = x.shape[axis], cast(iota((new,), INT32), x.dtype)
-    if new == old:
-        return x
-    if align_corners:
-        places = places * ((old - 1) / max(new - 1, 1))
-    else:
-        places = maximum((places + 0.5) * (old / new) - 0.5, 0)
-    below, fraction = cast(places, INT32), along(places - floor(places), axis, x.rank)
-    above = minimum(below + 1, old - 1)
-    return take(x, below, axis) * (1 - fraction) + take(x, above, axis) * fraction
+    sizes = output_size or (1,)
+    require(len(sizes) <= 2, "needs 1 or 2 output sizes")
+    return adaptive_average_pool(data, (sizes[0], sizes[-1]))
 
 
 def _resized(mode: str, old: int, given: int, scale: float | None) -> int:
@@ -170,27 +126,9 @@ def bilinear_resize(
     align_corners: bool = True,
 ) -> Value:
     asked = zip(pixels_of(data), (height, width), (scale_height, scale_width), strict=True)
-    rows, columns = pixels_of(like) if like else [_resized(mode, *each) for each in asked]
-    wide = _stretched(cast(data, max(data.dtype, FLOAT32)), 3, columns, align_corners)
-    return cast(_stretched(wide, 2, rows, align_corners), data.dtype)
+    target = pixels_of(like) if like else [_resized(mode, *each) for each in asked]
+    return resize_bilinear(data, target, align_corners)
 
 
-@operator("depth_to_space")
-def depth_to_space(data: Value, *, block_size: Count) -> Value:
-    (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
-    require(data.size > 0, "data cannot be empty")
-    depth, rest = divmod(channels, side * side)
-    require(not rest, f"{channels} channels cannot fill blocks of {side} by {side}")
-    blocks = transpose(reshape(data, (count, side, side, depth, height, width)), (0, 3, 4, 1, 5, 2))
-    return reshape(blocks, (count, depth, height * side, width * side))
-
-
-@operator("space_to_depth")
-def space_to_depth(data: Value, *, block_size: Count) -> Value:
-    (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
-    require(data.size > 0, "data cannot be empty")
-    require(height % side == width % side == 0, f"the pixels do not fill blocks of {side}")
-    rows, columns = height // side, width // side
-    blocks = reshape(data, (count, channels, rows, side, columns, side))
-    depth = channels * side * side
-    return reshape(transpose(blocks, (0, 3, 5, 1, 2, 4)), (count, depth, rows, columns))
+operator("depth_to_space")(depth_to_space)
+operator("space_to_depth")(space_to_depth)

@@ -1,23 +1,17 @@
 """Sequences: their lengths, CTC, and the products of attention."""
 
-import math
 from typing import Literal
 
-from refold.ir.composites import LogSoftmax, widen
-from refold.ir.contractions import matmul, swap_last
-from refold.ir.elementwise import cast, equal, select
+from refold.ir.contractions import matmul
 from refold.ir.graph import Value
-from refold.ir.indexing import gather
-from refold.ir.reductions import reduce_min
-from refold.ir.scans import CTC
-from refold.ir.types import INT32, require
-from refold.ir.views import full, iota, positions_along, reshape, reverse, transpose
-from refold.mx.ops.attributes import Count, Settings
-from refold.mx.ops.indexing import clipped
+from refold.ir.types import Count, require
+from refold.ir.views import reshape, transpose
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, dtype_of_first
-from refold.mx.ops.shaping import along, squeeze
-from refold.mx.ops.slicing import equal_parts
+from refold.ops import losses, sequences
+from refold.ops.attention import scaled, scores
+from refold.ops.shapes import equal_parts
 
 
 def _length_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -36,13 +30,6 @@ _WITH_LENGTHS = {
 }
 
 
-def _times(data: Value, lengths: Value | None, axis: int) -> tuple[Value, Value]:
-    """Each step's number and each sequence's length, both ready to broadcast against data."""
-    steps = data.shape[axis]
-    ends = full((1,), steps, INT32) if lengths is None else clipped(lengths, 0, steps)
-    return along(iota((steps,), INT32), axis, data.rank), along(ends, 1 - axis, data.rank)
-
-
 @operator("SequenceMask", **_WITH_LENGTHS)
 def sequence_mask(
     data: Value,
@@ -52,10 +39,7 @@ def sequence_mask(
     value: float = 0,
     axis: int = 0,
 ) -> Value:
-    if sequence_length is None:
-        return data
-    steps, ends = _times(data, sequence_length, axis)
-    return select(steps < ends, data, value)
+    return sequences.masked(data, sequence_length, axis, value) if sequence_length else data
 
 
 @operator("SequenceLast", **_WITH_LENGTHS)
@@ -66,8 +50,7 @@ def sequence_last(
     use_sequence_length: bool = False,
     axis: int = 0,
 ) -> Value:
-    _, ends = _times(data, sequence_length, axis)
-    return squeeze(gather(data, ends - 1, axis), axis=(axis,))
+    return sequences.last_step(data, sequence_length, axis)
 
 
 @operator("SequenceReverse", **_WITH_LENGTHS)
@@ -78,10 +61,7 @@ def sequence_reverse(
     use_sequence_length: bool = False,
     axis: int = 0,
 ) -> Value:
-    if sequence_length is None:
-        return reverse(data, axis)
-    steps, ends = _times(data, sequence_length, axis)
-    return gather(data, select(steps < ends, ends - 1 - steps, steps), axis)
+    return sequences.backwards(data, sequence_length, axis)
 
 
 # CTC
@@ -118,15 +98,8 @@ def ctc_loss(
     use_label_lengths: bool = False,
     blank_label: Literal["first", "last"] = "first",
 ) -> Value:
-    (steps, batch, classes), longest = data.shape, label.shape[1]
-    blank, filler = (0, 0) if blank_label == "first" else (classes - 1, -1)
-    labels = clipped(label, -1, classes)
-    frames = clipped(data_lengths, 0, steps) if data_lengths else full((batch,), steps, INT32)
-    if label_lengths is None:
-        places = select(equal(labels, filler), positions_along(1, labels.shape, INT32), longest)
-        label_lengths = reshape(reduce_min(places, [1]), (batch,))
-    scores, lengths = LogSoftmax(2)(widen(data)), clipped(label_lengths, 0, longest)
-    return cast(CTC(blank)(scores, labels, frames, lengths), data.dtype)
+    blank, filler = (0, 0) if blank_label == "first" else (data.shape[2] - 1, -1)
+    return losses.ctc(data, label, data_lengths, label_lengths, blank, filler)
 
 
 # Attention
@@ -134,7 +107,7 @@ def ctc_loss(
 
 @operator("_contrib_div_sqrt_dim")
 def div_sqrt_dim(data: Value) -> Value:
-    return data / math.sqrt(math.prod(data.shape[-1:]))
+    return scaled(data)
 
 
 def _heads(x: Value, heads: int, count: int) -> list[Value]:
@@ -146,10 +119,6 @@ def _heads(x: Value, heads: int, count: int) -> list[Value]:
     return [transpose(piece, (1, 0, 2)) for piece in apart]
 
 
-def _scores(queries: Value, keys: Value) -> Value:
-    return matmul(div_sqrt_dim(queries), swap_last(keys))
-
-
 def _attended(attention: Value, values: Value, heads: int) -> Value:
     y = transpose(matmul(attention, values), (1, 0, 2))
     return reshape(y, (y.shape[0], y.shape[1] // heads, heads * y.shape[2]))
@@ -157,7 +126,7 @@ def _attended(attention: Value, values: Value, heads: int) -> Value:
 
 @operator("_contrib_interleaved_matmul_selfatt_qk")
 def self_scores(queries_keys_values: Value, *, heads: Count) -> Value:
-    return _scores(*_heads(queries_keys_values, heads, 3)[:2])
+    return scores(*_heads(queries_keys_values, heads, 3)[:2])
 
 
 @operator("_contrib_interleaved_matmul_selfatt_valatt")
@@ -167,7 +136,7 @@ def self_attended(queries_keys_values: Value, attention: Value, *, heads: Count)
 
 @operator("_contrib_interleaved_matmul_encdec_qk")
 def cross_scores(queries: Value, keys_values: Value, *, heads: Count) -> Value:
-    return _scores(_heads(queries, heads, 1)[0], _heads(keys_values, heads, 2)[0])
+    return scores(_heads(queries, heads, 1)[0], _heads(keys_values, heads, 2)[0])
 
 
 @operator("_contrib_interleaved_matmul_encdec_valatt")

@@ -7,16 +7,12 @@ from enum import Enum, auto
 from refold.errors import Error
 from refold.ir import views
 from refold.ir.graph import Value
-from refold.ir.types import Shape, replaced, require
+from refold.ir.types import Count, Shape, replaced, require
 from refold.ir.views import broadcast, reshape
-from refold.mx.ops.attributes import Count, Settings
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import Slots, axis_of, dtype_of_first, permuted_shape, same_shape
-
-
-def along(vector: Value, axis: int, rank: int) -> Value:
-    """A vector laid along one axis of `rank`, ready to broadcast."""
-    return reshape(vector, replaced((1,) * rank, axis, vector.size))
+from refold.mx.ops.relations import Slots, dtype_of_first, permuted_shape, same_shape
+from refold.ops.shapes import axis_of, expand_dims, repeated
 
 
 class Code(Enum):
@@ -121,9 +117,8 @@ def flatten(data: Value) -> Value:
 
 
 @operator("expand_dims", shapes=_same_size, probed=True)
-def expand_dims(data: Value, *, axis: int) -> Value:
-    axis = axis_of(axis, data.rank + 1)
-    return reshape(data, (*data.shape[:axis], 1, *data.shape[axis:]))
+def add_axis(data: Value, *, axis: int) -> Value:
+    return expand_dims(data, axis)
 
 
 @operator("squeeze", shapes=_same_size)
@@ -184,19 +179,11 @@ def broadcast_like(
     return broadcast_axis(lhs, axis=lhs_axes, size=sizes)
 
 
-def _repeated(x: Value, axis: int, count: int, whole: bool) -> Value:
-    """Repeats an axis as a whole, or each of its elements."""
-    at = axis if whole else axis + 1
-    spread = expand_dims(x, axis=at)
-    copies = broadcast(spread, replaced(spread.shape, at, count))
-    return reshape(copies, replaced(x.shape, axis, x.shape[axis] * count))
-
-
 @operator("tile")
 def tile(data: Value, *, reps: tuple[Count, ...]) -> Value:
     data = reshape(data, (1,) * (len(reps) - data.rank) + data.shape)
     for axis, count in enumerate(reps, start=data.rank - len(reps)):
-        data = _repeated(data, axis, count, whole=True)
+        data = repeated(data, axis, count, whole=True)
     return data
 
 
@@ -204,4 +191,4 @@ def tile(data: Value, *, reps: tuple[Count, ...]) -> Value:
 def repeat(data: Value, *, repeats: int, axis: int | None = None) -> Value:
     require(repeats >= 0, f"repeats cannot be negative, but is {repeats}")
     data = reshape(data, (data.size,)) if axis is None else data
-    return _repeated(data, axis_of(axis or 0, data.rank), repeats, whole=False)
+    return repeated(data, axis_of(axis or 0, data.rank), repeats, whole=False)

@@ -1,18 +1,18 @@
 """Operators that cut arrays apart or join them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal
 
 from refold.ir import views
 from refold.ir.composites import Split
-from refold.ir.elementwise import select
 from refold.ir.graph import Value
-from refold.ir.types import BOOL, Shape, replaced, require
-from refold.mx.ops.attributes import Bounds, Count, Settings
+from refold.ir.types import Count, Shape, require
+from refold.mx.ops.attributes import Bounds, Settings
 from refold.mx.ops.registry import numbered_outputs, operator
-from refold.mx.ops.relations import Slot, Slots, axis_of, dtype_of_first, tie_shapes
-from refold.mx.ops.shaping import expand_dims, squeeze
+from refold.mx.ops.relations import Slot, Slots, dtype_of_first, tie_shapes
+from refold.mx.ops.shaping import squeeze
+from refold.ops.shapes import axis_of, equal_parts, padded, stack, with_slice
 
 
 def _concat_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -40,8 +40,8 @@ def concat(*data: Value, dim: int | None = 1) -> Value:
 
 
 @operator("stack", shapes=lambda settings, inputs, outputs: tie_shapes(*inputs))
-def stack(*data: Value, axis: int = 0) -> Value:
-    return concat(*[expand_dims(piece, axis=axis) for piece in data], dim=axis)
+def stack_inputs(*data: Value, axis: int = 0) -> Value:
+    return stack(data, axis)
 
 
 def _split_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -63,12 +63,6 @@ def _split_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     elif data.shape:  # without its rank, pieces of shape (1,) could come from a vector or not
         others = shape if len(data.shape) > 1 else ()
         data.learn_shape((*others[:axis], count, *others[axis:]))
-
-
-def equal_parts(x: Value, count: int, axis: int) -> Sequence[Value]:
-    size, rest = divmod(x.shape[axis], count)
-    require(not rest, f"axis {axis} cannot be split into {count} equal parts")
-    return Split(axis, (size,) * count).apply(x)
 
 
 @operator(
@@ -132,15 +126,8 @@ def slice_axes(data: Value, *, begin: Bounds, end: Bounds, step: Bounds = ()) ->
 def assign_slice(lhs: Value, rhs: Value, *, begin: Bounds, end: Bounds, step: Bounds = ()) -> Value:
     shape = slice_axes(lhs, begin=begin, end=end, step=step).shape
     require(rhs.shape == shape, f"rhs must have the shape of the slice, {shape}")
-    if not rhs.size:
-        return lhs
-    placed = [views.full(shape, True, BOOL), rhs]
-    for axis, bounds in enumerate(itertools.zip_longest(begin, end, step)):
-        size, at = lhs.shape[axis], range(lhs.shape[axis])[slice(*bounds)]
-        placed = [views.reverse(x, axis) if at.step < 0 else x for x in placed]
-        first, last = sorted((at[0], at[-1]))
-        placed = [views.pad(x, axis, first, size - 1 - last, gap=abs(at.step) - 1) for x in placed]
-    return select(*placed, lhs)
+    bounds = itertools.zip_longest(begin, end, step)
+    return with_slice(lhs, list(itertools.starmap(slice, bounds)), rhs)
 
 
 @operator("_slice_assign_scalar", "_crop_assign_scalar")
@@ -173,24 +160,6 @@ def slice_like(data: Value, shape_like: Value, *, axes: Shape = ()) -> Value:
         end = shape_like.shape[axis_of(axis, shape_like.rank)]
         data = slice_axis(data, axis=axis, begin=0, end=end)
     return data
-
-
-def padded(x: Value, axis: int, before: int, after: int, mode: str, value: float = 0) -> Value:
-    """Extends one axis, in one of the modes of NumPy's `pad`."""
-    if mode == "constant" or not (before or after):
-        return views.pad(x, axis, before, after, value)
-    size = x.shape[axis]
-    if mode == "edge":
-        first, last = views.slice_axis(x, axis, 0, 1), views.slice_axis(x, axis, -1, None)
-        head = views.broadcast(first, replaced(x.shape, axis, before))
-        tail = views.broadcast(last, replaced(x.shape, axis, after))
-    else:
-        skip = int(mode == "reflect")  # the mirror does not repeat the edge
-        fits = min(before, after) >= 0 and max(before, after) <= size - skip
-        require(fits, f"axis {axis}, of size {size}, cannot be mirrored by {before} and {after}")
-        head = views.reverse(views.slice_axis(x, axis, skip, skip + before), axis)
-        tail = views.reverse(views.slice_axis(x, axis, size - skip - after, size - skip), axis)
-    return views.concat([piece for piece in (head, x, tail) if piece.shape[axis]], axis)
 
 
 @operator("Pad", "pad", probed=True)

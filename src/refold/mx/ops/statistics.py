@@ -6,9 +6,9 @@ import math
 from refold.ir.composites import StopGradient
 from refold.ir.elementwise import bit_and, cast
 from refold.ir.graph import Value
-from refold.ir.types import FLOAT32, INT64, UINT8, require
+from refold.ir.types import FLOAT32, INT64, UINT8, Count, Floats, require
 from refold.ir.views import reshape
-from refold.mx.ops.attributes import Count, Floats, Settings
+from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, fixed_dtype, tie_dtypes, tie_shapes
 from refold.ops.histogram import even_edges, histogram

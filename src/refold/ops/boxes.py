@@ -12,10 +12,8 @@ from refold.ir.host import ArgSort
 from refold.ir.indexing import gather
 from refold.ir.types import INT32, UINT8, require
 from refold.ir.views import broadcast, concat, full, pad, reshape, slice_axis
-from refold.mx.ops.creation import vector
-from refold.mx.ops.indexing import clipped, sorting
-from refold.mx.ops.registry import operator
-from refold.mx.ops.shaping import expand_dims
+from refold.ops.indexing import clipped, sorting
+from refold.ops.shapes import drop_axis, expand_dims, vector
 
 Format: TypeAlias = Literal["center", "corner"]
 
@@ -30,7 +28,7 @@ def halves(boxes: Value) -> tuple[Value, Value]:
     return columns_of(boxes, 0, 2), columns_of(boxes, 2, 2)
 
 
-def converted(boxes: Value, source: Format, target: Format) -> Value:
+def in_form(boxes: Value, source: Format, target: Format) -> Value:
     a, b = halves(boxes)
     if source == target:
         return boxes
@@ -52,24 +50,20 @@ def overlap(a: Value, b: Value) -> Value:
 
 def encoded(boxes: Value, anchors: Value) -> Value:
     """How far each box is from its anchor."""
-    centre, size = halves(converted(boxes, "corner", "center"))
-    base, unit = halves(converted(anchors, "corner", "center"))
+    centre, size = halves(in_form(boxes, "corner", "center"))
+    base, unit = halves(in_form(anchors, "corner", "center"))
     return concat([(centre - base) / unit, log(size / unit)], -1)
 
 
 def decoded(offsets: Value, centred_anchors: Value, most: float = math.inf) -> Value:
     (shift, growth), (base, unit) = halves(offsets), halves(centred_anchors)
     boxes = concat([shift * unit + base, exp(minimum(growth, most)) * unit], -1)
-    return converted(boxes, "center", "corner")
+    return in_form(boxes, "center", "corner")
 
 
 def rows_at(table: Value, order: Value) -> Value:
     """From [batch, rows, columns], the rows that [batch, count] numbers."""
-    return gather(table, expand_dims(order, axis=2), 1)
-
-
-def unwrapped(column: Value) -> Value:
-    return reshape(column, column.shape[:-1])
+    return gather(table, expand_dims(order, 2), 1)
 
 
 def best_first(scores: Value, eligible: Value, most: int) -> Value:
@@ -86,7 +80,6 @@ def survivors(boxes: Value, classes: Value | None, alive: Value, threshold: floa
     return NonMaxSuppression(threshold)(widen(boxes), classes or full(alive.shape, 0, INT32), alive)
 
 
-@operator("_contrib_box_nms", "_contrib_box_non_maximum_suppression", outputs=lambda _: ["output0"])
 def box_nms(
     data: Value,
     *,
@@ -107,35 +100,33 @@ def box_nms(
     table = reshape(data, (math.prod(data.shape[:-2]), *data.shape[-2:]))
 
     def classes(rows: Value) -> Value:
-        return cast(unwrapped(columns_of(rows, id_index)), INT32)
+        return cast(drop_axis(columns_of(rows, id_index)), INT32)
 
     def eligible(rows: Value) -> Value:
-        good = unwrapped(columns_of(rows, score_index)) > valid_thresh
+        good = drop_axis(columns_of(rows, score_index)) > valid_thresh
         return good & not_equal(classes(rows), background_id) if id_index >= 0 else good
 
     ranked = rows_at(
-        table, best_first(unwrapped(columns_of(table, score_index)), eligible(table), topk)
+        table, best_first(drop_axis(columns_of(table, score_index)), eligible(table), topk)
     )
     boxes = columns_of(ranked, coord_start, 4)
     kinds = None if force_suppress or id_index < 0 else classes(ranked)
-    corners = converted(boxes, in_format, "corner")
+    corners = in_form(boxes, in_format, "corner")
     kept = survivors(corners, kinds, eligible(ranked), overlap_thresh)
-    if in_format != out_format:  # MXNet leaves alone a box that starts below 0
-        boxes = select(columns_of(boxes, 0) < 0, boxes, converted(boxes, in_format, out_format))
+    if in_format != out_format:  # but not a box that starts below 0, which marks padding
+        boxes = select(columns_of(boxes, 0) < 0, boxes, in_form(boxes, in_format, out_format))
         rest = slice_axis(ranked, 2, coord_start + 4, None)
         ranked = concat([slice_axis(ranked, 2, 0, coord_start), boxes, rest], 2)
-    found = rows_at(select(expand_dims(kept, axis=2), ranked, -1), chosen_first(kept))
+    found = rows_at(select(expand_dims(kept, 2), ranked, -1), chosen_first(kept))
     return reshape(pad(found, 1, 0, table.shape[1] - found.shape[1], -1), data.shape)
 
 
-@operator("_contrib_box_iou")
 def box_iou(lhs: Value, rhs: Value, *, format: Format = "corner") -> Value:
-    lhs, rhs = converted(lhs, format, "corner"), converted(rhs, format, "corner")
+    lhs, rhs = in_form(lhs, format, "corner"), in_form(rhs, format, "corner")
     ratio = overlap(reshape(lhs, lhs.shape[:-1] + (1,) * (rhs.rank - 1) + (4,)), rhs)
     return stop_gradient(reshape(ratio, ratio.shape or (1,)))
 
 
-@operator("_contrib_bipartite_matching", outputs=lambda _: ["output0", "output1"])
 def bipartite_matching(
     data: Value, *, is_ascend: bool = False, threshold: float, topk: int = -1
 ) -> list[Value]:
@@ -146,17 +137,15 @@ def bipartite_matching(
     return [cast(reshape(x, (*batch, x.shape[1])), data.dtype) for x in found]
 
 
-@operator("_contrib_box_encode", outputs=lambda _: ["output0", "output1"])
 def box_encode(
     samples: Value, matches: Value, anchors: Value, refs: Value, means: Value, stds: Value
 ) -> list[Value]:
     require(refs.rank == 3 and matches.rank == 2, "needs boxes and matches for each image")
     offsets = (encoded(rows_at(refs, clipped(matches, 0, refs.shape[1])), anchors) - means) / stds
-    positive = broadcast(expand_dims(samples, axis=2) > 0.5, offsets.shape)
+    positive = broadcast(expand_dims(samples, 2) > 0.5, offsets.shape)
     return [stop_gradient(select(positive, offsets, 0)), cast(positive, offsets.dtype)]
 
 
-@operator("_contrib_box_decode")
 def box_decode(
     data: Value,
     anchors: Value,
@@ -172,4 +161,4 @@ def box_decode(
         data * vector((std0, std1, std2, std3), data.dtype),
         clip if clip > 0 else math.inf,
     )
-    return stop_gradient(decoded(offsets, converted(anchors, format, "center"), most))
+    return stop_gradient(decoded(offsets, in_form(anchors, format, "center"), most))

@@ -1,0 +1,104 @@
+"""Reading and writing at positions that are data. Those may be floats."""
+
+import math
+
+from refold.ir import indexing
+from refold.ir.composites import widen
+from refold.ir.elementwise import cast, clip, equal, not_equal, select
+from refold.ir.graph import Value
+from refold.ir.host import ArgSort
+from refold.ir.types import (
+    INT32,
+    INT64,
+    Shape,
+    index_type,
+    replaced,
+    require,
+)
+from refold.ir.views import (
+    full,
+    full_like,
+    iota,
+    pad,
+    reshape,
+    reverse,
+    slice_axis,
+)
+from refold.ops.arithmetic import modulo
+from refold.ops.shapes import axis_of, equal_parts, expand_dims, stack
+
+
+def clipped(indices: Value, low: int, high: int) -> Value:
+    """Clips first, as a float beyond the range of int32 has no defined conversion."""
+    if indices.dtype not in (INT32, INT64):
+        indices = widen(indices) if indices.dtype.kind == "f" else cast(indices, INT64)
+    return cast(clip(indices, low, high), index_type(high))
+
+
+def positions(indices: Value, size: int, mode: str) -> Value:
+    if mode == "clip":
+        return clipped(indices, 0, size - 1)
+    whole = clipped(indices, -(2**62), 2**62)
+    return modulo(whole, full_like(whole, size))
+
+
+def embedding(table: Value, numbers: Value) -> Value:
+    """A number out of range reads the nearest row."""
+    return indexing.take(table, clipped(numbers, 0, table.shape[0] - 1), 0)
+
+
+def pick(x: Value, numbers: Value, axis: int, mode: str = "clip") -> Value:
+    """One element of each row along the axis, which stays with size 1."""
+    numbers = reshape(numbers, replaced(x.shape, axis, 1))
+    return indexing.gather(x, positions(numbers, x.shape[axis], mode), axis)
+
+
+def one_hot(numbers: Value, depth: int) -> Value:
+    """As bool. A number out of range gives a row that is all false."""
+    require(depth >= 0, f"depth cannot be negative, but is {depth}")
+    chosen = expand_dims(clipped(numbers, -1, depth), -1)
+    return equal(chosen, iota((depth,), chosen.dtype))
+
+
+def sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value, int]:
+    """What is sorted, the indices that sort it, and their axis. Ties keep their order."""
+    x = reshape(x, (x.size,)) if axis is None else x
+    axis = axis_of(axis or 0, x.rank)
+    if ascending:
+        return x, ArgSort(axis)(x), axis
+    return x, x.shape[axis] - 1 - reverse(ArgSort(axis)(reverse(x, axis)), axis), axis
+
+
+def flat_offsets(indices: Value, shape: Shape) -> Value:
+    """Row-major offsets from coordinates, which lie along the first axis and wrap."""
+    fits = indices.rank > 0 and 0 < indices.shape[0] <= len(shape)
+    require(fits, f"the first axis of the indices must hold 1 to {len(shape)} coordinates")
+    offsets = full((), 0, INT64)
+    for coordinate, size in zip(equal_parts(indices, indices.shape[0], 0), shape, strict=False):
+        offsets = offsets * size + positions(coordinate, size, "wrap")
+    return reshape(offsets, indices.shape[1:] or (1,))
+
+
+def put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
+    """Replaces some slices of `base`, whose first `used` axes count as one. The last write wins."""
+    count, rest = math.prod(base.shape[:used]), base.shape[used:]
+    require(updates.shape == offsets.shape + rest, f"needs updates of shape {offsets.shape + rest}")
+    if not offsets.size:
+        return base
+    offsets = reshape(offsets, (offsets.size,))
+    ordered = indexing.take(offsets, order := ArgSort(0)(offsets), 0)
+    last = not_equal(ordered, pad(slice_axis(ordered, 0, 1, None), 0, 0, 1, -1))
+    writers = indexing.Scatter(0, count)(select(last, order + 1, 0), ordered) - 1
+    written = indexing.take(reshape(updates, (offsets.size, *rest)), writers, 0)
+    hit = reshape(writers >= 0, base.shape[:used] + (1,) * len(rest))
+    return select(hit, reshape(written, base.shape), base)
+
+
+def unravel(offsets: Value, shape: Shape) -> Value:
+    """Undoes `flat_offsets`."""
+    require(bool(shape) and min(shape[1:], default=1) > 0, f"cannot unravel into {shape}")
+    rest, coordinates = cast(offsets, INT64), []
+    for size in reversed(shape):
+        coordinates.append(positions(rest, size, "wrap") if size > 0 else rest)
+        rest = rest / size
+    return cast(stack(coordinates[::-1]), offsets.dtype)

@@ -1,0 +1,41 @@
+"""Losses whose value is computed. `ir/losses.py` has those that only start a gradient."""
+
+from refold.ir.composites import LogSoftmax, widen
+from refold.ir.elementwise import absolute, cast, equal, select
+from refold.ir.graph import Value
+from refold.ir.reductions import reduce_min
+from refold.ir.scans import CTC
+from refold.ir.types import INT32
+from refold.ir.views import full, positions_along, reshape
+from refold.ops.activations import log_softmax
+from refold.ops.indexing import clipped, pick
+
+
+def cross_entropy(scores: Value, labels: Value) -> Value:
+    """For each row of scores along the last axis, which stays with size 1."""
+    return 0 - pick(log_softmax(scores), labels, scores.rank - 1)  # no loss is +0
+
+
+def smooth_l1(x: Value, knee: float) -> Value:
+    size = absolute(x)
+    near = select(size > knee, 0, x)  # or the zero gradient of an infinite square is NaN
+    return select(size > knee, size - knee / 2, near * near * (0.5 / knee))
+
+
+def ctc(
+    data: Value,
+    label: Value,
+    data_lengths: Value | None,
+    label_lengths: Value | None,
+    blank: int,
+    filler: int,
+) -> Value:
+    """Of scores [time, batch, classes]. Without their lengths, labels end at the first `filler`."""
+    (steps, batch, classes), longest = data.shape, label.shape[1]
+    labels = clipped(label, -1, classes)
+    frames = clipped(data_lengths, 0, steps) if data_lengths else full((batch,), steps, INT32)
+    if label_lengths is None:
+        places = select(equal(labels, filler), positions_along(1, labels.shape, INT32), longest)
+        label_lengths = reshape(reduce_min(places, [1]), (batch,))
+    scores, lengths = LogSoftmax(2)(widen(data)), clipped(label_lengths, 0, longest)
+    return cast(CTC(blank)(scores, labels, frames, lengths), data.dtype)

@@ -1,0 +1,119 @@
+"""Pooling."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from refold.ir.composites import MaxPool, sum_pool, widen
+from refold.ir.contractions import matmul
+from refold.ir.elementwise import cast, maximum, minimum, select, sqrt
+from refold.ir.graph import Value
+from refold.ir.indexing import gather
+from refold.ir.reductions import reduce_mean
+from refold.ir.special import CubeRoot
+from refold.ir.types import INT64, Axes, Shape, index_type, replaced, require
+from refold.ir.views import iota, move_axis, reshape
+from refold.ir.windows import Window
+from refold.ops.convolution import sliding
+from refold.ops.reductions import first_largest
+from refold.ops.shapes import along, pixels_of
+
+Convention: TypeAlias = Literal["full", "same", "valid"]
+
+
+def max_pool(x: Value, window: Window) -> Value:
+    return _lowest_where_empty(MaxPool(window)(x), x.shape, window)
+
+
+def average_pool(x: Value, window: Window, counts_padding: bool = True) -> Value:
+    total = sum_pool(widen(x) if x.dtype.kind == "f" else cast(x, INT64), window)
+    return cast(total / _areas(total, x.shape, window, counts_padding), x.dtype)
+
+
+def global_max_pool(x: Value, axes: Axes) -> Value:
+    """Picks the first maximum, since a plain reduction would give every tie the gradient."""
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    flat = reshape(x, (*before, math.prod(x.shape[axis] for axis in axes), *after))
+    largest = gather(flat, first_largest(flat, axes[0]), axes[0])
+    return reshape(largest, before + (1,) * len(axes) + after)
+
+
+def _lowest_where_empty(y: Value, shape: Shape, window: Window) -> Value:
+    """The maximum of nothing but padding is the lowest finite number. Integers have it already."""
+    for axis, taps, stride, pad in zip(
+        window.axes, window.size, window.stride, window.before, strict=True
+    ):
+        count, size = y.shape[axis], shape[axis]
+        if y.dtype.kind == "f" and (pad >= taps or (count - 1) * stride - pad >= size):
+            starts = along(_starts(count, stride, pad, taps), axis, y.rank)
+            y = select((starts <= -taps) | (starts >= size), float(np.finfo(y.dtype).min), y)
+    return y
+
+
+def _starts(count: int, stride: int, pad: int, taps: int) -> Value:
+    """Where each window begins, in a type that also holds where it ends."""
+    return iota((count,), index_type(count * stride + pad + taps)) * stride - pad
+
+
+def power_pool(x: Value, exponent: int | None, total: Callable[[Value], Value]) -> Value:
+    """The root of a sum of powers, which keep their signs."""
+    require(exponent in (1, 2, 3), f"p_value must be 1, 2 or 3, not {exponent}")
+    if exponent == 1:
+        return total(x)
+    wide = widen(x)
+    squares = wide * wide
+    root = sqrt(total(squares)) if exponent == 2 else CubeRoot()(total(squares * wide))
+    return cast(root, x.dtype)
+
+
+def extended(window: Window, shape: Shape, convention: Convention) -> Window:
+    """Pads the far end for the windows that "full" and "same" add."""
+    if convention == "valid":
+        return window
+    require(convention == "full" or not any(window.before), "'same' pooling cannot have a pad")
+    after = []
+    for axis, taps, stride, pad in zip(
+        window.axes, window.size, window.stride, window.before, strict=True
+    ):
+        room = shape[axis] + 2 * pad - taps
+        last = -(-room // stride) if convention == "full" else (shape[axis] - 1) // stride
+        after.append(pad + max(last * stride - room, 0))
+    return replace(window, after=tuple(after))
+
+
+def _areas(total: Value, shape: Shape, window: Window, counts_padding: bool) -> Value | float:
+    """How many elements each window averages. What `extended` added never counts."""
+    areas: Value | float = 1
+    for axis, taps, stride, pad in zip(
+        window.axes, window.size, window.stride, window.before, strict=True
+    ):
+        margin = pad if counts_padding else 0
+        low, high, count = -margin, shape[axis] + margin, total.shape[axis]
+        if low <= -pad and (count - 1) * stride - pad + taps <= high:
+            areas = areas * taps
+            continue
+        starts = _starts(count, stride, pad, taps)
+        lengths = maximum(minimum(starts + taps, high) - maximum(starts, low), 1)
+        areas = along(cast(lengths, total.dtype), axis, total.rank) * areas
+    return areas
+
+
+def adaptive_average_pool(images: Value, target: Shape) -> Value:
+    pixels, x = pixels_of(images), widen(images)
+    require(min(pixels) > 0, "needs pixels")
+    if target == (1, 1):
+        return reduce_mean(images, (2, 3))
+    taps, rests = zip(*map(divmod, pixels, target), strict=True)
+    if not any(rests):
+        return cast(sum_pool(x, sliding(taps, taps)) / math.prod(taps), images.dtype)
+    for axis, old, new in zip((2, 3), pixels, target, strict=True):
+        bins, places = iota((1, new), INT64), iota((old, 1), INT64)
+        starts, stops = bins * old / new, ((bins + 1) * old + (new - 1)) / new
+        shares = select((starts <= places) & (places < stops), 1 / cast(stops - starts, x.dtype), 0)
+        rows = move_axis(x, axis, 3)
+        flat = reshape(rows, (math.prod(rows.shape[:3]), old))
+        x = move_axis(reshape(matmul(flat, shares), replaced(rows.shape, 3, new)), 3, axis)
+    return cast(x, images.dtype)

@@ -1,0 +1,95 @@
+"""Dense layers, and sums of products over any axes."""
+
+import math
+from collections.abc import Sequence
+
+from refold.ir.contractions import matmul, swap_last
+from refold.ir.graph import Value
+from refold.ir.reductions import reduce_sum
+from refold.ir.types import require
+from refold.ir.views import reshape, transpose
+from refold.ops.shapes import along, as_matrix
+
+
+def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """On the last axis. The weight has a row for each output."""
+    y = matmul(as_matrix(x, -1), swap_last(weight))
+    y = y if bias is None else y + along(bias, 1, 2)
+    return reshape(y, (*x.shape[:-1], weight.shape[0]))
+
+
+def _grouped(x: Value, *groups: Sequence[int]) -> Value:
+    """One axis for each group of x's axes."""
+    ordered = transpose(x, [axis for group in groups for axis in group])
+    return reshape(ordered, [math.prod(x.shape[axis] for axis in group) for group in groups])
+
+
+def contracted(
+    a: Value, b: Value, a_summed: list[int], b_summed: list[int], batch: int = 0
+) -> Value:
+    """The first `batch` axes are shared. Then come a's other axes, and b's."""
+    sizes = [a.shape[axis] for axis in a_summed], [b.shape[axis] for axis in b_summed]
+    require(sizes[0] == sizes[1], f"cannot sum sizes {sizes[0]} against {sizes[1]}")
+    rows = [axis for axis in range(batch, a.rank) if axis not in a_summed]
+    columns = [axis for axis in range(batch, b.rank) if axis not in b_summed]
+    shared = [range(batch)] if batch else []
+    y = matmul(_grouped(a, *shared, rows, a_summed), _grouped(b, *shared, b_summed, columns))
+    return reshape(
+        y, [*a.shape[:batch], *(a.shape[i] for i in rows), *(b.shape[i] for i in columns)]
+    )
+
+
+_Term = tuple[Value, str]  # with a letter for each axis
+
+
+def _arranged(term: _Term, letters: str) -> Value:
+    """Sums away the axes that `letters` lacks, and orders the others."""
+    x, own = term
+    spare = [axis for axis, letter in enumerate(own) if letter not in letters]
+    order = [own.index(letter) for letter in letters]
+    y = transpose(reduce_sum(x, spare) if spare else x, order + spare)
+    return reshape(y, y.shape[: len(order)])
+
+
+def _multiplied(first: _Term, second: _Term, needed: str) -> _Term:
+    (_, a), (_, b) = first, second
+    shared = "".join(letter for letter in a if letter in b and letter in needed)
+    summed = "".join(letter for letter in a if letter in b and letter not in needed)
+    rows = "".join(letter for letter in a if letter not in b and letter in needed)
+    columns = "".join(letter for letter in b if letter not in a and letter in needed)
+    x, y = _arranged(first, shared + summed + rows), _arranged(second, shared + summed + columns)
+    require(x.shape[: len(shared)] == y.shape[: len(shared)], f"the sizes of {shared} differ")
+    axes = list(range(len(shared), len(shared + summed)))
+    return contracted(x, y, axes, axes, len(shared)), shared + rows + columns
+
+
+def matrix_product(a: Value, b: Value) -> Value:
+    """With NumPy's rules for vectors and for stacks."""
+    require(a.rank > 0 and b.rank > 0, "cannot multiply by a scalar")
+    if b.rank <= 2:
+        return contracted(a, b, [a.rank - 1], [0])
+    if a.rank == 1:
+        return contracted(a, b, [0], [b.rank - 2])
+    return matmul(a, b)
+
+
+def einsum(subscripts: str, data: Sequence[Value]) -> Value:
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    words = given.split(",")
+    require(len(words) == len(data), f"{subscripts!r} does not describe {len(data)} inputs")
+    spans = [
+        x.rank - len(word) + 3 if "..." in word else 0 for x, word in zip(data, words, strict=True)
+    ]
+    unnamed = "".join(chr(0x100 + axis) for axis in range(max(spans)))
+    words = [
+        w.replace("...", unnamed[len(unnamed) - n :]) for w, n in zip(words, spans, strict=True)
+    ]
+    once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+    wanted = wanted.replace("...", unnamed) if arrow else unnamed + "".join(once)
+    fits = all(len(set(word)) == len(word) == x.rank for x, word in zip(data, words, strict=True))
+    fits = fits and len(set(wanted)) == len(wanted) and set(wanted) <= set("".join(words))
+    require(fits, f"{subscripts!r} must name each axis of each input once")
+    term = data[0], words[0]
+    for at in range(1, len(data)):
+        term = _multiplied(term, (data[at], words[at]), wanted + "".join(words[at + 1 :]))
+    return _arranged(term, wanted)

@@ -1,0 +1,55 @@
+"""Resizing images [batch, channels, height, width]."""
+
+from collections.abc import Sequence
+
+from refold.ir.elementwise import cast, floor, maximum, minimum
+from refold.ir.graph import Value
+from refold.ir.indexing import take
+from refold.ir.types import FLOAT32, INT32, Count, require
+from refold.ir.views import iota, reshape, transpose
+from refold.ops.shapes import along, pixels_of, repeated
+
+
+def _stretched(x: Value, axis: int, new: int, align_corners: bool) -> Value:
+    """Linear interpolation along one axis."""
+    old, places = x.shape[axis], cast(iota((new,), INT32), x.dtype)
+    if new == old:
+        return x
+    if align_corners:
+        places = places * ((old - 1) / max(new - 1, 1))
+    else:
+        places = maximum((places + 0.5) * (old / new) - 0.5, 0)
+    below, fraction = cast(places, INT32), along(places - floor(places), axis, x.rank)
+    above = minimum(below + 1, old - 1)
+    return take(x, below, axis) * (1 - fraction) + take(x, above, axis) * fraction
+
+
+def resize_bilinear(images: Value, target: Sequence[int], align_corners: bool) -> Value:
+    wide = _stretched(cast(images, max(images.dtype, FLOAT32)), 3, target[1], align_corners)
+    return cast(_stretched(wide, 2, target[0], align_corners), images.dtype)
+
+
+def repeat_pixels(images: Value, target: Sequence[int]) -> Value:
+    for axis, old, new in zip((2, 3), pixels_of(images), target, strict=True):
+        require(old > 0 and new % old == 0, f"{old} pixels cannot be repeated to give {new}")
+        images = repeated(images, axis, new // old)
+    return images
+
+
+def depth_to_space(data: Value, *, block_size: Count) -> Value:
+    (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
+    require(data.size > 0, "data cannot be empty")
+    depth, rest = divmod(channels, side * side)
+    require(not rest, f"{channels} channels cannot fill blocks of {side} by {side}")
+    blocks = transpose(reshape(data, (count, side, side, depth, height, width)), (0, 3, 4, 1, 5, 2))
+    return reshape(blocks, (count, depth, height * side, width * side))
+
+
+def space_to_depth(data: Value, *, block_size: Count) -> Value:
+    (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
+    require(data.size > 0, "data cannot be empty")
+    require(height % side == width % side == 0, f"the pixels do not fill blocks of {side}")
+    rows, columns = height // side, width // side
+    blocks = reshape(data, (count, channels, rows, side, columns, side))
+    depth = channels * side * side
+    return reshape(transpose(blocks, (0, 3, 5, 1, 2, 4)), (count, depth, rows, columns))
