@@ -6,9 +6,10 @@ import numpy as np
 
 from refold.compiler import compile_step, plan_step
 from refold.compiler.pipeline import run_pipeline
+from refold.ir.dtypes import FLOAT32, UINT8, dtype_of
 from refold.ir.graph import Graph, parameter, trace
 from refold.ir.step import Step
-from refold.ir.types import FLOAT32, UINT8, TensorType
+from refold.ir.types import TensorType
 from refold.runtime.arena import Arena
 from refold.runtime.devices import cpu_device
 from refold.runtime.frame import Frame
@@ -20,7 +21,7 @@ from refold.train.steps import with_gradients
 
 GUARD_BYTES = 256
 POISON = 0xFF  # a NaN in every float type, so that a stray read shows too
-TOLERANCE = {2: 4e-3, 4: 2e-5, 8: 1e-12}
+TOLERANCE = {"bfloat16": 4e-2, "float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
 
 
 class Guarded:
@@ -80,7 +81,7 @@ def graph_of(function, *shapes):
 
 
 def floats_of(values):
-    return tuple(position for position, value in enumerate(values) if value.dtype.kind == "f")
+    return tuple(position for position, value in enumerate(values) if dtype_of(value).kind == "f")
 
 
 def training_step(graph, **fields):
@@ -117,10 +118,11 @@ def draw_heads(rng, graph):
 def assert_close(actual, expected, slack=1):
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        if got.dtype.kind != "f":
+        if dtype_of(got).kind != "f":
             np.testing.assert_array_equal(got, wanted)
             continue
-        tolerance = slack * TOLERANCE[got.itemsize]
+        tolerance = slack * TOLERANCE[got.dtype.name]
+        got, wanted = got.astype(float), wanted.astype(float)
         scale = np.abs(wanted[np.isfinite(wanted)], dtype="float64").max(initial=0.1)
         np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale)
 

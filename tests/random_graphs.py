@@ -5,9 +5,10 @@ from samples import window
 
 from refold.ir import composites, elementwise, reductions, views
 from refold.ir.contractions import Conv, matmul, swap_last
+from refold.ir.dtypes import FLOAT32
 from refold.ir.graph import Graph, Origin, origin_scope, parameter
 from refold.ir.random import KEY, uniform
-from refold.ir.types import FLOAT32, TensorType
+from refold.ir.types import TensorType
 
 
 class Network:

@@ -14,16 +14,17 @@ from refold.ir import (
     host,
     indexing,
     reductions,
-    regions,
+    roi_pooling,
     scans,
     special,
     views,
     windows,
 )
+from refold.ir.dtypes import DTYPES, DType
 from refold.ir.graph import OPERATORS, trace
 from refold.ir.loop import Iterations, Loop
 from refold.ir.random import Draw, uniform
-from refold.ir.types import DTYPES, TensorType
+from refold.ir.types import TensorType
 
 POSITIVE = {"sqrt", "log", "log2", "log10", "log1p", "power", "divide", "fmod", "cbrt"}
 POSITIVE |= {"lgamma", "tgamma"}
@@ -44,7 +45,7 @@ class Sample:
 
     def graph(self, dtype):
         pairs = [x if x and isinstance(x[0], tuple) else (x, dtype) for x in self.inputs]
-        return trace(self.function, *[TensorType(shape, np.dtype(kind)) for shape, kind in pairs])
+        return trace(self.function, *[TensorType(shape, DType.of(kind)) for shape, kind in pairs])
 
 
 def window(size, stride=1, dilation=1, before=0, after=None, first_axis=2):
@@ -55,9 +56,9 @@ def window(size, stride=1, dilation=1, before=0, after=None, first_axis=2):
     return windows.Window(tuple(range(first_axis, first_axis + len(size))), size, *settings)
 
 
-FLOATS = ("float16", "float32", "float64")
+FLOATS = ("bfloat16", "float16", "float32", "float64")
 EVERY = tuple(sorted(str(dtype) for dtype in DTYPES))
-SOME = ("float16", "float32", "float64", "int32", "uint8")
+SOME = ("bfloat16", "float16", "float32", "float64", "int32", "uint8")
 
 
 def elementwise_samples():
@@ -185,7 +186,12 @@ def contraction_samples():
         shapes = [images, (filters, images[1] // groups, *w.size)]
         yield Sample(f"convolve{shapes}{w.stride}", c.Conv(w, groups), shapes)
     w = window((3, 3), 2, before=1)
-    yield Sample("convolve types", c.Conv(w), [(1, 8, 5, 5), (9, 8, 3, 3)], ("float16", "float64"))
+    yield Sample(
+        "convolve types",
+        c.Conv(w),
+        [(1, 8, 5, 5), (9, 8, 3, 3)],
+        ("bfloat16", "float16", "float64"),
+    )
     yield Sample(
         "convolve back", c.ConvDataGradient(w, pixels=(8, 7)), [(2, 9, 4, 4), (9, 8, 3, 3)]
     )
@@ -226,12 +232,12 @@ def host_samples():
     def pooled(op):
         return lambda x: op(x, constant([[1, 0, 1, 4, 5], [0, -2, 2, 3, 9]], x.dtype))
 
-    bins, images = regions.Bins((2, 2), 0, (2, 2)), (2, 4, 6, 5)
+    bins, images = roi_pooling.Bins((2, 2), 0, (2, 2)), (2, 4, 6, 5)
     yield Sample("suppress", suppress, [(1, 9, 2)])
     yield Sample("match", boxes.Match(0, 3).apply, [(2, 4, 5)])
-    yield Sample("average regions", pooled(regions.AverageRegions(bins)), [images])
-    yield Sample("spread regions", pooled(regions.SpreadRegions(bins, images)), [(2, 1, 2, 2)])
-    yield Sample("locate maxima", pooled(regions.LocateMaxima((2, 3))), [images])
+    yield Sample("average regions", pooled(roi_pooling.AverageRegions(bins)), [images])
+    yield Sample("spread regions", pooled(roi_pooling.SpreadRegions(bins, images)), [(2, 1, 2, 2)])
+    yield Sample("locate maxima", pooled(roi_pooling.LocateMaxima((2, 3))), [images])
     yield Sample("running sum", scans.RunningSum(1), [(3, 7, 2)], ("float32", "int32"))
     yield Sample("ctc", ctc, [(5, 2, 4)])
     rates = [[1.0, 30.0]] * 3

@@ -7,8 +7,9 @@ import pytest
 from native import inference_step, run_step
 
 from refold.ir import elementwise
+from refold.ir.dtypes import FLOAT32
 from refold.ir.graph import trace
-from refold.ir.types import FLOAT32, TensorType
+from refold.ir.types import TensorType
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
 EXACT |= {"log2": np.log2, "log10": np.log10}

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from refold import Error
 from refold.ir import composites, elementwise, views
+from refold.ir.dtypes import FLOAT32
 from refold.ir.graph import Graph, Origin, Stage, origin_scope, parameter, trace
 from refold.ir.index import ZERO, Variable, flatten, unflatten
-from refold.ir.types import FLOAT32, TensorType
+from refold.ir.types import TensorType
 from refold.ir.verify import verify
 from refold.passes.decompose import decompose
 from refold.passes.simplify import simplify

@@ -14,10 +14,11 @@ from native import run_step
 
 import refold
 from refold import mx
+from refold.ir.dtypes import DTYPES
 from refold.ir.elementwise import Elementwise, cast
 from refold.ir.graph import OPERATORS, trace
 from refold.ir.step import Step
-from refold.ir.types import DTYPES, TensorType
+from refold.ir.types import TensorType
 from refold.runtime.reference import evaluate
 
 nan, inf = math.nan, math.inf

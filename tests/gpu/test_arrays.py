@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import refold
 from refold import mx
-from refold.ir.types import DTYPES
+from refold.ir.dtypes import DTYPES
 from refold.mx import context, nd
 
 VALUES = np.arange(24, dtype="float32").reshape(2, 3, 4)

@@ -13,8 +13,9 @@ import refold
 from refold import mx
 from refold.ir import composites, elementwise, indexing, reductions, views
 from refold.ir.contractions import Conv
+from refold.ir.dtypes import FLOAT32, INT32
 from refold.ir.graph import trace
-from refold.ir.types import FLOAT32, INT32, TensorType
+from refold.ir.types import TensorType
 from refold.mx.context import device_of
 from refold.runtime.reference import evaluate
 

@@ -11,7 +11,7 @@ import numpy as np
 import refold
 from refold.cli.measure import Meter, in_new_process
 from refold.cli.terminal import Advance, Rows, format_seconds, heading, progress_bar, say
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx import initializer, io, metric, module, random, symbol
 from refold.mx.model import BatchEndParam
 from refold.mx.symbol.symbol import Symbol

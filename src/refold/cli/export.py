@@ -10,7 +10,8 @@ from refold import onnx
 from refold.cli.model import Files, Job, Model, Named, fill_at_random
 from refold.cli.terminal import Rows, progress_bar, say
 from refold.errors import Error
-from refold.ir.types import Array, Shape
+from refold.ir.dtypes import Array
+from refold.ir.types import Shape
 from refold.onnx.exporter.proto import extra
 from refold.text import format_bytes
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array, Shape
+from refold.ir.dtypes import Array
+from refold.ir.types import Shape
 from refold.mx.checkpoints import epoch_file, read_params
 from refold.mx.dtypes import as_dtype
 from refold.mx.executor import Executor

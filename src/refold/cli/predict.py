@@ -10,7 +10,7 @@ import numpy as np
 from refold.cli.model import Files, Model, Named
 from refold.cli.terminal import Rows, progress_bar, say
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.formats.files import reading, writing
 from refold.mx.messages import listing
 

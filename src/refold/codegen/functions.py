@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from refold.codegen.scalar import Immediate, Scalar, apply, convert, fma, reinterpret, select
-from refold.ir.types import FLOAT32, INT32
+from refold.ir.dtypes import FLOAT32, INT32
 
 LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH

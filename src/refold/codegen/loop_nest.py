@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from refold.codegen.scalar import MemRef, Scalar, Space, atoms, walk
+from refold.ir.dtypes import DType
 from refold.ir.index import FloorDivision, Guard, Index, Variable, flatten, undecided
-from refold.ir.types import DType
 
 CACHE_LINE = 64
 

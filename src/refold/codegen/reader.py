@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from refold.codegen.functions import OWN_FUNCTIONS
 from refold.codegen.scalar import (
     Immediate,
@@ -19,11 +17,11 @@ from refold.codegen.scalar import (
     load,
     select,
 )
+from refold.ir.dtypes import FLOAT32, UINT64, DType, saturated, truncation_type, widened
 from refold.ir.elementwise import Cast, Copy, Elementwise
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Access, Guard, Index, flatten, undecided
 from refold.ir.indexing import Gather
-from refold.ir.types import FLOAT16, FLOAT32, UINT64, DType, saturated, truncation_type, widened
 from refold.ir.views import Fill, Iota, View
 from refold.ir.windows import Col2Im
 
@@ -95,7 +93,7 @@ class Reader:
             truncates = inputs[0].dtype.kind == "f" and value.dtype.kind in "iu"
             return (_truncate if truncates else convert)(operands[0], value.dtype)
         assert isinstance(op, Elementwise), f"{op.name} cannot be computed in passing"
-        if op.function in OWN_FUNCTIONS and value.dtype in (FLOAT16, FLOAT32):
+        if op.function in OWN_FUNCTIONS and widened(value.dtype) == FLOAT32:
             return convert(OWN_FUNCTIONS[op.function](convert(operands[0], FLOAT32)), value.dtype)
         return apply(op.function, *operands)
 
@@ -112,7 +110,7 @@ def _sum(terms: list[Scalar]) -> Scalar:
 def _truncate(x: Scalar, to: DType) -> Scalar:
     """A float as an integer, by the rule of `Cast`."""
     x, whole = convert(x, widened(x.dtype)), truncation_type(to)
-    limit = -float(np.iinfo(whole).min)
+    limit = -float(whole.lowest)
     if to == UINT64:
         x = select(x < limit, x, x - 2 * limit)
     return convert(convert(select(apply("absolute", x) < limit, x, -limit), whole), to)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
+from refold.ir.dtypes import BOOL, FLOAT32, DType, widened
 from refold.ir.index import Atom, FloorDivision, Guard, Index, Variable
-from refold.ir.types import BOOL, FLOAT16, FLOAT32, DType
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
 
@@ -160,7 +160,7 @@ def apply(function: str, *operands: Scalar | float) -> Scalar:
     dtype = [x for x in operands if isinstance(x, Scalar)][-1].dtype
     arguments = tuple(x if isinstance(x, Scalar) else Immediate(x, dtype) for x in operands)
     result = BOOL if function in COMPARISONS else dtype
-    if dtype == FLOAT16 and function != "select":
+    if dtype != widened(dtype) and function != "select":
         return convert(apply(function, *[convert(x, FLOAT32) for x in arguments]), result)
     return Apply(function, arguments, result)
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refold.ir.dtypes import BOOL, INT32, INT64, Array
 from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
-from refold.ir.types import BOOL, INT32, INT64, Array, TensorType, require
+from refold.ir.types import TensorType, require
 
 
 @dataclass(frozen=True)

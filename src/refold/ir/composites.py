@@ -2,13 +2,13 @@
 give. They stay whole until after differentiation."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
+from refold.ir.dtypes import INT32, UINT8, DType, widened
 from refold.ir.elementwise import absolute, cast, equal, exp, log, maximum, select, sqrt
 from refold.ir.graph import Gradients, Graph, Kind, Node, Primitive, Value, trace
 from refold.ir.reductions import (
@@ -19,7 +19,7 @@ from refold.ir.reductions import (
     reduce_sum,
     sum_products,
 )
-from refold.ir.types import INT32, UINT8, Axes, DType, TensorType, require, widened
+from refold.ir.types import Axes, TensorType, require
 from refold.ir.views import concat, full_like, positions_along, reshape, slice_axis
 from refold.ir.windows import Col2Im, Unfold, Window
 
@@ -135,7 +135,7 @@ class EuclideanNorm(Composite):
 
     def expand(self, x: Value) -> Value:
         wide = widen(x)
-        largest, span = reduce_max(absolute(wide), self.axes), np.finfo(wide.dtype).maxexp
+        largest, span = reduce_max(absolute(wide), self.axes), math.frexp(wide.dtype.highest)[1]
         safe, shift = 2.0 ** (span * 5 // 16), 2.0 ** (span * 11 // 16)
         scale = select(largest < 1 / safe, shift, full_like(largest, 1))
         scale = select(largest > safe, 1 / shift, scale)
@@ -220,7 +220,7 @@ class MaxPool(Composite):
         largest = reduce_max(taps, [0])
         numbers = positions_along(0, taps.shape, INT32)
         winner = reduce_min(select(equal(taps, largest), numbers, self.window.taps), [0])
-        compact = cast(winner, UINT8 if self.window.taps <= np.iinfo(UINT8).max else INT32)
+        compact = cast(winner, UINT8 if self.window.taps <= UINT8.highest else INT32)
         return [reshape(value, taps.shape[1:]) for value in (largest, compact)]
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:

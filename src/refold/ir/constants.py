@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refold.ir.dtypes import Array
 from refold.ir.graph import Kind, Primitive, Value
-from refold.ir.types import Array, TensorType
+from refold.ir.types import TensorType, type_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,4 +30,4 @@ class Constant(Primitive):
 
 
 def constant(array: Array) -> Value:
-    return Constant(array.tobytes(), TensorType(array.shape, array.dtype))()
+    return Constant(array.tobytes(), type_of(array))()

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refold.ir.dtypes import FLOAT64, Array, dtype_of
 from refold.ir.graph import AxisMap, Gradients, Kind, Node, Primitive, Value, alike
-from refold.ir.types import Array, Shape, TensorType, require
+from refold.ir.types import Shape, TensorType, require
 from refold.ir.views import Transpose, broadcast, full, move_axis
 from refold.ir.windows import Col2Im, Unfold, Window
 
@@ -29,7 +30,7 @@ class Contraction(Primitive):
         return TensorType(self.shape(a.shape, b.shape), a.dtype)
 
     def reference(self, a: Array, b: Array) -> Array:
-        wide = np.dtype("float64") if a.dtype.kind == "f" else a.dtype
+        wide = FLOAT64 if dtype_of(a).kind == "f" else a.dtype
         return self.contract(a.astype(wide), b.astype(wide)).astype(a.dtype)
 
     def simplified(self, a: Value, b: Value) -> Value | None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT32, Array, DType, converted, dtype_of, saturated
 from refold.ir.graph import (
     OPERATORS,
     AxisMap,
@@ -19,17 +19,7 @@ from refold.ir.graph import (
     Value,
     alike,
 )
-from refold.ir.types import (
-    BOOL,
-    Array,
-    Axes,
-    DType,
-    TensorType,
-    TypeMismatch,
-    converted,
-    require,
-    saturated,
-)
+from refold.ir.types import Axes, TensorType, TypeMismatch, require
 from refold.ir.views import Broadcast, Fill, broadcast, full
 
 FLOATS, NUMBERS, BITS, ANY = "f", "fiu", "iub", "fiub"  # NumPy's letters for kinds of element
@@ -46,7 +36,7 @@ class Pointwise(Primitive):
         if all(isinstance(x.op, Fill) for x in inputs):
             with np.errstate(all="ignore"):
                 value = self.reference(*[np.asarray(_constant(x)) for x in inputs])
-            return full(shape, value, value.dtype)
+            return full(shape, value, dtype_of(value))
         if not all(isinstance(x.op, Broadcast | Fill) for x in inputs):
             return None
         # Compute before repeating.
@@ -113,7 +103,8 @@ class Elementwise(Pointwise):
         return TensorType(last.shape, BOOL) if self.compares else last
 
     def reference(self, *arrays: Array) -> Array:
-        return np.asarray(self.numpy(*arrays), BOOL if self.compares else arrays[-1].dtype)
+        wide = [x.astype(FLOAT32) if x.dtype == BFLOAT16 else x for x in arrays]
+        return np.asarray(self.numpy(*wide), BOOL if self.compares else arrays[-1].dtype)
 
     def gradient(self, *values: Value) -> Gradients:
         return self.rule(*values) if self.rule else super().gradient(*values)
@@ -171,8 +162,8 @@ class Cast(Pointwise):
         return [None if truncates else cast(dy, x.dtype)]
 
 
-def cast(x: Value, dtype: DTypeLike) -> Value:
-    return x if x.dtype == np.dtype(dtype) else Cast(np.dtype(dtype))(x)
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else Cast(dtype)(x)
 
 
 @dataclass(frozen=True)

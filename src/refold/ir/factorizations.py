@@ -7,10 +7,11 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.contractions import matmul, swap_last
+from refold.ir.dtypes import FLOAT32, FLOAT64, INT32, Array
 from refold.ir.elementwise import equal, select
 from refold.ir.graph import Gradients, Node, Value
 from refold.ir.host import HostPrimitive
-from refold.ir.types import FLOAT32, FLOAT64, INT32, Array, TensorType, require
+from refold.ir.types import TensorType, require
 from refold.ir.views import full_like, iota, reshape
 
 

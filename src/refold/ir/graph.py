@@ -15,7 +15,8 @@ from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from refold.ir.types import Axes, DType, Shape, TensorType, TypeMismatch
+from refold.ir.dtypes import DType
+from refold.ir.types import Axes, Shape, TensorType, TypeMismatch
 
 Operand: TypeAlias = "Value | float"
 Gradients: TypeAlias = "Sequence[Value | None]"

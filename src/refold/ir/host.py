@@ -6,8 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from refold.ir.dtypes import INT64, Array
 from refold.ir.graph import AxisMap, Kind, Node, Primitive, alike
-from refold.ir.types import INT64, Array, Axes, TensorType, require
+from refold.ir.types import Axes, TensorType, require
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refold.ir.dtypes import INT32, INT64, Array, index_type, widened
 from refold.ir.elementwise import cast, clip, equal, select
 from refold.ir.graph import AxisMap, Gradients, Kind, Node, Primitive, Value, alike
-from refold.ir.types import INT32, INT64, Array, TensorType, index_type, replaced, require, widened
+from refold.ir.types import TensorType, replaced, require
 from refold.ir.views import broadcast, full, positions_along, reshape
 
 

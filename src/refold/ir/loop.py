@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refold.ir.dtypes import Array
 from refold.ir.graph import Graph, Kind, Primitive
-from refold.ir.types import Array, TensorType, replaced, require
+from refold.ir.types import TensorType, replaced, require
 
 
 class Iterations(NamedTuple):

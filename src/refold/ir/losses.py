@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from refold.ir.composites import Composite, Sigmoid, Softmax, widen
+from refold.ir.dtypes import INT32, DType, index_type, widened
 from refold.ir.elementwise import cast, equal, maximum, not_equal, select, sign
 from refold.ir.graph import Gradients, Value
 from refold.ir.reductions import reduce_sum
-from refold.ir.types import INT32, DType, index_type, replaced, require, widened
+from refold.ir.types import replaced, require
 from refold.ir.views import broadcast, full, full_like, positions_along, reshape
 
 # What a gradient is divided by: nothing, the batch size, or the number of elements that count.

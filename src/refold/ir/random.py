@@ -10,10 +10,11 @@ from typing import Literal
 
 import numpy as np
 
+from refold.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, Array
 from refold.ir.elementwise import cast, cos, log, sqrt
 from refold.ir.graph import Node, Value
 from refold.ir.host import HostPrimitive
-from refold.ir.types import FLOAT32, FLOAT64, INT64, UINT32, Array, TensorType
+from refold.ir.types import TensorType
 from refold.ir.views import iota, reshape, slice_axis
 
 KEY = TensorType((2,), UINT32)  # the caller draws a new one for each step
@@ -36,7 +37,7 @@ def uniform(key: Value, stream: int, shape: Sequence[int]) -> Value:
     if counter.size > 2**32:
         second = second + cast(iota(shape, INT64) >> 32, UINT32)
     bits = _scramble(_scramble(counter + first) ^ second)
-    return cast(cast(bits >> 8, "int32"), FLOAT32) * 2.0**-24
+    return cast(cast(bits >> 8, INT32), FLOAT32) * 2.0**-24
 
 
 def normal_from(radius: Value, angle: Value) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refold.ir.dtypes import INT64, Array, DType, dtype_of, widened
 from refold.ir.elementwise import (
     Elementwise,
     add,
@@ -19,7 +20,7 @@ from refold.ir.elementwise import (
     sign,
 )
 from refold.ir.graph import OPERATORS, AxisMap, Gradients, Kind, Node, Primitive, Value, alike
-from refold.ir.types import FLOAT16, INT64, Array, Axes, DType, TensorType, require, widened
+from refold.ir.types import Axes, TensorType, require
 from refold.ir.views import broadcast, full
 
 
@@ -38,7 +39,7 @@ class Reduce(Primitive):
         if self.combine.neutral is not None:
             return int(self.combine.neutral)  # a sum of nothing is +0
         if dtype.kind in "iu":
-            return np.iinfo(dtype).min if self.combine == maximum else np.iinfo(dtype).max
+            return dtype.lowest if self.combine == maximum else dtype.highest
         if dtype.kind == "b":
             return self.combine == minimum
         return -math.inf if self.combine == maximum else math.inf
@@ -46,7 +47,10 @@ class Reduce(Primitive):
     def infer(self, x: TensorType, *factor: TensorType) -> TensorType:
         require(factor == () or (factor == (x,) and self.combine == add), "has unequal factors")
         require(all(0 <= axis < x.rank for axis in self.axes), f"has no axes {self.axes}")
-        require(x.dtype.kind in self.combine.kinds and x.dtype != FLOAT16, "cannot fold this type")
+        require(
+            x.dtype.kind in self.combine.kinds and x.dtype == widened(x.dtype),
+            "cannot fold this type",
+        )
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
 
@@ -54,7 +58,7 @@ class Reduce(Primitive):
         ufunc = getattr(np, self.combine.function)
         wide = x.astype("float64") if x.dtype.kind == "f" else x
         wide = wide * factor[0] if factor else wide
-        folded = ufunc.reduce(wide, self.axes, keepdims=True, initial=self.identity(x.dtype))
+        folded = ufunc.reduce(wide, self.axes, keepdims=True, initial=self.identity(dtype_of(x)))
         return np.asarray(folded).astype(x.dtype)
 
     def gradient(self, dy: Value, y: Value, x: Value, *factor: Value) -> Gradients:

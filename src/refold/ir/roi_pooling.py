@@ -11,9 +11,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from refold.ir.dtypes import FLOAT64, INT64, Array
 from refold.ir.graph import Gradients, Node, Value
 from refold.ir.host import HostPrimitive
-from refold.ir.types import FLOAT64, INT64, Array, Shape, TensorType, require
+from refold.ir.types import Shape, TensorType, require, type_of
 
 Patch: TypeAlias = tuple[int, slice, slice, slice]
 
@@ -100,7 +101,7 @@ class _Filling(HostPrimitive):
     """Defined by `run`, which fills its one output in place."""
 
     def reference(self, *arrays: Array) -> Array:
-        type = self.infer(*[TensorType(array.shape, array.dtype) for array in arrays])
+        type = self.infer(*[type_of(array) for array in arrays])
         assert isinstance(type, TensorType)
         output = np.empty(type.shape, type.dtype)
         self.run(arrays, [output])

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from refold.ir.dtypes import FLOAT64, Array
 from refold.ir.graph import AxisMap, Gradients, Node, Value, alike
 from refold.ir.host import HostPrimitive
-from refold.ir.types import FLOAT64, Array, TensorType, require
+from refold.ir.types import TensorType, require
 from refold.ir.views import reshape, reverse
 
 

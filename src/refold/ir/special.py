@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refold.ir.composites import Composite
+from refold.ir.dtypes import FLOAT32, FLOAT64
 from refold.ir.elementwise import (
     Elementwise,
     absolute,
@@ -23,7 +24,6 @@ from refold.ir.elementwise import (
     sqrt,
 )
 from refold.ir.graph import Gradients, Value
-from refold.ir.types import FLOAT32, FLOAT64
 from refold.ir.views import Fill, full_like
 
 _COST = 300

@@ -1,9 +1,9 @@
 """Checks what every pass may assume of a graph."""
 
 from refold.errors import Error
+from refold.ir.dtypes import DType
 from refold.ir.graph import Graph, Kind
 from refold.ir.loop import Loop
-from refold.ir.types import DTYPES
 
 
 def verify(graph: Graph) -> None:
@@ -23,7 +23,9 @@ def verify(graph: Graph) -> None:
         if types != (inferred if isinstance(inferred, tuple) else (inferred,)):
             raise Error(f"{node} has types {types}, but its inputs give {inferred}")
         for type in types:
-            if type.dtype not in DTYPES or any(not isinstance(n, int) or n < 0 for n in type.shape):
+            if not isinstance(type.dtype, DType) or any(
+                not isinstance(n, int) or n < 0 for n in type.shape
+            ):
                 raise Error(f"{node} has the impossible type {type}")
         for value in node.inputs:
             if value.node.origin.stage > node.origin.stage:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from refold.ir.dtypes import Array, DType, converted
 from refold.ir.graph import OPERATORS, AxisMap, Gradients, Kind, Node, Primitive, Value, alike
 from refold.ir.index import ZERO, Access, Guard, Index, flatten, unflatten
-from refold.ir.types import Array, Axes, Shape, TensorType, converted, inverse, replaced, require
+from refold.ir.types import Axes, Shape, TensorType, inverse, replaced, require
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,9 +42,9 @@ class Fill(Primitive):
         return f"Fill({self.value.item()!r})"
 
 
-def full(shape: Sequence[int], value: float, dtype: DTypeLike) -> Value:
-    element = converted(np.asarray(value), np.dtype(dtype))
-    return Fill(element.tobytes(), TensorType(tuple(shape), element.dtype))()
+def full(shape: Sequence[int], value: float, dtype: DType) -> Value:
+    element = converted(np.asarray(value), dtype)
+    return Fill(element.tobytes(), TensorType(tuple(shape), dtype))()
 
 
 def full_like(x: Value, value: float) -> Value:
@@ -68,11 +68,11 @@ class Iota(Primitive):
         return alike(node, range(self.type.rank))
 
 
-def iota(shape: Sequence[int], dtype: DTypeLike) -> Value:
-    return Iota(TensorType(tuple(shape), np.dtype(dtype)))()
+def iota(shape: Sequence[int], dtype: DType) -> Value:
+    return Iota(TensorType(tuple(shape), dtype))()
 
 
-def positions_along(axis: int, shape: Shape, dtype: DTypeLike) -> Value:
+def positions_along(axis: int, shape: Shape, dtype: DType) -> Value:
     """Each element's index on one axis."""
     return broadcast(iota(replaced((1,) * len(shape), axis, shape[axis]), dtype), shape)
 

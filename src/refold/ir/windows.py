@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from refold.ir.dtypes import Array
 from refold.ir.graph import AxisMap, Gradients, Kind, Node, Primitive, Value
 from refold.ir.index import Access, Guard, Index, flatten, unflatten
-from refold.ir.types import Array, Axes, Shape, TensorType, require
+from refold.ir.types import Axes, Shape, TensorType, require
 from refold.ir.views import View, full
 
 

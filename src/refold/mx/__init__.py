@@ -8,6 +8,7 @@ import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+from refold.mx import exporting as _exporting  # noqa: F401 (lets refold.onnx export symbols)
 from refold.mx import importing as _importing
 from refold.mx import ndarray, symbol
 from refold.mx.attribute import AttrScope

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from refold.errors import Error
-from refold.ir.types import DType
+from refold.ir.dtypes import DType
 from refold.mx.context import Context
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import InvalidType, InvalidValue, UnknownName
 from refold.mx.inference import Inference, infer_from
 from refold.mx.messages import listing, require_known
-from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.ops.relations import Sizes, open_sizes
 from refold.runtime.tensors import address
@@ -159,11 +159,6 @@ def checked(net: Net, bound: Bound, context: Context) -> Inference:
             expected, found = argument._array.dtype, gradient._array.dtype
             raise Error(f"the gradient of {node.name!r} must have dtype {expected}, not {found}")
     return infer_from(net, {node: array._type for node, array in arguments + states})
-
-
-def require_like(array: NDArray, shape: tuple[int, ...], what: str) -> None:
-    if shape != array.shape:
-        raise InvalidValue(f"{what} must have shape {array.shape}, not {shape}")
 
 
 def _check_memory(arrays: Sequence[tuple[str, NDArray, bool]], context: Context) -> None:

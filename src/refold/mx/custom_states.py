@@ -4,8 +4,8 @@ training pass's outputs, and a backward pass may change them."""
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from refold.ir.dtypes import Array
 from refold.ir.graph import Graph, Value
-from refold.ir.types import Array
 from refold.mx.ndarray.ndarray import NDArray
 
 

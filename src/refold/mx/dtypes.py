@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import DTYPES, FLOAT32, DType, Shape
+from refold.ir.dtypes import FLOAT32, DType
+from refold.ir.types import Shape
 from refold.mx.exceptions import InvalidType
 
 # In the order of MXNet's codes.
 CODED: tuple[DType, ...] = tuple(
-    map(np.dtype, ["f4", "f8", "f2", "u1", "i4", "i1", "i8", "?", "i2", "u2", "u4", "u8"])
+    map(DType.of, ["f4", "f8", "f2", "u1", "i4", "i1", "i8", "?", "i2", "u2", "u4", "u8"])
 )
 
 
 def as_dtype(given: Any) -> DType:
     """None is float32."""
     try:
-        dtype: DType = FLOAT32 if given is None else np.dtype(given)
+        dtype = np.dtype(FLOAT32 if given is None else given)
     except (TypeError, ValueError, SyntaxError):
         raise InvalidType(f"{given!r} is not a supported dtype") from None
-    if dtype not in DTYPES:
+    if dtype not in CODED:
         raise Error(f"{dtype} is not a supported dtype")
-    return dtype
+    return DType.of(dtype)
 
 
 def from_code(code: int) -> DType:

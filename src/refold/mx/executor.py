@@ -24,7 +24,7 @@ from refold.mx.exceptions import InvalidType, InvalidValue
 from refold.mx.inference import Inference, infer_all
 from refold.mx.lowering import learning, lower, reads_head_gradient, usual_step
 from refold.mx.messages import listing, require_known
-from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.random import next_key
 from refold.mx.refusals import Counterpart
@@ -270,7 +270,7 @@ class Executor(Counterpart):
             what = f"the gradient of output {names[position]!r}"
             if not isinstance(head, NDArray):
                 raise InvalidType(f"{what} must be an NDArray, not {type(head).__name__}")
-            binding.require_like(output, head.shape, what)
+            require_like(output, head.shape, what)
             # An output may serve as its own gradient, which the step must not then overwrite.
             shareable = head._suits(self._context) and head._storage not in self._written
             if not shareable or head.dtype != output.dtype:
@@ -440,6 +440,6 @@ def copy_into(targets: Mapping[str, NDArray], given: Mapping[str, Any], what: st
     for name, value in given.items():
         if not isinstance(value, NDArray | np.ndarray):
             raise InvalidValue(f"{what} {name!r} must be an array, not {type(value).__name__}")
-        binding.require_like(targets[name], value.shape, f"{what} {name!r}")
+        require_like(targets[name], value.shape, f"{what} {name!r}")
     for name, value in given.items():
         targets[name][...] = value

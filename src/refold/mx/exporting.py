@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
+from refold.ir.dtypes import Array, DType, dtype_of
 from refold.ir.graph import Graph
-from refold.ir.types import Array, DType, Shape, replaced
+from refold.ir.types import Shape, replaced
 from refold.mx import binding
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.formats.files import FileName, together, writing
@@ -19,7 +20,7 @@ from refold.mx.missing import by_cause, require_operators
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.symbol.symbol import Symbol
-from refold.onnx import translate_model
+from refold.onnx import write_model
 from refold.onnx.exporter.batch import trial_sizes, with_free_batch
 from refold.onnx.exporter.builder import GraphBuilder
 from refold.onnx.exporter.graph import translate
@@ -29,26 +30,16 @@ from refold.onnx.exporter.proto import is_large, little_endian, to_model
 _PAGE_BYTES = 2**16  # external weights that begin on a page can be mapped into memory
 
 
-@translate_model.register
-def export(
+@write_model.register
+def _export(
     symbol: Symbol,
     params: Mapping[str, Any],
     shapes: Mapping[str, Any],
     path: FileName,
-    *,
-    dtypes: Mapping[str, Any] | None = None,
-    dynamic_batch: bool | Mapping[str, int] = False,
-    fp16: bool = False,
+    dtypes: Mapping[str, Any] | None,
+    dynamic_batch: bool | Mapping[str, int],
+    fp16: bool,
 ) -> None:
-    """Writes what `symbol` computes outside training as an ONNX model.
-
-    `params` holds the weights, by plain or `arg:`/`aux:` name. `shapes` and `dtypes` describe the
-    inputs. `dynamic_batch` frees the first axis of every input or, as a dict, the given axis of
-    each input that it names. `fp16` runs products and convolutions in half precision. Weights of
-    over 2 GB go into a second file, `path` + ".data".
-    """
-    if not isinstance(symbol, Symbol):
-        raise Error(f"export takes a Symbol, not {type(symbol).__name__}")
     if not isinstance(shapes, Mapping):
         raise Error(f"shapes must be a dict by input name, not {type(shapes).__name__}")
     require_operators(symbol._net)
@@ -99,7 +90,7 @@ def _draft(
     inference = infer_all(
         net,
         {node: x.shape for node, x in weights.items()} | binding.given_shapes(net, (), shapes),
-        {node: x.dtype for node, x in weights.items()} | dict(dtypes),
+        {node: dtype_of(x) for node, x in weights.items()} | dict(dtypes),
     )
     step = lower_natively(inference, training=False)
     graph, variables = Graph(step.graph.parameters, step.outputs), net.arguments + net.states

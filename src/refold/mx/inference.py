@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from refold.errors import Error
+from refold.ir.dtypes import FLOAT32, DType, dtype_of
 from refold.ir.graph import Graph, Value
-from refold.ir.types import FLOAT32, DType, Shape, TensorType
+from refold.ir.types import Shape, TensorType
 from refold.mx.dtypes import from_code
 from refold.mx.formats.limits import MOST_AXES
 from refold.mx.messages import listing
@@ -54,7 +55,7 @@ class Inference:
             slot = self._slots[node][0]
             slot.shape = node.value.shape
             if node.value.dtype.kind != "f":  # floats take the precision of the data
-                slot.dtype = node.value.dtype
+                slot.dtype = dtype_of(node.value)
         self._worklist.add(range(len(self._uses)))
         self._drain(_relate_dtypes)
 

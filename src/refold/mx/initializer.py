@@ -12,10 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from refold.errors import Error
-from refold.mx.binding import require_like
 from refold.mx.formats.files import FileName
 from refold.mx.ndarray.creation import load
-from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.random import next_key
 from refold.mx.registry import Registry
 from refold.mx.rnn_packing import Packing

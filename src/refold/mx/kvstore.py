@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from refold.errors import Error
-from refold.mx.binding import require_like
 from refold.mx.formats.files import FileName
 from refold.mx.messages import require_known
-from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.base import Index
 from refold.mx.refusals import refuse

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.ops import custom
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import Operator

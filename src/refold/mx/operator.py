@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refold.errors import Error
+from refold.ir.dtypes import Array
 from refold.ir.graph import Gradients, Node, Value
 from refold.ir.host import HostPrimitive
-from refold.ir.types import Array, TensorType
+from refold.ir.types import TensorType
 from refold.ir.views import full_like
 from refold.mx import ndarray as nd
 from refold.mx.context import cpu

@@ -8,7 +8,7 @@ the ways of looking inside a symbol, and lowering for inference, treat a region 
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.nodes import Net, Output, SymbolNode
 from refold.mx.ops.attributes import read
 from refold.onnx.engine.primitive import EngineOptions

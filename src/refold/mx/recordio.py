@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.formats import lists, recordio
 from refold.mx.formats.files import FileName
 from refold.mx.pictures import codecs

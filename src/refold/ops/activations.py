@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from refold.ir.composites import LogSoftmax, Relu, Sigmoid, Softmax
 from refold.ir.elementwise import absolute, cast, erf, exp, expm1, log1p, minimum, select, tanh
 from refold.ir.graph import Operand, Value
@@ -81,7 +79,7 @@ def softmax_of_first(x: Value, lengths: Value, axis: int) -> Value:
 def masked_softmax(x: Value, inside: Value, axis: int, logarithm: bool = False) -> Value:
     """What is outside has no probability, even if a whole row is."""
     require(x.dtype.kind == "f", "data must hold floats")
-    x = select(inside, x, float(np.finfo(x.dtype).min))  # finite, lest an empty row be NaN
+    x = select(inside, x, x.dtype.lowest)  # finite, lest an empty row be NaN
     if logarithm:
         return select(inside, log_softmax(x, axis), -math.inf)
     return select(inside, softmax(x, axis), 0)

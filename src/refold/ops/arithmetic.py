@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from refold.ir import elementwise as ew
 from refold.ir import special
+from refold.ir.dtypes import FLOAT64, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.types import FLOAT64, saturated
 from refold.ir.views import Fill, full_like
 
 Unary = Callable[[Value], Value]

@@ -6,11 +6,12 @@ from typing import Literal, TypeAlias
 
 from refold.ir.boxes import Match, NonMaxSuppression
 from refold.ir.composites import stop_gradient, widen
+from refold.ir.dtypes import INT32, UINT8
 from refold.ir.elementwise import cast, exp, log, maximum, minimum, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
 from refold.ir.indexing import gather
-from refold.ir.types import INT32, UINT8, require
+from refold.ir.types import require
 from refold.ir.views import broadcast, concat, full, pad, reshape, slice_axis
 from refold.ops.indexing import clipped, sorting
 from refold.ops.shapes import drop_axis, expand_dims, vector

@@ -7,13 +7,14 @@ import numpy as np
 
 from refold.ir.boxes import Match
 from refold.ir.composites import Softmax, stop_gradient, widen
+from refold.ir.dtypes import BOOL, INT32, INT64, DType
 from refold.ir.elementwise import cast, equal, maximum, minimum, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
 from refold.ir.indexing import gather, take
 from refold.ir.reductions import reduce_max, reduce_min, reduce_sum
 from refold.ir.roi_pooling import AverageRegions, Bins, LocateMaxima
-from refold.ir.types import BOOL, INT32, INT64, Count, DType, Floats, Shape, require
+from refold.ir.types import Count, Floats, Shape, require
 from refold.ir.views import (
     broadcast,
     concat,

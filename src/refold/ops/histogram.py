@@ -1,9 +1,10 @@
 """Counting values by the bin that each falls in."""
 
+from refold.ir.dtypes import FLOAT64, INT64, DType
 from refold.ir.elementwise import cast, minimum, select
 from refold.ir.graph import Value
 from refold.ir.indexing import Scatter, take
-from refold.ir.types import FLOAT64, INT64, DType, require
+from refold.ir.types import require
 from refold.ir.views import full, iota, reshape, slice_axis
 
 

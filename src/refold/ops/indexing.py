@@ -4,17 +4,11 @@ import math
 
 from refold.ir import indexing
 from refold.ir.composites import widen
+from refold.ir.dtypes import INT32, INT64, index_type
 from refold.ir.elementwise import cast, clip, equal, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
-from refold.ir.types import (
-    INT32,
-    INT64,
-    Shape,
-    index_type,
-    replaced,
-    require,
-)
+from refold.ir.types import Shape, replaced, require
 from refold.ir.views import (
     full,
     full_like,

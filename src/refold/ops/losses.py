@@ -1,11 +1,11 @@
 """Losses whose value is computed. `ir/losses.py` has those that only start a gradient."""
 
 from refold.ir.composites import LogSoftmax, widen
+from refold.ir.dtypes import INT32
 from refold.ir.elementwise import absolute, cast, equal, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_min
 from refold.ir.scans import CTC
-from refold.ir.types import INT32
 from refold.ir.views import full, positions_along, reshape
 from refold.ops.activations import log_softmax
 from refold.ops.indexing import clipped, pick

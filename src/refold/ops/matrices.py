@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from refold.ir.contractions import matmul, swap_last
+from refold.ir.dtypes import FLOAT64, INT64
 from refold.ir.elementwise import cast, equal, exp, select, sqrt
 from refold.ir.factorizations import (
     LogDeterminant,
@@ -15,7 +16,7 @@ from refold.ir.factorizations import (
 )
 from refold.ir.graph import Value
 from refold.ir.indexing import take
-from refold.ir.types import FLOAT64, INT64, require
+from refold.ir.types import require
 from refold.ir.views import iota, pad, reshape, slice_axis
 from refold.ops.shapes import expand_dims
 

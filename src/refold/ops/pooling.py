@@ -5,16 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from refold.ir.composites import MaxPool, sum_pool, widen
 from refold.ir.contractions import matmul
+from refold.ir.dtypes import INT64, index_type
 from refold.ir.elementwise import cast, maximum, minimum, select, sqrt
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
 from refold.ir.reductions import reduce_mean
 from refold.ir.special import CubeRoot
-from refold.ir.types import INT64, Axes, Shape, index_type, replaced, require
+from refold.ir.types import Axes, Shape, replaced, require
 from refold.ir.views import iota, move_axis, reshape
 from refold.ir.windows import Window
 from refold.ops.convolution import sliding
@@ -49,7 +48,7 @@ def _lowest_where_empty(y: Value, shape: Shape, window: Window) -> Value:
         count, size = y.shape[axis], shape[axis]
         if y.dtype.kind == "f" and (pad >= taps or (count - 1) * stride - pad >= size):
             starts = along(_starts(count, stride, pad, taps), axis, y.rank)
-            y = select((starts <= -taps) | (starts >= size), float(np.finfo(y.dtype).min), y)
+            y = select((starts <= -taps) | (starts >= size), y.dtype.lowest, y)
     return y
 
 

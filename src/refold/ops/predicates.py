@@ -3,10 +3,10 @@
 import math
 
 from refold.ir.composites import widen
+from refold.ir.dtypes import BOOL, FLOAT64, INT32
 from refold.ir.elementwise import absolute, cast, equal, not_equal
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_min
-from refold.ir.types import BOOL, FLOAT64, INT32
 from refold.ir.views import full, reshape
 
 

@@ -1,6 +1,7 @@
 """Dropout, and draws from distributions: one for each element of their parameters."""
 
 from refold.ir import random
+from refold.ir.dtypes import FLOAT64, INT32, INT64, DType
 from refold.ir.elementwise import cast, equal, floor, log, minimum, select
 from refold.ir.graph import Value, parameter
 from refold.ir.host import ArgSort
@@ -8,7 +9,7 @@ from refold.ir.indexing import take
 from refold.ir.random import Draw, normal_from
 from refold.ir.reductions import reduce_sum
 from refold.ir.scans import RunningSum
-from refold.ir.types import FLOAT64, INT32, INT64, Axes, DType, Shape, require
+from refold.ir.types import Axes, Shape, require
 from refold.ir.views import reshape, slice_axis
 from refold.ops.shapes import axis_of
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from refold.ir import elementwise as ew
 from refold.ir.composites import EuclideanNorm, widen
+from refold.ir.dtypes import FLOAT64, index_type
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum
 from refold.ir.scans import RunningSum
-from refold.ir.types import FLOAT64, index_type, require
+from refold.ir.types import require
 from refold.ir.views import positions_along
 
 

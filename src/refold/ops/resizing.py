@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from refold.ir.dtypes import FLOAT32, INT32, wider
 from refold.ir.elementwise import cast, floor, maximum, minimum
 from refold.ir.graph import Value
 from refold.ir.indexing import take
-from refold.ir.types import FLOAT32, INT32, Count, require
+from refold.ir.types import Count, require
 from refold.ir.views import iota, reshape, transpose
 from refold.ops.shapes import along, pixels_of, repeated
 
@@ -25,7 +26,7 @@ def _stretched(x: Value, axis: int, new: int, align_corners: bool) -> Value:
 
 
 def resize_bilinear(images: Value, target: Sequence[int], align_corners: bool) -> Value:
-    wide = _stretched(cast(images, max(images.dtype, FLOAT32)), 3, target[1], align_corners)
+    wide = _stretched(cast(images, wider(images.dtype, FLOAT32)), 3, target[1], align_corners)
     return cast(_stretched(wide, 2, target[0], align_corners), images.dtype)
 
 

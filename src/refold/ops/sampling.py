@@ -6,10 +6,11 @@ import math
 
 from refold.ir.composites import widen
 from refold.ir.contractions import matmul
+from refold.ir.dtypes import INT32, DType
 from refold.ir.elementwise import add, cast, floor, minimum, select
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
-from refold.ir.types import INT32, DType, Shape, require
+from refold.ir.types import Shape, require
 from refold.ir.views import concat, full, positions_along, reshape
 from refold.ir.windows import Window
 from refold.ops.indexing import clipped

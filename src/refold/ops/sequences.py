@@ -1,10 +1,10 @@
 """Batches of sequences of different lengths. `axis` is that of time, 0 or 1; the batch
 has the other."""
 
+from refold.ir.dtypes import INT32
 from refold.ir.elementwise import select
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
-from refold.ir.types import INT32
 from refold.ir.views import full, iota, reverse
 from refold.ops.indexing import clipped
 from refold.ops.shapes import along, drop_axis

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from refold.errors import Error
 from refold.ir.composites import Split
+from refold.ir.dtypes import BOOL, DType
 from refold.ir.elementwise import select
 from refold.ir.graph import Value
-from refold.ir.types import BOOL, DType, Shape, replaced, require
+from refold.ir.types import Shape, replaced, require
 from refold.ir.views import broadcast, concat, full, pad, reshape, reverse, slice_axis
 
 

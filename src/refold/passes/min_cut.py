@@ -8,10 +8,11 @@ planner, which repeats whole kernels and knows their cost.
 import math
 from collections.abc import Container, Sequence
 
+from refold.ir.dtypes import BOOL, UINT8
 from refold.ir.elementwise import Elementwise, not_equal, select, shift_right
 from refold.ir.graph import Graph, Kind, Node, Stage, Value, origin_scope
 from refold.ir.reductions import reduce_sum
-from refold.ir.types import BOOL, UINT8, Shape
+from refold.ir.types import Shape
 from refold.ir.views import Broadcast, Fill, broadcast, full, iota, reshape
 from refold.planner import cheapest_cut
 

@@ -6,10 +6,10 @@ Those vectorise along whichever axis is long, and fuse with their neighbours.
 from dataclasses import replace
 
 from refold.ir.contractions import Conv, ConvDataGradient, Convolution, ConvWeightGradient, MatMul
+from refold.ir.dtypes import widened
 from refold.ir.elementwise import Copy, cast
 from refold.ir.graph import Graph, Node, Value
 from refold.ir.reductions import sum_products
-from refold.ir.types import widened
 from refold.ir.views import move_axis, pad, reshape, reverse, slice_axis
 from refold.ir.windows import Col2Im, Unfold, Window
 from refold.passes.simplify import simplify

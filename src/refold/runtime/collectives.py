@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refold.errors import Error, needs_extra
-from refold.ir.types import TensorType
+from refold.ir.types import type_of
 from refold.runtime.tensors import Memory, Tensor
 from refold.settings import missing_launch_variables, worker_timeout
 from refold.train.buckets import in_buckets
@@ -120,7 +120,7 @@ class Workers:
         with self.in_step():
             for array in arrays:
                 array.storage.version += 1
-            types = [TensorType(memory.shape, memory.dtype) for memory, _ in arrays]
+            types = [type_of(memory) for memory, _ in arrays]
             for bucket in in_buckets(dict(enumerate(types))):
                 tensors = [self._as_torch(arrays[position].memory) for position in bucket]
                 self.sum(tensors, tensors)
@@ -202,7 +202,7 @@ def joined() -> Workers:
 
 def _describe(memory: Memory) -> str:
     place = "" if isinstance(memory, np.ndarray) else " on a GPU"
-    return f"{TensorType(memory.shape, memory.dtype)}{place}"
+    return f"{type_of(memory)}{place}"
 
 
 def _gist(error: Exception) -> str:

@@ -10,7 +10,11 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from refold.ir.types import DTYPES, Array, DType, Shape, span
+from refold.ir.dtypes import DTYPES, Array, DType
+from refold.ir.types import Shape, span
+
+# Arrays pass between PyTorch and NumPy as integers, since neither knows the other's bfloat16.
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:
@@ -50,7 +54,7 @@ class DeviceArray:
         return self.tensor.nbytes
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> np.dtype[Any]:
         return np.dtype(str(self.tensor.dtype).removeprefix("torch."))
 
     @property
@@ -88,7 +92,8 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an array on a GPU cannot be read without a copy")
-        return np.asarray(self.tensor.to("cpu", copy=True).numpy(), dtype)
+        bits = self.tensor.to("cpu", copy=True).view(_BITS[self.tensor.itemsize])
+        return np.asarray(bits.numpy().view(self.dtype), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
         with made_current(self.tensor.device):
@@ -110,9 +115,8 @@ class DeviceArray:
             source = values.tensor.clone() if target.shares_memory(values) else values.tensor
         else:  # NumPy converts, so that the result is the same on any device
             staged = np.require(values, self.dtype, ["C", "A", "W"])
-            source = torch.from_numpy(
-                staged.copy() if min(staged.strides, default=0) < 0 else staged
-            )
+            staged = staged.copy() if min(staged.strides, default=0) < 0 else staged
+            source = torch.from_numpy(staged.view(f"i{staged.itemsize}")).view(self.tensor.dtype)
         try:
             target.tensor[...] = source
         except RuntimeError as error:

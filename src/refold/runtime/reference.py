@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from refold.ir.composites import Composite, definition
+from refold.ir.dtypes import Array
 from refold.ir.fused import Fused
 from refold.ir.graph import Graph, Node
 from refold.ir.loop import Loop
-from refold.ir.types import Array
 
 
 def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array, DType, Shape, TensorType
+from refold.ir.dtypes import Array, DType
+from refold.ir.types import Shape, TensorType
 from refold.planner import ALIGNMENT
 from refold.text import format_bytes
 

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils.flop_counter import flop_registry
 
 from refold import target as machine
-from refold.ir.types import FLOAT16
+from refold.ir.dtypes import FLOAT16
 from refold.torch import kernels
 from refold.torch.internals import OpOverload
 from refold.torch.operators import family_of, is_pointwise

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from refold.ir.dtypes import INT32, Array, DType
 from refold.ir.graph import Node, Origin, Value, origin_scope
 from refold.ir.host import HostPrimitive
-from refold.ir.types import INT32, Array, DType, TensorType
+from refold.ir.types import TensorType
 
 BUCKET_BYTES = 4 * 2**20
 ALONE_BYTES = 2**20  # from here on, a collective of its own costs less than two copies

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from refold.ir.dtypes import BOOL
 from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Iterations, Loop
-from refold.ir.types import BOOL
 from refold.ir.views import full_like
 
 

@@ -8,14 +8,14 @@ whether weight decay is clipped too. A bound that is not wanted is infinite.
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
+from refold.ir.dtypes import INT32
 from refold.ir.elementwise import absolute, cast, maximum, minimum, select, sign, sqrt
 from refold.ir.graph import Value
 from refold.ir.random import KEY, normal_from, uniform
 from refold.ir.reductions import reduce_mean, reduce_sum
-from refold.ir.types import INT32
 from refold.ir.views import full_like, iota, reshape
 
-Numbers = SimpleNamespace  # the settings of one step, each a value of no dimensions
+Hyperparameters = SimpleNamespace  # of one step, each a value of no dimensions
 Formula = Callable[..., Sequence[Value]]
 
 
@@ -32,7 +32,7 @@ def _average(old: Value, new: Value, decay: Value) -> Value:
     return decay * old + (1 - decay) * new
 
 
-def _moments(n: Numbers, grad: Value, mean: Value, square: Value) -> tuple[Value, Value]:
+def _moments(n: Hyperparameters, grad: Value, mean: Value, square: Value) -> tuple[Value, Value]:
     return _average(mean, grad, n.beta1), _average(square, grad * grad, n.beta2)
 
 
@@ -40,12 +40,12 @@ def _norm(x: Value) -> Value:
     return sqrt(reduce_sum(x * x, range(x.rank)))
 
 
-def _slope(n: Numbers, weight: Value, grad: Value) -> Value:
+def _slope(n: Hyperparameters, weight: Value, grad: Value) -> Value:
     decay: Value = n.wd * weight
     return _clipped(grad, n.clip) + decay
 
 
-def _descend(n: Numbers, weight: Value, descent: Value, *states: Value) -> Sequence[Value]:
+def _descend(n: Hyperparameters, weight: Value, descent: Value, *states: Value) -> Sequence[Value]:
     """With momentum if there is a state for it."""
     if not states:
         return [weight - descent]
@@ -56,11 +56,11 @@ def _descend(n: Numbers, weight: Value, descent: Value, *states: Value) -> Seque
 # Gradient descent
 
 
-def sgd(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def sgd(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     return _descend(n, weight, n.lr * _slope(n, weight, grad), *states)
 
 
-def nag(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def nag(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     descent = n.lr * _slope(n, weight, grad)
     if not states:
         return [weight - descent]
@@ -69,14 +69,14 @@ def nag(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Valu
     return ahead, n.momentum * states[0] - n.lr * _slope(n, ahead, grad)
 
 
-def signum(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def signum(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     if not states:
         return [weight - n.lr * (sign(grad) + n.wd * weight)]
     velocity = _average(states[0], -_slope(n, weight, grad), n.momentum)
     return weight + n.lr * (sign(velocity) - n.wd_lh * weight), velocity
 
 
-def sgld(n: Numbers, weight: Value, grad: Value) -> Sequence[Value]:
+def sgld(n: Hyperparameters, weight: Value, grad: Value) -> Sequence[Value]:
     """The random key comes as the upper and the lower 16 bits of each of its two words."""
     is_second = iota(KEY.shape, INT32) > 0
     pieces = select(is_second, n.upper1, n.upper0), select(is_second, n.lower1, n.lower0)
@@ -86,7 +86,7 @@ def sgld(n: Numbers, weight: Value, grad: Value) -> Sequence[Value]:
     return [weight - n.lr / 2 * _slope(n, weight, grad) + sqrt(n.lr) * noise]
 
 
-def dcasgd(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def dcasgd(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     """The last state is the weight before the previous step."""
     grad = _clipped(grad, n.clip)
     slope = grad + n.wd * weight + n.lamda * grad * grad * (weight - states[-1])
@@ -96,17 +96,17 @@ def dcasgd(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[V
 # A rate for each layer
 
 
-def lars_rate(n: Numbers, weight_norm: Value, grad_norm: Value) -> Value:
+def lars_rate(n: Hyperparameters, weight_norm: Value, grad_norm: Value) -> Value:
     trust = n.eta * weight_norm / (grad_norm + n.wd * weight_norm + n.eps)
     return select((weight_norm > 0) & (grad_norm > 0), n.lr * trust, n.lr)
 
 
-def lars(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def lars(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     rate = lars_rate(n, _norm(weight), _norm(grad))
     return _descend(n, weight, rate * _slope(n, weight, grad), *states)
 
 
-def lbsgd(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def lbsgd(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     """The last state sums the gradients until a step is `due`. A `boost` of the rate that is not
     positive stands for one that follows the norms."""
     total = states[-1] + grad
@@ -119,13 +119,15 @@ def lbsgd(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Va
     return [select(n.due > 0, new, waiting) for new, waiting in pairs]
 
 
-def lamb_direction(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def lamb_direction(
+    n: Hyperparameters, weight: Value, grad: Value, *states: Value
+) -> Sequence[Value]:
     """Gives the direction in place of the next weight."""
     mean, square = _moments(n, _clipped(grad, n.clip), *states)
     return mean * n.unbias1 / (sqrt(square * n.unbias2) + n.epsilon) + n.wd * weight, mean, square
 
 
-def lamb_step(n: Numbers, weight: Value, direction: Value, *norms: Value) -> Value:
+def lamb_step(n: Hyperparameters, weight: Value, direction: Value, *norms: Value) -> Value:
     """`norms` are those of the weight and the direction."""
     length = minimum(maximum(norms[0], n.lower_bound), n.upper_bound)
     trust = select((length > 0) & (norms[1] > 0), length / norms[1], 1)
@@ -133,7 +135,7 @@ def lamb_step(n: Numbers, weight: Value, direction: Value, *norms: Value) -> Val
     return weight - step
 
 
-def lamb(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def lamb(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     direction, *moments = lamb_direction(n, weight, grad, *states)
     return lamb_step(n, weight, direction, _norm(weight), _norm(direction)), *moments
 
@@ -141,17 +143,17 @@ def lamb(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Val
 # A rate for each element
 
 
-def adam(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def adam(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     mean, square = _moments(n, _clipped(grad + n.wd * weight, n.clip), *states)
     return weight - n.lr * n.correction * mean / (sqrt(square) + n.epsilon), mean, square
 
 
-def adamw(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def adamw(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     mean, square = _moments(n, _clipped(grad, n.clip), *states)
     return weight - n.eta * (n.lr * mean / (sqrt(square) + n.epsilon) + n.wd * weight), mean, square
 
 
-def adamax(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def adamax(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     grad = _clipped(grad + n.wd * weight, n.clip)
     mean = _average(states[0], grad, n.beta1)
     largest = maximum(n.beta2 * states[1], absolute(grad))
@@ -159,14 +161,14 @@ def adamax(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[V
     return weight - n.lr * n.correction * direction, mean, largest
 
 
-def nadam(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def nadam(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     grad = _clipped(grad + n.wd * weight, n.clip)
     mean, square = _moments(n, grad, *states)
     ahead = n.grad_share * grad + n.mean_share * mean
     return weight - n.lr * ahead / (sqrt(square * n.correction) + n.epsilon), mean, square
 
 
-def adagrad(n: Numbers, weight: Value, grad: Value, total: Value) -> Sequence[Value]:
+def adagrad(n: Hyperparameters, weight: Value, grad: Value, total: Value) -> Sequence[Value]:
     """If `total` has one column, the elements of a row share it."""
     grad = _clipped(grad, n.clip)
     square = grad * grad
@@ -174,7 +176,7 @@ def adagrad(n: Numbers, weight: Value, grad: Value, total: Value) -> Sequence[Va
     return weight - n.lr * (grad / sqrt(total + n.epsilon) + n.wd * weight), total
 
 
-def rmsprop(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def rmsprop(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     """Centred, and with momentum, if there are three states."""
     grad = _clipped(grad + n.wd * weight, n.clip)
     square = _average(states[0], grad * grad, n.gamma1)
@@ -185,14 +187,14 @@ def rmsprop(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[
     return _clipped(weight + velocity, n.bound), square, mean, velocity
 
 
-def adadelta(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def adadelta(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     grad = _clipped(grad, n.clip)
     square = _average(states[0], grad * grad, n.rho)
     step = sqrt(states[1] + n.epsilon) / sqrt(square + n.epsilon) * grad
     return weight - (step + n.wd * weight), square, _average(states[1], step * step, n.rho)
 
 
-def ftrl(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def ftrl(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     grad = _clipped(grad, n.clip)
     total = states[1] + grad * grad
     pull = states[0] + grad - (sqrt(total) - sqrt(states[1])) * weight / n.lr
@@ -200,7 +202,7 @@ def ftrl(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Val
     return select(absolute(pull) > n.lamda1, leader, 0), pull, total
 
 
-def ftml(n: Numbers, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+def ftml(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     grad = _clipped(grad + n.wd * weight, n.clip)
     square = _average(states[1], grad * grad, n.beta2)
     stiffness = (sqrt(square * n.unbias2) + n.epsilon) / (n.lr * n.unbias1)

@@ -1,7 +1,7 @@
 """The functions of scalar expressions, in LLVM instructions. No flag lets LLVM reorder floats."""
 
 from refold.codegen.cpu.builder import Register
-from refold.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from refold.target import CpuTarget
 
 # For floats, signed integers, and unsigned ones or bools.
@@ -25,7 +25,7 @@ _C_NAMES = {"power": "pow"}
 
 
 def compute(function: str, operands: list[Register], dtype: DType, target: CpuTarget) -> Register:
-    """The operands have equal lanes, and are float16 only in a cast or a selection."""
+    """The operands have equal lanes, and are 16-bit floats only in a cast or a selection."""
     a, b = operands[0], operands[-1]
     code, is_float = a.code, b.dtype.kind == "f"
 
@@ -91,6 +91,10 @@ def cast(x: Register, to: DType) -> Register:
     source = x.dtype
     if source == to:
         return x
+    if source == BFLOAT16:
+        return cast(x.convert("zext", INT32).combine("shl", 16).convert("bitcast", FLOAT32), to)
+    if to == BFLOAT16:
+        return _upper_half(cast(x, FLOAT32))
     if to == FLOAT16 and source != FLOAT32:
         x = _round_to_odd(x) if source == FLOAT64 else cast(x, FLOAT32)
         return x.convert("fptrunc", to)
@@ -120,3 +124,12 @@ def _round_to_odd(x: Register) -> Register:
     bits = nearest.convert("bitcast", INT32) - overshot.convert("zext", INT32)
     inexact = x.combine("fcmp one", back).convert("zext", INT32)
     return bits.combine("or", inexact).convert("bitcast", FLOAT32)
+
+
+def _upper_half(x: Register) -> Register:
+    """Rounds a float32 to the nearest bfloat16, and a tie to the even one."""
+    bits = x.convert("bitcast", INT32)
+    rounded = bits + (bits.combine("lshr", 16).combine("and", 1) + 0x7FFF)
+    quiet = bits.combine("or", 1 << 22)  # or a NaN could become an infinity
+    chosen = x.code.select(x.combine("fcmp uno", x), quiet, rounded)
+    return chosen.combine("lshr", 16).convert("trunc", BFLOAT16)

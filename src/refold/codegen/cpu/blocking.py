@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from refold.codegen.cpu.products import Product
 from refold.codegen.cpu.tiles import tile_heights
-from refold.ir.types import DType, divisors
+from refold.ir.dtypes import DType
+from refold.ir.types import divisors
 from refold.target import CpuTarget
 
 DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache

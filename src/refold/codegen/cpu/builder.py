@@ -14,24 +14,25 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.types import BOOL, INT64, UINT8, DType, power_of_two
+from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from refold.ir.types import power_of_two
 
-POINTER: DType = np.dtype("O")
+POINTER = DType("ptr", "O", object)
 LONGEST_ZEROS = 512
-_FLOATS = {2: "half", 4: "float", 8: "double"}
+_FLOATS = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}  # a bfloat16 is kept as its bits
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind in "Ob":
         element = "ptr" if dtype.kind == "O" else "i1"
     else:
-        element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"
+        element = _FLOATS.get(dtype, f"i{8 * dtype.itemsize}")
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
 def mangled(dtype: DType, lanes: int) -> str:
     """A type, as the names of intrinsics spell it."""
-    return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype in _FLOATS else 'i'}{8 * dtype.itemsize}"
 
 
 def _literal(value: Any, dtype: DType) -> str:
@@ -39,7 +40,7 @@ def _literal(value: Any, dtype: DType) -> str:
         element = np.asarray(value).astype(dtype)
     if dtype.kind == "b":
         return "true" if element else "false"
-    if dtype.kind != "f":
+    if dtype not in _FLOATS:
         return str(element.view(f"i{dtype.itemsize}"))
     if dtype.itemsize == 2:
         return f"0xH{int(element.view('u2')):04X}"
@@ -302,7 +303,7 @@ class Function:
         self.write(f"store {value}, {at}, align {value.dtype.itemsize}")
 
     def prefetch(self, at: Register) -> None:
-        reading, closely, data = (self.constant(flag, np.dtype("int32")) for flag in (0, 3, 1))
+        reading, closely, data = (self.constant(flag, INT32) for flag in (0, 3, 1))
         self.call("llvm.prefetch.p0", at, reading, closely, data)
 
     # Control

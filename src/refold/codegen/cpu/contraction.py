@@ -15,10 +15,10 @@ from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import BufferMap, Reader
 from refold.codegen.scalar import Immediate, Load, Scalar, convert, load, walk
+from refold.ir.dtypes import widened
 from refold.ir.fused import TiledGroup
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, undecided, unflatten
-from refold.ir.types import widened
 from refold.target import CpuTarget
 
 BUSY_ROWS = 4  # a tile with fewer takes as long, waiting for its sums

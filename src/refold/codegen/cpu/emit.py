@@ -11,8 +11,8 @@ from refold.codegen.cpu.tiles import Multiply, emit_multiply
 from refold.codegen.cpu.vectorize import Vectors, choose_jammed, choose_vectors
 from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, SerialLoop, Statement, Store
 from refold.codegen.scalar import Load, MemRef, Reduction, Space, walk
+from refold.ir.dtypes import INT64
 from refold.ir.index import Guard, Index, Variable, unflatten
-from refold.ir.types import INT64
 from refold.target import CpuTarget
 
 

@@ -18,8 +18,9 @@ from refold.codegen.scalar import (
     evaluate,
     walk,
 )
+from refold.ir.dtypes import BOOL, INT32, INT64, DType
 from refold.ir.index import ZERO, Atom, FloorDivision, Guard, Index, Variable
-from refold.ir.types import BOOL, INT32, INT64, DType, power_of_two
+from refold.ir.types import power_of_two
 from refold.target import CpuTarget
 
 

@@ -8,8 +8,8 @@ from refold.codegen.cpu.builder import POINTER, Function, Module
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.loop_nest import Statement
 from refold.codegen.scalar import MemRef
+from refold.ir.dtypes import BOOL, DType
 from refold.ir.index import Guard, Index
-from refold.ir.types import BOOL, DType
 from refold.target import CpuTarget
 
 UNROLL = 4

@@ -17,10 +17,11 @@ from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Sta
 from refold.codegen.reader import BufferMap, Reader
 from refold.codegen.scalar import MemRef, Scalar, load
 from refold.ir.contractions import ConvDataGradient, Convolution, ConvWeightGradient
+from refold.ir.dtypes import FLOAT32
 from refold.ir.fused import TiledGroup
 from refold.ir.graph import Node, Value
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, undecided, unflatten
-from refold.ir.types import FLOAT32, Shape
+from refold.ir.types import Shape
 from refold.target import CpuTarget
 
 PLANES = SPAN * SPAN

@@ -1,7 +1,7 @@
 """The functions of scalar expressions, in Triton. Each rounds as the CPU's does."""
 
 from refold.codegen.triton.source import Term, TritonSource, type_name
-from refold.ir.types import BOOL, FLOAT32, UINT8, DType
+from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT32, UINT8, DType
 
 _OPERATORS = {
     "add": "+",
@@ -27,7 +27,7 @@ LIBRARY_NAMES = {"power": "pow"}  # where libdevice's differs from the primitive
 
 
 def compute(code: TritonSource, function: str, operands: list[Term], dtype: DType) -> Term:
-    """The operands are float16 only in a cast or a selection."""
+    """The operands are 16-bit floats only in a cast or a selection."""
     a, b = operands[0], operands[-1]
     is_float, listed = b.dtype.kind == "f", ", ".join(map(str, operands))
 
@@ -80,6 +80,14 @@ def _divide_integers(code: TritonSource, a: Term, b: Term) -> Term:
 def cast(code: TritonSource, x: Term, to: DType) -> Term:
     if x.dtype == to:
         return x
+    if x.dtype == BFLOAT16:
+        bits = f"{x}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16"
+        return cast(code, code.let(f"({bits}).to(tl.float32, bitcast=True)", FLOAT32, x), to)
+    if to == BFLOAT16:  # by its bits, since Triton's interpreter would not round to the nearest
+        x = cast(code, x, FLOAT32)
+        bits = f"{x}.to(tl.uint32, bitcast=True)"
+        rounded = f"tl.where({x} != {x}, {bits} | 0x400000, {bits} + 0x7FFF + ({bits} >> 16 & 1))"
+        return code.let(f"({rounded} >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)", to, x)
     if to == BOOL:
         return code.let(f"{x} != {code.constant(0, x.dtype)}", BOOL, x)
     return code.let(f"{x}.to({type_name(to)})", to, x)

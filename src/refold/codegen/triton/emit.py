@@ -13,8 +13,9 @@ from refold.codegen.triton.products import locate
 from refold.codegen.triton.reductions import count_lanes, emit_reductions
 from refold.codegen.triton.source import POINTS, Term, TritonSource
 from refold.codegen.triton.stages import Launch, Place, Stage
+from refold.ir.dtypes import INT32
 from refold.ir.index import ZERO, Index, Variable
-from refold.ir.types import INT32, power_of_two
+from refold.ir.types import power_of_two
 
 BLOCK = 1024  # elements that a program's 128 threads work on at once
 

@@ -19,6 +19,7 @@ from refold.codegen.scalar import (
 )
 from refold.codegen.triton.arithmetic import cast, compute
 from refold.codegen.triton.source import LANES, POINTS, Term, TritonSource
+from refold.ir.dtypes import BOOL, UINT8, DType, index_type
 from refold.ir.index import (
     Atom,
     FloorDivision,
@@ -29,7 +30,6 @@ from refold.ir.index import (
     undecided,
     unflatten,
 )
-from refold.ir.types import BOOL, UINT8, DType, index_type
 
 
 def stored_type(dtype: DType) -> DType:

@@ -12,8 +12,9 @@ from refold.codegen.scalar import Reduction
 from refold.codegen.triton.arithmetic import cast
 from refold.codegen.triton.expressions import PointBlock, stored_type
 from refold.codegen.triton.source import LANES, POINTS, Term
+from refold.ir.dtypes import BOOL, INT32
 from refold.ir.index import Guard, Index, Variable
-from refold.ir.types import BOOL, INT32, power_of_two
+from refold.ir.types import power_of_two
 
 MOST_UNROLLED = 32  # terms
 MOST_LANES = 1024

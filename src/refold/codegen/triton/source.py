@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refold.ir.types import BOOL, INT32, DType, index_type
+from refold.ir.dtypes import BFLOAT16, BOOL, INT32, DType, dtype_of, index_type
 
 FUNCTION = "kernel"
 POINTS, LANES = 1, 2  # the axes of a block, as bits
@@ -55,11 +55,12 @@ class TritonSource:
     def constant(self, value: Any, dtype: DType) -> Term:
         with np.errstate(all="ignore"):
             number = np.asarray(value).astype(dtype)
-        if dtype.kind == "f" and (
+        is_special = dtype.kind == "f" and (
             not math.isfinite(number) or (number == 0 and np.signbit(number))
-        ):
+        )
+        if is_special or dtype == BFLOAT16:
             bits = number.view(f"i{dtype.itemsize}")  # Python's literals would not do
-            whole = self.constant(bits, bits.dtype)
+            whole = self.constant(bits, dtype_of(bits))
             return self.let(f"{whole}.to({type_name(dtype)}, bitcast=True)", dtype)
         return self.let(f"tl.full([], {number.item()!r}, {type_name(dtype)})", dtype)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.dtypes import as_dtype
 from refold.mx.formats import limits
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
@@ -189,7 +189,7 @@ def _decoded(record: _Record) -> Array:
     try:
         name, *sizes, data = record.attrs[_VALUE].split(" ")
         stored = np.frombuffer(
-            base64.b64decode(data, validate=True), as_dtype(name).newbyteorder("<")
+            base64.b64decode(data, validate=True), as_dtype(name).dtype.newbyteorder("<")
         )
         if stored.size != math.prod(shape := tuple(map(int, sizes))):
             raise ValueError(f"{stored.size} elements do not fill {shape}")

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import FLOAT32, Array, DType
+from refold.ir.dtypes import FLOAT32, INT64, UINT64, Array, DType
 from refold.mx.formats import tables
 from refold.mx.formats.files import FileName, as_path, reading, writing
 from refold.mx.formats.numerals import Numerals, whole
 from refold.mx.formats.tables import Row
-
-_SIGNED, _UNSIGNED = np.dtype("i8"), np.dtype("u8")
 
 
 class Listed(NamedTuple):
@@ -47,7 +45,7 @@ def read_list(path: FileName, dtype: DType = FLOAT32) -> list[Listed]:
 
 
 def _id(cell: str, line: int) -> int:
-    return whole(cell, line, _SIGNED if re.match(r"\s*-", cell) else _UNSIGNED)
+    return whole(cell, line, INT64 if re.match(r"\s*-", cell) else UINT64)
 
 
 def labels_by_id(listed: Sequence[Listed], source: FileName) -> dict[int, Array]:
@@ -80,7 +78,7 @@ def _indexed(row: Row, key_type: Callable[[Any], Any]) -> Indexed:
         raise Error(f"line {row.line}: {error}") from None
     if len(row.cells) != 2:
         raise Error(f"line {row.line} must be a key, a tab and an offset")
-    if (offset := whole(row.cells[1], row.line, _SIGNED)) < 0:
+    if (offset := whole(row.cells[1], row.line, INT64)) < 0:
         raise Error(f"line {row.line}: the offset {offset} is negative")
     return Indexed(row.line, key, offset)
 

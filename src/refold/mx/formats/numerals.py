@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array, DType
+from refold.ir.dtypes import Array, DType
 from refold.mx.formats.tables import Row
 
 _WITH_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
@@ -76,7 +76,7 @@ def whole(cell: str, line: int, dtype: DType) -> int:
         raise _not_a_number(cell.strip(), line) from None
     if not value.is_finite() or value != value.to_integral_value():
         raise Error(f"line {line}: {cell} is not a whole number, as {dtype} needs")
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = dtype.lowest, dtype.highest
     if not low <= value <= high:
         raise Error(f"line {line}: {cell} is out of the range of {dtype}, {low} to {high}")
     return int(value)

@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import FLOAT32, Array, DType, Shape
+from refold.ir.dtypes import FLOAT32, Array, DType
+from refold.ir.types import Shape
 from refold.mx.dtypes import CODED, as_dtype, from_code
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, writing
 from refold.mx.formats.limits import MOST_ARRAYS, MOST_AXES, require_at_most

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array, DType, Shape
+from refold.ir.dtypes import Array, DType
+from refold.ir.types import Shape
 from refold.mx.formats import tables
 from refold.mx.formats.files import FileName, as_path, reading
 from refold.mx.formats.numerals import Numerals

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refold.errors import Error
+from refold.ir.dtypes import FLOAT16
 from refold.mx.checkpoints import Params, read_params, save_checkpoint
 from refold.mx.context import Context, usable
 from refold.mx.dtypes import as_dtype
@@ -120,7 +121,7 @@ class SymbolBlock:
         """Converts the parameters, after which it takes inputs of that type. BatchNorm keeps its
         own in float32 for float16."""
         target, net = as_dtype(dtype), self._symbol._net.copy({})
-        kept = _batch_norm_parameters(net) if target == "float16" else set()
+        kept = _batch_norm_parameters(net) if target == FLOAT16 else set()
         arrays = {
             name: array.astype("float32" if name in kept else target)
             for name, array in self._arrays().items()

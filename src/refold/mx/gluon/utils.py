@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from refold.mx.context import Context
 from refold.mx.exceptions import FailedCheck, InvalidValue
 from refold.mx.ndarray.creation import array
@@ -21,7 +23,7 @@ def clip_global_norm(
     that they had: a number, or without `check_isfinite` an array."""
     if not arrays:
         raise FailedCheck("clip_global_norm needs one or more arrays")
-    wide = (x.astype("float32") if x.dtype == "float16" else x for x in arrays)
+    wide = (x.astype("float32") if x.dtype == np.float16 else x for x in arrays)
     norm = math.hypot(*[NDArray._call("norm", x).asscalar() for x in wide])
     if check_isfinite and not math.isfinite(norm):
         warnings.warn("the arrays hold NaN or infinity, so clipping cannot work", stacklevel=2)

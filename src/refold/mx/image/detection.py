@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.exceptions import InvalidType, InvalidValue
 from refold.mx.image.augmenters import (
     Augmenter,

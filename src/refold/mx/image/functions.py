@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.context import cpu
 from refold.mx.formats.files import FileName, reading
 from refold.mx.ndarray.ndarray import NDArray, deliver

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.dtypes import as_dtype
 from refold.mx.exceptions import InvalidValue
 from refold.mx.formats import lists

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import FLOAT32, Array
+from refold.ir.dtypes import FLOAT32, Array
 from refold.mx.context import cpu
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.formats import samples

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx import recordio
 from refold.mx.context import cpu
 from refold.mx.dtypes import as_dtype, as_shape

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 
 ENDINGS = ("pad", "discard", "roll_over")
 

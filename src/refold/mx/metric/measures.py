@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.exceptions import InvalidValue
 from refold.mx.metric.base import EvalMetric, Names, alias, check_label_shapes, register
 from refold.mx.ndarray.ndarray import NDArray

@@ -1,10 +1,8 @@
 """A symbol as a function of arrays."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from refold.compiler import compile_step
 from refold.errors import Error
@@ -14,7 +12,7 @@ from refold.mx.inference import infer_from
 from refold.mx.lowering import lower
 from refold.mx.messages import listing
 from refold.mx.ndarray.ndarray import NDArray, deliver
-from refold.mx.nodes import names_of
+from refold.mx.nodes import Net, names_of
 from refold.mx.random import next_key
 from refold.mx.recent import Recent
 from refold.runtime.arena import Arena
@@ -23,16 +21,13 @@ from refold.runtime.executable import Executable
 from refold.runtime.frame import Frame
 from refold.settings import current_options
 
-if TYPE_CHECKING:
-    from refold.mx.symbol.symbol import Symbol
-
 
 class CachedOp:
     """Runs a symbol for inference, compiled once for each set of input shapes. `flags` tune
     MXNet's memory use and have no effect. Threads may always share one."""
 
-    def __init__(self, sym: Symbol, flags: Iterable[Any] = (), thread_safe: bool = False) -> None:
-        self._net = sym._net
+    def __init__(self, sym: Any, flags: Iterable[Any] = (), thread_safe: bool = False) -> None:
+        self._net: Net = sym._net
         self._options = current_options()
         self._compiled: Recent[Executable] = Recent()
         self._idle: dict[Device, list[Arena]] = {}  # each call takes one for itself

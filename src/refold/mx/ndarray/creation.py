@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.types import INT64, Array, TensorType
+from refold.ir.dtypes import INT64, Array
+from refold.ir.types import TensorType
 from refold.mx.context import Context, cpu, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, raising

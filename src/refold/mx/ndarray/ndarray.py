@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import UINT32, Array, Shape, TensorType
+from refold.ir.dtypes import UINT32, Array
+from refold.ir.types import Shape, TensorType, type_of
 from refold.mx.context import Context, device_of, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidIndex, InvalidType, InvalidValue, raising
@@ -84,7 +85,7 @@ class NDArray(Operand):
 
     @property
     def _type(self) -> TensorType:
-        return TensorType(self._array.shape, self._array.dtype)
+        return type_of(self._array)
 
     @property
     def _values(self) -> Array:
@@ -349,3 +350,8 @@ def deliver(results: Sequence[Memory], context: Context, out: Any) -> Any:
     for target, result in zip(targets, results, strict=True):
         target._write(..., result)
     return out
+
+
+def require_like(array: NDArray, shape: tuple[int, ...], what: str) -> None:
+    if shape != array.shape:
+        raise InvalidValue(f"{what} must have shape {array.shape}, not {shape}")

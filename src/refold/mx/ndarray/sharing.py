@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.context import cpu, gpu, usable
 from refold.mx.dtypes import as_dtype
 from refold.mx.ndarray.ndarray import NDArray

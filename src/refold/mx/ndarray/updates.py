@@ -17,13 +17,13 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.elementwise import sqrt
 from refold.ir.graph import Graph, Value, parameter
-from refold.mx.binding import require_like
 from refold.mx.context import cpu
-from refold.mx.ndarray.ndarray import NDArray, deliver
-from refold.mx.optimizer.traced import Form, require_shapes, take_step
+from refold.mx.ndarray.ndarray import NDArray, deliver, require_like
+from refold.mx.ndarray.stepping import require_shapes, take_step
 from refold.runtime.reference import evaluate
 from refold.train import optimizers
-from refold.train.optimizers import Formula, Numbers, unbiasing
+from refold.train.optimizers import Formula, Hyperparameters, unbiasing
+from refold.train.updates import Update
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -89,7 +89,7 @@ class _Update:
         settings |= {key: arrays.pop(key) for key in _SCALARS if key in arrays}
         numbers, weight = _numbers(name, settings), arrays.pop("weight")
         exact, (grad, *states) = arrays.pop("weight32", weight), arrays.values()
-        form = Form(self.formula, tuple(numbers), exact._type, (exact.shape,) * len(states))
+        form = Update(self.formula, tuple(numbers), exact._type, (exact.shape,) * len(states))
         require_shapes(f"{name}: the weight", form, grad, states)
         for array in (weight, weight if out is None else out):
             require_like(exact, array.shape, f"{name}: the weight and its result")
@@ -169,7 +169,7 @@ def _as_array(scale: Any) -> NDArray:
     )
 
 
-def _lamb_phase2(n: Numbers, weight: Value, direction: Value) -> Sequence[Value]:
+def _lamb_phase2(n: Hyperparameters, weight: Value, direction: Value) -> Sequence[Value]:
     return [optimizers.lamb_step(n, weight, direction, n.r1, n.r2)]
 
 
@@ -183,7 +183,7 @@ def _multi_lars(*args: Any, **kwargs: Any) -> Any:
     for key, array in zip(keys, arrays, strict=True):
         require_like(arrays[0], array.shape, f"multi_lars: {key}")
     lr, weights, grads, wd = inputs = [parameter(key, arrays[0]._type) for key in keys]
-    n = Numbers(**{**_numbers("multi_lars", given), "lr": lr, "wd": wd})
+    n = Hyperparameters(**{**_numbers("multi_lars", given), "lr": lr, "wd": wd})
     rates = optimizers.lars_rate(n, sqrt(weights), sqrt(grads) * n.rescale)
     results = evaluate(Graph(tuple(inputs), (rates,)), [array._values for array in arrays])
     return deliver(results, arrays[0].context, out)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Literal
 
+from refold.ir.dtypes import BOOL, DType, wider
 from refold.ir.elementwise import cast, tanh
 from refold.ir.graph import Value
-from refold.ir.types import BOOL, DType, Shape, require
+from refold.ir.types import Shape, require
 from refold.ir.views import broadcast
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import LoweringContext, operator
@@ -107,7 +108,7 @@ def _softmax_family(name: str, function: Callable[[Value, int], Value]) -> None:
         use_length: bool | None = False,
     ) -> Value:
         axis, result = axis_of(axis, data.rank), data.dtype if dtype is None else dtype
-        x = cast(data, max(data.dtype, result))
+        x = cast(data, wider(data.dtype, result))
         x = x if temperature is None else x / temperature
         if length is None:
             return cast(function(x, axis), result)

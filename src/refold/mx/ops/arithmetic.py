@@ -6,10 +6,11 @@ import math
 from refold.ir import elementwise as ew
 from refold.ir import special
 from refold.ir.composites import Relu, Sigmoid, StraightThroughCast, stop_gradient
+from refold.ir.dtypes import FLOAT64, DType, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.losses import Surrogate
-from refold.ir.types import FLOAT64, Count, DType, require, saturated
+from refold.ir.types import Count, require
 from refold.ir.views import full_like, reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import numbered_outputs, operator

@@ -8,7 +8,9 @@ from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import DTYPES, Count, DType
+from refold.ir.dtypes import DType
+from refold.ir.types import Count
+from refold.mx.dtypes import CODED
 
 Bounds: TypeAlias = tuple[int | None, ...]
 
@@ -81,7 +83,7 @@ def _count(text: str) -> int:
     return count
 
 
-_DTYPES = {dtype.name: dtype for dtype in sorted(DTYPES, key=lambda t: (t.kind, t.itemsize))}
+_DTYPES = {dtype.name: dtype for dtype in sorted(CODED, key=lambda t: (t.kind, t.itemsize))}
 _SIMPLE: dict[Any, tuple[str, Callable[[str], Any]]] = {
     int: ("a whole number", _whole),
     Count: ("a whole number above 0", _count),

@@ -2,9 +2,10 @@
 
 import math
 
+from refold.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from refold.ir.elementwise import cast, equal, select
 from refold.ir.graph import Value
-from refold.ir.types import FLOAT32, FLOAT64, INT64, Count, DType, Shape, require
+from refold.ir.types import Count, Shape, require
 from refold.ir.views import full, iota
 from refold.mx.ops import shaping
 from refold.mx.ops.attributes import Settings

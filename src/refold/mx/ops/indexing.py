@@ -8,20 +8,10 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir import indexing as primitives
+from refold.ir.dtypes import FLOAT32, INT32, INT64, Array, DType, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.types import (
-    FLOAT32,
-    INT32,
-    INT64,
-    Array,
-    Count,
-    DType,
-    Shape,
-    replaced,
-    require,
-    saturated,
-)
+from refold.ir.types import Count, Shape, replaced, require
 from refold.ir.views import (
     full,
     positions_along,
@@ -129,7 +119,7 @@ def one_hot(
 
 
 def _numbered(order: Value, size: int, dtype: DType) -> Value:
-    exact = 2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else saturated(size, dtype)
+    exact = 2**dtype.precision if dtype.kind == "f" else saturated(size, dtype)
     require(size - 1 <= exact, f"{dtype} cannot hold every position below {size}; widen dtype")
     return cast(order, dtype)
 

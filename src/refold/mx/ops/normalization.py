@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from refold.ir.composites import Relu
+from refold.ir.dtypes import FLOAT32, widened
 from refold.ir.elementwise import cast
 from refold.ir.graph import Value
-from refold.ir.types import FLOAT32, Count, Floats, require, widened
+from refold.ir.types import Count, Floats, require
 from refold.ir.views import full_like, move_axis
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import LoweringContext, operator

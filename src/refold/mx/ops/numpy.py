@@ -10,10 +10,11 @@ import numpy as np
 
 from refold.ir import elementwise as ew
 from refold.ir.composites import Relu, Sigmoid
+from refold.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
-from refold.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, Shape, require
+from refold.ir.types import Shape, require
 from refold.ir.views import full_like, reshape
 from refold.mx.ops.arithmetic import REAL_FUNCTIONS, ROUNDINGS
 from refold.mx.ops.reductions import Fold
@@ -38,7 +39,7 @@ Typing = Callable[[DType], DType]
 def promoted(*dtypes: DType) -> DType:
     """As in MXNet, any float outranks any integer. Mixed signs need room for both."""
     if {dtype.kind for dtype in dtypes} == {"i", "u"}:
-        common = np.result_type(*dtypes)
+        common = DType.of(np.result_type(*dtypes))
         return common if common.kind == "i" else INT64
     return max(dtypes, key=lambda dtype: ("buif".index(dtype.kind), dtype.itemsize))
 

@@ -3,9 +3,10 @@
 from typing import Literal
 
 from refold.ir import views
+from refold.ir.dtypes import FLOAT32, DType
 from refold.ir.factorizations import triangle
 from refold.ir.graph import Value
-from refold.ir.types import FLOAT32, Count, DType, Shape, require
+from refold.ir.types import Count, Shape, require
 from refold.ir.views import broadcast, concat, full, reshape
 from refold.mx.ops import creation, shaping
 from refold.mx.ops.registry import operator

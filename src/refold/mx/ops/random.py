@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from refold.ir.composites import stop_gradient
+from refold.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, widened
 from refold.ir.elementwise import cast, exp, log
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
-from refold.ir.types import FLOAT32, FLOAT64, INT32, DType, Shape, replaced, require
+from refold.ir.types import Shape, replaced, require
 from refold.ir.views import broadcast, full, reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.creation import declared_shape
@@ -87,7 +88,7 @@ def _distribution(
 ) -> None:
     def drawn(run: LoweringContext, values: list[Value], shape: Shape, dtype: DType) -> Value:
         require(dtype.kind == "f", f"can only draw floats, not {dtype}")
-        wide = [broadcast(cast(x, max(dtype, FLOAT32)), shape) for x in values]
+        wide = [broadcast(cast(x, widened(dtype)), shape) for x in values]
         return stop_gradient(cast(draw(run, *wide), dtype))
 
     def from_numbers(

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 
 from refold.ir import elementwise as ew
+from refold.ir.dtypes import DType
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
-from refold.ir.types import DType, Shape, require
+from refold.ir.types import Shape, require
 from refold.ir.views import reshape
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import chosen_dtype

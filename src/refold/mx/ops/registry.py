@@ -11,8 +11,9 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from refold.errors import Error
+from refold.ir.dtypes import Array
 from refold.ir.graph import Graph, Value, parameter
-from refold.ir.types import Array, TensorType
+from refold.ir.types import TensorType
 from refold.mx.ops.attributes import Settings, read
 from refold.mx.ops.relations import Relation, same_dtype, unrelated
 from refold.ops.random import RandomSource

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from refold.errors import Error
-from refold.ir.types import DType
+from refold.ir.dtypes import DType
 from refold.mx.ops.attributes import Settings
 from refold.mx.util import is_np_shape
 from refold.ops.shapes import axis_of

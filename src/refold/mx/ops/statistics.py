@@ -4,9 +4,10 @@ import functools
 import math
 
 from refold.ir.composites import StopGradient
+from refold.ir.dtypes import FLOAT32, INT64, UINT8
 from refold.ir.elementwise import bit_and, cast
 from refold.ir.graph import Value
-from refold.ir.types import FLOAT32, INT64, UINT8, Count, Floats, require
+from refold.ir.types import Count, Floats, require
 from refold.ir.views import reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator

@@ -73,7 +73,7 @@ class Optimizer:
         raise NotImplementedError
 
     def _has_master_copy(self, dtype: Any) -> bool:
-        return self.multi_precision and dtype == np.float16
+        return self.multi_precision and np.dtype(dtype) == np.float16
 
     def create_state_multi_precision(self, index: Index, weight: NDArray) -> Any:
         if not self._has_master_copy(weight.dtype):

@@ -6,15 +6,9 @@ from typing import NamedTuple
 from refold.errors import Error
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import Index
-from refold.mx.optimizer.traced import (
-    Combine,
-    Form,
-    Traced,
-    arrays_in,
-    foreign_state,
-    optimizer_graph,
-)
+from refold.mx.optimizer.traced import Traced, arrays_in, foreign_state
 from refold.mx.optimizer.updater import Updater
+from refold.train.updates import Combine, Update, update_graph
 
 
 class Weight(NamedTuple):
@@ -34,29 +28,29 @@ class CompiledUpdate:
         adds: bool,
         combine: Combine | None,
     ) -> None:
-        """The last two are for `optimizer_graph`."""
+        """The last two are for `update_graph`."""
         self.optimizer, self._updater, self._weights = optimizer, updater, weights
-        self._forms = [self._form(weight) for weight in weights]
-        pairs = list(zip(weights, self._forms, strict=True))
+        self._updates = [self._update_of(weight) for weight in weights]
+        pairs = list(zip(weights, self._updates, strict=True))
         self.names = [weight.name for weight in weights]
-        self.graph = optimizer_graph([(w.name, form) for w, form in pairs], adds, combine)
-        self.state_bytes = sum(type.nbytes for form in self._forms for type in form.states)
-        self._numbers = [NDArray._zeros(form.numbers, w.array.context) for w, form in pairs]
+        self.graph = update_graph([(w.name, update) for w, update in pairs], adds, combine)
+        self.state_bytes = sum(type.nbytes for update in self._updates for type in update.states)
+        self._numbers = [NDArray._zeros(update.numbers, w.array.context) for w, update in pairs]
         self._states: list[NDArray] | None = None
 
-    def _form(self, weight: Weight) -> Form:
+    def _update_of(self, weight: Weight) -> Update:
         optimizer, array = self.optimizer, weight.array
         master = optimizer._has_master_copy(array.dtype)
-        return optimizer._form(weight.key, array, optimizer._state_count, master)
+        return optimizer._update_of(weight.key, array, optimizer._state_count, master)
 
-    def _arrays(self, weight: Weight, form: Form) -> list[NDArray]:
+    def _arrays(self, weight: Weight, update: Update) -> list[NDArray]:
         state = self._updater._state(weight.key, weight.array)
-        is_pair = form.master and isinstance(state, tuple)
+        is_pair = update.master and isinstance(state, tuple)
         return arrays_in(self.optimizer._ordered(state) if is_pair else state)
 
     def advance(self) -> list[NDArray]:
         """Counts a step, and gives the states and the numbers for it."""
-        states = list(map(self._arrays, self._weights, self._forms))
+        states = list(map(self._arrays, self._weights, self._updates))
         flat = [array for group in states for array in group]
         if self._states is None or list(map(id, flat)) != list(map(id, self._states)):
             self._check(states)
@@ -67,7 +61,7 @@ class CompiledUpdate:
 
     def _check(self, states: Sequence[Sequence[NDArray]]) -> None:
         """States may come from a file, and native code trusts their sizes."""
-        for weight, form, group in zip(self._weights, self._forms, states, strict=True):
-            if [getattr(array, "_type", None) for array in group] != form.states:
-                needs = foreign_state(weight.name, self.optimizer, len(form.states))
+        for weight, update, group in zip(self._weights, self._updates, states, strict=True):
+            if [getattr(array, "_type", None) for array in group] != update.states:
+                needs = foreign_state(weight.name, self.optimizer, len(update.states))
                 raise Error(f"{needs} for a weight of shape {weight.array.shape}")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error, needs_extra
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")  # none runs another program
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

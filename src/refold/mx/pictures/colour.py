@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _LUMINANCE = np.array([0.21, 0.72, 0.07], np.float32)

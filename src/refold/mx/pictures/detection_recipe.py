@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.pictures import colour, geometry, objects
 from refold.mx.pictures.geometry import Box, Size, like, size_of
 

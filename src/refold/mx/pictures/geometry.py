@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.pictures.codecs import pillow
 
 Size = tuple[int, int]

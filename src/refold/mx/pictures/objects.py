@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.pictures.geometry import Box, Size, crop, size_of
 
 CORNERS = slice(1, 5)

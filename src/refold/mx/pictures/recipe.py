@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import Array
+from refold.ir.dtypes import Array
 from refold.mx.pictures import colour, geometry
 from refold.mx.pictures.geometry import Size, like, size_of
 

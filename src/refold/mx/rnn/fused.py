@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from refold.mx import symbol as sym
-from refold.mx.binding import require_like
 from refold.mx.checkpoints import Params
 from refold.mx.initializer import FusedRNN
 from refold.mx.ndarray.creation import zeros
-from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.rnn.compound import BidirectionalCell, DropoutCell, SequentialRNNCell
 from refold.mx.rnn.rnn_cell import (
     BaseRNNCell,

@@ -11,9 +11,10 @@ import numpy as np
 
 from refold import cache
 from refold.errors import Error
+from refold.ir.dtypes import Array
 from refold.ir.graph import Graph, Node
 from refold.ir.host import HostPrimitive
-from refold.ir.types import Array, TensorType
+from refold.ir.types import TensorType
 from refold.onnx.exporter.builder import GraphBuilder
 from refold.onnx.exporter.graph import translate
 from refold.onnx.exporter.half import in_half_precision

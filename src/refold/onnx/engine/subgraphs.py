@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64
 from refold.ir.graph import Graph, Kind, Node, Origin, Value, origin_scope
-from refold.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64
 from refold.onnx.engine.partition import partition
 from refold.onnx.engine.primitive import Engine, EngineOptions, draft_of
 

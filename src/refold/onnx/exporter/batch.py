@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.types import INT64, Array
+from refold.ir.dtypes import INT64, Array
 from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
 
 BATCH = "batch"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from refold.ir.types import Array, DType
+from refold.ir.dtypes import Array, DType
 
 
 class Operation(NamedTuple):

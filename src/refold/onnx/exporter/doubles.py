@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from refold.ir.dtypes import FLOAT32, FLOAT64
 from refold.ir.elementwise import (
     absolute,
     add,
@@ -22,7 +23,6 @@ from refold.ir.elementwise import (
 )
 from refold.ir.graph import Value
 from refold.ir.special import atan
-from refold.ir.types import FLOAT32, FLOAT64
 
 _Function = Callable[[Value], Value]
 

@@ -2,15 +2,13 @@
 
 import math
 
-import numpy as np
-
 from refold.ir.contractions import Conv, ConvDataGradient, MatMul, matmul, swap_last
+from refold.ir.dtypes import FLOAT64, INT64, UINT64
 from refold.ir.elementwise import Elementwise, cast, select, shift_right
 from refold.ir.graph import Node, Value
 from refold.ir.host import ArgSort
 from refold.ir.reductions import Reduce
 from refold.ir.scans import RunningSum
-from refold.ir.types import FLOAT64, INT64
 from refold.ir.views import Pad, move_axis, reshape
 from refold.ir.windows import Col2Im, Unfold
 from refold.onnx.exporter.doubles import IN_FLOAT64
@@ -50,7 +48,7 @@ def _by_int64(w: Writer, node: Node) -> Value | None:
     if own.kind == "f" or own == INT64 or op is shift_right:
         return None
     inputs = [cast(x, INT64) for x in node.inputs[conditions:]]
-    if own == np.uint64 and not (op is select or isinstance(op, Pad | RunningSum)):
+    if own == UINT64 and not (op is select or isinstance(op, Pad | RunningSum)):
         return None  # int64 holds its bits, but not its order
     return cast(op(*node.inputs[:conditions], *inputs), y.dtype)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from refold.ir.dtypes import Array
 from refold.ir.graph import Graph, Node, Value
-from refold.ir.types import Array
 from refold.onnx.exporter.builder import GraphBuilder
 from refold.onnx.exporter.fallbacks import FALLBACKS
 from refold.onnx.exporter.patterns import PATTERNS

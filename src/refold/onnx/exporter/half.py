@@ -7,9 +7,7 @@ that no product feeds: indices are often floats, and float16 cannot count past 2
 
 from dataclasses import replace
 
-import numpy as np
-
-from refold.ir.types import FLOAT16, FLOAT32, Array, DType
+from refold.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from refold.onnx.exporter.builder import GraphBuilder, Operation
 
 _ALL = slice(None)
@@ -27,7 +25,7 @@ _FOLLOWERS |= dict.fromkeys(
 
 
 def _fits(array: Array) -> bool:
-    limit = float(np.finfo(FLOAT16).max)
+    limit = FLOAT16.highest
     return bool(array.max(initial=0) <= limit and array.min(initial=0) >= -limit)
 
 

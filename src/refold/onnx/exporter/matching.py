@@ -3,9 +3,10 @@
 from typing import Any
 
 from refold.ir.constants import Constant
+from refold.ir.dtypes import Array
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import Graph, Kind, Value
-from refold.ir.types import Array, replaced
+from refold.ir.types import replaced
 from refold.ir.views import Broadcast, Fill, Reshape, full, reshape
 from refold.onnx.exporter.writer import Writer
 from refold.runtime.reference import evaluate

@@ -10,10 +10,11 @@ import numpy as np
 from refold.ir import elementwise as ew
 from refold.ir.composites import MaxPool, Normalize, sum_pool
 from refold.ir.contractions import Conv, ConvDataGradient, MatMul
+from refold.ir.dtypes import INT64
 from refold.ir.graph import Node, Value
 from refold.ir.indexing import Gather
 from refold.ir.reductions import Reduce
-from refold.ir.types import INT64, inverse
+from refold.ir.types import inverse
 from refold.ir.views import Broadcast, Iota, Reshape, full, transpose
 from refold.ir.windows import Unfold, Window
 from refold.onnx.exporter.matching import (

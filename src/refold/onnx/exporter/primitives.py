@@ -10,11 +10,12 @@ import numpy as np
 
 from refold.ir import composites, contractions, indexing, views, windows
 from refold.ir import elementwise as ew
+from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64
 from refold.ir.graph import Node, Primitive, Value
 from refold.ir.host import ArgSort
 from refold.ir.reductions import Reduce, sum_products
 from refold.ir.scans import RunningSum
-from refold.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, replaced
+from refold.ir.types import replaced
 from refold.ir.views import concat, full, move_axis, pad, reshape, slice_axis
 from refold.onnx.exporter.matching import behind, number, unrepeated, vector
 from refold.onnx.exporter.writer import Operand, Result, Writer

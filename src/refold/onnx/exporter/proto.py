@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import needs_extra
-from refold.ir.types import Array
+from refold.ir.dtypes import Array, DType
 from refold.onnx.exporter.builder import GraphBuilder, Port
 
 OPSET = 21
@@ -39,7 +39,7 @@ def to_model(draft: GraphBuilder, store: Store | None = None) -> Any:
         return helper.make_tensor_value_info(port.name, code, port.shape)
 
     def attribute(value: Any) -> Any:
-        return helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
+        return helper.np_dtype_to_tensor_dtype(value.dtype) if isinstance(value, DType) else value
 
     nodes = [
         helper.make_node(

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from refold.ir import elementwise as ew
+from refold.ir.dtypes import FLOAT32
 from refold.ir.graph import Node, Value
 from refold.ir.indexing import Gather
-from refold.ir.types import FLOAT32
 from refold.ir.views import Broadcast, Reshape, reshape
 from refold.onnx.exporter.matching import behind, computed, operands, vector
 from refold.onnx.exporter.primitives import Results

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from refold.ir.types import DType, widened
+from refold.ir.dtypes import DType, widened
 from refold.onnx.exporter.proto import OPSET, extra
 
 _SPELLINGS = {"float32": "float", "float64": "double"}

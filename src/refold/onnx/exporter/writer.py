@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from refold.ir.constants import Constant
+from refold.ir.dtypes import INT64, Array, DType, dtype_of
 from refold.ir.graph import Graph, Node, Value, origin_scope
-from refold.ir.types import INT64, Array, DType
 from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
 from refold.onnx.exporter.support import NoKernel, require_kernel
 
@@ -77,7 +77,7 @@ class Writer:
     ) -> tuple[str, ...]:
         data = [x for x in operands[type == "Where" :] if isinstance(x, Value | np.ndarray)]
         if data:
-            require_kernel(type, data[0].dtype)
+            require_kernel(type, dtype_of(data[0]))
         inputs = tuple(map(self._tensor, operands))
         outputs = tuple(self._new_name(type) for _ in range(count))
         self._append(type, inputs, outputs, attributes)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from refold.ir.dtypes import INT64, index_type, widened
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Iterations, Loop
 from refold.ir.step import Step
-from refold.ir.types import INT64, TensorType, index_type, widened
+from refold.ir.types import TensorType
 from refold.ir.views import Iota, iota, reshape
 from refold.passes.fusion.materialise import underlying
 from refold.passes.simplify import simplify

@@ -9,8 +9,9 @@ import numpy as np
 
 from refold.codegen.cpu import llvm
 from refold.codegen.cpu.kernels import CpuKernels
+from refold.ir.dtypes import UINT8, Array
 from refold.ir.host import HostPrimitive
-from refold.ir.types import UINT8, Array, TensorType
+from refold.ir.types import TensorType
 from refold.limits import usable_memory
 from refold.planner import ALIGNMENT
 from refold.runtime.cpu.launcher import link

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from refold.ir.types import INT64, UINT8
+from refold.ir.dtypes import INT64, UINT8
 from refold.runtime.cpu.library import LoadedKernel
 from refold.runtime.cpu.pool import Row, Table
 from refold.runtime.device import HostStep, Launcher, Linked

@@ -18,7 +18,7 @@ import numpy as np
 from refold import cache as disk
 from refold.codegen.cpu import llvm
 from refold.codegen.cpu.builder import POINTER, Function, Module, Register
-from refold.ir.types import INT32, INT64
+from refold.ir.dtypes import INT32, INT64
 from refold.runtime.cpu.library import Library
 
 # Byte offsets in a job. The two counters have a cache line each.

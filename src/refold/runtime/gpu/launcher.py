@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from refold.codegen.triton.stages import Place
-from refold.ir.types import UINT8, span
+from refold.ir.dtypes import UINT8
+from refold.ir.types import span
 from refold.runtime.device import HostStep, Launcher
 from refold.runtime.device_array import DeviceArray, made_current
 from refold.runtime.program import Program
