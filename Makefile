@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test demo lint package browser oracle gpu
 
 # PyTorch's threads spin while they wait, which crawls beside other test processes.
-# Files go in their own order, since that starts the few long tests of tests/gpu early.
+# Files go in their own order, since that starts the few long tests of tests/codegen early.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
-from pytorch.measuring import gradient_error, peak_of
+from torch_memory import gradient_error, peak_of
 from workloads_torch import NETWORKS
 
 import refold

@@ -17,7 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
-from gpu.workloads import SMALL, bind
+from runtime.gpu.workloads import SMALL, bind
 from workloads_torch import NETWORKS
 
 import refold

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import pytest
 from mx.networks import assert_same_values, convnet, perceptron, samples, started, values
-from parallel.models import bucketed, by_hand, chain, fitted, sentences, table
+from mx.parallel.models import bucketed, by_hand, chain, fitted, sentences, table
 
 import refold
 from refold import mx

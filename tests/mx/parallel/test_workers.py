@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mx.networks import assert_same_values
-from parallel.together import CHECKS
+from mx.parallel.together import CHECKS
 
 import refold
 from refold import mx, settings
@@ -29,7 +29,7 @@ PATIENCE = 240  # seconds, after which a test fails and does not hang
 
 @contextmanager
 def running(*arguments, stop=signal.SIGKILL, **variables):
-    paths = [str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     variables |= {"PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": loopback}
     with subprocess.Popen(

@@ -1,6 +1,6 @@
 """Measures the planner on synthetic training steps.
 
-python benchmarks/planner.py networks|scale|optimum
+python benchmarks/planning.py networks|scale|optimum
 """
 
 import argparse
@@ -16,10 +16,10 @@ from statistics import mean
 from refold.planner import ALIGNMENT, DoesNotFit, Problem, Schedule, check, fastest, keep, leanest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from memory import networks
-from memory.networks import MIB, forward_cost
-from memory.optimum import fewest_forward_runs, least_cost
-from memory.problems import small_training_step, uniform_chain
+from planner import networks
+from planner.networks import MIB, forward_cost
+from planner.optimum import fewest_forward_runs, least_cost
+from planner.problems import small_training_step, uniform_chain
 
 
 def total_cost(problem: Problem) -> float:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 from mx.networks import values
-from parallel import models
+from mx.parallel import models
 
 import refold
 from refold import mx

@@ -10,10 +10,10 @@ from statistics import mean
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory import networks
-from memory.networks import MIB, forward_cost
-from memory.optimum import fewest_forward_runs, least_cost
-from memory.problems import small_training_step, uniform_chain, with_every_feature
+from planner import networks
+from planner.networks import MIB, forward_cost
+from planner.optimum import fewest_forward_runs, least_cost
+from planner.problems import small_training_step, uniform_chain, with_every_feature
 
 from refold.planner import ALIGNMENT, DoesNotFit, Repeat, check, fastest, keep, leanest
 from refold.planner.graph import build_graph

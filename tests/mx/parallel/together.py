@@ -14,8 +14,8 @@ from unittest import mock
 
 import pytest
 from mx.networks import assert_same_values, convnet, perceptron, samples, values
-from parallel import models
-from parallel.models import by_hand, fitted, initialised, sentences, table
+from mx.parallel import models
+from mx.parallel.models import by_hand, fitted, initialised, sentences, table
 
 import refold
 from refold import mx

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 import workloads_torch as networks
-from pytorch.measuring import gradient_error, peak_of
 from torch import nn
+from torch_memory import gradient_error, peak_of
 
 import refold
 import refold.torch

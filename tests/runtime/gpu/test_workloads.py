@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from gpu.workloads import SMALL, bind, results, training
-from pytorch.measuring import most_allocated
+from runtime.gpu.workloads import SMALL, bind, results, training
+from torch_memory import most_allocated
 
 import refold
 from refold import mx

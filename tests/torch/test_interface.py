@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import torch
-from pytorch.measuring import compiled, floor_of, peak_of
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit
+from torch_memory import compiled, floor_of, peak_of
 
 import refold
 import refold.torch

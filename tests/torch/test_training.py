@@ -6,10 +6,10 @@ from copy import deepcopy
 
 import pytest
 import torch
-from pytorch.measuring import compiled, floor_of, gradient_error, peak_of
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch_memory import compiled, floor_of, gradient_error, peak_of
 
 import refold
 import refold.torch

@@ -5,8 +5,8 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from gpu.workloads import training
 from native import inference_step, kernels_of
+from runtime.gpu.workloads import training
 from samples import SAMPLES
 from workloads_mx import WORKLOADS
 
