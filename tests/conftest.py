@@ -93,5 +93,5 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture(params=["cpu", *GPUS])
-def runtime(request, monkeypatch):
+def device(request, monkeypatch):
     return device_of(context_named(request.param, monkeypatch))

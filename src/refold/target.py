@@ -15,7 +15,7 @@ CYCLES_PER_SECOND = 3.0e9
 BYTES_PER_SECOND_AND_THREAD = 11e9
 MOST_BYTES_PER_SECOND = 90e9
 SECONDS_PER_KERNEL = 1e-6
-SECONDS_PER_TURN, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to each iteration of a loop
+SECONDS_PER_ITERATION, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to a loop
 
 # Those of a data-centre GPU, at about two thirds of what its maker states.
 GPU_OPERATIONS_PER_SECOND = 22e12
@@ -25,7 +25,7 @@ SECONDS_PER_LAUNCH = 12e-6  # from Python
 
 
 class Resources(NamedTuple):
-    """What only a runtime knows of a kernel."""
+    """What only a code generator knows of a kernel."""
 
     scratch_bytes: int = 0
     multiply_adds: float = 0
@@ -87,7 +87,7 @@ class CpuTarget(Target):
 
     def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
         copying = replace(self, threads=1).seconds(0, 0, moved_bytes)
-        return copying + iterations * (SECONDS_PER_TURN + SECONDS_PER_OPERAND * operands)
+        return copying + iterations * (SECONDS_PER_ITERATION + SECONDS_PER_OPERAND * operands)
 
 
 @dataclass(frozen=True)
@@ -114,5 +114,5 @@ class GpuTarget(Target):
         return SECONDS_PER_LAUNCH + max(arithmetic, moved_bytes / GPU_BYTES_PER_SECOND)
 
     def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
-        each_iteration = SECONDS_PER_TURN + SECONDS_PER_LAUNCH * operands
+        each_iteration = SECONDS_PER_ITERATION + SECONDS_PER_LAUNCH * operands
         return self.seconds(0, 0, moved_bytes) + iterations * each_iteration

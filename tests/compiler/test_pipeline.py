@@ -50,9 +50,9 @@ def test_a_pass_that_breaks_the_graph_is_named(cold, monkeypatch):
         planned(Step.forward(graph_of(tanh, (3,))))
 
 
-def test_a_constant_fuses_and_counts_in_the_peak(runtime):
+def test_a_constant_fuses_and_counts_in_the_peak(device):
     graph = graph_of(lambda x: tanh(x * constant(RAMP)) + constant(RAMP), (3, 4))
-    assert_matches_reference(graph, device=runtime)
+    assert_matches_reference(graph, device=device)
     plan = planned(Step.forward(graph))
     assert (len(plan.steps), plan.peak_bytes) == (1, 3 * RAMP.nbytes)
 

@@ -36,10 +36,10 @@ def test_every_primitive_has_a_sample():
 
 
 @pytest.mark.parametrize(("sample", "dtype"), CASES)
-def test_native_matches_reference(sample, dtype, runtime):
+def test_native_matches_reference(sample, dtype, device):
     graph = sample.graph(dtype)
     arguments = arguments_for(sample, graph, np.random.default_rng(0))
-    assert_matches_reference(graph, arguments, device=runtime)
+    assert_matches_reference(graph, arguments, device=device)
 
 
 @pytest.mark.parametrize("sample", [s for s in DIFFERENTIABLE if s.id != "casts"])

@@ -256,7 +256,7 @@ def edges_of(dtype):
 
 
 @pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)
-def test_every_function_and_cast_matches_the_reference_on_every_pair_of_edges(dtype, runtime):
+def test_every_function_and_cast_matches_the_reference_on_every_pair_of_edges(dtype, device):
     functions = [op for op in OPERATORS.values() if isinstance(op, Elementwise)]
     functions = [op for op in functions if dtype.kind in op.kinds and op.arity < 3]
     targets = sorted(DTYPES - {dtype}, key=str)
@@ -266,7 +266,7 @@ def test_every_function_and_cast_matches_the_reference_on_every_pair_of_edges(dt
 
     pairs = [grid.ravel() for grid in np.meshgrid(edges_of(dtype), edges_of(dtype))]
     graph = trace(everything, *[TensorType(x.shape, dtype) for x in pairs])
-    outputs = run_step(Step(graph), pairs, runtime=runtime)[0]
+    outputs = run_step(Step(graph), pairs, runtime=device)[0]
     results = zip(outputs, evaluate(graph, pairs), strict=True)
     # Python's lgamma, the reference, is the least accurate.
     ulps = [64 if op.function == "lgamma" else 8 * (op.cost > 8) for op in functions]

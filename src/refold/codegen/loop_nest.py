@@ -14,7 +14,7 @@ CACHE_LINE = 64
 
 
 class Statement:
-    """A runtime may add statements of its own."""
+    """A code generator may add statements of its own."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class LoopNest(Statement):
     """Loops that are yet to be built, since planning needs only a kernel's scratch and cost."""
 
     stores: Callable[[Counters], Sequence[Store]]
-    ahead: int = 0  # a hint: fetch what the outermost loop will read so many turns later
+    ahead: int = 0  # a hint: fetch what the outermost loop will read so many iterations later
 
     def build(self) -> Loops:
         """Calls `stores` until the loops that it counts with need no more splitting."""

@@ -114,7 +114,7 @@ def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) ->
         w for w in itertools.accumulate((1, *shape[::-1]), lambda a, b: a * b) if w > 1 or in_lanes
     ]
     width = next((w for w in widths if w * work >= SHORTEST_ROW * size), size)
-    for wider in widths:  # a short axis joins the row, where its turns can share their loads
+    for wider in widths:  # a short axis joins the row, where its iterations can share their loads
         width = wider if width < wider <= min(SHORT_AXIS * width, tile) and work > size else width
     rows = math.gcd(size // width, most_rows)
     if work // rows > LARGEST_ROW:
@@ -228,7 +228,7 @@ def _reduction(reader: Reader, counters: Counters, value: Value, position: Place
     start = Immediate(op.identity(value.dtype), value.dtype)
 
     counted = [
-        counters.reduction_over(f"fold{axis}", shape[axis])
+        counters.reduction_over(f"reduce{axis}", shape[axis])
         for axis in axes[: -1 if in_lanes else None]
     ]
     if in_lanes:  # never split, for that would change which elements share a lane

@@ -113,21 +113,21 @@ class _Chooser:
     # The least time for a peak
 
     def _within_budget(self, budget: int) -> Candidate:
-        trial = _Trial(budget, self.advance)
+        search = _BudgetSearch(budget, self.advance)
         if self.baseline.peak_bytes <= budget and not self._must_recompute:
-            trial.fitting.append(self.baseline)
-        trial.attempt(self._whole)
+            search.fitting.append(self.baseline)
+        search.attempt(self._whole)
         for tilings in self.streamings:
-            self._refine(tilings, trial)
-        if trial.fitting:
-            return min(trial.fitting, key=lambda candidate: candidate.cost)
-        smallest, floor, tasks = trial.lowest_floor()
+            self._refine(tilings, search)
+        if search.fitting:
+            return min(search.fitting, key=lambda candidate: candidate.cost)
+        smallest, floor, tasks = search.lowest_floor()
         smallest = smallest if self._must_recompute else min(smallest, self.baseline.peak_bytes)
         raise _refusal(budget, smallest, floor, tasks)
 
-    def _refine(self, tilings: list[Streaming], trial: "_Trial") -> None:
+    def _refine(self, tilings: list[Streaming], search: "_BudgetSearch") -> None:
         """Tries ever finer slices, for as long as they might be faster than what fits."""
-        room = trial.budget - self._whole.outside_bytes
+        room = search.budget - self._whole.outside_bytes
 
         @cache
         def lowered(level: int) -> TaskGraph:
@@ -136,30 +136,27 @@ class _Chooser:
         @cache
         def fits(level: int) -> bool:
             ways = self._with_smaller_bodies(lowered(level), room, to_the_floor=level == finest)
-            return any(map(trial.attempt, ways))
+            return any(map(search.attempt, ways))
 
         finest = len(tilings) - 1
         for level, streaming in enumerate(tilings):
-            if self._least_cost(streaming) >= trial.best_cost:
+            if self._least_cost(streaming) >= search.best_cost:
                 return
             if level < finest and self._is_too_coarse(streaming, room):
                 continue
-            if lowered(level).cost >= trial.best_cost:
+            if lowered(level).cost >= search.best_cost:
                 continue
             if not fits(level):
-                if not trial.fitting and not fits(finest):
+                if not search.fitting and not fits(finest):
                     return
-            elif trial.best_cost <= 1.001 * lowered(level).cost:
+            elif search.best_cost <= 1.001 * lowered(level).cost:
                 return  # with no repeats, so finer slices have none to save
 
     def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
-        for loop_region in streaming.partition.loop_regions:
-            share = streaming.slice_size(loop_region) / loop_region.extent
-            held = (
-                min(sum(loop_region.hidden) / 2, self.baseline.schedule.arena_bytes)
-                / MOST_SHRINKING
-            )
-            if share * max(*loop_region.hidden, held) > room:
+        for region in streaming.partition.regions:
+            share = streaming.slice_size(region) / region.extent
+            held = min(sum(region.hidden) / 2, self.baseline.schedule.arena_bytes) / MOST_SHRINKING
+            if share * max(*region.hidden, held) > room:
                 return True
         return False
 
@@ -181,7 +178,7 @@ class _Chooser:
 
 
 @dataclass
-class _Trial:
+class _BudgetSearch:
     """What has been tried against a budget."""
 
     budget: int

@@ -61,16 +61,16 @@ def _recall_or_plan(
     )
 
     if stored := cache.fetch(key):
-        plan, lowered = _Reader(stored, hosts).load()
+        plan, lowered = _PlanUnpickler(stored, hosts).load()
         return plan, lowered
     with collecting_rarely(len(step.graph.nodes)):
         planned = run_pipeline(step, options, kernels)
-    _Writer(file := io.BytesIO(), numbers).dump(planned)
+    _PlanPickler(file := io.BytesIO(), numbers).dump(planned)
     cache.keep(key, file.getvalue())
     return planned
 
 
-class _Writer(pickle.Pickler):
+class _PlanPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, numbers: dict[HostPrimitive, int]) -> None:
         super().__init__(file)
         self._numbers = numbers
@@ -79,7 +79,7 @@ class _Writer(pickle.Pickler):
         return self._numbers.get(value) if isinstance(value, HostPrimitive) else None
 
 
-class _Reader(pickle.Unpickler):
+class _PlanUnpickler(pickle.Unpickler):
     def __init__(self, stored: bytes, hosts: list[HostPrimitive]) -> None:
         super().__init__(io.BytesIO(stored))
         self._hosts = hosts

@@ -48,13 +48,15 @@ def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tup
     split = on_graph(split_reductions, Stage.BACKWARD)
     to_kernels: list[Pass] = [separate_results, partial(fuse, target=target, enabled=options.fuse)]
     plain = TaskMaker(kernels, [split, *to_kernels], heeds_hints=False)
-    thrifty = TaskMaker(kernels, [split, on_graph(rematerialise), *to_kernels], heeds_hints=True)
+    recomputing = TaskMaker(
+        kernels, [split, on_graph(rematerialise), *to_kernels], heeds_hints=True
+    )
 
     # 3. The planner schedules the tasks. The baseline recomputes nothing; the other candidates
     # recompute, and may stream. A checker that shares no code with it replays the one chosen.
     baseline = plain.keeping_all(run_passes(step, partial(pack_weights, target=target)))
     streamings = ways_to_stream(step) if options.stream else iter(())
-    chosen = choose(options.memory, step, baseline, thrifty, streamings)
+    chosen = choose(options.memory, step, baseline, recomputing, streamings)
     chosen.check()
 
     # 4. It is written down for the user and for the device. The driver compiles its kernels.

@@ -58,7 +58,7 @@ class AxisMap(NamedTuple):
 
 
 def alike(node: Node, axes: Iterable[int]) -> list[AxisMap]:
-    """Links for axes that every operand has in the same place."""
+    """Maps for axes that every operand has in the same place."""
     return [AxisMap((axis,) * (len(node.inputs) + 1)) for axis in axes]
 
 

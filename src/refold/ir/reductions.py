@@ -1,4 +1,4 @@
-"""Primitives that fold axes away. A folded axis stays, with size 1."""
+"""Primitives that reduce axes away. A reduced axis stays, with size 1."""
 
 import math
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ from refold.ir.views import broadcast, full
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Folds with `add`, `multiply`, `maximum` or `minimum`.
+    """Reduces with `add`, `multiply`, `maximum` or `minimum`.
 
     A sum may take two inputs: it then adds their products, each with a single rounding.
     """
@@ -49,7 +49,7 @@ class Reduce(Primitive):
         require(all(0 <= axis < x.rank for axis in self.axes), f"has no axes {self.axes}")
         require(
             x.dtype.kind in self.combine.kinds and x.dtype == widened(x.dtype),
-            "cannot fold this type",
+            "cannot reduce this type",
         )
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
@@ -58,8 +58,8 @@ class Reduce(Primitive):
         ufunc = getattr(np, self.combine.function)
         wide = x.astype("float64") if x.dtype.kind == "f" else x
         wide = wide * factor[0] if factor else wide
-        folded = ufunc.reduce(wide, self.axes, keepdims=True, initial=self.identity(dtype_of(x)))
-        return np.asarray(folded).astype(x.dtype)
+        reduced = ufunc.reduce(wide, self.axes, keepdims=True, initial=self.identity(dtype_of(x)))
+        return np.asarray(reduced).astype(x.dtype)
 
     def gradient(self, dy: Value, y: Value, x: Value, *factor: Value) -> Gradients:
         if factor:
@@ -100,7 +100,7 @@ class Reduce(Primitive):
 
 
 def reduce(combine: Elementwise, x: Value, axes: Iterable[int], *factor: Value) -> Value:
-    """Folds `axes`, which may be negative. 16-bit floats accumulate in 32 bits."""
+    """Reduces `axes`, which may be negative. 16-bit floats accumulate in 32 bits."""
     chosen = tuple(sorted({axis + x.rank if axis < 0 else axis for axis in axes}))
     wide = [cast(value, widened(x.dtype)) for value in (x, *factor)]
     return cast(Reduce(combine, chosen)(*wide), x.dtype)

@@ -24,7 +24,7 @@ class Role(Enum):
     ACCUMULATOR = "accumulator"  # adds a gradient to it
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """A tensor that the caller provides."""
 
     name: str
@@ -34,8 +34,8 @@ class Slot(NamedTuple):
 class Signature(NamedTuple):
     """All that a caller needs of a step. Tensors are numbered: the arguments, then the results."""
 
-    arguments: tuple[Slot, ...]
-    results: tuple[Slot, ...]  # those that replace no argument
+    arguments: tuple[TensorSlot, ...]
+    results: tuple[TensorSlot, ...]  # those that replace no argument
     forward_writes: tuple[int, ...]
     backward_writes: tuple[int, ...]
     joint: bool
@@ -144,7 +144,7 @@ class Step:
     def signature(self) -> Signature:
         count = len(self._residents) - len(self.constants) - len(self.derived)
         values = [self._residents[home] for home in range(count)]
-        slots = tuple(Slot(value.node.origin.name, value.type) for value in values)
+        slots = tuple(TensorSlot(value.node.origin.name, value.type) for value in values)
         given, stop = len(self.roles) - len(self.constants), self.updates.stop
         forward = tuple(home for home in self.result_homes[:stop] if home < count)
         return Signature(

@@ -50,12 +50,12 @@ def _export(
     weights = {node: arrays[node.name] for node in net.variables if node.name in arrays}
     types = binding.given_dtypes(net, (), {n: t for n, t in (dtypes or {}).items() if n in kept})
     given = {n: as_shape(s, f"the shape of {n!r}") for n, s in shapes.items() if n in kept}
-    draft = _draft(net, weights, given, types)
+    built = _translated(net, weights, given, types)
     if dynamic_batch:
         axes = dynamic_batch if isinstance(dynamic_batch, Mapping) else dict.fromkeys(shapes, 0)
         require_known(axes, shapes, "input")
-        draft = _for_any_batch(net, weights, given, types, axes)
-    _save(in_half_precision(draft) if fp16 else draft, path)
+        built = _for_any_batch(net, weights, given, types, axes)
+    _save(in_half_precision(built) if fp16 else built, path)
 
 
 def without_labels(net: Net) -> Net:
@@ -81,7 +81,7 @@ def as_arrays(params: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def _draft(
+def _translated(
     net: Net,
     weights: Mapping[SymbolNode, Array],
     shapes: Mapping[str, Any],
@@ -96,7 +96,7 @@ def _draft(
     graph, variables = Graph(step.graph.parameters, step.outputs), net.arguments + net.states
     given = dict(zip(variables, graph.parameters, strict=False))
     keys = graph.parameters[len(variables) :]
-    draft, refused = translate(
+    built, refused = translate(
         graph,
         names_of(variables) + ["random key"] * len(keys),
         net.output_names,
@@ -115,11 +115,11 @@ def _draft(
             f"these cannot be exported to ONNX: {by_cause(causes)}. To export the part before "
             "them, choose an output of get_internals()"
         )
-    if absent := [port.name for port in draft.inputs if port.name not in shapes]:
+    if absent := [port.name for port in built.inputs if port.name not in shapes]:
         raise Error(f"there is no parameter and no input shape for {listing(absent)}")
     order = list(shapes)
-    draft.inputs.sort(key=lambda port: order.index(port.name))
-    return draft
+    built.inputs.sort(key=lambda port: order.index(port.name))
+    return built
 
 
 def _for_any_batch(
@@ -139,15 +139,17 @@ def _for_any_batch(
     sizes = trial_sizes(batches.pop())
     trials = [shapes | {n: replaced(shapes[n], a, size) for n, a in axes.items()} for size in sizes]
     try:
-        return with_free_batch([_draft(net, weights, trial, dtypes) for trial in trials], sizes)
+        return with_free_batch(
+            [_translated(net, weights, trial, dtypes) for trial in trials], sizes
+        )
     except Error as error:
         raise Error(f"the batch size cannot be left open; with other sizes, {error}") from None
 
 
-def _save(draft: GraphBuilder, path: FileName) -> None:
-    if not is_large(draft):
+def _save(built: GraphBuilder, path: FileName) -> None:
+    if not is_large(built):
         with writing(path) as file:
-            file.write(to_model(draft).SerializeToString())
+            file.write(to_model(built).SerializeToString())
         return
     apart = Path(f"{Path(path)}.data")
     with together(), writing(path) as file, writing(apart) as data:
@@ -158,4 +160,4 @@ def _save(draft: GraphBuilder, path: FileName) -> None:
             data.write(little_endian(array).reshape(-1).data)
             return entries
 
-        file.write(to_model(draft, store).SerializeToString())
+        file.write(to_model(built, store).SerializeToString())

@@ -84,7 +84,7 @@ def register(reg_name: str) -> Callable[[_Prop], _Prop]:
     """Decorates a subclass of CustomOpProp, which `Custom(op_type=reg_name)` then uses."""
 
     def decorate(prop: _Prop) -> _Prop:
-        custom.define(reg_name, lambda options: _Definition(reg_name, prop, options))
+        custom.define(reg_name, lambda options: _PropDefinition(reg_name, prop, options))
         return prop
 
     return decorate
@@ -94,7 +94,7 @@ def get_all_registered_operators() -> list[str]:
     return sorted(OPERATORS)
 
 
-class _Definition:
+class _PropDefinition:
     def __init__(self, name: str, prop: type[CustomOpProp], options: dict[str, str]) -> None:
         self.name = name
         with self.calling("__init__"):
@@ -152,7 +152,9 @@ class _Definition:
         results = tuple(map(TensorType, shapes, dtypes))[len(inputs) :]
         types, count = tuple(x.type for x in inputs), len(self.inputs)
         use = _Application(self, types[:count], types[count:], results)
-        made = (_Forward if self.prop.need_top_grad_ else _Loss)(use, run.training).apply(*inputs)
+        made = (_Forward if self.prop.need_top_grad_ else _CustomLoss)(use, run.training).apply(
+            *inputs
+        )
         run.updates.update(zip(inputs[count:], made[len(results) :], strict=True))
         return made[: len(results)]
 
@@ -161,7 +163,7 @@ class _Definition:
 class _Application:
     """One node, whose forward and backward passes share an instance of the user's class."""
 
-    definition: _Definition
+    definition: _PropDefinition
     inputs: tuple[TensorType, ...]
     states: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
@@ -248,7 +250,7 @@ class _Forward(_Call, Stateful):
 
 
 @dataclass(frozen=True)
-class _Loss(_Forward):
+class _CustomLoss(_Forward):
     is_loss = True
 
 

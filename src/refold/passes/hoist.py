@@ -8,9 +8,9 @@ from refold.ir.graph import Graph, Node, origin_scope
 def hoist(graph: Graph, urgent: Container[Node]) -> Graph:
     """Each urgent node comes straight after the last node that it reads."""
     place: dict[Node, int] = {}
-    for turn, node in enumerate(graph.nodes):
+    for position, node in enumerate(graph.nodes):
         sources = (place.get(x.node, -1) for x in node.inputs)
-        place[node] = max(sources, default=turn) if node in urgent else turn
+        place[node] = max(sources, default=position) if node in urgent else position
     made = {value: value for value in graph.parameters}
     for node in sorted(graph.nodes, key=place.__getitem__):
         with origin_scope(node.origin):

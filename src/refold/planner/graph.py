@@ -196,13 +196,13 @@ def _twin(node: Vertex, clients: list[Vertex]) -> Vertex:
     return twin
 
 
-def _accumulate_at_home(result: Datum, tenant: Datum | None, problem: Problem) -> None:
+def _accumulate_at_home(result: Datum, occupant: Datum | None, problem: Problem) -> None:
     """Move the chain of in-place updates that ends in `result` into its home.
 
-    `tenant` is the input that the home holds at first, if any.
+    `occupant` is the input that the home holds at first, if any.
     """
-    tenant_readers = tenant.readers if tenant else []
-    vacated = max((reader.index for reader in tenant_readers), default=-1)
+    occupant_readers = occupant.readers if occupant else []
+    vacated = max((reader.index for reader in occupant_readers), default=-1)
 
     def may_move(value: Datum, update: Vertex) -> bool:
         writer = value.writer
@@ -211,7 +211,7 @@ def _accumulate_at_home(result: Datum, tenant: Datum | None, problem: Problem) -
         if problem.pauses and writer.stage != update.stage:
             return False  # the caller may look at the home in between
         return writer.index > vacated or (
-            writer.index == vacated and (value, tenant) in writer.overwrites
+            writer.index == vacated and (value, occupant) in writer.overwrites
         )
 
     head = result
@@ -223,9 +223,9 @@ def _accumulate_at_home(result: Datum, tenant: Datum | None, problem: Problem) -
         head.size, head.home = 0, result.home
         update.repeatable = False
         update.close([head.writer, *head.readers])
-    if head is not result and tenant:
+    if head is not result and occupant:
         head.writer.repeatable = False
-        head.writer.close(tenant_readers)
+        head.writer.close(occupant_readers)
 
 
 def _connect(node: Vertex) -> None:

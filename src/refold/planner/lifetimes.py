@@ -1,4 +1,4 @@
-"""When each stretch of the arena is in use, for a given sequence of runs.
+"""When each part of the arena is in use, for a given sequence of runs.
 
 A sequence says everything but the offsets: each read is of the latest run of its writer, a value
 dies at its last read, and a task works in place wherever it can.

@@ -15,7 +15,7 @@ def lean_order(graph: list[Vertex]) -> list[Vertex]:
 
 def free_early(order: list[Vertex]) -> list[Vertex]:
     """Run a node ahead of its turn as soon as it would free more than it allocates."""
-    turn = {node: index for index, node in enumerate(order)}
+    position = {node: index for index, node in enumerate(order)}
     waiting = {node: len(node.follows) for node in order}
     unread = {value: len(value.readers) for node in order for value in node.writes}
     growth = {node: sum(value.size for value in node.writes if value.readers) for node in order}
@@ -24,7 +24,7 @@ def free_early(order: list[Vertex]) -> list[Vertex]:
 
     def offer(node: Vertex) -> None:
         if not waiting[node]:
-            heappush(ready, (growth[node] >= 0, turn[node]))
+            heappush(ready, (growth[node] >= 0, position[node]))
 
     def credit_last_reader(value: Datum) -> None:
         if unread[value] == 1:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from refold.errors import Error
-from refold.ir.step import Slot
+from refold.ir.step import TensorSlot
 from refold.runtime.arena import Arena, DerivedCopy
 from refold.runtime.executable import Entry, Executable
 from refold.runtime.tensors import Storage, Tensor
@@ -104,7 +104,7 @@ class Frame:
             self._copies[which].packed_from = source
 
 
-def _checked(tensors: Sequence[Tensor], slots: Sequence[Slot], what: str) -> list[Tensor]:
+def _checked(tensors: Sequence[Tensor], slots: Sequence[TensorSlot], what: str) -> list[Tensor]:
     """Native code trusts the sizes."""
     if len(tensors) != len(slots):
         raise Error(f"the step takes {len(slots)} {what}s, not {len(tensors)}")

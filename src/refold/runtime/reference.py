@@ -1,4 +1,4 @@
-"""Evaluates a graph in NumPy, one primitive at a time. It defines what every runtime must give."""
+"""Evaluates a graph in NumPy, one primitive at a time. It defines what every device must give."""
 
 from collections.abc import Sequence
 

@@ -38,7 +38,7 @@ class EmittedGraphs:
 def emit(tasks: AtenTasks, schedule: Schedule, number: int) -> EmittedGraphs:
     joint, runs = tasks.joint, schedule.runs
     boundary = next((at for at, run in enumerate(runs) if run.task == tasks.boundary), len(runs))
-    forward, backward = _Writer(tasks), _Writer(tasks)
+    forward, backward = _FxWriter(tasks), _FxWriter(tasks)
     for primal in joint.primals:
         forward.add_input(primal)
     forward.follow(runs[:boundary])
@@ -60,7 +60,7 @@ def emit(tasks: AtenTasks, schedule: Schedule, number: int) -> EmittedGraphs:
     )
 
 
-class _Writer:
+class _FxWriter:
     """Writes one of the two graphs."""
 
     def __init__(self, tasks: AtenTasks) -> None:

@@ -26,8 +26,8 @@ def in_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
     as gradients are. They depend on nothing else, least of all on a plan."""
     buckets: list[list[_Key]] = []
     filling: dict[DType, tuple[list[_Key], int]] = {}
-    turn = {key: number for number, key in enumerate(reversed(list(types))) if types[key].size}
-    for key in turn:
+    position = {key: number for number, key in enumerate(reversed(list(types))) if types[key].size}
+    for key in position:
         type = types[key]
         if type.nbytes >= ALONE_BYTES:
             buckets.append([key])
@@ -38,7 +38,7 @@ def in_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
             buckets.append(bucket)
         bucket.append(key)
         filling[type.dtype] = bucket, used + type.nbytes
-    return sorted(buckets, key=lambda bucket: turn[bucket[-1]])
+    return sorted(buckets, key=lambda bucket: position[bucket[-1]])
 
 
 def summed(workers: Collective, values: Sequence[Value]) -> list[Value]:

@@ -85,11 +85,11 @@ def choose_blocking(
         chunks = product.batch * parts * option.row_blocks * option.column_blocks
         each = option.rows * option.columns + PACKING_COST * (option.rows + 2 * option.columns)
         # A thread that is held up delays the others by a part of its chunk.
-        turns = ceil_div(chunks, target.threads) + 0.25 * (target.threads > 1)
+        rounds = ceil_div(chunks, target.threads) + 0.25 * (target.threads > 1)
         waits = has_epilogue and steps > 1 and parts == 1
         overflow = max(option.rows * option.columns * dtype.itemsize * waits / SUMS_BYTES, 1)
         too_long = max(option.rows * option.columns * depth * steps / 2**31, 1)  # to interrupt
-        return turns * each * overflow * too_long
+        return rounds * each * overflow * too_long
 
     fewest = ceil_div(all_panels, max(PANELS_BYTES // (depth * panel * dtype.itemsize), 1))
     options = [cut(r, c) for r in _counts(1, all_bands) for c in _counts(fewest, all_panels)]

@@ -104,7 +104,7 @@ class Register:
 
 
 @dataclass(frozen=True)
-class Cell:
+class Local:
     """A variable. It ends up in a register."""
 
     address: Register
@@ -120,13 +120,13 @@ class Cell:
 
 
 @dataclass
-class _Scope:
+class _BasicScope:
     floor: int  # nothing is lifted out of the scope at this depth
     lines: list[str] = field(default_factory=list)
     known: dict[str, Register] = field(default_factory=dict)
 
 
-class Module:
+class LlvmModule:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, None] = {}
@@ -138,7 +138,7 @@ class Module:
 class Function:
     def __init__(
         self,
-        module: Module,
+        module: LlvmModule,
         name: str,
         *parameters: DType,
         returns: str = "void",
@@ -148,7 +148,7 @@ class Function:
         self.module, self.name, self.returns = module, name, returns
         self.parameters = [Register(self, f"%p{i}", dtype) for i, dtype in enumerate(parameters)]
         self._linkage = "external" if exported else "internal"
-        self._scopes = [_Scope(0)]
+        self._scopes = [_BasicScope(0)]
         self._cells: list[str] = []
         self._names = 0
 
@@ -194,10 +194,10 @@ class Function:
         elements = ", ".join(f"{type_name(dtype)} {_literal(v, dtype)}" for v in values)
         return Register(self, f"<{elements}>", dtype, len(values))
 
-    def cell(self, initial: Register) -> Cell:
+    def cell(self, initial: Register) -> Local:
         address = Register(self, "%" + self._fresh(), POINTER)
         self._cells.append(f"{address.name} = alloca {initial.type}")
-        cell = Cell(address, initial.dtype, initial.lanes)
+        cell = Local(address, initial.dtype, initial.lanes)
         cell.set(initial)
         return cell
 
@@ -311,7 +311,7 @@ class Function:
     @contextmanager
     def region(self, pinned: bool = True) -> Iterator[None]:
         """A scope. If `pinned`, nothing is lifted out of it."""
-        scope = _Scope(len(self._scopes) if pinned else self._scopes[-1].floor)
+        scope = _BasicScope(len(self._scopes) if pinned else self._scopes[-1].floor)
         self._scopes.append(scope)
         yield
         self._scopes.pop()
@@ -345,7 +345,7 @@ class Function:
     def loop(
         self, start: Register | int, stop: Register | int, step: int = 1
     ) -> Iterator[Register]:
-        """Counts while below `stop`. Fixed bounds must give at least one turn."""
+        """Counts while below `stop`. Fixed bounds must give at least one iteration."""
         if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
             with self.region(pinned=False):
                 yield self.pinned(self.constant(start))

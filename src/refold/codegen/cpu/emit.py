@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from refold.codegen.cpu.builder import POINTER, Function, Module, Register
+from refold.codegen.cpu.builder import POINTER, Function, LlvmModule, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.cpu.reductions import emit_reductions
 from refold.codegen.cpu.tiles import Multiply, emit_multiply
@@ -21,7 +21,7 @@ def phase_name(key: str, number: int) -> str:
 
 
 def emit_kernel(kernel: Kernel, target: CpuTarget, key: str) -> str:
-    module = Module()
+    module = LlvmModule()
     for number, phase in enumerate(kernel.phases):
         code = Function(module, phase_name(key, number), POINTER, INT64, INT64, exported=True)
         _emit_phase(code, phase, kernel, target)
@@ -136,7 +136,11 @@ def _prefetch(point: Point, nest: Loops, ahead: int) -> None:
 
 
 def _emit_stores(point: Point, stores: Sequence[Store], jammed: Variable | None) -> None:
-    places = [point.shift(jammed, turn) for turn in range(jammed.extent)] if jammed else [point]
+    places = (
+        [point.shift(jammed, iteration) for iteration in range(jammed.extent)]
+        if jammed
+        else [point]
+    )
     values: Iterable[Register] = (point.value(store.value) for store in stores)
     if reductions := [store.value for store in stores if isinstance(store.value, Reduction)]:
         values = emit_reductions(point, reductions, jammed)

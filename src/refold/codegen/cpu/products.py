@@ -161,22 +161,22 @@ def _convolve_back(
 
     def feature(batch: Index, row: Index, k: Index) -> Access:
         sample, *quotients = unflatten(row, row_shape)
-        *turns, output = unflatten(k, depth_shape)
+        *taps_taken, output = unflatten(k, depth_shape)
         at = []
-        for c, q, turn, stride, dilation in zip(
-            classes, quotients, turns, window.stride, window.dilation, strict=True
+        for c, q, tap, stride, dilation in zip(
+            classes, quotients, taps_taken, window.stride, window.dilation, strict=True
         ):
             first = c.quotients.start + (c.residues.start - c.taps.start * dilation) // stride
-            at.append(q + first - turn * (c.taps.step * dilation // stride))
+            at.append(q + first - tap * (c.taps.step * dilation // stride))
         channel = unflatten(batch, batch_shape)[0] * outputs + output
         return Access((sample, channel, *at), tuple(map(Guard, at, features.shape[2:])))
 
     def weight(batch: Index, k: Index, channel: Index) -> Access:
         group, *residues = unflatten(batch, batch_shape)
-        *turns, output = unflatten(k, depth_shape)
+        *taps_taken, output = unflatten(k, depth_shape)
         taps = [
             t * c.taps.step + c.taps.start + r
-            for c, t, r in zip(classes, turns, residues, strict=True)
+            for c, t, r in zip(classes, taps_taken, residues, strict=True)
         ]
         return Access((group * outputs + output, channel, *taps))
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from refold.codegen.cpu.builder import Cell, Register
+from refold.codegen.cpu.builder import Local, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.scalar import Reduction
 from refold.ir.index import Variable
@@ -21,17 +21,17 @@ def emit_reductions(
     """The value of each reduction; with `jammed`, for each value of that variable in turn."""
     code, loops = point.code, reductions[0].loops
     copies = [
-        (turn, reduction)
-        for turn in range(jammed.extent if jammed else 1)
+        (iteration, reduction)
+        for iteration in range(jammed.extent if jammed else 1)
         for reduction in reductions
     ]
 
-    def begin(lanes: int) -> list[Cell]:
+    def begin(lanes: int) -> list[Local]:
         return [code.cell(code.constant(f.start.value, f.dtype, lanes)) for _, f in copies]
 
-    def advance(at: Point, totals: Sequence[Cell]) -> None:
-        for (turn, reduction), total in zip(copies, totals, strict=True):
-            term = [*map((at.shift(jammed, turn) if jammed else at).value, reduction.factors)]
+    def advance(at: Point, totals: Sequence[Local]) -> None:
+        for (iteration, reduction), total in zip(copies, totals, strict=True):
+            term = [*map((at.shift(jammed, iteration) if jammed else at).value, reduction.factors)]
             if len(term) == 2:
                 total.set(at.apply("fma", [*term, total.get()], reduction.dtype))
             else:
@@ -65,10 +65,10 @@ def _points(point: Point, loops: Sequence[Variable], most_unrolled: int) -> Iter
     with ExitStack() as stack:
         for loop in loops[:rolled]:
             point = point.bind(loop, stack.enter_context(point.code.loop(0, loop.extent)))
-        for turns in itertools.product(*[range(loop.extent) for loop in loops[rolled:]]):
+        for iterations in itertools.product(*[range(loop.extent) for loop in loops[rolled:]]):
             inner = point
-            for loop, turn in zip(loops[rolled:], turns, strict=True):
-                inner = inner.fix(loop, turn)
+            for loop, iteration in zip(loops[rolled:], iterations, strict=True):
+                inner = inner.fix(loop, iteration)
             yield inner
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from refold.codegen.cpu.arithmetic import compute
-from refold.codegen.cpu.builder import POINTER, Function, Module
+from refold.codegen.cpu.builder import POINTER, Function, LlvmModule
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.loop_nest import Statement
 from refold.codegen.scalar import MemRef
@@ -58,7 +58,7 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
         row += height
 
 
-def _tile_function(module: Module, target: CpuTarget, statement: Multiply, rows: int) -> str:
+def _tile_function(module: LlvmModule, target: CpuTarget, statement: Multiply, rows: int) -> str:
     """A function of its own, so that every register is free for it."""
     a, b, c, depth = statement.a, statement.b, statement.c, statement.depth
     dtype, lanes = c.buffer.dtype, target.lanes(c.buffer.dtype)
@@ -84,14 +84,15 @@ def _tile_function(module: Module, target: CpuTarget, statement: Multiply, rows:
         with code.loop(start, stop, step) as k:
             a_at = code.element(left, k * a.column_stride, dtype)
             b_at = code.element(right, k * b.row_stride, dtype)
-            for turn in range(step):
+            for iteration in range(step):
                 ys = [
-                    code.load(code.element(b_at, turn * b.row_stride + j, dtype), dtype, lanes)
+                    code.load(code.element(b_at, iteration * b.row_stride + j, dtype), dtype, lanes)
                     for j in columns
                 ]
                 for i in range(rows):
                     x = code.load(
-                        code.element(a_at, i * a.row_stride + turn * a.column_stride, dtype), dtype
+                        code.element(a_at, i * a.row_stride + iteration * a.column_stride, dtype),
+                        dtype,
                     )
                     for j, y in zip(columns, ys, strict=True):
                         terms = [code.splat(x, lanes), y, sums[i, j].get()]

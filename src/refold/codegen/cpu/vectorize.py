@@ -53,15 +53,15 @@ def choose_vectors(nest: Loops, target: CpuTarget) -> Vectors | None:
             lanes = min(vectors * width, loop.extent)
         options.append((reading + cost(loop, stores, min(width, lanes)), Vectors(loop, lanes)))
         for other in nest.loops:
-            turns = other is not loop and all(offset.stride(other) == 1 for offset in stores)
+            transposes = other is not loop and all(offset.stride(other) == 1 for offset in stores)
             simple = not reductions and operations <= LONG_BODY and not nest.stores[0].adds
-            if turns and simple and tiles(loop) and tiles(other):
+            if transposes and simple and tiles(loop) and tiles(other):
                 options.append((reading + 3 * len(stores) / square, Vectors(loop, square, other)))
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
 def choose_jammed(nest: Loops, vectors: Vectors | None) -> Variable | None:
-    """A short loop whose turns reduction the same data, and so are best run side by side."""
+    """A short loop whose iterations reduce the same data, and so are best run side by side."""
     reduction, *others = [store.value for store in nest.stores]
     if others or not isinstance(reduction, Reduction) or not (vectors or reduction.in_lanes):
         return None

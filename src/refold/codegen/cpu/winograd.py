@@ -49,7 +49,7 @@ def describe_winograd(
     tiled_group: TiledGroup, kernel: Kernel, storage: dict[Value, BufferMap], target: CpuTarget
 ) -> None:
     first = tiled_group.values[0]
-    kind = _FilterGradient if isinstance(first.op, ConvWeightGradient) else _Convolution
+    kind = _FilterGradient if isinstance(first.op, ConvWeightGradient) else _WinogradShape
     kind(tiled_group, kernel, storage, target).add_phases()
 
 
@@ -139,7 +139,7 @@ class _Winograd:
         return LoopNest(stores)
 
 
-class _Convolution(_Winograd):
+class _WinogradShape(_Winograd):
     """Whichever of the tiles and the filters are fewer are transformed first, for all threads.
     A chunk then transforms its share of the others, multiplies, and transforms back."""
 

@@ -35,7 +35,7 @@ def _nests(phase: Phase) -> list[Loops]:
     return [nest.build() for nest in phase.body if isinstance(nest, LoopNest)]
 
 
-class _Function:
+class _TritonFunction:
     """A launch in the making."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -63,7 +63,7 @@ class _Function:
 
 
 def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
-    function, (first, *_) = _Function(kernel), phases
+    function, (first, *_) = _TritonFunction(kernel), phases
     programs = min(first.chunks, MOST_PROGRAMS) if first.private_bytes else first.chunks
     code, owner = function.code, Variable("program", programs)
     rounds = Variable("round", -(-first.chunks // programs))
@@ -81,7 +81,7 @@ def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
 
 
 def _spread(kernel: Kernel, phase: Phase, nest: Loops) -> Launch:
-    function, (tile,) = _Function(kernel), phase.grid
+    function, (tile,) = _TritonFunction(kernel), phase.grid
     loops, step, shape = _divide(nest, (tile, *nest.loops))
     block = replace(function.block(phase, tile), shape=shape)
     _emit_points(block.bind(step, function.program), nest, loops, step)
@@ -113,10 +113,10 @@ def _emit_points(block: PointBlock, nest: Loops, loops: Sequence[Variable], step
     block = block.bind(point, code.let(numbers, INT32, axes=POINTS))
     block = block.counting(loops, number)
 
-    in_turn = _in_turn(nest.stores[0], nest.loops)
-    turn = Variable("turn", math.prod(loop.extent for loop in in_turn))
-    with code.loop(turn.extent) as counter:
-        block = block.bind(turn, counter).counting(in_turn, turn.index)
+    serial = _in_turn(nest.stores[0], nest.loops)
+    iteration = Variable("iteration", math.prod(loop.extent for loop in serial))
+    with code.loop(iteration.extent) as counter:
+        block = block.bind(iteration, counter).counting(serial, iteration.index)
         block = replace(block, limits=block.limits + block.resolve_guards(nest.guards))
         reductions = [store.value for store in nest.stores if isinstance(store.value, Reduction)]
         values = (
@@ -125,8 +125,8 @@ def _emit_points(block: PointBlock, nest: Loops, loops: Sequence[Variable], step
             else [block.value(s.value) for s in nest.stores]
         )
         for store, value in zip(nest.stores, values, strict=True):
-            _emit_store(block, store, value, atomic=store.adds and not in_turn)
-        if turn.extent > 1:
+            _emit_store(block, store, value, atomic=store.adds and not serial)
+        if iteration.extent > 1:
             code.barrier()
 
 

@@ -1,6 +1,6 @@
 """Emits reductions. Those of one nest share their loops, and so their loads.
 
-The order of a reduction follows from its own length alone: its terms are dealt round so many lanes, and
+A reduction's order follows from its length alone: its terms are dealt round so many lanes, and
 neighbouring lanes are then combined in pairs. `tl.sum` would follow the layout that Triton picks,
 which varies with what is fused, and so would the bits.
 """
@@ -55,12 +55,14 @@ def emit_reductions(block: PointBlock, reductions: Sequence[Reduction]) -> list[
             starts = advance(block, Index({}, number), starts)
         return starts
 
-    turn, lane = Variable("turn", -(-terms // lanes)), Variable("lane", lanes)
+    iteration, lane = Variable("iteration", -(-terms // lanes)), Variable("lane", lanes)
     block = block.bind(lane, code.let(f"tl.arange(0, {lanes})[None, :]", INT32, axes=LANES))
     whole = [block.repeated(start, POINTS | LANES) for start in starts]
     totals = [code.variable(str(start), start.dtype, start.axes) for start in whole]
-    with code.loop(turn.extent) as counter:
-        advanced = advance(block.bind(turn, counter), turn.index * lanes + lane.index, totals)
+    with code.loop(iteration.extent) as counter:
+        advanced = advance(
+            block.bind(iteration, counter), iteration.index * lanes + lane.index, totals
+        )
         for total, new in zip(totals, advanced, strict=True):
             code.write(f"{total} = {new}")
     totals = [code.variable(str(x), x.dtype, x.axes) for x in totals]  # see Source.variable

@@ -65,15 +65,15 @@ class TritonSource:
         return self.let(f"tl.full([], {number.item()!r}, {type_name(dtype)})", dtype)
 
     @contextmanager
-    def loop(self, turns: int) -> Iterator[Term]:
-        """Gives the counter. A loop of one turn is no loop."""
-        if turns == 1:
+    def loop(self, count: int) -> Iterator[Term]:
+        """Gives the counter. A loop of one iteration is no loop."""
+        if count == 1:
             yield self.constant(0, INT32)
             return
         counter = f"i{len(self._lines)}"
-        self.write(f"for {counter} in range({turns}):")
+        self.write(f"for {counter} in range({count}):")
         self._known.append({})
-        dtype = index_type(turns)  # the interpreter's counter is a plain int
+        dtype = index_type(count)  # the interpreter's counter is a plain int
         yield self.let(f"tl.cast({counter}, {type_name(dtype)})", dtype)
         self._known.pop()
 

@@ -28,7 +28,7 @@ _MOST_INFLATION = 1032  # of the deflate format
 _CHUNK_BYTES = 2**20
 
 
-class _Reader:
+class _ParamsFile:
     """Checks every size against what is left of the file before it reads or allocates."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
@@ -73,7 +73,7 @@ def read(file: IO[bytes]) -> tuple[list[Array], list[str]]:
     start, size = file.read(8), file.seek(0, io.SEEK_END)
     file.seek(0)
     if PARAMS_MAGIC.startswith(start):
-        return _read_container(_Reader(file, size))
+        return _read_container(_ParamsFile(file, size))
     if start.startswith(_NPY_MAGIC):
         return [_read_npy(file, size)], []
     if start.startswith(b"PK"):
@@ -83,7 +83,7 @@ def read(file: IO[bytes]) -> tuple[list[Array], list[str]]:
     raise Error(f"it is not a parameter file: it begins with {start!r}")
 
 
-def _read_container(reader: _Reader) -> tuple[list[Array], list[str]]:
+def _read_container(reader: _ParamsFile) -> tuple[list[Array], list[str]]:
     _, _, count = reader.numbers("QQQ")
     reader.require(4 * count)
     require_at_most(count, MOST_ARRAYS, "arrays")
@@ -104,7 +104,7 @@ def _distinct(names: list[str]) -> list[str]:
     return names
 
 
-def _read_array(reader: _Reader) -> Array:
+def _read_array(reader: _ParamsFile) -> Array:
     (layout,) = reader.numbers("I")
     if layout in (_V2, _V3) and reader.numbers("i") != (_DENSE,):
         raise Error("it holds a sparse array; in MXNet, save array.tostype('default') instead")
@@ -129,7 +129,9 @@ def _read_npy(file: IO[bytes], size: int) -> Array:
         raise Error(f"a NumPy header is truncated or damaged: {error}") from None
     require_at_most(len(shape), MOST_AXES, "dimensions in one array")
     native = as_dtype(dtype.newbyteorder("="))
-    stored = _Reader(file, size).array(shape[::-1] if by_column else shape, native, native != dtype)
+    stored = _ParamsFile(file, size).array(
+        shape[::-1] if by_column else shape, native, native != dtype
+    )
     if not by_column:
         return stored
     array = allocate(shape, native)

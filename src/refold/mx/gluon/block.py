@@ -23,7 +23,7 @@ from refold.mx.symbol.creation import Group, load, var
 from refold.mx.symbol.symbol import Symbol
 
 
-class _Parameter:
+class _BlockParameter:
     def __init__(self, name: str, find: Callable[[], Params]) -> None:
         self.name, self._find = name, find
 
@@ -40,10 +40,10 @@ class _Parameter:
         return self.data().shape
 
 
-class _Parameters(dict[str, _Parameter]):
+class _Parameters(dict[str, _BlockParameter]):
     def __init__(self, block: SymbolBlock) -> None:
         names = block._parameter_names
-        super().__init__({name: _Parameter(name, block._arrays) for name in names})
+        super().__init__({name: _BlockParameter(name, block._arrays) for name in names})
         self.load, self.reset_ctx = block.load_parameters, block.reset_ctx
 
 

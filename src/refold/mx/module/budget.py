@@ -54,7 +54,7 @@ def within(
     if refusals:
         smallest, cause = max(refusals, key=lambda refusal: refusal[0])
         raise BudgetError(
-            f"the steps of {sum(len(device_budget.counted) for device_budget in devices)} contexts do not fit "
+            f"the steps of {sum(len(each.counted) for each in devices)} contexts do not fit "
             f"in {format_bytes(int(memory))} on each device; the smallest budget found is "
             f"{smallest} bytes ({format_bytes(smallest)})",
             smallest,

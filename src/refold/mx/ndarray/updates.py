@@ -73,7 +73,7 @@ def _require_arrays(name: str, arrays: Sequence[Any]) -> None:
 
 
 @dataclass(frozen=True)
-class _Update:
+class _UpdateOperator:
     formula: Formula
     inputs: str  # the names of the arrays that follow the weight
     settings: Mapping[str, Any]  # in MXNet's order, with their defaults
@@ -103,12 +103,14 @@ class _Update:
         return out if out is new else new.copyto(out)
 
 
-def _single(name: str, update: _Update, master: bool = False) -> Callable[..., Any]:
+def _single(name: str, update: _UpdateOperator, master: bool = False) -> Callable[..., Any]:
     defaults = {**dict.fromkeys(update.arrays(master), _NEEDED), **update.settings}
     return lambda *args, **kwargs: update.step(name, _arguments(name, defaults, args, kwargs))
 
 
-def _multi(name: str, update: _Update, master: bool = False, last: str = "") -> Callable[..., Any]:
+def _multi(
+    name: str, update: _UpdateOperator, master: bool = False, last: str = ""
+) -> Callable[..., Any]:
     """`last` names the settings that come as arrays, after those of all the weights."""
     keys, trailing = update.arrays(master), last.split()
     counter = "num_tensors" if update.formula is optimizers.lamb else "num_weights"
@@ -220,36 +222,42 @@ _RMS = {"epsilon": 1e-8, "wd": 0, **_SCALING, "clip_weights": -1}
 _LAMB, _TRUST = {**_ADAM, "epsilon": 1e-6}, {"lower_bound": -1, "upper_bound": -1}
 
 _WITH_MP = {
-    "sgd_update": _Update(optimizers.sgd, "grad", _PLAIN | _LAZY),
-    "sgd_mom_update": _Update(optimizers.sgd, "grad mom", _MOMENTUM | _LAZY),
-    "nag_mom_update": _Update(optimizers.nag, "grad mom", _MOMENTUM),
-    "lamb_update_phase1": _Update(
+    "sgd_update": _UpdateOperator(optimizers.sgd, "grad", _PLAIN | _LAZY),
+    "sgd_mom_update": _UpdateOperator(optimizers.sgd, "grad mom", _MOMENTUM | _LAZY),
+    "nag_mom_update": _UpdateOperator(optimizers.nag, "grad mom", _MOMENTUM),
+    "lamb_update_phase1": _UpdateOperator(
         optimizers.lamb_direction,
         "grad mean var",
         {**_LAMB, "t": _NEEDED, "bias_correction": True, "wd": _NEEDED, **_SCALING},
     ),
-    "lamb_update_phase2": _Update(_lamb_phase2, "g r1 r2", _LR | _TRUST),
+    "lamb_update_phase2": _UpdateOperator(_lamb_phase2, "g r1 r2", _LR | _TRUST),
 }
 _WITHOUT_MP = {
-    "signsgd_update": _Update(optimizers.signum, "grad", _PLAIN),
-    "signum_update": _Update(optimizers.signum, "grad mom", {**_MOMENTUM, "wd_lh": 0}),
-    "adam_update": _Update(optimizers.adam, "grad mean var", {**_LR, **_ADAM, **_PLAIN, **_LAZY}),
-    "rmsprop_update": _Update(optimizers.rmsprop, "grad n", {**_LR, "gamma1": 0.95, **_RMS}),
-    "rmspropalex_update": _Update(
+    "signsgd_update": _UpdateOperator(optimizers.signum, "grad", _PLAIN),
+    "signum_update": _UpdateOperator(optimizers.signum, "grad mom", {**_MOMENTUM, "wd_lh": 0}),
+    "adam_update": _UpdateOperator(
+        optimizers.adam, "grad mean var", {**_LR, **_ADAM, **_PLAIN, **_LAZY}
+    ),
+    "rmsprop_update": _UpdateOperator(
+        optimizers.rmsprop, "grad n", {**_LR, "gamma1": 0.95, **_RMS}
+    ),
+    "rmspropalex_update": _UpdateOperator(
         optimizers.rmsprop, "grad n g delta", {**_LR, "gamma1": 0.95, "gamma2": 0.9, **_RMS}
     ),
-    "ftrl_update": _Update(
+    "ftrl_update": _UpdateOperator(
         optimizers.ftrl, "grad z n", {**_LR, "lamda1": 0.01, "beta": 1, **_PLAIN}
     ),
-    "ftml_update": _Update(
+    "ftml_update": _UpdateOperator(
         optimizers.ftml,
         "grad d v z",
         {**_LR, **_ADAM, "beta1": 0.6, "t": _NEEDED, "wd": 0, "rescale_grad": 1, "clip_grad": -1},
     ),
 }
 _MULTI_SGD = {
-    "sgd_update": _Update(optimizers.sgd, "grad", _LRS | _SCALING),
-    "sgd_mom_update": _Update(optimizers.sgd, "grad mom", {**_LRS, "momentum": 0, **_SCALING}),
+    "sgd_update": _UpdateOperator(optimizers.sgd, "grad", _LRS | _SCALING),
+    "sgd_mom_update": _UpdateOperator(
+        optimizers.sgd, "grad mom", {**_LRS, "momentum": 0, **_SCALING}
+    ),
 }
 _ADAMW = {"rescale_grad": _NEEDED, **_LR, "eta": _NEEDED, **_ADAM, "wd": 0, "clip_gradient": -1}
 _MULTI_ADAMW = {**_LRS, "etas": _NEEDED, **_ADAM, **_SCALING}
@@ -276,11 +284,17 @@ def _add_family(mp: str) -> None:
     for name, update in _MULTI_SGD.items():
         add(PLAIN, f"multi_{mp}{name}", _multi, update, master)
         add(PLAIN, f"preloaded_multi_{mp}{name}", _multi, update, master, "lrs wds")
-    add(CONTRIB, f"{mp}adamw_update", _single, _Update(optimizers.adamw, moments, _ADAMW), master)
+    add(
+        CONTRIB,
+        f"{mp}adamw_update",
+        _single,
+        _UpdateOperator(optimizers.adamw, moments, _ADAMW),
+        master,
+    )
     INTERNAL[f"_{mp}adamw_update"] = CONTRIB[f"{mp}adamw_update"]
-    adamw = _Update(optimizers.adamw, moments, _MULTI_ADAMW)
+    adamw = _UpdateOperator(optimizers.adamw, moments, _MULTI_ADAMW)
     add(INTERNAL, f"_multi_{mp}adamw_update", _multi, adamw, master, "rescale_grad")
-    lamb = _Update(optimizers.lamb, moments, _MULTI_LAMB)
+    lamb = _UpdateOperator(optimizers.lamb, moments, _MULTI_LAMB)
     add(INTERNAL, f"_multi_{mp}lamb_update", _multi, lamb, master)
     lists = ["weights", "grads", "mean", "var", *["weights32"] * master]
     add(CONTRIB, f"multi_{mp}adamw_update", _by_lists, lists, ["rescale_grad", *_LRS, "etas"])

@@ -17,7 +17,7 @@ from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, re
 from refold.ir.types import Shape, require
 from refold.ir.views import full_like, reshape
 from refold.mx.ops.arithmetic import REAL_FUNCTIONS, ROUNDINGS
-from refold.mx.ops.reductions import Fold
+from refold.mx.ops.reductions import Reducer
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import derived_dtype, fixed_dtype, same_shape
 from refold.ops import predicates
@@ -160,15 +160,18 @@ def where_numbers(condition: Value, *, x: float = 0, y: float = 0) -> Value:
     return select(cast(condition, BOOL), x, full_like(cast(condition, FLOAT32), y))
 
 
-def _fold(fold: Fold, x: Value, axis: Shape | None, keepdims: bool) -> Value:
+def _reduced(reducer: Reducer, x: Value, axis: Shape | None, keepdims: bool) -> Value:
     axes = [axis_of(number, x.rank) for number in (range(x.rank) if axis is None else axis)]
     require(len(set(axes)) == len(axes), f"axis {axis} names an axis twice")
     kept = [size for number, size in enumerate(x.shape) if number not in axes]
-    return fold(x, axes) if keepdims else reshape(fold(x, axes), kept)
+    return reducer(x, axes) if keepdims else reshape(reducer(x, axes), kept)
 
 
 def _reduction(
-    name: str, fold: Fold, usual: Typing = _as_given, start: Callable[..., Value] | None = None
+    name: str,
+    reducer: Reducer,
+    usual: Typing = _as_given,
+    start: Callable[..., Value] | None = None,
 ) -> None:
     def result(chosen: DType | None, given: DType) -> DType:
         return usual(given) if chosen is None else chosen
@@ -186,7 +189,7 @@ def _reduction(
     ) -> Value:
         dtype = result(dtype, a.dtype)
         x = cast(a, dtype if dtype == BOOL else promoted(a.dtype, dtype))
-        y = cast(_fold(fold, x, axis, keepdims), dtype)
+        y = cast(_reduced(reducer, x, axis, keepdims), dtype)
         require(initial is None or start is not None, "takes no initial value")
         return start(y, initial) if start and initial is not None else y
 
@@ -210,7 +213,7 @@ def _spread(name: str, finish: Unary) -> None:
         keepdims: bool = False,
         ddof: int = 0,
     ) -> Value:
-        y = _fold(variance, cast(a, _floating(dtype or a.dtype)), axis, keepdims)
+        y = _reduced(variance, cast(a, _floating(dtype or a.dtype)), axis, keepdims)
         count = a.size // max(y.size, 1)
         return finish(y * (count / (count - ddof) if count > ddof else math.nan))
 
@@ -223,7 +226,7 @@ def _search(name: str, find: Callable[[Value, int], Value]) -> None:
     @operator(name, dtypes=fixed_dtype(INT64))
     def lower(data: Value, *, axis: int | None = None, keepdims: bool = False) -> Value:
         x = reshape(data, (data.size,)) if axis is None else data
-        found = cast(_fold(lambda x, axes: find(x, axes[0]), x, (axis or 0,), keepdims), INT64)
+        found = cast(_reduced(lambda x, axes: find(x, axes[0]), x, (axis or 0,), keepdims), INT64)
         return reshape(found, (1,) * data.rank) if keepdims and axis is None else found
 
 

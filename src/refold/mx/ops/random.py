@@ -21,7 +21,7 @@ from refold.mx.ops.relations import Slots, derived_dtype, same_shape, tie_dtypes
 from refold.ops import densities, random
 
 
-class _Parameter(NamedTuple):
+class _Statistic(NamedTuple):
     number: str  # its name as an attribute
     array: str  # and as an input
     default: float = 1
@@ -84,7 +84,7 @@ def _density(name: str, *parameters: str, event_rank: int = 0) -> None:
 
 
 def _distribution(
-    name: str, draw: Callable[..., Value], *parameters: _Parameter, aliases: tuple[str, ...] = ()
+    name: str, draw: Callable[..., Value], *parameters: _Statistic, aliases: tuple[str, ...] = ()
 ) -> None:
     def drawn(run: LoweringContext, values: list[Value], shape: Shape, dtype: DType) -> Value:
         require(dtype.kind == "f", f"can only draw floats, not {dtype}")
@@ -134,22 +134,22 @@ def _distribution(
 
 
 _ANY = -math.inf
-_RATE, _ALPHA = _Parameter("lam", "lam"), _Parameter("alpha", "alpha")
-_LOW, _HIGH = _Parameter("low", "low", 0, _ANY), _Parameter("high", "high", 1, _ANY)
-_MEAN, _DEVIATION = _Parameter("loc", "mu", 0, _ANY), _Parameter("scale", "sigma")
+_RATE, _ALPHA = _Statistic("lam", "lam"), _Statistic("alpha", "alpha")
+_LOW, _HIGH = _Statistic("low", "low", 0, _ANY), _Statistic("high", "high", 1, _ANY)
+_MEAN, _DEVIATION = _Statistic("loc", "mu", 0, _ANY), _Statistic("scale", "sigma")
 
 _distribution("uniform", random.uniform, _LOW, _HIGH, aliases=("uniform",))
 _distribution("normal", random.normal, _MEAN, _DEVIATION, aliases=("normal",))
 _distribution("exponential", random.exponential, _RATE)
 _distribution("poisson", random.poisson, _RATE)
-_distribution("gamma", random.gamma, _ALPHA, _Parameter("beta", "beta"))
+_distribution("gamma", random.gamma, _ALPHA, _Statistic("beta", "beta"))
 _distribution(
-    "negative_binomial", random.negative_binomial, _Parameter("k", "k"), _Parameter("p", "p")
+    "negative_binomial", random.negative_binomial, _Statistic("k", "k"), _Statistic("p", "p")
 )
 _distribution(
     "generalized_negative_binomial",
     random.generalized_negative_binomial,
-    _Parameter("mu", "mu"),
+    _Statistic("mu", "mu"),
     _ALPHA,
 )
 _density("dirichlet", "alpha", event_rank=1)

@@ -1,4 +1,4 @@
-"""Operators that fold axes away. Where none is left, the result has shape (1,)."""
+"""Operators that reduce axes away. Where none is left, the result has shape (1,)."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,24 +16,26 @@ from refold.ops import reductions
 from refold.ops.reductions import first_largest, first_smallest, variance
 from refold.ops.shapes import axis_of
 
-Fold = Callable[[Value, Sequence[int]], Value]
+Reducer = Callable[[Value, Sequence[int]], Value]
 
 
-def _fold(fold: Fold, x: Value, axis: Shape | None, keepdims: bool, exclude: bool = False) -> Value:
+def _reduced(
+    reducer: Reducer, x: Value, axis: Shape | None, keepdims: bool, exclude: bool = False
+) -> Value:
     named = {axis_of(number, x.rank) for number in axis or ()}
     require(len(named) == len(axis or ()), f"axis {axis} names an axis twice")
     axes = [number for number in range(x.rank) if not named or (number in named) != exclude]
     kept = [size for number, size in enumerate(x.shape) if number not in axes]
-    folded = fold(x, axes)
-    return folded if keepdims else reshape(folded, kept or [1])
+    result = reducer(x, axes)
+    return result if keepdims else reshape(result, kept or [1])
 
 
-def _reduction(fold: Fold, *names: str) -> None:
+def _reduction(reducer: Reducer, *names: str) -> None:
     @operator(*names, probed=True)
     def lower(
         data: Value, *, axis: Shape | None = None, keepdims: bool = False, exclude: bool = False
     ) -> Value:
-        return _fold(fold, data, axis, keepdims, exclude)
+        return _reduced(reducer, data, axis, keepdims, exclude)
 
 
 _reduction(reduce_sum, "sum", "sum_axis")
@@ -54,7 +56,7 @@ def norm(
     out_dtype: DType | None = None,
     keepdims: bool = False,
 ) -> Value:
-    total = _fold(functools.partial(reductions.norm, order=ord), data, axis, keepdims)
+    total = _reduced(functools.partial(reductions.norm, order=ord), data, axis, keepdims)
     return cast(total, data.dtype if out_dtype is None else out_dtype)
 
 
@@ -65,7 +67,7 @@ def _search(find: Callable[[Value, int], Value], name: str) -> None:
             found = find(reshape(data, (data.size,)), 0)
             found = reshape(found, (1,) * data.rank) if keepdims else found
         else:
-            found = _fold(lambda x, axes: find(x, axes[0]), data, (axis,), keepdims)
+            found = _reduced(lambda x, axes: find(x, axes[0]), data, (axis,), keepdims)
         return cast(found, data.dtype)
 
 
@@ -75,12 +77,12 @@ _search(first_smallest, "argmin")
 
 @operator("argmax_channel")
 def argmax_channel(data: Value) -> Value:
-    return cast(_fold(lambda x, axes: first_largest(x, axes[0]), data, (1,), False), data.dtype)
+    return cast(_reduced(lambda x, axes: first_largest(x, axes[0]), data, (1,), False), data.dtype)
 
 
 @operator("moments", outputs=lambda _: ["output0", "output1"])
 def moments(data: Value, *, axes: Shape | None = None, keepdims: bool = False) -> list[Value]:
-    return [_fold(fold, data, axes, keepdims) for fold in (reduce_mean, variance)]
+    return [_reduced(reducer, data, axes, keepdims) for reducer in (reduce_mean, variance)]
 
 
 @operator("_np_cumsum", "cumsum", "_npi_cumsum", dtypes=chosen_dtype())

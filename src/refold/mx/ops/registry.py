@@ -1,7 +1,8 @@
 """How an MXNet operator is declared.
 
 The declaration is its lowering. Positional parameters are its inputs and keyword parameters its
-attributes, under MXNet's names and in MXNet's order. A keyword parameter `run` is given the `LoweringContext`.
+attributes, under MXNet's names and in MXNet's order. A keyword parameter `run` is given the
+`LoweringContext`. The lowering only translates: the mathematics is in `refold.ops`.
 """
 
 import inspect

@@ -111,8 +111,8 @@ class Engine(HostPrimitive):
     @cached_property
     def _session(self) -> tuple[Any, set[str]]:
         """The session, and the names of its inputs and outputs."""
-        runtime, (draft, _) = extra("onnxruntime"), draft_of(self.body)
-        draft = in_half_precision(draft) if self.target.half else draft
+        runtime, (built, _) = extra("onnxruntime"), draft_of(self.body)
+        built = in_half_precision(built) if self.target.half else built
         provider = self.target.provider
         if provider not in (available := runtime.get_available_providers()):
             raise Error(
@@ -130,7 +130,7 @@ class Engine(HostPrimitive):
             apart[name] = runtime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
             return {"location": "memory"}
 
-        model = to_model(draft, store if is_large(draft) else None).SerializeToString()
+        model = to_model(built, store if is_large(built) else None).SerializeToString()
         if apart:
             options.add_external_initializers(list(apart), list(apart.values()))
         try:
@@ -141,7 +141,7 @@ class Engine(HostPrimitive):
             raise self._failure(error) from error
         if provider not in session.get_providers():
             raise self._failure("the provider is installed, but its libraries did not load")
-        return session, {port.name for port in (*draft.inputs, *draft.outputs)}
+        return session, {port.name for port in (*built.inputs, *built.outputs)}
 
     def _providers(self) -> list[tuple[str, dict[str, Any]]]:
         if self.target.gpu is None:

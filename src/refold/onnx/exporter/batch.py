@@ -1,7 +1,7 @@
 """Frees the batch size of a model.
 
-A graph has fixed shapes, so it is translated for three batch sizes. The drafts must differ only in
-constants that are linear in the size: two drafts give each line, and the third confirms it. The
+A graph has fixed shapes, so it is translated for three batch sizes. The graphs must differ only in
+constants that are linear in the size: two graphs give each line, and the third confirms it. The
 model then computes those constants from the shape of an input.
 """
 
@@ -23,10 +23,10 @@ def trial_sizes(batch: int) -> list[int]:
     return [batch * prime for prime in (1009, 1013, 1031)]
 
 
-def with_free_batch(drafts: Sequence[GraphBuilder], sizes: Sequence[int]) -> GraphBuilder:
-    first = drafts[0]
-    for draft in drafts[1:]:
-        for ours, theirs in zip([*first.operations, None], [*draft.operations, None], strict=False):
+def with_free_batch(graphs: Sequence[GraphBuilder], sizes: Sequence[int]) -> GraphBuilder:
+    first = graphs[0]
+    for built in graphs[1:]:
+        for ours, theirs in zip([*first.operations, None], [*built.operations, None], strict=False):
             if differing := ours != theirs and (ours or theirs):
                 raise _fixed(differing.origin)
 
@@ -35,8 +35,8 @@ def with_free_batch(drafts: Sequence[GraphBuilder], sizes: Sequence[int]) -> Gra
         shape = [n[0] if len(set(n)) == 1 else BATCH if n == tuple(sizes) else None for n in axes]
         return ports[0]._replace(shape=tuple(shape))
 
-    inputs = list(map(freed, *[draft.inputs for draft in drafts]))
-    outputs = list(map(freed, *[draft.outputs for draft in drafts]))
+    inputs = list(map(freed, *[built.inputs for built in graphs]))
+    outputs = list(map(freed, *[built.outputs for built in graphs]))
     constants, prologue = dict(first.constants), list[Operation]()
 
     def emit(type: str, *operands: str | Array, name: str = "", **attributes: Any) -> str:
@@ -50,7 +50,7 @@ def with_free_batch(drafts: Sequence[GraphBuilder], sizes: Sequence[int]) -> Gra
 
     batch = ""
     for name, array in first.constants.items():
-        arrays = [draft.constants[name] for draft in drafts]
+        arrays = [built.constants[name] for built in graphs]
         if all(_same(array, other) for other in arrays[1:]):
             continue
         source = next((port for port in inputs if BATCH in port.shape), None)

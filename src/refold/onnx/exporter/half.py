@@ -29,9 +29,9 @@ def _fits(array: Array) -> bool:
     return bool(array.max(initial=0) <= limit and array.min(initial=0) >= -limit)
 
 
-def in_half_precision(draft: GraphBuilder) -> GraphBuilder:
-    constants, operations = dict(draft.constants), list[Operation]()
-    halves: dict[str, str] = {}  # for a tensor of the draft, its form in float16
+def in_half_precision(built: GraphBuilder) -> GraphBuilder:
+    constants, operations = dict(built.constants), list[Operation]()
+    halves: dict[str, str] = {}  # for a tensor of the built graph, its form in float16
     missing: set[str] = set()  # the tensors that so far exist only in that form
 
     def convert(source: str, target: str, to: DType, origin: str) -> None:
@@ -39,7 +39,7 @@ def in_half_precision(draft: GraphBuilder) -> GraphBuilder:
 
     def as_half(name: str, origin: str) -> str:
         if name not in halves:
-            halves[name] = draft.names.claim(f"{name}/half")
+            halves[name] = built.names.claim(f"{name}/half")
             if name in constants:
                 constants[halves[name]] = constants[name].astype(FLOAT16)
             else:
@@ -64,18 +64,18 @@ def in_half_precision(draft: GraphBuilder) -> GraphBuilder:
         return chosen if fit and (follows or operation.type in _PRODUCTS) else ()
 
     made_half: set[str] = set()
-    for operation in draft.operations:
+    for operation in built.operations:
         chosen, outputs = narrowed(operation), operation.outputs
         inputs = [
             (as_half if n in chosen else as_given)(n, operation.origin) for n in operation.inputs
         ]
         if chosen:
-            halves.update((name, draft.names.claim(f"{name}/half")) for name in outputs)
+            halves.update((name, built.names.claim(f"{name}/half")) for name in outputs)
             missing.update(outputs)
             made_half.update(outputs)
             outputs = tuple(halves[name] for name in outputs)
         operations.append(operation._replace(inputs=tuple(inputs), outputs=outputs))
-    read = {as_given(port.name, port.name) for port in draft.outputs}
+    read = {as_given(port.name, port.name) for port in built.outputs}
     read.update(name for operation in operations for name in operation.inputs)
     kept = {name: array for name, array in constants.items() if name in read}
-    return replace(draft, operations=operations, constants=kept)
+    return replace(built, operations=operations, constants=kept)

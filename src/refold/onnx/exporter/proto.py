@@ -1,4 +1,4 @@
-"""From a draft to ONNX's own classes."""
+"""From a built graph to ONNX's own classes."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -25,11 +25,11 @@ def extra(module: str) -> Any:
         return importlib.import_module(module)
 
 
-def is_large(draft: GraphBuilder) -> bool:
-    return sum(array.nbytes for array in draft.constants.values()) > MOST_INLINE_BYTES
+def is_large(built: GraphBuilder) -> bool:
+    return sum(array.nbytes for array in built.constants.values()) > MOST_INLINE_BYTES
 
 
-def to_model(draft: GraphBuilder, store: Store | None = None) -> Any:
+def to_model(built: GraphBuilder, store: Store | None = None) -> Any:
     """A ModelProto. With `store`, its weights are external data."""
     onnx = extra("onnx")
     helper = onnx.helper
@@ -49,16 +49,16 @@ def to_model(draft: GraphBuilder, store: Store | None = None) -> Any:
             name=operation.outputs[0],
             **{key: attribute(value) for key, value in operation.attributes.items()},
         )
-        for operation in draft.operations
+        for operation in built.operations
     ]
-    ports = [list(map(described, side)) for side in (draft.inputs, draft.outputs)]
+    ports = [list(map(described, side)) for side in (built.inputs, built.outputs)]
     model = helper.make_model(
         helper.make_graph(nodes, "refold", *ports),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="refold",
     )
-    for name, array in draft.constants.items():
+    for name, array in built.constants.items():
         code = helper.np_dtype_to_tensor_dtype(array.dtype)
         tensor = model.graph.initializer.add(name=name, dims=array.shape, data_type=code)
         if store is None or array.nbytes < _LEAST_EXTERNAL_BYTES:

@@ -29,7 +29,7 @@ class Writer:
     operators have kernels for their types."""
 
     def __init__(self, graph: Graph, weights: Mapping[Value, Array], rules: Sequence[Rule]) -> None:
-        self.draft = GraphBuilder()
+        self.built = GraphBuilder()
         self.refused: dict[Node, Refusal] = {}  # for nodes of the graph
         self._graph, self._weights, self._rules = graph, weights, rules
         self._given = set(graph.parameters)
@@ -42,30 +42,30 @@ class Writer:
         self._block: list[Operation] = []  # what has been written for it
 
     def write(self, parameter_names: Sequence[str], result_names: Sequence[str]) -> GraphBuilder:
-        draft, graph = self.draft, self._graph
+        built, graph = self.built, self._graph
         self._names.update(
-            zip(graph.parameters, map(draft.names.claim, parameter_names), strict=True)
+            zip(graph.parameters, map(built.names.claim, parameter_names), strict=True)
         )
         blocks: list[list[Operation]] = []
-        for result, name in zip(graph.results, map(draft.names.claim, result_names), strict=True):
+        for result, name in zip(graph.results, map(built.names.claim, result_names), strict=True):
             self._node, self._block = result.node, []
             self._deliver(result, name)
-            draft.outputs.append(Port(name, result.shape, result.dtype))
+            built.outputs.append(Port(name, result.shape, result.dtype))
             blocks.append(self._block)
         while self._pending:
             self._node, self._block = heapq.heappop(self._pending)[1], []
             with origin_scope(self._node.origin):
                 self._translate(self._node)
             blocks.append(self._block)
-        draft.operations = [operation for block in reversed(blocks) for operation in block]
-        read = {name for operation in draft.operations for name in operation.inputs}
+        built.operations = [operation for block in reversed(blocks) for operation in block]
+        read = {name for operation in built.operations for name in operation.inputs}
         for value in graph.parameters:
             if (name := self._names[value]) in read:
                 if (weight := self.known(value)) is not None:
-                    draft.constants[name] = weight
+                    built.constants[name] = weight
                 else:
-                    draft.inputs.append(Port(name, value.shape, value.dtype))
-        return draft
+                    built.inputs.append(Port(name, value.shape, value.dtype))
+        return built
 
     # For rules
 
@@ -122,7 +122,7 @@ class Writer:
     def _deliver(self, result: Result, name: str) -> None:
         """Makes the tensor `name` hold `result`."""
         if isinstance(result, np.ndarray):
-            self.draft.constants[name] = result
+            self.built.constants[name] = result
         elif isinstance(result, str):
             self._block[:] = [
                 operation._replace(
@@ -140,7 +140,7 @@ class Writer:
             return operand
         if not isinstance(operand, Value):
             array = np.array(operand, INT64) if isinstance(operand, list) else operand
-            self.draft.constants[name := self._new_name("constant")] = array
+            self.built.constants[name := self._new_name("constant")] = array
             return name
         if isinstance(op := self.maker(operand), Constant):  # stored once, however often it is read
             if op not in self._constants:
@@ -148,7 +148,7 @@ class Writer:
             return self._constants[op]
         if operand not in self._names:
             origin = operand.node.origin.name
-            self._want(operand, self.draft.names.claim(f"{origin}/{operand.op.name}"))
+            self._want(operand, self.built.names.claim(f"{origin}/{operand.op.name}"))
         return self._names[operand]
 
     def _want(self, value: Value, name: str) -> None:
@@ -158,7 +158,7 @@ class Writer:
             heapq.heappush(self._pending, (-node.serial, node))
 
     def _new_name(self, hint: str) -> str:
-        return self.draft.names.claim(f"{self._node.origin.name}/{hint}")
+        return self.built.names.claim(f"{self._node.origin.name}/{hint}")
 
     def _append(
         self, type: str, inputs: tuple[str, ...], outputs: tuple[str, ...], attributes: Any

@@ -1,8 +1,8 @@
 """Groups stored values into kernels.
 
 Values join a *tiled group* when they can be computed a tile at a time together, so that what passes
-between them stays in the cache. A value only ever joins a tiled group that comes no earlier than any it
-reads from, so no cycle can form. Tiled groups too small to be worth a kernel then ride along with one.
+between them stays in the cache. A value only ever joins a group that comes no earlier than any it
+reads from, so no cycle can form. Groups too small to be worth a kernel then ride along with one.
 """
 
 from __future__ import annotations
@@ -157,7 +157,7 @@ def _group(
 def _candidates(
     member: _Member, sources: set[_Group], floats: bool, groups: list[_Group]
 ) -> Iterator[_Group]:
-    """The tiled groups that `member` could join without moving ahead of what it reads, best first."""
+    """The groups that `member` could join without moving ahead of what it reads, best first."""
     if member.value.op.kind is Kind.CONTRACTION or not member.value.size:
         return
     binding = [source for source in sources if floats or not source.floats]
@@ -198,7 +198,7 @@ def _rows_if_joined(group: _Group, member: _Member) -> int | None:
 
 
 def _gather_kernels(groups: list[_Group]) -> list[list[_Group]]:
-    """Puts floating tiled groups just ahead of their first reader, and minor ones behind their source."""
+    """Puts floating groups just ahead of their first reader, and minor ones behind their source."""
     place = {group: group.position for group in groups}
     first_reader: dict[_Group, int] = {}
     for floating in (False, True):
@@ -267,12 +267,12 @@ def _overwrites(
     the same element of the output is written."""
     order = [(group, member) for group in kernel for member in group.members]
 
-    def is_safe(turn: int, x: Value) -> bool:
-        group, writer = order[turn]
-        for other_turn, (other_group, reader) in enumerate(order):
+    def is_safe(position: int, x: Value) -> bool:
+        group, writer = order[position]
+        for other_position, (other_group, reader) in enumerate(order):
             if (read := reader.reads.get(x)) is None:
                 continue
-            if other_turn > turn:
+            if other_position > position:
                 return False
             exact = reader is writer or group.kind is Kind.CONTRACTION
             if other_group is group and not (
@@ -283,9 +283,9 @@ def _overwrites(
 
     return tuple(
         (outputs.index(writer.value), position)
-        for turn, (_, writer) in enumerate(order)
+        for position, (_, writer) in enumerate(order)
         if writer.value in outputs and isinstance(writer.value.op, Pointwise | Reshape)
         for position, x in enumerate(inputs)
         if (x.size, x.type.nbytes) == (writer.value.size, writer.value.type.nbytes)
-        and is_safe(turn, x)
+        and is_safe(position, x)
     )

@@ -32,7 +32,7 @@ class _Expression:
         return small and not self.follows_product
 
 
-class _Use(NamedTuple):
+class _Read(NamedTuple):
     """One copy of a value's computation."""
 
     root: Node  # the stored node that it is inside
@@ -57,10 +57,10 @@ def choose_stored(graph: Graph, inline: bool, into_products: bool) -> set[Value]
     expressions = _expressions(graph, stored, into_products)
     is_product = (node.op.kind is Kind.CONTRACTION for node in graph.nodes)
     products_before = dict(zip(graph.nodes, itertools.accumulate(is_product), strict=True))
-    uses: dict[Value, set[_Use]] = {}
+    uses: dict[Value, set[_Read]] = {}
     operations: Counter[Node] = Counter()
 
-    def worth_storing(value: Value, copies: set[_Use]) -> bool:
+    def worth_storing(value: Value, copies: set[_Read]) -> bool:
         if any(operations[use.root] > MOST_OPERATIONS for use in copies):
             return bool(value.node.inputs) and (
                 value.op.kind is not Kind.VIEW or any(len(u.path) > MOST_COPIES * 4 for u in copies)
@@ -83,7 +83,7 @@ def choose_stored(graph: Graph, inline: bool, into_products: bool) -> set[Value]
         if value not in stored and worth_storing(value, copies):
             stored.add(value)
         if value in stored:
-            copies = {_Use(node, (), PACKINGS if node.op.kind is Kind.CONTRACTION else 1)}
+            copies = {_Read(node, (), PACKINGS if node.op.kind is Kind.CONTRACTION else 1)}
         for use in copies:
             operations[use.root] += max(1, round(_operations_each(node)))
         for position, source in enumerate(node.inputs):
@@ -150,7 +150,7 @@ def _operations_each(node: Node) -> float:
     return node.op.operations(node) / max(node.outputs[0].size, 1)
 
 
-def _through(node: Node, position: int, copies: set[_Use]) -> set[_Use]:
+def _through(node: Node, position: int, copies: set[_Read]) -> set[_Read]:
     """The copies of an input that the copies of `node` need."""
     if isinstance(node.op, Reshape):
         old, new = ([n for n in x.shape if n > 1] for x in (*node.inputs, *node.outputs))

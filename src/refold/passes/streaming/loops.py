@@ -28,25 +28,25 @@ class Streaming:
     partition: Partition
     slice_bytes: int
 
-    def slice_size(self, loop_region: LoopRegion) -> int:
-        slices = max(-(-max(loop_region.hidden) // self.slice_bytes), 2)
-        return -(-loop_region.extent // slices)
+    def slice_size(self, region: LoopRegion) -> int:
+        slices = max(-(-max(region.hidden) // self.slice_bytes), 2)
+        return -(-region.extent // slices)
 
     @property
     def sizes(self) -> list[int]:
-        return [self.slice_size(loop_region) for loop_region in self.partition.loop_regions]
+        return [self.slice_size(region) for region in self.partition.regions]
 
     @cached_property
     def overheads(self) -> tuple[float, float]:
         """Roughly, the multiply-adds that are repeated, and the bytes moved again by each slice."""
         multiply_adds = moved = 0.0
-        for loop_region, size in zip(self.partition.loop_regions, self.sizes, strict=True):
-            for node, slicings in loop_region.work:
+        for region, size in zip(self.partition.regions, self.sizes, strict=True):
+            for node, slicings in region.work:
                 if node.op.kind is Kind.CONTRACTION:
-                    multiply_adds += node.op.operations(node) * (node not in loop_region.members)
+                    multiply_adds += node.op.operations(node) * (node not in region.members)
                     operands = zip((*node.inputs, *node.outputs), slicings, (1, 1, 2), strict=True)
                     whole = sum(x.type.nbytes * visits for x, how, visits in operands if not how)
-                    moved += whole * (-(-loop_region.extent // size) - 1)
+                    moved += whole * (-(-region.extent // size) - 1)
         return multiply_adds, moved
 
     def stream(self, graph: Graph) -> Graph:
@@ -84,10 +84,8 @@ def ways_to_stream(step: Step) -> Iterator[list[Streaming]]:
             else whole_step(graph, step.batch_axes, fixed)
         )
         partition = partition_graph(graph, regions, pauses=not step.joint)
-        hidden = [size for loop_region in partition.loop_regions for size in loop_region.hidden]
-        if (
-            members := [set(loop_region.members) for loop_region in partition.loop_regions]
-        ) in seen:
+        hidden = [size for region in partition.regions for size in region.hidden]
+        if (members := [set(region.members) for region in partition.regions]) in seen:
             continue
         seen.append(members)
         if 5 * sum(hidden) >= sum(stored) or max(hidden) == max(stored):
@@ -102,11 +100,7 @@ def _stage(unit: Node | LoopRegion) -> Stage:
 def _in_order(partition: Partition) -> dict[Node | LoopRegion, set[Node | LoopRegion]]:
     """Nodes and loops, each with those it reads, in an order as near the graph's as works."""
     unit_of: dict[Node, Node | LoopRegion] = {node: node for node in partition.outside}
-    unit_of.update(
-        (node, loop_region)
-        for loop_region in partition.loop_regions
-        for node in loop_region.members
-    )
+    unit_of.update((node, region) for region in partition.regions for node in region.members)
     place = {unit_of[n]: number for number, n in enumerate(partition.graph.nodes) if n in unit_of}
     sources, readers = {}, {unit: list[Node | LoopRegion]() for unit in place}
     for unit in place:
@@ -127,46 +121,44 @@ def _in_order(partition: Partition) -> dict[Node | LoopRegion, set[Node | LoopRe
     return ordered
 
 
-def _loop(loop_region: LoopRegion, size: int, made: dict[Value, Value]) -> dict[Value, Value]:
+def _loop(region: LoopRegion, size: int, made: dict[Value, Value]) -> dict[Value, Value]:
     """The loop region's exports. Every sliced array enters or leaves as [outer, extent, inner]."""
-    inputs = [
-        reshape(made[x], how.flat(x.shape)) if how else made[x] for x, how in loop_region.imports
-    ]
-    sliced = [1 if how else None for _, how in loop_region.imports]
-    if _counts(loop_region):
+    inputs = [reshape(made[x], how.flat(x.shape)) if how else made[x] for x, how in region.imports]
+    sliced = [1 if how else None for _, how in region.imports]
+    if _counts(region):
         inputs, sliced = (
-            [*inputs, iota((1, loop_region.extent, 1), index_type(loop_region.extent))],
+            [*inputs, iota((1, region.extent, 1), index_type(region.extent))],
             [*sliced, 1],
         )
-    joined = tuple(1 if loop_region.members[y.node][-1] else None for y in loop_region.exports)
-    whole, rest = divmod(loop_region.extent, size)
+    joined = tuple(1 if region.members[y.node][-1] else None for y in region.exports)
+    whole, rest = divmod(region.extent, size)
     iterations = [
-        Iterations(_body(loop_region, n), times) for n, times in ((size, whole), (rest, 1)) if n
+        Iterations(_body(region, n), times) for n, times in ((size, whole), (rest, 1)) if n
     ]
     outputs = Loop(tuple(iterations), tuple(sliced), joined).apply(*inputs)
-    pairs = zip(loop_region.exports, outputs, strict=True)
+    pairs = zip(region.exports, outputs, strict=True)
     return {old: cast(reshape(new, old.shape), old.dtype) for old, new in pairs}
 
 
-def _counts(loop_region: LoopRegion) -> bool:
+def _counts(region: LoopRegion) -> bool:
     """Whether it must be told which slice it is on."""
-    return any(isinstance(value.op, Iota) and how for value, how in loop_region.copies)
+    return any(isinstance(value.op, Iota) and how for value, how in region.copies)
 
 
-def _body(loop_region: LoopRegion, size: int) -> Graph:
+def _body(region: LoopRegion, size: int) -> Graph:
     def boundary(value: Value, how: Slicing | None) -> TensorType:
         outer, _, inner = how.flat(value.shape) if how else (0, 0, 0)
         return TensorType((outer, size, inner), value.dtype) if how else value.type
 
-    parameters = [parameter(x.node.origin.name, boundary(x, how)) for x, how in loop_region.imports]
-    numbers = parameter("slice", TensorType((1, size, 1), index_type(loop_region.extent)))
+    parameters = [parameter(x.node.origin.name, boundary(x, how)) for x, how in region.imports]
+    numbers = parameter("slice", TensorType((1, size, 1), index_type(region.extent)))
     made: dict[Part, Value] = {}
     with origin_scope(Origin()):
-        for (x, how), given in zip(loop_region.imports, parameters, strict=True):
+        for (x, how), given in zip(region.imports, parameters, strict=True):
             made[x, how] = reshape(given, how.part(x.shape, size)) if how else given
-    for node, (*slicings, how) in loop_region.work:
+    for node, (*slicings, how) in region.work:
         y, forward = node.outputs[0], node.origin.stage is Stage.FORWARD
-        again = forward and node not in loop_region.members and node.op.kind is not Kind.VIEW
+        again = forward and node not in region.members and node.op.kind is not Kind.VIEW
         shape = how.part(y.shape, size) if how else y.shape
         with origin_scope(node.origin._replace(recomputed=again)):
             if how and isinstance(node.op, Iota):
@@ -175,12 +167,12 @@ def _body(loop_region: LoopRegion, size: int) -> Graph:
                 inputs = [made[part] for part in zip(node.inputs, slicings, strict=True)]
                 made[y, how] = node.op.resized(node, shape)(*inputs)
     results = []
-    for y in loop_region.exports:
-        how = loop_region.members[y.node][-1]
+    for y in region.exports:
+        how = region.members[y.node][-1]
         with origin_scope(y.node.origin):
             part = reshape(made[y, how], boundary(y, how).shape)
             results.append(part if how else cast(part, widened(y.dtype)))
-    return simplify(Graph((*parameters, *[numbers] * _counts(loop_region)), tuple(results)))
+    return simplify(Graph((*parameters, *[numbers] * _counts(region)), tuple(results)))
 
 
 def _positions(whole: Value, how: Slicing, numbers: Value) -> Value:

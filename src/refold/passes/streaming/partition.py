@@ -1,7 +1,7 @@
 """Divides regions into loop regions, each of which can be one loop.
 
-A loop region ends wherever a value is needed whole, such as at the statistics of a batch. A backward
-loop region computes again, slice by slice, the forward values that never left their own loop region.
+A region ends wherever a value is needed whole, such as at the statistics of a batch. A backward
+region computes again, slice by slice, the forward values that never left their own region.
 """
 
 from collections.abc import Iterable
@@ -60,7 +60,7 @@ class Partition:
     """A graph as loops, and the nodes that stay outside them."""
 
     graph: Graph
-    loop_regions: list[LoopRegion]
+    regions: list[LoopRegion]
     outside: set[Node]
 
 
@@ -74,9 +74,7 @@ def partition_graph(graph: Graph, regions: Iterable[Region], pauses: bool) -> Pa
         partition = _connect(
             graph, [LoopRegion(s.extent, s.members) for s in groups], region_of, floating
         )
-        worthwhile = [
-            loop_region for loop_region in partition.loop_regions if loop_region.is_worthwhile
-        ]
+        worthwhile = [region for region in partition.regions if region.is_worthwhile]
         if len(worthwhile) == len(groups):
             return partition
         groups = worthwhile
@@ -102,7 +100,7 @@ def _group(
 ) -> list[LoopRegion]:
     """A node's level counts the points before it at which a loop must have finished."""
     levels: dict[Node, int] = {}
-    loop_regions: dict[tuple[Region, int], LoopRegion] = {}
+    regions: dict[tuple[Region, int], LoopRegion] = {}
     summed_in: dict[Value, tuple[Region, int]] = {}
     region_of, lowest, stage = dict(region_of), 0, Stage.FORWARD
     for node in graph.nodes:
@@ -123,10 +121,10 @@ def _group(
             levels[node] = max([lowest, *waits])
         if region and node not in floating:
             key = region, levels[node]
-            loop_regions.setdefault(key, LoopRegion(region.extent, {})).members[node] = slicings
+            regions.setdefault(key, LoopRegion(region.extent, {})).members[node] = slicings
             if slicings[-1] is None:
                 summed_in[node.outputs[0]] = key
-    return list(loop_regions.values())
+    return list(regions.values())
 
 
 def _adds_sums_of(
@@ -148,10 +146,10 @@ def _is_tight(
 
 
 def _connect(
-    graph: Graph, loop_regions: list[LoopRegion], region_of: dict[Node, Region], floating: set[Node]
+    graph: Graph, regions: list[LoopRegion], region_of: dict[Node, Region], floating: set[Node]
 ) -> Partition:
     """Finds what each loop region copies, imports and exports."""
-    home = {node: loop_region for loop_region in loop_regions for node in loop_region.members}
+    home = {node: region for region in regions for node in region.members}
     outside: set[Node] = set()
 
     def want_whole(values: Iterable[Value]) -> None:
@@ -178,18 +176,16 @@ def _connect(
 
     want_whole(graph.results)
     want_whole(n.outputs[0] for n in graph.nodes if n not in home and n not in floating)
-    for loop_region in sorted(loop_regions, key=lambda loop_region: loop_region.stage):
-        pending = [
-            p for n, how in loop_region.members.items() for p in zip(n.inputs, how, strict=False)
-        ]
+    for region in sorted(regions, key=lambda region: region.stage):
+        pending = [p for n, how in region.members.items() for p in zip(n.inputs, how, strict=False)]
         while pending:
             value, how = part = pending.pop()
-            if value.node in loop_region.members or part in loop_region.copies:
+            if value.node in region.members or part in region.copies:
                 continue
-            if slicings := copy_of(value, how, loop_region):
-                loop_region.copies[part] = slicings
+            if slicings := copy_of(value, how, region):
+                region.copies[part] = slicings
                 pending += zip(value.node.inputs, slicings, strict=False)
             else:
-                loop_region.imports[part] = None
+                region.imports[part] = None
                 want_whole([value])
-    return Partition(graph, loop_regions, outside)
+    return Partition(graph, regions, outside)

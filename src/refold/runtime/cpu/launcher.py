@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.ir.dtypes import INT64, UINT8
 from refold.runtime.cpu.library import LoadedKernel
-from refold.runtime.cpu.pool import Row, Table
+from refold.runtime.cpu.pool import PhaseRow, Table
 from refold.runtime.device import HostStep, Launcher, Linked
 from refold.runtime.program import Instruction, Program
 from refold.runtime.tensors import Memory, address
@@ -30,7 +30,9 @@ def link(program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
                 found += [instructions[number] for number in group]
                 continue
             rows = [
-                Row(function, firsts[number] * INT64.itemsize, chunks, instructions[number].seconds)
+                PhaseRow(
+                    function, firsts[number] * INT64.itemsize, chunks, instructions[number].seconds
+                )
                 for number in group
                 for function, chunks in kernels[instructions[number].key].phases
             ]

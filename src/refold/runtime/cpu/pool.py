@@ -17,7 +17,7 @@ import numpy as np
 
 from refold import cache as disk
 from refold.codegen.cpu import llvm
-from refold.codegen.cpu.builder import POINTER, Function, Module, Register
+from refold.codegen.cpu.builder import POINTER, Function, LlvmModule, Register
 from refold.ir.dtypes import INT32, INT64
 from refold.runtime.cpu.library import Library
 
@@ -33,7 +33,7 @@ WORTH_WAKING_SECONDS = 50e-6
 _Job = ctypes.c_int64 * (JOB_BYTES // 8)
 
 
-class Row(NamedTuple):
+class PhaseRow(NamedTuple):
     function: int  # its address
     arguments: int  # where its pointers begin among the job's, in bytes
     chunks: int
@@ -41,7 +41,7 @@ class Row(NamedTuple):
 
 
 class Table:
-    def __init__(self, entries: Sequence[Row], threads: int) -> None:
+    def __init__(self, entries: Sequence[PhaseRow], threads: int) -> None:
         rows, total = [], 0
         for function, arguments, chunks, seconds in entries:
             rows.append((function, arguments, total, total + chunks, int(seconds * 1e9) // chunks))
@@ -110,7 +110,7 @@ def _native() -> tuple[Any, Any]:
 
 
 def pool_module(triple: str) -> str:
-    module = Module()
+    module = LlvmModule()
     _emit_wait(Function(module, "wait_for", POINTER, INT64), triple)
     _emit_work(Function(module, "work", POINTER, INT64, INT64, returns="i64", exported=True))
     _emit_stop(Function(module, "stop", POINTER, exported=True))
