@@ -20,7 +20,7 @@ from refold.ir import (
     views,
     windows,
 )
-from refold.ir.dtypes import DTYPES, DType
+from refold.ir.dtypes import DTYPES, FLOAT64, DType
 from refold.ir.graph import OPERATORS, trace
 from refold.ir.loop import Iterations, Loop
 from refold.ir.random import Draw, uniform
@@ -64,16 +64,16 @@ SOME = ("bfloat16", "float16", "float32", "float64", "int32", "uint8")
 def elementwise_samples():
     for op in OPERATORS.values():
         if isinstance(op, elementwise.Elementwise):
-            dtypes = tuple(d for d in (*SOME, "int64", "bool") if np.dtype(d).kind in op.kinds)
+            dtypes = tuple(d for d in (*SOME, "int64", "bool") if DType.of(d).kind in op.kinds)
             inputs = [((3, 7), "bool")] * (op.arity == 3) + [(3, 7)] * min(op.arity, 2)
             into = DOMAINS.get(op.function)
             call = (lambda x, op=op, into=into: op(into(x))) if into else op
             yield Sample(op.function, call, inputs, dtypes, 0.2 if op.function in POSITIVE else -1)
-    yield Sample("casts", lambda x: [elementwise.cast(x, d) for d in EVERY], [(19,)], EVERY, 0)
+    yield Sample("casts", lambda x: [elementwise.cast(x, d) for d in DTYPES], [(19,)], EVERY, 0)
     yield Sample("inverse erf", lambda x: special.InverseErf()(x * 0.6), [(3, 7)], FLOATS)
     yield Sample("integer power", special.integer_power, [(3, 7), (7,)], ("int32", "uint8"))
     yield Sample("cube root", special.CubeRoot(), [(3, 7)], FLOATS, 0.2)
-    yield Sample("straight cast", composites.StraightThroughCast(np.dtype("float64")), [(3, 7)])
+    yield Sample("straight cast", composites.StraightThroughCast(FLOAT64), [(3, 7)])
     yield Sample("copy", elementwise.Copy(), [(5, 3)])
     for shape in [(), (1,), (0,), (2, 0, 3), (8,), (257, 129), (131101,)]:
         yield Sample(f"chain{shape}", lambda a, b: elementwise.tanh(a * b) + a, [shape, shape])

@@ -7,16 +7,16 @@ import pytest
 from native import inference_step, run_step
 
 from refold.ir import elementwise
-from refold.ir.dtypes import FLOAT32
+from refold.ir.dtypes import FLOAT16, FLOAT32
 from refold.ir.graph import trace
-from refold.ir.types import TensorType
+from refold.ir.types import type_of
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
 EXACT |= {"log2": np.log2, "log10": np.log10}
 
 
 def native(function, x):
-    return run_step(inference_step(trace(function, TensorType(x.shape, x.dtype))), [x])[0][0]
+    return run_step(inference_step(trace(function, type_of(x))), [x])[0][0]
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -40,7 +40,7 @@ def test_float64_becomes_float16_with_one_rounding():
     x = np.concatenate([ties, ties * (1 + 1e-12), -ties * (1 - 1e-12), [1e300, np.nan]])
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(
-            native(lambda x: elementwise.cast(x, "f2"), x), x.astype("f2")
+            native(lambda x: elementwise.cast(x, FLOAT16), x), x.astype("f2")
         )
 
 

@@ -7,6 +7,7 @@ and results that it rounds.
 import math
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import pytest
 from conftest import GPUS, context_named
@@ -247,7 +248,7 @@ def edges_of(dtype):
     if dtype.kind == "b":
         return truth(False, True)
     if dtype.kind == "f":
-        limits = np.finfo(dtype)
+        limits = ml_dtypes.finfo(dtype.dtype)
         sizes = [0, limits.smallest_subnormal, 0.5, 1, 2.5, 3, 300, limits.max, inf]
         return np.array([nan, *sizes, *[-float(size) for size in sizes]], dtype)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -255,18 +256,18 @@ def edges_of(dtype):
     return np.array([n for n in numbers if low <= n <= high], dtype)
 
 
-@pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_function_and_cast_matches_the_reference_on_every_pair_of_edges(dtype, device):
     functions = [op for op in OPERATORS.values() if isinstance(op, Elementwise)]
     functions = [op for op in functions if dtype.kind in op.kinds and op.arity < 3]
-    targets = sorted(DTYPES - {dtype}, key=str)
+    targets = [other for other in DTYPES if other != dtype]
 
     def everything(*pair):
         return [op(*pair[: op.arity]) for op in functions] + [cast(pair[0], t) for t in targets]
 
     pairs = [grid.ravel() for grid in np.meshgrid(edges_of(dtype), edges_of(dtype))]
     graph = trace(everything, *[TensorType(x.shape, dtype) for x in pairs])
-    outputs = run_step(Step(graph), pairs, runtime=device)[0]
+    outputs = run_step(Step.forward(graph), pairs, device=device)[0]
     results = zip(outputs, evaluate(graph, pairs), strict=True)
     # Python's lgamma, the reference, is the least accurate.
     ulps = [64 if op.function == "lgamma" else 8 * (op.cost > 8) for op in functions]

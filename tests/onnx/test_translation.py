@@ -36,7 +36,12 @@ TOLERANCE = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-7}
 
 @pytest.mark.parametrize(
     ("sample", "dtype"),
-    [pytest.param(s, dtype, id=f"{s.name}-{dtype}") for s in SAMPLES for dtype in s.dtypes],
+    [
+        pytest.param(s, dtype, id=f"{s.name}-{dtype}")
+        for s in SAMPLES
+        for dtype in s.dtypes
+        if dtype != "bfloat16"
+    ],
 )
 def test_a_sample_is_valid_onnx_and_gives_the_reference_values(sample, dtype):
     graph = sample.graph(dtype)

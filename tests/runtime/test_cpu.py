@@ -41,7 +41,7 @@ def gradients(executor):
 
 
 def python(script, **environment):
-    command = [sys.executable, "-c", "from test_runtime import *\n" + textwrap.dedent(script)]
+    command = [sys.executable, "-c", "from runtime.test_cpu import *\n" + textwrap.dedent(script)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 

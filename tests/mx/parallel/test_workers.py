@@ -19,6 +19,7 @@ from mx.parallel.together import CHECKS
 
 import refold
 from refold import mx, settings
+from refold.ir.dtypes import DType
 from refold.ir.types import TensorType
 from refold.runtime.devices import count_gpus
 from refold.train.buckets import BUCKET_BYTES, in_buckets
@@ -148,7 +149,7 @@ def test_workers_on_one_machine_divide_its_cpus(monkeypatch):
 
 @given(st.lists(st.tuples(st.integers(0, 400_000), st.sampled_from(["f2", "f4"])), max_size=30))
 def test_each_array_is_in_one_bucket_of_its_type(arrays):
-    types = {i: TensorType((size,), np.dtype(dtype)) for i, (size, dtype) in enumerate(arrays)}
+    types = {i: TensorType((size,), DType.of(dtype)) for i, (size, dtype) in enumerate(arrays)}
     buckets = in_buckets(types)
     assert sorted(i for bucket in buckets for i in bucket) == [i for i in types if types[i].size]
     assert list(map(min, buckets)) == sorted(map(min, buckets), reverse=True)

@@ -13,7 +13,7 @@ import refold
 from refold import mx
 from refold.ir import composites, elementwise, indexing, reductions, views
 from refold.ir.contractions import Conv
-from refold.ir.dtypes import FLOAT32, INT32
+from refold.ir.dtypes import FLOAT32, INT32, INT64
 from refold.ir.graph import trace
 from refold.ir.types import TensorType
 from refold.mx.context import device_of
@@ -154,8 +154,8 @@ def test_special_values_come_through(gpu):
 
 def test_positions_beyond_32_bits(gpu):
     def far_end(x):
-        positions = views.slice_axis(views.iota((3, 2**31), "int64"), 1, -2, None)
-        return positions + elementwise.cast(x, "int64")
+        positions = views.slice_axis(views.iota((3, 2**31), INT64), 1, -2, None)
+        return positions + elementwise.cast(x, INT64)
 
     (result,), _, _ = run_step(
         inference_step(graph_of(far_end, (3, 2))), [np.zeros((3, 2))], (), device_of(gpu)

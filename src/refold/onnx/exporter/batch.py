@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.dtypes import INT64, Array
+from refold.ir.dtypes import INT64, Array, dtype_of
 from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
 
 BATCH = "batch"
@@ -61,7 +61,7 @@ def with_free_batch(graphs: Sequence[GraphBuilder], sizes: Sequence[int]) -> Gra
         slope, offset, divisor = line
         whole = emit("Div", emit("Add", emit("Mul", batch, slope), offset), divisor)
         del constants[name]
-        emit("Cast", whole, name=name, to=array.dtype)
+        emit("Cast", whole, name=name, to=dtype_of(array))
     operations = prologue + first.operations
     return replace(
         first, inputs=inputs, outputs=outputs, operations=operations, constants=constants

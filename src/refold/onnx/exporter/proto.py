@@ -35,7 +35,7 @@ def to_model(built: GraphBuilder, store: Store | None = None) -> Any:
     helper = onnx.helper
 
     def described(port: Port) -> Any:
-        code = helper.np_dtype_to_tensor_dtype(port.dtype)
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
         return helper.make_tensor_value_info(port.name, code, port.shape)
 
     def attribute(value: Any) -> Any:

@@ -267,12 +267,12 @@ def _overwrites(
     the same element of the output is written."""
     order = [(group, member) for group in kernel for member in group.members]
 
-    def is_safe(position: int, x: Value) -> bool:
-        group, writer = order[position]
-        for other_position, (other_group, reader) in enumerate(order):
+    def is_safe(place: int, x: Value) -> bool:
+        group, writer = order[place]
+        for other_place, (other_group, reader) in enumerate(order):
             if (read := reader.reads.get(x)) is None:
                 continue
-            if other_position > position:
+            if other_place > place:
                 return False
             exact = reader is writer or group.kind is Kind.CONTRACTION
             if other_group is group and not (
@@ -283,9 +283,9 @@ def _overwrites(
 
     return tuple(
         (outputs.index(writer.value), position)
-        for position, (_, writer) in enumerate(order)
+        for place, (_, writer) in enumerate(order)
         if writer.value in outputs and isinstance(writer.value.op, Pointwise | Reshape)
         for position, x in enumerate(inputs)
         if (x.size, x.type.nbytes) == (writer.value.size, writer.value.type.nbytes)
-        and is_safe(position, x)
+        and is_safe(place, x)
     )
