@@ -20,7 +20,7 @@ from refold.ir import (
     views,
     windows,
 )
-from refold.ir.dtypes import DTYPES, FLOAT64, DType
+from refold.ir.dtypes import BFLOAT16, DTYPES, FLOAT64, DType
 from refold.ir.graph import OPERATORS, trace
 from refold.ir.loop import Iterations, Loop
 from refold.ir.random import Draw, uniform
@@ -69,7 +69,8 @@ def elementwise_samples():
             into = DOMAINS.get(op.function)
             call = (lambda x, op=op, into=into: op(into(x))) if into else op
             yield Sample(op.function, call, inputs, dtypes, 0.2 if op.function in POSITIVE else -1)
-    yield Sample("casts", lambda x: [elementwise.cast(x, d) for d in DTYPES], [(19,)], EVERY, 0)
+    of_numpy = [dtype for dtype in DTYPES if dtype != BFLOAT16]
+    yield Sample("casts", lambda x: [elementwise.cast(x, d) for d in of_numpy], [(19,)], EVERY, 0)
     yield Sample("inverse erf", lambda x: special.InverseErf()(x * 0.6), [(3, 7)], FLOATS)
     yield Sample("integer power", special.integer_power, [(3, 7), (7,)], ("int32", "uint8"))
     yield Sample("cube root", special.CubeRoot(), [(3, 7)], FLOATS, 0.2)
@@ -129,7 +130,7 @@ def indexing_samples():
     yield Sample("take nothing", lambda x, at: i.take(x, at, 1), [(6, 3), ((0,), "int32")])
     yield Sample("gather", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 9), "int64")])
     yield Sample("pick", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 1), "int32")])
-    yield Sample("scatter", i.Scatter(0, 5), [(12, 3), ((12, 3), "int32")], SOME)
+    yield Sample("scatter", i.Scatter(0, 5), [(12, 3), ((12, 3), "int32")], SOME[1:])
     yield Sample("argsort", lambda x: i.gather(x, host.ArgSort(1)(-x), 1) * 2, [(4, 9)])
     yield Sample(
         "constant", lambda x: x * constants.constant(np.arange(5, dtype=x.dtype)), [(2, 5)]

@@ -142,7 +142,7 @@ def records(tmp_path):
 
 def test_image_records_are_cropped_and_normalised(records, tmp_path):
     crops = PICTURES[:, 2:8, 2:10].transpose(0, 3, 1, 2).astype(float)
-    batches = mx.io.ImageRecordIter(**records, batch_size=3, mean_r=10, std_b=2, remat_hint=True)
+    batches = mx.io.ImageRecordIter(**records, batch_size=3, mean_r=10, std_b=2, mirror=True)
     expected = (crops[:3, ..., ::-1] - [[[10]], [[0]], [[0]]]) / [[[1]], [[1]], [[2]]]
     assert_array_equal(batches.next().data[0], expected)
     assert epochs(batches) == [[([3, 4, 0], 1)], [([1, 2, 3], 0), ([4, 0, 1], 2)]]

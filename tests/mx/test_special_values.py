@@ -15,7 +15,7 @@ from native import run_step
 
 import refold
 from refold import mx
-from refold.ir.dtypes import DTYPES
+from refold.ir.dtypes import DTYPES, dtype_of
 from refold.ir.elementwise import Elementwise, cast
 from refold.ir.graph import OPERATORS, trace
 from refold.ir.step import Step
@@ -212,11 +212,12 @@ def agree(got, expected, ulps=0):
     """Zeros must have the same sign. NaNs need not."""
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return False
-    if got.dtype.kind != "f":
+    if dtype_of(got).kind != "f":
         return np.array_equal(got, expected)
-    limits = np.finfo(got.dtype)
+    limits = ml_dtypes.finfo(got.dtype)
     tolerances = ulps * float(limits.eps), ulps * float(limits.smallest_subnormal)
-    close = np.isclose(got.astype("float64"), expected, *tolerances, equal_nan=True)
+    got, expected = got.astype("float64"), expected.astype("float64")
+    close = np.isclose(got, expected, *tolerances, equal_nan=True)
     return (close & (np.isnan(got) | (np.signbit(got) == np.signbit(expected)))).all()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refold.ir.dtypes import INT32, INT64, Array, index_type, widened
+from refold.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, Array, index_type, widened
 from refold.ir.elementwise import cast, clip, equal, select
 from refold.ir.graph import AxisMap, Gradients, Kind, Node, Primitive, Value, alike
 from refold.ir.types import TensorType, replaced, require
@@ -60,7 +60,7 @@ class Scatter(Primitive):
     def infer(self, updates: TensorType, indices: TensorType) -> TensorType:
         _check_indices(indices, updates, self.axis)
         require(updates.shape == indices.shape, "needs one index for each update")
-        require(updates.dtype.kind != "b", "cannot add this type")
+        require(updates.dtype not in (BOOL, BFLOAT16), "cannot add this type")
         return TensorType(replaced(updates.shape, self.axis, self.size), updates.dtype)
 
     def reference(self, updates: Array, indices: Array) -> Array:

@@ -156,7 +156,7 @@ def held_bytes(module):
     for store in module._replicas.stores:
         for group in (store.arguments, store.states, store.gradients, store._buffers):
             arrays += group.values()
-    arenas = sum(store.workspace.arena.block.size for store in module._replicas.stores)
+    arenas = sum(store.arena.block.size for store in module._replicas.stores)
     return arenas + sum({id(x._storage): x._type.nbytes for x in arrays}.values())
 
 

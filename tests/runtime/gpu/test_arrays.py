@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 
 import refold
 from refold import mx
-from refold.ir.dtypes import DTYPES
 from refold.mx import context, nd
+from refold.mx.dtypes import CODED
 
 VALUES = np.arange(24, dtype="float32").reshape(2, 3, 4)
 KEYS = [
@@ -37,7 +37,7 @@ def test_arrays_move_between_devices(gpu):
         assert [x.context for x in (nd.ones(2), nd.arange(3), nd.dot(there, there.T))] == [gpu] * 3
 
 
-@pytest.mark.parametrize("dtype", sorted(map(str, DTYPES)))
+@pytest.mark.parametrize("dtype", sorted(map(str, CODED)))
 def test_every_type_is_kept(dtype, gpu):
     array = nd.zeros((2, 3), gpu, dtype)
     array[1] = nd.array([0, 1, 2], gpu)
