@@ -17,5 +17,5 @@ def private_names(file):
 
 
 def test_one_file_uses_the_private_parts_of_pytorch():
-    files = Path(refold.torch.__file__).parent.glob("*.py")
+    files = Path(refold.torch.__file__).parent.rglob("*.py")
     assert [file.name for file in files if private_names(file)] == ["internals.py"]

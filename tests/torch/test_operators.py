@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from refold.torch.operators import _ROW_BY_ROW, in_place, is_pointwise
+from refold.torch.rescheduling.operators import _ROW_BY_ROW, in_place, is_pointwise
 
 NUMBERS = {"Scalar": 0.7, "number": 0.7, "float": 0.7, "int": 1, "bool": False}
 

@@ -3,6 +3,6 @@
 from refold.errors import needs_extra
 
 with needs_extra("torch", "The torch.compile backend"):
-    from refold.torch.entry import backend, plan
+    from refold.torch.rescheduling.backend import backend, plan
 
 __all__ = ["backend", "plan"]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from refold.torch import kernels
 from refold.torch.internals import OpOverload, schema_of
-from refold.torch.values import leaves_of, value_of
+from refold.torch.rescheduling import kernels
+from refold.torch.rescheduling.values import leaves_of, value_of
 
 aten = torch.ops.aten
 

@@ -10,10 +10,10 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Node
 
-from refold.torch import kernels
-from refold.torch.joint import JointGraph, is_view
-from refold.torch.operators import mutated_by
-from refold.torch.values import layout_of, own_bytes, storage_of, tensors_in, value_of
+from refold.torch.rescheduling import kernels
+from refold.torch.rescheduling.joint import JointGraph, is_view
+from refold.torch.rescheduling.operators import mutated_by
+from refold.torch.rescheduling.values import layout_of, own_bytes, storage_of, tensors_in, value_of
 
 aten = torch.ops.aten
 

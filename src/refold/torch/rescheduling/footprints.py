@@ -18,9 +18,16 @@ from torch.fx.node import map_arg
 
 from refold.ir.types import span
 from refold.limits import usable_memory
-from refold.torch import internals, kernels
-from refold.torch.operators import arguments_of, family_of, has_tag, is_builtin, mutated_by
-from refold.torch.values import (
+from refold.torch import internals
+from refold.torch.rescheduling import kernels
+from refold.torch.rescheduling.operators import (
+    arguments_of,
+    family_of,
+    has_tag,
+    is_builtin,
+    mutated_by,
+)
+from refold.torch.rescheduling.values import (
     is_symbolic,
     layout_of,
     leaves_of,

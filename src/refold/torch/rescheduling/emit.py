@@ -14,10 +14,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from refold.planner import Run, Schedule
-from refold.torch import internals, kernels
-from refold.torch.operators import AtenCall, in_place
-from refold.torch.tasks import AtenTasks
-from refold.torch.values import value_of
+from refold.torch import internals
+from refold.torch.rescheduling import kernels
+from refold.torch.rescheduling.operators import AtenCall, in_place
+from refold.torch.rescheduling.tasks import AtenTasks
+from refold.torch.rescheduling.values import value_of
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ from refold.errors import BudgetError
 from refold.planner import Problem, Schedule
 from refold.planner.terms import blame, budget_error, spare_seconds
 from refold.text import format_bytes
-from refold.torch.names import name_of
-from refold.torch.tasks import AtenTasks
-from refold.torch.values import type_text, value_of
+from refold.torch.rescheduling.names import name_of
+from refold.torch.rescheduling.tasks import AtenTasks
+from refold.torch.rescheduling.values import type_text, value_of
 
 
 def choose(

@@ -10,9 +10,9 @@ from refold.planner.lifetimes import Allocation
 from refold.planner.placement import place
 from refold.report.contents import Detail, PlannedKernel, PlannedTensor, Trace, Use
 from refold.report.findings import levels
-from refold.torch.names import name_of
-from refold.torch.tasks import AtenTasks
-from refold.torch.values import type_text
+from refold.torch.rescheduling.names import name_of
+from refold.torch.rescheduling.tasks import AtenTasks
+from refold.torch.rescheduling.values import type_text
 
 DRAWING_EFFORT = 10_000
 

@@ -9,7 +9,7 @@ from refold import settings
 from refold.errors import Error
 from refold.plan import Plan
 from refold.torch import internals
-from refold.torch.compiled import CompiledGraph, Planned, stopping_at_the_plan
+from refold.torch.rescheduling.compiled import CompiledGraph, Planned, stopping_at_the_plan
 
 
 def backend(

@@ -12,10 +12,10 @@ from torch.utils.flop_counter import flop_registry
 
 from refold import target as machine
 from refold.ir.dtypes import FLOAT16
-from refold.torch import kernels
 from refold.torch.internals import OpOverload
-from refold.torch.operators import family_of, is_pointwise
-from refold.torch.values import concrete, operands_of, own_bytes, tensors_in, value_of
+from refold.torch.rescheduling import kernels
+from refold.torch.rescheduling.operators import family_of, is_pointwise
+from refold.torch.rescheduling.values import concrete, operands_of, own_bytes, tensors_in, value_of
 
 aten = torch.ops.aten
 

@@ -14,13 +14,13 @@ from refold.plan import Plan
 from refold.progress import progress
 from refold.settings import chosen_memory
 from refold.torch import internals
-from refold.torch.choose import choose
-from refold.torch.emit import EmittedGraphs, emit
-from refold.torch.joint import JointGraph
-from refold.torch.names import input_names
-from refold.torch.rewrite import rewrite
-from refold.torch.summary import summarise
-from refold.torch.tasks import AtenTasks, describe
+from refold.torch.rescheduling.choose import choose
+from refold.torch.rescheduling.emit import EmittedGraphs, emit
+from refold.torch.rescheduling.joint import JointGraph
+from refold.torch.rescheduling.names import input_names
+from refold.torch.rescheduling.rewrite import rewrite
+from refold.torch.rescheduling.summary import summarise
+from refold.torch.rescheduling.tasks import AtenTasks, describe
 
 _stopping = ContextVar("stopping", default=False)
 

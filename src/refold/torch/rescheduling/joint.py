@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 
 from refold.errors import Error
 from refold.torch.internals import is_opaque_node, position_of
-from refold.torch.names import name_of
-from refold.torch.operators import is_builtin, mutated_by
-from refold.torch.values import (
+from refold.torch.rescheduling.names import name_of
+from refold.torch.rescheduling.operators import is_builtin, mutated_by
+from refold.torch.rescheduling.values import (
     is_symbolic,
     operands_of,
     storage_of,

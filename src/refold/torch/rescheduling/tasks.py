@@ -16,14 +16,14 @@ from torch.fx.node import map_aggregate
 
 from refold.errors import Error
 from refold.planner import ALIGNMENT, Buffer, Problem, Repeat, Task
-from refold.torch import kernels
-from refold.torch.costs import predict_seconds
-from refold.torch.footprints import Footprint, find_footprints
 from refold.torch.internals import HigherOrderOperator
-from refold.torch.joint import JointGraph
-from refold.torch.names import name_of
-from refold.torch.operators import has_effects, in_place, is_builtin, mutated_by
-from refold.torch.values import (
+from refold.torch.rescheduling import kernels
+from refold.torch.rescheduling.costs import predict_seconds
+from refold.torch.rescheduling.footprints import Footprint, find_footprints
+from refold.torch.rescheduling.joint import JointGraph
+from refold.torch.rescheduling.names import name_of
+from refold.torch.rescheduling.operators import has_effects, in_place, is_builtin, mutated_by
+from refold.torch.rescheduling.values import (
     layout_of,
     leaves_of,
     operands_of,
