@@ -19,6 +19,10 @@ class BudgetError(Error):
         return type(self), (str(self), self.smallest_bytes)
 
 
+class OutOfRange(Error, IndexError):
+    """An index lies outside its axis."""
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Goes round the imports of an optional library."""

@@ -67,7 +67,7 @@ def options(
         _chosen.reset(token)
 
 
-def current_options() -> Options:
+def current_options(usual_threads: int | None = None) -> Options:
     """What `options` set, then Refold's variables, then MXNet's, then the defaults."""
     chosen = dict(_chosen.get({}))
     if "memory" not in chosen:
@@ -77,7 +77,9 @@ def current_options() -> Options:
     if "threads" not in chosen:
         threads = os.environ.get("REFOLD_THREADS")
         chosen["threads"] = (
-            _parse_threads(threads, "REFOLD_THREADS") if threads else _share_of_cpus()
+            _parse_threads(threads, "REFOLD_THREADS")
+            if threads
+            else usual_threads or _share_of_cpus()
         )
     return Options(**chosen)
 

@@ -16,6 +16,7 @@ from refold.report.contents import Detail, PlannedKernel, PlannedLoop, PlannedTe
 def summarise(chosen: Candidate, baseline: Candidate, setting: str | int) -> Plan:
     loops = [node for node in chosen.tasks.nodes if isinstance(node.op, Loop)]
     walk = _Walk(chosen)
+    hosts = [node.op for node, _ in walk.kernels if isinstance(node.op, HostPrimitive)]
     detail = Detail(setting, walk.trace(), None if chosen is baseline else _Walk(baseline).trace())
     return Plan(
         peak_bytes=chosen.peak_bytes,
@@ -28,6 +29,7 @@ def summarise(chosen: Candidate, baseline: Candidate, setting: str | int) -> Pla
             PlannedLoop(_names(n), n.op.slices) for n in loops if isinstance(n.op, Loop)
         ),
         _detail=detail.pack(),
+        fallbacks=tuple({op.fallback: 0 for op in hosts if op.fallback}),
     )
 
 

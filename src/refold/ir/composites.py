@@ -197,16 +197,18 @@ class Normalize(Composite):
             total, moment = reduce_sum(dy, self.axes), sum_products(dy, centred, self.axes)
             slope = moment * scale * scale * share
             dx = (dy - total * share - centred * slope) * (scale * cast(gamma, dy.dtype))
-            return [cast(dx, x.dtype), _sum_to(moment * scale, gamma), _sum_to(total, beta)]
+            return [cast(dx, x.dtype), summed_to(moment * scale, gamma), summed_to(total, beta)]
         scaled, unit = dy * cast(gamma, dy.dtype), centred * scale
         total, moment = reduce_sum(scaled, self.axes), sum_products(scaled, unit, self.axes)
         dx = (scaled - total * share - unit * (moment * share)) * scale
-        return [cast(dx, x.dtype), _sum_to(dy * unit, gamma), _sum_to(dy, beta)]
+        return [cast(dx, x.dtype), summed_to(dy * unit, gamma), summed_to(dy, beta)]
 
 
-def _sum_to(x: Value, like: Value) -> Value:
-    axes = [axis for axis in range(x.rank) if like.shape[axis] != x.shape[axis]]
-    return cast(reduce_sum(x, axes), like.dtype)
+def summed_to(x: Value, like: Value) -> Value:
+    """The gradient of `like`, from that of a broadcast of it."""
+    shape = (1,) * (x.rank - like.rank) + like.shape
+    axes = [axis for axis in range(x.rank) if shape[axis] != x.shape[axis]]
+    return cast(reshape(reduce_sum(x, axes), like.shape), like.dtype)
 
 
 @dataclass(frozen=True)
@@ -233,3 +235,20 @@ class MaxPool(Composite):
 
 def sum_pool(x: Value, window: Window) -> Value:
     return reshape(reduce_sum(Unfold(window)(x), [0]), window.slide(x.shape))
+
+
+@dataclass(frozen=True)
+class WithGradient(Composite):
+    """Its first `count` inputs, with a gradient that the user wrote. `backward` takes theirs and
+    the last inputs, and gives those of the inputs between."""
+
+    count: int
+    backward: Graph
+
+    def expand(self, *inputs: Value) -> Sequence[Value]:
+        return inputs[: self.count]
+
+    def pullback(self, node: Node, arriving: Gradients) -> Gradients:
+        seeds = [dy or full_like(y, 0) for dy, y in zip(arriving, node.outputs, strict=True)]
+        saved = node.inputs[self.count + len(self.backward.results) :]
+        return [*[None] * self.count, *self.backward.inline([*seeds, *saved]), *[None] * len(saved)]

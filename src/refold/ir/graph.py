@@ -274,6 +274,13 @@ class Graph:
             new.update(zip(node.outputs, outputs, strict=True))
         return Graph(self.parameters, tuple(new[value] for value in self.results))
 
+    def inline(self, arguments: Sequence[Value]) -> list[Value]:
+        """Its results for these values, as new nodes of the current origin."""
+        new = dict(zip(self.parameters, arguments, strict=True))
+        for node in self.nodes:
+            new.update(zip(node.outputs, node.again(new[x] for x in node.inputs), strict=True))
+        return [new[value] for value in self.results]
+
     def text(self, origins: bool = True) -> str:
         """A line for each node. Without `origins`, graphs that compute alike read alike."""
         note = _describe if origins else lambda origin: ""

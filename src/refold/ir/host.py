@@ -22,6 +22,11 @@ class HostPrimitive(Primitive):
         """The engine that does its work, if one does."""
         return None
 
+    @property
+    def fallback(self) -> str | None:
+        """The name of the framework's operator that it leaves its work to, if it does."""
+        return None
+
     def works_for(self, node: Node) -> Sequence[Node]:
         """The nodes whose names a plan shows for it."""
         return [node]

@@ -1,13 +1,14 @@
-"""Loss heads: they output a prediction, and start the gradient of a loss that is never computed."""
+"""Losses. A loss head outputs a prediction, and starts the gradient of a loss never computed."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from refold.ir.composites import Composite, Sigmoid, Softmax, widen
 from refold.ir.dtypes import INT32, DType, index_type, widened
-from refold.ir.elementwise import cast, equal, maximum, not_equal, select, sign
-from refold.ir.graph import Gradients, Value
-from refold.ir.reductions import reduce_sum
+from refold.ir.elementwise import cast, equal, exp, log, maximum, not_equal, select, sign
+from refold.ir.graph import Gradients, Node, Value
+from refold.ir.indexing import gather
+from refold.ir.reductions import reduce_max, reduce_mean, reduce_sum
 from refold.ir.types import replaced, require
 from refold.ir.views import broadcast, full, full_like, positions_along, reshape
 
@@ -130,3 +131,30 @@ class Surrogate(Composite):
 
     def gradient(self, dy: Value, y: Value, value: Value, path: Value) -> Gradients:
         return [None, dy]
+
+
+@dataclass(frozen=True)
+class LabelLoss(Composite):
+    """The cross-entropy of each row of scores with its class number, and the log of the row's sum
+    of exponentials, which passes no gradient. With that, backward needs only the scores."""
+
+    smoothing: float = 0  # the probability that is shared among all classes
+
+    def expand(self, x: Value, labels: Value) -> list[Value]:
+        wide = widen(x)
+        largest = reduce_max(wide, [-1])
+        logarithm = log(reduce_sum(exp(wide - largest), [-1]))
+        expected = gather(wide, labels, -1)
+        if self.smoothing:
+            expected = expected * (1 - self.smoothing) + reduce_mean(wide, [-1]) * self.smoothing
+        return [cast(logarithm - (expected - largest), x.dtype), logarithm + largest]
+
+    def pullback(self, node: Node, arriving: Gradients) -> Gradients:
+        (x, labels), dy = node.inputs, arriving[0]
+        if dy is None:
+            return [None, None]
+        chances = exp(widen(x) - node.outputs[1])
+        hit = equal(positions_along(x.rank - 1, x.shape, labels.dtype), labels)
+        other = self.smoothing / x.shape[-1]
+        wanted = select(hit, 1 - self.smoothing + other, full_like(chances, other))
+        return [cast((chances - wanted) * widen(dy), x.dtype), None]

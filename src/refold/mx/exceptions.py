@@ -6,7 +6,7 @@ A plain `Error` serves where MXNet raises `MXNetError` or `RuntimeError`.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from refold.errors import Error
+from refold.errors import Error, OutOfRange
 
 
 class InvalidValue(Error, ValueError):
@@ -14,10 +14,6 @@ class InvalidValue(Error, ValueError):
 
 
 class InvalidType(Error, TypeError):
-    pass
-
-
-class OutOfRange(Error, IndexError):
     pass
 
 

@@ -17,9 +17,9 @@ _LINEAR_FROM = 20  # where softplus(x) rounds to x
 relu, sigmoid = Relu(), Sigmoid()
 
 
-def softplus(x: Value) -> Value:
+def softplus(x: Value, linear_from: float = _LINEAR_FROM) -> Value:
     # The branch not taken must stay finite, or its zero gradient becomes NaN.
-    return select(x > _LINEAR_FROM, x, log1p(exp(minimum(x, _LINEAR_FROM))))
+    return select(x > linear_from, x, log1p(exp(minimum(x, linear_from))))
 
 
 def softsign(x: Value) -> Value:
@@ -36,6 +36,14 @@ def mish(x: Value) -> Value:
 
 def gelu(x: Value) -> Value:
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+
+
+def gelu_by_tanh(x: Value) -> Value:
+    return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+
+
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
 
 
 def elu(x: Value, slope: float) -> Value:

@@ -1,5 +1,6 @@
 """Functions of each element that are more than one primitive."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,7 +9,8 @@ from refold.ir import special
 from refold.ir.dtypes import FLOAT64, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.views import Fill, full_like
+from refold.ir.losses import Surrogate
+from refold.ir.views import Broadcast, Fill, Reshape, full_like
 
 Unary = Callable[[Value], Value]
 Binary = Callable[[Value, Value], Value]
@@ -47,12 +49,20 @@ def compared_with_number(holds: Binary) -> WithNumber:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    if isinstance(exponent.op, Fill) and exponent.op.value == 2:
-        return base * base
+    """Small whole exponents cost a few multiplications, where others cost hundreds."""
+    known = exponent
+    while isinstance(known.op, Broadcast | Reshape):
+        known = known.node.inputs[0]
+    if isinstance(known.op, Fill) and base.size >= exponent.size:
+        number = float(known.op.value)
+        if number in (1, 2, 3, 4):
+            return functools.reduce(ew.multiply, [base] * int(number))
+        if number in (-1, -2) and base.dtype.kind == "f":
+            return 1 / power(base, full_like(base, -number))
     return (ew.power if base.dtype.kind == "f" else special.integer_power)(base, exponent)
 
 
-def _remainder(a: Value, b: Value) -> tuple[Value, Value]:
+def remainder(a: Value, b: Value) -> tuple[Value, Value]:
     """What a division towards zero leaves, and whether one that rounds down would go further."""
     rest = ew.fmod(a, b) if a.dtype.kind == "f" else a - a / b * b
     return rest, ew.not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
@@ -61,14 +71,30 @@ def _remainder(a: Value, b: Value) -> tuple[Value, Value]:
 def modulo(a: Value, b: Value) -> Value:
     """Has the sign of `b`, and is 0 where `b` is."""
     by_zero = ew.equal(b, 0)
-    rest, further = _remainder(a, select(by_zero, 1, b))
+    rest, further = remainder(a, select(by_zero, 1, b))
     return select(by_zero, 0, select((a < 0) ^ (b < 0), rest + select(further, b, 0), rest))
 
 
 def floor_divide(a: Value, b: Value) -> Value:
     """Goes with `modulo`, even where `a / b` rounds up to a whole number."""
-    rest, further = _remainder(a, b)
+    rest, further = remainder(a, b)
     if a.dtype.kind != "f":
         return a / b - cast(further & ew.not_equal(b, 0), a.dtype)
     whole = ew.rint((a - rest) / b) - cast(further, a.dtype)
     return select(ew.equal(b, 0) | ew.equal(whole, 0), ew.trunc(a / b), whole)
+
+
+def sharing_ties(extreme: Binary, a: Value, b: Value) -> Value:
+    """The larger or the smaller. Where they are equal, each gets half of the gradient."""
+    y = extreme(a, b)
+    return (
+        Surrogate()(y, select(ew.equal(a, b), a * 0.5 + b * 0.5, y)) if y.dtype.kind == "f" else y
+    )
+
+
+def angle(y: Value, x: Value) -> Value:
+    """Of the point (x, y), from -pi to pi."""
+    steep, is_origin = ew.absolute(y) > ew.absolute(x), ew.equal(x, 0) & ew.equal(y, 0)
+    slope = special.atan(select(steep, x, y) / select(is_origin, 1, select(steep, y, x)))
+    half_turn = select((y < 0) | (1 / y < 0), -math.pi, full_like(slope, math.pi))
+    return select(steep, half_turn / 2 - slope, slope + select((x < 0) | (1 / x < 0), half_turn, 0))

@@ -1,12 +1,16 @@
 """Scaled dot-product attention. Queries, keys and values are [..., time, width]."""
 
 import math
+from collections.abc import Callable
 
 from refold.ir.contractions import matmul, swap_last
-from refold.ir.elementwise import select
+from refold.ir.dtypes import BOOL
+from refold.ir.elementwise import maximum, select
 from refold.ir.factorizations import diagonal_numbers
 from refold.ir.graph import Value
+from refold.ir.reductions import reduce_max
 from refold.ops.activations import softmax
+from refold.ops.shapes import repeated
 
 
 def scaled(queries: Value) -> Value:
@@ -17,9 +21,28 @@ def scores(queries: Value, keys: Value) -> Value:
     return matmul(scaled(queries), swap_last(keys))
 
 
-def attention(queries: Value, keys: Value, values: Value, causal: bool = False) -> Value:
-    """If `causal`, no query sees a later key."""
-    found = scores(queries, keys)
+def attention(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    causal: bool = False,
+    *,
+    mask: Value | None = None,
+    scale: float | None = None,
+    drop: Callable[[Value], Value] | None = None,
+) -> Value:
+    """If `causal`, no query sees a later key. A `mask` says which it sees, or is added to the
+    scores. A query that sees none gives zeros. Neighbouring heads may share their keys."""
+    if keys.rank > 2 and 1 < keys.shape[-3] < queries.shape[-3]:
+        group = queries.shape[-3] // keys.shape[-3]
+        keys, values = (repeated(x, x.rank - 3, group) for x in (keys, values))
+    found = matmul(
+        queries * (queries.shape[-1] ** -0.5 if scale is None else scale), swap_last(keys)
+    )
     if causal:
         found = select(diagonal_numbers(*found.shape[-2:]) <= 0, found, -math.inf)
-    return matmul(softmax(found), values)
+    if mask:
+        found = select(mask, found, -math.inf) if mask.dtype == BOOL else found + mask
+    weights = softmax(maximum(found, found.dtype.lowest))
+    weights = select(reduce_max(found, [-1]) > -math.inf, weights, 0) if mask else weights
+    return matmul(drop(weights) if drop else weights, values)

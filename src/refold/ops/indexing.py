@@ -10,6 +10,7 @@ from refold.ir.graph import Value
 from refold.ir.host import ArgSort
 from refold.ir.types import Shape, replaced, require
 from refold.ir.views import (
+    broadcast,
     full,
     full_like,
     iota,
@@ -77,15 +78,9 @@ def put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
     """Replaces some slices of `base`, whose first `used` axes count as one. The last write wins."""
     count, rest = math.prod(base.shape[:used]), base.shape[used:]
     require(updates.shape == offsets.shape + rest, f"needs updates of shape {offsets.shape + rest}")
-    if not offsets.size:
-        return base
-    offsets = reshape(offsets, (offsets.size,))
-    ordered = indexing.take(offsets, order := ArgSort(0)(offsets), 0)
-    last = not_equal(ordered, pad(slice_axis(ordered, 0, 1, None), 0, 0, 1, -1))
-    writers = indexing.Scatter(0, count)(select(last, order + 1, 0), ordered) - 1
-    written = indexing.take(reshape(updates, (offsets.size, *rest)), writers, 0)
-    hit = reshape(writers >= 0, base.shape[:used] + (1,) * len(rest))
-    return select(hit, reshape(written, base.shape), base)
+    flat, updates = reshape(base, (count, *rest)), reshape(updates, (offsets.size, *rest))
+    places = reshape(offsets, (offsets.size, *[1] * len(rest)))
+    return reshape(put_along(flat, places, updates, 0), base.shape)
 
 
 def unravel(offsets: Value, shape: Shape) -> Value:
@@ -96,3 +91,23 @@ def unravel(offsets: Value, shape: Shape) -> Value:
         coordinates.append(positions(rest, size, "wrap") if size > 0 else rest)
         rest = rest / size
     return cast(stack(coordinates[::-1]), offsets.dtype)
+
+
+def add_along(x: Value, places: Value, updates: Value, axis: int) -> Value:
+    """Adds each update at its place on the axis. A negative place is none."""
+    wide = select(places < 0, 0, widen(updates))
+    sums = indexing.Scatter(axis, x.shape[axis])(wide, broadcast(places, wide.shape))
+    return x + cast(sums, x.dtype)
+
+
+def put_along(x: Value, places: Value, updates: Value, axis: int) -> Value:
+    """Like `add_along`, but it replaces, and other axes of `places` may have size 1. Of several
+    updates for one place, the last wins."""
+    if not updates.size:
+        return x
+    order = ArgSort(axis)(places)
+    ordered = indexing.gather(places, order, axis)
+    last = not_equal(ordered, pad(slice_axis(ordered, axis, 1, None), axis, 0, 1, -1))
+    marks = select(last & (ordered >= 0), order + 1, 0)
+    writers = indexing.Scatter(axis, x.shape[axis])(marks, ordered) - 1
+    return select(writers >= 0, indexing.gather(updates, writers, axis), x)

@@ -4,16 +4,17 @@ from refold.ir.composites import LogSoftmax, widen
 from refold.ir.dtypes import INT32
 from refold.ir.elementwise import absolute, cast, equal, select
 from refold.ir.graph import Value
+from refold.ir.losses import LabelLoss
 from refold.ir.reductions import reduce_min
 from refold.ir.scans import CTC
 from refold.ir.views import full, positions_along, reshape
-from refold.ops.activations import log_softmax
-from refold.ops.indexing import clipped, pick
+from refold.ops.indexing import clipped
 
 
-def cross_entropy(scores: Value, labels: Value) -> Value:
+def cross_entropy(scores: Value, labels: Value, smoothing: float = 0) -> Value:
     """For each row of scores along the last axis, which stays with size 1."""
-    return 0 - pick(log_softmax(scores), labels, scores.rank - 1)  # no loss is +0
+    numbers = clipped(reshape(labels, (*scores.shape[:-1], 1)), 0, scores.shape[-1] - 1)
+    return LabelLoss(smoothing)(scores, numbers)
 
 
 def smooth_l1(x: Value, knee: float) -> Value:

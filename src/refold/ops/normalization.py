@@ -8,7 +8,7 @@ from typing import NamedTuple
 from refold.ir.composites import Normalize, sum_pool, widen
 from refold.ir.elementwise import cast, power, sqrt
 from refold.ir.graph import Value
-from refold.ir.reductions import sum_products
+from refold.ir.reductions import reduce_mean, sum_products
 from refold.ir.types import Axes, require
 from refold.ir.views import reshape
 from refold.ops.convolution import sliding
@@ -71,6 +71,11 @@ def group_norm(x: Value, gamma: Value, beta: Value, epsilon: float, groups: int)
     gamma, beta = (reshape(v, (1, groups, v.size // groups, 1)) for v in (gamma, beta))
     y, *statistics = Normalize((2, 3), epsilon).apply(grouped, gamma, beta)
     return Normalised(reshape(y, x.shape), *[reshape(v, (count, groups)) for v in statistics])
+
+
+def rms_norm(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    wide = widen(x)
+    return cast(wide * (1 / sqrt(reduce_mean(wide * wide, axes) + epsilon)), x.dtype)
 
 
 def unit_length(x: Value, axes: Sequence[int], epsilon: float) -> Value:

@@ -13,18 +13,39 @@ from refold.ir.graph import Value
 from refold.ir.indexing import gather
 from refold.ir.reductions import reduce_mean
 from refold.ir.special import CubeRoot
-from refold.ir.types import Axes, Shape, replaced, require
-from refold.ir.views import iota, move_axis, reshape
+from refold.ir.types import Axes, Shape, require
+from refold.ir.views import full, iota, move_axis, positions_along, reshape
 from refold.ir.windows import Window
 from refold.ops.convolution import sliding
 from refold.ops.reductions import first_largest
-from refold.ops.shapes import along, pixels_of
+from refold.ops.shapes import along, as_matrix
 
 Convention: TypeAlias = Literal["full", "same", "valid"]
 
 
 def max_pool(x: Value, window: Window) -> Value:
     return _lowest_where_empty(MaxPool(window)(x), x.shape, window)
+
+
+def max_pool_with_places(x: Value, window: Window) -> tuple[Value, Value]:
+    """And where each maximum lies, counted over the window's axes as if they were one."""
+    y, winner = MaxPool(window).apply(x)
+    tap, places, taps = cast(winner, INT64), full((), 0, INT64), window.taps
+    for i, axis in enumerate(window.axes):
+        taps //= window.size[i]
+        start = positions_along(axis, y.shape, INT64) * window.stride[i] - window.before[i]
+        places = places * x.shape[axis] + start + tap / taps * window.dilation[i]
+        tap -= tap / taps * taps
+    return y, places
+
+
+def with_count(window: Window, shape: Shape, counts: Shape) -> Window:
+    """Pads the far ends, if need be, so that it slides over `shape` to give `counts`."""
+    after = []
+    for i, axis in enumerate(window.axes):
+        end = (counts[axis] - 1) * window.stride[i] + (window.size[i] - 1) * window.dilation[i] + 1
+        after.append(max(end - window.before[i] - shape[axis], window.after[i]))
+    return replace(window, after=tuple(after))
 
 
 def average_pool(x: Value, window: Window, counts_padding: bool = True) -> Value:
@@ -101,18 +122,21 @@ def _areas(total: Value, shape: Shape, window: Window, counts_padding: bool) -> 
 
 
 def adaptive_average_pool(images: Value, target: Shape) -> Value:
-    pixels, x = pixels_of(images), widen(images)
+    """To these sizes of the last axes."""
+    axes, x = range(images.rank - len(target), images.rank), widen(images)
+    pixels = images.shape[axes.start :]
     require(min(pixels) > 0, "needs pixels")
-    if target == (1, 1):
-        return reduce_mean(images, (2, 3))
+    if set(target) == {1}:
+        return reduce_mean(images, axes)
     taps, rests = zip(*map(divmod, pixels, target), strict=True)
     if not any(rests):
-        return cast(sum_pool(x, sliding(taps, taps)) / math.prod(taps), images.dtype)
-    for axis, old, new in zip((2, 3), pixels, target, strict=True):
+        window = sliding(taps, taps, first_axis=axes.start)
+        return cast(sum_pool(x, window) / math.prod(taps), images.dtype)
+    for axis, old, new in zip(axes, pixels, target, strict=True):
         bins, places = iota((1, new), INT64), iota((old, 1), INT64)
         starts, stops = bins * old / new, ((bins + 1) * old + (new - 1)) / new
         shares = select((starts <= places) & (places < stops), 1 / cast(stops - starts, x.dtype), 0)
-        rows = move_axis(x, axis, 3)
-        flat = reshape(rows, (math.prod(rows.shape[:3]), old))
-        x = move_axis(reshape(matmul(flat, shares), replaced(rows.shape, 3, new)), 3, axis)
+        rows = move_axis(x, axis, -1)
+        averaged = matmul(as_matrix(rows, -1), shares)
+        x = move_axis(reshape(averaged, (*rows.shape[:-1], new)), -1, axis)
     return cast(x, images.dtype)

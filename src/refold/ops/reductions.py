@@ -7,7 +7,15 @@ from refold.ir.composites import EuclideanNorm, widen
 from refold.ir.dtypes import FLOAT64, index_type
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum
+from refold.ir.losses import Surrogate
+from refold.ir.reductions import (
+    reduce,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_sum,
+    sum_products,
+)
 from refold.ir.scans import RunningSum
 from refold.ir.types import require
 from refold.ir.views import positions_along
@@ -44,3 +52,17 @@ def norm(x: Value, axes: Sequence[int], order: int) -> Value:
 
 def running_sum(x: Value, axis: int) -> Value:
     return cast(RunningSum(axis)(widen(x)), x.dtype)
+
+
+def extreme(combine: ew.Elementwise, x: Value, axes: Sequence[int]) -> Value:
+    """The maximum or the minimum. Elements that tie for it share its gradient."""
+    y = reduce(combine, x, axes)
+    if x.dtype.kind != "f":
+        return y
+    return Surrogate()(y, y / reduce_sum(cast(ew.equal(x, y), x.dtype), axes))
+
+
+def length(x: Value, axes: Sequence[int]) -> Value:
+    """The Euclidean norm, with a gradient of 0 where it is 0."""
+    squares = sum_products(x, x, axes)
+    return select(ew.equal(squares, 0), 0, ew.sqrt(select(ew.equal(squares, 0), 1, squares)))

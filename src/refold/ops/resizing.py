@@ -31,7 +31,7 @@ def resize_bilinear(images: Value, target: Sequence[int], align_corners: bool) -
 
 
 def repeat_pixels(images: Value, target: Sequence[int]) -> Value:
-    for axis, old, new in zip((2, 3), pixels_of(images), target, strict=True):
+    for axis, old, new in zip(range(2, images.rank), images.shape[2:], target, strict=True):
         require(old > 0 and new % old == 0, f"{old} pixels cannot be repeated to give {new}")
         images = repeated(images, axis, new // old)
     return images

@@ -90,6 +90,7 @@ class PlanContents:
     recomputed: tuple[str, ...]  # the user's nodes whose forward work runs more than once
     streamed: tuple[PlannedLoop, ...]
     _detail: str = field(compare=False)  # a packed Detail
+    fallbacks: tuple[str, ...] = ()  # the operators that run in PyTorch, for want of a kernel
     _allocated: bool = False  # PyTorch's allocator holds each tensor: `arena_bytes` is `live_bytes`
 
     def __repr__(self) -> str:
@@ -114,5 +115,6 @@ class PlanContents:
             f"kernels     {len(self.steps)}{offloaded}\n"
             f"recomputed  {some_names(self.recomputed)}\n"
             f"streamed    {streamed or 'nothing'}\n"
-            f"time        {self.extra_time:+.1%} over keeping everything, as predicted"
+            + f"fallbacks   {some_names(self.fallbacks)}\n" * bool(self.fallbacks)
+            + f"time        {self.extra_time:+.1%} over keeping everything, as predicted"
         )

@@ -1,8 +1,10 @@
-"""The `torch.compile` backend named "refold": PyTorch's kernels, in the planner's order."""
+"""PyTorch models under a memory budget: `prepare`, and the `torch.compile` backend "refold"."""
 
 from refold.errors import needs_extra
 
-with needs_extra("torch", "The torch.compile backend"):
-    from refold.torch.rescheduling.backend import backend, plan
+with needs_extra("torch", "refold.torch"):
+    from refold.torch.plans import plan
+    from refold.torch.prepared import prepare
+    from refold.torch.rescheduling.backend import backend
 
-__all__ = ["backend", "plan"]
+__all__ = ["backend", "plan", "prepare"]

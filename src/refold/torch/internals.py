@@ -1,18 +1,24 @@
-"""All that the backend takes from the parts of PyTorch that are not public.
+"""All that Refold takes from the parts of PyTorch that are not public.
 
-It has been run with releases 2.13.0 and 2.14.1. To admit another, run tests/pytorch with it, and
+It has been run with releases 2.13.0 and 2.14.1. To admit another, run tests/torch with it, and
 widen the range in pyproject.toml.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._decomp import decomposition_table
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.graph_compile import is_opaque_node
@@ -23,14 +29,20 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.graph import _BoxedCodeGen
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 __all__ = [  # passed on as they are
     "BackendCompilerFailed",
     "HigherOrderOperator",
     "OpOverload",
+    "TorchDispatchMode",
+    "TorchDynamoException",
     "default_partition",
     "is_opaque_node",
     "optimization_hint",
+    "tree_leaves",
 ]
 
 # Dynamo
@@ -50,6 +62,95 @@ def source_of(argument: Node) -> str | None:
     """The expression by which Dynamo reaches an argument of its graph."""
     source = getattr(argument, "_dynamo_source", None)
     return source.name if source else None
+
+
+def patient_dynamo() -> Any:
+    """A block in which it compiles recurrent layers, passes over logging, and takes many shapes."""
+    loggers = {getattr(logging.Logger, name, None) for name in ("warning", "warning_once", "info")}
+    return dynamo_config.patch(
+        allow_rnn=True,
+        recompile_limit=256,
+        ignore_logging_functions={*dynamo_config.ignore_logging_functions, *filter(None, loggers)},
+        optimize_ddp=False,
+    )
+
+
+# Tracing
+
+
+@contextmanager
+def tracing(on_checkpoint: Callable[[], None]) -> Iterator[None]:
+    """Operators reach a dispatch mode whole, autograd records none of them, libraries take the
+    paths that they keep for compilers, and a checkpoint is a plain call."""
+
+    def reentrant(function: Any, _: bool, *args: Any) -> Any:
+        on_checkpoint()
+        return function(*args)
+
+    def around(*_: Any, **__: Any) -> Iterator[None]:
+        on_checkpoint()
+        yield
+
+    plain: dict[str, Any] = {
+        "CheckpointFunction": SimpleNamespace(apply=reentrant),
+        "_checkpoint_without_reentrant_generator": around,
+    }
+    with (
+        patch.object(torch.compiler, "_is_compiling_flag", True),
+        patch.multiple(checkpoint, **plain),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+def untraced() -> Any:
+    """A block whose operators no dispatch mode sees."""
+    return torch._C._DisableTorchDispatch()
+
+
+def without_memory(cls: Any, like: torch.Tensor, device: torch.device, requires_grad: bool) -> Any:
+    """A tensor of that subclass, with the shape, strides and type of another."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(
+        cls, *layout, dtype=like.dtype, device=device, requires_grad=requires_grad
+    )
+
+
+def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives one that has no memory another shape."""
+    with untraced():
+        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself runs it as calls of other operators, which `op.decompose` makes."""
+    return op._can_decompose()
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """One for compilers, in Python. Those of primitives lead back to ATen."""
+    return getattr(op, "impl_aten", None) or decomposition_table.get(op)
+
+
+def hooks_of(module: torch.nn.Module, backward: bool) -> list[Callable[..., Any]]:
+    if backward:
+        return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def output_count(context: Any) -> int:
+    """Of an autograd.Function."""
+    return len(context._input_metadata)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts the writes in place."""
+    return tensor._version
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 # AOTAutograd

@@ -1,7 +1,8 @@
 """Reverse-mode differentiation."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from refold.ir.composites import StopGradient
 from refold.ir.dtypes import BOOL
 from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Iterations, Loop
@@ -62,3 +63,20 @@ def _pullback(node: Node, arriving: Gradients) -> Gradients:
 def _in_one_stage(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
     with origin_scope(Origin(node.origin.name)):
         return node.op.apply(*inputs)
+
+
+def reached_by_gradients(graph: Graph, wanted: Collection[Value]) -> tuple[set[Value], set[Value]]:
+    """The wanted parameters that get a gradient from some result, and the results that give one."""
+
+    def passes(node: Node) -> list[Value]:
+        inputs = () if isinstance(node.op, StopGradient) else node.inputs
+        return [x for x in inputs if x.dtype.kind == "f"]
+
+    varying, reached = set(wanted), {y for y in graph.results if y.dtype.kind == "f"}
+    for node in graph.nodes:
+        if not varying.isdisjoint(passes(node)):
+            varying.update(y for y in node.outputs if y.dtype.kind == "f")
+    for node in reversed(graph.nodes):
+        if not reached.isdisjoint(node.outputs):
+            reached.update(passes(node))
+    return reached.intersection(wanted), varying.intersection(graph.results)

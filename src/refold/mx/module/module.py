@@ -25,9 +25,9 @@ from refold.mx.module.replicas import Replica, Replicas
 from refold.mx.monitor import Monitor
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
-from refold.mx.recent import Recent
 from refold.mx.symbol.symbol import Symbol
 from refold.plan import Plan
+from refold.recent import Recent
 from refold.runtime.collectives import Workers
 
 Names = Sequence[str] | None

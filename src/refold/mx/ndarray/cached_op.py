@@ -14,7 +14,7 @@ from refold.mx.messages import listing
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.nodes import Net, names_of
 from refold.mx.random import next_key
-from refold.mx.recent import Recent
+from refold.recent import Recent
 from refold.runtime.arena import Arena
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable

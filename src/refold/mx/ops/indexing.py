@@ -6,7 +6,7 @@ from typing import Literal, NoReturn
 
 import numpy as np
 
-from refold.errors import Error
+from refold.errors import Error, OutOfRange
 from refold.ir import indexing as primitives
 from refold.ir.dtypes import FLOAT32, INT32, INT64, Array, DType, saturated
 from refold.ir.elementwise import cast, select
@@ -18,7 +18,6 @@ from refold.ir.views import (
     reshape,
     slice_axis,
 )
-from refold.mx.exceptions import OutOfRange
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, chosen_dtype, dtype_of_first, fixed_dtype, tie_dtypes

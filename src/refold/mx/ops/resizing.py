@@ -91,7 +91,7 @@ def adaptive_average(
     layout: str = "",
 ) -> Value:
     sizes = output_size or (1,)
-    require(len(sizes) <= 2, "needs 1 or 2 output sizes")
+    require(len(sizes) <= len(pixels_of(data)), "needs 1 or 2 output sizes")
     return adaptive_average_pool(data, (sizes[0], sizes[-1]))
 
 

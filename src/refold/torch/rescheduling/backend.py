@@ -1,4 +1,4 @@
-"""What Dynamo calls, and what users call."""
+"""What Dynamo calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,9 +7,8 @@ import torch
 
 from refold import settings
 from refold.errors import Error
-from refold.plan import Plan
 from refold.torch import internals
-from refold.torch.rescheduling.compiled import CompiledGraph, Planned, stopping_at_the_plan
+from refold.torch.rescheduling.compiled import CompiledGraph
 
 
 def backend(
@@ -33,27 +32,6 @@ def backend(
         setting = settings.current_options().memory
     pinned = options.get("memory") is not None
     return CompiledGraph(setting, pinned, _why_not_whole()).compile(graph, example_inputs)
-
-
-def plan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """The plan that `model(*args, **kwargs)` and its backward pass would follow now.
-
-    `model` is what `torch.compile(..., backend="refold", fullgraph=True)` returned. It is compiled
-    if need be, but not run. Raises BudgetError, and other errors of Refold's, unwrapped.
-    """
-    try:
-        with stopping_at_the_plan():
-            model(*args, **kwargs)
-    except Planned as planned:
-        return planned.plan
-    except internals.BackendCompilerFailed as failure:
-        if isinstance(failure.inner_exception, Error):
-            raise failure.inner_exception from None
-        raise
-    raise Error(
-        "the model ran without reaching a graph of Refold's; pass what "
-        'torch.compile(model, backend="refold", fullgraph=True) returned'
-    )
 
 
 def _why_not_whole() -> str | None:

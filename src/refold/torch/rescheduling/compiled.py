@@ -1,8 +1,7 @@
 """One graph of Dynamo's: hooked into AOTAutograd, and planned for each specialisation it meets."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from refold.errors import Error
-from refold.plan import Plan
 from refold.progress import progress
 from refold.settings import chosen_memory
 from refold.torch import internals
+from refold.torch.plans import Planned, stops_at_the_plan
 from refold.torch.rescheduling.choose import choose
 from refold.torch.rescheduling.emit import EmittedGraphs, emit
 from refold.torch.rescheduling.joint import JointGraph
@@ -21,25 +20,6 @@ from refold.torch.rescheduling.names import input_names
 from refold.torch.rescheduling.rewrite import rewrite
 from refold.torch.rescheduling.summary import summarise
 from refold.torch.rescheduling.tasks import AtenTasks, describe
-
-_stopping = ContextVar("stopping", default=False)
-
-
-class Planned(BaseException):
-    """Carries a plan out of a model that is not to run, past any handler of the model's own."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-
-@contextmanager
-def stopping_at_the_plan() -> Iterator[None]:
-    """The first graph that is about to run raises `Planned` instead."""
-    token = _stopping.set(True)
-    try:
-        yield
-    finally:
-        _stopping.reset(token)
 
 
 class Specialisation(NamedTuple):
@@ -141,7 +121,7 @@ class CompiledGraph:
         specialisation = self._specialisation(inputs)
         program = self._program(specialisation)
         self._setting = specialisation.setting  # it outlasts the block that chose it
-        if _stopping.get():
+        if stops_at_the_plan():
             self._require_whole("the plan of a step")
             tasks = self._tasks.given(specialisation.held_bytes, specialisation.arriving)
             raise Planned(summarise(tasks, program.schedule, specialisation.setting))

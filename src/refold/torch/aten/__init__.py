@@ -1,0 +1,10 @@
+"""From ATen's operators to `ops`. What has no entry is decomposed, or else left to PyTorch."""
+
+from refold.torch.aten import (  # noqa: F401 (each fills the table)
+    arithmetic,
+    creation,
+    indexing,
+    layers,
+    reductions,
+    shapes,
+)

@@ -1,0 +1,60 @@
+"""PyTorch's tensors as memory for a step. Nothing is copied that lies together."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from refold.ir.dtypes import BFLOAT16, DType
+from refold.ir.types import Axes, TensorType, inverse
+from refold.runtime.device import Device
+from refold.runtime.device_array import DeviceArray
+from refold.runtime.devices import cpu_device, gpu_device
+from refold.runtime.tensors import Tensor
+
+
+def dtype_from(dtype: torch.dtype) -> DType:
+    return DType.of(str(dtype).removeprefix("torch."))
+
+
+def device_for(device: torch.device) -> Device:
+    return gpu_device(str(device)) if device.type == "cuda" else cpu_device()
+
+
+def axis_order(tensor: torch.Tensor) -> Axes:
+    """That of its memory, as for channels last. Their own order, if it has gaps or overlaps."""
+    own = tuple(range(tensor.ndim))
+    if tensor.is_contiguous():
+        return own
+    order = tuple(sorted(own, key=lambda axis: -tensor.stride()[axis]))
+    sizes, strides = [tensor.shape[a] for a in order], [tensor.stride(a) for a in order]
+    return order if torch.empty_strided(sizes, strides, device="meta").is_contiguous() else own
+
+
+def in_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of real numbers, with its axes in `axis_order`."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return real if real.is_contiguous() else real.permute(axis_order(real))
+
+
+def arranged_like(stored: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Undoes `in_order`, for another tensor of the same shape."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+    stored = stored if real.is_contiguous() else stored.permute(inverse(axis_order(real)))
+    return torch.view_as_complex(stored) if tensor.is_complex() else stored
+
+
+def empty(type: TensorType, device: torch.device) -> torch.Tensor:
+    return torch.empty(type.shape, dtype=getattr(torch, type.dtype.name), device=device)
+
+
+def shared(tensor: torch.Tensor) -> Tensor:
+    """Of a contiguous one."""
+    memory: Any
+    if tensor.is_cuda:
+        memory = DeviceArray(tensor)
+    elif tensor.dtype is torch.bfloat16:
+        memory = np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16)
+    else:
+        memory = np.from_dlpack(tensor)
+    return Tensor.of(memory)
