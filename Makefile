@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle gpu
+.PHONY: test demo lint package browser oracle gpu pretrained
 
 # PyTorch's threads spin while they wait, which crawls beside other test processes.
 # Files go in their own order, since that starts the few long tests of tests/codegen early.
@@ -30,6 +30,10 @@ gpu: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
 	PYTHONPATH=$(CURDIR)/src $(RUN) -c "from refold import mx; mx.nd.zeros(1, mx.gpu())"
 	PYTHONPATH=$(CURDIR)/src $(RUN) -m pytest -q -m gpu
 	PYTHONPATH=$(CURDIR)/src $(RUN) benchmarks/on_gpu.py
+
+# Trains published models beside eager PyTorch. Downloads about 2 GB of weights.
+pretrained: .venv/ready
+	$(BIN)/python benchmarks/pretrained.py
 
 # Builds the wheel, installs it outside the checkout, and uses it.
 package:

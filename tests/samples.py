@@ -13,6 +13,7 @@ from refold.ir import (
     factorizations,
     host,
     indexing,
+    losses,
     reductions,
     roi_pooling,
     scans,
@@ -199,11 +200,16 @@ def contraction_samples():
     yield Sample("correlate", c.ConvWeightGradient(w), [(2, 8, 8, 7), (2, 9, 4, 4)])
 
 
+def label_loss(x, labels):
+    return losses.LabelLoss(0.1)(x, elementwise.clip(labels, 0, x.shape[1] - 1))
+
+
 def composite_samples():
     c = composites
     for op in (c.Relu(), c.Sigmoid(), c.Softmax(0), c.Softmax(1), c.LogSoftmax(1)):
         yield Sample(repr(op), op, [(5, 37)], FLOATS)
     yield Sample("euclidean norm", c.EuclideanNorm((1,)), [(5, 37)], FLOATS)
+    yield Sample("label loss", label_loss, [(5, 37), ((5, 1), "int32")], FLOATS)
     yield Sample("wide softmax", c.Softmax(1), [(300, 257)])
     yield Sample("split", lambda x: c.Split(1, (2, 4, 3)).apply(x)[::2], [(3, 9)])
     for name, axes, shapes in [

@@ -14,8 +14,10 @@ def compiled(model, memory, **others):
 
 
 def floor_of(model, *inputs, **named):
+    """Of a model that is prepared with one byte, or else under the backend."""
     try:
-        refold.torch.plan(compiled(model, 1), *inputs, **named)
+        is_prepared = "forward" in vars(model)
+        refold.torch.plan(model if is_prepared else compiled(model, 1), *inputs, **named)
     except refold.BudgetError as error:
         return error.smallest_bytes
     raise AssertionError("one byte was accepted")

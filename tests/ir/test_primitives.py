@@ -5,7 +5,7 @@ import pytest
 from native import assert_matches_reference, draw, draw_heads, floats_of, reference_gradients
 from samples import SAMPLES
 
-from refold.ir.composites import StopGradient
+from refold.ir.composites import StopGradient, WithGradient
 from refold.ir.fused import Fused
 from refold.ir.graph import Parameter, Primitive
 from refold.runtime.reference import evaluate
@@ -31,8 +31,8 @@ def test_every_primitive_has_a_sample():
         and kind.__module__ != "refold.ir.losses"
     }
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
-    # Loss heads and StopGradient have gradients that are not their derivatives, on purpose.
-    assert declared - sampled == {Parameter, Fused, StopGradient}
+    # Loss heads and these composites have gradients that are not their derivatives, on purpose.
+    assert declared - sampled == {Parameter, Fused, StopGradient, WithGradient}
 
 
 @pytest.mark.parametrize(("sample", "dtype"), CASES)

@@ -116,12 +116,6 @@ def without_memory(cls: Any, like: torch.Tensor, device: torch.device, requires_
     )
 
 
-def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:
-    """Gives one that has no memory another shape."""
-    with untraced():
-        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
-
-
 @cache
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch itself runs it as calls of other operators, which `op.decompose` makes."""

@@ -76,6 +76,7 @@ class PreparedForward:
         """Trainers read its signature, to choose a data set's columns."""
         return self.replaced or type(self._model).forward.__get__(self._model)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             return self.__wrapped__(*args, **kwargs)
@@ -154,15 +155,22 @@ class PreparedForward:
 
     def _rescheduled(self, memory: str | int, args: Any, kwargs: Any) -> Any:
         is_whole = isinstance(memory, int) or stops_at_the_plan()
+        own, trim = self.replaced, partial(self._trim, trains=self._trains)
+
+        def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            """A plan names modules by their paths from `self`. Dynamo would take a bound method
+            called `forward` for the object's own, which is this one."""
+            return trim(own(*args, **kwargs) if own else type(self).forward(self, *args, **kwargs))
+
         compiled = torch.compile(
-            self._trimmed_call,
+            call,
             backend=_backend_for(memory),
             fullgraph=is_whole,
             dynamic=False if is_whole else None,
         )
         try:
             with internals.patient_dynamo(), unwrapping():
-                return compiled(*args, **kwargs)
+                return compiled(self._model, *args, **kwargs)
         except internals.TorchDynamoException as error:
             raise Error(f"PyTorch cannot make one graph of this call: {error}") from error
 

@@ -2,6 +2,7 @@
 
 from refold.torch.aten import (  # noqa: F401 (each fills the table)
     arithmetic,
+    complex,
     creation,
     indexing,
     layers,

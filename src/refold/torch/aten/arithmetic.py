@@ -54,6 +54,8 @@ _BINARY: dict[str, Binary] = {
     "pow": arithmetic.power,
     "maximum": lambda a, b: arithmetic.sharing_ties(ew.maximum, a, b),
     "minimum": lambda a, b: arithmetic.sharing_ties(ew.minimum, a, b),
+    "fmax": lambda a, b: select((a >= b) | ew.not_equal(b, b), a, b),
+    "fmin": lambda a, b: select((a <= b) | ew.not_equal(b, b), a, b),
     "atan2": arithmetic.angle,
     "hypot": ew.hypot,
     "bitwise_right_shift": ew.shift_right,
@@ -96,7 +98,7 @@ for _name in (*_UNARY, *_TESTS, *_BINARY, *_COMPARISONS):
 @lowers("add")
 def add(call: Call, a: Scalar, b: Scalar, factor: float = 1, *, alpha: float = 1) -> Value:
     x, y = call.typed(a), call.typed(b)
-    return x | y if call.dtype == BOOL else x + _times(y, factor * alpha)
+    return x | (y & bool(factor * alpha)) if call.dtype == BOOL else x + _times(y, factor * alpha)
 
 
 @lowers("sub")

@@ -27,6 +27,7 @@ lowers("full", "full_like", "new_full", "fill", "scalar_tensor")(
 @lowers("arange")
 def arange(call: Call, *bounds: float) -> Value:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    start, step = (start, step) if call.dtype.kind == "f" else (int(start), int(step))
     counts = iota(call.shape, INT64)
     return (cast(counts, FLOAT64) if start % 1 or step % 1 else counts) * step + start
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from refold.ir.composites import stop_gradient
 from refold.ir.dtypes import BOOL, INT64, UINT8
-from refold.ir.elementwise import cast, equal, select
+from refold.ir.elementwise import cast, equal, maximum, select
 from refold.ir.graph import Value
 from refold.ir.indexing import gather, take
+from refold.ir.reductions import reduce_max, reduce_sum
 from refold.ir.types import Shape, inverse, replaced
-from refold.ir.views import broadcast, full, pad, reshape, slice_axis, transpose
+from refold.ir.views import broadcast, full, full_like, pad, reshape, slice_axis, transpose
 from refold.ops import indexing
 from refold.ops.reductions import running_sum
 from refold.ops.shapes import expand_dims
@@ -141,3 +142,38 @@ def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
 def one_hot(call: Call, numbers: Value, classes: int) -> Value:
     call.capture.require_inside(numbers, 0, classes, "a class")
     return indexing.one_hot(numbers, classes)
+
+
+@lowers("scatter_reduce")
+def scatter_reduce(
+    call: Call,
+    x: Value,
+    dim: int,
+    indices: Value,
+    new: Value,
+    how: str,
+    *,
+    include_self: bool = True,
+) -> Any:
+    if how not in ("sum", "mean") or call.dtype.kind != "f":
+        return NotImplemented
+    counts = _scattered(call, True, full_like(x, include_self), dim, indices, 1)
+    sums = _scattered(call, True, x if include_self else full_like(x, 0), dim, indices, new)
+    return select(counts > 0, sums / maximum(counts, 1) if how == "mean" else sums, x)
+
+
+@lowers("take")
+def take_flat(call: Call, x: Value, indices: Value) -> Value:
+    return index(call, reshape(x, (x.size,)), [indices])
+
+
+@lowers("isin.Tensor_Tensor")
+def is_in(call: Call, x: Value, members: Value, *, invert: bool = False) -> Value:
+    x, members = call.promoted(x, members)
+    return reduce_max(equal(expand_dims(x, -1), reshape(members, (members.size,))), [-1]) ^ invert
+
+
+@lowers("bucketize.Tensor")
+def bucketize(call: Call, x: Value, bounds: Value, *, right: bool = False) -> Value:
+    x, bounds = call.promoted(expand_dims(x, -1), bounds)
+    return reduce_sum(call.typed((x < bounds if right else x <= bounds) ^ True), [-1])

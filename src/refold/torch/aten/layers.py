@@ -89,9 +89,16 @@ def _pools(count: int) -> None:
             return sum_pool(x, window) / float(divisor[0])
         return pooling.average_pool(x, window, counts_padding)
 
-    @lowers(f"adaptive_avg_pool{count}d", f"_adaptive_avg_pool{count}d")
+    @lowers(f"adaptive_avg_pool{count}d", *[f"_adaptive_avg_pool{count}d"] * (count > 1))
     def adaptive(call: Call, x: Value, _: Sizes) -> Value:
         return pooling.adaptive_average_pool(x, call.shape[-count:])
+
+    @lowers(f"adaptive_max_pool{count}d")
+    def adaptive_largest(call: Call, x: Value, _: Sizes) -> Any:
+        taps, rests = zip(*map(divmod, x.shape[-count:], call.shape[-count:]), strict=True)
+        if any(rests):
+            return NotImplemented
+        return pooling.max_pool_with_places(x, sliding(taps, taps, first_axis=x.rank - count))
 
     @lowers(f"upsample_nearest{count}d.default")
     def nearest(call: Call, x: Value, target: Sizes, *scales: float | None) -> Any:

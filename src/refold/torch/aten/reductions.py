@@ -15,6 +15,7 @@ from refold.ir.views import reshape, slice_axis
 from refold.ops import activations, reductions
 from refold.ops.indexing import sorting
 from refold.ops.reductions import first_largest, first_smallest
+from refold.ops.shapes import expand_dims
 from refold.torch.aten.table import Call, axes_of, lowers
 
 Dims = Sequence[int] | int | None
@@ -103,3 +104,17 @@ def softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
 @lowers("_log_softmax")
 def log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
     return activations.log_softmax(*_with_an_axis(call.typed(x), dim))
+
+
+@lowers("_safe_softmax")
+def safe_softmax(call: Call, x: Value, dim: int, dtype: Any) -> Value:
+    x, axis = _with_an_axis(call.typed(x), dim)
+    return activations.masked_softmax(x, ew.not_equal(x, -math.inf), axis)
+
+
+@lowers("_cdist_forward")
+def distances(call: Call, a: Value, b: Value, order: float, _: Any) -> Any:
+    gaps = expand_dims(a, -2) - expand_dims(b, -3)
+    if order == 1:
+        return reductions.norm(gaps, [-1], 1)
+    return reductions.length(gaps, [-1]) if order == 2 else NotImplemented

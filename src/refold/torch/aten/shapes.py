@@ -15,6 +15,7 @@ from refold.ir.windows import Unfold, Window
 from refold.ops import matrices
 from refold.ops.shapes import drop_axis, expand_dims, padded, repeated, roll, stack, with_slice
 from refold.torch.aten.table import Call, axes_of, lowers
+from refold.torch.memories import axis_order
 
 # The shape of the result says it all.
 lowers("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach")(
@@ -61,20 +62,22 @@ def diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Valu
 
 @lowers("unfold")
 def unfold(call: Call, x: Value, dim: int, size: int, step: int) -> Value:
+    x = reshape(x, x.shape or (1,))
     return move_axis(Unfold(Window((dim % x.rank,), (size,), (step,), (1,), (0,), (0,)))(x), 0, -1)
 
 
 @lowers("as_strided")
 def as_strided(call: Call, x: Value, size: Any, strides: Sequence[int], start: int | None) -> Any:
-    """Only within `x` itself, and if its elements lie in order."""
-    given = call.operands[0]
+    """Only within `x` itself, and if its elements lie together."""
+    given, order = call.operands[0], axis_order(call.operands[0])
     start = 0 if start is None else start - given.storage_offset()
-    if not given.is_contiguous() or not 0 <= start <= x.size - span(call.shape, strides):
+    is_dense = given.permute(order).is_contiguous()
+    if not is_dense or not 0 <= start <= x.size - span(call.shape, strides):
         return NotImplemented
     offsets = full(call.shape, start, INT64)
     for axis, stride in enumerate(strides):
         offsets += positions_along(axis, call.shape, INT64) * stride
-    return take(reshape(x, (x.size,)), offsets, 0)
+    return take(reshape(views.transpose(x, order), (x.size,)), offsets, 0)
 
 
 @lowers("cat")

@@ -19,6 +19,7 @@ from refold.ir.elementwise import cast, select
 from refold.ir.graph import Graph, Origin, Value, origin_scope
 from refold.ir.step import Step
 from refold.ir.views import full, transpose
+from refold.progress import progress
 from refold.torch import internals
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.state import ModelState, snapshot
@@ -114,9 +115,12 @@ def capture(
 def _tracing(model: torch.nn.Module, tracer: Tracer, on_checkpoint: Any) -> Iterator[None]:
     names, thread = {module: name for name, module in model.named_modules()}, threading.get_ident()
     scopes: list[Any] = []
+    entered: set[torch.nn.Module] = set()
 
     def enter(module: torch.nn.Module, _: Any) -> None:
         if module in names and threading.get_ident() == thread:
+            entered.add(module)
+            advance(len(entered) / len(names))
             scopes.append(origin_scope(Origin(names[module])))
             scopes[-1].__enter__()
 
@@ -125,6 +129,7 @@ def _tracing(model: torch.nn.Module, tracer: Tracer, on_checkpoint: Any) -> Iter
             scopes.pop().__exit__(None, None, None)
 
     with ExitStack() as stack:
+        advance = stack.enter_context(progress("Tracing"))
         stack.callback(_capturing.reset, _capturing.set(True))
         stack.enter_context(origin_scope(Origin(type(model).__name__)))
         stack.callback(lambda: [scope.__exit__(None, None, None) for scope in reversed(scopes)])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class InPyTorch(HostPrimitive):
     op: Any
     arguments: Tree
     complexes: tuple[bool, ...]  # for each tensor among the arguments
+    learning: tuple[bool, ...]  # likewise: whether it needs a gradient
     results: tuple[TensorType, ...]
     stream: int | None = None
     pulls_back: bool = False  # it then also takes the results' gradients, and gives the inputs'
@@ -36,13 +37,12 @@ class InPyTorch(HostPrimitive):
         return str(self.op)
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
-        given = types[: len(self.complexes)]
-        return tuple(x for x in given if x.dtype.kind == "f") if self.pulls_back else self.results
+        return tuple(compress(types, self.learning)) if self.pulls_back else self.results
 
     def reference(self, *arrays: Array) -> tuple[Array, ...]:
         tensors = [torch.from_numpy(np.require(x, requirements="W")) for x in arrays]
         given, rest = tensors[: len(self.complexes)], tensors[len(self.complexes) :]
-        floats = [x.requires_grad_(self.pulls_back) for x in given if x.is_floating_point()]
+        learnt = [x.requires_grad_(self.pulls_back) for x in compress(given, self.learning)]
         with (
             torch.set_grad_enabled(self.pulls_back),
             torch.autocast("cpu", enabled=False),
@@ -53,7 +53,7 @@ class InPyTorch(HostPrimitive):
                 torch.default_generator.manual_seed((high << 32 | low) ^ self.stream)
             results = self._call(given)
             if self.pulls_back:
-                results = _pulled_back([y for y in results if y.is_floating_point()], rest, floats)
+                results = _pulled_back([y for y in results if y.is_floating_point()], rest, learnt)
         return tuple(y.detach().resolve_neg().numpy() for y in results)
 
     def _call(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -68,8 +68,10 @@ class InPyTorch(HostPrimitive):
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
         pairs = zip(arriving, node.outputs, strict=True)
         seeds = [dy or full_like(y, 0) for dy, y in pairs if y.dtype.kind == "f"]
-        gradients = iter(replace(self, pulls_back=True).apply(*node.inputs, *seeds))
-        return [next(gradients) if x.dtype.kind == "f" else None for x in node.inputs]
+        backward = replace(self, pulls_back=True)
+        gradients = iter(backward.apply(*node.inputs, *seeds) if any(self.learning) else ())
+        found = [next(gradients) if learns else None for learns in self.learning]
+        return found + [None] * (self.stream is not None)
 
     def operations(self, node: Node) -> float:
         return 100 * sum(x.size for x in (*node.inputs, *node.outputs))

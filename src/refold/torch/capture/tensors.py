@@ -13,8 +13,9 @@ from refold.errors import Error
 from refold.ir.composites import stop_gradient
 from refold.ir.dtypes import UINT8
 from refold.ir.elementwise import select
-from refold.ir.graph import Graph, Value, parameter
+from refold.ir.graph import Graph, Kind, Value, parameter
 from refold.ir.losses import Surrogate
+from refold.ir.types import require
 from refold.ir.views import full
 
 
@@ -45,6 +46,7 @@ class TensorState:
             return
         whole = parameter("base", self.base.read().type)
         view = Graph((whole,), (self.replay(whole),))
+        require(all(node.op.kind is not Kind.HOST for node in view.nodes), "is PyTorch's own view")
         placed = _put_back(view, new)
         if new.size != whole.size:
             inside = _put_back(view, full(new.shape, 1, UINT8)) > 0
@@ -75,7 +77,7 @@ def _put_back(view: Graph, part: Value) -> Value:
 class Traced(torch.Tensor):
     state: TensorState
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"<traced {self.dtype} tensor of shape {tuple(self.shape)}>"
 
     @classmethod

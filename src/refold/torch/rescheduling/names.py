@@ -6,7 +6,8 @@ from torch.fx import GraphModule, Node
 
 from refold.torch.internals import source_of
 
-_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+_TABLES = "_(?:modules|parameters|buffers)"
+_MEMBER = re.compile(rf"\.(?:{_TABLES}|__dict__\['{_TABLES}'\])\['([^']*)'\]")
 _ROOT = re.compile(r"^[LG]\['(?:self|fn)'\]\.?|^[LG]\['([^']*)'\]")
 
 
@@ -21,7 +22,8 @@ def name_of(node: Node) -> str:
     if "refold_name" in node.meta:
         return str(node.meta["refold_name"])
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    innermost = [_path(path) for path, _ in modules.values()][-1:]
+    paths = [path for path, _ in modules.values() if not path.startswith("G['__import_")]
+    innermost = list(map(_path, paths[-1:]))
     return "/".join(filter(None, [*innermost, node.name]))
 
 

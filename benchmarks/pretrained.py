@@ -1,0 +1,124 @@
+"""Published models with their real weights, on Refold's kernels beside eager PyTorch.
+
+    python benchmarks/pretrained.py [NAME ...]
+
+Each must give eager's loss and gradients with no fallback, under `auto` and with half the memory
+that `auto` takes for activations. Dropout is off, since the two draw different numbers.
+"""
+
+import copy
+import re
+import sys
+
+import torch
+import transformers as hf
+from huggingface_hub import hf_hub_download
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+
+import refold.torch
+
+TOLERANCE = 1e-3
+
+
+def text(rows=4, length=128):
+    mask = torch.arange(length) < torch.linspace(length // 2, length, rows)[:, None]
+    tokens = torch.randint(1000, 20000, (rows, length))
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.where(mask, -100)}
+
+
+def loaded(kind, name):
+    """In evaluation mode, which turns dropout off."""
+    return kind.from_pretrained(name, dtype=torch.float32)
+
+
+def decoder(name):
+    return loaded(hf.AutoModelForCausalLM, name), text()
+
+
+def adapted(name):
+    model, batch = decoder(name)
+    settings = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(model, settings).eval()
+    for key, weight in model.named_parameters():
+        weight.data *= 0.05 if "lora_B" in key else 1  # as after some training
+    return model, batch
+
+
+def speech(name):
+    batch = {"input_features": torch.randn(2, 80, 3000), "labels": text(2, 32)["labels"]}
+    return loaded(hf.WhisperForConditionalGeneration, name), batch
+
+
+def pictures(rows):
+    return {"pixel_values": torch.randn(rows, 3, 224, 224), "labels": torch.randint(1000, (rows,))}
+
+
+def resnet18(name):
+    """timm's weights in transformers' class, since timm needs torchvision, whose wheels do not
+    load beside every build of PyTorch."""
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(layer_type="basic", **sizes))
+    weights = load_file(hf_hub_download(name, "model.safetensors"))
+    for theirs, ours in {
+        r"^conv1": "resnet.embedder.embedder.convolution",
+        r"^bn1": "resnet.embedder.embedder.normalization",
+        r"^layer(\d)": lambda found: f"resnet.encoder.stages.{int(found[1]) - 1}.layers",
+        r"conv(\d)": lambda found: f"layer.{int(found[1]) - 1}.convolution",
+        r"bn(\d)": lambda found: f"layer.{int(found[1]) - 1}.normalization",
+        r"downsample.0": "shortcut.convolution",
+        r"downsample.1": "shortcut.normalization",
+        r"^fc": "classifier.1",
+    }.items():
+        weights = {re.sub(theirs, ours, key): x for key, x in weights.items()}
+    model.load_state_dict(weights)
+    return model.train(), pictures(16)  # it has no dropout, and its BatchNorm trains
+
+
+MODELS = {
+    "distilbert/distilgpt2": decoder,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": adapted,
+    "google-bert/bert-base-uncased": lambda name: (loaded(hf.AutoModelForMaskedLM, name), text()),
+    "google-t5/t5-small": lambda name: (loaded(hf.AutoModelForSeq2SeqLM, name), text()),
+    "google/vit-base-patch16-224": lambda name: (
+        loaded(hf.AutoModelForImageClassification, name),
+        pictures(4),
+    ),
+    "openai/whisper-tiny": speech,
+    "timm/resnet18.a1_in1k": resnet18,
+}
+
+
+def loss_and_gradients(model, batch):
+    model.zero_grad()
+    loss = model(**batch).loss
+    loss.backward()
+    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    model.zero_grad()
+    return loss.detach(), torch.cat(gradients).double()
+
+
+def compare(name):
+    torch.manual_seed(0)
+    eager, batch = MODELS[name](name)
+    model, expected, memory = copy.deepcopy(eager), loss_and_gradients(eager, batch), "auto"
+    model.training = True  # so it returns only its loss, while its layers still drop nothing
+    for _ in range(2):
+        plan = refold.torch.plan(refold.torch.prepare(model, memory), **batch)
+        pairs = zip(loss_and_gradients(model, batch), expected, strict=True)
+        errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs]
+        holds = max(errors) < TOLERANCE and not plan.fallbacks
+        print(
+            f"{'ok  ' if holds else 'FAIL'} {name}: arena {plan.arena_bytes >> 20} MiB, errors "
+            f"{errors[0]:.0e} (loss) and {errors[1]:.0e} (gradients)",
+            *plan.fallbacks,
+            flush=True,
+        )
+        yield holds
+        memory = plan.peak_bytes - plan.arena_bytes // 2
+
+
+if __name__ == "__main__":
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    sys.exit(not all([holds for name in sys.argv[1:] or MODELS for holds in compare(name)]))  # noqa: C419
