@@ -1,6 +1,7 @@
 """Sample applications of every primitive. A test checks that none is missing."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,11 +22,16 @@ from refold.ir import (
     views,
     windows,
 )
+from refold.ir.attention import Attention
 from refold.ir.dtypes import BFLOAT16, DTYPES, FLOAT64, DType
-from refold.ir.graph import OPERATORS, trace
+from refold.ir.elementwise import select
+from refold.ir.graph import OPERATORS, Graph, trace
 from refold.ir.loop import Iterations, Loop
 from refold.ir.random import Draw, uniform
 from refold.ir.types import TensorType
+from refold.ops.attention import attention
+from refold.passes.attention.recognise import recognise_attention
+from refold.passes.simplify import simplify
 
 POSITIVE = {"sqrt", "log", "log2", "log10", "log1p", "power", "divide", "fmod", "cbrt"}
 POSITIVE |= {"lgamma", "tgamma"}
@@ -222,6 +228,45 @@ def composite_samples():
     yield Sample("tall layer norm", c.Normalize((1,), 1e-3), [(512, 96), (1, 96), (1, 96)])
 
 
+def attention_samples():
+    def attend(q, k, v, *terms, **settings):
+        return attention(q, k, v, **{"mask": next(iter(terms), None), **settings})
+
+    def capped(q, k, v, gain):
+        scores = elementwise.tanh(contractions.matmul(q, contractions.swap_last(k)) / 3) * 3
+        return contractions.matmul(composites.Softmax(2)(scores) * gain, v)
+
+    def dropped(q, k, v):
+        key = constants.constant(np.array([1, 2], "uint32"))
+        return attend(q, k, v, drop=lambda p: select(uniform(key, 0, p.shape) < 0.3, 0, p * 2))
+
+    def local(q, k, v):
+        distances = elementwise.absolute(factorizations.diagonal_numbers(300, 300))
+        return attend(q, k, v, distances < 40)
+
+    def recognised(function):
+        def build(*inputs):
+            graph = recognise_attention(simplify(Graph(inputs, (function(*inputs),))))
+            assert any(isinstance(node.op, Attention) for node in graph.nodes)
+            return graph.results
+
+        return build
+
+    grouped = [(2, 4, 70, 24), (2, 2, 33, 24), (2, 2, 33, 9)]
+    for name, function, shapes, dtypes in [
+        ("plain", attend, [(64, 16)] * 3, FLOATS),
+        ("grouped", partial(attend, causal=True), grouped, FLOATS[2:]),
+        ("padded", attend, [*grouped, ((2, 1, 1, 33), "bool")], ["float32"]),
+        ("empty rows", attend, [*grouped, ((2, 1, 70, 1), "bool")], ["float32"]),
+        ("stored mask", attend, [*grouped, ((4, 70, 33), "bool")], ["float32"]),
+        ("bias", attend, [*grouped, (4, 70, 33)], ["float32"]),
+        ("capped", capped, [(3, 40, 5)] * 3 + [(40,)], ["float32"]),
+        ("dropout", dropped, grouped, ["float32"]),
+        ("window", local, [(1, 1, 300, 8)] * 3, ["float32"]),
+    ]:
+        yield Sample(f"attention {name}", recognised(function), shapes, tuple(dtypes))
+
+
 def host_samples():
     def constant(values, dtype="int32"):
         return constants.constant(np.array(values, dtype))
@@ -288,6 +333,7 @@ SAMPLES = [
     *window_samples(),
     *contraction_samples(),
     *composite_samples(),
+    *attention_samples(),
     *host_samples(),
     *factorization_samples(),
     Sample("loop", loop, [(12, 5), (5, 7)]),

@@ -69,6 +69,14 @@ def exp(x: Scalar) -> Scalar:
     return fma(e, scale, scale) * _two_to_the(n - half)
 
 
+def exp_of_negative(x: Scalar) -> Scalar:
+    """For x <= 0 or NaN, in fewer steps. What would be subnormal, and slow to multiply, is 0."""
+    if x.dtype != FLOAT32:
+        return apply("exp", x)
+    n, e = _split_exp(x)
+    return select(x < -87, 0, fma(e, _two_to_the(n), _two_to_the(n)))
+
+
 def tanh(x: Scalar) -> Scalar:
     magnitude = apply("minimum", apply("absolute", x), 9.5)
     n, e = _split_exp(magnitude + magnitude)

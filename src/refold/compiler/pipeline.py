@@ -13,6 +13,8 @@ from refold.compiler.summary import summarise
 from refold.compiler.tasks import TaskMaker
 from refold.ir.graph import Stage
 from refold.ir.step import Step
+from refold.passes.attention.recognise import recognise_attention
+from refold.passes.attention.spell_out import spell_out_attention
 from refold.passes.boundary import lift_constants, separate_results, snapshot_states
 from refold.passes.decompose import decompose
 from refold.passes.fusion.groups import fuse
@@ -35,6 +37,8 @@ def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tup
     step = run_passes(
         step,
         on_graph(simplify),
+        on_graph(recognise_attention),
+        on_graph(spell_out_attention, target),
         snapshot_states,
         on_graph(decompose),
         on_graph(simplify),

@@ -206,7 +206,7 @@ def _repeat_hint(node: Node) -> Repeat:
 
 def _predict_seconds(node: Node, resources: Resources, target: Target) -> float:
     body = node.op.body if isinstance(node.op, Fused) else Graph(node.inputs, node.outputs)
-    others = sum(n.op.operations(n) for n in body.nodes if n.op.kind is not Kind.CONTRACTION)
+    others = sum(n.op.operations(n) for n in body.nodes)
     read = sum(_bytes_read(body, x) * _remoteness(x, target) for x in body.parameters)
     written = sum(y.type.nbytes * _remoteness(y, target) for y in body.results)
     return target.seconds(resources.multiply_adds, others, read + written)

@@ -105,14 +105,24 @@ class Split(Composite):
 @dataclass(frozen=True)
 class Softmax(Composite):
     axis: int
+    empty_is_zero: bool = False  # a row that is all minus infinity gives zeros, and not NaN
 
     def expand(self, x: Value) -> Value:
-        weights = exp(widen(x) - reduce_max(widen(x), [self.axis]))
-        return cast(weights * (1 / reduce_sum(weights, [self.axis])), x.dtype)
+        exponentials, _, share = softmax_parts(widen(x), self.axis, self.empty_is_zero)
+        return cast(exponentials * share, x.dtype)
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
         dy, y = widen(dy), widen(y)
         return [cast(y * (dy - sum_products(dy, y, [self.axis])), x.dtype)]
+
+
+def softmax_parts(x: Value, axis: int, empty_is_zero: bool) -> tuple[Value, Value, Value]:
+    """The exponentials, what was first taken from each, and the reciprocal of their sum."""
+    largest = reduce_max(x, [axis])
+    largest = maximum(largest, x.dtype.lowest) if empty_is_zero else largest
+    total = reduce_sum(exponentials := exp(x - largest), [axis])
+    share = select(equal(total, 0), 0, 1 / total) if empty_is_zero else 1 / total
+    return exponentials, largest, share
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class MatMul(Contraction):
     def gradient(self, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [_product_like(a, dy, swap_last(b)), _product_like(b, swap_last(a), dy)]
 
-    def operations(self, node: Node) -> float:
+    def multiply_adds(self, node: Node) -> int:
         return node.outputs[0].size * node.inputs[0].shape[-1]
 
     def axis_maps(self, node: Node) -> list[AxisMap]:
@@ -112,7 +112,7 @@ class Convolution(Contraction):
         )
         return (images[0], filters[0], *self.window.slide(images)[2:])
 
-    def operations(self, node: Node) -> float:
+    def multiply_adds(self, node: Node) -> int:
         images, filters = self.shapes(*[x.shape for x in node.inputs])
         return math.prod(self.features(images, filters)) * math.prod(filters[1:])
 

@@ -45,12 +45,13 @@ class Kind(Enum):
     ELEMENTWISE = "elementwise"  # any element can be computed alone, inside the kernel reading it
     LOOP_NEST = "nest"  # needs loops of its own, and is always stored
     CONTRACTION = "contraction"
+    ATTENTION = "attention"  # a kernel of its own, which reads only views
     HOST = "host"  # runs in Python, between native kernels
     COMPOSITE = "composite"  # stands for other primitives
 
 
 class AxisMap(NamedTuple):
-    """One axis, as each input and then the output has it. An input with None is the same for
+    """One axis, as each input and then each output has it. An input with None is the same for
     every slice; an output with None is the sum of what the slices give."""
 
     axes: tuple[int | None, ...]
@@ -112,7 +113,11 @@ class Primitive:
         return None
 
     def operations(self, node: Node) -> float:
-        """Roughly how many machine operations it takes."""
+        """Roughly how many machine operations it takes, apart from its `multiply_adds`."""
+        return 0
+
+    def multiply_adds(self, node: Node) -> int:
+        """Those of its matrix products."""
         return 0
 
     def independent_rows(self, node: Node, position: int) -> int:

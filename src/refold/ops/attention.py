@@ -1,15 +1,17 @@
-"""Scaled dot-product attention. Queries, keys and values are [..., time, width]."""
+"""Scaled dot-product attention. Queries, keys and values are [..., time, width].
+
+It is spelled out here, as users spell it out. `passes/attention` finds both.
+"""
 
 import math
 from collections.abc import Callable
 
+from refold.ir.composites import Softmax
 from refold.ir.contractions import matmul, swap_last
 from refold.ir.dtypes import BOOL
-from refold.ir.elementwise import maximum, select
+from refold.ir.elementwise import select
 from refold.ir.factorizations import diagonal_numbers
 from refold.ir.graph import Value
-from refold.ir.reductions import reduce_max
-from refold.ops.activations import softmax
 from refold.ops.shapes import repeated
 
 
@@ -36,13 +38,13 @@ def attention(
     if keys.rank > 2 and 1 < keys.shape[-3] < queries.shape[-3]:
         group = queries.shape[-3] // keys.shape[-3]
         keys, values = (repeated(x, x.rank - 3, group) for x in (keys, values))
-    found = matmul(
-        queries * (queries.shape[-1] ** -0.5 if scale is None else scale), swap_last(keys)
-    )
+    scale = queries.shape[-1] ** -0.5 if scale is None else scale
+    if queries.dtype.itemsize < 4:  # or the products might overflow
+        queries, scale = queries * scale, 1
+    found = matmul(queries, swap_last(keys)) * scale
     if causal:
         found = select(diagonal_numbers(*found.shape[-2:]) <= 0, found, -math.inf)
     if mask:
         found = select(mask, found, -math.inf) if mask.dtype == BOOL else found + mask
-    weights = softmax(maximum(found, found.dtype.lowest))
-    weights = select(reduce_max(found, [-1]) > -math.inf, weights, 0) if mask else weights
+    weights = Softmax(found.rank - 1, empty_is_zero=True)(found)
     return matmul(drop(weights) if drop else weights, values)

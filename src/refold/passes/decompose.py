@@ -17,7 +17,9 @@ def decompose(graph: Graph) -> Graph:
                 Iterations(simplify(decompose(body)), times) for body, times in op.iterations
             )
             return replace(op, iterations=iterations).apply(*inputs)
-        return op.expand(*inputs) if isinstance(op, Composite) else None
+        if isinstance(op, Composite) and op.kind is Kind.COMPOSITE:
+            return op.expand(*inputs)
+        return None
 
     graph = graph.rewrite(visit)
     while any(node.op.kind is Kind.COMPOSITE for node in graph.nodes):  # they may nest

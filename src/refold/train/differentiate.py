@@ -2,11 +2,15 @@
 
 from collections.abc import Collection, Sequence
 
-from refold.ir.composites import StopGradient
+from refold.ir.attention import Attention, AttentionGradient, elementwise, products, swap_heads
+from refold.ir.composites import StopGradient, summed_to, widen
 from refold.ir.dtypes import BOOL
+from refold.ir.elementwise import cast
 from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Iterations, Loop
+from refold.ir.reductions import sum_products
 from refold.ir.views import full_like
+from refold.passes.simplify import simplify
 
 
 def differentiate(graph: Graph, seeds: Gradients, wanted: Sequence[Value]) -> list[Value]:
@@ -43,10 +47,46 @@ def _varying(graph: Graph, wanted: Sequence[Value]) -> set[Value]:
 
 
 def _pullback(node: Node, arriving: Gradients) -> Gradients:
-    loop = node.op
-    if not isinstance(loop, Loop):
-        return loop.pullback(node, arriving)
-    # A second loop recomputes each slice. What was sliced is joined, and what was shared is summed.
+    """A primitive with a graph inside needs that graph's gradient."""
+    if isinstance(node.op, Loop):
+        return _through_loop(node.op, node, arriving)
+    if isinstance(node.op, Attention):
+        return _through_attention(node.op, node, arriving[0])
+    return node.op.pullback(node, arriving)
+
+
+def _through_attention(op: Attention, node: Node, dy: Value | None) -> Gradients:
+    if dy is None:
+        return [None] * len(node.inputs)
+    (q, k, v, *terms), (y, largest, share) = node.inputs, node.outputs
+    total = swap_heads(sum_products(widen(dy), widen(y), [3]))
+    inputs = q, k, v, dy, largest, share, total, *terms
+    backward = AttentionGradient(op.score, op.weight, _slope(op.score, 0))
+    gradients: list[Value | None] = [cast(dx, q.dtype) for dx in backward.apply(*inputs)]
+
+    # A term that learns has its gradient spelled out. Nothing reads that of any other.
+    found, chances, arriving = backward.spelled_out(*inputs)
+    ends = (op.score, found, arriving), (op.weight, chances, products(dy, v))
+    for number, term in enumerate(terms, 1):
+        parts = [
+            summed_to(elementwise(_slope(function, number), x, dx, *terms), term)
+            for function, x, dx in ends
+            if term.dtype.kind == "f" and function.readers[function.parameters[number]]
+        ]
+        gradients.append(sum(parts[1:], parts[0]) if parts else None)
+    return gradients
+
+
+def _slope(function: Graph, position: int) -> Graph:
+    """The gradient of one parameter of a function of scalars, which comes to take the gradient of
+    its result as its second."""
+    (first, *terms), seed = function.parameters, parameter("seed", function.results[0].type)
+    gradients = differentiate(function, [seed], [function.parameters[position]])
+    return simplify(Graph((first, seed, *terms), tuple(gradients)))
+
+
+def _through_loop(loop: Loop, node: Node, arriving: Gradients) -> Gradients:
+    """A second loop recomputes each slice. What was sliced is joined; what was shared, summed."""
 
     def backward(body: Graph) -> Graph:
         pairs = zip(body.results, arriving, strict=True)

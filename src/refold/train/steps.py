@@ -7,6 +7,7 @@ from refold.ir.elementwise import Copy
 from refold.ir.graph import Graph, Kind, Origin, Stage, origin_scope, parameter
 from refold.ir.step import Role, Step
 from refold.ir.views import full_like
+from refold.passes.attention.recognise import recognise_attention
 from refold.passes.hoist import hoist
 from refold.passes.manager import inspect, on_graph, run_passes
 from refold.passes.simplify import simplify
@@ -26,7 +27,7 @@ def with_gradients(
     The gradient of an output is 1, but for the `seeded` outputs, which get a further parameter
     each. After those comes one for each `accumulated` parameter, to which its gradient is added.
     """
-    forward = run_passes(forward, on_graph(simplify))
+    forward = run_passes(forward, on_graph(simplify), on_graph(recognise_attention))
     parameters, outputs = forward.graph.parameters, forward.outputs
     given = {i: parameter(f"gradient of output {i}", outputs[i].type) for i in seeded}
     further, replaces = dict.fromkeys(given.values(), Role.OUTPUT_GRADIENT), list(forward.replaces)

@@ -53,6 +53,8 @@ def compute(function: str, operands: list[Register], dtype: DType, target: CpuTa
                 chosen, unseen = code.select(again("less", second, first), a, b), a
             is_nan = again("not_equal", unseen, unseen)
             return code.select(is_nan, unseen, chosen) if is_float else chosen
+        case "larger":
+            return code.select(again("less", a, b), b, a)
         case "negative" if is_float:
             return code.pure(f"fneg {a}", a.dtype, a.lanes, a)
         case "negative":

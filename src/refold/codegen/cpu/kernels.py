@@ -3,6 +3,7 @@
 import json
 
 from refold.codegen.cpu import llvm
+from refold.codegen.cpu.attention import describe_attention
 from refold.codegen.cpu.contraction import describe_contraction
 from refold.codegen.cpu.emit import emit_kernel
 from refold.codegen.cpu.winograd import describe_winograd, suits_winograd
@@ -19,6 +20,8 @@ def describe(fused: Fused, target: CpuTarget) -> Kernel:
     for tiled_group in fused.tiled_groups:
         if suits_winograd(tiled_group.values[0].node):
             describe_winograd(tiled_group, kernel, storage, target)
+        elif tiled_group.values[0].op.kind is Kind.ATTENTION:
+            describe_attention(tiled_group.values[0].node, kernel, storage, target)
         elif tiled_group.values[0].op.kind is Kind.CONTRACTION:
             describe_contraction(tiled_group, kernel, storage, target)
         else:

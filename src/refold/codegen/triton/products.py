@@ -49,7 +49,7 @@ def describe_product(
     else:
         stacks = [places.stack(x) for x in (*result.node.inputs, result)]
         call = LibraryCall(LibraryProduct(stacks, "MatMul", target.tf32))
-    kernel.multiply_adds += int(op.operations(result.node) / target.product_gain(result.dtype))
+    kernel.multiply_adds += int(op.multiply_adds(result.node) / target.product_gain(result.dtype))
     kernel.add_phase([], [call])
 
 

@@ -96,7 +96,7 @@ class Engine(HostPrimitive):
             raise self._failure(error) from error
 
     def operations(self, node: Node) -> float:
-        return sum(inner.op.operations(inner) for inner in self.body.nodes)
+        return sum(n.op.operations(n) + n.op.multiply_adds(n) for n in self.body.nodes)
 
     def working_bytes(self, node: Node) -> int:
         return 0  # an engine does not tell; its own memory is outside the plan

@@ -27,6 +27,7 @@ LARGEST_TILE = 2**17  # elements
 FEWEST_TILES = 4
 MOST_VALUES = 12  # in one tiled group, and tiled groups in one kernel
 NEARBY = 4  # how many tiled groups back a value looks for one that reads the same data
+SOLITARY = {Kind.HOST, Kind.ATTENTION}  # these share no kernel, and store all of their outputs
 
 
 class _Read(NamedTuple):
@@ -65,7 +66,7 @@ class _Group:
 
     def suits(self, value: Value, apart: bool) -> bool:
         same_stage = self.first.node.origin.stage is value.node.origin.stage
-        return same_stage and self.apart == apart and Kind.HOST not in (self.kind, value.op.kind)
+        return same_stage and self.apart == apart and not {self.kind, value.op.kind} & SOLITARY
 
     @property
     def kind(self) -> Kind:
@@ -131,7 +132,7 @@ def _group(
         floats &= (
             not apart
             and value not in victims
-            and value.op.kind not in (Kind.HOST, Kind.CONTRACTION)
+            and value.op.kind not in (*SOLITARY, Kind.CONTRACTION)
         )
         for group in _candidates(member, sources, floats, groups) if enabled else ():
             fits = group.suits(value, apart) and len(group.members) < MOST_VALUES
@@ -251,6 +252,7 @@ def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:
                 old, made = node.outputs, node.op.apply(*map(current, node.inputs))
             else:
                 old = tuple(m.value for g in kernel for m in g.members if m.value in leaving)
+                old = node.outputs if node.op.kind in SOLITARY else old
                 tiled_groups = tuple(
                     TiledGroup(tuple(m.value for m in g.members), g.rows, backward) for g in kernel
                 )

@@ -104,7 +104,8 @@ def _required(graph: Graph, into_products: bool) -> set[Value]:
             stored.update(node.outputs)
         if node.op.kind is Kind.HOST:
             stored.update(map(underlying, node.inputs))
-        if node.op.kind is Kind.CONTRACTION and not into_products:
+        is_apart = node.op.kind is Kind.CONTRACTION and not into_products
+        if is_apart or node.op.kind is Kind.ATTENTION:
             stored.update(source for source in sources if source.op.kind is not Kind.VIEW)
         for source in sources:  # whether to repeat forward work is not ours to decide
             if source.node.origin.stage < node.origin.stage and source.op.kind is not Kind.VIEW:

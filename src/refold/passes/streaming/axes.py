@@ -30,7 +30,7 @@ class Slicing(NamedTuple):
         return math.prod(shape) // (self.extent * inner), self.extent, inner
 
 
-# For a node's inputs and then its output. None is an input seen whole, or an output that is a sum.
+# For a node's inputs and then its outputs. None is an input seen whole, or an output that is a sum.
 OperandSlicings = tuple[Slicing | None, ...]
 
 
@@ -41,6 +41,10 @@ class Region:
 
     def wanted_by(self, node: Node, x: Value) -> Slicing | None:
         return self.sliced_nodes[node][node.inputs.index(x)] if node in self.sliced_nodes else None
+
+
+def sliced_outputs(node: Node, slicings: OperandSlicings) -> dict[Value, Slicing | None]:
+    return dict(zip(node.outputs, slicings[len(node.inputs) :], strict=True))
 
 
 def follow(node: Node, slot: int, slicing: Slicing) -> OperandSlicings | None:
@@ -55,7 +59,7 @@ def follow(node: Node, slot: int, slicing: Slicing) -> OperandSlicings | None:
     for axes, unit in node.op.axis_maps(node):
         if axes[slot] == slicing.axis and unit % (slicing.extent * slicing.inner) == 0:
             # Only the sums of gradients may change their order.
-            if axes[-1] is None and node.origin.stage is Stage.FORWARD:
+            if None in axes[len(node.inputs) :] and node.origin.stage is Stage.FORWARD:
                 return None
             return tuple(None if a is None else slicing._replace(axis=a) for a in axes)
     return None
@@ -70,7 +74,7 @@ def _at_stride(shape: Shape, extent: int, stride: int) -> Slicing | None:
 
 
 def is_always_stored(node: Node) -> bool:
-    return node.op.kind in (Kind.CONTRACTION, Kind.LOOP_NEST)
+    return node.op.kind in (Kind.CONTRACTION, Kind.LOOP_NEST, Kind.ATTENTION)
 
 
 def _is_large(value: Value, large_bytes: int) -> bool:
@@ -109,8 +113,8 @@ def _best_region(
         """The forward bytes that stay in slices, less those that are needed in some other way;
         then, an axis that is long enough."""
         inside, needed = [0], 0
-        for node, (*_, how) in region.sliced_nodes.items():
-            y = node.outputs[0]
+        for node, slicings in region.sliced_nodes.items():
+            y, how = node.outputs[0], slicings[len(node.inputs)]
             if how and y.type.nbytes > large_bytes and node.origin.stage is Stage.FORWARD:
                 if any(region.wanted_by(reader, y) != how for reader in graph.readers[y]):
                     needed += y.type.nbytes
@@ -149,7 +153,7 @@ def _flood(
             sliced = [(x, how) for x, how in zip(operands, slicings, strict=True) if how]
             if any(x.type.nbytes > large_bytes for x, _ in sliced):
                 core.add(node)
-            elif node.op.kind is Kind.CONTRACTION:
+            elif node.op.kind in (Kind.CONTRACTION, Kind.ATTENTION):
                 continue
             sliced_nodes[node] = slicings
             for x, how in sliced:
@@ -170,6 +174,6 @@ def _between(
         if any(x.node in after for x in node.inputs):
             after.add(node)
     for node in reversed(ordered):
-        if not before.isdisjoint(graph.readers[node.outputs[0]]):
+        if any(not before.isdisjoint(graph.readers[y]) for y in node.outputs):
             before.add(node)
     return {node: sliced_nodes[node] for node in ordered if node in after and node in before}

@@ -14,7 +14,13 @@ from refold.ir.types import TensorType
 from refold.ir.views import Iota, iota, reshape
 from refold.passes.fusion.materialise import underlying
 from refold.passes.simplify import simplify
-from refold.passes.streaming.axes import Slicing, around_large_values, is_always_stored, whole_step
+from refold.passes.streaming.axes import (
+    Slicing,
+    around_large_values,
+    is_always_stored,
+    sliced_outputs,
+    whole_step,
+)
 from refold.passes.streaming.partition import LoopRegion, Part, Partition, partition_graph
 
 TIERS = 4, 16  # a value is large if it is within one of these factors of the largest
@@ -42,11 +48,12 @@ class Streaming:
         multiply_adds = moved = 0.0
         for region, size in zip(self.partition.regions, self.sizes, strict=True):
             for node, slicings in region.work:
-                if node.op.kind is Kind.CONTRACTION:
-                    multiply_adds += node.op.operations(node) * (node not in region.members)
-                    operands = zip((*node.inputs, *node.outputs), slicings, (1, 1, 2), strict=True)
-                    whole = sum(x.type.nbytes * visits for x, how, visits in operands if not how)
-                    moved += whole * (-(-region.extent // size) - 1)
+                if node.op.kind in (Kind.CONTRACTION, Kind.ATTENTION):
+                    multiply_adds += node.op.multiply_adds(node) * (node not in region.members)
+                    operands = zip((*node.inputs, *node.outputs), slicings, strict=True)
+                    whole = [x for x, how in operands if not how]
+                    each = sum(x.type.nbytes * (2 if x.node is node else 1) for x in whole)
+                    moved += each * (-(-region.extent // size) - 1)
         return multiply_adds, moved
 
     def stream(self, graph: Graph) -> Graph:
@@ -130,7 +137,7 @@ def _loop(region: LoopRegion, size: int, made: dict[Value, Value]) -> dict[Value
             [*inputs, iota((1, region.extent, 1), index_type(region.extent))],
             [*sliced, 1],
         )
-    joined = tuple(1 if region.members[y.node][-1] else None for y in region.exports)
+    joined = tuple(1 if region.slicing_of(y) else None for y in region.exports)
     whole, rest = divmod(region.extent, size)
     iterations = [
         Iterations(_body(region, n), times) for n, times in ((size, whole), (rest, 1)) if n
@@ -156,19 +163,20 @@ def _body(region: LoopRegion, size: int) -> Graph:
     with origin_scope(Origin()):
         for (x, how), given in zip(region.imports, parameters, strict=True):
             made[x, how] = reshape(given, how.part(x.shape, size)) if how else given
-    for node, (*slicings, how) in region.work:
-        y, forward = node.outputs[0], node.origin.stage is Stage.FORWARD
+    for node, slicings in region.work:
+        parts, forward = sliced_outputs(node, slicings).items(), node.origin.stage is Stage.FORWARD
+        (y, how), *_ = parts
         again = forward and node not in region.members and node.op.kind is not Kind.VIEW
         shape = how.part(y.shape, size) if how else y.shape
         with origin_scope(node.origin._replace(recomputed=again)):
             if how and isinstance(node.op, Iota):
                 made[y, how] = reshape(_positions(y, how, numbers), shape)
             else:
-                inputs = [made[part] for part in zip(node.inputs, slicings, strict=True)]
-                made[y, how] = node.op.resized(node, shape)(*inputs)
+                inputs = [made[part] for part in zip(node.inputs, slicings, strict=False)]
+                made.update(zip(parts, node.op.resized(node, shape).apply(*inputs), strict=True))
     results = []
     for y in region.exports:
-        how = region.members[y.node][-1]
+        how = region.slicing_of(y)
         with origin_scope(y.node.origin):
             part = reshape(made[y, how], boundary(y, how).shape)
             results.append(part if how else cast(part, widened(y.dtype)))

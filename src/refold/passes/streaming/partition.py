@@ -13,7 +13,14 @@ from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.reductions import Reduce
 from refold.ir.views import Reshape
 from refold.passes.fusion.materialise import underlying
-from refold.passes.streaming.axes import OperandSlicings, Region, Slicing, follow, is_always_stored
+from refold.passes.streaming.axes import (
+    OperandSlicings,
+    Region,
+    Slicing,
+    follow,
+    is_always_stored,
+    sliced_outputs,
+)
 
 Part = tuple[Value, Slicing | None]  # a value as a loop sees it: a slice of it, or all
 
@@ -32,11 +39,14 @@ class LoopRegion:
     def stage(self) -> Stage:
         return min(node.origin.stage for node in self.members)
 
+    def slicing_of(self, export: Value) -> Slicing | None:
+        return sliced_outputs(export.node, self.members[export.node])[export]
+
     @cached_property
     def work(self) -> list[tuple[Node, OperandSlicings]]:
         """In an order that works."""
         both = [*self.members.items(), *[(x.node, how) for (x, _), how in self.copies.items()]]
-        return sorted(both, key=lambda item: (item[0].origin.stage, item[0].serial))
+        return sorted(dict.fromkeys(both), key=lambda item: (item[0].origin.stage, item[0].serial))
 
     @cached_property
     def hidden(self) -> list[int]:
@@ -45,13 +55,13 @@ class LoopRegion:
         for node, _ in reversed(self.work):
             if node.outputs[0] in leaving and isinstance(node.op, Pointwise | Reshape):
                 leaving.update(node.inputs)
-        made = [node.outputs[0] for node, how in self.work if how[-1] and is_always_stored(node)]
-        return [value.type.nbytes for value in made if value not in leaving]
+        made = [sliced_outputs(node, how) for node, how in self.work if is_always_stored(node)]
+        return [y.type.nbytes for each in made for y in each if each[y] and y not in leaving]
 
     @property
     def is_worthwhile(self) -> bool:
         crossing = [x for x, how in self.imports if how]
-        crossing += [y for y in self.exports if self.members[y.node][-1]]
+        crossing += [y for y in self.exports if self.slicing_of(y)]
         return 4 * sum(self.hidden) > max([x.type.nbytes for x in crossing], default=0)
 
 
@@ -107,7 +117,7 @@ def _group(
         if node.origin.stage is not stage and pauses:
             stage, lowest = node.origin.stage, max(levels.values(), default=0) + 1
         region = region_of.get(node)
-        slicings = region.sliced_nodes[node] if region else (None,) * (len(node.inputs) + 1)
+        slicings = region.sliced_nodes[node] if region else (None,) * len(node.inputs)
         if shared := _adds_sums_of(node, graph, summed_in):
             # The sum of two sums over the slices is one too.
             (region, levels[node]), slicings = shared, (None, None, None)
@@ -122,8 +132,7 @@ def _group(
         if region and node not in floating:
             key = region, levels[node]
             regions.setdefault(key, LoopRegion(region.extent, {})).members[node] = slicings
-            if slicings[-1] is None:
-                summed_in[node.outputs[0]] = key
+            summed_in |= {y: key for y, how in sliced_outputs(node, slicings).items() if not how}
     return list(regions.values())
 
 
@@ -142,7 +151,7 @@ def _is_tight(
 ) -> bool:
     """Whether x is made in `region` in just the slices that are wanted of it."""
     made = region.sliced_nodes.get(x.node) if region and region_of.get(x.node) is region else None
-    return made is not None and how is not None and made[-1] == how
+    return made is not None and how is not None and sliced_outputs(x.node, made)[x] == how
 
 
 def _connect(

@@ -1,0 +1,224 @@
+"""Attention on the CPU, by the method of FlashAttention (Dao and others, 2022).
+
+Forward keeps each query's largest score so far, and rescales its sums when that grows. Backward
+works the probabilities out again from the final statistics.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from refold.codegen.cpu.attention_tiles import WAYS, Scratch, Tiles, filled, for_each, repeated
+from refold.codegen.cpu.blocking import ceil_div
+from refold.codegen.cpu.tiles import Multiply
+from refold.codegen.functions import exp_of_negative
+from refold.codegen.loop_nest import Kernel, LoopNest, Statement, Store
+from refold.codegen.reader import BufferMap
+from refold.codegen.scalar import Scalar, apply, select
+from refold.ir.attention import Attention, AttentionGradient
+from refold.ir.graph import Node, Value
+from refold.ir.index import ZERO, Guard, Index, Variable
+from refold.target import CpuTarget
+
+MOST_PARTS = 8  # threads that share a head's keys, each with gradients of its own for them
+
+
+def describe_attention(
+    node: Node, kernel: Kernel, storage: Mapping[Value, BufferMap], target: CpuTarget
+) -> None:
+    tiles = Tiles(node, kernel, storage, target)
+    if isinstance(node.op, Attention):
+        _forward(tiles, node.op)
+    else:
+        assert isinstance(node.op, AttentionGradient)
+        _backward(tiles, node.op)
+    kernel.multiply_adds += node.op.multiply_adds(node)
+
+
+def _forward(t: Tiles, op: Attention) -> None:
+    (q, k, v, *_), (y, *statistics) = t.node.inputs, t.node.outputs
+    block, blocks = t.block.index, t.block.extent
+    queries, pack_queries = t.packed_queries(q, turned=True)
+    (keys, pack_keys), (values, pack_values) = t.packed_keys(k), t.packed_keys(v)
+    evaluate, pack_terms = t.packed_terms(op.score, op.weight)
+    tile, parts = t.private(t.height, t.width), t.private(WAYS, t.width)
+    sums, fading = t.private(blocks, v.shape[3], t.width), t.private(t.width)
+    largest, total = t.private(blocks, t.width), t.private(blocks, t.width)
+
+    def score(row: Index, column: Index) -> list[Store]:
+        found = evaluate(op.score, row, column, tile[row, column])
+        return [tile.set((row, column), t.only_inside(row, column, found, -math.inf))]
+
+    def raise_largest(column: Index) -> list[Store]:
+        old = largest[block, column]
+        new = t.combined("larger", parts, column, old)
+        return [
+            fading.set((column,), exp_of_negative(old - new)),
+            largest.set((block, column), new),
+        ]
+
+    def exponentiate(row: Index, column: Index) -> list[Store]:
+        return [
+            tile.set((row, column), exp_of_negative(tile[row, column] - largest[block, column]))
+        ]
+
+    def add_up(column: Index) -> list[Store]:
+        faded = total[block, column] * fading[column,]
+        return [total.set((block, column), t.combined("add", parts, column, faded))]
+
+    def weigh(row: Index, column: Index) -> list[Store]:
+        found = evaluate(op.weight, row, column, tile[row, column])
+        return [tile.set((row, column), t.only_inside(row, column, found, 0))]
+
+    def fade(at: Index, column: Index) -> list[Store]:
+        return [sums.set((block, at, column), sums[block, at, column] * fading[column,])]
+
+    def invert(*place: Index) -> list[Store]:
+        share: Scalar = apply("divide", 1, total[place])
+        share = select(apply("equal", total[place], 0), 0, share) if op.empty_is_zero else share
+        return [total.set(place, share)]
+
+    def keep_statistics(block: Index, column: Index) -> list[Store]:
+        place = t.sample.index, t.head, t.query(column, block), ZERO
+        pairs = zip(statistics, (largest, total), strict=True)
+        return [t.write(output, place, own[block, column]) for output, own in pairs]
+
+    first, second = (t.height, k.shape[3], t.width), (v.shape[3], t.height, t.width)
+    each_block = [
+        *pack_terms,
+        *t.multiply(keys.matrix(), queries.matrix(block), tile.matrix(), first, adds=False),
+        for_each(tile.shape, score),
+        t.reduced("larger", tile, parts),
+        for_each(fading.shape, raise_largest),
+        for_each(tile.shape, exponentiate),
+        t.reduced("add", tile, parts),
+        for_each(fading.shape, add_up),
+        *([for_each(tile.shape, weigh)] if op.weight.nodes else []),
+        for_each(sums.shape[1:], fade),
+        *t.multiply(values.matrix(turned=True), tile.matrix(), sums.matrix(block), second, True),
+    ]
+    band = [
+        pack_queries,
+        *[filled(x, 0) for x in (sums, total)],
+        filled(largest, t.dtype.lowest),
+        t.over_tiles([pack_keys, pack_values], each_block),
+        for_each(total.shape, invert),
+        for_each(total.shape, keep_statistics, lambda b, c: Guard(t.query(c, b), t.queries)),
+        *t.unpacked_queries(y, lambda b, at, column: sums[b, at, column] * total[b, column]),
+    ]
+    t.kernel.add_phase([t.sample, t.key_head, t.member, t.band], band)
+
+
+def _backward(t: Tiles, op: AttentionGradient) -> None:
+    (q, k, v, dy, *given), (dq, dk, dv) = t.node.inputs[:7], t.node.outputs
+    block, blocks = t.block.index, t.block.extent
+    (queries, pack_queries), (seeds, pack_seeds) = (t.packed_queries(x, False) for x in (q, dy))
+    (queries_turned, turn_queries), (seeds_turned, turn_seeds) = (
+        t.packed_queries(x, True) for x in (q, dy)
+    )
+    (keys, pack_keys), (values, pack_values) = t.packed_keys(k), t.packed_keys(v)
+    evaluate, pack_terms = t.packed_terms(op.score, op.weight)
+    weights, slopes = t.private(t.height, t.width), t.private(t.height, t.width)
+    largest, share, total = statistics = [t.private(blocks, t.width) for _ in given]
+    for_queries = t.private(blocks, q.shape[3], t.width)
+    for_keys, for_values = (t.private(t.height, t.whole_vectors(x)) for x in (k, v))
+
+    def pack_statistics(block: Index, column: Index) -> list[Store]:
+        place = t.sample.index, t.head, t.query(column, block), ZERO
+        pairs = zip(statistics, given, strict=True)
+        return [own.set((block, column), t.read(x, *place)) for own, x in pairs]
+
+    def differentiate(row: Index, column: Index) -> list[Store]:
+        at, own = (row, column), (block, column)
+        product = weights[at]
+        chance = exp_of_negative(evaluate(op.score, *at, product) - largest[own]) * share[own]
+        arriving = chance * (evaluate(op.weight, *at, slopes[at]) - total[own])
+        return [
+            slopes.set(at, t.only_inside(*at, evaluate(op.slope, *at, product, arriving), 0)),
+            weights.set(at, t.only_inside(*at, evaluate(op.weight, *at, chance), 0)),
+        ]
+
+    def by_keys(a: Scratch, b: Scratch, c: Scratch, adds: bool) -> list[Multiply]:
+        sizes = t.height, a.shape[1], c.shape[1]
+        return t.multiply(a.matrix(), b.matrix(block), c.matrix(), sizes, adds)
+
+    sizes = q.shape[3], t.height, t.width
+    each_block = [
+        *pack_terms,
+        *by_keys(keys, queries_turned, weights, adds=False),
+        *by_keys(values, seeds_turned, slopes, adds=False),
+        for_each(weights.shape, differentiate),
+        *by_keys(weights, seeds, for_values, adds=True),
+        *by_keys(slopes, queries, for_keys, adds=True),
+        *t.multiply(
+            keys.matrix(turned=True), slopes.matrix(), for_queries.matrix(block), sizes, True
+        ),
+    ]
+    shared = _SharedGradients(t, (dk, dv))
+    band = [
+        *(pack_queries, pack_seeds, turn_queries, turn_seeds),
+        for_each(largest.shape, pack_statistics),
+        filled(for_queries, 0),
+        t.over_tiles(
+            [pack_keys, pack_values, filled(for_keys, 0), filled(for_values, 0)],
+            each_block,
+            [shared.adding(dk, for_keys), shared.adding(dv, for_values)],
+        ),
+        *t.unpacked_queries(dq, lambda *place: for_queries[place]),
+    ]
+    shared.add_phases(band)
+
+
+class _SharedGradients:
+    """Every band adds to the gradients of the keys and values, so a head's bands run in turn.
+    Where that would leave threads idle they are dealt into parts, whose sums are added later."""
+
+    def __init__(self, tiles: Tiles, outputs: tuple[Value, ...]) -> None:
+        self.tiles, heads = tiles, tiles.sample.extent * tiles.key_head.extent
+        threads, bands = tiles.target.threads, tiles.member.extent * tiles.band.extent
+
+        def time(parts: int) -> float:
+            return ceil_div(heads * parts, threads) * ceil_div(bands, parts) * 1.1 ** (parts > 1)
+
+        self.part = Variable("part", min(range(1, min(MOST_PARTS, bands) + 1), key=time))
+        self.sums = {y: self._sums_for(y) for y in outputs}
+
+    def _sums_for(self, y: Value) -> Scratch:
+        t, shape = self.tiles, (self.part.extent, *y.shape)
+        is_whole = self.part.extent == 1
+        memory = t.storage[y].buffer if is_whole else t.kernel.shared(y.dtype, math.prod(shape))
+        return Scratch(memory, shape)
+
+    def _place(self, key: Index, element: Index) -> tuple[Index, ...]:
+        return self.part.index, self.tiles.sample.index, key, self.tiles.key_head.index, element
+
+    def adding(self, y: Value, tile: Scratch) -> LoopNest:
+        t, sums = self.tiles, self.sums[y]
+
+        def stores(row: Index, element: Index) -> list[Store]:
+            place = self._place(t.key(row), element)
+            return [sums.set(place, sums[place] + tile[row, element])]
+
+        return for_each((t.height, y.shape[3]), stores, lambda row, _: Guard(t.key(row), t.keys))
+
+    def add_phases(self, band: Sequence[Statement]) -> None:
+        t, parts = self.tiles, self.part.extent
+        turn = t.member.index * t.band.extent + t.band.index + self.part.index
+        bands = repeated(t.member, [repeated(t.band, band, Guard(turn % parts, 1))])
+        grid = t.sample, t.key_head, self.part
+        t.kernel.add_phase(grid, [*map(self._cleared, self.sums.values()), bands])
+        if parts > 1:
+            t.kernel.add_phase([t.sample, t.tile], map(self._summed, self.sums))
+
+    def _cleared(self, sums: Scratch) -> LoopNest:
+        shape = self.tiles.keys, sums.shape[-1]
+        return for_each(shape, lambda key, element: [sums.set(self._place(key, element), 0)])
+
+    def _summed(self, y: Value) -> LoopNest:
+        t = self.tiles
+
+        def stores(row: Index, *rest: Index) -> list[Store]:
+            place = t.sample.index, t.key(row), *rest
+            first, *others = [self.sums[y][ZERO + n, *place] for n in range(self.part.extent)]
+            return [t.write(y, place, sum(others, first))]
+
+        return for_each((t.height, *y.shape[2:]), stores, lambda row, *_: Guard(t.key(row), t.keys))

@@ -1,0 +1,143 @@
+"""Attention, forward and backward. Neither stores anything of size queries x keys.
+
+Queries are [batch, length, heads, width], and keys and values likewise, with a number of heads
+that divides the queries'. Masks, biases and dropout are *terms*: further inputs that broadcast to
+[batch, heads, queries, keys], and meet each score in a function of scalars.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from refold.ir.composites import Composite, softmax_parts, widen
+from refold.ir.contractions import matmul, swap_last
+from refold.ir.elementwise import cast, exp
+from refold.ir.graph import AxisMap, Graph, Kind, Node, Value
+from refold.ir.reductions import reduce_sum
+from refold.ir.types import Shape, require
+from refold.ir.views import Fill, broadcast, full, reshape, transpose
+
+
+@dataclass(frozen=True)
+class TiledAttention(Composite):
+    """`score` takes a product of a query and a key, and then the terms; the softmax is over what
+    it gives. `weight` takes a probability, and then the terms, and is linear in the first. Both
+    work in at least 32 bits."""
+
+    kind = Kind.ATTENTION
+    score: Graph
+    weight: Graph
+
+    def terms(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        return inputs[len(inputs) + 1 - len(self.score.parameters) :]
+
+    def operations(self, node: Node) -> float:
+        each = sum(n.op.operations(n) for n in (*self.score.nodes, *self.weight.nodes))
+        return (each + 20) * pair_count(node)
+
+    def _axis_maps(self, node: Node, *queries_at: Sequence[int | None]) -> list[AxisMap]:
+        """Given the queries' axis in each input that is no term, and in each output."""
+        (inputs, outputs), terms = queries_at, self.terms(node.inputs)
+
+        def in_terms(axis: int) -> list[int | None]:
+            return [axis if x.shape[axis] > 1 else None for x in terms]
+
+        return [
+            AxisMap((*[0] * len(inputs), *in_terms(0), *[0] * len(outputs))),
+            AxisMap((*inputs, *in_terms(2), *outputs)),
+        ]
+
+
+@dataclass(frozen=True)
+class Attention(TiledAttention):
+    """Beside the result, it gives each query's largest score, and the reciprocal of its sum of
+    exponentials, as [batch, heads, queries, 1]. Those pass no gradient."""
+
+    empty_is_zero: bool = False  # as in Softmax
+
+    def expand(self, q: Value, k: Value, v: Value, *terms: Value) -> list[Value]:
+        require(q.rank == k.rank == 4 and q.shape[2] % k.shape[2] == 0, "has unequal heads")
+        scores = elementwise(self.score, products(q, k), *terms)
+        exponentials, largest, share = softmax_parts(scores, 3, self.empty_is_zero)
+        weights = cast(elementwise(self.weight, exponentials * share, *terms), v.dtype)
+        return [swap_heads(matmul(weights, _for_each_head(v, q))), largest, share]
+
+    def multiply_adds(self, node: Node) -> int:
+        return pair_count(node) * (node.inputs[1].shape[3] + node.inputs[2].shape[3])
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return self._axis_maps(node, (1, None, None), (1, 2, 2))
+
+
+@dataclass(frozen=True)
+class AttentionGradient(TiledAttention):
+    """Those of the queries, keys and values, in at least 32 bits. `slope` takes a product, the
+    gradient of its score, and the terms, and gives the gradient of the product."""
+
+    slope: Graph
+
+    def expand(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> list[Value]:
+        found, weights, arriving = self.spelled_out(q, k, v, dy, *rest)
+        terms = self.terms(rest)
+        slopes = cast(elementwise(self.slope, found, arriving, *terms), q.dtype)
+        weights = cast(elementwise(self.weight, weights, *terms), v.dtype)
+        return [
+            widen(swap_heads(matmul(slopes, _for_each_head(k, q)))),
+            _over_each_group(matmul(swap_last(slopes), swap_heads(q)), k),
+            _over_each_group(matmul(swap_last(weights), swap_heads(dy)), v),
+        ]
+
+    def spelled_out(self, *inputs: Value) -> tuple[Value, Value, Value]:
+        """The products, the probabilities, and the gradients of the scores. After the result's
+        gradient come the two statistics, and the sum of that gradient times the result."""
+        q, k, v, dy, largest, share, total, *terms = inputs
+        found = products(q, k)
+        chances = exp(elementwise(self.score, found, *terms) - largest) * share
+        return found, chances, chances * (elementwise(self.weight, products(dy, v), *terms) - total)
+
+    def multiply_adds(self, node: Node) -> int:
+        return pair_count(node) * (3 * node.inputs[1].shape[3] + 2 * node.inputs[2].shape[3])
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return self._axis_maps(node, (1, None, None, 1, 2, 2, 2), (1, None, None))
+
+
+def pairs_shape(q: Value, k: Value) -> Shape:
+    return q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+
+
+def pair_count(node: Node) -> int:
+    batch, heads, queries, keys = pairs_shape(*node.inputs[:2])
+    return batch * heads * queries * keys
+
+
+def products(q: Value, k: Value) -> Value:
+    return widen(matmul(swap_heads(q), swap_last(_for_each_head(k, q))))
+
+
+def swap_heads(x: Value) -> Value:
+    return transpose(x, (0, 2, 1, 3))
+
+
+def elementwise(function: Graph, *arguments: Value) -> Value:
+    """A function of scalars, on arrays that broadcast to the shape of the first."""
+    made = dict(zip(function.parameters, arguments, strict=True))
+    for node in function.nodes:
+        (y,), op = node.outputs, node.op
+        given = [made[x] for x in node.inputs]
+        made[y] = full((), op.value, y.dtype) if isinstance(op, Fill) else op(*given)
+    return broadcast(made[function.results[0]], arguments[0].shape)
+
+
+def _for_each_head(x: Value, q: Value) -> Value:
+    """Keys or values as [batch, heads of the queries, length, width]."""
+    (batch, length, own, width), heads = x.shape, q.shape[2]
+    spread = reshape(swap_heads(x), (batch, own, 1, length, width))
+    copies = broadcast(spread, (batch, own, heads // own, length, width))
+    return reshape(copies, (batch, heads, length, width))
+
+
+def _over_each_group(dx: Value, x: Value) -> Value:
+    """The gradient of `_for_each_head`."""
+    batch, length, own, width = x.shape
+    groups = reshape(widen(dx), (batch, own, dx.shape[1] // own, length, width))
+    return swap_heads(reshape(reduce_sum(groups, [2]), (batch, own, length, width)))

@@ -1,0 +1,143 @@
+"""Rewrites two products round a softmax as one primitive, whatever masks and scales lie between."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from refold.ir import elementwise as ew
+from refold.ir.attention import Attention, swap_heads
+from refold.ir.composites import Softmax
+from refold.ir.contractions import MatMul, swap_last
+from refold.ir.dtypes import DType, widened
+from refold.ir.graph import Graph, Node, Value, parameter
+from refold.ir.types import TensorType
+from refold.ir.views import Broadcast, Fill, Reshape, reshape
+from refold.passes.attention.terms import Terms
+from refold.passes.simplify import simplify
+
+SHORTEST = 32  # with fewer queries or keys, a tile would be mostly empty
+LONGEST_CHAIN = 24
+
+Chain = list[Value]  # each an input of the next, and of nothing else
+
+
+class _Found(NamedTuple):
+    scores: Chain  # from the first product to the softmax's input
+    weights: Chain  # from the softmax to the second product's input
+
+
+def recognise_attention(graph: Graph) -> Graph:
+    found = {node: match for node in graph.nodes if (match := _match(node, graph))}
+    if not found:
+        return graph
+    current: dict[Value, Value] = {}
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if node in found:
+            made = [reshape(_attention(found[node], inputs[1], current), node.outputs[0].shape)]
+        else:
+            made = [*node.again(inputs)]
+        current.update(zip(node.outputs, made, strict=True))
+        return made
+
+    return simplify(graph.rewrite(visit))
+
+
+def _match(node: Node, graph: Graph) -> _Found | None:
+    if not isinstance(node.op, MatMul) or not node.outputs[0].size:
+        return None
+    pair, dtype = node.inputs[0].shape[-2:], node.inputs[0].dtype
+
+    def chain(x: Value, first: type, passes: Callable[[Node], Sequence[int]], left: int) -> Chain:
+        is_alone = len(graph.readers[x]) == 1 and x not in graph.results
+        if not (is_alone and left and x.dtype.kind == "f" and widened(x.dtype) == widened(dtype)):
+            return []
+        if isinstance(x.op, first):
+            return [x]
+        inputs = x.node.inputs
+        for at in [0] if isinstance(x.op, Reshape | ew.Cast) else passes(x.node):
+            if inputs.count(inputs[at]) == 1 and (
+                rest := chain(inputs[at], first, passes, left - 1)
+            ):
+                return [*rest, x]
+        return []
+
+    if min(pair) < SHORTEST or not (
+        weights := chain(node.inputs[0], Softmax, _linear, LONGEST_CHAIN)
+    ):
+        return None
+    softmax = weights[0]
+    assert isinstance(softmax.op, Softmax)
+    if (softmax.op.axis, softmax.shape[-1]) != (softmax.rank - 1, pair[1]):
+        return None
+    scores = chain(softmax.node.inputs[0], MatMul, _shifting, LONGEST_CHAIN)
+    fits = scores and scores[0].shape[-2:] == pair and scores[0].dtype == dtype
+    is_other = node.inputs[0] is not node.inputs[1]
+    return _Found(scores, weights) if fits and is_other and scores[0].node.inputs[0].size else None
+
+
+def _linear(node: Node) -> Sequence[int]:
+    """The inputs in which a node is linear."""
+    if node.op == ew.select:
+        return [3 - at for at in (1, 2) if _constant(node.inputs[at]) == 0]
+    return (0, 1) if node.op == ew.multiply else (0,) if node.op == ew.divide else ()
+
+
+def _shifting(node: Node) -> Sequence[int]:
+    """The inputs that a node scales, shifts, caps or replaces. A kernel can then tell from a
+    product of zero that a pair is masked."""
+    if node.op in (ew.multiply, ew.divide):
+        return [at for at in _linear(node) if _constant(node.inputs[1 - at]) is not None]
+    if node.op in (ew.add, ew.subtract, ew.maximum, ew.minimum):
+        return (0, 1)
+    return (1, 2) if node.op == ew.select else (0,) if node.op == ew.tanh else ()
+
+
+def _constant(x: Value) -> float | None:
+    return float(x.op.value) if isinstance(x.op, Fill) else None
+
+
+def _attention(found: _Found, values: Value, current: Mapping[Value, Value]) -> Value:
+    q, k = (current.get(x, x) for x in found.scores[0].node.inputs)
+    pair, wide = found.scores[0].shape[-2:], widened(q.dtype)
+    shapes = [x.shape[:-2] for x in (*found.scores, *found.weights) if x.shape[-2:] == pair]
+    stack = max(shapes, key=len)
+    heads = stack[-1] if len(stack) > 1 else 1
+    batch = math.prod(stack) // heads
+
+    terms = Terms((batch, heads, *pair), current)
+    ends = [_function(chain, terms, wide) for chain in found]
+    score, weight = (Graph((x, *terms.parameters.values()), (y,)) for x, y in ends)
+
+    pairs = [swap_last(k), values]
+    shared = [_unrepeated(x, heads) for x in pairs]
+    k, v = shared if shared[0].size * values.size == shared[1].size * k.size else pairs
+    given = [
+        swap_heads(reshape(x, (batch, math.prod(x.shape[:-2]) // batch, *x.shape[-2:])))
+        for x in (q, k, v)
+    ]
+    softmax = found.weights[0].op
+    assert isinstance(softmax, Softmax)
+    op = Attention(simplify(score), simplify(weight), softmax.empty_is_zero)
+    return swap_heads(op(*given, *terms.parameters))
+
+
+def _function(chain: Chain, terms: Terms, wide: DType) -> tuple[Value, Value]:
+    """A scalar, and what the chain makes of it."""
+    first = y = parameter("element", TensorType((), wide))
+    for before, after in itertools.pairwise(chain):
+        if isinstance(after.op, ew.Elementwise):
+            given = [y if x is before else terms.scalar(x) for x in after.node.inputs]
+            y = after.op(*[ew.cast(x, wide) if x.dtype.kind == "f" else x for x in given])
+    return first, y
+
+
+def _unrepeated(x: Value, heads: int) -> Value:
+    """Keys or values with each head once, if neighbouring heads are copies."""
+    spread = x.node.inputs[0] if isinstance(x.op, Reshape) else x
+    if not isinstance(spread.op, Broadcast) or spread.shape[-2:] != x.shape[-2:] or spread.rank < 3:
+        return x
+    source = spread.node.inputs[0]
+    is_grouped = source.shape == (*spread.shape[:-3], 1, *x.shape[-2:])
+    return source if is_grouped and heads % spread.shape[-3] == 0 else x
