@@ -170,6 +170,11 @@ def contraction_samples():
     yield Sample(
         "dense", lambda x, w, b: c.matmul(x, c.swap_last(w)) + b, [(24, 400), (40, 400), (40,)]
     )
+    yield Sample(
+        "adapter",
+        lambda x, w, a, b: c.matmul(x, w) + c.matmul(c.matmul(x, a), c.swap_last(b)) * 2,
+        [(40, 33), (33, 50), (33, 4), (50, 4)],
+    )
     yield Sample("batched", c.matmul, [(2, 3, 9, 17), (3, 17, 10)])
     for images, filters, groups, w in [
         ((2, 8, 7, 9), 16, 1, window((3, 3), before=1)),
@@ -212,7 +217,7 @@ def label_loss(x, labels):
 
 def composite_samples():
     c = composites
-    for op in (c.Relu(), c.Sigmoid(), c.Softmax(0), c.Softmax(1), c.LogSoftmax(1)):
+    for op in (c.Relu(), c.Sigmoid(), c.Gelu(), c.Softmax(0), c.Softmax(1), c.LogSoftmax(1)):
         yield Sample(repr(op), op, [(5, 37)], FLOATS)
     yield Sample("euclidean norm", c.EuclideanNorm((1,)), [(5, 37)], FLOATS)
     yield Sample("label loss", label_loss, [(5, 37), ((5, 1), "int32")], FLOATS)

@@ -67,13 +67,25 @@ class CpuTarget(Target):
     has_fma: bool
     threads: int = 1
 
+    @property
+    def panels_bytes(self) -> int:
+        """A packed block that stays in the second-level cache: 1 MiB or more with AVX-512."""
+        return (600 if self.vector_bytes == 64 else 256) * 1024
+
+    @property
+    def packing_cost(self) -> int:
+        """Of moving an element, in multiply-adds."""
+        return 32 if self.vector_bytes == 64 else 8
+
     def lanes(self, dtype: DType) -> int:
         """Elements to a vector. Narrow types keep step with float32, with which they mix."""
         return self.vector_bytes // max(dtype.itemsize, 4)
 
-    def panel(self, dtype: DType) -> int:
-        """The columns of a matrix product that are summed in registers at once."""
-        return self.lanes(dtype) * (4 if self.registers > 16 and self.vector_bytes == 16 else 2)
+    def panel(self, dtype: DType, columns: int) -> int:
+        """How many of a product's columns are summed in registers at once. A wide tile has few
+        rows, which then never crowd one set of the cache."""
+        widths = [n * self.lanes(dtype) for n in range(self.registers // 8, 1, -1)]
+        return min(widths, key=lambda width: -(-columns // width) * (width + 1))
 
     def channels_last(self, dtype: DType) -> bool:
         return True

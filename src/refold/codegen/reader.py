@@ -14,9 +14,11 @@ from refold.codegen.scalar import (
     Scalar,
     apply,
     convert,
+    fma,
     load,
     select,
 )
+from refold.ir.contractions import LowRankMatMul
 from refold.ir.dtypes import FLOAT32, UINT64, DType, saturated, truncation_type, widened
 from refold.ir.elementwise import Cast, Copy, Elementwise
 from refold.ir.graph import Value
@@ -85,6 +87,13 @@ class Reader:
                 return self.read(
                     inputs[0], (*position[: op.axis], at, *position[op.axis + 1 :]), guards
                 )
+            case LowRankMatMul():
+                *stack, row, column = position
+                total: Scalar = Immediate(0, value.dtype)
+                for k in [ZERO + k for k in range(inputs[0].shape[-1])]:
+                    a = self.read(inputs[0], (*stack, row, k), guards)
+                    total = fma(a, self.read(inputs[1], (*stack, k, column), guards), total)
+                return total
             case Col2Im():
                 terms = [self.read_or(0, inputs[0], s, guards) for s in op.sources(position)]
                 return convert(_sum([convert(t, widened(t.dtype)) for t in terms]), value.dtype)
@@ -94,7 +103,8 @@ class Reader:
             return (_truncate if truncates else convert)(operands[0], value.dtype)
         assert isinstance(op, Elementwise), f"{op.name} cannot be computed in passing"
         if op.function in OWN_FUNCTIONS and widened(value.dtype) == FLOAT32:
-            return convert(OWN_FUNCTIONS[op.function](convert(operands[0], FLOAT32)), value.dtype)
+            wide = [convert(x, FLOAT32) for x in operands]
+            return convert(OWN_FUNCTIONS[op.function](*wide), value.dtype)
         return apply(op.function, *operands)
 
     def look_up(self, found: Scalar, extent: int) -> Index:

@@ -16,7 +16,8 @@ from refold.ir.index import Guard, Variable, flatten, unflatten
 from refold.ir.indexing import Scatter
 from refold.ir.reductions import Reduce
 from refold.ir.types import Shape, divisors
-from refold.ir.views import Concat, Transpose
+from refold.ir.views import Concat, Pad, Reshape, Transpose
+from refold.ir.windows import Unfold
 
 TILE = 16384  # elements: stays in the cache, and is worth handing to a thread
 LARGEST_ROW = 2**17
@@ -84,6 +85,7 @@ def describe_tiled_group(
         heaviest.shape, _work(heaviest), tiled_group.rows, _reductions_in_lanes(heaviest), tile
     )
     tiling = _tile_to_turn(heaviest, tiled_group.rows, {*outliving, *values}) or tiling
+    tiling = _tile_to_slide(heaviest, tiled_group.rows, tile) or tiling
     storage = dict(outliving)
     for value in values:
         if value not in storage:
@@ -137,6 +139,19 @@ def _tile_to_turn(value: Value, most_rows: int, stored: set[Value]) -> _Tiling |
     if value.size // rows * LINE <= TILE or most_rows % rows or axis == value.rank - 1:
         return None
     return _Tiling(rows, min(rows, LINE if value.shape[axis] % LINE != LINE // 2 else LINE // 2))
+
+
+def _tile_to_slide(value: Value, most_rows: int, tile: int) -> _Tiling | None:
+    """With channels last, neighbouring windows share their loads, and so do neighbouring taps."""
+    if not (isinstance(value.op, Reduce) and len(value.node.inputs) == 2):
+        return None
+    windows = value.node.inputs[0]
+    while isinstance(windows.op, Reshape | Transpose | Pad):
+        windows = windows.node.inputs[0]
+    if not isinstance(windows.op, Unfold) or windows.rank - 2 in windows.op.window.axes:
+        return None
+    rows = math.prod(value.shape[:-2])
+    return _Tiling(rows, 1) if tile == TILE and rows >= 8 and most_rows % rows == 0 else None
 
 
 def _runs(values: list[Value], storage: dict[Value, BufferMap]) -> list[list[Value]]:

@@ -19,6 +19,7 @@ from refold.passes.boundary import lift_constants, separate_results, snapshot_st
 from refold.passes.decompose import decompose
 from refold.passes.fusion.groups import fuse
 from refold.passes.layout import assign_layouts
+from refold.passes.low_rank import lower_low_rank
 from refold.passes.manager import Pass, on_graph, run_passes
 from refold.passes.min_cut import rematerialise
 from refold.passes.pack import pack_weights
@@ -45,6 +46,7 @@ def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tup
         lift_constants,
         on_graph(lower_small_contractions, target),
         on_graph(assign_layouts, target),
+        on_graph(lower_low_rank, target),
         on_graph(split_reductions, Stage.FORWARD),
     )
 

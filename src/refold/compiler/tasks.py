@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -206,10 +206,20 @@ def _repeat_hint(node: Node) -> Repeat:
 
 def _predict_seconds(node: Node, resources: Resources, target: Target) -> float:
     body = node.op.body if isinstance(node.op, Fused) else Graph(node.inputs, node.outputs)
-    others = sum(n.op.operations(n) for n in body.nodes)
+    others = sum(n.op.operations(n) for n in _distinct(body))
     read = sum(_bytes_read(body, x) * _remoteness(x, target) for x in body.parameters)
     written = sum(y.type.nbytes * _remoteness(y, target) for y in body.results)
     return target.seconds(resources.multiply_adds, others, read + written)
+
+
+def _distinct(body: Graph) -> Iterable[Node]:
+    """A kernel does equal work once."""
+    first: dict[tuple[object, ...], Node] = {}
+    same: dict[Value, Value] = {}
+    for node in body.nodes:
+        original = first.setdefault((node.op, *[same.get(x, x) for x in node.inputs]), node)
+        same.update(zip(node.outputs, original.outputs, strict=True))
+    return first.values()
 
 
 def _remoteness(value: Value, target: Target) -> float:

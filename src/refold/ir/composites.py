@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from refold.ir.dtypes import INT32, UINT8, DType, widened
-from refold.ir.elementwise import absolute, cast, equal, exp, log, maximum, select, sqrt
+from refold.ir.elementwise import absolute, cast, equal, erf, exp, log, maximum, select, sqrt
 from refold.ir.graph import Gradients, Graph, Kind, Node, Primitive, Value, trace
 from refold.ir.reductions import (
     Reduce,
@@ -83,6 +83,16 @@ class Sigmoid(Composite):
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
         return [dy * (y * (1 - y))]
+
+
+@dataclass(frozen=True)
+class Gelu(Composite):
+    def expand(self, x: Value) -> Value:
+        return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        density = exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
+        return [dy * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density)]
 
 
 @dataclass(frozen=True)

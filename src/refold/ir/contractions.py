@@ -62,6 +62,23 @@ class MatMul(Contraction):
         return [*alike(node, range(rows)), *map(AxisMap, within)]
 
 
+@dataclass(frozen=True)
+class LowRankMatMul(MatMul):
+    """So shallow that a reader computes each element in passing, as the epilogue of a larger
+    product does. The rows of its second input should lie together."""
+
+    kind = Kind.ELEMENTWISE
+
+    def multiply_adds(self, node: Node) -> int:
+        return 0
+
+    def operations(self, node: Node) -> float:
+        return 2 * super().multiply_adds(node)
+
+    def independent_rows(self, node: Node, position: int) -> int:
+        return math.prod(node.outputs[0].shape[: -2 if position else -1])
+
+
 def swap_last(x: Value) -> Value:
     return move_axis(x, -1, -2)
 

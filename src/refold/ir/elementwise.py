@@ -237,10 +237,10 @@ erf = Elementwise(
     lambda dy, y, x: [dy * (2 / math.sqrt(math.pi)) * exp(-x * x)],
     cost=36,
 )
-expm1 = Elementwise("expm1", np.expm1, lambda dy, y, x: [dy * (y + 1)], cost=300)
-log1p = Elementwise("log1p", np.log1p, lambda dy, y, x: [dy / (x + 1)], cost=300)
-sin = Elementwise("sin", np.sin, lambda dy, y, x: [dy * cos(x)], cost=300)
-cos: Elementwise = Elementwise("cos", np.cos, lambda dy, y, x: [-dy * sin(x)], cost=300)
+expm1 = Elementwise("expm1", np.expm1, lambda dy, y, x: [dy * (y + 1)], cost=20)
+log1p = Elementwise("log1p", np.log1p, lambda dy, y, x: [dy / (x + 1)], cost=40)
+sin = Elementwise("sin", np.sin, lambda dy, y, x: [dy * cos(x)], cost=60)
+cos: Elementwise = Elementwise("cos", np.cos, lambda dy, y, x: [-dy * sin(x)], cost=60)
 
 add = _binary("add", np.add, lambda dy, y, a, b: [dy, dy], neutral=-0.0)
 subtract = _binary("subtract", np.subtract, lambda dy, y, a, b: [dy, -dy], neutral=0)
@@ -251,14 +251,14 @@ power: Elementwise = _binary(
     np.float_power,  # `np.power` may take a square root, which differs at -0 and -inf
     lambda dy, y, a, b: [dy * b * power(a, b - 1), dy * y * log(a)],
     kinds=FLOATS,
-    cost=500,
+    cost=110,
     neutral=1,
 )
 fmod = _binary(
     "fmod", np.fmod, lambda dy, y, a, b: [dy, -dy * rint((a - y) / b)], kinds=FLOATS, cost=300
 )
 hypot = _binary(
-    "hypot", np.hypot, lambda dy, y, a, b: [dy * (a / y), dy * (b / y)], kinds=FLOATS, cost=300
+    "hypot", np.hypot, lambda dy, y, a, b: [dy * (a / y), dy * (b / y)], kinds=FLOATS, cost=40
 )
 maximum = _binary(
     "maximum", _extreme(np.maximum), lambda dy, y, a, b: _either(a >= b, dy), kinds=ANY

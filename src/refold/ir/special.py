@@ -1,4 +1,4 @@
-"""The rarer elementwise functions. Those with a C library's name are that library's."""
+"""The rarer elementwise functions, under the C library's names."""
 
 import math
 from collections.abc import Callable
@@ -26,14 +26,12 @@ from refold.ir.elementwise import (
 from refold.ir.graph import Gradients, Value
 from refold.ir.views import Fill, full_like
 
-_COST = 300
-
 
 def _unary(
-    name: str, numpy: Callable[..., Any], slope: Callable[[Value, Value], Value]
+    name: str, numpy: Callable[..., Any], slope: Callable[[Value, Value], Value], cost: int = 70
 ) -> Elementwise:
     """`slope` is the derivative, given the output and the input."""
-    return Elementwise(name, numpy, lambda dy, y, x: [dy * slope(y, x)], cost=_COST)
+    return Elementwise(name, numpy, lambda dy, y, x: [dy * slope(y, x)], cost=cost)
 
 
 def _total(function: Callable[[float], float], at_pole: Callable[[float], float]) -> Any:
@@ -58,11 +56,14 @@ asinh = _unary("asinh", np.arcsinh, lambda y, x: 1 / hypot(x, 1))
 acosh = _unary("acosh", np.arccosh, lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = _unary("atanh", np.arctanh, lambda y, x: 1 / (1 - x * x))
 cbrt = _unary("cbrt", np.cbrt, lambda y, x: 1 / (y * y * 3))
-lgamma = _unary("lgamma", _total(math.lgamma, lambda x: math.inf), lambda y, x: digamma(x))
+lgamma = _unary(
+    "lgamma", _total(math.lgamma, lambda x: math.inf), lambda y, x: digamma(x), cost=300
+)
 tgamma = _unary(
     "tgamma",
     _total(math.gamma, lambda x: math.nan if x <= -1 else math.copysign(math.inf, x)),
     lambda y, x: y * digamma(x),
+    cost=300,
 )
 
 

@@ -2,8 +2,8 @@
 
 import math
 
-from refold.ir.composites import LogSoftmax, Relu, Sigmoid, Softmax
-from refold.ir.elementwise import absolute, cast, erf, exp, expm1, log1p, minimum, select, tanh
+from refold.ir.composites import Gelu, LogSoftmax, Relu, Sigmoid, Softmax
+from refold.ir.elementwise import absolute, cast, exp, expm1, log1p, minimum, select, tanh
 from refold.ir.graph import Operand, Value
 from refold.ir.types import replaced, require
 from refold.ir.views import positions_along, reshape
@@ -14,7 +14,7 @@ from refold.ops.shapes import axis_of
 _SELU_SCALE, _SELU_SLOPE = 1.0507009873554805, 1.6732632423543772
 _LINEAR_FROM = 20  # where softplus(x) rounds to x
 
-relu, sigmoid = Relu(), Sigmoid()
+relu, sigmoid, gelu = Relu(), Sigmoid(), Gelu()
 
 
 def softplus(x: Value, linear_from: float = _LINEAR_FROM) -> Value:
@@ -32,10 +32,6 @@ def log_sigmoid(x: Value) -> Value:
 
 def mish(x: Value) -> Value:
     return x * tanh(softplus(x))
-
-
-def gelu(x: Value) -> Value:
-    return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
 
 
 def gelu_by_tanh(x: Value) -> Value:

@@ -25,7 +25,7 @@ def pack_weights(step: Step, target: Target) -> Step:
 
     def in_panels(weights: Value, original: Value) -> Value:
         """A view, of the shape of `weights` [columns, ...], of a copy [panels, ..., panel]."""
-        panel = target.panel(weights.dtype)
+        panel = target.panel(weights.dtype, weights.shape[0])
         if original not in packed:
             cut = reshape(weights, (weights.shape[0] // panel, panel, *weights.shape[1:]))
             packed[original] = Copy()(move_axis(cut, 1, -1))
@@ -33,13 +33,14 @@ def pack_weights(step: Step, target: Target) -> Step:
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op = node.op
-        is_product = isinstance(op, MatMul) and inputs[1].rank == 2
+        is_product = type(op) is MatMul and inputs[1].rank == 2
         if not is_product and not (isinstance(op, Conv) and op.groups == 1):
             return None
         x, weights = inputs
         columns = weights.shape[1 if is_product else 0]
         worthwhile = node.outputs[0].size <= MOST_ROWS * columns and weights.size >= FEWEST_WEIGHTS
-        if not worthwhile or columns % target.panel(x.dtype) or _source(weights) not in constant:
+        fits = columns % target.panel(x.dtype, columns) == 0
+        if not (worthwhile and fits and _source(weights) in constant):
             return None
         if is_product:
             return op(x, swap_last(in_panels(swap_last(weights), weights)))

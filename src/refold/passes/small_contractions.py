@@ -3,6 +3,7 @@
 Those vectorise along whichever axis is long, and fuse with their neighbours.
 """
 
+import functools
 from dataclasses import replace
 
 from refold.ir.contractions import Conv, ConvDataGradient, Convolution, ConvWeightGradient, MatMul
@@ -69,11 +70,24 @@ def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
     if isinstance(op, ConvWeightGradient):  # [taps, n, c, *windows]
         sums = sum_products(Unfold(window)(a), b, [1, *range(3, a.rank + 1)])
         return move_axis(sums, 0, -1)
+    if mirrored := isinstance(op, ConvDataGradient) and _mirrored(window):
+        window, b = mirrored, functools.reduce(reverse, window.axes, b)
     weights = Copy()(_taps_first(b, window))  # channels side by side
     weights = reshape(weights, (window.taps, 1, b.shape[0], *[1] * len(window.axes)))
-    if isinstance(op, Conv):
+    if isinstance(op, Conv) or mirrored:
         return sum_products(Unfold(window)(a), weights, [0])
     return Col2Im(window, op.shape(a.shape, b.shape))(a * weights)
+
+
+def _mirrored(window: Window) -> Window | None:
+    """The window that slides the other way, if it has no gaps and needs no cropping."""
+    reaches = [(size - 1) * gap for size, gap in zip(window.size, window.dilation, strict=True)]
+    before, after = (
+        tuple(reach - own for reach, own in zip(reaches, side, strict=True))
+        for side in (window.before, window.after)
+    )
+    fits = set(window.stride) == {1} and min(*before, *after) >= 0
+    return replace(window, before=before, after=after) if fits else None
 
 
 def _thin(op: Convolution, a: Value, b: Value) -> Value:

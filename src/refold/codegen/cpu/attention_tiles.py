@@ -93,10 +93,10 @@ class Tiles:
         self.queries, self.keys = q.shape[1], k.shape[1]
 
         def padded(width: int) -> float:
-            return ceil_div(self.queries, width) * (width + 4)  # a narrow tile does less at a go
+            return ceil_div(self.queries, width) * (width + 8)  # a narrow tile does less at a go
 
-        self.panel = target.panel(self.dtype)
-        self.width = min(range(self.panel, MOST_QUERIES + 1, self.panel), key=padded)
+        lanes = target.lanes(self.dtype)
+        self.width = min(range(2 * lanes, MOST_QUERIES + 1, lanes), key=padded)
         self.tile = Variable("tile", ceil_div(self.keys, MOST_KEYS))
         self.height = ceil_div(self.keys, self.tile.extent * WAYS) * WAYS
         self.band = Variable("band", ceil_div(self.queries, BAND))
@@ -183,10 +183,10 @@ class Tiles:
     def multiply(self, a: Matrix, b: Matrix, c: Matrix, sizes: Shape, adds: bool) -> list[Multiply]:
         """`sizes` are the rows, the depth and the columns."""
         rows, depth, columns = sizes
-        found = []
-        for at in range(0, columns, self.panel):
+        found, panel = [], self.target.panel(self.dtype, columns)
+        for at in range(0, columns, panel):
             right, out = (x._replace(offset=x.offset + at) for x in (b, c))
-            width = min(self.panel, columns - at)
+            width = min(panel, columns - at)
             found.append(Multiply(a, right, out, rows, width, depth, NEVER if adds else ALWAYS))
         return found
 

@@ -15,11 +15,9 @@ from refold.ir.types import divisors
 from refold.target import CpuTarget
 
 DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache
-PANELS_BYTES = 256 * 1024  # the packed block of `b`, which stays in the second
 SUMS_BYTES = 512 * 1024  # a block of the result, while it waits for its epilogue
 BAND_ROWS = 64  # packed in one go where rows are contiguous, to use whole cache lines
 ENOUGH_CHUNKS = 8  # a product with a small result and a long depth is split into this many
-PACKING_COST = 8  # of moving an element, in multiply-adds
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def choose_blocking(
     parts = ceil_div(blocks, steps)
 
     lanes = target.lanes(dtype)
-    panel = min(target.panel(dtype), ceil_div(product.columns, lanes) * lanes)
+    panel = min(target.panel(dtype, product.columns), ceil_div(product.columns, lanes) * lanes)
     if rows_contiguous:  # a strip is then a cache line, or a run, of each of the depth's rows
         strip = product.row_run if 8 < product.row_run <= 32 else min(product.rows, 16)
     else:
@@ -83,7 +81,9 @@ def choose_blocking(
 
     def time(option: Blocking) -> float:
         chunks = product.batch * parts * option.row_blocks * option.column_blocks
-        each = option.rows * option.columns + PACKING_COST * (option.rows + 2 * option.columns)
+        each = option.rows * option.columns + target.packing_cost * (
+            option.rows + 2 * option.columns
+        )
         # A thread that is held up delays the others by a part of its chunk.
         rounds = ceil_div(chunks, target.threads) + 0.25 * (target.threads > 1)
         waits = has_epilogue and steps > 1 and parts == 1
@@ -91,7 +91,7 @@ def choose_blocking(
         too_long = max(option.rows * option.columns * depth * steps / 2**31, 1)  # to interrupt
         return rounds * each * overflow * too_long
 
-    fewest = ceil_div(all_panels, max(PANELS_BYTES // (depth * panel * dtype.itemsize), 1))
+    fewest = ceil_div(all_panels, max(target.panels_bytes // (depth * panel * dtype.itemsize), 1))
     options = [cut(r, c) for r in _counts(1, all_bands) for c in _counts(fewest, all_panels)]
     return min(options, key=time)
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from refold.codegen.cpu.blocking import PACKING_COST, ceil_div, choose_blocking
+from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.products import Product, as_products
 from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
@@ -117,7 +117,9 @@ class _Description:
 
         packed = len(pack_a) * cut.column_blocks * product.rows / 2
         packed += len(pack_b) * cut.row_blocks * product.columns
-        each_depth = max(product.rows, BUSY_ROWS) * product.columns + PACKING_COST * packed
+        each_depth = (
+            max(product.rows, BUSY_ROWS) * product.columns + self.target.packing_cost * packed
+        )
         self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
 
     def _multiply_in_parts(self) -> None:

@@ -1,14 +1,14 @@
 """Emits a kernel as an LLVM module with a function of (arguments, chunk, thread) a phase."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from refold.codegen.cpu.builder import POINTER, Function, LlvmModule, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.cpu.reductions import emit_reductions
 from refold.codegen.cpu.tiles import Multiply, emit_multiply
-from refold.codegen.cpu.vectorize import Vectors, choose_jammed, choose_vectors
+from refold.codegen.cpu.vectorize import MOST_JAMMED, Jam, Vectors, choose_jam, choose_vectors
 from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, SerialLoop, Statement, Store
 from refold.codegen.scalar import Load, MemRef, Reduction, Space, walk
 from refold.ir.dtypes import INT64
@@ -55,13 +55,13 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
                 case Multiply():
                     emit_multiply(point, statement)
                 case SerialLoop():
-                    with _guarded_loops(point, statement.loops, statement.guards) as inner:
+                    with _guarded_loops(point, statement.loops, statement.guards, {}) as inner:
                         _emit_all(inner, statement.body)
 
 
 @contextmanager
 def _guarded_loops(
-    point: Point, loops: Sequence[Variable], guards: Sequence[Guard], steps: Vectors | None = None
+    point: Point, loops: Sequence[Variable], guards: Sequence[Guard], steps: Mapping[Variable, int]
 ) -> Iterator[Point]:
     """Tests each guard at every level, as far as that level decides it. A load that is lifted
     out of the inner loops is then never one that only skipped points would have made."""
@@ -71,10 +71,7 @@ def _guarded_loops(
             stack.enter_context(code.when(point.holds(tests)))
             stack.enter_context(code.region())
         for loop in loops:
-            squares = steps and loop in (steps.along, steps.stored_along)
-            at = stack.enter_context(
-                code.loop(0, loop.extent, steps.lanes if steps and squares else 1)
-            )
+            at = stack.enter_context(code.loop(0, loop.extent, steps.get(loop, 1)))
             point = point.bind(loop, at)
             if tests := _decided([g for g in guards if loop in g.at.variables], point):
                 stack.enter_context(code.when(point.holds(tests)))
@@ -94,23 +91,20 @@ def _decided(guards: Sequence[Guard], point: Point) -> list[Guard]:
 def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
     vectors = choose_vectors(nest, point.target)
     if vectors and vectors.stored_along:
-        with _guarded_loops(point, nest.loops, nest.guards, vectors) as inner:
+        steps = dict.fromkeys((vectors.along, vectors.stored_along), vectors.lanes)
+        with _guarded_loops(point, nest.loops, nest.guards, steps) as inner:
             _emit_square(inner, nest.stores, vectors)
         return
-    jammed = choose_jammed(nest, vectors)
-    if jammed and vectors:  # the sums and the data they share must all fit in registers
-        vectors = vectors._replace(
-            lanes=min(vectors.lanes, 2 * point.target.lanes(nest.stores[0].buffer.dtype))
-        )
-    outer_loops = [
-        v for v in nest.loops if v is not jammed and not (vectors and v is vectors.along)
-    ]
-    point = point.fix(jammed, 0) if jammed else point
-    with _guarded_loops(point, outer_loops, nest.guards) as outer:
+    jam = choose_jam(nest, vectors)
+    if jam and vectors:
+        most = min(MOST_JAMMED // jam.copies, 2) * point.target.lanes(nest.stores[0].buffer.dtype)
+        vectors = vectors._replace(lanes=min(vectors.lanes, most))
+    outer_loops = [v for v in nest.loops if not (vectors and v is vectors.along)]
+    with _guarded_loops(point, outer_loops, nest.guards, dict([jam] if jam else [])) as outer:
         for inner in _vector_points(outer, nest, vectors) if vectors else [outer]:
             if ahead and inner.count > 1:
                 _prefetch(inner, nest, ahead)
-            _emit_stores(inner, nest.stores, jammed)
+            _emit_stores(inner, nest.stores, jam)
 
 
 def _vector_points(point: Point, nest: Loops, vectors: Vectors) -> Iterator[Point]:
@@ -135,15 +129,11 @@ def _prefetch(point: Point, nest: Loops, ahead: int) -> None:
             point.code.prefetch(point.shift(nest.loops[0], ahead).address(x.buffer, x.offset))
 
 
-def _emit_stores(point: Point, stores: Sequence[Store], jammed: Variable | None) -> None:
-    places = (
-        [point.shift(jammed, iteration) for iteration in range(jammed.extent)]
-        if jammed
-        else [point]
-    )
+def _emit_stores(point: Point, stores: Sequence[Store], jam: Jam | None) -> None:
+    places = point.copies(jam)
     values: Iterable[Register] = (point.value(store.value) for store in stores)
     if reductions := [store.value for store in stores if isinstance(store.value, Reduction)]:
-        values = emit_reductions(point, reductions, jammed)
+        values = emit_reductions(point, reductions, jam)
     elif any(store.buffer.space is Space.ARGUMENT for store in stores):
         values = list(values)  # it may be an input's memory, so read everything first
     for (place, store), value in zip(itertools.product(places, stores), values, strict=True):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from refold.codegen.cpu.arithmetic import cast, compute
 from refold.codegen.cpu.builder import LONGEST_ZEROS, Function, Register
+from refold.codegen.cpu.vectorize import Jam
 from refold.codegen.scalar import (
     Immediate,
     Inside,
@@ -55,6 +56,9 @@ class Point:
     def fix(self, variable: Variable, value: int) -> Point:
         return self.bind(variable, self.code.constant(0)).shift(variable, value)
 
+    def copies(self, jam: Jam | None) -> list[Point]:
+        return [self.shift(jam.loop, number) for number in range(jam.copies)] if jam else [self]
+
     def each_lane(self) -> list[Point]:
         if self.along is None:
             return [self]
@@ -80,7 +84,7 @@ class Point:
         ):
             if start < stop:
                 with self.code.loop(start, stop, count) as at:
-                    yield replace(self.bind(variable, at, count), assured=assured)
+                    yield replace(self.bind(variable, at, count), assured=self.assured | assured)
 
     # Indices, which are those of the first lane
 

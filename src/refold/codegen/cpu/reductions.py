@@ -7,31 +7,28 @@ from contextlib import ExitStack
 
 from refold.codegen.cpu.builder import Local, Register
 from refold.codegen.cpu.expressions import Point
+from refold.codegen.cpu.vectorize import FOLD_VECTORS, Jam
 from refold.codegen.scalar import Reduction
 from refold.ir.index import Variable
 from refold.ir.types import power_of_two
 
-FOLD_VECTORS = 4  # independent sums, which hide the latency of an addition
 MOST_UNROLLED = 9  # terms
 
 
 def emit_reductions(
-    point: Point, reductions: Sequence[Reduction], jammed: Variable | None
+    point: Point, reductions: Sequence[Reduction], jam: Jam | None
 ) -> list[Register]:
-    """The value of each reduction; with `jammed`, for each value of that variable in turn."""
+    """The value of each reduction, for each copy in turn."""
     code, loops = point.code, reductions[0].loops
-    copies = [
-        (iteration, reduction)
-        for iteration in range(jammed.extent if jammed else 1)
-        for reduction in reductions
-    ]
+    copies = list(itertools.product(point.copies(jam), reductions))
 
     def begin(lanes: int) -> list[Local]:
         return [code.cell(code.constant(f.start.value, f.dtype, lanes)) for _, f in copies]
 
     def advance(at: Point, totals: Sequence[Local]) -> None:
-        for (iteration, reduction), total in zip(copies, totals, strict=True):
-            term = [*map((at.shift(jammed, iteration) if jammed else at).value, reduction.factors)]
+        terms = itertools.product(at.copies(jam), reductions)
+        for (place, reduction), total in zip(terms, totals, strict=True):
+            term = [*map(place.value, reduction.factors)]
             if len(term) == 2:
                 total.set(at.apply("fma", [*term, total.get()], reduction.dtype))
             else:
@@ -39,8 +36,12 @@ def emit_reductions(
 
     if not reductions[0].in_lanes:
         totals = begin(point.lanes)
-        for inner in _points(point, loops, MOST_UNROLLED):
-            advance(inner, totals)
+        is_long = bool(jam and loops) and loops[-1].extent > MOST_UNROLLED
+        for outer in _points(
+            point, loops[: -1 if is_long else None], 1 if is_long else MOST_UNROLLED
+        ):
+            for inner in outer.vectors(loops[-1], 1, reductions) if is_long else [outer]:
+                advance(inner, totals)
         return [total.get() for total in totals]
 
     lanes = FOLD_VECTORS * point.target.vector_bytes // 4

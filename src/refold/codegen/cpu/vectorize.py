@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from refold.codegen.cpu.reductions import FOLD_VECTORS
 from refold.codegen.loop_nest import Loops
 from refold.codegen.scalar import Apply, Load, Reduction, walk
 from refold.ir.index import Index, Variable
+from refold.ir.types import divisors
 from refold.target import CpuTarget
 
-MOST_JAMMED = 12  # vectors of sums
+FOLD_VECTORS = 4  # independent sums, which hide the latency of an addition
+MOST_JAMMED = 8  # vectors of sums, which leaves registers for the data that they share
 LONG_BODY = 48  # operations, beyond which one vector at a time fills the processor
 
 
@@ -60,18 +61,24 @@ def choose_vectors(nest: Loops, target: CpuTarget) -> Vectors | None:
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
-def choose_jammed(nest: Loops, vectors: Vectors | None) -> Variable | None:
-    """A short loop whose iterations reduce the same data, and so are best run side by side."""
+class Jam(NamedTuple):
+    """So many iterations of a loop run side by side, since they reduce some of the same data."""
+
+    loop: Variable
+    copies: int
+
+
+def choose_jam(nest: Loops, vectors: Vectors | None) -> Jam | None:
     reduction, *others = [store.value for store in nest.stores]
     if others or not isinstance(reduction, Reduction) or not (vectors or reduction.in_lanes):
         return None
     along = vectors.along if vectors else reduction.loops[-1]
     loads = [x for x in walk([reduction]) if isinstance(x, Load) and along in x.offset.variables]
     guarded = {variable for guard in nest.guards for variable in guard.at.variables}
+    most = MOST_JAMMED if vectors else FOLD_VECTORS - 1  # a sum in lanes has several already
     for loop in reversed(nest.loops):
-        free = (
-            loop is not along and loop not in guarded and loop.extent * FOLD_VECTORS <= MOST_JAMMED
-        )
+        copies = max(n for n in divisors(loop.extent) if n <= most)
+        free = loop is not along and loop not in guarded and copies > 1
         if free and any(loop not in x.offset.variables for x in loads):
-            return loop
+            return Jam(loop, copies)
     return None

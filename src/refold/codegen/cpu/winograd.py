@@ -103,7 +103,7 @@ class _Winograd:
             self.a.shape[1],
             self.result[1],
         )
-        self.panel = self.target.panel(FLOAT32)
+        self.panel = self.target.panel(FLOAT32, self.outputs)
         transforms = 8 * PLANES * self.tiles * (self.inputs + self.outputs)
         self.kernel.multiply_adds += PLANES * self.tiles * self.inputs * self.outputs + transforms
 

@@ -161,6 +161,8 @@ def _candidates(
     """The groups that `member` could join without moving ahead of what it reads, best first."""
     if member.value.op.kind is Kind.CONTRACTION or not member.value.size:
         return
+    if groups and _rides_along(groups[-1], member):
+        yield groups[-1]
     binding = [source for source in sources if floats or not source.floats]
     latest = max(binding, key=lambda group: group.position, default=None)
     if latest:
@@ -173,6 +175,13 @@ def _candidates(
     nearby = [group for group in recent if not floats and not group.floats]
     yield from [group for group in nearby if _shared_reads(group, member)]
     yield from [group for group in nearby if max(group.work, member.work) <= 16 * SMALL]
+
+
+def _rides_along(group: _Group, member: _Member) -> bool:
+    """An activation is recomputed just after the product that gives its gradient, whose epilogue
+    reads the same data and does much the same work."""
+    is_alike = group.kind is Kind.CONTRACTION and group.first.size == member.value.size
+    return is_alike and member.value.node.origin.recomputed and len(member.reads) == 1
 
 
 def _shared_reads(group: _Group, member: _Member) -> list[_Read]:
@@ -190,7 +199,8 @@ def _rows_if_joined(group: _Group, member: _Member) -> int | None:
     inner = [member.reads[m.value] for m in group.members if m.value in member.reads]
     if group.kind is Kind.CONTRACTION:
         follows = isinstance(member.value.op, Pointwise | Reshape)
-        return group.rows if follows and inner and all(read.pointwise for read in inner) else None
+        follows &= bool(inner) or _rides_along(group, member)
+        return group.rows if follows and all(read.pointwise for read in inner) else None
     reads = inner or _shared_reads(group, member)
     rows = math.gcd(group.rows, member.rows, *[read.rows for read in reads])
     work = max(group.work, member.work)

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from refold.ir.attention import TiledAttention
+from refold.ir.contractions import LowRankMatMul
 from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.indexing import Gather
 from refold.ir.views import Broadcast, Reshape, Slice
@@ -105,7 +107,7 @@ def _required(graph: Graph, into_products: bool) -> set[Value]:
         if node.op.kind is Kind.HOST:
             stored.update(map(underlying, node.inputs))
         is_apart = node.op.kind is Kind.CONTRACTION and not into_products
-        if is_apart or node.op.kind is Kind.ATTENTION:
+        if is_apart or isinstance(node.op, TiledAttention | LowRankMatMul):
             stored.update(source for source in sources if source.op.kind is not Kind.VIEW)
         for source in sources:  # whether to repeat forward work is not ours to decide
             if source.node.origin.stage < node.origin.stage and source.op.kind is not Kind.VIEW:
