@@ -95,6 +95,7 @@ def view_samples():
     yield Sample("reshape", lambda x: v.reshape(v.transpose(x, (1, 0)), (5, 6)), [(3, 10)], SOME)
     for shape in [(3, 5, 7), (16, 2, 24), (1, 9, 1), (0, 2, 3), (64, 33, 40), (1200, 1, 37)]:
         yield Sample(f"transpose{shape}", lambda x: v.transpose(x, (2, 1, 0)), [shape])
+    yield Sample("widen", lambda x: v.transpose(v.Widen()(x), (1, 0)), [(16, 24)], FLOATS[:3])
     yield Sample("square", lambda x: v.transpose(x, (1, 0)), [(16, 8)], (*SOME, "bool"))
     yield Sample("broadcast", lambda x: v.broadcast(x, (4, 3, 19)), [(3, 1)], SOME)
     for cut in [(1, 6, 1), (None, None, 2), (8, 1, -3), (4, 4, 1), (None, None, -1)]:

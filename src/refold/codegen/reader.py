@@ -24,7 +24,8 @@ from refold.ir.elementwise import Cast, Copy, Elementwise
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Access, Guard, Index, flatten, undecided
 from refold.ir.indexing import Gather
-from refold.ir.views import Fill, Iota, View
+from refold.ir.types import Shape
+from refold.ir.views import Fill, Iota, View, Widen
 from refold.ir.windows import Col2Im
 
 Place = tuple[Index, ...]
@@ -32,10 +33,15 @@ Guards = tuple[Guard, ...]
 
 
 class BufferMap(NamedTuple):
-    """Where a stored value is. A buffer that holds one tile of it begins at offset `start`."""
+    """Where a stored value is. A buffer that holds one tile of it begins at offset `start`. One
+    that holds more has the shape `within`, and the value begins at `-start`."""
 
     buffer: MemRef
     start: Index = ZERO
+    within: Shape | None = None
+
+    def offset(self, position: Place, shape: Shape) -> Index:
+        return flatten(position, self.within or shape) - self.start
 
 
 class Reader:
@@ -51,8 +57,8 @@ class Reader:
         key = (value, position, guards)
         if key not in self._read:
             if value in self.storage:
-                buffer, start = self.storage[value]
-                self._read[key] = load(buffer, flatten(position, value.shape) - start, guards)
+                home = self.storage[value]
+                self._read[key] = load(home.buffer, home.offset(position, value.shape), guards)
             else:
                 self._read[key] = self.compute(value, position, guards)
         return self._read[key]
@@ -77,6 +83,8 @@ class Reader:
                 return convert(
                     Position(flatten(position, value.shape), widened(value.dtype)), value.dtype
                 )
+            case Widen():
+                return convert(self.read(inputs[0], position, guards), value.dtype)
             case View():
                 return self.read_or(
                     op.outside, inputs[0], op.source(position, inputs[0].shape), guards

@@ -11,8 +11,8 @@ from refold.codegen.reader import BufferMap, Place, Reader
 from refold.codegen.scalar import Immediate, MemRef, Reduction, Scalar, Space
 from refold.ir.elementwise import Pointwise
 from refold.ir.fused import Fused, TiledGroup
-from refold.ir.graph import Graph, Value
-from refold.ir.index import Guard, Variable, flatten, unflatten
+from refold.ir.graph import Graph, Kind, Value
+from refold.ir.index import ZERO, Guard, Variable, unflatten
 from refold.ir.indexing import Scatter
 from refold.ir.reductions import Reduce
 from refold.ir.types import Shape, divisors
@@ -34,6 +34,8 @@ def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, BufferMap]]:
         value: BufferMap(MemRef(Space.ARGUMENT, position, value.dtype, value.size))
         for position, value in enumerate(arguments)
     }
+    for joined in [y for y in fused.body.results if isinstance(y.op, Concat)]:
+        storage |= _pieces_in_place(joined, storage[joined], fused)
     earlier: list[Value] = []
     for tiled_group in fused.tiled_groups:
         region = Graph((*fused.body.parameters, *earlier), tiled_group.values)
@@ -42,6 +44,21 @@ def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, BufferMap]]:
                 storage[value] = BufferMap(kernel.shared(value.dtype, value.size))
         earlier += tiled_group.values
     return kernel, storage
+
+
+def _pieces_in_place(joined: Value, home: BufferMap, fused: Fused) -> dict[Value, BufferMap]:
+    """A product that only a concatenation reads is written straight into that."""
+    assert isinstance(joined.op, Concat)
+    groups = [x.values for x in fused.tiled_groups if x.values[0].op.kind is Kind.CONTRACTION]
+    stride = math.prod(joined.shape[joined.op.axis + 1 :])
+    return {
+        piece: BufferMap(home.buffer, ZERO - start * stride, joined.shape)
+        for piece, start in _pieces(joined, {})
+        if any(piece in values for values in groups)
+        and piece not in fused.body.results
+        and fused.body.readers[piece] == [joined.node]
+        and joined.node.inputs.count(piece) == 1
+    }
 
 
 @dataclass(frozen=True)
@@ -74,7 +91,9 @@ def describe_tiled_group(
         and len(values) == 1
         and tiled_group.rows < first.size // LARGEST_ROW
     ):
-        for piece, start in _pieces(first):  # too few rows to share out: each piece on its own
+        for piece, start in _pieces(
+            first, outliving
+        ):  # too few rows to share out: each piece on its own
             tiling = _tile(piece.shape, piece.size, piece.size, False, tile)
             nest = LoopNest(partial(_place_piece, first, piece, start, tiling, outliving))
             kernel.add_phase([tiling.tile], [nest], piece.size)
@@ -201,7 +220,9 @@ def _nests(
         case Reduce():
             return [each_element(_reduction)]
         case Concat():
-            placers = [partial(_place_piece, first, *p, tiling, storage) for p in _pieces(first)]
+            placers = [
+                partial(_place_piece, first, *p, tiling, storage) for p in _pieces(first, storage)
+            ]
             return [LoopNest(placer) for placer in placers]
         case Scatter():
             return [each_element(lambda *_: Immediate(0, first.dtype)), LoopNest(scatter)]
@@ -211,14 +232,15 @@ def _nests(
 def _store(
     value: Value, position: Place, element: Scalar, storage: dict[Value, BufferMap]
 ) -> Store:
-    buffer, start = storage[value]
-    return Store(buffer, flatten(position, value.shape) - start, element)
+    return Store(storage[value].buffer, storage[value].offset(position, value.shape), element)
 
 
-def _pieces(joined: Value) -> list[tuple[Value, int]]:
+def _pieces(joined: Value, storage: dict[Value, BufferMap]) -> list[tuple[Value, int]]:
+    """Those that are not in it already, and where each begins."""
     assert isinstance(joined.op, Concat)
     sizes = [piece.shape[joined.op.axis] for piece in joined.node.inputs]
-    return list(zip(joined.node.inputs, itertools.accumulate(sizes, initial=0), strict=False))
+    pairs = zip(joined.node.inputs, itertools.accumulate(sizes, initial=0), strict=False)
+    return [(x, start) for x, start in pairs if x not in storage or not storage[x].within]
 
 
 def _place_piece(

@@ -4,6 +4,7 @@ The candidates are the step as it is, recomputing nothing; the step with backwar
 is nearly free; and each way to stream that. One cost model decides among them all.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,8 +14,9 @@ from functools import cache, cached_property, partial
 from refold import planner
 from refold.compiler.tasks import Candidate, TaskGraph, TaskMaker, origin_of
 from refold.errors import BudgetError
-from refold.ir.step import Step
+from refold.ir.step import Role, Step
 from refold.passes.manager import on_graph, run_passes
+from refold.passes.paging import with_paged_weights
 from refold.passes.streaming.loops import Streaming
 from refold.planner.terms import blame, budget_error, spare_seconds
 from refold.progress import progress
@@ -22,6 +24,7 @@ from refold.progress import progress
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
 MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no minutes searching
 CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the cache
+PAGING_GAIN = 0.05  # the least share of the time that paging must stand to win
 MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena of a loop
 
 
@@ -36,7 +39,29 @@ def choose(
     if setting == "keep":
         return baseline
     with progress("Planning") as advance:
+        if isinstance(setting, int) and Role.MAPPED in step.roles:
+            steps, ways = (step, with_paged_weights(step)), itertools.tee(streamings)
+            choosers = [
+                _Chooser(x, baseline, maker, y, advance) for x, y in zip(steps, ways, strict=True)
+            ]
+            return _paged_if_it_pays(setting, *choosers)
         return _Chooser(step, baseline, maker, streamings, advance).choose(setting)
+
+
+def _paged_if_it_pays(budget: int, resident: "_Chooser", paged: "_Chooser") -> Candidate:
+    """Paging costs a few percent, which the room that it leaves must win back."""
+    found = None
+    if resident.step.tensor_bytes < budget:
+        with suppress(BudgetError):
+            found = resident.choose(budget)
+    if found and found.cost <= paged.whole.cost * (1 + PAGING_GAIN):
+        return found
+    try:
+        return min(filter(None, [found, paged.choose(budget)]), key=lambda x: x.cost)
+    except BudgetError:
+        if found is None:
+            raise
+        return found
 
 
 @dataclass
@@ -58,13 +83,13 @@ class _Chooser:
             return self.baseline
         fastest, streams = self.baseline.cost, True
         if setting == "auto":
-            fastest = min(fastest, self._whole.cost)
+            fastest = min(fastest, self.whole.cost)
             streams = self.baseline.schedule.arena_bytes >= WORTH_STREAMING
         spare = spare_seconds(setting, self.baseline.tasks.problem, fastest)
         return self._leanest(fastest + spare, streams)
 
     @cached_property
-    def _whole(self) -> TaskGraph:
+    def whole(self) -> TaskGraph:
         return self.maker.tasks(self.step)
 
     @cached_property
@@ -76,7 +101,7 @@ class _Chooser:
         """A guess from below, which saves compiling most ways to stream."""
         multiply_adds, moved = streaming.overheads
         extra = self.maker.target.seconds(multiply_adds, 0, moved)
-        return self._whole.cost * (1 - CACHE_GAIN) + extra
+        return self.whole.cost * (1 - CACHE_GAIN) + extra
 
     def _streamed(self, streaming: Streaming) -> TaskGraph:
         return self.maker.tasks(run_passes(self.step, on_graph(streaming.stream)))
@@ -85,11 +110,11 @@ class _Chooser:
 
     def _leanest(self, most_cost: float, streams: bool) -> Candidate:
         found = [self.baseline] * (self.baseline.cost <= most_cost and not self._must_recompute)
-        if self._whole.cost <= most_cost or not found:
-            found.append(self._spend(self._whole, most_cost))
+        if self.whole.cost <= most_cost or not found:
+            found.append(self._spend(self.whole, most_cost))
         for tilings in self.streamings if streams else ():
             # The finest slices that the cache might pay for, else the finest that need no gift.
-            limits = most_cost, most_cost - CACHE_GAIN * self._whole.cost
+            limits = most_cost, most_cost - CACHE_GAIN * self.whole.cost
             finest = [[s for s in tilings if self._least_cost(s) <= limit][-1:] for limit in limits]
             for streaming in dict.fromkeys(finest[0] + finest[1]):
                 tasks = self._streamed(streaming)
@@ -116,7 +141,7 @@ class _Chooser:
         search = _BudgetSearch(budget, self.advance)
         if self.baseline.peak_bytes <= budget and not self._must_recompute:
             search.fitting.append(self.baseline)
-        search.attempt(self._whole)
+        search.attempt(self.whole)
         for tilings in self.streamings:
             self._refine(tilings, search)
         if search.fitting:
@@ -127,7 +152,7 @@ class _Chooser:
 
     def _refine(self, tilings: list[Streaming], search: "_BudgetSearch") -> None:
         """Tries ever finer slices, for as long as they might be faster than what fits."""
-        room = search.budget - self._whole.outside_bytes
+        room = search.budget - self.whole.outside_bytes
 
         @cache
         def lowered(level: int) -> TaskGraph:

@@ -23,6 +23,7 @@ from refold.passes.low_rank import lower_low_rank
 from refold.passes.manager import Pass, on_graph, run_passes
 from refold.passes.min_cut import rematerialise
 from refold.passes.pack import pack_weights
+from refold.passes.paging import page_in, panel_bytes
 from refold.passes.simplify import simplify
 from refold.passes.small_contractions import lower_small_contractions
 from refold.passes.split_reductions import split_reductions
@@ -54,12 +55,13 @@ def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tup
     split = on_graph(split_reductions, Stage.BACKWARD)
     to_kernels: list[Pass] = [separate_results, partial(fuse, target=target, enabled=options.fuse)]
     plain = TaskMaker(kernels, [split, *to_kernels], heeds_hints=False)
+    paging = partial(page_in, most_bytes=panel_bytes(step))
     recomputing = TaskMaker(
-        kernels, [split, on_graph(rematerialise), *to_kernels], heeds_hints=True
+        kernels, [split, on_graph(rematerialise), paging, *to_kernels], heeds_hints=True
     )
 
     # 3. The planner schedules the tasks. The baseline recomputes nothing; the other candidates
-    # recompute, and may stream. A checker that shares no code with it replays the one chosen.
+    # recompute, and may stream and page. A checker that shares no code with it replays the choice.
     baseline = plain.keeping_all(run_passes(step, partial(pack_weights, target=target)))
     streamings = ways_to_stream(step) if options.stream else iter(())
     chosen = choose(options.memory, step, baseline, recomputing, streamings)

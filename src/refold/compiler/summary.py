@@ -29,6 +29,7 @@ def summarise(chosen: Candidate, baseline: Candidate, setting: str | int) -> Pla
             PlannedLoop(_names(n), n.op.slices) for n in loops if isinstance(n.op, Loop)
         ),
         _detail=detail.pack(),
+        paged_bytes=chosen.tasks.step.bytes_with(Role.PAGED),
         fallbacks=tuple({op.fallback: 0 for op in hosts if op.fallback}),
     )
 
@@ -133,6 +134,7 @@ def _arrays(tasks: TaskGraph) -> Iterator[tuple[str, str, Use, int]]:
     for home, value, role in zip(step.parameter_homes, graph.parameters, step.roles, strict=True):
         name, type, _, size = _describe(value)
         is_gradient = role in (Role.OUTPUT_GRADIENT, Role.ACCUMULATOR)
-        arrays[home] = name, type, Use.GRADIENT if is_gradient else Use.ARGUMENT, size
+        if role is not Role.PAGED:
+            arrays[home] = name, type, Use.GRADIENT if is_gradient else Use.ARGUMENT, size
     yield from arrays.values()
     yield "host steps", "", Use.SCRATCH, tasks.outside_bytes - step.tensor_bytes

@@ -166,6 +166,9 @@ def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else Cast(dtype)(x)
 
 
+OPERATORS["cast"] = cast
+
+
 @dataclass(frozen=True)
 class Copy(Pointwise):
     """Its input, stored in a buffer of its own."""
@@ -225,7 +228,7 @@ floor = Elementwise("floor", np.floor)
 ceil = Elementwise("ceil", np.ceil)
 trunc = Elementwise("trunc", np.trunc)
 rint = Elementwise("rint", np.rint)
-sqrt = Elementwise("sqrt", np.sqrt, lambda dy, y, x: [dy * 0.5 / y], cost=8)
+sqrt = Elementwise("sqrt", np.sqrt, lambda dy, y, x: [dy * 0.5 / y], cost=14)
 exp = Elementwise("exp", np.exp, lambda dy, y, x: [dy * y], cost=16)
 log = Elementwise("log", np.log, lambda dy, y, x: [dy / x], cost=30)
 log2 = Elementwise("log2", np.log2, lambda dy, y, x: [dy / (x * math.log(2))], cost=30)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refold.ir.dtypes import Array
-from refold.ir.graph import Graph, Kind, Primitive
+from refold.ir.graph import Graph, Kind, Primitive, Value, trace
 from refold.ir.types import TensorType, replaced, require
 
 
@@ -28,6 +28,7 @@ class Loop(Primitive):
     iterations: tuple[Iterations, ...]
     sliced: tuple[int | None, ...]
     joined: tuple[int | None, ...]
+    paged: tuple[int, ...] = ()  # the inputs that are still in their files
 
     @property
     def slices(self) -> int:
@@ -65,3 +66,23 @@ class Loop(Primitive):
             np.asarray(sum(pieces[1:], pieces[0])) if axis is None else np.concatenate(pieces, axis)
             for axis, pieces in zip(self.joined, zip(*results, strict=True), strict=True)
         ]
+
+
+def over_slices(
+    function: Callable[..., Value | Sequence[Value]],
+    inputs: Sequence[Value],
+    axes: Sequence[int | None],
+    size: int,
+) -> Loop:
+    """The loop that applies a function to slices of that size. `axes` has one for each input, and
+    then for each result."""
+    sliced = list(zip(inputs, axes, strict=False))
+    extent = next(x.shape[axis] for x, axis in sliced if axis is not None)
+
+    def body(size: int) -> Graph:
+        shapes = [x.shape if axis is None else replaced(x.shape, axis, size) for x, axis in sliced]
+        return trace(function, *map(TensorType, shapes, [x.dtype for x in inputs]))
+
+    runs = (size, extent // size), (extent % size, 1)
+    iterations = tuple(Iterations(body(n), times) for n, times in runs if n and times)
+    return Loop(iterations, tuple(axes[: len(inputs)]), tuple(axes[len(inputs) :]))

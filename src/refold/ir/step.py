@@ -19,6 +19,8 @@ class Role(Enum):
 
     INPUT = "input"  # reads it
     CONSTANT = "constant"  # reads it, and may keep a packed copy, since it seldom changes
+    MAPPED = "mapped"  # reads it, and may choose to read it from the file that it lies in
+    PAGED = "paged"  # has chosen to, so it is not resident
     STATE = "state"  # replaces it
     OUTPUT_GRADIENT = "output gradient"  # reads it, in the backward pass alone
     ACCUMULATOR = "accumulator"  # adds a gradient to it
@@ -138,7 +140,13 @@ class Step:
     @cached_property
     def tensor_bytes(self) -> int:
         """Of all that lies outside the arena."""
-        return sum(value.type.nbytes for value in self._residents.values())
+        return sum(x.type.nbytes for x in self._residents.values()) - self.bytes_with(Role.PAGED)
+
+    def with_role(self, role: Role) -> list[Value]:
+        return [x for x, own in zip(self.graph.parameters, self.roles, strict=True) if own is role]
+
+    def bytes_with(self, role: Role) -> int:
+        return sum(x.type.nbytes for x in self.with_role(role))
 
     @property
     def signature(self) -> Signature:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.dtypes import Array, DType, converted
+from refold.ir.dtypes import Array, DType, converted, dtype_of, widened
 from refold.ir.graph import OPERATORS, AxisMap, Gradients, Kind, Node, Primitive, Value, alike
 from refold.ir.index import ZERO, Access, Guard, Index, flatten, unflatten
 from refold.ir.types import Axes, Shape, TensorType, inverse, replaced, require
@@ -139,6 +139,29 @@ class Reshape(View):
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     return x if tuple(shape) == x.shape else Reshape(tuple(shape))(x)
+
+
+@dataclass(frozen=True)
+class Widen(View):
+    """16-bit floats, read as float32. Unlike a cast it is a view, so no pass stores it whole."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, widened(x.dtype))
+
+    def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
+        return Access(position)
+
+    def reference(self, x: Array) -> Array:
+        return x.astype(widened(dtype_of(x)))
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return [OPERATORS["cast"](dy, x.dtype)]
+
+    def simplified(self, x: Value) -> Value | None:
+        return x if x.dtype == widened(x.dtype) else None
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return alike(node, range(node.outputs[0].rank))
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,7 @@ def pack_weights(step: Step, target: Target) -> Step:
     if not (step.only_infers and isinstance(target, CpuTarget)):
         return step
     graph = step.graph
-    constant = {
-        x for x, role in zip(graph.parameters, step.roles, strict=True) if role is Role.CONSTANT
-    }
+    constant = set(step.with_role(Role.CONSTANT))
     packed: dict[Value, Value] = {}
 
     def in_panels(weights: Value, original: Value) -> Value:

@@ -91,6 +91,7 @@ class PlanContents:
     streamed: tuple[PlannedLoop, ...]
     _detail: str = field(compare=False)  # a packed Detail
     fallbacks: tuple[str, ...] = ()  # the operators that run in PyTorch, for want of a kernel
+    paged_bytes: int = 0  # of the weights that stay in their files, and are read as needed
     _allocated: bool = False  # PyTorch's allocator holds each tensor: `arena_bytes` is `live_bytes`
 
     def __repr__(self) -> str:
@@ -115,6 +116,7 @@ class PlanContents:
             f"kernels     {len(self.steps)}{offloaded}\n"
             f"recomputed  {some_names(self.recomputed)}\n"
             f"streamed    {streamed or 'nothing'}\n"
+            + f"paged       {format_bytes(self.paged_bytes)} of weights\n" * bool(self.paged_bytes)
             + f"fallbacks   {some_names(self.fallbacks)}\n" * bool(self.fallbacks)
             + f"time        {self.extra_time:+.1%} over keeping everything, as predicted"
         )

@@ -9,14 +9,17 @@ from __future__ import annotations
 import atexit
 import hashlib
 import json
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from refold.errors import Error, needs_extra
+from refold.ir.dtypes import BFLOAT16
 from refold.ir.types import type_of
 from refold.runtime.tensors import Memory, Tensor
 from refold.settings import missing_launch_variables, worker_timeout
@@ -37,6 +40,7 @@ class Workers:
         self._torch, self._dist = torch, torch.distributed
         self._timeout = timedelta(seconds=worker_timeout())
         self._groups: dict[str, Any] = {}  # by type of device
+        self._waits: deque[Callable[[], object]] = deque()  # for the collectives under way
         self._parted: str | None = None  # why, if this worker has left the others
         if not self._dist.is_available():
             raise Error("distributed training needs a PyTorch that has torch.distributed")
@@ -98,21 +102,23 @@ class Workers:
         finally:
             array.storage.version += 1
 
-    def sum(self, parts: Sequence[Any], totals: Sequence[Any], scratch: Any = None) -> None:
-        """Adds tensors or NumPy arrays over all workers, in one collective. A total may be in its
-        part's memory. Several travel together in `scratch`, which is made if it is not given."""
-        tensor = self._torch.as_tensor
-        sources, targets = ([tensor(x).view(-1) for x in group] for group in (parts, totals))
-        if len(sources) == 1:
-            if targets[0].data_ptr() != sources[0].data_ptr():
-                targets[0].copy_(sources[0])
-            self._run(self._dist.all_reduce, targets[0])
-            return
-        flat = self._torch.cat(sources, out=None if scratch is None else tensor(scratch))
-        self._run(self._dist.all_reduce, flat)
-        pieces = flat.split_with_sizes([len(target) for target in targets])
-        for target, total in zip(targets, pieces, strict=True):
-            target.copy_(total)
+    def begin_sum(self, parts: Sequence[Any], flat: Any) -> None:
+        """Of tensors or NumPy arrays. A lone part may be in `flat` already."""
+        sources = [self._flat(part) for part in parts]
+        if sources[0].data_ptr() != (whole := self._flat(flat)).data_ptr():
+            self._torch.cat(sources, out=whole)
+        self._begin(self._dist.all_reduce, whole)
+
+    def end_sum(self, flat: Any, totals: Sequence[Any]) -> None:
+        self._end()
+        targets, whole = [self._flat(total) for total in totals], self._flat(flat)
+        if targets[0].data_ptr() != whole.data_ptr():
+            pieces = whole.split_with_sizes([len(target) for target in targets])
+            for target, total in zip(targets, pieces, strict=True):
+                target.copy_(total)
+
+    def _flat(self, array: Any) -> torch.Tensor:
+        return self._as_torch(array).view(-1)
 
     def sum_in_place(self, arrays: Sequence[Tensor]) -> None:
         """Makes the same collectives in the same order as `buckets.summed` does in a step, so
@@ -123,10 +129,17 @@ class Workers:
             types = [type_of(memory) for memory, _ in arrays]
             for bucket in in_buckets(dict(enumerate(types))):
                 tensors = [self._as_torch(arrays[position].memory) for position in bucket]
-                self.sum(tensors, tensors)
+                size = sum(x.numel() for x in tensors)
+                flat = tensors[0] if len(tensors) == 1 else tensors[0].new_empty(size)
+                self.begin_sum(tensors, flat)
+                self.end_sum(flat, tensors)
 
-    def _as_torch(self, memory: Memory) -> torch.Tensor:
-        return self._torch.from_numpy(memory) if isinstance(memory, np.ndarray) else memory.tensor
+    def _as_torch(self, memory: Any) -> torch.Tensor:
+        if not isinstance(memory, np.ndarray):
+            return memory if isinstance(memory, self._torch.Tensor) else memory.tensor
+        if memory.dtype == BFLOAT16:
+            return self._torch.from_numpy(memory.view("int16")).view(self._torch.bfloat16)
+        return self._torch.from_numpy(memory)
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -148,16 +161,29 @@ class Workers:
         return [row.tobytes() for row in rows.numpy()]
 
     def _run(self, collective: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> None:
+        self._begin(collective, tensor, **options)
+        self._end()
+
+    def _begin(self, collective: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> None:
+        def begin() -> None:
+            work = collective(tensor, group=self._group_for(tensor), async_op=True, **options)
+            # NCCL waits, and so notices a failure, only if it is given a limit.
+            self._waits.append(partial(work.wait, *[self._timeout] * tensor.is_cuda))
+
+        self._attempt(begin)
+
+    def _end(self) -> None:
+        self._attempt(lambda: self._waits.popleft()())
+        self.completed += 1
+
+    def _attempt(self, action: Callable[[], object]) -> None:
         if self._parted is not None:
             raise Error(self._parted)
         try:
-            work = collective(tensor, group=self._group_for(tensor), async_op=True, **options)
-            # NCCL waits, and so notices a failure, only if it is given a limit.
-            work.wait(self._timeout) if tensor.is_cuda else work.wait()
-            self.completed += 1
+            action()
             return
         except (RuntimeError, ValueError) as error:
-            cause, work = _gist(error), None  # it would keep the connections open
+            cause = _gist(error)  # the error would keep the connections open
         self._part(
             f"worker {self.rank} has lost the others: one has stopped, or has not answered in "
             f"{self._timeout.total_seconds():g} s, which REFOLD_WORKER_TIMEOUT sets ({cause})"
@@ -173,6 +199,7 @@ class Workers:
     def _part(self, reason: str) -> None:
         """Closes the connections, which fails whatever the others are waiting for."""
         self._parted = self._parted or reason
+        self._waits.clear()
         if "cuda" in self._groups:
             self._groups["cuda"].abort()
         self._close()

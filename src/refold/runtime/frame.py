@@ -34,6 +34,7 @@ class Frame:
         self.arena.users.add(self.launcher)
         self._token = object()  # the arena must not keep the frame alive
         self._copies: list[DerivedCopy] = []
+        self.is_half_done = False  # a run failed after it had begun to change weights
         self.bind(arguments)
 
     def bind(self, arguments: Sequence[Tensor]) -> None:
@@ -72,8 +73,10 @@ class Frame:
                 self._pack()
             self.launcher.sequence(entry.free)()
             if entry.lasting:
-                with _interrupts_deferred():  # half an update would leave the weights unusable
+                with interrupts_deferred():  # half an update would leave the weights unusable
+                    self.is_half_done = True
                     self.launcher.sequence(entry.lasting)()
+                    self.is_half_done = False
         except MemoryError as error:
             raise Error(
                 f"{self.executable.device.name} ran out of memory in a step that was planned to "
@@ -116,7 +119,7 @@ def _checked(tensors: Sequence[Tensor], slots: Sequence[TensorSlot], what: str) 
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def interrupts_deferred() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

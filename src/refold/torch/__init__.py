@@ -1,4 +1,4 @@
-"""PyTorch models under a memory budget: `prepare`, and the `torch.compile` backend "refold"."""
+"""PyTorch models under a memory budget: `prepare`, `train_step`, and a `torch.compile` backend."""
 
 from refold.errors import needs_extra
 
@@ -6,5 +6,6 @@ with needs_extra("torch", "refold.torch"):
     from refold.torch.plans import plan
     from refold.torch.prepared import prepare
     from refold.torch.rescheduling.backend import backend
+    from refold.torch.training import train_step
 
-__all__ = ["backend", "plan", "prepare"]
+__all__ = ["backend", "plan", "prepare", "train_step"]

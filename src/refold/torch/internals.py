@@ -29,6 +29,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.graph import _BoxedCodeGen
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -131,6 +132,16 @@ def hooks_of(module: torch.nn.Module, backward: bool) -> list[Callable[..., Any]
     if backward:
         return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any((*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Or a scheduler would warn that it has been called first."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def output_count(context: Any) -> int:

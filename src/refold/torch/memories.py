@@ -1,16 +1,21 @@
 """PyTorch's tensors as memory for a step. Nothing is copied that lies together."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from refold import mappings
 from refold.ir.dtypes import BFLOAT16, DType
 from refold.ir.types import Axes, TensorType, inverse
 from refold.runtime.device import Device
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.devices import cpu_device, gpu_device
 from refold.runtime.tensors import Tensor
+
+FEWEST_PAGED_BYTES = 2**16
 
 
 def dtype_from(dtype: torch.dtype) -> DType:
@@ -58,3 +63,14 @@ def shared(tensor: torch.Tensor) -> Tensor:
     else:
         memory = np.from_dlpack(tensor)
     return Tensor.of(memory)
+
+
+def in_files(tensors: Sequence[torch.Tensor]) -> list[bool]:
+    """Which are worth paging, and lie in a file. One on the meta device is taken to if it has 16
+    bits, as published weights do."""
+    large = [x for x in tensors if x.nbytes >= FEWEST_PAGED_BYTES and in_order(x).is_contiguous()]
+    loaded = [x for x in large if x.is_cpu]
+    spans = [(x.data_ptr(), x.nbytes) for x in loaded]
+    found = {*map(id, itertools.compress(loaded, mappings.in_files(spans) if spans else ()))}
+    found |= {id(x) for x in large if x.is_meta and x.itemsize == 2}
+    return [id(x) in found for x in tensors]

@@ -27,8 +27,8 @@ def stops_at_the_plan() -> bool:
 def plan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """The plan that `model(*args, **kwargs)` and its backward pass would follow now.
 
-    `model` has been through `prepare`, or `torch.compile(..., backend="refold", fullgraph=True)`.
-    It is not run. Raises BudgetError, and other errors of Refold's, unwrapped.
+    `model` is what `prepare` or `train_step` returned, or `torch.compile` with backend="refold" and
+    fullgraph=True. It is not run. Raises BudgetError, and other errors of Refold's, unwrapped.
     """
     token = _stopping.set(True)
     try:

@@ -1,26 +1,29 @@
 """`prepare`: a model's `forward` becomes a compiled step, and all else stays as it is."""
 
-import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 
-from refold import settings
 from refold.errors import Error
 from refold.torch import internals
+from refold.torch.calling import (
+    Setting,
+    accept_no_graph,
+    by_name,
+    padded_if_possible,
+    positional_names,
+    require_module,
+)
 from refold.torch.capture.calls import is_capturing
 from refold.torch.capture.refusal import Uncapturable
 from refold.torch.lengths import Padder
 from refold.torch.outputs import CACHES, trimmed
 from refold.torch.plans import stops_at_the_plan, unwrapping
 from refold.torch.rescheduling.backend import backend
-from refold.torch.variants import Variants
+from refold.torch.variants import Choice, Match, Variants
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -38,16 +41,14 @@ def prepare(
     alone, and the fields named in `keep`. `kernels` is "refold" for the whole compiler, or "torch"
     for PyTorch's kernels in the planner's order, which is the default on a GPU.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise Error(f"prepare takes a torch.nn.Module, not a {type(model).__name__}")
+    require_module(model, "prepare")
     if kernels not in (None, "refold", "torch"):
         raise Error(f"kernels is 'refold' or 'torch', not {kernels!r}")
-    with settings.options(memory=memory):
-        options = settings.current_options(usual_threads=torch.get_num_threads())
+    setting = Setting.of(memory)
     own = vars(model).get("forward")
     own = own.replaced if isinstance(own, PreparedForward) else own
     names = (keep,) if isinstance(keep, str) else tuple(keep)
-    model.forward = PreparedForward(model, own, options, memory is not None, names, kernels)
+    model.forward = PreparedForward(model, own, setting, names, kernels)
     return model
 
 
@@ -58,17 +59,15 @@ class PreparedForward:
         self,
         model: torch.nn.Module,
         replaced: Callable[..., Any] | None,
-        options: settings.Options,
-        pinned: bool,
+        setting: Setting,
         keep: tuple[str, ...],
         kernels: str | None,
     ) -> None:
         self.replaced = replaced  # a `forward` of the object's own, in front of its class's
-        self._model, self._options, self._keep, self._kernels = model, options, keep, kernels
-        self._pinned = pinned  # by prepare's argument, which outranks refold.options
+        self._model, self._setting, self._keep, self._kernels = model, setting, keep, kernels
 
     def __reduce__(self) -> tuple[Any, ...]:
-        chosen = self._options, self._pinned, self._keep, self._kernels
+        chosen = self._setting, self._keep, self._kernels
         return type(self), (self._model, self.replaced, *chosen)
 
     @property
@@ -80,45 +79,35 @@ class PreparedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             return self.__wrapped__(*args, **kwargs)
-        args, kwargs = self._by_name(args, kwargs)
+        args, kwargs = by_name(self._names, args, kwargs)
         if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in CACHES):
             if stops_at_the_plan():
                 raise Error("a call with a key-value cache runs in PyTorch, and has no plan")
             return self.__wrapped__(*args, **kwargs)
-        memory = self._options.memory if self._pinned else settings.chosen_memory()
-        options = replace(self._options, memory=memory or self._options.memory)
+        options = self._setting.now()
         trim = partial(self._trim, trains=self._trains)
         padded = None if args else self._padder.padded(kwargs, self.__wrapped__, trim)
         if self._kernels == "torch" or (not self._kernels and self._is_on_a_gpu):
             output = self._rescheduled(options.memory, args, padded.arguments if padded else kwargs)
             return padded.crop(output) if padded else output
-        if padded:
-            run = None
-            # The longer rows may pass a table of positions, or the budget.
-            with suppress(Uncapturable, RuntimeError, IndexError, ValueError):
-                run = self._variants.call(options, (), padded.arguments)
-            if run:
-                return padded.crop(run())
+
+        def attempt(args: Any, kwargs: Any) -> tuple[Match, Choice]:
+            return (match := self._variants.match(args, kwargs)), match.choose(options)
+
         try:
-            run = self._variants.call(options, args, kwargs)
+            (match, choice), crop = padded_if_possible(attempt, padded, args, kwargs)
         except Uncapturable as refusal:
             cause = str(refusal)
         else:
-            return run()
-        return self._without_a_graph(cause, options.memory, args, kwargs)
-
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        names = self._positional_names[: len(args)]
-        if len(names) < len(args) or not kwargs.keys().isdisjoint(names):
-            return args, kwargs
-        return (), dict(zip(names, args, strict=True)) | kwargs
+            return crop(match.returned(match.invocation(choice).run()))
+        accept_no_graph(cause, options)
+        if options.memory == "sublinear":
+            return self._rescheduled(options.memory, args, kwargs)
+        return self._trimmed_call(*args, **kwargs)
 
     @cached_property
-    def _positional_names(self) -> list[str]:
-        parameters = list(inspect.signature(self.__wrapped__).parameters.values())
-        if any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in parameters):
-            return []
-        return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    def _names(self) -> list[str]:
+        return positional_names(self.__wrapped__)
 
     @property
     def _is_on_a_gpu(self) -> bool:
@@ -141,17 +130,6 @@ class PreparedForward:
     @property
     def _trains(self) -> bool:
         return self._model.training and torch.is_grad_enabled()
-
-    def _without_a_graph(self, cause: str, memory: str | int, args: Any, kwargs: Any) -> Any:
-        if isinstance(memory, int) or stops_at_the_plan():
-            raise Error(
-                f"{cause}. A plan needs one graph for the whole call: change that, or give "
-                'memory="sublinear" in place of a size'
-            )
-        warnings.warn(f"{cause}. So the model runs on PyTorch's kernels", stacklevel=2)
-        if memory == "sublinear":
-            return self._rescheduled(memory, args, kwargs)
-        return self._trimmed_call(*args, **kwargs)
 
     def _rescheduled(self, memory: str | int, args: Any, kwargs: Any) -> Any:
         is_whole = isinstance(memory, int) or stops_at_the_plan()

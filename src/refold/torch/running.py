@@ -51,6 +51,7 @@ class Invocation:
         self._outputs: list[torch.Tensor] = []
         self._gradients: list[torch.Tensor] | None = None
         self._frame: Frame | None = None
+        self.is_half_done = False  # as a frame is
 
     def run(self) -> list[torch.Tensor]:
         learnt = [self._tensors[position] for position in self._captured.learnt]
@@ -66,20 +67,25 @@ class Invocation:
         ]
         return lasting if self._frame else []
 
-    def forward(self) -> list[torch.Tensor]:
+    def forward(self, further: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
+        """`further` are the arguments that the step has beyond those of the captured call."""
         captured, signature = self._captured, self._executable.signature
         views = [in_order(x) for x in self._tensors]
-        self._arguments = [x.to(self._device).contiguous() for x in views]
         if len(captured.step.roles) > len(views):
-            key = torch.randint(2**32, (2,), device="cpu").to(torch.uint32)
-            self._arguments.append(key.to(self._device))
+            views.append(torch.randint(2**32, (2,), device="cpu").to(torch.uint32))
+        views += further
+        self._arguments = [x.to(self._device).contiguous() for x in views]
         frame, outputs = self._new_frame()
         is_split = bool(captured.learnt) and not signature.joint
-        frame.forward() if is_split else frame.run()
-        for position in captured.step.replaced.values():
-            if self._arguments[position] is not views[position]:
-                views[position].copy_(self._arguments[position])
-            torch.autograd.graph.increment_version(self._tensors[position])
+        try:
+            frame.forward() if is_split else frame.run()
+        finally:
+            self.is_half_done = frame.is_half_done
+        for position in (*signature.forward_writes, *signature.backward_writes):
+            if position < len(views):
+                if self._arguments[position] is not views[position]:
+                    views[position].copy_(self._arguments[position])
+                torch.autograd.graph.increment_version(views[position])
         if is_split:
             self._frame, self._outputs = frame, [y.detach() for y in outputs]
             self._versions = list(map(internals.version_of, outputs))

@@ -1,18 +1,19 @@
 """The steps of one model: which serves a call, and within which budget."""
 
 import gc
+import itertools
 import math
 import pickle
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from refold.compiler import compile_step, plan_step
-from refold.errors import BudgetError
-from refold.ir.step import Step
+from refold.errors import BudgetError, Error
+from refold.ir.step import Role, Step
 from refold.plan import Plan
 from refold.recent import Recent
 from refold.runtime.executable import Executable
@@ -22,7 +23,7 @@ from refold.torch.capture.calls import Captured, capture
 from refold.torch.capture.refusal import Uncapturable, located, refuse
 from refold.torch.capture.state import ModelState, snapshot
 from refold.torch.capture.trees import flatten
-from refold.torch.memories import device_for
+from refold.torch.memories import device_for, in_files
 from refold.torch.plans import Planned, stops_at_the_plan
 from refold.torch.running import Arenas, Invocation
 from refold.train.steps import with_gradients
@@ -30,19 +31,128 @@ from refold.train.steps import with_gradients
 MANY_VARIANTS = 24
 
 
+Builder = Callable[[Captured, Step], Step]  # from a forward step to the whole. Equal if alike
+
+
+def with_backward(captured: Captured, forward: Step) -> Step:
+    """A call that gives only a loss runs its backward pass at once, so both can stream."""
+    learnt, varying = captured.learnt, captured.varying
+    if not learnt:
+        return forward
+    is_loss = len(varying) == 1 and forward.outputs[varying[0]].size == 1
+    return with_gradients(forward, learnt, seeded=() if is_loss else varying, joint=is_loss)
+
+
+class _Recipe(NamedTuple):
+    build: Builder
+    options: Options
+    mapped: tuple[int, ...]  # the parameters that lie in files
+
+    def step(self, captured: Captured) -> Step:
+        roles = dict(enumerate(captured.step.roles)) | dict.fromkeys(self.mapped, Role.MAPPED)
+        return self.build(captured, replace(captured.step, roles=tuple(roles.values())))
+
+
 @dataclass
 class _Variant:
     captured: Captured
-    plans: dict[Options, Plan | BudgetError] = field(default_factory=dict)
-    executables: dict[Options, Executable] = field(default_factory=dict)
+    plans: dict[_Recipe, Plan | BudgetError] = field(default_factory=dict)
+    executables: dict[_Recipe, Executable] = field(default_factory=dict)
 
-    def step(self) -> Step:
-        """A call that gives only a loss runs its backward pass at once, so both can stream."""
-        forward, learnt, varying = self.captured.step, self.captured.learnt, self.captured.varying
-        if not learnt:
-            return forward
-        is_loss = len(varying) == 1 and forward.outputs[varying[0]].size == 1
-        return with_gradients(forward, learnt, seeded=() if is_loss else varying, joint=is_loss)
+
+class Choice(NamedTuple):
+    recipe: _Recipe
+    plan: Plan  # whose peak includes what lies outside the step
+    most_arena_bytes: float
+
+
+class Match:
+    """A call, and the graph that stands for it. Nothing changes until it runs."""
+
+    def __init__(
+        self, variant: _Variant, state: ModelState, device: torch.device, arenas: Arenas
+    ) -> None:
+        self._variant, self._state, self._device, self._arenas = variant, state, device, arenas
+        self.captured = captured = variant.captured
+        self.tensors = [state.tensors[x] if isinstance(x, int) else x for x in captured.sources]
+
+    def choose(self, options: Options, build: Builder = with_backward, reserved: int = 0) -> Choice:
+        """Leaves `reserved` bytes of the budget, and room for the gradients of earlier calls if any
+        plan does. Raises BudgetError."""
+        learnt = [self.tensors[position] for position in self.captured.learnt]
+        held = sum(x.grad.nbytes for x in learnt if x.is_leaf and x.grad is not None)
+        if self.captured.wants_checkpoints and options.memory == "auto":
+            options = replace(options, memory="sublinear")
+        if isinstance(options.memory, int):
+            budget: float = options.memory
+            recipe = self._within(_Recipe(build, options, self._mapped()), reserved, held)
+        else:
+            budget, recipe = math.inf, _Recipe(build, options, ())
+        if isinstance(plan := self._planned(recipe), BudgetError):
+            more = f". The optimizer takes {format_bytes(reserved)} more" * bool(reserved)
+            raise BudgetError(f"{plan}{more}", plan.smallest_bytes + reserved)
+        peak = plan.peak_bytes + reserved + held
+        return Choice(
+            recipe, replace(plan, peak_bytes=peak), max(budget - peak, 0) + plan.arena_bytes
+        )
+
+    def _mapped(self) -> tuple[int, ...]:
+        kept = {*self.captured.learnt, *self.captured.step.replaced.values()}
+        frozen = {at: x for at, x in enumerate(self.tensors) if at not in kept}
+        return tuple(itertools.compress(frozen, in_files(list(frozen.values()))))
+
+    def _within(self, recipe: _Recipe, reserved: int, held: int) -> _Recipe:
+        budget = int(recipe.options.memory)
+        usual, tighter = (
+            recipe._replace(options=replace(recipe.options, memory=max(budget - less, 1)))
+            for less in (reserved, reserved + held)
+        )
+        known = self._variant.plans.get(usual)
+        if not held or (isinstance(known, Plan) and known.peak_bytes + reserved + held <= budget):
+            return usual
+        if isinstance(plan := self._planned(tighter), Plan):
+            return tighter
+        if isinstance(self._planned(usual), Plan):
+            needed = plan.smallest_bytes + reserved + held
+            warnings.warn(
+                f"the gradients of earlier calls take {format_bytes(held)} beyond the budget. To "
+                f"accumulate within it, allow {format_bytes(needed)}",
+                stacklevel=2,
+            )
+        return usual
+
+    def _planned(self, recipe: _Recipe) -> Plan | BudgetError:
+        plans = self._variant.plans
+        if recipe not in plans:
+            try:
+                kernels = device_for(self._device).kernel_cache(recipe.options)
+                plans[recipe] = plan_step(recipe.step(self.captured), recipe.options, kernels)
+            except BudgetError as error:
+                plans[recipe] = BudgetError(str(error), error.smallest_bytes)
+        return plans[recipe]
+
+    def invocation(self, choice: Choice) -> Invocation:
+        if stops_at_the_plan():
+            raise Planned(choice.plan)
+        if any(x.is_meta for x in self.tensors):
+            raise Error("a model on the meta device can be planned, but not run")
+        recipe, executables, device = choice.recipe, self._variant.executables, self._device
+        if recipe not in executables:
+            step = recipe.step(self.captured)
+            executables[recipe] = compile_step(step, recipe.options, device_for(device))
+            del step
+            gc.collect()
+            device_for(device).release_memory()
+        arena = self._arenas, choice.most_arena_bytes
+        return Invocation(self.captured, executables[recipe], self.tensors, device, *arena)
+
+    def returned(self, outputs: list[torch.Tensor]) -> Any:
+        """What the call gives, from the step's outputs."""
+        for position in self.captured.complexes:
+            outputs[position] = torch.view_as_complex(outputs[position])
+        for module, name, position in self.captured.assignments:
+            setattr(self._state.modules[module], name, outputs[position])
+        return self.captured.tree.fill(outputs)
 
 
 class Variants:
@@ -51,39 +161,8 @@ class Variants:
         self._variants: Recent[_Variant | Uncapturable] = Recent(MANY_VARIANTS)
         self._arenas, self._captures = Arenas(), 0
 
-    def call(self, options: Options, args: Sequence[Any], kwargs: Any) -> Callable[[], Any]:
-        """What runs the call. Up to then nothing has changed. Raises Uncapturable, BudgetError."""
-        variant, state, device = self._variant_for(args, kwargs)
-        captured = variant.captured
-        tensors = [state.tensors[x] if isinstance(x, int) else x for x in captured.sources]
-        if captured.wants_checkpoints and options.memory == "auto":
-            options = replace(options, memory="sublinear")
-        learnt = [tensors[position] for position in captured.learnt]
-        held = sum(x.grad.nbytes for x in learnt if x.is_leaf and x.grad is not None)
-        chosen, plan = _within_budget(variant, options, held, device)
-        if stops_at_the_plan():
-            raise Planned(replace(plan, peak_bytes=plan.peak_bytes + held))
-        if chosen not in variant.executables:
-            variant.executables[chosen] = compile_step(variant.step(), chosen, device_for(device))
-            gc.collect()
-            device_for(device).release_memory()
-        budget = options.memory if isinstance(options.memory, int) else math.inf
-        room = max(budget - held - plan.peak_bytes, 0) + plan.arena_bytes
-        executable = variant.executables[chosen]
-
-        def run() -> Any:
-            outputs = Invocation(captured, executable, tensors, device, self._arenas, room).run()
-            for position in captured.complexes:
-                outputs[position] = torch.view_as_complex(outputs[position])
-            for module, name, position in captured.assignments:
-                setattr(state.modules[module], name, outputs[position])
-            return captured.tree.fill(outputs)
-
-        return run
-
-    def _variant_for(
-        self, args: Sequence[Any], kwargs: Any
-    ) -> tuple[_Variant, ModelState, torch.device]:
+    def match(self, args: Sequence[Any], kwargs: Any) -> Match:
+        """Raises Uncapturable."""
         try:
             tree, given = flatten((tuple(args), dict(kwargs)))
         except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
@@ -108,7 +187,7 @@ class Variants:
         self._variants.get(key, lambda: found)
         if isinstance(found, Uncapturable):
             raise Uncapturable(*found.args)
-        return found, state, device
+        return Match(found, state, device, self._arenas)
 
     def _capture(self, *call: Any) -> _Variant | Uncapturable | None:
         try:
@@ -137,34 +216,3 @@ def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
 def _modes(device: torch.device) -> Hashable:
     casts = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return torch.is_grad_enabled(), casts, torch.get_default_dtype()
-
-
-def _within_budget(
-    variant: _Variant, options: Options, held: int, device: torch.device
-) -> tuple[Options, Plan]:
-    """Leaves room for the `held` gradients of earlier calls, if any plan does."""
-
-    def planned(options: Options) -> Plan | BudgetError:
-        if options not in variant.plans:
-            try:
-                kernels = device_for(device).kernel_cache(options)
-                variant.plans[options] = plan_step(variant.step(), options, kernels)
-            except BudgetError as error:
-                variant.plans[options] = BudgetError(str(error), error.smallest_bytes)
-        return variant.plans[options]
-
-    if held and isinstance(budget := options.memory, int):
-        usual = variant.plans.get(options)
-        if not (isinstance(usual, Plan) and usual.peak_bytes + held <= budget):
-            tighter = replace(options, memory=max(budget - held, 1))
-            if isinstance(plan := planned(tighter), Plan):
-                return tighter, plan
-            if isinstance(planned(options), Plan):
-                warnings.warn(
-                    f"the gradients of earlier calls take {format_bytes(held)} beyond the budget. "
-                    f"To accumulate within it, allow {format_bytes(plan.smallest_bytes + held)}",
-                    stacklevel=2,
-                )
-    if isinstance(plan := planned(options), BudgetError):
-        raise BudgetError(str(plan), plan.smallest_bytes)
-    return options, plan

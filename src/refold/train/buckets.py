@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from refold.ir.dtypes import INT32, Array, DType
-from refold.ir.graph import Node, Origin, Value, origin_scope
+from refold.ir.graph import Node, Origin, Stage, Value, origin_scope
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
 
@@ -13,12 +13,16 @@ BUCKET_BYTES = 4 * 2**20
 ALONE_BYTES = 2**20  # from here on, a collective of its own costs less than two copies
 GLOO_BYTES = 2 * 2**20  # the two segments into which gloo receives
 
+_TOKEN = TensorType((1,), INT32)
 _Key = TypeVar("_Key")
 
 
 class Collective(Protocol):
-    def sum(self, parts: Sequence[Any], totals: Sequence[Any], scratch: Any = None) -> None:
-        """Adds arrays over all workers."""
+    def begin_sum(self, parts: Sequence[Any], flat: Any) -> None:
+        """Puts arrays side by side in `flat`, and starts to add that over all workers."""
+
+    def end_sum(self, flat: Any, totals: Sequence[Any]) -> None:
+        """Waits for the sum that was begun first, and deals it out."""
 
 
 def in_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
@@ -42,37 +46,61 @@ def in_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
 
 
 def summed(workers: Collective, values: Sequence[Value]) -> list[Value]:
+    """Each bucket travels while the next is being filled."""
     totals, token = list(values), list[Value]()
-    with origin_scope(Origin("kvstore")):
+    travelling: list[tuple[list[int], Value]] = []
+
+    def arrive() -> None:
+        bucket, flat = travelling.pop(0)
+        *made, token[0] = EndSum(tuple(values[i].type for i in bucket), workers).apply(flat, *token)
+        for position, total in zip(bucket, made, strict=True):
+            totals[position] = total
+
+    stage = max([value.node.origin.stage for value in values], default=Stage.FORWARD)
+    with origin_scope(Origin("kvstore", stage=stage)):
         for bucket in in_buckets(dict(enumerate(value.type for value in values))):
-            made = AllReduce(len(bucket), workers).apply(*[values[i] for i in bucket], *token)
-            token = [made[-1]]
-            for position, total in zip(bucket, made, strict=False):
-                totals[position] = total
+            parts = [values[i] for i in bucket]
+            flat, *token = BeginSum(tuple(x.type for x in parts), workers).apply(*parts, *token)
+            travelling.append((bucket, flat))
+            if len(travelling) > 1:
+                arrive()
+        if travelling:
+            arrive()
     return totals
 
 
 @dataclass(frozen=True)
-class AllReduce(HostPrimitive):
-    """Sums its first `count` inputs over the workers. After the sums it gives the scratch in which
-    they travel, and a token. The next one reads the token, so no plan can change their order."""
+class _HalfOfSum(HostPrimitive):
+    """Each gives a token last, which the next one reads, so no plan can change their order."""
 
     repeatable = False
     takes_tensors = True
-    count: int
+    parts: tuple[TensorType, ...]
     workers: Collective = field(repr=False)
-
-    def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
-        parts = types[: self.count]
-        packed = sum(part.size for part in parts) if self.count > 1 else 1
-        return (*parts, TensorType((packed,), parts[0].dtype), TensorType((1,), INT32))
 
     @property
     def overwrites(self) -> tuple[tuple[int, int], ...]:
-        return tuple((position, position) for position in range(self.count))
-
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        self.workers.sum(inputs[: self.count], outputs[: self.count], outputs[self.count])
+        return ((0, 0),) if len(self.parts) == 1 else ()
 
     def working_bytes(self, node: Node) -> int:
-        return min(GLOO_BYTES, sum(x.type.nbytes for x in node.inputs[: self.count]))
+        return min(GLOO_BYTES, sum(part.nbytes for part in self.parts))
+
+
+@dataclass(frozen=True)
+class BeginSum(_HalfOfSum):
+    """Its output changes until `EndSum`, its only reader, has run."""
+
+    def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
+        return TensorType((sum(part.size for part in self.parts),), self.parts[0].dtype), _TOKEN
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self.workers.begin_sum(inputs[: len(self.parts)], outputs[0])
+
+
+@dataclass(frozen=True)
+class EndSum(_HalfOfSum):
+    def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
+        return *self.parts, _TOKEN
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self.workers.end_sum(inputs[0], outputs[:-1])

@@ -5,6 +5,7 @@ weight and states. The gradient is already rescaled, but not yet clipped: the fo
 whether weight decay is clipped too. A bound that is not wanted is infinite.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
@@ -67,6 +68,14 @@ def nag(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Seque
     ahead = weight + n.momentum * (n.momentum * states[0] - descent) - descent
     # As in MXNet, the decay that it remembers is that of the new weight.
     return ahead, n.momentum * states[0] - n.lr * _slope(n, ahead, grad)
+
+
+def heavy_ball(n: Hyperparameters, weight: Value, grad: Value, total: Value) -> Sequence[Value]:
+    """Its state is a sum of slopes, so a change of the rate acts at once. With `ahead` 1 and
+    `behind` equal to the momentum, it is Nesterov's method."""
+    slope = _slope(n, weight, grad)
+    total = n.momentum * total + n.undamped * slope
+    return weight - n.lr * (n.ahead * slope + n.behind * total), total
 
 
 def signum(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
@@ -174,6 +183,21 @@ def adagrad(n: Hyperparameters, weight: Value, grad: Value, total: Value) -> Seq
     square = grad * grad
     total += square if total.shape == grad.shape else reshape(reduce_mean(square, [1]), total.shape)
     return weight - n.lr * (grad / sqrt(total + n.epsilon) + n.wd * weight), total
+
+
+def adafactor(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+    """For a matrix, the states are the mean squares of its rows and of its columns."""
+    if len(states) == 1:
+        news = [square := _average(states[0], grad * grad, n.beta2)]
+    else:
+        pairs = zip(states, (-1, -2), strict=True)
+        news = [_average(old, reduce_mean(grad * grad, [axis]), n.beta2) for old, axis in pairs]
+        square = news[0] / maximum(reduce_mean(news[0], [-2]), n.epsilon) * news[1]
+    direction, root = grad / sqrt(maximum(square, n.epsilon * n.epsilon)), math.sqrt(weight.size)
+    rate = n.lr * maximum(_norm(weight) / root, n.least_size)
+    return weight * (1 - n.wd) - rate / maximum(
+        _norm(direction) / root / n.clip, 1
+    ) * direction, *news
 
 
 def rmsprop(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:

@@ -45,14 +45,15 @@ def epilogue(
     offset = flatten(at.position, first.shape)
     counters.guards += at.guards
     reader.at_hand[first] = convert(total, first.dtype)
-    for value in tiled_group.values[1:]:
+    stores = []
+    for value in tiled_group.values:
         position = at.position if value.shape == first.shape else unflatten(offset, value.shape)
-        reader.at_hand[value] = reader.compute(value, position)
-    return [
-        Store(storage[v].buffer, offset, reader.at_hand[v])
-        for v in tiled_group.values
-        if v in storage
-    ]
+        if value is not first:
+            reader.at_hand[value] = reader.compute(value, position)
+        if home := storage.get(value):
+            place = home.offset(position, value.shape) if home.within else offset
+            stores.append(Store(home.buffer, place, reader.at_hand[value]))
+    return stores
 
 
 class _Description:
@@ -222,9 +223,7 @@ class _Description:
         )
         if product.rows % cut.strip or product.columns % cut.panel or undecided(at.guards):
             return None
-        found = _as_matrix(
-            load(self.storage[result].buffer, flatten(at.position, result.shape)), i, j
-        )
+        found = _as_matrix(Reader(self.storage).read(result, at.position), i, j)
         return found if found and found.column_stride == 1 else None
 
     def _result_through_epilogue(self) -> tuple[Matrix, LoopNest]:

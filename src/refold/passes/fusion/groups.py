@@ -87,6 +87,8 @@ def fuse(step: Step, target: Target, enabled: bool) -> Step:
     victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in step.replaced.items()}
     groups = _group(members, alone, victims, enabled, into_products)
     kernels = _gather_kernels(groups) if enabled else [[group] for group in groups]
+    if enabled and into_products:
+        kernels = _with_their_concatenations(kernels, graph)
     return replace(step, graph=_rebuild(graph, kernels))
 
 
@@ -237,6 +239,24 @@ def _gather_kernels(groups: list[_Group]) -> list[list[_Group]]:
                 continue
         kernels.append([group])
     return kernels
+
+
+def _with_their_concatenations(kernels: list[list[_Group]], graph: Graph) -> list[list[_Group]]:
+    """Products join the concatenation that follows them, so that they can write into it."""
+
+    def only_feeds(kernel: list[_Group], joined: Value) -> bool:
+        last = kernel[-1].members[-1].value
+        is_product = kernel[-1].kind is Kind.CONTRACTION and kernel[-1].suits(joined, apart=False)
+        return is_product and graph.readers[last] == [joined.node] and last not in graph.results
+
+    merged: list[list[_Group]] = []
+    for kernel in kernels:
+        first = kernel[0].first
+        joins = isinstance(first.op, Concat) and not kernel[0].apart
+        while joins and merged and len(kernel) < MOST_VALUES and only_feeds(merged[-1], first):
+            kernel = merged.pop() + kernel
+        merged.append(kernel)
+    return merged
 
 
 def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:

@@ -14,9 +14,10 @@ def body_step(body: Graph, loop: Loop) -> Step:
     summed = [position for position, axis in enumerate(loop.joined) if axis is None]
     totals = {position: parameter("sum", body.results[position].type) for position in summed}
     replaced = {result: number for number, result in enumerate(summed, len(body.parameters))}
+    given = [Role.PAGED if at in loop.paged else Role.INPUT for at in range(len(body.parameters))]
     return Step(
         _add_to(body, totals),
-        roles=(*[Role.INPUT] * len(body.parameters), *[Role.ACCUMULATOR] * len(totals)),
+        roles=(*given, *[Role.ACCUMULATOR] * len(totals)),
         replaces=tuple(map(replaced.get, range(len(body.results)))),
         output_count=0,
         joint=True,

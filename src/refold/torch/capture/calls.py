@@ -48,6 +48,16 @@ def is_capturing() -> bool:
     return _capturing.get()
 
 
+@contextmanager
+def without_steps() -> Iterator[None]:
+    """A block in which a prepared model runs its own code, as it must to be traced."""
+    token = _capturing.set(True)
+    try:
+        yield
+    finally:
+        _capturing.reset(token)
+
+
 class Assignment(NamedTuple):
     """The call leaves one of its outputs in an attribute of a module."""
 
@@ -84,7 +94,7 @@ def capture(
     # Leaves of their own, so that an autograd.Function can tell which they are.
     given = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
     state = ModelState(model, given)
-    _require_no_hooks(state.modules[1:])
+    require_no_hooks(state.modules[1:])
     restore, earlier = snapshot(state.modules), [_attributes(module) for module in state.modules]
     tracer = Tracer(device, _tensor_names(model))
     checkpoints: list[None] = []
@@ -130,7 +140,7 @@ def _tracing(model: torch.nn.Module, tracer: Tracer, on_checkpoint: Any) -> Iter
 
     with ExitStack() as stack:
         advance = stack.enter_context(progress("Tracing"))
-        stack.callback(_capturing.reset, _capturing.set(True))
+        stack.enter_context(without_steps())
         stack.enter_context(origin_scope(Origin(type(model).__name__)))
         stack.callback(lambda: [scope.__exit__(None, None, None) for scope in reversed(scopes)])
         stack.enter_context(register_module_forward_pre_hook(enter))
@@ -166,7 +176,7 @@ def _no_draws_in_python(culprit: Any) -> Iterator[None]:
         refuse("the call draws random numbers in Python or NumPy", culprit)
 
 
-def _require_no_hooks(modules: Sequence[torch.nn.Module]) -> None:
+def require_no_hooks(modules: Sequence[torch.nn.Module]) -> None:
     for module in modules:
         for hook in internals.hooks_of(module, backward=True):
             refuse(f"a {type(module).__name__} has a backward hook", getattr(hook, "hook", hook))

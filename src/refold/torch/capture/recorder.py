@@ -16,7 +16,7 @@ from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Kind, Value, parameter
 from refold.ir.reductions import reduce_max
 from refold.ir.types import TensorType, inverse
-from refold.ir.views import full, reshape, transpose
+from refold.ir.views import Widen, full, reshape, transpose
 from refold.ops.random import RandomSource
 from refold.runtime.reference import evaluate
 from refold.torch import internals
@@ -76,7 +76,8 @@ class Recorder(internals.TorchDispatchMode):
             order = axis_order(real)
             stored = TensorType(tuple(real.shape[axis] for axis in order), dtype_from(real.dtype))
             given = parameter(self.names.get(id(tensor), "input"), stored)
-            value = cast(transpose(given, inverse(order)), self.dtype_for(tensor.dtype))
+            is_narrow = stored.dtype != self.dtype_for(tensor.dtype)
+            value = transpose(Widen()(given) if is_narrow else given, inverse(order))
             meta = torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META
             )

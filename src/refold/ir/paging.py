@@ -1,0 +1,58 @@
+"""Primitives that bring a weight into the arena from the file that it lies in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from refold import mappings
+from refold.ir.dtypes import UINT8, Array
+from refold.ir.graph import Node
+from refold.ir.host import HostPrimitive
+from refold.ir.types import TensorType
+
+OPERATIONS_PER_BYTE = 16  # what one thread's copy from the system's cache is worth
+
+
+@dataclass(frozen=True)
+class PageIn(HostPrimitive):
+    """A copy of its input."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        mappings.read(_bytes(inputs[0]), _bytes(outputs[0]), ahead=True)
+
+    def operations(self, node: Node) -> float:
+        return OPERATIONS_PER_BYTE * node.outputs[0].type.nbytes
+
+    def working_bytes(self, node: Node) -> int:
+        return node.outputs[0].type.nbytes // 64  # which of its pages have been written to
+
+
+@dataclass(frozen=True)
+class PageRows(HostPrimitive):
+    """Some rows of a table. A number out of range reads the nearest."""
+
+    def infer(self, table: TensorType, numbers: TensorType) -> TensorType:
+        return TensorType((numbers.size, *table.shape[1:]), table.dtype)
+
+    def reference(self, table: Array, numbers: Array) -> Array:
+        return table.take(numbers.ravel(), 0, mode="clip")
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        table, numbers = inputs
+        for row, number in zip(outputs[0], numbers.flat, strict=True):
+            mappings.read(_bytes(table[min(max(number, 0), len(table) - 1)]), _bytes(row))
+
+    def operations(self, node: Node) -> float:
+        return 1e6 * node.inputs[1].size
+
+    def working_bytes(self, node: Node) -> int:
+        return 0
+
+
+def _bytes(x: Array) -> Array:
+    return x.reshape(-1).view(UINT8)

@@ -1,0 +1,135 @@
+"""Reads memory that maps a file from the file itself, so that its pages never become resident.
+
+Nothing here writes to a file or drops a page. A page that the process has written to is no longer
+the file's, and is copied from memory. It needs Linux's /proc; elsewhere nothing counts as mapped.
+"""
+
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refold.errors import Error
+
+MOST_WRITTEN = 2  # pages of a clean array: those at its ends, which it shares with its neighbours
+MOST_REMEMBERED = 2**16  # reads
+_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # in `pagemap`
+
+Bytes = NDArray[np.uint8]
+
+
+class _Mapping(NamedTuple):
+    start: int
+    stop: int
+    offset: int  # in the file
+    inode: int
+    path: str
+
+
+class _File:
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+_opened: dict[_Mapping, _File] = {}
+
+
+def in_files(spans: Sequence[tuple[int, int]]) -> list[bool]:
+    """For each address and size, whether a file holds those bytes. Readies them for `read`."""
+    try:
+        mappings = _mappings()
+        probe = np.ones(1)
+        if not _written(probe.ctypes.data, 1).size:  # as under some sandboxes
+            return [False] * len(spans)
+    except OSError:
+        return [False] * len(spans)
+    for gone in _opened.keys() - set(mappings):
+        _opened.pop(gone, None)
+
+    def is_in_file(address: int, size: int) -> bool:
+        mapping = _find(address, size) or _open(mappings, address, size)
+        return bool(mapping) and _written(address, size).size <= MOST_WRITTEN
+
+    return [is_in_file(*span) for span in spans]
+
+
+def read(source: Bytes, into: Bytes, ahead: bool = False) -> None:
+    """Copies `source`. With `ahead`, the system then starts on what is likely to be read next."""
+    address = source.ctypes.data
+    if (mapping := _find(address, source.size)) is None:
+        into[...] = source
+        return
+    file, offset, done = _opened[mapping], mapping.offset + address - mapping.start, 0
+    while done < source.size:
+        if not (count := os.preadv(file.descriptor, [into[done:].data], offset + done)):
+            raise Error(f"{mapping.path}, which holds weights of this model, has been cut short")
+        done += count
+    for page in _written(address, source.size):
+        part = slice(max(page - address, 0), page - address + mmap.PAGESIZE)
+        into[part] = source[part]
+    if ahead:
+        _read_ahead.after(address, source.size)
+
+
+class _ReadAhead:
+    """Steps repeat, so what followed two reads last time will follow them again. The first time,
+    the best guess is what comes next in the file."""
+
+    def __init__(self) -> None:
+        self._last_two, self._next = (0, 0), dict[tuple[int, int], tuple[int, int]]()
+
+    def after(self, address: int, size: int) -> None:
+        if len(self._next) > MOST_REMEMBERED:
+            self._next.clear()
+        self._next[self._last_two] = address, size
+        self._last_two = self._last_two[1], address
+        address, size = self._next.get(self._last_two, (address + size, size))
+        if mapping := _find(address, 1):
+            offset = mapping.offset + address - mapping.start
+            os.posix_fadvise(_opened[mapping].descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+
+_read_ahead = _ReadAhead()
+
+
+def _find(address: int, size: int) -> _Mapping | None:
+    return next((x for x in list(_opened) if x.start <= address <= x.stop - size), None)
+
+
+def _open(mappings: Sequence[_Mapping], address: int, size: int) -> _Mapping | None:
+    """Fails if the file has been deleted or replaced since it was mapped."""
+    for mapping in [x for x in mappings if x.start <= address <= x.stop - size]:
+        with suppress(OSError):
+            if os.fstat((file := _File(mapping.path)).descriptor).st_ino == mapping.inode:
+                _opened[mapping] = file
+                return mapping
+    return None
+
+
+def _mappings() -> list[_Mapping]:
+    """One that is open stays the same mapping when its path changes."""
+    found, known = [], {x[:4]: x for x in list(_opened)}
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
+        if path and inode != "0" and "x" not in permissions and not path[0].startswith("/dev/zero"):
+            start, stop = (int(end, 16) for end in span.split("-"))
+            place = start, stop, int(offset, 16), int(inode)
+            found.append(known.get(place) or _Mapping(*place, path[0]))
+    return found
+
+
+def _written(address: int, size: int) -> NDArray[np.int64]:
+    """The addresses of the pages that this process has its own copy of."""
+    first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
+    with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
+        entries = os.pread(table.fileno(), 8 * (last + 1 - first), 8 * first)
+    flags = np.frombuffer(entries, np.uint64)
+    is_own = ((flags & (_PRESENT | _SWAPPED)) != 0) & ((flags & _OF_A_FILE) == 0)
+    return (np.flatnonzero(is_own) + first) * mmap.PAGESIZE

@@ -1,0 +1,103 @@
+"""Leaves frozen weights in their files. Reading one is a task, which the planner may repeat."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refold.ir.contractions import MatMul
+from refold.ir.elementwise import cast
+from refold.ir.graph import Graph, Node, Stage, Value, origin_scope
+from refold.ir.indexing import Gather
+from refold.ir.loop import Loop, over_slices
+from refold.ir.paging import PageIn, PageRows
+from refold.ir.step import Role, Step
+from refold.ir.views import Broadcast, Transpose, Widen, broadcast, reshape, transpose
+from refold.passes.fusion.materialise import underlying
+
+LARGEST_PANEL = 32 * 2**20
+FEWEST_ROWS = 64  # in a panel, and it has a multiple of them
+
+
+def with_paged_weights(step: Step) -> Step:
+    roles = tuple(Role.PAGED if role is Role.MAPPED else role for role in step.roles)
+    return replace(step, roles=roles)
+
+
+def panel_bytes(step: Step) -> int:
+    """The most of a weight to read at once: no more than a typical one, unless that is small. It
+    does not follow from the budget, so a floor that is found for one holds for another."""
+    sizes = sorted(x.type.nbytes for x in step.with_role(Role.MAPPED)) or [0]
+    return min(max(sizes[len(sizes) * 9 // 10], 2**21), LARGEST_PANEL)
+
+
+def page_in(step: Step, most_bytes: int) -> Step:
+    paged = set(step.with_role(Role.PAGED))
+    copies: dict[Value, Value] = {}
+
+    def resident(x: Value) -> Value:
+        if x in paged and x not in copies:
+            with origin_scope(x.node.origin._replace(stage=step.graph.readers[x][0].origin.stage)):
+                copies[x] = PageIn()(x)
+        return copies.get(x, x)
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value]:
+        if isinstance(node.op, Loop):
+            at = [n for n in range(len(inputs)) if _passes_through(node, n, paged)]
+            given = [
+                reshape(underlying(old), old.shape) if n in at else resident(new)
+                for n, (old, new) in enumerate(zip(node.inputs, inputs, strict=True))
+            ]
+            return replace(node.op, paged=tuple(at)).apply(*given)
+        inputs = tuple(map(resident, inputs))
+        if isinstance(node.op, Gather):
+            return _rows_of(node, inputs[1], paged) or node.again(inputs)
+        if type(node.op) is MatMul:
+            return _in_panels(node, inputs[0], paged, most_bytes) or node.again(inputs)
+        return node.again(inputs)
+
+    if not paged:
+        return step
+    graph = step.graph.rewrite(visit)
+    return replace(step, graph=Graph(graph.parameters, tuple(map(resident, graph.results))))
+
+
+def _passes_through(node: Node, position: int, paged: set[Value]) -> bool:
+    """Whether a loop can hand the input, or a slice, to its body without touching it."""
+    assert isinstance(node.op, Loop)
+    x, axis = node.inputs[position], node.op.sliced[position]
+    return underlying(x) in paged and math.prod(x.shape[: axis or 0]) == 1
+
+
+def _weight_behind(x: Value, paged: set[Value]) -> tuple[Value | None, bool]:
+    """The matrix that x shows, and whether it shows it transposed."""
+    is_turned = False
+    while isinstance(x.op, Widen | Transpose):
+        is_turned, x = is_turned ^ isinstance(x.op, Transpose), x.node.inputs[0]
+    is_paged = x.rank == 2 and underlying(x) in paged
+    return reshape(underlying(x), x.shape) if is_paged else None, is_turned
+
+
+def _rows_of(node: Node, numbers: Value, paged: set[Value]) -> Value | None:
+    table, is_turned = _weight_behind(node.inputs[0], paged)
+    takes_rows = isinstance(numbers.op, Broadcast) and numbers.node.inputs[0].shape[1:] == (1,)
+    if table is None or is_turned or node.op != Gather(0) or not takes_rows:
+        return None
+    rows = PageRows()(table, broadcast(numbers.node.inputs[0], (numbers.shape[0], 1)))
+    return cast(rows, node.outputs[0].dtype)
+
+
+def _in_panels(node: Node, a: Value, paged: set[Value], most_bytes: int) -> Value | None:
+    """A loop over the weight's rows. Cutting the depth would change the bits of a forward value."""
+    weight, is_turned = _weight_behind(node.inputs[1], paged)
+    if weight is None or not (is_turned or node.origin.stage is Stage.BACKWARD):
+        return None
+    rows = max(most_bytes * weight.shape[0] // weight.type.nbytes // FEWEST_ROWS, 1) * FEWEST_ROWS
+    if weight.type.nbytes <= most_bytes or weight.shape[0] <= rows:
+        return None
+
+    def product(a: Value, panel: Value) -> Value:
+        wide = panel if panel.dtype == a.dtype else Widen()(panel)
+        return MatMul()(a, transpose(wide, (1, 0)) if is_turned else wide)
+
+    loop = over_slices(product, (a, weight), (None, 0, 1) if is_turned else (1, 0, None), rows)
+    return replace(loop, paged=(1,))(a, weight)
