@@ -102,9 +102,8 @@ def test_long_rows_stream_along_their_tokens(rows):
     step = with_gradients(Step.forward(graph), [1, 2, 3], joint=True)
     with pytest.raises(BudgetError) as refusal:
         planned(step, memory=1)
-    assert (
-        floor := refusal.value.smallest_bytes
-    ) < 1024 * 2048 * 4 / 2  # of one row's hidden layer
+    floor = refusal.value.smallest_bytes
+    assert floor < 1024 * 2048 * 4 / 2  # of one row's hidden layer
     arguments = [draw(np.random.default_rng(n), x.type) / 4 for n, x in enumerate(graph.parameters)]
     (loss, gradients, _), (kept, expected, _) = (
         run_step(step, arguments, memory=memory) for memory in (floor, "keep")

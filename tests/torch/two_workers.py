@@ -12,7 +12,7 @@ import refold.torch
 
 def net(seed=0):
     torch.manual_seed(seed)
-    return nn.Sequential(*[x for _ in range(4) for x in (nn.Linear(512, 512), nn.Tanh())])
+    return nn.Sequential(*[x for _ in range(10) for x in (nn.Linear(512, 512), nn.Tanh())])
 
 
 def loss(model, x):
@@ -53,7 +53,7 @@ rank, both = distributed.get_rank(), torch.randn(3, 8, 512, generator=torch.manu
 expected, own = trained(net(), in_a_loop, both), both[:, 4 * rank : 4 * rank + 4]
 found = {
     "step": trained(net(rank), in_one_step("auto"), own),
-    "one short of memory": trained(net(rank), in_one_step(["auto", "8.5MiB"][rank]), own),
+    "one short of memory": trained(net(rank), in_one_step(["auto", "17MiB"][rank]), own),
     "another optimizer": trained(net(rank), in_one_step("auto"), own, Unknown),
     "ddp": trained(net(rank), in_ddp, own),
 }

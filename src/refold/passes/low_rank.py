@@ -2,9 +2,9 @@
 
 from refold.ir.contractions import LowRankMatMul, MatMul
 from refold.ir.dtypes import widened
-from refold.ir.elementwise import Copy, multiply
+from refold.ir.elementwise import Copy, Pointwise, add, multiply
 from refold.ir.graph import Graph, Kind, Node, Stage, Value
-from refold.ir.views import Fill, Reshape, Transpose
+from refold.ir.views import Broadcast, Fill, Reshape, Transpose
 from refold.passes.hoist import hoist
 from refold.passes.simplify import simplify
 from refold.target import Target
@@ -14,15 +14,16 @@ THIN = 8  # times smaller than the other sizes
 
 
 def lower_low_rank(graph: Graph, target: Target) -> Graph:
-    """A product of low rank joins its reader. In a gradient, a constant factor of a large input
-    moves to a small result, so that the input can be read as it lies."""
+    """A product of low rank joins the sum that it is a term of. In a gradient, a constant factor of
+    a large input moves to a small result, so that the input can be read as it lies."""
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if not _is_thin(node):
             return None
         (a, b), y = inputs, node.outputs[0]
         if a.shape[-1] < min(y.shape[-2:]):
-            return LowRankMatMul()(a, Copy()(b) if isinstance(b.op, Transpose) else b)
+            rows = Copy()(b) if isinstance(b.op, Transpose) else b
+            return LowRankMatMul()(a, rows) if _is_a_term(y, graph) else None
         if node.origin.stage is Stage.FORWARD:
             return None
         (a, first), (b, second) = _unscaled(a), _unscaled(b)
@@ -55,6 +56,15 @@ def _is_thin(node: Node) -> bool:
         return False
     least, middle, _ = sorted((*node.outputs[0].shape[-2:], node.inputs[0].shape[-1]))
     return dtype == widened(dtype) and 1 < least <= min(MOST_RANK, middle // THIN)
+
+
+def _is_a_term(y: Value, graph: Graph) -> bool:
+    """Whether it is only scaled or masked, and then added to something as large."""
+    while len(readers := graph.readers[y]) == 1 and isinstance(readers[0].op, Reshape | Pointwise):
+        y = readers[0].outputs[0]
+        if y.op == add:
+            return not any(isinstance(x.op, Broadcast | Fill) for x in y.node.inputs)
+    return False
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

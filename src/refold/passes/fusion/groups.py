@@ -176,7 +176,11 @@ def _candidates(
     recent = itertools.takewhile(lambda g: g.kind is not Kind.CONTRACTION, reversed(groups[start:]))
     nearby = [group for group in recent if not floats and not group.floats]
     yield from [group for group in nearby if _shared_reads(group, member)]
-    yield from [group for group in nearby if max(group.work, member.work) <= 16 * SMALL]
+    for group in nearby:
+        # What a host step gives, such as a sum over workers, must not wait for another's.
+        waits = any(source.kind is Kind.HOST for source in sources | group.sources)
+        if max(group.work, member.work) <= (1 if waits else 16) * SMALL:
+            yield group
 
 
 def _rides_along(group: _Group, member: _Member) -> bool:

@@ -9,7 +9,7 @@ from refold.ir.attention import TiledAttention
 from refold.ir.contractions import LowRankMatMul
 from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.indexing import Gather
-from refold.ir.views import Broadcast, Reshape, Slice
+from refold.ir.views import Broadcast, Concat, Reshape, Slice
 from refold.ir.windows import Unfold
 
 CHEAP_OPERATIONS = 12  # for each element: about what reading it from memory takes
@@ -74,6 +74,8 @@ def choose_stored(graph: Graph, inline: bool, into_products: bool) -> set[Value]
             extra = expression.operations * (repeats - 1)
             affordable = len(copies) <= MOST_COPIES and extra <= MOST_REPEATED_OPERATIONS
             return not (affordable and expression.is_cheap(value))
+        if expression.follows_product and isinstance(graph.readers[value][0].op, Concat):
+            return True  # as an epilogue, which can write into the concatenation
         # Putting it off keeps its inputs alive, which matters across other heavy work.
         held = sum(x.type.nbytes for x in expression.leaves if x.op.kind is not Kind.PARAMETER)
         distant = products_before[next(iter(copies)).root] > products_before[value.node]

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from refold.ir.elementwise import Pointwise
 from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.types import Shape, replaced
 from refold.ir.views import Reshape
@@ -90,7 +91,7 @@ def whole_step(
     inputs = [x for x in graph.parameters if graph.readers[x]][:2]
     seeds = [(graph.parameters[position], axis) for position, axis in axes]
     seeds = seeds or [(x, axis) for x in inputs for axis in range(min(x.rank, 2))]
-    best = _best_region(graph, seeds, 0, fixed)
+    best = _best_region(graph, [(x, Slicing(at, x.shape[at])) for x, at in seeds], 0, fixed)
     return [best] if best else []
 
 
@@ -99,15 +100,26 @@ def around_large_values(graph: Graph, large_bytes: int, fixed: Iterable[Node]) -
     regions, taken = [], set(fixed)
     large = [node.outputs[0] for node in graph.nodes if _is_large(node.outputs[0], large_bytes)]
     for value in sorted(large, key=lambda value: -value.type.nbytes):
-        seeds = [(value, axis) for axis in range(value.rank)]
-        if value.node not in taken and (best := _best_region(graph, seeds, large_bytes, taken)):
+        seeds = [] if value.node in taken else [(value, how) for how in _slicings(value, graph)]
+        if best := _best_region(graph, seeds, large_bytes, taken):
             regions.append(best)
             taken.update(best.sliced_nodes)
     return regions
 
 
+def _slicings(value: Value, graph: Graph) -> list[Slicing]:
+    """Its own axes, and those that it is then given: a product's rows may be a batch of tokens."""
+    found = [Slicing(axis, size) for axis, size in enumerate(value.shape)]
+    while readers := [n for n in graph.readers[value] if isinstance(n.op, Reshape | Pointwise)]:
+        node, value = readers[0], readers[0].outputs[0]
+        if isinstance(node.op, Reshape):
+            ways = [follow(node, 1, Slicing(axis, size)) for axis, size in enumerate(value.shape)]
+            return list(dict.fromkeys([*found, *[way[0] for way in ways if way and way[0]]]))
+    return found
+
+
 def _best_region(
-    graph: Graph, seeds: list[tuple[Value, int]], large_bytes: int, taken: Container[Node]
+    graph: Graph, seeds: list[tuple[Value, Slicing]], large_bytes: int, taken: Container[Node]
 ) -> Region | None:
     def merit(region: Region) -> tuple[int, int]:
         """The forward bytes that stay in slices, less those that are needed in some other way;
@@ -125,12 +137,9 @@ def _best_region(
         )
 
     regions = [
-        Region(
-            value.shape[axis],
-            _flood(graph, value, Slicing(axis, value.shape[axis]), large_bytes, taken),
-        )
-        for value, axis in seeds
-        if value.shape[axis] > 1
+        Region(how.extent, _flood(graph, value, how, large_bytes, taken))
+        for value, how in seeds
+        if how.extent > 1
     ]
     best = max(regions, key=merit, default=None)
     return best if best and merit(best)[0] else None
