@@ -71,7 +71,9 @@ def test_weights_and_states_follow_pytorch(name, monkeypatch):
         torch.testing.assert_close(found, eager_step(eager, theirs, tokens(seed), 0.2))
         for schedule in schedules:
             schedule.step()
-        monkeypatch.setattr("refold.torch.variants.plan_step", None)  # a new rate needs no plan
+        monkeypatch.setattr(
+            "refold.torch.variants.recall_or_plan", None
+        )  # a new rate needs no plan
     assert_same(model, eager)
     states = [each.state_dict()["state"] for each in (ours, theirs)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-5)

@@ -50,11 +50,11 @@ def choose(
 
 def _paged_if_it_pays(budget: int, resident: "_Chooser", paged: "_Chooser") -> Candidate:
     """Paging costs a few percent, which the room that it leaves must win back."""
-    found = None
-    if resident.step.tensor_bytes < budget:
+    found, room = None, budget - resident.step.tensor_bytes
+    if room >= resident.step.bytes_with(Role.MAPPED) or resident.baseline.peak_bytes <= budget:
         with suppress(BudgetError):
             found = resident.choose(budget)
-    if found and found.cost <= paged.whole.cost * (1 + PAGING_GAIN):
+    if found and found.cost <= resident.whole.cost * (1 + PAGING_GAIN):
         return found
     try:
         return min(filter(None, [found, paged.choose(budget)]), key=lambda x: x.cost)
@@ -163,7 +163,7 @@ class _Chooser:
             ways = self._with_smaller_bodies(lowered(level), room, to_the_floor=level == finest)
             return any(map(search.attempt, ways))
 
-        finest = len(tilings) - 1
+        finest, has_fitted = len(tilings) - 1, False
         for level, streaming in enumerate(tilings):
             if self._least_cost(streaming) >= search.best_cost:
                 return
@@ -171,11 +171,16 @@ class _Chooser:
                 continue
             if lowered(level).cost >= search.best_cost:
                 continue
+            best_so_far = search.best_cost
             if not fits(level):
                 if not search.fitting and not fits(finest):
                     return
             elif search.best_cost <= 1.001 * lowered(level).cost:
                 return  # with no repeats, so finer slices have none to save
+            elif has_fitted and search.best_cost >= best_so_far:
+                return  # they have begun to cost more than they save
+            else:
+                has_fitted = True
 
     def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
         for region in streaming.partition.regions:
@@ -225,9 +230,9 @@ class _BudgetSearch:
     def _search(self, tasks: TaskGraph) -> bool:
         try:
             arena = self.budget - tasks.outside_bytes
-            self.fitting.append(
-                Candidate(tasks, planner.fastest(tasks.problem, arena, self.advance))
-            )
+            found = Candidate(tasks, planner.fastest(tasks.problem, arena, self.advance))
+            self.fitting = [min([*self.fitting, found], key=lambda candidate: candidate.cost)]
+            self._floors, self._hopeless = [], []  # each holds a graph
         except planner.DoesNotFit as floor:
             self._floors.append((tasks.outside_bytes + floor.smallest_bytes, floor, tasks))
             return False

@@ -3,19 +3,19 @@
 import gc
 import io
 import pickle
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from refold import cache
 from refold.codegen.kernel_cache import KernelCache
 from refold.collector import collecting_rarely
 from refold.compiler.instructions import Lowered
 from refold.compiler.pipeline import run_pipeline
-from refold.errors import Error
+from refold.errors import BudgetError, Error
 from refold.ir.graph import Graph
 from refold.ir.host import HostPrimitive
 from refold.ir.loop import Loop
-from refold.ir.step import Step
+from refold.ir.step import Signature, Step
 from refold.plan import Plan
 from refold.progress import progress
 from refold.runtime.device import Device
@@ -26,15 +26,29 @@ from refold.text import format_bytes
 WORTH_COLLECTING = 100  # kernels
 
 
+class DeferredStep(NamedTuple):
+    """A step that takes long to build. One of the same `name` is the same, and may be cached."""
+
+    name: object
+    build: Callable[[], Step]
+
+
+class PlannedStep(NamedTuple):
+    plan: Plan
+    signature: Signature
+    lowered: Lowered
+
+
 def plan_step(step: Step, options: Options, kernels: KernelCache[Any]) -> Plan:
     """Allocates no tensor and compiles no kernel. Raises BudgetError."""
-    return _recall_or_plan(step, options, kernels)[0]
+    return recall_or_plan(step, options, kernels).plan
 
 
-def compile_step(step: Step, options: Options, device: Device) -> Executable:
+def compile_step(step: Step | PlannedStep, options: Options, device: Device) -> Executable:
     """Raises BudgetError."""
     kernels = device.kernel_cache(options)
-    plan, lowered = _recall_or_plan(step, options, kernels)
+    planned = recall_or_plan(step, options, kernels) if isinstance(step, Step) else step
+    plan, signature, lowered = planned
     _require_room(plan, device)
     compiled = {key: stored for key in lowered.kernels if (stored := cache.fetch(key))}
     if missing := [key for key in lowered.kernels if key not in compiled]:
@@ -44,29 +58,48 @@ def compile_step(step: Step, options: Options, device: Device) -> Executable:
                 compiled[key] = kernels.compile(pickle.loads(lowered.kernels[key]))
                 advance(done / len(missing))
         _release_memory(plan, device)
-    return Executable(plan, step.signature, lowered.program, device.load(compiled), device)
+    return Executable(plan, signature, lowered.program, device.load(compiled), device)
 
 
-def _recall_or_plan(
-    step: Step, options: Options, kernels: KernelCache[Any]
-) -> tuple[Plan, Lowered]:
-    """A host primitive may hold a user's function or a connection. The cache therefore refers to
-    those of the step by number, and a later step of the same text provides its own."""
-    found = list(_host_primitives(step.graph))
+def recall_or_plan(
+    step: Step | DeferredStep, options: Options, kernels: KernelCache[Any]
+) -> PlannedStep:
+    """A front end's host primitive may hold a user's function or a connection. The cache therefore
+    refers to those by number, and a later step of the same text provides its own."""
+    context, key = (options, kernels.target, kernels.version), None
+    if isinstance(step, DeferredStep):
+        if stored := cache.fetch(key := cache.key_for(step.name, *context)):
+            return _recalled(stored, [])
+        with collecting_rarely(10**6):
+            step = step.build()
+    found = [op for op in _host_primitives(step.graph) if not op.__module__.startswith("refold.ir")]
     hosts = list(dict.fromkeys(found))
     numbers = {op: number for number, op in enumerate(hosts)}
-    equalities = [numbers[op] for op in found]  # which their text need not show
-    key = cache.key_for(
-        step.graph.text(), step, equalities, options, kernels.target, kernels.version
-    )
+    if hosts or not key:
+        equalities = [numbers[op] for op in found]  # which their text need not show
+        key = cache.key_for(step.graph.text(), step, equalities, *context)
+        if stored := cache.fetch(key):
+            return _recalled(stored, hosts)
 
-    if stored := cache.fetch(key):
-        plan, lowered = _PlanUnpickler(stored, hosts).load()
-        return plan, lowered
-    with collecting_rarely(len(step.graph.nodes)):
-        planned = run_pipeline(step, options, kernels)
+    planned: PlannedStep | BudgetError
+    try:
+        with collecting_rarely(len(step.graph.nodes)):
+            plan, lowered = run_pipeline(step, options, kernels)
+        planned = PlannedStep(plan, step.signature, lowered)
+    except BudgetError as refusal:  # which takes as long to find
+        planned = BudgetError(str(refusal), refusal.smallest_bytes)
     _PlanPickler(file := io.BytesIO(), numbers).dump(planned)
     cache.keep(key, file.getvalue())
+    return _unless_refused(planned)
+
+
+def _recalled(stored: bytes, hosts: list[HostPrimitive]) -> PlannedStep:
+    return _unless_refused(_PlanUnpickler(stored, hosts).load())
+
+
+def _unless_refused(planned: PlannedStep | BudgetError) -> PlannedStep:
+    if isinstance(planned, BudgetError):
+        raise planned
     return planned
 
 

@@ -7,11 +7,13 @@ import pickle
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from refold.compiler import compile_step, plan_step
+from refold.compiler import compile_step
+from refold.compiler.driver import DeferredStep, PlannedStep, recall_or_plan
 from refold.errors import BudgetError, Error
 from refold.ir.step import Role, Step
 from refold.plan import Plan
@@ -31,16 +33,22 @@ from refold.train.steps import with_gradients
 MANY_VARIANTS = 24
 
 
-Builder = Callable[[Captured, Step], Step]  # from a forward step to the whole. Equal if alike
+class Builder(Protocol):
+    """From a forward step to the whole. Those that are alike are equal, and read alike."""
+
+    def __call__(self, captured: Captured, forward: Step) -> Step: ...
 
 
-def with_backward(captured: Captured, forward: Step) -> Step:
+@dataclass(frozen=True)
+class _WithBackward:
     """A call that gives only a loss runs its backward pass at once, so both can stream."""
-    learnt, varying = captured.learnt, captured.varying
-    if not learnt:
-        return forward
-    is_loss = len(varying) == 1 and forward.outputs[varying[0]].size == 1
-    return with_gradients(forward, learnt, seeded=() if is_loss else varying, joint=is_loss)
+
+    def __call__(self, captured: Captured, forward: Step) -> Step:
+        learnt, varying = captured.learnt, captured.varying
+        if not learnt:
+            return forward
+        is_loss = len(varying) == 1 and forward.outputs[varying[0]].size == 1
+        return with_gradients(forward, learnt, seeded=() if is_loss else varying, joint=is_loss)
 
 
 class _Recipe(NamedTuple):
@@ -48,7 +56,12 @@ class _Recipe(NamedTuple):
     options: Options
     mapped: tuple[int, ...]  # the parameters that lie in files
 
-    def step(self, captured: Captured) -> Step:
+    def deferred(self, captured: Captured) -> DeferredStep:
+        forward, ends = captured.step, (captured.learnt, captured.varying, captured.faults)
+        name = forward.graph.text(), forward, ends, self.build, self.mapped
+        return DeferredStep(name, partial(self._step, captured))
+
+    def _step(self, captured: Captured) -> Step:
         roles = dict(enumerate(captured.step.roles)) | dict.fromkeys(self.mapped, Role.MAPPED)
         return self.build(captured, replace(captured.step, roles=tuple(roles.values())))
 
@@ -57,6 +70,7 @@ class _Recipe(NamedTuple):
 class _Variant:
     captured: Captured
     plans: dict[_Recipe, Plan | BudgetError] = field(default_factory=dict)
+    uncompiled: dict[_Recipe, PlannedStep] = field(default_factory=dict)
     executables: dict[_Recipe, Executable] = field(default_factory=dict)
 
 
@@ -76,9 +90,10 @@ class Match:
         self.captured = captured = variant.captured
         self.tensors = [state.tensors[x] if isinstance(x, int) else x for x in captured.sources]
 
-    def choose(self, options: Options, build: Builder = with_backward, reserved: int = 0) -> Choice:
+    def choose(self, options: Options, build: Builder | None = None, reserved: int = 0) -> Choice:
         """Leaves `reserved` bytes of the budget, and room for the gradients of earlier calls if any
         plan does. Raises BudgetError."""
+        build = build or _WithBackward()
         learnt = [self.tensors[position] for position in self.captured.learnt]
         held = sum(x.grad.nbytes for x in learnt if x.is_leaf and x.grad is not None)
         if self.captured.wants_checkpoints and options.memory == "auto":
@@ -126,7 +141,8 @@ class Match:
         if recipe not in plans:
             try:
                 kernels = device_for(self._device).kernel_cache(recipe.options)
-                plans[recipe] = plan_step(recipe.step(self.captured), recipe.options, kernels)
+                planned = recall_or_plan(recipe.deferred(self.captured), recipe.options, kernels)
+                plans[recipe], self._variant.uncompiled[recipe] = planned.plan, planned
             except BudgetError as error:
                 plans[recipe] = BudgetError(str(error), error.smallest_bytes)
         return plans[recipe]
@@ -138,9 +154,11 @@ class Match:
             raise Error("a model on the meta device can be planned, but not run")
         recipe, executables, device = choice.recipe, self._variant.executables, self._device
         if recipe not in executables:
-            step = recipe.step(self.captured)
-            executables[recipe] = compile_step(step, recipe.options, device_for(device))
-            del step
+            uncompiled = self._variant.uncompiled
+            executables[recipe] = compile_step(
+                uncompiled[recipe], recipe.options, device_for(device)
+            )
+            del uncompiled[recipe]
             gc.collect()
             device_for(device).release_memory()
         arena = self._arenas, choice.most_arena_bytes

@@ -13,7 +13,7 @@ from refold.train.optimizers import Formula, Hyperparameters
 Combine = Callable[[Sequence[Value]], list[Value]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Update:
     """One step of an optimizer for one weight: all that its graph depends on."""
 
@@ -22,6 +22,10 @@ class Update:
     weight: TensorType
     state_shapes: tuple[tuple[int, ...], ...]
     master: bool = False  # one more state comes first: the weight, in float32
+
+    def __repr__(self) -> str:
+        """The same in every process."""
+        return repr({**vars(self), "formula": self.formula.__qualname__})
 
     @property
     def numbers(self) -> TensorType:
