@@ -1,9 +1,11 @@
 """Whole training steps: Refold beside the peers that are installed, in one run.
 
-    python benchmarks/steps.py [--torch PYTHON] [--mxnet PYTHON] [--plot FILE.svg] [NETWORK ...]
+    python benchmarks/steps.py [--torch PYTHON] [--mxnet PYTHON] [--memory SIZE] [NETWORK ...]
 
 Each figure comes from a fresh process. A time is the best of four steps; a peak is resident memory
-over the imports. `--plot` measures the first network under several memory settings instead.
+over the imports. The names are those of `workloads_mx.py` and `networks.py`; only the second give
+every framework the same weights, and so compare results. `--plot` measures the first network
+under several memory settings instead.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import networks
 import numpy as np
+from workloads_mx import WORKLOADS
 
 M_MMAP_THRESHOLD = -3
 
@@ -27,24 +30,46 @@ def resident_mib(field):
 
 
 def symbol_step(mx, name):
-    net, shapes = networks.as_symbol(mx, name)
+    net, shapes = networks.as_symbol(mx, name) if name in networks.NETWORKS else WORKLOADS[name](mx)
     requests = {n: "null" if n in shapes else "write" for n in net.list_arguments()}
     executor = net.simple_bind(mx.cpu(), grad_req=requests, **shapes)
     for key, array in {**executor.arg_dict, **executor.aux_dict}.items():
         array[:] = networks.initial(key, array.shape)
 
     def step():
-        executor.forward(is_train=True)
-        executor.backward()
+        if hasattr(executor, "forward_backward"):
+            executor.forward_backward()
+        else:
+            executor.forward(is_train=True)
+            executor.backward()
         mx.nd.waitall()
         return float(executor.outputs[0].asnumpy()[0])
 
     return step, lambda: [g.asnumpy() for g in executor.grad_arrays if g is not None]
 
 
+def module_step(name, mode):
+    import torch
+    import workloads_torch
+
+    model = workloads_torch.NETWORKS[name]()
+    model.checkpoints, batch = mode == "checkpoint", model.batch()
+    if mode == "channels_last":
+        model.to(memory_format=torch.channels_last)
+
+    def step():
+        model.zero_grad()
+        (loss := model(*batch)).backward()
+        return loss.item()
+
+    return step, lambda: [parameter.grad.numpy() for parameter in model.parameters()]
+
+
 def torch_step(name, mode):
     import torch
 
+    if name not in networks.NETWORKS:
+        return module_step(name, mode)
     builder, (network, shape) = networks.TorchBuilder(mode == "checkpoint"), networks.NETWORKS[name]
     data = torch.from_numpy(networks.initial("data", shape))
     if mode == "channels_last":
@@ -93,16 +118,19 @@ def measure(python, framework, name, mode):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(name, peers):
-    ours = measure(sys.executable, "refold", name, "auto")
+def compare(name, chosen):
+    ours = measure(sys.executable, "refold", name, chosen["memory"])
     print(f"{name}: refold {ours['seconds']:.3f} s, {ours['peak']:.0f} MiB")
-    for framework, mode in ("torch", "plain"), ("torch", "channels_last"), ("mxnet", "plain"):
-        if peers[framework]:
-            peer = measure(peers[framework], framework, name, mode)
+    ways = [("torch", mode) for mode in ("plain", "channels_last", "checkpoint")]
+    for framework, mode in [*ways, ("mxnet", "plain")]:
+        if chosen[framework]:
+            peer = measure(chosen[framework], framework, name, mode)
             error = max(abs(ours[key] / peer[key] - 1) for key in ("loss", "norm"))
             print(
                 f"  {framework} {mode}: {peer['seconds']:.3f} s, {peer['peak']:.0f} MiB; we take "
-                f"{ours['seconds'] / peer['seconds']:.2f}x the time; results differ by {error:.0e}"
+                f"{ours['seconds'] / peer['seconds']:.2f}x the time"
+                + f"; results differ by {error:.0e}"
+                * (name in networks.NETWORKS)
             )
 
 
@@ -134,7 +162,8 @@ def plot(name, peers, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(networks.NETWORKS))
+    parser.add_argument("names", nargs="*", default=list({**WORKLOADS, **networks.NETWORKS}))
+    parser.add_argument("--memory", default="auto", help="Refold's setting")
     parser.add_argument("--torch", help="a Python that has PyTorch")
     parser.add_argument("--mxnet", help="a Python that has MXNet 1.9.1")
     parser.add_argument("--plot", help="needs matplotlib")
