@@ -24,9 +24,10 @@ def tower(blocks=6, norm=True, **attributes):
 
 
 def attention(length):
+    """Of a kind that has no primitive."""
     x = S.Variable("data")
     q, k, v = (S.FullyConnected(x, num_hidden=16, flatten=False, name=name) for name in "qkv")
-    weights = S.softmax(S.batch_dot(q, k, transpose_b=True, name="scores"), axis=-1)
+    weights = S.sigmoid(S.batch_dot(q, k, transpose_b=True, name="scores")) / length
     return S.MakeLoss(S.sum(S.square(S.batch_dot(weights, v)))), {"data": (1, length, 8)}
 
 

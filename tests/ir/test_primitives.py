@@ -10,6 +10,7 @@ from refold.ir.composites import StopGradient, WithGradient
 from refold.ir.contractions import LowRankMatMul
 from refold.ir.fused import Fused
 from refold.ir.graph import Parameter, Primitive
+from refold.ir.paging import PageIn, PageRows
 from refold.runtime.reference import evaluate
 
 CASES = [pytest.param(s, dtype, id=f"{s.name}-{dtype}") for s in SAMPLES for dtype in s.dtypes]
@@ -34,7 +35,7 @@ def test_every_primitive_has_a_sample():
     }
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
     # Loss heads and these composites have gradients that are not their derivatives, on purpose.
-    assert declared - sampled - {AttentionGradient, LowRankMatMul} == {
+    assert declared - sampled - {AttentionGradient, LowRankMatMul, PageIn, PageRows} == {
         Parameter,
         Fused,
         StopGradient,

@@ -10,7 +10,7 @@ def hoist(graph: Graph, urgent: Container[Node]) -> Graph:
     place: dict[Node, int] = {}
     for position, node in enumerate(graph.nodes):
         sources = (place.get(x.node, -1) for x in node.inputs)
-        place[node] = max(sources, default=position) if node in urgent else position
+        place[node] = max(sources, default=-1) if node in urgent else position
     made = {value: value for value in graph.parameters}
     for node in sorted(graph.nodes, key=place.__getitem__):
         with origin_scope(node.origin):

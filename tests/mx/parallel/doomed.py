@@ -27,14 +27,14 @@ def started():
 
 
 def fail_between_buckets():
-    sums, usual = iter(range(2)), Workers.sum
+    sums, usual = iter(range(2)), Workers.begin_sum
 
     def counted(*args):
         if next(sums, None) is None:
             os.kill(os.getpid(), getattr(signal, fate))
         usual(*args)
 
-    Workers.sum = counted
+    Workers.begin_sum = counted
 
 
 def end_epoch(epoch, *model):

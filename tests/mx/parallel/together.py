@@ -113,7 +113,7 @@ def a_budget_holds_though_the_plans_differ(kv, _):
         module = within(budget)
         assert_same_values(fitted(module, half(kv, 3, 24, 24), kv), expected)
         sums = [step.slices for step in module.plan.steps if step.nodes == ("kvstore",)]
-        assert sums == [1]
+        assert sums == [1, 1]  # its beginning and its end
         assert not module._store.gradients
         if budget != "keep":
             assert module.plan.streamed
@@ -124,8 +124,8 @@ def a_budget_holds_though_the_plans_differ(kv, _):
 def gradients_need_not_all_exist_at_once(kv, _):
     module, expected = mine(kv, models.wide(), 576), alone(models.wide(), 576)
     assert_same_values(fitted(module, half(kv, 576), kv), expected)
-    assert sum(step.nodes == ("kvstore",) for step in module.plan.steps) == 9
-    assert 2**20 <= module.plan.arena_bytes < 3 * 2**20
+    assert sum(step.nodes == ("kvstore",) for step in module.plan.steps) == 2 * 9
+    assert 2**20 <= module.plan.arena_bytes < 4 * 2**20  # one travels, and one is being made
 
     module = mine(kv, models.wide(), 576)  # one worker's sums are in its step, and one's are not
     assert_same_values((fitted, by_hand_in_fit)[kv.rank](module, half(kv, 576), kv), expected)
@@ -233,7 +233,7 @@ def a_worker_that_fails_in_a_step_releases_the_other(kv, folder):
     """It comes last, since the workers part for good. They stay alive until both have."""
     module = mine(kv, perceptron())
     before = fitted(module, half(kv), kv)
-    failure = mock.patch.object(Workers, "sum", side_effect=KeyboardInterrupt)
+    failure = mock.patch.object(Workers, "begin_sum", side_effect=KeyboardInterrupt)
     raised = (refold.Error, KeyboardInterrupt)[kv.rank]
     with failure if kv.rank else nullcontext(), pytest.raises(raised):
         fitted(module, half(kv))

@@ -1,5 +1,6 @@
 """The functions of scalar expressions, in Triton. Each rounds as the CPU's does."""
 
+from refold.codegen.scalar import COMPARISONS
 from refold.codegen.triton.source import Term, TritonSource, type_name
 from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT32, UINT8, DType
 
@@ -22,7 +23,6 @@ _BUILT_IN = {"select": "where", "absolute": "abs"} | {
     name: name for name in ("floor", "ceil", "sqrt", "fma", "maximum", "minimum")
 }
 _EXACT_IN_FLOAT32 = {"divide": "div_rn", "sqrt": "sqrt_rn"}  # the plain ones are approximations
-_ON_BOOLS = {"select", "cast", "bit_and", "bit_or", "bit_xor"}
 LIBRARY_NAMES = {"power": "pow"}  # where libdevice's differs from the primitive's
 
 
@@ -37,10 +37,13 @@ def compute(code: TritonSource, function: str, operands: list[Term], dtype: DTyp
     def again(function: str, *operands: Term) -> Term:
         return compute(code, function, list(operands), b.dtype)
 
-    if b.dtype == BOOL and function not in _ON_BOOLS:  # Triton's bools are integers of one bit
+    if b.dtype == BOOL and function not in (
+        "select",
+        "cast",
+    ):  # Triton's bools are integers of one bit
         wide = [cast(code, x, UINT8) for x in operands]
-        orders = function in ("maximum", "minimum")
-        return cast(code, compute(code, function, wide, UINT8 if orders else dtype), dtype)
+        result = BOOL if function in COMPARISONS else UINT8
+        return cast(code, compute(code, function, wide, result), dtype)
     match function:
         case "cast":
             return cast(code, a, dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from refold.ir import composites, contractions, indexing, views, windows
 from refold.ir import elementwise as ew
-from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64
+from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, widened
 from refold.ir.graph import Node, Primitive, Value
 from refold.ir.host import ArgSort
 from refold.ir.reductions import Reduce, sum_products
@@ -114,6 +114,11 @@ def _(op: ew.Elementwise, w: Writer, *inputs: Value) -> Results:
 def _(op: ew.Cast, w: Writer, x: Value) -> Results:
     wraps = x.dtype.kind == "f" and op.to.kind in "iu" and op.to.itemsize < 8 and op.to != INT32
     return w.emit("Cast", ew.cast(x, INT64) if wraps else x, to=op.to)
+
+
+@_rule.register
+def _(op: views.Widen, w: Writer, x: Value) -> Results:
+    return ew.cast(x, widened(x.dtype))
 
 
 @_rule.register
