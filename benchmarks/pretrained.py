@@ -72,7 +72,7 @@ def resnet18(name):
     }.items():
         weights = {re.sub(theirs, ours, key): x for key, x in weights.items()}
     model.load_state_dict(weights)
-    return model.train(), pictures(16)  # it has no dropout, and its BatchNorm trains
+    return model.train(), pictures(8)  # it has no dropout, and its BatchNorm trains
 
 
 MODELS = {

@@ -33,6 +33,7 @@ def choose(
     step: Step,
     baseline: Candidate,
     maker: TaskMaker,
+    frugal: TaskMaker,
     streamings: Iterator[list[Streaming]],
 ) -> Candidate:
     """`streamings` gives, for each way to stream, its tile sizes from coarse to fine."""
@@ -42,10 +43,11 @@ def choose(
         if isinstance(setting, int) and Role.MAPPED in step.roles:
             steps, ways = (step, with_paged_weights(step)), itertools.tee(streamings)
             choosers = [
-                _Chooser(x, baseline, maker, y, advance) for x, y in zip(steps, ways, strict=True)
+                _Chooser(x, baseline, maker, frugal, y, advance)
+                for x, y in zip(steps, ways, strict=True)
             ]
             return _paged_if_it_pays(setting, *choosers)
-        return _Chooser(step, baseline, maker, streamings, advance).choose(setting)
+        return _Chooser(step, baseline, maker, frugal, streamings, advance).choose(setting)
 
 
 def _paged_if_it_pays(budget: int, resident: "_Chooser", paged: "_Chooser") -> Candidate:
@@ -69,6 +71,7 @@ class _Chooser:
     step: Step
     baseline: Candidate
     maker: TaskMaker
+    frugal: TaskMaker  # the last resort, which fuses for memory and not for speed
     streamings: Iterator[list[Streaming]]
     advance: Callable[[float], None]
 
@@ -144,6 +147,10 @@ class _Chooser:
         search.attempt(self.whole)
         for tilings in self.streamings:
             self._refine(tilings, search)
+        if not search.fitting:
+            tasks = self.frugal.tasks(self.step)
+            if _least_peak(tasks) < _least_peak(self.whole):
+                search.attempt(tasks)
         if search.fitting:
             return min(search.fitting, key=lambda candidate: candidate.cost)
         smallest, floor, tasks = search.lowest_floor()

@@ -53,18 +53,18 @@ def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tup
 
     # 2. Each candidate, and each loop's body, goes on from there to kernels, and then to tasks.
     split = on_graph(split_reductions, Stage.BACKWARD)
-    to_kernels: list[Pass] = [separate_results, partial(fuse, target=target, enabled=options.fuse)]
-    plain = TaskMaker(kernels, [split, *to_kernels], heeds_hints=False)
     paging = partial(page_in, most_bytes=panel_bytes(step))
-    recomputing = TaskMaker(
-        kernels, [split, on_graph(rematerialise), paging, *to_kernels], heeds_hints=True
-    )
+    lean: list[Pass] = [split, on_graph(rematerialise), paging, separate_results]
+    fusion = partial(fuse, target=target, enabled=options.fuse)
+    plain = TaskMaker(kernels, [split, separate_results, fusion], heeds_hints=False)
+    recomputing = TaskMaker(kernels, [*lean, fusion], heeds_hints=True)
+    frugal = TaskMaker(kernels, [*lean, partial(fusion, frugal=True)], heeds_hints=True)
 
     # 3. The planner schedules the tasks. The baseline recomputes nothing; the other candidates
     # recompute, and may stream and page. A checker that shares no code with it replays the choice.
     baseline = plain.keeping_all(run_passes(step, partial(pack_weights, target=target)))
     streamings = ways_to_stream(step) if options.stream else iter(())
-    chosen = choose(options.memory, step, baseline, recomputing, streamings)
+    chosen = choose(options.memory, step, baseline, recomputing, frugal, streamings)
     chosen.check()
 
     # 4. It is written down for the user and for the device. The driver compiles its kernels.

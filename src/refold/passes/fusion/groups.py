@@ -73,7 +73,7 @@ class _Group:
         return self.first.op.kind
 
 
-def fuse(step: Step, target: Target, enabled: bool) -> Step:
+def fuse(step: Step, target: Target, enabled: bool, frugal: bool = False) -> Step:
     """Leaves Fused and host nodes, and reshapes between them.
 
     Where a library runs products, a contraction reads only views and its group holds nothing else.
@@ -81,7 +81,7 @@ def fuse(step: Step, target: Target, enabled: bool) -> Step:
     stays behind the parameter's other readers.
     """
     graph, into_products = step.graph, not target.library_products
-    stored = choose_stored(graph, enabled, into_products)
+    stored = choose_stored(graph, enabled, into_products, frugal)
     alone = {underlying(graph.results[position]) for position in step.updates}
     members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
     victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in step.replaced.items()}

@@ -1,13 +1,14 @@
 """Chooses which values are stored. Every other is computed inside each kernel that reads it."""
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from refold.ir.attention import TiledAttention
 from refold.ir.contractions import LowRankMatMul
-from refold.ir.graph import Graph, Kind, Node, Value
+from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.indexing import Gather
 from refold.ir.views import Broadcast, Concat, Reshape, Slice
 from refold.ir.windows import Unfold
@@ -50,9 +51,10 @@ def underlying(value: Value) -> Value:
     return value
 
 
-def choose_stored(graph: Graph, inline: bool, into_products: bool) -> set[Value]:
+def choose_stored(graph: Graph, inline: bool, into_products: bool, frugal: bool) -> set[Value]:
     """Without `inline`, only views are left to their readers; without `into_products`, only
-    views are left to contractions."""
+    views are left to contractions. If `frugal`, the largest gradients are computed again by each
+    of their few readers, however dear that is."""
     stored = _required(graph, into_products)
     if not inline:
         stored.update(n.outputs[0] for n in graph.nodes if n.op.kind is Kind.ELEMENTWISE)
@@ -61,6 +63,7 @@ def choose_stored(graph: Graph, inline: bool, into_products: bool) -> set[Value]
     products_before = dict(zip(graph.nodes, itertools.accumulate(is_product), strict=True))
     uses: dict[Value, set[_Read]] = {}
     operations: Counter[Node] = Counter()
+    largest = max([x.size for x in stored if x.node.inputs], default=0) if frugal else math.inf
 
     def worth_storing(value: Value, copies: set[_Read]) -> bool:
         if any(operations[use.root] > MOST_OPERATIONS for use in copies):
@@ -70,6 +73,9 @@ def choose_stored(graph: Graph, inline: bool, into_products: bool) -> set[Value]
         if value.op.kind is Kind.VIEW:
             return bool(value.node.inputs) and any(use.reshapes > MOST_RESHAPES for use in copies)
         expression, repeats = expressions[value], sum(use.repeats for use in copies)
+        is_large = value.size >= largest and value.node.origin.stage is Stage.BACKWARD
+        if is_large and repeats <= len(copies) <= MOST_COPIES:
+            return False
         if len(copies) > 1 or repeats > 1:
             extra = expression.operations * (repeats - 1)
             affordable = len(copies) <= MOST_COPIES and extra <= MOST_REPEATED_OPERATIONS
