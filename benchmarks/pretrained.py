@@ -4,6 +4,9 @@
 
 Each must give eager's loss and gradients with no fallback, under `auto` and with half the memory
 that `auto` takes for activations. Dropout is off, since the two draw different numbers.
+
+In a ReLU network, rounding alone flips a few units, which moves the gradient by about 1e-3. Past
+the tolerance, Refold must therefore be about as near to a run in float64 as eager PyTorch is.
 """
 
 import copy
@@ -98,6 +101,10 @@ def loss_and_gradients(model, batch):
     return loss.detach(), torch.cat(gradients).double()
 
 
+def distance(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
 def compare(name):
     torch.manual_seed(0)
     eager, batch = MODELS[name](name)
@@ -105,12 +112,18 @@ def compare(name):
     model.training = True  # so it returns only its loss, while its layers still drop nothing
     for _ in range(2):
         plan = refold.torch.plan(refold.torch.prepare(model, memory), **batch)
-        pairs = zip(loss_and_gradients(model, batch), expected, strict=True)
-        errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs]
-        holds = max(errors) < TOLERANCE and not plan.fallbacks
+        found = loss_and_gradients(model, batch)
+        errors, note = list(map(distance, found, expected)), ""
+        holds = max(errors) < TOLERANCE
+        if not holds and errors[0] < TOLERANCE:
+            wide = {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
+            _, exact = loss_and_gradients(copy.deepcopy(eager).double(), wide)
+            ours, theirs = (distance(run[1], exact) for run in (found, expected))
+            holds, note = ours < 2 * theirs, f"; from float64 {ours:.1e}, and eager {theirs:.1e}"
+        holds &= not plan.fallbacks
         print(
             f"{'ok  ' if holds else 'FAIL'} {name}: arena {plan.arena_bytes >> 20} MiB, errors "
-            f"{errors[0]:.0e} (loss) and {errors[1]:.0e} (gradients)",
+            f"{errors[0]:.0e} (loss) and {errors[1]:.0e} (gradients){note}",
             *plan.fallbacks,
             flush=True,
         )

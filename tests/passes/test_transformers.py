@@ -18,13 +18,15 @@ from refold import BudgetError, mx
 from refold.ir.attention import Attention
 from refold.ir.composites import Softmax
 from refold.ir.contractions import matmul, swap_last
+from refold.ir.dtypes import INT32
 from refold.ir.elementwise import exp, select, tanh
 from refold.ir.factorizations import diagonal_numbers
 from refold.ir.reductions import reduce_mean
 from refold.ir.step import Step
-from refold.ir.views import concat, reshape
+from refold.ir.views import concat, iota, reshape
 from refold.ops.activations import gelu
 from refold.ops.attention import attention
+from refold.ops.indexing import embedding
 from refold.ops.products import linear
 from refold.passes.attention import spell_out
 from refold.passes.attention.recognise import recognise_attention
@@ -131,3 +133,12 @@ def test_products_are_written_into_their_concatenation():
     graph = graph_of(joined, (1020, 48), (48, 128), (48, 100))
     assert_matches_reference(graph)
     assert planned(Step.forward(graph)).arena_bytes < 1020 * 100 * 4
+
+
+def test_a_tied_embedding_has_one_gradient():
+    def tied(table):
+        rows = embedding(table, iota((12,), INT32) * 7 / 9)
+        return reduce_mean(tanh(linear(rows, table)), [1])
+
+    plan = assert_matches_reference(graph_of(tied, (4096, 256)))
+    assert plan.arena_bytes < 4096 * 256 * 4 / 2

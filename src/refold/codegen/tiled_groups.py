@@ -207,13 +207,13 @@ def _nests(
 
     def scatter(counters: Counters) -> list[Store]:
         assert isinstance(first.op, Scatter)
-        reader, axis, (updates, indices) = Reader(storage), first.op.axis, first.node.inputs
+        reader, axis, (updates, indices, *_) = Reader(storage), first.op.axis, first.node.inputs
         assert tiling.rows == 1, "an update may land anywhere"
         position = tuple(counters.count(f"axis{n}", size) for n, size in enumerate(updates.shape))
         at = reader.look_up(reader.read(indices, position), first.shape[axis])
         target = (*position[:axis], at, *position[axis + 1 :])
         store = _store(first, target, reader.read(updates, position), storage)
-        _, along = counters.reduction_over(f"axis{axis}", updates.shape[axis])
+        along = counters.reduction_over(f"axis{axis}", updates.shape[axis])[1]
         return [replace(store, adds=True, in_order=() if is_gradient else tuple(along))]
 
     match first.op:
@@ -224,6 +224,9 @@ def _nests(
                 partial(_place_piece, first, *p, tiling, storage) for p in _pieces(first, storage)
             ]
             return [LoopNest(placer) for placer in placers]
+        case Scatter() if start := first.node.inputs[2:]:
+            copy = each_element(lambda reader, _, __, position: reader.read(start[0], position))
+            return [copy, LoopNest(scatter)]
         case Scatter():
             return [each_element(lambda *_: Immediate(0, first.dtype)), LoopNest(scatter)]
     return [each_element(lambda reader, _, value, position: reader.compute(value, position))]

@@ -24,6 +24,7 @@ from refold.passes.manager import Pass, on_graph, run_passes
 from refold.passes.min_cut import rematerialise
 from refold.passes.pack import pack_weights
 from refold.passes.paging import page_in, panel_bytes
+from refold.passes.scatter_in_place import scatter_in_place
 from refold.passes.simplify import simplify
 from refold.passes.small_contractions import lower_small_contractions
 from refold.passes.split_reductions import split_reductions
@@ -52,11 +53,11 @@ def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tup
     )
 
     # 2. Each candidate, and each loop's body, goes on from there to kernels, and then to tasks.
-    split = on_graph(split_reductions, Stage.BACKWARD)
+    sums = [on_graph(split_reductions, Stage.BACKWARD), on_graph(scatter_in_place)]
     paging = partial(page_in, most_bytes=panel_bytes(step))
-    lean: list[Pass] = [split, on_graph(rematerialise), paging, separate_results]
+    lean: list[Pass] = [*sums, on_graph(rematerialise), paging, separate_results]
     fusion = partial(fuse, target=target, enabled=options.fuse)
-    plain = TaskMaker(kernels, [split, separate_results, fusion], heeds_hints=False)
+    plain = TaskMaker(kernels, [*sums, separate_results, fusion], heeds_hints=False)
     recomputing = TaskMaker(kernels, [*lean, fusion], heeds_hints=True)
     frugal = TaskMaker(kernels, [*lean, partial(fusion, frugal=True)], heeds_hints=True)
 

@@ -51,20 +51,24 @@ class Gather(Primitive):
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
-    """The transpose of Gather: adds each update at its index, on an axis of `size` zeros."""
+    """The transpose of Gather: adds each update at its index, on an axis of `size` zeros.
+
+    A late pass may give it a third input, to start from in place of the zeros.
+    """
 
     kind = Kind.LOOP_NEST
     axis: int
     size: int
 
-    def infer(self, updates: TensorType, indices: TensorType) -> TensorType:
+    def infer(self, updates: TensorType, indices: TensorType, *_: TensorType) -> TensorType:
         _check_indices(indices, updates, self.axis)
         require(updates.shape == indices.shape, "needs one index for each update")
         require(updates.dtype not in (BOOL, BFLOAT16), "cannot add this type")
         return TensorType(replaced(updates.shape, self.axis, self.size), updates.dtype)
 
-    def reference(self, updates: Array, indices: Array) -> Array:
+    def reference(self, updates: Array, indices: Array, *start: Array) -> Array:
         y = np.zeros(replaced(updates.shape, self.axis, self.size), updates.dtype)
+        y[...] = start[0] if start else 0
         where: list[Array] = list(np.indices(indices.shape, sparse=True))
         where[self.axis] = indices.clip(0, self.size - 1)
         if y.size:

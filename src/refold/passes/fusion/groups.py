@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from refold.ir.elementwise import Pointwise
 from refold.ir.fused import Fused, TiledGroup
-from refold.ir.graph import Graph, Kind, Origin, Stage, Value, origin_scope
+from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope
 from refold.ir.indexing import Scatter
 from refold.ir.step import Step
 from refold.ir.views import Concat, Reshape, reshape
@@ -100,7 +100,7 @@ def _member(root: Value, stored: set[Value]) -> _Member:
         node = value.node
         for position, source in enumerate(node.inputs):
             rows = math.gcd(read.rows, node.op.independent_rows(node, position))
-            deeper = _Read(rows, read.pointwise and isinstance(node.op, Pointwise | Reshape))
+            deeper = _Read(rows, read.pointwise and _reads_in_step(node, position))
             if source in stored:
                 other = reads.get(source, deeper)
                 reads[source] = _Read(
@@ -113,6 +113,12 @@ def _member(root: Value, stored: set[Value]) -> _Member:
     rows = root.op.independent_rows(root.node, 0) if whole else root.size
     visited = [x.size for x in root.node.inputs if root.op.kind is Kind.LOOP_NEST]
     return _Member(root, reads, rows, max([root.size, *visited]))
+
+
+def _reads_in_step(node: Node, position: int) -> bool:
+    """Whether each element reads only the input's element at its own offset."""
+    is_start = isinstance(node.op, Scatter) and position == 2
+    return is_start or isinstance(node.op, Pointwise | Reshape)
 
 
 def _group(
@@ -320,7 +326,8 @@ def _overwrites(
     return tuple(
         (outputs.index(writer.value), position)
         for place, (_, writer) in enumerate(order)
-        if writer.value in outputs and isinstance(writer.value.op, Pointwise | Reshape)
+        if writer.value in outputs
+        and _reads_in_step(writer.value.node, len(writer.value.node.inputs) - 1)
         for position, x in enumerate(inputs)
         if (x.size, x.type.nbytes) == (writer.value.size, writer.value.type.nbytes)
         and is_safe(place, x)

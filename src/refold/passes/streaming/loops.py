@@ -82,7 +82,9 @@ def ways_to_stream(step: Step) -> Iterator[list[Streaming]]:
     graph = step.graph
     # What changes state stays outside any loop.
     fixed = {underlying(graph.results[i]).node for i in (*step.updates, *step.replaced)}
-    stored = [node.outputs[0].type.nbytes for node in graph.nodes if is_always_stored(node)]
+    makers = list(filter(is_always_stored, graph.nodes))
+    stored = [node.outputs[0].type.nbytes for node in makers]
+    forward = [node.outputs[0].type.nbytes for node in makers if node.origin.stage is Stage.FORWARD]
     seen: list[list[set[Node]]] = [[]]
     for tier in (None, *TIERS) if stored else ():
         regions = (
@@ -95,7 +97,7 @@ def ways_to_stream(step: Step) -> Iterator[list[Streaming]]:
         if (members := [set(region.members) for region in partition.regions]) in seen:
             continue
         seen.append(members)
-        if 5 * sum(hidden) >= sum(stored) or max(hidden) == max(stored):
+        if 5 * sum(hidden) >= sum(stored) or max(hidden) >= max(forward, default=0):
             sizes = [Streaming(partition, -(-max(hidden) >> n)) for n in range(1, FINEST + 1)]
             yield list({tuple(streaming.sizes): streaming for streaming in sizes}.values())
 
