@@ -64,6 +64,6 @@ def test_the_kernels_of_a_workload_compile(name, compiled):
 
 
 def test_every_function_compiles_in_every_type(compiled):
-    """The samples in float32 alone differ only in shape, and the workloads cover shapes."""
-    chosen = [sample for sample in SAMPLES if sample.dtypes != ("float32",)]
+    """The samples in float32 alone differ only in shape. Workloads cover those, and attention."""
+    chosen = [x for x in SAMPLES if x.dtypes != ("float32",) and "attention" not in x.name]
     compiled([inference_step(sample.graph(dtype)) for sample in chosen for dtype in sample.dtypes])
