@@ -110,6 +110,7 @@ class Convolution(Contraction):
     window: Window
     groups: int = 1
     channels_last: bool = False
+    direct: bool = False  # so few windows that no transform of the filters would pay
 
     def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         """Those of the images and the filters, given those of the inputs."""

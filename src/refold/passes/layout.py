@@ -20,6 +20,7 @@ from refold.passes.simplify import simplify
 from refold.target import Target
 
 FEW_CHANNELS = 8  # below this, a window's rows are read whole, and so must be padded in memory
+FEW_PIXELS = 100
 MOST_DEPTH = 64  # of an expression that is rebuilt in another order
 
 
@@ -94,6 +95,7 @@ def _channels_last(op: Convolution, a: Value, b: Value) -> Value | None:
         op = replace(op, window=replace(window, before=none, after=none))
     if isinstance(op, ConvWeightGradient):
         return op(_stored_channels_last(a), _stored_channels_last(b))
+    op = replace(op, direct=a.size < FEW_PIXELS * a.shape[1])  # now, before any slicing
     return move_axis(replace(op, channels_last=True)(_stored_channels_last(a), b), -1, 1)
 
 

@@ -302,8 +302,9 @@ class Function:
             value = self.shuffle(value, value, range(count))
         self.write(f"store {value}, {at}, align {value.dtype.itemsize}")
 
-    def prefetch(self, at: Register) -> None:
-        reading, closely, data = (self.constant(flag, INT32) for flag in (0, 3, 1))
+    def prefetch(self, at: Register, level: int = 1) -> None:
+        """Into that level of the cache."""
+        reading, closely, data = (self.constant(flag, INT32) for flag in (0, 4 - level, 1))
         self.call("llvm.prefetch.p0", at, reading, closely, data)
 
     # Control

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.products import Product, as_products
-from refold.codegen.cpu.tiles import Matrix, Multiply
+from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import BufferMap, Reader
 from refold.codegen.scalar import Immediate, Load, Scalar, convert, load, walk
@@ -109,7 +109,10 @@ class _Description:
     def _multiply(self, c: Matrix, *after_strip: Statement) -> None:
         product, cut = self.product, self.cut
         (b, pack_b), (a, pack_a) = self._right(), self._left()
-        multiply = Multiply(a, b, c, cut.strip, cut.panel, cut.depth, Guard(self.step.index, 1))
+        ahead = self._next_block(b) if not pack_b and b.row_stride == cut.panel else None
+        multiply = Multiply(
+            a, b, c, cut.strip, cut.panel, cut.depth, Guard(self.step.index, 1), ahead
+        )
         panels = _repeat(self.panel, [multiply], Guard(self.panel_column, product.columns))
         strips = _repeat(self.strip, [panels, *after_strip], Guard(self.strip_row, product.rows))
         bands = _repeat(self.band, [*pack_a, strips], Guard(self.band_row, product.rows))
@@ -122,6 +125,15 @@ class _Description:
             max(product.rows, BUSY_ROWS) * product.columns + self.target.packing_cost * packed
         )
         self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
+
+    def _next_block(self, b: Matrix) -> Prefetch:
+        """Packed weights come from memory, and meet few rows. Each strip therefore fetches a share
+        of the block that this thread is likely to need next."""
+        cut = self.cut
+        pace = ceil_div(cut.panel, cut.strips * cut.bands)
+        blocks = 1 if cut.steps > 1 else cut.panels * self.target.threads
+        share = (self.band.index * cut.strips + self.strip.index) * (pace * cut.depth)
+        return Prefetch(b.offset + share + blocks * cut.depth * cut.panel, pace)
 
     def _multiply_in_parts(self) -> None:
         """Each part of the depth has a result of its own, and a second phase sums them."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from refold.codegen.cpu.arithmetic import compute
 from refold.codegen.cpu.builder import POINTER, Function, LlvmModule
 from refold.codegen.cpu.expressions import Point
-from refold.codegen.loop_nest import Statement
+from refold.codegen.loop_nest import CACHE_LINE, Statement
 from refold.codegen.scalar import MemRef
 from refold.ir.dtypes import BOOL, DType
 from refold.ir.index import Guard, Index
@@ -22,6 +22,13 @@ class Matrix(NamedTuple):
     column_stride: int = 1
 
 
+class Prefetch(NamedTuple):
+    """A part of b's buffer to fetch meanwhile: from an offset, so many elements for each step."""
+
+    offset: Index
+    pace: int
+
+
 @dataclass(frozen=True)
 class Multiply(Statement):
     """c = a @ b, for a strip of rows and one panel of columns. The rows of b and c are
@@ -34,6 +41,7 @@ class Multiply(Statement):
     columns: int
     depth: int
     fresh: Guard
+    ahead: Prefetch | None = None
 
 
 def tile_heights(rows: int, columns: int, dtype: DType, target: CpuTarget) -> list[int]:
@@ -53,6 +61,7 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
             point.address(a.buffer, a.offset + row * a.row_stride),
             point.address(b.buffer, b.offset),
             point.address(c.buffer, c.offset + row * c.row_stride),
+            point.address(b.buffer, statement.ahead.offset if statement.ahead else b.offset),
             fresh,
         )
         row += height
@@ -62,12 +71,13 @@ def _tile_function(module: LlvmModule, target: CpuTarget, statement: Multiply, r
     """A function of its own, so that every register is free for it."""
     a, b, c, depth = statement.a, statement.b, statement.c, statement.depth
     dtype, lanes = c.buffer.dtype, target.lanes(c.buffer.dtype)
-    shape = (rows, statement.columns, depth, *a[2:], b.row_stride, c.row_stride)
+    pace = statement.ahead.pace if statement.ahead else 0
+    shape = (rows, statement.columns, depth, *a[2:], b.row_stride, c.row_stride, pace)
     name = f"tile_{dtype}_{'_'.join(map(str, shape))}{'_fresh' * statement.fresh.always}"
     if name in module.functions:
         return name
-    code = Function(module, name, POINTER, POINTER, POINTER, BOOL)
-    left, right, out, fresh = code.parameters
+    code = Function(module, name, POINTER, POINTER, POINTER, POINTER, BOOL)
+    left, right, out, ahead, fresh = code.parameters
     columns = range(0, statement.columns, lanes)
     places = {
         (i, j): code.element(out, i * c.row_stride + j, dtype) for i in range(rows) for j in columns
@@ -84,6 +94,10 @@ def _tile_function(module: LlvmModule, target: CpuTarget, statement: Multiply, r
         with code.loop(start, stop, step) as k:
             a_at = code.element(left, k * a.column_stride, dtype)
             b_at = code.element(right, k * b.row_stride, dtype)
+            for at in range(0, step * pace, CACHE_LINE // dtype.itemsize):
+                code.prefetch(
+                    code.element(code.element(ahead, k * pace, dtype), at, dtype), level=2
+                )
             for iteration in range(step):
                 ys = [
                     code.load(code.element(b_at, iteration * b.row_stride + j, dtype), dtype, lanes)

@@ -35,7 +35,9 @@ ALWAYS = Guard(ZERO, 1)
 def suits_winograd(node: Node) -> bool:
     """The batch size has no say, so that a slice of a batch gets the bits that the whole does."""
     op = node.op
-    if not isinstance(op, Convolution) or node.outputs[0].dtype != FLOAT32 or op.groups > 1:
+    if not isinstance(op, Convolution) or node.outputs[0].dtype != FLOAT32:
+        return False
+    if op.direct or op.groups > 1:
         return False
     if (op.window.size, op.window.stride, op.window.dilation) != ((TAPS, TAPS), (1, 1), (1, 1)):
         return False
@@ -103,7 +105,7 @@ class _Winograd:
             self.a.shape[1],
             self.result[1],
         )
-        self.panel = self.target.panel(FLOAT32, self.outputs)
+        self.panel = 2 * self.target.lanes(FLOAT32)  # narrow, so that the filters stay in the cache
         transforms = 8 * PLANES * self.tiles * (self.inputs + self.outputs)
         self.kernel.multiply_adds += PLANES * self.tiles * self.inputs * self.outputs + transforms
 
