@@ -94,9 +94,9 @@ def _tile_function(module: LlvmModule, target: CpuTarget, statement: Multiply, r
         with code.loop(start, stop, step) as k:
             a_at = code.element(left, k * a.column_stride, dtype)
             b_at = code.element(right, k * b.row_stride, dtype)
-            for at in range(0, step * pace, CACHE_LINE // dtype.itemsize):
+            for line in range(0, step * pace, CACHE_LINE // dtype.itemsize):
                 code.prefetch(
-                    code.element(code.element(ahead, k * pace, dtype), at, dtype), level=2
+                    code.element(code.element(ahead, k * pace, dtype), line, dtype), level=2
                 )
             for iteration in range(step):
                 ys = [
