@@ -1,5 +1,6 @@
 """Memory by the allocator's records, and gradients beside eager PyTorch's."""
 
+import gc
 from itertools import accumulate
 
 import torch
@@ -28,6 +29,7 @@ def peak_of(step, model, *inputs):
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     before = sum(x.nbytes for x in {*model.parameters(), *model.buffers(), *gradients, *inputs})
     del gradients
+    gc.collect()  # or another test's tensors may be freed during the step, and be subtracted
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()
     return before + most_allocated(profile)
