@@ -3,6 +3,9 @@ BIN := .venv/bin
 
 .PHONY: test demo lint package browser oracle gpu pretrained
 
+# PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
+unexport PYTHONDONTWRITEBYTECODE
+
 # PyTorch's threads spin while they wait, which crawls beside other test processes.
 # Files go in their own order, since that starts the few long tests of tests/codegen early.
 test: lint

@@ -52,12 +52,12 @@ def compile_step(step: Step | PlannedStep, options: Options, device: Device) -> 
     _require_room(plan, device)
     compiled = {key: stored for key in lowered.kernels if (stored := cache.fetch(key))}
     if missing := [key for key in lowered.kernels if key not in compiled]:
-        _release_memory(plan, device)
+        release_memory(plan, device)
         with progress("Compiling") as advance:
             for done, key in enumerate(missing, start=1):
                 compiled[key] = kernels.compile(pickle.loads(lowered.kernels[key]))
                 advance(done / len(missing))
-        _release_memory(plan, device)
+        release_memory(plan, device)
     return Executable(plan, signature, lowered.program, device.load(compiled), device)
 
 
@@ -129,7 +129,7 @@ def _host_primitives(graph: Graph) -> Iterator[HostPrimitive]:
             yield from _host_primitives(body)
 
 
-def _release_memory(plan: Plan, device: Device) -> None:
+def release_memory(plan: Plan, device: Device) -> None:
     """Frees the discarded graphs, which are cyclic, so that a first run keeps its word too."""
     if len(plan.steps) > WORTH_COLLECTING:
         gc.collect()

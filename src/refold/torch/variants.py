@@ -1,6 +1,5 @@
 """The steps of one model: which serves a call, and within which budget."""
 
-import gc
 import itertools
 import math
 import pickle
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from refold.compiler import compile_step
-from refold.compiler.driver import DeferredStep, PlannedStep, recall_or_plan
+from refold.compiler.driver import DeferredStep, PlannedStep, recall_or_plan, release_memory
 from refold.errors import BudgetError, Error
 from refold.ir.step import Role, Step
 from refold.plan import Plan
@@ -159,8 +158,7 @@ class Match:
                 uncompiled[recipe], recipe.options, device_for(device)
             )
             del uncompiled[recipe]
-            gc.collect()
-            device_for(device).release_memory()
+            release_memory(choice.plan, device_for(device))
         arena = self._arenas, choice.most_arena_bytes
         return Invocation(self.captured, executables[recipe], self.tensors, device, *arena)
 
