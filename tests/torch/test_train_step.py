@@ -92,6 +92,18 @@ def test_the_gradients_never_exist_together(most_norm):
     assert_same(model, eager)
 
 
+def test_a_mean_over_counted_labels_streams_forward_and_backward_in_one_loop():
+    def labelled(model, tokens, labels):
+        return nn.functional.cross_entropy(model(tokens), labels)
+
+    model, eager, batch = net(depth=4), net(depth=4), tokens(count=4096)
+    ours, theirs = (optim.SGD(each.parameters(), 0.1) for each in (model, eager))
+    step = train_step(model, ours, "400KiB", loss=labelled)
+    torch.testing.assert_close(step(batch, batch.flip(0)), eager_step(eager, theirs, batch))
+    assert len(step.plan.streamed) == 1
+    assert_same(model, eager)
+
+
 def test_an_optimizer_of_pytorchs_own_is_counted():
     def peak(kind):
         return plan(train_step(model := net(128), kind(model.parameters()), loss=loss), tokens())

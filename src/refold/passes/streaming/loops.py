@@ -166,9 +166,9 @@ def _body(region: LoopRegion, size: int) -> Graph:
         for (x, how), given in zip(region.imports, parameters, strict=True):
             made[x, how] = reshape(given, how.part(x.shape, size)) if how else given
     for node, slicings in region.work:
-        parts, forward = sliced_outputs(node, slicings).items(), node.origin.stage is Stage.FORWARD
+        parts = sliced_outputs(node, slicings).items()
         (y, how), *_ = parts
-        again = forward and node not in region.members and node.op.kind is not Kind.VIEW
+        again = node.origin.stage < region.stage and node.op.kind is not Kind.VIEW
         shape = how.part(y.shape, size) if how else y.shape
         with origin_scope(node.origin._replace(recomputed=again)):
             if how and isinstance(node.op, Iota):

@@ -78,9 +78,8 @@ def partition_graph(graph: Graph, regions: Iterable[Region], pauses: bool) -> Pa
     region_of = {node: region for region in regions for node in region.sliced_nodes}
     floating = _floating(graph, region_of)
     groups = _group(graph, region_of, floating, pauses)
-    while (
-        True
-    ):  # a loop region that is dropped wants values from others, which may then hide nothing
+    # A loop region that is dropped wants values from others, which may then hide nothing.
+    while True:
         partition = _connect(
             graph, [LoopRegion(s.extent, s.members) for s in groups], region_of, floating
         )
@@ -91,16 +90,20 @@ def partition_graph(graph: Graph, regions: Iterable[Region], pauses: bool) -> Pa
 
 
 def _floating(graph: Graph, region_of: dict[Node, Region]) -> set[Node]:
-    """What is done wherever it is needed: views, and backward's light work on forward values."""
+    """What is done wherever it is needed: views, light work on the arguments alone, and backward's
+    light work on forward values."""
     found: set[Node] = set()
     from_forward = {x.node for x in graph.parameters}
+    from_arguments = set(from_forward)
     for node in graph.nodes:
         is_view = node.op.kind is Kind.VIEW
         light = is_view or (node.op.kind is Kind.ELEMENTWISE and node in region_of)
         derived = light and all(x.node in from_forward for x in node.inputs)
         if derived or node.origin.stage is Stage.FORWARD:
             from_forward.add(node)
-        if is_view or (derived and node.origin.stage is Stage.BACKWARD):
+        if light and all(x.node in from_arguments for x in node.inputs):
+            from_arguments.add(node)
+        if is_view or node in from_arguments or (derived and node.origin.stage is Stage.BACKWARD):
             found.add(node)
     return found
 
@@ -116,6 +119,8 @@ def _group(
     for node in graph.nodes:
         if node.origin.stage is not stage and pauses:
             stage, lowest = node.origin.stage, max(levels.values(), default=0) + 1
+        if node in floating and not any(x.node in levels for x in node.inputs):
+            continue  # it needs no loop, so a count of the labels does not cut one in two
         region = region_of.get(node)
         slicings = region.sliced_nodes[node] if region else (None,) * len(node.inputs)
         if shared := _adds_sums_of(node, graph, summed_in):
