@@ -50,15 +50,25 @@ def compile_step(step: Step | PlannedStep, options: Options, device: Device) -> 
     planned = recall_or_plan(step, options, kernels) if isinstance(step, Step) else step
     plan, signature, lowered = planned
     _require_room(plan, device)
-    compiled = {key: stored for key in lowered.kernels if (stored := cache.fetch(key))}
-    if missing := [key for key in lowered.kernels if key not in compiled]:
-        release_memory(plan, device)
+    loaded = device.load(_machine_code(planned, kernels, device))
+    if len(plan.steps) > WORTH_COLLECTING:
+        device.release_memory()  # the loader's working copies
+    return Executable(plan, signature, lowered.program, loaded, device)
+
+
+def _machine_code(
+    planned: PlannedStep, kernels: KernelCache[Any], device: Device
+) -> dict[str, bytes]:
+    described = planned.lowered.kernels
+    compiled = {key: stored for key in described if (stored := cache.fetch(key))}
+    if missing := [key for key in described if key not in compiled]:
+        release_memory(planned.plan, device)
         with progress("Compiling") as advance:
             for done, key in enumerate(missing, start=1):
-                compiled[key] = kernels.compile(pickle.loads(lowered.kernels[key]))
+                compiled[key] = kernels.compile(pickle.loads(described[key]))
                 advance(done / len(missing))
-        release_memory(plan, device)
-    return Executable(plan, signature, lowered.program, device.load(compiled), device)
+        release_memory(planned.plan, device)
+    return compiled
 
 
 def recall_or_plan(
