@@ -162,13 +162,16 @@ def plot(name, peers, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list({**WORKLOADS, **networks.NETWORKS}))
+    known = list({**WORKLOADS, **networks.NETWORKS})
+    parser.add_argument("names", nargs="*", default=known)
     parser.add_argument("--memory", default="auto", help="Refold's setting")
     parser.add_argument("--torch", help="a Python that has PyTorch")
     parser.add_argument("--mxnet", help="a Python that has MXNet 1.9.1")
     parser.add_argument("--plot", help="needs matplotlib")
     parser.add_argument("--here", nargs=4, help=argparse.SUPPRESS)
     chosen = parser.parse_args()
+    if unknown := [name for name in chosen.names if name not in known]:
+        parser.error(f"no network is called {unknown[0]}; choose from {', '.join(known)}")
     if chosen.here:
         print(json.dumps(measure_here(*chosen.here)))
     elif chosen.plot:
