@@ -52,7 +52,8 @@ def compile_step(step: Step | PlannedStep, options: Options, device: Device) -> 
     _require_room(plan, device)
     loaded = device.load(_machine_code(planned, kernels, device))
     if len(plan.steps) > WORTH_COLLECTING:
-        device.release_memory()  # the loader's working copies
+        # The loader's working copies are freed already, so a warm start is spared a collection.
+        device.release_memory()
     return Executable(plan, signature, lowered.program, loaded, device)
 
 
