@@ -21,16 +21,22 @@ def named(name, function, *inputs):
         return function(*inputs)
 
 
+def sums_of_roots(x):
+    roots = elementwise.sqrt(x)
+    return [reductions.reduce_sum(roots, [axis]) for axis in (0, 1)]
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: elementwise.tanh(x * 2 + 1) * x,
         lambda x: composites.Softmax(1)(x * 0.1),
         lambda x: [reductions.reduce_sum(-x, [0]), reductions.reduce_max(-x, [1])],
+        sums_of_roots,
         lambda x: views.concat([views.pad(-x, 1, 1, 0), views.transpose(x, (1, 0)) * 3], 1),
         lambda x: composites.Normalize((1,), 1e-5)(x, *[views.slice_axis(x, 0, 0, 1)] * 2),
     ],
-    ids=["chain", "softmax", "row and column", "concat and pad", "layer norm"],
+    ids=["chain", "softmax", "row and column", "roots", "concat and pad", "layer norm"],
 )
 def test_one_kernel_stores_nothing_whole(function):
     fused, apart = plan_of(function, SQUARE), plan_of(function, SQUARE, fuse=False)
