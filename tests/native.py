@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 
 from refold.compiler import compile_step, plan_step
-from refold.compiler.pipeline import run_pipeline
+from refold.compiler.driver import recall_or_plan
 from refold.ir.dtypes import FLOAT32, UINT8, dtype_of
 from refold.ir.graph import Graph, parameter, trace
 from refold.ir.step import Step
@@ -45,7 +45,7 @@ def planned(step, device=None, **options):
 
 
 def kernels_of(step, options, kernels):
-    return map(pickle.loads, run_pipeline(step, options, kernels)[1].kernels.values())
+    return map(pickle.loads, recall_or_plan(step, options, kernels).lowered.kernels.values())
 
 
 def inference_step(graph):

@@ -2,14 +2,23 @@
 
 import hashlib
 import os
+import pickle
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from refold.settings import cache_folder
 
+_T = TypeVar("_T")
+
 MOST_BYTES = 512 * 2**20
+TRIMS = 16  # on average, while that many bytes are written
+WORTH_KEEPING = 0.01  # seconds of work
+_PAGE_BYTES = 4096  # the least that a file takes
 _DIGEST_BYTES = 16
 
 
@@ -29,19 +38,42 @@ _VERSION = _version()  # now, before an upgrade can change the files under this 
 
 
 def key_for(*parts: object) -> str:
-    return _digest(_VERSION + repr(parts).encode()).hex()
+    return key_for_text(repr(parts))
+
+
+def key_for_text(text: str) -> str:
+    return _digest(_VERSION + text.encode(errors="surrogatepass")).hex()
+
+
+def recall(
+    key: str,
+    work: Callable[[], _T],
+    dumps: Callable[[Any], bytes] = pickle.dumps,
+    loads: Callable[[bytes], Any] = pickle.loads,
+    always: bool = False,
+) -> _T:
+    """What `work` gives, or gave for this key before. Quick work is not kept, unless `always`."""
+    if stored := fetch(key):
+        found: _T = loads(stored)
+        return found
+    start = time.perf_counter()
+    found = work()
+    if cache_folder() and (always or time.perf_counter() - start >= WORTH_KEEPING):
+        keep(key, dumps(found))
+    return found
 
 
 def fetch(key: str) -> bytes | None:
+    content = None
     if folder := cache_folder():
         with suppress(OSError):
-            whole = (folder / key).read_bytes()
-            if whole[:_DIGEST_BYTES] == _digest(key.encode() + whole[_DIGEST_BYTES:]):
-                return whole[_DIGEST_BYTES:]
-    return None
+            if (content := _read(folder / key)) is not None:
+                os.utime(folder / key)  # so that what is in use is dropped last
+    return content
 
 
 def keep(key: str, content: bytes) -> None:
+    """An entry appears whole or not at all, so any number of processes may write."""
     if folder := cache_folder():
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
@@ -52,15 +84,26 @@ def keep(key: str, content: bytes) -> None:
                 Path(name).replace(folder / key)
             finally:
                 Path(name).unlink(missing_ok=True)
-            if key.endswith("00"):  # now and then
+            # The key serves as a random number, since no process knows what the others wrote.
+            if int(key, 16) % MOST_BYTES < TRIMS * (len(content) + _PAGE_BYTES):
                 _trim(folder)
 
 
+def _read(path: Path) -> bytes | None:
+    whole = path.read_bytes()
+    digest, content = whole[:_DIGEST_BYTES], whole[_DIGEST_BYTES:]
+    return content if digest == _digest(path.name.encode() + content) else None
+
+
 def _trim(folder: Path) -> None:
-    """Drops the oldest entries, and never a file that is not an entry."""
-    entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 2 * _DIGEST_BYTES)]
+    """Drops the entries longest unused, and never a file that is not an entry."""
+    entries = []
+    for path in folder.glob("[0-9a-f]" * 2 * _DIGEST_BYTES):
+        with suppress(OSError):  # another process is trimming too
+            entries.append((path.stat(), path))
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        total += status.st_size
-        if total > MOST_BYTES and fetch(path.name) is not None:
-            path.unlink()
+        total += max(status.st_size, _PAGE_BYTES)
+        with suppress(OSError):
+            if total > MOST_BYTES and _read(path) is not None:
+                path.unlink()

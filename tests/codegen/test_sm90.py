@@ -40,7 +40,7 @@ def compiled(monkeypatch):
         catalogue = TritonKernels(options)
         for step in steps:
             for fused in kernels_of(step, options, catalogue):
-                stages += parse_stages(catalogue.compile(fused))
+                stages += parse_stages(catalogue.emit(fused).kernel)
         launches = [stage for stage in stages if isinstance(stage, Launch)]
         if most:  # an even spread of them, since each takes most of a second
             launches = launches[:: math.ceil(len(launches) / most)]

@@ -10,8 +10,7 @@ from samples import SAMPLES
 
 import refold
 from refold.codegen.cpu import llvm
-from refold.codegen.cpu.emit import emit_kernel
-from refold.codegen.cpu.kernels import CpuKernels, describe
+from refold.codegen.cpu.kernels import CpuKernels
 from refold.runtime.cpu.library import Library
 from refold.runtime.cpu.pool import pool_module
 from refold.settings import Options
@@ -48,13 +47,13 @@ def test_kernels_at_each_vector_width(sample, vector_bytes, registers, monkeypat
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_kernels_compile_for_other_processors(name):
-    target, text = TARGETS[name], ""
+    kernels, sources = CpuKernels(target := TARGETS[name]), {}
     for sample in CHOSEN[::3]:
         step = training_step(sample.graph(sample.dtypes[0]))
-        for fused in kernels_of(step, Options("keep"), CpuKernels(target)):
-            text += (module := emit_kernel(describe(fused, target), target, "key"))
-            assert llvm.compile_module(module, target).startswith(b"\x7fELF")
-    assert f"@llvm.fma.v{target.vector_bytes // 4}f32" in text
+        for fused in kernels_of(step, Options("keep"), kernels):
+            sources |= kernels.emit(fused).sources
+    assert all(kernels.build(*item).startswith(b"\x7fELF") for item in sources.items())
+    assert f"@llvm.fma.v{target.vector_bytes // 4}f32" in "".join(sources.values())
     assert llvm.compile_module(pool_module(target.triple), target)
 
 

@@ -150,7 +150,7 @@ def test_repeats_that_do_not_lower_the_peak_are_dropped():
 @pytest.mark.parametrize("seed", range(6))
 def test_the_search_keeps_true_account_of_peak_and_cost(seed):
     graph = build_graph(with_every_feature(Random(seed), tasks=30))
-    search = Search(graph, lean_order(graph))
+    search = Search(graph, lean_order(graph), key=f"with every feature {seed}")
     list(search.rounds())
     for plan in search.frontier.plans:
         sequence = search.sequence(plan)

@@ -13,17 +13,19 @@ import numpy as np
 import pytest
 
 import refold
-from refold import mx
+from refold import cache, mx
+from refold.codegen import kernel_cache
 from refold.codegen.cpu import llvm
-from refold.collector import collecting_rarely
-from refold.compiler import driver
+from refold.collector import NEVER, collecting_by_hand
+from refold.compiler import driver, pipeline
+from refold.planner.search import Search
 from refold.runtime.cpu.library import Library
 
 
-def bind(units=96, batch=256, grad_req="write", **options):
+def bind(units=96, batch=256, grad_req="write", layers=3, **options):
     x = mx.sym.Variable("data")
     with mx.name.NameManager():  # a plan holds its nodes' names, so the cache goes by them too
-        for layer in range(3):
+        for layer in range(layers):
             x = mx.sym.FullyConnected(x, num_hidden=units, name=f"fc{layer}")
             x = mx.sym.tanh(mx.sym.BatchNorm(x, fix_gamma=False, name=f"bn{layer}"))
         loss = mx.sym.sum(x * x)
@@ -78,10 +80,10 @@ def test_threads_that_share_a_cached_op_each_get_their_own_result():
 
 
 def test_the_collector_is_restored_in_whatever_order_plans_end():
-    before, first, second = gc.get_threshold(), collecting_rarely(5000), collecting_rarely(9000)
+    before, first, second = gc.get_threshold(), collecting_by_hand(), collecting_by_hand()
     first.__enter__(), second.__enter__()
     first.__exit__(None, None, None)
-    assert gc.get_threshold()[0] >= 9000
+    assert gc.get_threshold()[0] >= NEVER
     second.__exit__(None, None, None)
     assert gc.get_threshold() == before
 
@@ -151,17 +153,47 @@ def test_binding_again_and_again_leaves_no_threads_or_code_behind():
 
 @pytest.fixture
 def compilations(monkeypatch, tmp_path):
-    """The modules compiled, with a cache of this test's own."""
+    """The modules compiled, with a cache of this test's own, and all in this process."""
+    monkeypatch.setattr(kernel_cache, "KERNELS_A_WORKER", 10**6)
     monkeypatch.setenv("REFOLD_CACHE", str(tmp_path / "cache"))
     made, compile_module = [], llvm.compile_module
     monkeypatch.setattr(llvm, "compile_module", lambda *a: made.append(a) or compile_module(*a))
     return made
 
 
-def test_equal_layers_share_their_kernels(compilations):
-    executor = bind()
-    gradients(executor)
-    assert 0 < len(compilations) < 0.7 * len(executor.plan.steps)
+def test_equal_layers_share_their_code(compilations, monkeypatch):
+    monkeypatch.setenv("REFOLD_CACHE", "")
+    gradients(bind())
+    few = len(compilations)
+    gradients(bind(layers=9))
+    assert 0 < len(compilations) - few <= few
+
+
+def test_another_batch_size_shares_the_code(compilations):
+    gradients(bind(batch=1536))
+    first = len(compilations)
+    gradients(bind(batch=2304))
+    assert len(compilations) - first <= first / 5
+
+
+def test_another_budget_runs_no_pass_and_no_search(compilations, monkeypatch):
+    monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
+    with pytest.raises(refold.BudgetError) as refusal:
+        _ = bind(layers=6, memory=1).plan
+    budget = refusal.value.smallest_bytes
+    monkeypatch.setattr(pipeline, "prepare", None)
+    monkeypatch.setattr(Search, "_anneal", None)
+    assert bind(layers=6, memory=budget).plan.peak_bytes <= budget
+
+
+@pytest.mark.parametrize("budget", ["1.5MiB", "1.2MiB"])
+def test_a_plan_is_the_same_whatever_was_planned_before(budget, compilations, monkeypatch):
+    monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
+    _ = bind(layers=6, memory="1.4MiB").plan
+    resumed = bind(layers=6, memory=budget).plan
+    monkeypatch.setenv("REFOLD_CACHE", "")
+    assert resumed.recomputed
+    assert bind(layers=6, memory=budget).plan == resumed
 
 
 def test_a_warm_cache_needs_no_planning_and_no_compiling(compilations, monkeypatch):

@@ -1,44 +1,103 @@
 """What the compiler asks of a code generator."""
 
+import pickle
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from refold import cache
+from refold.codegen.workers import Workers
+from refold.collector import collect_young
 from refold.ir.fused import Fused
+from refold.limits import usable_memory
+from refold.progress import progress
 from refold.target import Resources, Target
 
 _T = TypeVar("_T", bound=Target)
 
+KERNELS_A_WORKER = 16  # fewer are compiled in the time that it takes to start
+WORKER_BYTES = 2**28  # with room to spare
 
+
+class Emitted(NamedTuple):
+    kernel: Any  # for `Device.load`. It pickles, and refers to functions by name
+    sources: Mapping[str, str]  # of those functions
+
+
+class Compiled(NamedTuple):
+    kernels: dict[str, Any]
+    functions: dict[str, bytes]  # the machine code of each
+
+
+@dataclass
 class KernelCache(ABC, Generic[_T]):
-    """The kernels of one compilation. Equal nodes are described and compiled once."""
+    """The kernels of one compilation. They share the functions whose source is equal."""
 
-    def __init__(self, target: _T, version: str = "") -> None:
-        self.target, self.version = target, version  # of whatever else decides the code
-        self._keys: WeakKeyDictionary[Fused, str] = WeakKeyDictionary()
-        self._resources: dict[str, Resources] = {}
+    target: _T
+    version: str = ""  # of whatever else decides the code
 
-    def key(self, fused: Fused) -> str:
-        """Its key in the cache."""
-        if fused not in self._keys:
-            self._keys[fused] = cache.key_for(fused, self.target, self.version)
-        return self._keys[fused]
+    def __post_init__(self) -> None:
+        self._context = cache.key_for(self.target, self.version)
 
-    def resources(self, fused: Fused) -> Resources:
-        if (key := self.key(fused)) not in self._resources:
-            self._resources[key] = self._measure(fused)
-        return self._resources[key]
+    def key(self, text: str) -> str:
+        """The key in the cache of a kernel or a function."""
+        return cache.key_for_text(self._context + text)
 
-    def compile(self, fused: Fused) -> bytes:
-        """What `Device.load` takes."""
-        key = self.key(fused)
-        if (stored := cache.fetch(key)) is None:
-            cache.keep(key, stored := self._emit(fused, key))
-        return stored
+    def workers(self, kernels: int, threads: int) -> Workers:
+        """As many as pay for so many kernels."""
+        most = min(threads - 1, kernels // KERNELS_A_WORKER)
+        count = int(min(most, usable_memory() // WORKER_BYTES - 1)) if most else 0
+        return Workers(count, type(self).__module__)
+
+    def compile(self, pickled: Mapping[str, bytes], threads: int = 1) -> Compiled:
+        """Given each kernel's key and its pickled `Fused`."""
+        found = Compiled({}, {})
+        missing = [item for item in pickled.items() if not _recall(item[0], found)]
+        if not missing:
+            return found
+        sources: dict[str, str] = {}
+        with self.workers(len(missing), threads) as workers, progress("Compiling") as advance:
+            for (key, _), (kernel, own) in workers.map(self._emit_and_keep, missing):
+                found.kernels[key] = kernel
+                sources.update(own)
+                advance(len(found.kernels) / len(pickled) / 2)
+            new = [item for item in sources.items() if not _recall_function(item[0], found)]
+            new.sort(key=lambda item: -len(item[1]))  # so that all finish together
+            for done, ((name, _), code) in enumerate(workers.map(self._build_and_keep, new), 1):
+                found.functions[name] = code
+                advance(0.5 + done / len(new) / 2)
+        return found
+
+    def _emit_and_keep(self, item: tuple[str, bytes]) -> Emitted:
+        emitted = self.emit(pickle.loads(item[1]))
+        cache.keep(item[0], pickle.dumps((emitted.kernel, list(emitted.sources))))
+        collect_young()
+        return emitted
+
+    def _build_and_keep(self, item: tuple[str, str]) -> bytes:
+        cache.keep(item[0], code := self.build(*item))
+        return code
 
     @abstractmethod
-    def _measure(self, fused: Fused) -> Resources: ...
+    def measure(self, fused: Fused) -> Resources: ...
 
     @abstractmethod
-    def _emit(self, fused: Fused, key: str) -> bytes: ...
+    def emit(self, fused: Fused) -> Emitted: ...
+
+    @abstractmethod
+    def build(self, name: str, source: str) -> bytes: ...
+
+
+def _recall(key: str, into: Compiled) -> bool:
+    if stored := cache.fetch(key):
+        kernel, names = pickle.loads(stored)
+        if all(_recall_function(name, into) for name in names):
+            into.kernels[key] = kernel
+    return key in into.kernels
+
+
+def _recall_function(name: str, into: Compiled) -> bool:
+    if name not in into.functions and (code := cache.fetch(name)):
+        into.functions[name] = code
+    return name in into.functions

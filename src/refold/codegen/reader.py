@@ -1,6 +1,8 @@
 """Follows a value back through views and elementwise primitives to the buffers it comes from."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from refold.codegen.functions import OWN_FUNCTIONS
@@ -113,12 +115,25 @@ class Reader:
         if op.function in OWN_FUNCTIONS and widened(value.dtype) == FLOAT32:
             wide = [convert(x, FLOAT32) for x in operands]
             return convert(OWN_FUNCTIONS[op.function](*wide), value.dtype)
+        if op.function in ("add", "subtract", "multiply", "divide") and value.dtype == FLOAT32:
+            return _with_numbers_left_open(op.function, *operands)
         return apply(op.function, *operands)
 
     def look_up(self, found: Scalar, extent: int) -> Index:
         """An index from data, kept inside its axis."""
         inside = apply("minimum", apply("maximum", found, 0), saturated(extent - 1, found.dtype))
         return Lookup(inside, extent, len(self._read)).index
+
+
+def _with_numbers_left_open(function: str, a: Scalar, b: Scalar) -> Scalar:
+    """Knowing a number would gain nothing, but for a division by a power of two."""
+    if function == "divide" and isinstance(b, Immediate):
+        fraction, exponent = math.frexp(b.value)
+        if abs(fraction) == 0.5 and abs(exponent) < 100:
+            function, b = "multiply", Immediate(1 / b.value, b.dtype)
+    return apply(
+        function, *[replace(x, varies=True) if isinstance(x, Immediate) else x for x in (a, b)]
+    )
 
 
 def _sum(terms: list[Scalar]) -> Scalar:

@@ -63,6 +63,7 @@ class Scalar:
 class Immediate(Scalar):
     value: Any
     dtype: DType
+    varies: bool = False  # among kernels that are otherwise alike, as the count of a mean does
 
 
 @dataclass(frozen=True, eq=False)

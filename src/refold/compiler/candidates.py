@@ -4,7 +4,6 @@ The candidates are the step as it is, recomputing nothing; the step with backwar
 is nearly free; and each way to stream that. One cost model decides among them all.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,12 +11,9 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 
 from refold import planner
-from refold.compiler.tasks import Candidate, TaskGraph, TaskMaker, origin_of
+from refold.compiler.lowerings import Lowerings, Tiling
+from refold.compiler.tasks import Candidate, TaskGraph
 from refold.errors import BudgetError
-from refold.ir.step import Role, Step
-from refold.passes.manager import on_graph, run_passes
-from refold.passes.paging import with_paged_weights
-from refold.passes.streaming.loops import Streaming
 from refold.planner.terms import blame, budget_error, spare_seconds
 from refold.progress import progress
 
@@ -28,32 +24,21 @@ PAGING_GAIN = 0.05  # the least share of the time that paging must stand to win
 MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena of a loop
 
 
-def choose(
-    setting: str | int,
-    step: Step,
-    baseline: Candidate,
-    maker: TaskMaker,
-    frugal: TaskMaker,
-    streamings: Iterator[list[Streaming]],
-) -> Candidate:
-    """`streamings` gives, for each way to stream, its tile sizes from coarse to fine."""
+def choose(setting: str | int, lowerings: Lowerings) -> Candidate:
     if setting == "keep":
-        return baseline
+        return lowerings.baseline
     with progress("Planning") as advance:
-        if isinstance(setting, int) and Role.MAPPED in step.roles:
-            steps, ways = (step, with_paged_weights(step)), itertools.tee(streamings)
-            choosers = [
-                _Chooser(x, baseline, maker, frugal, y, advance)
-                for x, y in zip(steps, ways, strict=True)
-            ]
-            return _paged_if_it_pays(setting, *choosers)
-        return _Chooser(step, baseline, maker, frugal, streamings, advance).choose(setting)
+        resident = _Chooser(lowerings, advance, paged=False)
+        if isinstance(setting, int) and lowerings.outline.mapped_bytes:
+            return _paged_if_it_pays(setting, resident, _Chooser(lowerings, advance, paged=True))
+        return resident.choose(setting)
 
 
 def _paged_if_it_pays(budget: int, resident: "_Chooser", paged: "_Chooser") -> Candidate:
     """Paging costs a few percent, which the room that it leaves must win back."""
-    found, room = None, budget - resident.step.tensor_bytes
-    if room >= resident.step.bytes_with(Role.MAPPED) or resident.baseline.peak_bytes <= budget:
+    outline = resident.lowerings.outline
+    found, room = None, budget - outline.tensor_bytes
+    if room >= outline.mapped_bytes or resident.baseline.peak_bytes <= budget:
         with suppress(BudgetError):
             found = resident.choose(budget)
     if found and found.cost <= resident.whole.cost * (1 + PAGING_GAIN):
@@ -68,21 +53,15 @@ def _paged_if_it_pays(budget: int, resident: "_Chooser", paged: "_Chooser") -> C
 
 @dataclass
 class _Chooser:
-    step: Step
-    baseline: Candidate
-    maker: TaskMaker
-    frugal: TaskMaker  # the last resort, which fuses for memory and not for speed
-    streamings: Iterator[list[Streaming]]
+    lowerings: Lowerings
     advance: Callable[[float], None]
+    paged: bool
 
     def choose(self, setting: str | int) -> Candidate:
         if isinstance(setting, int):
             return self._within_budget(setting)
-        if (
-            setting == "auto"
-            and len(self.step.graph.nodes) > MOST_AUTO_NODES
-            and not self._must_recompute
-        ):
+        is_huge = self.lowerings.outline.nodes > MOST_AUTO_NODES
+        if setting == "auto" and is_huge and not self._must_recompute:
             return self.baseline
         fastest, streams = self.baseline.cost, True
         if setting == "auto":
@@ -91,23 +70,21 @@ class _Chooser:
         spare = spare_seconds(setting, self.baseline.tasks.problem, fastest)
         return self._leanest(fastest + spare, streams)
 
+    @property
+    def baseline(self) -> Candidate:
+        return self.lowerings.baseline
+
     @cached_property
     def whole(self) -> TaskGraph:
-        return self.maker.tasks(self.step)
+        return self.lowerings.whole(self.paged)
 
-    @cached_property
+    @property
     def _must_recompute(self) -> bool:
-        """Whether a node has the hint to be recomputed, which rules out the baseline."""
-        return any(node.origin.remat_hint for node in self.step.graph.nodes)
+        return self.lowerings.outline.must_recompute
 
-    def _least_cost(self, streaming: Streaming) -> float:
-        """A guess from below, which saves compiling most ways to stream."""
-        multiply_adds, moved = streaming.overheads
-        extra = self.maker.target.seconds(multiply_adds, 0, moved)
-        return self.whole.cost * (1 - CACHE_GAIN) + extra
-
-    def _streamed(self, streaming: Streaming) -> TaskGraph:
-        return self.maker.tasks(run_passes(self.step, on_graph(streaming.stream)))
+    def _least_cost(self, tiling: Tiling) -> float:
+        """A guess from below, which saves lowering most ways to stream."""
+        return self.whole.cost * (1 - CACHE_GAIN) + tiling.overhead_seconds
 
     # The lowest peak for a time
 
@@ -115,12 +92,12 @@ class _Chooser:
         found = [self.baseline] * (self.baseline.cost <= most_cost and not self._must_recompute)
         if self.whole.cost <= most_cost or not found:
             found.append(self._spend(self.whole, most_cost))
-        for tilings in self.streamings if streams else ():
+        for tilings in self.lowerings.ways() if streams else ():
             # The finest slices that the cache might pay for, else the finest that need no gift.
             limits = most_cost, most_cost - CACHE_GAIN * self.whole.cost
             finest = [[s for s in tilings if self._least_cost(s) <= limit][-1:] for limit in limits]
-            for streaming in dict.fromkeys(finest[0] + finest[1]):
-                tasks = self._streamed(streaming)
+            for tiling in dict.fromkeys(finest[0] + finest[1]):
+                tasks = self.lowerings.streamed(tiling, self.paged)
                 if tasks.cost <= most_cost:
                     found.append(self._spend(tasks, most_cost))
                     break
@@ -134,7 +111,7 @@ class _Chooser:
             def lean(body: planner.Problem) -> planner.Schedule:
                 return planner.leanest(body, share * sum(task.cost for task in body.tasks))
 
-            tasks = self.maker.with_bodies(tasks.step, lean)
+            tasks = tasks.with_bodies(lean)
         spare = max(most_cost - tasks.cost, 0)
         return Candidate(tasks, planner.leanest(tasks.problem, spare, self.advance))
 
@@ -145,10 +122,10 @@ class _Chooser:
         if self.baseline.peak_bytes <= budget and not self._must_recompute:
             search.fitting.append(self.baseline)
         search.attempt(self.whole)
-        for tilings in self.streamings:
+        for tilings in self.lowerings.ways():
             self._refine(tilings, search)
         if not search.fitting:
-            tasks = self.frugal.tasks(self.step)
+            tasks = self.lowerings.frugal(self.paged)
             if _least_peak(tasks) < _least_peak(self.whole):
                 search.attempt(tasks)
         if search.fitting:
@@ -157,13 +134,13 @@ class _Chooser:
         smallest = smallest if self._must_recompute else min(smallest, self.baseline.peak_bytes)
         raise _refusal(budget, smallest, floor, tasks)
 
-    def _refine(self, tilings: list[Streaming], search: "_BudgetSearch") -> None:
+    def _refine(self, tilings: list[Tiling], search: "_BudgetSearch") -> None:
         """Tries ever finer slices, for as long as they might be faster than what fits."""
         room = search.budget - self.whole.outside_bytes
 
         @cache
         def lowered(level: int) -> TaskGraph:
-            return self._streamed(tilings[level])
+            return self.lowerings.streamed(tilings[level], self.paged)
 
         @cache
         def fits(level: int) -> bool:
@@ -171,10 +148,10 @@ class _Chooser:
             return any(map(search.attempt, ways))
 
         finest, has_fitted = len(tilings) - 1, False
-        for level, streaming in enumerate(tilings):
-            if self._least_cost(streaming) >= search.best_cost:
+        for level, tiling in enumerate(tilings):
+            if self._least_cost(tiling) >= search.best_cost:
                 return
-            if level < finest and self._is_too_coarse(streaming, room):
+            if level < finest and self._is_too_coarse(tiling, room):
                 continue
             if lowered(level).cost >= search.best_cost:
                 continue
@@ -189,13 +166,12 @@ class _Chooser:
             else:
                 has_fitted = True
 
-    def _is_too_coarse(self, streaming: Streaming, room: int) -> bool:
-        for region in streaming.partition.regions:
-            share = streaming.slice_size(region) / region.extent
-            held = min(sum(region.hidden) / 2, self.baseline.schedule.arena_bytes) / MOST_SHRINKING
-            if share * max(*region.hidden, held) > room:
-                return True
-        return False
+    def _is_too_coarse(self, tiling: Tiling, room: int) -> bool:
+        arena = self.baseline.schedule.arena_bytes
+        return any(
+            share * max(largest, min(hidden / 2, arena) / MOST_SHRINKING) > room
+            for share, largest, hidden in tiling.regions
+        )
 
     def _with_smaller_bodies(
         self, quick: TaskGraph, room: int, to_the_floor: bool
@@ -205,13 +181,11 @@ class _Chooser:
         for_bodies = room - (arena - _largest_body(quick))
         if arena > room and for_bodies > 0:
             with suppress(planner.DoesNotFit):
-                yield self.maker.with_bodies(
-                    quick.step, partial(planner.fastest, arena_bytes=for_bodies)
-                )
+                yield quick.with_bodies(partial(planner.fastest, arena_bytes=for_bodies))
         if 2 * _largest_body(quick) <= room or arena <= room:
             yield quick
         if to_the_floor:
-            yield self.maker.with_bodies(quick.step, partial(planner.leanest, extra_cost=1e9))
+            yield quick.with_bodies(partial(planner.leanest, extra_cost=1e9))
 
 
 @dataclass
@@ -239,7 +213,6 @@ class _BudgetSearch:
             arena = self.budget - tasks.outside_bytes
             found = Candidate(tasks, planner.fastest(tasks.problem, arena, self.advance))
             self.fitting = [min([*self.fitting, found], key=lambda candidate: candidate.cost)]
-            self._floors, self._hopeless = [], []  # each holds a graph
         except planner.DoesNotFit as floor:
             self._floors.append((tasks.outside_bytes + floor.smallest_bytes, floor, tasks))
             return False
@@ -266,7 +239,7 @@ def _least_peak(tasks: TaskGraph) -> int:
 
 
 def _largest_body(tasks: TaskGraph) -> int:
-    return max(body.schedule.arena_bytes for body in tasks.bodies.values())
+    return max(body.schedule.arena_bytes for body in tasks.bodies)
 
 
 def _refusal(
@@ -274,9 +247,9 @@ def _refusal(
 ) -> BudgetError:
     rest = ""
     if smallest > tasks.outside_bytes:
-        origin, task = tasks.nodes[floor.task].origin, tasks.problem.tasks[floor.task]
+        origin, task = tasks.work[floor.task].origin, tasks.problem.tasks[floor.task]
         values = [tasks.values[buffer] for buffer in floor.buffers[:3]]
-        alive = [(value.type.nbytes, str(value.type), origin_of(value).name) for value in values]
+        alive = [(type.nbytes, str(type), made.name) for made, type in values]
         rest = blame(origin.stage.name.lower(), origin.name, task.scratch, alive)
     fixed = "Arguments, states, gradients and outputs"
     return budget_error(budget, smallest, fixed, tasks.outside_bytes, rest)

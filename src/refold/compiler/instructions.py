@@ -1,14 +1,11 @@
 """Writes a chosen schedule down for a device."""
 
-import pickle
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from refold.codegen.kernel_cache import KernelCache
-from refold.compiler.tasks import Candidate, TaskGraph, loop_operands
-from refold.ir.fused import Fused
-from refold.ir.graph import Node, Stage
-from refold.ir.host import HostPrimitive
-from refold.ir.loop import Loop
+from refold.compiler.tasks import Candidate, KernelCall, LoopCall, TaskGraph
+from refold.ir.constants import Constant
+from refold.ir.graph import Stage
 from refold.planner import Run
 from refold.runtime.program import ARENA, HostCall, Instruction, LoopProgram, Program, Section
 
@@ -18,23 +15,18 @@ class Lowered(NamedTuple):
     kernels: dict[str, bytes]  # each a pickled Fused, read only if its code is not in the cache
 
 
-def list_instructions(chosen: Candidate, kernels: KernelCache[Any], threads: int) -> Lowered:
+def list_instructions(chosen: Candidate, constants: Sequence[Constant], threads: int) -> Lowered:
     pickled: dict[str, bytes] = {}
 
-    def key_of(node: Node) -> str:
-        if not isinstance(node.op, Fused):
-            return f"node{node.serial}"
-        if (key := kernels.key(node.op)) not in pickled:
-            pickled[key] = pickle.dumps(node.op)
-        return key
-
-    def program(candidate: Candidate) -> Program:
+    def program(candidate: Candidate, constants: Sequence[Constant] = ()) -> Program:
         tasks, schedule = candidate.tasks, candidate.schedule
-        replaced = set(tasks.step.replaces) - {None}
+        calls = [work.call for work in tasks.work]
+        pickled.update(call for call in calls if isinstance(call, KernelCall))
+        keys = [x.key if isinstance(x, KernelCall) else f"task{n}" for n, x in enumerate(calls)]
         instructions = [
             Instruction(
-                key_of(tasks.nodes[run.task]),
-                _section(run, tasks, replaced),
+                keys[run.task],
+                _section(run, tasks),
                 tasks.problem.tasks[run.task].cost,
                 _arguments(run),
             )
@@ -42,38 +34,31 @@ def list_instructions(chosen: Candidate, kernels: KernelCache[Any], threads: int
         ]
         return Program(
             instructions,
-            {
-                key_of(n): _host_call(n.op, n)
-                for n in tasks.nodes
-                if isinstance(n.op, HostPrimitive)
-            },
-            {key_of(n): loop(n.op, tasks) for n in tasks.nodes if isinstance(n.op, Loop)},
-            tasks.step.constants,
-            tasks.step.derived,
+            {key: x for key, x in zip(keys, calls, strict=True) if isinstance(x, HostCall)},
+            {keys[task]: loop(call) for task, call in tasks.loops.items()},
+            constants,
+            tasks.ends.derived,
             schedule.arena_bytes,
             threads,
         )
 
-    def loop(op: Loop, tasks: TaskGraph) -> LoopProgram:
-        bodies = [(program(tasks.bodies[body]), times) for body, times in op.iterations]
-        step, inputs = tasks.bodies[op.iterations[0].body].tasks.step, len(op.sliced)
-        return LoopProgram(loop_operands(op), (*range(inputs), *step.result_homes), inputs, bodies)
+    def loop(call: LoopCall) -> LoopProgram:
+        bodies = [(program(body), times) for body, times in call.iterations]
+        homes = (*range(call.inputs), *call.iterations[0][0].tasks.ends.result_homes)
+        return LoopProgram(call.operands, homes, call.inputs, bodies)
 
-    return Lowered(program(chosen), pickled)
+    return Lowered(program(chosen, constants), pickled)
 
 
-def _section(run: Run, tasks: TaskGraph, replaced: set[int | None]) -> Section:
+def _section(run: Run, tasks: TaskGraph) -> Section:
+    replaced = tasks.ends.replaced_homes
     if run.task not in tasks.updates and not any(home in replaced for home, _ in run.writes):
         return Section(run.stage)
-    if tasks.step.packs:
+    if tasks.ends.packs:
         return Section.PACK
-    return Section.UPDATE if tasks.nodes[run.task].origin.stage is Stage.FORWARD else Section.COMMIT
+    return Section.UPDATE if tasks.work[run.task].origin.stage is Stage.FORWARD else Section.COMMIT
 
 
 def _arguments(run: Run) -> list[tuple[int, int]]:
     places = [(ARENA if home is None else home, at) for home, at in (*run.reads, *run.writes)]
     return [*places, (ARENA, run.scratch)]
-
-
-def _host_call(op: HostPrimitive, node: Node) -> HostCall:
-    return HostCall(op, [x.type for x in node.inputs], [y.type for y in node.outputs])

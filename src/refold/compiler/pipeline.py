@@ -3,16 +3,19 @@
 REFOLD_VERIFY=1 checks the graph after each pass. REFOLD_PRINT=simplify,fuse (or all) prints it.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold.codegen.kernel_cache import KernelCache
 from refold.compiler.candidates import choose
 from refold.compiler.instructions import Lowered, list_instructions
+from refold.compiler.lowerings import Lowerings, Prepared
+from refold.compiler.memo import Memo
 from refold.compiler.summary import summarise
-from refold.compiler.tasks import TaskMaker
+from refold.compiler.task_maker import Kernels, TaskMaker
 from refold.ir.graph import Stage
-from refold.ir.step import Step
+from refold.ir.step import Signature, Step
 from refold.passes.attention.recognise import recognise_attention
 from refold.passes.attention.spell_out import spell_out_attention
 from refold.passes.boundary import lift_constants, separate_results, snapshot_states
@@ -28,12 +31,18 @@ from refold.passes.scatter_in_place import scatter_in_place
 from refold.passes.simplify import simplify
 from refold.passes.small_contractions import lower_small_contractions
 from refold.passes.split_reductions import split_reductions
-from refold.passes.streaming.loops import ways_to_stream
 from refold.plan import Plan
 from refold.settings import Options
 
 
-def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tuple[Plan, Lowered]:
+class PlannedStep(NamedTuple):
+    plan: Plan
+    signature: Signature
+    lowered: Lowered
+
+
+def prepare(step: Step, options: Options, kernels: KernelCache[Any]) -> Prepared:
+    """The passes, none of which depends on the budget."""
     target = kernels.target
 
     # 1. Whatever sets the bits of a forward value comes before any choice about memory.
@@ -53,21 +62,33 @@ def run_pipeline(step: Step, options: Options, kernels: KernelCache[Any]) -> tup
     )
 
     # 2. Each candidate, and each loop's body, goes on from there to kernels, and then to tasks.
-    sums = [on_graph(split_reductions, Stage.BACKWARD), on_graph(scatter_in_place)]
-    paging = partial(page_in, most_bytes=panel_bytes(step))
-    lean: list[Pass] = [*sums, on_graph(rematerialise), paging, separate_results]
+    maker = partial(
+        TaskMaker,
+        Kernels(kernels),
+        [on_graph(split_reductions, Stage.BACKWARD), on_graph(scatter_in_place)],
+    )
+    savings: list[Pass] = [on_graph(rematerialise), partial(page_in, most_bytes=panel_bytes(step))]
     fusion = partial(fuse, target=target, enabled=options.fuse)
-    plain = TaskMaker(kernels, [*sums, separate_results, fusion], heeds_hints=False)
-    recomputing = TaskMaker(kernels, [*lean, fusion], heeds_hints=True)
-    frugal = TaskMaker(kernels, [*lean, partial(fusion, frugal=True)], heeds_hints=True)
+    return Prepared(
+        step,
+        partial(pack_weights, target=target),
+        plain=maker([], [separate_results, fusion]),
+        lean=maker(savings, [separate_results, fusion]),
+        frugal=maker(savings, [separate_results, partial(fusion, frugal=True)]),
+    )
+
+
+def run_pipeline(
+    build: Callable[[], Step], options: Options, kernels: KernelCache[Any], memo: Memo
+) -> PlannedStep:
+    lowerings = Lowerings(lambda: prepare(build(), options, kernels), memo, options.stream)
 
     # 3. The planner schedules the tasks. The baseline recomputes nothing; the other candidates
     # recompute, and may stream and page. A checker that shares no code with it replays the choice.
-    baseline = plain.keeping_all(run_passes(step, partial(pack_weights, target=target)))
-    streamings = ways_to_stream(step) if options.stream else iter(())
-    chosen = choose(options.memory, step, baseline, recomputing, frugal, streamings)
+    chosen = choose(options.memory, lowerings)
     chosen.check()
 
     # 4. It is written down for the user and for the device. The driver compiles its kernels.
-    plan = summarise(chosen, baseline, options.memory)
-    return plan, list_instructions(chosen, kernels, options.threads)
+    plan, outline = summarise(chosen, lowerings.baseline, options.memory), lowerings.outline
+    lowered = list_instructions(chosen, outline.constants, options.threads)
+    return PlannedStep(plan, outline.signature, lowered)

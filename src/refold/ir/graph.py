@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from refold.ir.dtypes import DType
@@ -64,7 +65,7 @@ def alike(node: Node, axes: Iterable[int]) -> list[AxisMap]:
 
 
 _origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039 (immutable)
-_serials = itertools.count()
+_serials = itertools.count(), itertools.count(2**59)
 
 
 @contextmanager
@@ -153,8 +154,8 @@ class Node:
     ) -> None:
         self.op = op
         self.inputs = inputs
-        self.origin = _origin.get()
-        self.serial = next(_serials)
+        self.origin = origin = _origin.get()
+        self.serial = next(_serials[origin.stage])  # ascends by stage, and then by time
         self.outputs = tuple([Value(self, type) for type in types])
 
     def again(self, inputs: Iterable[Value]) -> tuple[Value, ...]:
@@ -176,20 +177,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], 
 class Value:
     """One output of a node. Arithmetic on values builds nodes; `==` is identity."""
 
-    __slots__ = ("node", "type")
+    __slots__ = ("node", "op", "shape", "size", "type")  # some for speed alone
     __array_ufunc__ = None  # so that `numpy_scalar * value` comes to us
 
     def __init__(self, node: Node, type: TensorType) -> None:
-        self.node = node
-        self.type = type
-
-    @property
-    def op(self) -> Primitive:
-        return self.node.op
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
+        self.node, self.op = node, node.op
+        self.type, self.shape, self.size = type, type.shape, type.size
 
     @property
     def dtype(self) -> DType:
@@ -197,11 +190,7 @@ class Value:
 
     @property
     def rank(self) -> int:
-        return len(self.type.shape)
-
-    @property
-    def size(self) -> int:
-        return self.type.size
+        return len(self.shape)
 
     def __repr__(self) -> str:
         return f"<{self.type} from {self.op.name}>"
@@ -253,30 +242,40 @@ class Graph:
             if value not in given and value.node not in reached:
                 reached.add(value.node)
                 pending += value.node.inputs
-        return tuple(sorted(reached, key=lambda node: (node.origin.stage, node.serial)))
+        return tuple(sorted(reached, key=attrgetter("serial")))
 
     @cached_property
     def readers(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = {value: [] for value in self.parameters}
         for node in self.nodes:
-            found.update((value, []) for value in node.outputs)
-            for value in dict.fromkeys(node.inputs):
-                found[value].append(node)
+            for value in node.outputs:
+                found[value] = []
+            for value in node.inputs:
+                if not (readers := found[value]) or readers[-1] is not node:
+                    readers.append(node)
         return found
+
+    def has_one_use(self, value: Value) -> bool:
+        """Whether one node reads it, and it is no result."""
+        return len(self.readers[value]) == 1 and value not in self._results
+
+    @cached_property
+    def _results(self) -> frozenset[Value]:
+        return frozenset(self.results)
 
     def rewrite(self, visit: Visitor) -> Graph:
         """Rebuilds each node in order. `visit` is given the old node and its new inputs, and
         returns new outputs of the same types, or None for the same operation on those inputs."""
         new = {value: value for value in self.parameters}
-        for node in self.nodes:
-            inputs = tuple([new[value] for value in node.inputs])
-            token = _origin.set(node.origin)
-            try:
+        with origin_scope(_origin.get()):
+            for node in self.nodes:
+                inputs = tuple([new[value] for value in node.inputs])
+                _origin.set(node.origin)
                 outputs = visit(node, inputs) or node.again(inputs)
-            finally:
-                _origin.reset(token)
-            outputs = (outputs,) if isinstance(outputs, Value) else outputs
-            new.update(zip(node.outputs, outputs, strict=True))
+                if isinstance(outputs, Value):
+                    outputs = (outputs,)
+                for old, value in zip(node.outputs, outputs, strict=True):
+                    new[old] = value
         return Graph(self.parameters, tuple(new[value] for value in self.results))
 
     def inline(self, arguments: Sequence[Value]) -> list[Value]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, Any, TypeAlias
 
 from refold.errors import Error
@@ -41,7 +42,12 @@ class TensorType:
         return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
-        return f"{self.dtype.code}[{','.join(map(str, self.shape))}]"
+        return _text(self.dtype.code, self.shape)
+
+
+@lru_cache(maxsize=4096)
+def _text(code: str, shape: Shape) -> str:
+    return f"{code}[{','.join(map(str, shape))}]"
 
 
 def type_of(array: Any) -> TensorType:

@@ -17,7 +17,8 @@ def snapshot_states(step: Step) -> Step:
     graph, replaced = step.graph, step.replaced
     readers = Graph(graph.parameters, step.outputs).readers if step.updates else {}
     states = [graph.parameters[replaced[position]] for position in step.updates]
-    copies = {x: Copy()(x) for x in states if readers[x] or x in step.outputs}
+    outputs = set(step.outputs)
+    copies = {x: Copy()(x) for x in states if readers[x] or x in outputs}
     if not copies:
         return step
     graph = graph.rewrite(lambda node, inputs: node.again(copies.get(x, x) for x in inputs))

@@ -21,7 +21,8 @@ def decompose(graph: Graph) -> Graph:
             return op.expand(*inputs)
         return None
 
-    graph = graph.rewrite(visit)
+    if any(isinstance(node.op, Loop) for node in graph.nodes):
+        graph = graph.rewrite(visit)
     while any(node.op.kind is Kind.COMPOSITE for node in graph.nodes):  # they may nest
         graph = graph.rewrite(visit)
     return graph

@@ -24,7 +24,8 @@ def on_graph(
 
     @wraps(transform)
     def run(step: Step) -> Step:
-        return replace(step, graph=transform(step.graph, *args, **kwargs))
+        graph = transform(step.graph, *args, **kwargs)
+        return step if graph is step.graph else replace(step, graph=graph)
 
     return run
 

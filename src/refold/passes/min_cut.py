@@ -72,26 +72,26 @@ def _behind(values: Sequence[Value], stored: set[Value], done: Container[Value] 
 def _hoist_masks(graph: Graph) -> tuple[Graph, set[Value]]:
     """Moves backward's tests of a forward value, such as ReLU's, to the forward stage, where the
     cut may keep the answer in place of the value."""
+    tests: dict[Node, list[Node]] = {}  # by the node whose first output they test
+    for test in graph.nodes:
+        if test.origin.stage is Stage.BACKWARD and isinstance(test.op, Elementwise):
+            for x in dict.fromkeys(test.inputs) if test.op.compares else ():
+                others = [other.op for other in test.inputs if other is not x]
+                is_tested = _is_forward(x) and x is x.node.outputs[0] and bool(others)
+                if is_tested and x.op.kind is not Kind.PARAMETER and isinstance(others[0], Fill):
+                    tests.setdefault(x.node, []).append(test)
     early: dict[Node, Value] = {}
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value]:
         if node in early:
             return early[node]
         outputs = node.again(inputs)
-        for test in graph.readers[node.outputs[0]] if node.origin.stage is Stage.FORWARD else ():
-            compares = isinstance(test.op, Elementwise) and test.op.compares
-            others = [x.op for x in test.inputs if x is not node.outputs[0]]
-            if (
-                compares
-                and test.origin.stage is Stage.BACKWARD
-                and others
-                and isinstance(others[0], Fill)
-            ):
-                operands = [outputs[0] if x is node.outputs[0] else x.op() for x in test.inputs]
-                early[test] = test.op(*operands)
+        for test in tests.get(node, ()):
+            operands = [outputs[0] if x is node.outputs[0] else x.op() for x in test.inputs]
+            early[test] = test.op(*operands)
         return outputs
 
-    return graph.rewrite(visit), set(early.values())
+    return graph.rewrite(visit) if tests else graph, set(early.values())
 
 
 def _choose(graph: Graph) -> tuple[set[Value], list[Value]]:

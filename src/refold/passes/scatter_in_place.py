@@ -9,7 +9,7 @@ def scatter_in_place(graph: Graph) -> Graph:
     """It changes the order of a sum, so is only for gradients."""
 
     def is_spare(x: Value) -> bool:
-        return isinstance(x.op, Scatter) and len(graph.readers[x]) == 1 and x not in graph.results
+        return isinstance(x.op, Scatter) and graph.has_one_use(x)
 
     def applies(node: Node) -> bool:
         is_sum = node.origin.stage is Stage.BACKWARD and node.op == add

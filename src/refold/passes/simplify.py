@@ -9,7 +9,7 @@ from refold.ir.views import full_like
 
 def simplify(graph: Graph) -> Graph:
     """Never merges across stages: that would store a value which backward chose to compute."""
-    first: dict[tuple[object, ...], Sequence[Value]] = {}
+    first: dict[tuple[object, ...], list[Value]] = {}
     settled = set(graph.parameters)
 
     def settle(value: Value) -> Value:
@@ -20,14 +20,15 @@ def simplify(graph: Graph) -> Graph:
         return visit(node, tuple(map(settle, node.inputs)))[node.outputs.index(value)]
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        key = (node.op, inputs, node.origin.stage, node.origin.remat_hint)
-        if key not in first or (isinstance(node.op, HostPrimitive) and not node.op.repeatable):
+        op = node.op
+        outputs = first.setdefault((op, inputs, node.origin.stage, node.origin.remat_hint), [])
+        if not outputs or (isinstance(op, HostPrimitive) and not op.repeatable):
             if (shorter := _shortcut(node, inputs)) is None:
-                first[key] = node.again(inputs)
-                settled.update(first[key])
+                outputs[:] = node.again(inputs)
+                settled.update(outputs)
             else:
-                first[key] = [settle(shorter)]
-        return first[key]
+                outputs[:] = [settle(shorter)]
+        return outputs
 
     return graph.rewrite(visit)
 

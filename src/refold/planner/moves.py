@@ -1,6 +1,7 @@
 """Random edits that keep a timeline valid, aimed at its peak."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 from itertools import accumulate
 from math import inf
@@ -11,12 +12,22 @@ from refold.planner.objective import Assessment
 from refold.planner.timeline import NoRoom, Time, Timeline
 
 
+class Lottery:
+    """Draws values, large ones more often."""
+
+    def __init__(self, order: Sequence[Vertex]) -> None:
+        self.values = [value for node in order for value in node.writes]
+        self._size_until = list(accumulate(value.size for value in self.values))
+
+    def draw(self, chance: float) -> Datum:
+        return self.values[bisect_right(self._size_until, chance * self._size_until[-1])]
+
+
 class Mover:
-    def __init__(self, timeline: Timeline, random: Random) -> None:
+    def __init__(self, timeline: Timeline, lottery: Lottery, random: Random) -> None:
         self.timeline = timeline
+        self.lottery = lottery
         self.random = random
-        self.values = list(timeline.uses)
-        self.size_until = list(accumulate(value.size for value in self.values))
 
     def propose(self, now: Assessment) -> bool:
         """Edit the timeline, and say whether the edits are worth assessing rather than undoing."""
@@ -33,10 +44,9 @@ class Mover:
             return False
 
     def _held_across(self, time: Time) -> Datum | None:
-        """A value that waits in memory while a run does not use it, large ones more often."""
-        for _ in range(8 if self.values else 0):
-            byte = self.random.random() * self.size_until[-1]
-            value = self.values[bisect_right(self.size_until, byte)]
+        """A value that waits in memory while a run does not use it."""
+        for _ in range(8 if self.lottery.values else 0):
+            value = self.lottery.draw(self.random.random())
             if self._waits(value, time):
                 return value
         return None

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import islice
 from math import fsum, inf
 
+from refold.cache import key_for
 from refold.errors import Error
 from refold.planner.addresses import assign_addresses
 from refold.planner.frontier import FrontierPoint
@@ -52,7 +53,7 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
     if kept.live_bytes <= least_peak(graph) or all(kept.cost + n.cost > limit for n in repeats):
         return kept
 
-    search = Search(graph, order)
+    search = Search(graph, order, key_for(problem))
     # Memory is not pursued at a price where all the allowance would buy under a twentieth of it.
     allowance = extra_cost / kept.cost if kept.cost else inf
     for cost in search.rounds(progress, last_price=min(0.05 + 20 * allowance, LAST_PRICE)):
@@ -82,7 +83,7 @@ def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None
         if kept.arena_bytes <= arena_bytes:
             return kept
 
-    search = Search(graph, order)
+    search = Search(graph, order, key_for(problem))
 
     @cache
     def placed(plan: FrontierPoint) -> Schedule:

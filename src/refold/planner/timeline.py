@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refold.planner.graph import Datum, Vertex
-from refold.planner.lifetimes import footprint
+from refold.planner.lifetimes import deaths, footprint
 
 # A run is named by its time, which edits elsewhere do not change. There is room between any two.
 Time = int
@@ -22,8 +22,8 @@ class NoRoom(Exception):
 
 class Timeline:
     def __init__(self, sequence: Sequence[Vertex]) -> None:
-        self.times = [SPACING * (index + 1) for index in range(len(sequence))]
-        self.end = SPACING * (len(sequence) + 1)
+        self.times = list(range(SPACING, end := SPACING * (len(sequence) + 1), SPACING))
+        self.end = end
         self.node_at = dict(zip(self.times, sequence, strict=True))
         self.runs: dict[Vertex, list[Time]] = defaultdict(list)
         self.uses: dict[Datum, list[Time]] = defaultdict(list)  # writes and reads alike
@@ -35,9 +35,10 @@ class Timeline:
         self.edits = 0  # ever made, as a measure of effort
         self.indices = array("i", [node.index for node in sequence])
         # A run's footprint depends only on which of its values die there, so an edit changes few.
-        self._kept = array("q", bytes(8 * len(sequence)))
-        self._passing = array("q", bytes(8 * len(sequence)))
-        self._stale = set(self.times)
+        footprints = list(map(footprint, sequence, deaths(sequence)))
+        self._kept = array("q", [kept for kept, _ in footprints])
+        self._passing = array("q", [passing for _, passing in footprints])
+        self._stale: set[Time] = set()
         self._journal: list[tuple[Time, Vertex | None]] = []
 
     def levels(self) -> NDArray[np.int64]:

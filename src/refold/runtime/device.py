@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
-from refold.codegen.kernel_cache import KernelCache
+from refold.codegen.kernel_cache import Compiled, KernelCache
 from refold.errors import Error
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
@@ -46,8 +46,8 @@ class Device(ABC):
     def kernel_cache(self, options: Options) -> KernelCache[Any]: ...
 
     @abstractmethod
-    def load(self, compiled: Mapping[str, bytes]) -> Mapping[str, Any]:
-        """Kernels that can run, from what `KernelCache.compile` gave for each key."""
+    def load(self, compiled: Compiled) -> Mapping[str, Any]:
+        """For each key, a kernel that can run."""
 
     @abstractmethod
     def link(self, program: Program, kernels: Mapping[str, Any]) -> Linked:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from refold.compiler import compile_step
-from refold.compiler.driver import DeferredStep, PlannedStep, recall_or_plan, release_memory
+from refold.compiler.driver import DeferredStep, recall_or_plan, release_memory
+from refold.compiler.pipeline import PlannedStep
 from refold.errors import BudgetError, Error
 from refold.ir.step import Role, Step
 from refold.plan import Plan

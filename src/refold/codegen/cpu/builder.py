@@ -2,15 +2,21 @@
 
 An instruction without effects is placed in the outermost scope that has its operands, and only
 once. The code therefore needs no optimiser before code generation, which keeps compiling quick.
+
+Sizes, strides and offsets are written as *numbers*. Inside an innermost loop a number is a literal.
+Anywhere else it is read from the function's closure, so that all kernels with the same innermost
+loops have the same text, and share their machine code.
 """
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +24,14 @@ from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT
 from refold.ir.types import power_of_two
 
 POINTER = DType("ptr", "O", object)
+_INT128 = DType("i128", "u", "V16")
 LONGEST_ZEROS = 512
+NAME = "@function"  # stands for the name of each, which is a hash of its text
+_NUMBER = re.compile(r"#(-?\d+)")
 _FLOATS = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}  # a bfloat16 is kept as its bits
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind in "Ob":
         element = "ptr" if dtype.kind == "O" else "i1"
@@ -36,6 +46,11 @@ def mangled(dtype: DType, lanes: int) -> str:
 
 
 def _literal(value: Any, dtype: DType) -> str:
+    return _nonzero_literal(value, dtype) if value else _nonzero_literal.__wrapped__(value, dtype)
+
+
+@lru_cache(maxsize=1024, typed=True)  # which would take -0.0 for 0.0
+def _nonzero_literal(value: Any, dtype: DType) -> str:
     with np.errstate(all="ignore"):
         element = np.asarray(value).astype(dtype)
     if dtype.kind == "b":
@@ -47,19 +62,17 @@ def _literal(value: Any, dtype: DType) -> str:
     return "0x" + struct.pack(">d", float(element)).hex()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class Register:
     """A scalar, vector or pointer. The operators are those of signed integers and of bools."""
 
-    code: Function
-    name: str
-    dtype: DType
-    lanes: int = 1
-    depth: int = 0  # of the scope that it lives in
+    __slots__ = ("code", "depth", "dtype", "lanes", "name", "type")
 
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+    def __init__(
+        self, code: Function, name: str, dtype: DType, lanes: int = 1, depth: int = 0
+    ) -> None:
+        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+        self.depth = depth  # of the scope that it lives in
+        self.type = type_name(dtype, lanes)
 
     @property
     def is_constant(self) -> bool:
@@ -81,6 +94,11 @@ class Register:
     def convert(self, opcode: str, dtype: DType) -> Register:
         text = f"{opcode} {self} to {type_name(dtype, self.lanes)}"
         return self.code.pure(text, dtype, self.lanes, self)
+
+    def upper_product(self, other: Register) -> Register:
+        """The upper half of the product of two unsigned 64-bit integers."""
+        product = self.convert("zext", _INT128) * other.convert("zext", _INT128)
+        return product.combine("lshr", Register(self.code, "64", _INT128)).convert("trunc", INT64)
 
     def __add__(self, other: Register | int) -> Register:
         if self.dtype == POINTER:  # in bytes
@@ -126,37 +144,53 @@ class _BasicScope:
     known: dict[str, Register] = field(default_factory=dict)
 
 
-class LlvmModule:
-    def __init__(self) -> None:
-        self.functions: dict[str, Function] = {}
-        self.declarations: dict[str, None] = {}
+class Closure(NamedTuple):
+    """A function, and its first argument: an array of its own address and then these numbers."""
 
-    def __str__(self) -> str:
-        return "\n".join([*self.declarations, *map(str, self.functions.values())])
+    source: str
+    numbers: tuple[int | Closure, ...]
 
 
 class Function:
-    def __init__(
-        self,
-        module: LlvmModule,
-        name: str,
-        *parameters: DType,
-        returns: str = "void",
-        exported: bool = False,
-    ) -> None:
-        module.functions[name] = self
-        self.module, self.name, self.returns = module, name, returns
-        self.parameters = [Register(self, f"%p{i}", dtype) for i, dtype in enumerate(parameters)]
-        self._linkage = "external" if exported else "internal"
+    def __init__(self, *parameters: DType, returns: str = "void") -> None:
+        self.parameters: list[Register] = []
+        for dtype in parameters:
+            self.add_parameter(dtype)
+        self._returns = returns
         self._scopes = [_BasicScope(0)]
+        self._declarations: dict[str, None] = {}
         self._cells: list[str] = []
+        self._numbers: list[int | Closure] = []
         self._names = 0
+        self._loops = 0  # begun so far; a call of a closure counts as one
 
-    def __str__(self) -> str:
-        parameters = ", ".join(map(str, self.parameters))
-        head = f"define {self._linkage} {self.returns} @{self.name}({parameters})"
-        end = "ret void" if self.returns == "void" else "unreachable"
-        return "\n".join([head + " nounwind {", *self._cells, *self._scopes[0].lines, end, "}"])
+    def add_parameter(self, dtype: DType) -> Register:
+        self.parameters.append(Register(self, f"%p{len(self.parameters)}", dtype))
+        return self.parameters[-1]
+
+    def close(self) -> Closure:
+        parameters = ", ".join(["ptr %closure", *map(str, self.parameters)])
+        lines = [*self._declarations, f"define {self._returns} {NAME}({parameters}) nounwind {{"]
+        lines += self._cells
+
+        def read(found: re.Match[str]) -> str:
+            name = "%" + self._fresh()
+            lines.append(f"{name} = load i64, {self._slot(int(found[1]), lines)}")
+            return name
+
+        for line in self._scopes[0].lines:
+            lines.append(_NUMBER.sub(read, line) if "#" in line else line)
+        lines += "ret void" if self._returns == "void" else "unreachable", "}"
+        self._scopes.clear()  # its registers refer back to it
+        self.parameters.clear()
+        return Closure("\n".join(lines), tuple(self._numbers))
+
+    def _slot(self, number: int | Closure, lines: list[str]) -> str:
+        """The address of a new place in the closure."""
+        self._numbers.append(number)
+        name = "%" + self._fresh()
+        lines.append(f"{name} = getelementptr i64, ptr %closure, i64 {len(self._numbers)}")
+        return f"ptr {name}"
 
     def _fresh(self) -> str:
         self._names += 1
@@ -174,12 +208,15 @@ class Function:
         return result
 
     def pure(self, text: str, dtype: DType, lanes: int, *operands: Register) -> Register:
-        depth = max(self._scopes[-1].floor, *[operand.depth for operand in operands])
+        depth = self._scopes[-1].floor
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         scope = self._scopes[depth]
-        if text not in scope.known:
+        if (result := scope.known.get(text)) is None:
             scope.known[text] = result = Register(self, "%" + self._fresh(), dtype, lanes, depth)
             scope.lines.append(f"{result.name} = {text}")
-        return scope.known[text]
+        return result
 
     def pinned(self, value: Register) -> Register:
         """The same value, such that what is computed from it stays inside the current scope."""
@@ -189,6 +226,18 @@ class Function:
         text = str(value) if dtype is INT64 and type(value) is int else _literal(value, dtype)
         name = text if lanes == 1 else f"splat ({type_name(dtype)} {text})"
         return Register(self, name, dtype, lanes)
+
+    def number(self, value: int) -> Register:
+        return Register(self, f"#{value}", INT64)
+
+    def lifted(self, value: int) -> Register:
+        """A number that is read ahead of the enclosing loops, and so is never a literal."""
+        return self.pure(f"add i64 0, #{value}", INT64, 1)
+
+    def lifted_float(self, value: float) -> Register:
+        with np.errstate(all="ignore"):
+            bits = np.asarray(value).astype(FLOAT32).view(INT32)
+        return self.lifted(int(bits)).convert("trunc", INT32).convert("bitcast", FLOAT32)
 
     def vector(self, values: Sequence[int], dtype: DType) -> Register:
         elements = ", ".join(f"{type_name(dtype)} {_literal(v, dtype)}" for v in values)
@@ -202,13 +251,21 @@ class Function:
         return cell
 
     def call_text(self, name: str, returns: str, *arguments: Register) -> str:
-        if name not in self.module.functions:
-            types = ", ".join(argument.type for argument in arguments)
-            self.module.declarations[f"declare {returns} @{name}({types})"] = None
+        types = ", ".join([argument.type for argument in arguments])
+        self._declarations[f"declare {returns} @{name}({types})"] = None
         return f"call {returns} @{name}({', '.join(map(str, arguments))})"
 
     def call(self, name: str, *arguments: Register) -> None:
         self.write(self.call_text(name, "void", *arguments))
+
+    def closure(self, callee: Closure) -> Register:
+        """The address of another function's closure."""
+        return self.effect(f"load ptr, {self._slot(callee, self._scopes[-1].lines)}", POINTER)
+
+    def call_closure(self, closure: Register, *arguments: Register) -> None:
+        self._loops += 1
+        function = self.effect(f"load ptr, {closure}", POINTER)
+        self.write(f"call void {function.name}({', '.join(map(str, (closure, *arguments)))})")
 
     def evaluate(self, name: str, *arguments: Register) -> Register:
         """Calls a pure function whose result has the type of its last argument."""
@@ -229,7 +286,7 @@ class Function:
     def splat(self, value: Register, lanes: int) -> Register:
         if value.lanes == lanes:
             return value
-        if value.is_constant:
+        if value.is_constant and not value.name.startswith("#"):
             return Register(self, f"splat ({value})", value.dtype, lanes)
         first = self.insert(Register(self, "poison", value.dtype, lanes), value, 0)
         return self.shuffle(first, first, [0] * lanes)
@@ -274,7 +331,7 @@ class Function:
     def zeros(self) -> Register:
         """The address of LONGEST_ZEROS elements of any type, all zero."""
         size = 8 * LONGEST_ZEROS
-        self.module.declarations[f"@zeros = internal global [{size} x i8] zeroinitializer"] = None
+        self._declarations[f"@zeros = internal global [{size} x i8] zeroinitializer"] = None
         return Register(self, "@zeros", POINTER)
 
     def load(self, at: Register, dtype: DType, count: int = 1, stable: bool = True) -> Register:
@@ -330,10 +387,13 @@ class Function:
     def forever(self) -> Iterator[str]:
         """An endless loop. It gives the label to `leave` by."""
         top, after = self._fresh(), self._fresh()
+        self._loops = begun = self._loops + 1
         with self.region(pinned=False):
             self.write(f"br label %{top}\n{top}:")
             yield after
             self.write(f"br label %{top}\n{after}:")
+            if self._loops == begun:
+                self._scopes[-1].lines = ["\n".join(self._scopes[-1].lines).replace("#", "")]
 
     def leave(self, label: str, condition: Register) -> None:
         onward = self._fresh()
@@ -349,10 +409,12 @@ class Function:
         """Counts while below `stop`. Fixed bounds must give at least one iteration."""
         if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
             with self.region(pinned=False):
-                yield self.pinned(self.constant(start))
+                yield self.pinned(self.number(start) if start else self.constant(0))
             return
         fixed = isinstance(start, int) and isinstance(stop, int)
-        counter = self.cell(self.constant(start) if isinstance(start, int) else start)
+        if isinstance(start, int):
+            start = self.number(start) if start else self.constant(0)
+        counter, stop = self.cell(start), self.lifted(stop) if isinstance(stop, int) else stop
         with self.forever() as end:
             at = counter.get()
             if not fixed:

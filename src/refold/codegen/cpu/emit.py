@@ -1,10 +1,11 @@
-"""Emits a kernel as an LLVM module with a function of (arguments, chunk, thread) a phase."""
+"""Emits a kernel as LLVM functions: one for each phase, which calls one for each loop nest."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
-from refold.codegen.cpu.builder import POINTER, Function, LlvmModule, Register
+from refold.codegen.cpu.builder import POINTER, Closure, Function, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.cpu.reductions import emit_reductions
 from refold.codegen.cpu.tiles import Multiply, emit_multiply
@@ -16,34 +17,26 @@ from refold.ir.index import Guard, Index, Variable, unflatten
 from refold.target import CpuTarget
 
 
-def phase_name(key: str, number: int) -> str:
-    return f"kernel_{key}_{number}"
-
-
-def emit_kernel(kernel: Kernel, target: CpuTarget, key: str) -> str:
-    module = LlvmModule()
-    for number, phase in enumerate(kernel.phases):
-        code = Function(module, phase_name(key, number), POINTER, INT64, INT64, exported=True)
-        _emit_phase(code, phase, kernel, target)
-    return str(module)
-
-
-def _emit_phase(code: Function, phase: Phase, kernel: Kernel, target: CpuTarget) -> None:
+def emit_phase(phase: Phase, kernel: Kernel, target: CpuTarget) -> Closure:
+    """A function of (arguments, chunk, thread)."""
+    code = Function(POINTER, INT64, INT64)
     arguments, chunk, thread = code.parameters
 
     def base(buffer: MemRef) -> Register:
         position = buffer.at if buffer.space is Space.ARGUMENT else kernel.arguments
-        start = code.load(code.element(arguments, position, POINTER), POINTER)
+        start = code.load(code.element(arguments, code.number(position), POINTER), POINTER)
         if buffer.space is Space.PRIVATE:
-            start = start + thread * kernel.private_bytes + kernel.shared_bytes
-        return start if buffer.space is Space.ARGUMENT else start + buffer.at
+            start += thread * code.number(kernel.private_bytes)
+            return start + code.number(kernel.shared_bytes + buffer.at)
+        return start if buffer.space is Space.ARGUMENT else start + code.number(buffer.at)
 
     counter = Variable("chunk", phase.chunks)
-    point = Point(code, target, base).bind(counter, chunk)
+    point = Point(code, target, base, {counter: chunk}.__getitem__)
     place = unflatten(counter.index, tuple(variable.extent for variable in phase.grid))
     for variable, index in zip(phase.grid, place, strict=True):
         point = point.bind(variable, point.index(index))
     _emit_all(point, phase.body)
+    return code.close()
 
 
 def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
@@ -51,7 +44,7 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
         with point.code.region():  # it may read what the one before it wrote
             match statement:
                 case LoopNest():
-                    _emit_nest(point, statement.build(), statement.ahead)
+                    _call_nest(point, statement)
                 case Multiply():
                     emit_multiply(point, statement)
                 case SerialLoop():
@@ -59,31 +52,51 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
                         _emit_all(inner, statement.body)
 
 
+def _call_nest(caller: Point, nest: LoopNest) -> None:
+    """Its function takes the buffers and the outer variables that it turns out to use."""
+    code, arguments = Function(), []
+
+    def passed(argument: Register) -> Register:
+        arguments.append(argument)
+        return code.add_parameter(argument.dtype)
+
+    base = cache(lambda buffer: passed(caller.base(buffer)))
+    outer = cache(lambda variable: passed(caller.bound[variable]))
+    _emit_nest(Point(code, caller.target, base, outer), nest.build(), nest.ahead)
+    caller.code.call_closure(caller.code.closure(code.close()), *arguments)
+
+
 @contextmanager
 def _guarded_loops(
-    point: Point, loops: Sequence[Variable], guards: Sequence[Guard], steps: Mapping[Variable, int]
+    point: Point,
+    loops: Sequence[Variable],
+    guards: Sequence[Guard],
+    steps: Mapping[Variable, int],
+    along: Variable | None = None,
 ) -> Iterator[Point]:
     """Tests each guard at every level, as far as that level decides it. A load that is lifted
-    out of the inner loops is then never one that only skipped points would have made."""
-    code = point.code
+    out of the inner loops is then never one that only skipped points would have made.
+    The caller runs the loop `along` inside these."""
+    code, inside = point.code, {*loops, along} if along else set(loops)
     with ExitStack() as stack:
-        if tests := _decided(guards, point):
+        if tests := _decided(guards, inside):
             stack.enter_context(code.when(point.holds(tests)))
             stack.enter_context(code.region())
         for loop in loops:
             at = stack.enter_context(code.loop(0, loop.extent, steps.get(loop, 1)))
             point = point.bind(loop, at)
-            if tests := _decided([g for g in guards if loop in g.at.variables], point):
+            inside.remove(loop)
+            if tests := _decided([g for g in guards if loop in g.at.variables], inside):
                 stack.enter_context(code.when(point.holds(tests)))
                 point = point.bind(loop, code.pinned(at))
         yield point
 
 
-def _decided(guards: Sequence[Guard], point: Point) -> list[Guard]:
-    """For each guard, that some value of the variables not yet bound could satisfy it."""
+def _decided(guards: Sequence[Guard], inside: set[Variable]) -> list[Guard]:
+    """For each guard, that some value of the variables `inside` could satisfy it."""
     tests = []
     for at, bound in guards:
-        rest = Index({a: n for a, n in at.terms.items() if not a.variables <= point.bound.keys()})
+        rest = Index({a: n for a, n in at.terms.items() if a.variables & inside})
         tests.append(Guard(at - rest + rest.high, bound + rest.high - rest.low))
     return [test for test in tests if not test.always]
 
@@ -99,8 +112,9 @@ def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
     if jam and vectors:
         most = min(MOST_JAMMED // jam.copies, 2) * point.target.lanes(nest.stores[0].buffer.dtype)
         vectors = vectors._replace(lanes=min(vectors.lanes, most))
-    outer_loops = [v for v in nest.loops if not (vectors and v is vectors.along)]
-    with _guarded_loops(point, outer_loops, nest.guards, dict([jam] if jam else [])) as outer:
+    along = vectors.along if vectors else None
+    loops = [loop for loop in nest.loops if loop is not along]
+    with _guarded_loops(point, loops, nest.guards, dict([jam] if jam else []), along) as outer:
         for inner in _vector_points(outer, nest, vectors) if vectors else [outer]:
             if ahead and inner.count > 1:
                 _prefetch(inner, nest, ahead)
@@ -113,7 +127,7 @@ def _vector_points(point: Point, nest: Loops, vectors: Vectors) -> Iterator[Poin
     if not limits:
         yield from point.vectors(along, lanes, [store.value for store in nest.stores])
         return
-    stop = code.constant(along.extent)
+    stop = code.number(along.extent)
     for at, bound in limits:
         stop = code.intrinsic("smin", stop, point.index((at - along.index) * -1 + bound))
     whole = stop - stop.combine("urem", lanes)

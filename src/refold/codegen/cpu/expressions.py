@@ -24,6 +24,8 @@ from refold.ir.index import ZERO, Atom, FloorDivision, Guard, Index, Variable
 from refold.ir.types import power_of_two
 from refold.target import CpuTarget
 
+SHORT_STRIDE = 64  # elements. A longer one is likely an extent of the user's, and not of a tile
+
 
 @dataclass(frozen=True)
 class Point:
@@ -35,6 +37,7 @@ class Point:
     code: Function
     target: CpuTarget
     base: Callable[[MemRef], Register]
+    outer: Callable[[Variable], Register]  # the values of those that `bound` lacks
     bound: dict[Variable, Register] = field(default_factory=dict)
     shifts: dict[Variable, int] = field(default_factory=dict)  # constants added to `bound`
     along: Variable | None = None
@@ -93,32 +96,45 @@ class Point:
 
     def _atom(self, atom: Atom) -> Register:
         if isinstance(atom, Variable):
-            return self.bound[atom]
+            return self.bound.get(atom) or self.outer(atom)
         if isinstance(atom, Lookup):
             return cast(self.value(atom.scalar), INT64)
         assert isinstance(atom, FloorDivision)
         lift = -min(atom.dividend.low // atom.divisor, 0)  # unsigned division is the faster
-        dividend = self.index(atom.dividend + lift * atom.divisor)
-        if atom.is_remainder:
-            return dividend.combine("urem", atom.divisor)
-        return dividend.combine("udiv", atom.divisor) - lift
+        raised = atom.dividend + lift * atom.divisor
+        dividend, divisor = self.index(raised), self.code.number(atom.divisor)
+        if raised.high * atom.divisor < 2**63:  # so the rounding of the reciprocal cannot show
+            quotient = dividend.upper_product(self.code.number(-(-(2**64) // atom.divisor)))
+        else:
+            quotient = dividend.combine("udiv", divisor)
+        return dividend - quotient * divisor if atom.is_remainder else self._plus(quotient, -lift)
+
+    def _plus(self, x: Register, constant: int) -> Register:
+        return x + self.code.number(constant) if constant else x
+
+    def _times(self, x: Register, factor: int) -> Register:
+        if factor == 1:
+            return x
+        return x * (self.code.number if abs(factor) <= SHORT_STRIDE else self.code.lifted)(factor)
 
     def _terms(self, index: Index) -> tuple[list[Register], int]:
         """Outermost first, so that the sum of those that an inner loop leaves alone is lifted."""
-        terms = [self._atom(atom) * factor for atom, factor in index.terms.items()]
+        terms = [self._times(self._atom(atom), factor) for atom, factor in index.terms.items()]
         shifted = sum(index.terms.get(variable, 0) * by for variable, by in self.shifts.items())
         return sorted(terms, key=lambda term: term.depth), index.constant + shifted
 
     def index(self, index: Index) -> Register:
         terms, constant = self._terms(index)
-        return sum(terms[1:], terms[0]) + constant if terms else self.code.constant(constant)
+        return (
+            self._plus(sum(terms[1:], terms[0]), constant) if terms else self.code.number(constant)
+        )
 
     def address(self, buffer: MemRef, offset: Index) -> Register:
         at = self.base(buffer)
         terms, constant = self._terms(offset)
         for term in terms:
             at = self.code.element(at, term, buffer.dtype)
-        return self.code.element(at, constant, buffer.dtype)
+        return self.code.element(at, self.code.number(constant), buffer.dtype) if constant else at
 
     def _positions(self, index: Index) -> Register:
         """The index in every lane, in 32 bits if it fits them."""
@@ -131,12 +147,13 @@ class Point:
         steps = self.code.vector([stride * lane for lane in range(self.lanes)], dtype)
         return self.code.splat(cast(self.index(index), dtype), self.lanes) + steps
 
+    def _test(self, guard: Guard) -> Register:
+        at = self._positions(guard.at)
+        bound = cast(self.code.lifted(min(guard.bound, guard.at.high + 1)), at.dtype)
+        return at.combine("icmp ult", self.code.splat(bound, at.lanes))
+
     def holds(self, guards: Sequence[Guard]) -> Register:
-        tests = [
-            self._positions(guard.at).combine("icmp ult", min(guard.bound, guard.at.high + 1))
-            for guard in guards
-            if guard not in self.assured and not guard.always
-        ]
+        tests = [self._test(g) for g in guards if g not in self.assured and not g.always]
         verdict, *rest = sorted(tests, key=lambda t: (t.lanes, t.depth)) or [
             self.code.constant(True, BOOL)
         ]
@@ -155,6 +172,8 @@ class Point:
 
     def _leaf(self, scalar: Scalar) -> Register:
         match scalar:
+            case Immediate(varies=True):
+                return self.code.lifted_float(scalar.value)
             case Immediate():
                 return self.code.constant(scalar.value, scalar.dtype)
             case Position():

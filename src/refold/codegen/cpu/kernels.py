@@ -1,13 +1,14 @@
 """From a fused node to machine code."""
 
-import json
+from typing import NamedTuple
 
 from refold.codegen.cpu import llvm
 from refold.codegen.cpu.attention import describe_attention
+from refold.codegen.cpu.builder import NAME, Closure
 from refold.codegen.cpu.contraction import describe_contraction
-from refold.codegen.cpu.emit import emit_kernel
+from refold.codegen.cpu.emit import emit_phase
 from refold.codegen.cpu.winograd import describe_winograd, suits_winograd
-from refold.codegen.kernel_cache import KernelCache
+from refold.codegen.kernel_cache import Emitted, KernelCache
 from refold.codegen.loop_nest import Kernel
 from refold.codegen.tiled_groups import describe_tiled_group, lay_out_storage
 from refold.ir.fused import Fused
@@ -29,14 +30,33 @@ def describe(fused: Fused, target: CpuTarget) -> Kernel:
     return kernel
 
 
+class NamedClosure(NamedTuple):
+    """A `Closure`, with the name of its function for the source."""
+
+    name: str
+    numbers: tuple["int | NamedClosure", ...]
+
+
 class CpuKernels(KernelCache[CpuTarget]):
-    def _measure(self, fused: Fused) -> Resources:
+    def measure(self, fused: Fused) -> Resources:
         kernel = describe(fused, self.target)
         return Resources(kernel.scratch_bytes(self.target.threads), kernel.multiply_adds)
 
-    def _emit(self, fused: Fused, key: str) -> bytes:
-        """A line with the number of chunks of each phase, then an object file."""
-        kernel = describe(fused, self.target)
-        header = json.dumps([phase.chunks for phase in kernel.phases]).encode()
-        code = llvm.compile_module(emit_kernel(kernel, self.target, key), self.target)
-        return header + b"\n" + code
+    def emit(self, fused: Fused) -> Emitted:
+        """A kernel is the closure of each phase, with its number of chunks."""
+        kernel, sources = describe(fused, self.target), {}
+
+        def named(closure: Closure) -> NamedClosure:
+            sources[name := self.key(closure.source)] = closure.source
+            numbers = [x if isinstance(x, int) else named(x) for x in closure.numbers]
+            return NamedClosure(name, tuple(numbers))
+
+        phases = [(named(emit_phase(x, kernel, self.target)), x.chunks) for x in kernel.phases]
+        return Emitted(phases, sources)
+
+    def build(self, name: str, source: str) -> bytes:
+        return llvm.compile_module(source.replace(NAME, f"@{symbol(name)}"), self.target)
+
+
+def symbol(name: str) -> str:
+    return f"refold_{name}"

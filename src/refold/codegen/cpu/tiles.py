@@ -1,15 +1,18 @@
 """The core of every contraction: a tile of a matrix product, summed in registers."""
 
+import itertools
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from refold.codegen.cpu.arithmetic import compute
-from refold.codegen.cpu.builder import POINTER, Function, LlvmModule
+from refold.codegen.cpu.builder import POINTER, Closure, Function, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.loop_nest import CACHE_LINE, Statement
 from refold.codegen.scalar import MemRef
 from refold.ir.dtypes import BOOL, DType
 from refold.ir.index import Guard, Index
+from refold.ir.types import Shape
 from refold.target import CpuTarget
 
 UNROLL = 4
@@ -54,10 +57,13 @@ def tile_heights(rows: int, columns: int, dtype: DType, target: CpuTarget) -> li
 def emit_multiply(point: Point, statement: Multiply) -> None:
     code, a, b, c = point.code, statement.a, statement.b, statement.c
     fresh = point.holds([statement.fresh])
-    row = 0
-    for height in tile_heights(statement.rows, statement.columns, c.buffer.dtype, point.target):
-        code.call(
-            _tile_function(code.module, point.target, statement, height),
+    pace = statement.ahead.pace if statement.ahead else 0
+    strides = a.row_stride, a.column_stride, b.row_stride, c.row_stride, pace
+    row, dtype = 0, c.buffer.dtype
+    for height in tile_heights(statement.rows, statement.columns, dtype, point.target):
+        shape = height, statement.columns, statement.depth
+        code.call_closure(
+            code.closure(_tile(shape, strides, dtype, statement.fresh.always, point.target)),
             point.address(a.buffer, a.offset + row * a.row_stride),
             point.address(b.buffer, b.offset),
             point.address(c.buffer, c.offset + row * c.row_stride),
@@ -67,56 +73,61 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
         row += height
 
 
-def _tile_function(module: LlvmModule, target: CpuTarget, statement: Multiply, rows: int) -> str:
+@lru_cache(maxsize=256)
+def _tile(
+    shape: Shape, strides: Shape, dtype: DType, always_fresh: bool, target: CpuTarget
+) -> Closure:
     """A function of its own, so that every register is free for it."""
-    a, b, c, depth = statement.a, statement.b, statement.c, statement.depth
-    dtype, lanes = c.buffer.dtype, target.lanes(c.buffer.dtype)
-    pace = statement.ahead.pace if statement.ahead else 0
-    shape = (rows, statement.columns, depth, *a[2:], b.row_stride, c.row_stride, pace)
-    name = f"tile_{dtype}_{'_'.join(map(str, shape))}{'_fresh' * statement.fresh.always}"
-    if name in module.functions:
-        return name
-    code = Function(module, name, POINTER, POINTER, POINTER, POINTER, BOOL)
+    (rows, width, depth), (a_row, a_column, b_row, c_row, pace) = shape, strides
+    code, lanes = Function(POINTER, POINTER, POINTER, POINTER, BOOL), target.lanes(dtype)
     left, right, out, ahead, fresh = code.parameters
-    columns = range(0, statement.columns, lanes)
-    places = {
-        (i, j): code.element(out, i * c.row_stride + j, dtype) for i in range(rows) for j in columns
-    }
+    columns = range(0, width, lanes)
+    places = list(itertools.product(range(rows), columns))
     sums = {place: code.cell(code.constant(0, dtype, lanes)) for place in places}
-    for i in range(rows):
-        code.prefetch(places[i, 0])
-        code.prefetch(code.element(places[i, 0], statement.columns - 1, dtype))
+
+    def in_c(i: int, j: int) -> Register:
+        return code.element(
+            code.element(out, code.number(i * c_row), dtype) if i else out, j, dtype
+        )
+
+    with code.region():
+        for i in range(rows):
+            code.prefetch(in_c(i, 0))
+            code.prefetch(in_c(i, width - 1))
 
     whole = depth // UNROLL * UNROLL
     for start, stop, step in (0, whole, UNROLL), (whole, depth, depth - whole):
         if start == stop:
             continue
         with code.loop(start, stop, step) as k:
-            a_at = code.element(left, k * a.column_stride, dtype)
-            b_at = code.element(right, k * b.row_stride, dtype)
+            a_at, b_at = (
+                code.element(left, k * a_column, dtype),
+                code.element(right, k * b_row, dtype),
+            )
             for line in range(0, step * pace, CACHE_LINE // dtype.itemsize):
                 code.prefetch(
                     code.element(code.element(ahead, k * pace, dtype), line, dtype), level=2
                 )
-            for iteration in range(step):
+            totals = {place: sums[place].get() for place in places}
+            for n in range(step):
                 ys = [
-                    code.load(code.element(b_at, iteration * b.row_stride + j, dtype), dtype, lanes)
+                    code.load(code.element(b_at, n * b_row + j, dtype), dtype, lanes)
                     for j in columns
                 ]
                 for i in range(rows):
-                    x = code.load(
-                        code.element(a_at, i * a.row_stride + iteration * a.column_stride, dtype),
-                        dtype,
-                    )
+                    x = code.load(code.element(a_at, i * a_row + n * a_column, dtype), dtype)
+                    x = code.splat(x, lanes)
                     for j, y in zip(columns, ys, strict=True):
-                        terms = [code.splat(x, lanes), y, sums[i, j].get()]
-                        sums[i, j].set(compute("fma", terms, dtype, target))
+                        totals[i, j] = compute("fma", [x, y, totals[i, j]], dtype, target)
+            for place, total in totals.items():
+                sums[place].set(total)
 
-    if not statement.fresh.always:
-        with code.when(fresh.combine("xor", True)):
-            for place, at in places.items():
-                terms = [code.load(at, dtype, lanes, stable=False), sums[place].get()]
-                sums[place].set(compute("add", terms, dtype, target))
-    for place, at in places.items():
-        code.store(at, sums[place].get())
-    return name
+    with code.region():
+        if not always_fresh:
+            with code.when(fresh.combine("xor", True)):
+                for place in places:
+                    terms = [code.load(in_c(*place), dtype, lanes, stable=False), sums[place].get()]
+                    sums[place].set(compute("add", terms, dtype, target))
+        for place in places:
+            code.store(in_c(*place), sums[place].get())
+    return code.close()

@@ -1,6 +1,6 @@
 """A GPU's kernels, as far as planning and the cache go. None of that needs PyTorch or Triton."""
 
-from refold.codegen.kernel_cache import KernelCache
+from refold.codegen.kernel_cache import Emitted, KernelCache
 from refold.codegen.triton.describe import describe, needs
 from refold.codegen.triton.emit import emit_kernel
 from refold.codegen.triton.stages import dump_stages
@@ -15,8 +15,11 @@ class TritonKernels(KernelCache[GpuTarget]):
     def __init__(self, options: Options, has_cublas: bool = True) -> None:
         super().__init__(GpuTarget(options.tf32, BLAS_WORKSPACE * has_cublas))
 
-    def _measure(self, fused: Fused) -> Resources:
+    def measure(self, fused: Fused) -> Resources:
         return needs(describe(fused, self.target), self.target)
 
-    def _emit(self, fused: Fused, key: str) -> bytes:
-        return dump_stages(list(emit_kernel(describe(fused, self.target))))
+    def emit(self, fused: Fused) -> Emitted:
+        return Emitted(dump_stages(list(emit_kernel(describe(fused, self.target)))), {})
+
+    def build(self, name: str, source: str) -> bytes:
+        raise NotImplementedError("Triton compiles a kernel when the device loads it")

@@ -50,7 +50,7 @@ def _match(node: Node, graph: Graph) -> _Found | None:
     pair, dtype = node.inputs[0].shape[-2:], node.inputs[0].dtype
 
     def chain(x: Value, first: type, passes: Callable[[Node], Sequence[int]], left: int) -> Chain:
-        is_alone = len(graph.readers[x]) == 1 and x not in graph.results
+        is_alone = graph.has_one_use(x)
         if not (is_alone and left and x.dtype.kind == "f" and widened(x.dtype) == widened(dtype)):
             return []
         if isinstance(x.op, first):

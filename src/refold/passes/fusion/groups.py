@@ -257,7 +257,7 @@ def _with_their_concatenations(kernels: list[list[_Group]], graph: Graph) -> lis
     def only_feeds(kernel: list[_Group], joined: Value) -> bool:
         last = kernel[-1].members[-1].value
         is_product = kernel[-1].kind is Kind.CONTRACTION and kernel[-1].suits(joined, apart=False)
-        return is_product and graph.readers[last] == [joined.node] and last not in graph.results
+        return is_product and graph.has_one_use(last) and graph.readers[last] == [joined.node]
 
     merged: list[list[_Group]] = []
     for kernel in kernels:

@@ -177,7 +177,7 @@ def _between(
     core: set[Node], sliced_nodes: dict[Node, OperandSlicings], graph: Graph
 ) -> dict[Node, OperandSlicings]:
     """The core, and the small work that lies on paths from it back to it."""
-    ordered = sorted(sliced_nodes, key=lambda node: (node.origin.stage, node.serial))
+    ordered = sorted(sliced_nodes, key=lambda node: node.serial)
     after, before = set(core), set(core)
     for node in ordered:
         if any(x.node in after for x in node.inputs):

@@ -35,7 +35,7 @@ class LoopRegion:
     imports: dict[Part, None] = field(default_factory=dict)
     exports: dict[Value, None] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def stage(self) -> Stage:
         return min(node.origin.stage for node in self.members)
 
@@ -46,7 +46,7 @@ class LoopRegion:
     def work(self) -> list[tuple[Node, OperandSlicings]]:
         """In an order that works."""
         both = [*self.members.items(), *[(x.node, how) for (x, _), how in self.copies.items()]]
-        return sorted(dict.fromkeys(both), key=lambda item: (item[0].origin.stage, item[0].serial))
+        return sorted(dict.fromkeys(both), key=lambda item: item[0].serial)
 
     @cached_property
     def hidden(self) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from refold.codegen.cpu import llvm
 from refold.codegen.cpu.kernels import CpuKernels
+from refold.codegen.kernel_cache import Compiled
 from refold.ir.dtypes import UINT8, Array
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
@@ -28,7 +29,7 @@ class CpuDevice(Device):
     def kernel_cache(self, options: Options) -> CpuKernels:
         return CpuKernels(replace(llvm.host(), threads=options.threads), llvm.VERSION)
 
-    def load(self, compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
+    def load(self, compiled: Compiled) -> dict[str, LoadedKernel]:
         return load_kernels(compiled)
 
     def link(self, program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:

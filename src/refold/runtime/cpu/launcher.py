@@ -31,10 +31,10 @@ def link(program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
                 continue
             rows = [
                 PhaseRow(
-                    function, firsts[number] * INT64.itemsize, chunks, instructions[number].seconds
+                    closure, firsts[number] * INT64.itemsize, chunks, instructions[number].seconds
                 )
                 for number in group
-                for function, chunks in kernels[instructions[number].key].phases
+                for closure, chunks in kernels[instructions[number].key].phases
             ]
             found.append(Table(rows, program.threads))
         return found

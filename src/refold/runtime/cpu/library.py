@@ -1,15 +1,17 @@
 """Turns machine code into functions that can be called."""
 
-import json
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 
-from refold.codegen.cpu.emit import phase_name
+from refold.codegen.cpu.kernels import NamedClosure, symbol
 from refold.codegen.cpu.llvm import host, lock, new_machine
+from refold.codegen.kernel_cache import Compiled
 from refold.errors import Error
+from refold.ir.dtypes import UINT64, Array
 
 _ELF_SYMBOL = struct.Struct("=I2xH16x")  # where its name starts, and its section: 0 if undefined
 
@@ -43,16 +45,31 @@ class Library:
 
 
 class LoadedKernel(NamedTuple):
-    phases: list[tuple[int, int]]  # the address of each one's function, and its number of chunks
-    library: Library  # which they keep loaded
+    phases: list[tuple[int, int]]  # the address of each one's closure, and its number of chunks
+    memory: tuple[Library, Array]  # the code and the closures, which it keeps alive
 
 
-def load_kernels(compiled: Mapping[str, bytes]) -> dict[str, LoadedKernel]:
-    parts = {key: stored.partition(b"\n") for key, stored in compiled.items()}
-    library = Library(code for _, _, code in parts.values())
-    loaded = {}
-    for key, (header, _, _) in parts.items():
-        numbered = enumerate(json.loads(header))
-        phases = [(library.address(phase_name(key, n)), chunks) for n, chunks in numbered]
-        loaded[key] = LoadedKernel(phases, library)
-    return loaded
+def load_kernels(compiled: Compiled) -> dict[str, LoadedKernel]:
+    """Lays out the closures in one array, in which each address is 64 bits wide."""
+    library = Library(compiled.functions.values())
+    addresses = {name: library.address(symbol(name)) for name in compiled.functions}
+    words: list[int] = []
+    links: list[int] = []  # the words that are offsets of other closures
+    offsets: dict[NamedClosure, int] = {}
+
+    def offset_of(closure: NamedClosure) -> int:
+        if closure not in offsets:
+            numbers = [x % 2**64 if isinstance(x, int) else offset_of(x) for x in closure.numbers]
+            places = enumerate(closure.numbers, len(words) + 1)
+            links.extend(place for place, x in places if not isinstance(x, int))
+            offsets[closure] = len(words) * UINT64.itemsize
+            words.extend([addresses[closure.name], *numbers])
+        return offsets[closure]
+
+    kernels = {key: [(offset_of(x), n) for x, n in each] for key, each in compiled.kernels.items()}
+    closures = np.array(words, UINT64)
+    closures[links] += (start := closures.ctypes.data)
+    return {
+        key: LoadedKernel([(start + at, chunks) for at, chunks in phases], (library, closures))
+        for key, phases in kernels.items()
+    }

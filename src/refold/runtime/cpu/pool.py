@@ -9,7 +9,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -17,14 +17,14 @@ import numpy as np
 
 from refold import cache as disk
 from refold.codegen.cpu import llvm
-from refold.codegen.cpu.builder import POINTER, Function, LlvmModule, Register
+from refold.codegen.cpu.builder import NAME, POINTER, Function, Register
 from refold.ir.dtypes import INT32, INT64
 from refold.runtime.cpu.library import Library
 
 # Byte offsets in a job. The two counters have a cache line each.
 CLAIMED, DONE, ENTRIES, TOTAL, POINTERS, JOB_BYTES = 0, 64, 128, 136, 144, 152
 # And in an entry of its table.
-FUNCTION, ARGUMENTS, FIRST, END, NANOSECONDS, ENTRY_BYTES = range(0, 48, 8)
+CLOSURE, ARGUMENTS, FIRST, END, NANOSECONDS, ENTRY_BYTES = range(0, 48, 8)
 
 SPINS, YIELDS, NAP_MICROSECONDS = 2000, 2000, 50
 NANOSECONDS_BETWEEN_SIGNALS = 50_000_000  # the calling thread then looks for Ctrl-C
@@ -34,7 +34,7 @@ _Job = ctypes.c_int64 * (JOB_BYTES // 8)
 
 
 class PhaseRow(NamedTuple):
-    function: int  # its address
+    closure: int  # its address
     arguments: int  # where its pointers begin among the job's, in bytes
     chunks: int
     seconds: float  # predicted, for all of them
@@ -43,8 +43,8 @@ class PhaseRow(NamedTuple):
 class Table:
     def __init__(self, entries: Sequence[PhaseRow], threads: int) -> None:
         rows, total = [], 0
-        for function, arguments, chunks, seconds in entries:
-            rows.append((function, arguments, total, total + chunks, int(seconds * 1e9) // chunks))
+        for closure, arguments, chunks, seconds in entries:
+            rows.append((closure, arguments, total, total + chunks, int(seconds * 1e9) // chunks))
             total += chunks
         self._rows = np.array(rows, INT64)
         self._job = _Job()
@@ -104,26 +104,26 @@ def _native() -> tuple[Any, Any]:
     if (code := disk.fetch(key)) is None:
         disk.keep(key, code := llvm.compile_module(pool_module(llvm.host().triple), llvm.host()))
     _libraries.append(library := Library([code]))
-    work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-    stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-    return work(library.address("work")), stop(library.address("stop"))
+    pointer, integer = ctypes.c_void_p, ctypes.c_int64
+    work = ctypes.CFUNCTYPE(integer, pointer, pointer, integer, integer)(library.address("work"))
+    stop = ctypes.CFUNCTYPE(None, pointer, pointer)(library.address("stop"))
+    return partial(work, None), partial(stop, None)  # their closures would be empty
 
 
 def pool_module(triple: str) -> str:
-    module = LlvmModule()
-    _emit_wait(Function(module, "wait_for", POINTER, INT64), triple)
-    _emit_work(Function(module, "work", POINTER, INT64, INT64, returns="i64", exported=True))
-    _emit_stop(Function(module, "stop", POINTER, exported=True))
-    return str(module)
+    functions = {"@work": _emit_work(triple), "@stop": _emit_stop(triple)}
+    lines = [x for name, code in functions.items() for x in code.replace(NAME, name).splitlines()]
+    declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))
+    return "\n".join([*declarations, *[line for line in lines if line not in declarations]])
 
 
 def _atomic(operation: str, counter: Register, operand: Register) -> Register:
     return counter.code.effect(f"atomicrmw {operation} {counter}, {operand} acq_rel", INT64)
 
 
-def _emit_wait(code: Function, triple: str) -> None:
+def _emit_wait(job: Register, count: Register, triple: str) -> None:
     """Waits until `count` chunks are done: spins, then yields the core, then sleeps."""
-    job, count = code.parameters
+    code = job.code
     spins = code.cell(code.constant(0))
     with code.forever() as end:
         code.leave(
@@ -139,9 +139,10 @@ def _emit_wait(code: Function, triple: str) -> None:
             code.call("usleep", code.constant(NAP_MICROSECONDS, INT32))
 
 
-def _emit_work(code: Function) -> None:
+def _emit_work(triple: str) -> str:
     """Runs chunks until none is left (1), or until they were predicted to take `allowance` (0).
     Thread 0 is the caller's, and also waits for the last to be done."""
+    code = Function(POINTER, INT64, INT64, returns="i64")
     job, thread, allowance = code.parameters
     total = code.load(job + TOTAL, INT64)
     entry, left = code.cell(code.load(job + ENTRIES, POINTER)), code.cell(allowance)
@@ -153,21 +154,23 @@ def _emit_work(code: Function) -> None:
             entry.set(entry.get() + ENTRY_BYTES)
         at = entry.get()
         first = code.load(at + FIRST, INT64)
-        code.call("wait_for", job, first)
-        function = code.load(at + FUNCTION, POINTER)
+        _emit_wait(job, first, triple)
         arguments = code.load(job + POINTERS, POINTER) + code.load(at + ARGUMENTS, INT64)
-        code.write(f"call void {function.name}({arguments}, {chunk - first}, {thread})")
+        code.call_closure(code.load(at + CLOSURE, POINTER), arguments, chunk - first, thread)
         _atomic("add", job + DONE, code.constant(1))
         left.set(left.get() - code.load(at + NANOSECONDS, INT64))
         with code.when(left.get() < 0):
             code.finish(code.constant(0))
     with code.when(thread < 1):
-        code.call("wait_for", job, total)
+        _emit_wait(job, total, triple)
     code.finish(code.constant(1))
+    return code.close().source
 
 
-def _emit_stop(code: Function) -> None:
+def _emit_stop(triple: str) -> str:
     """Lets no further chunk be claimed, and waits for those that were."""
+    code = Function(POINTER)
     (job,) = code.parameters
     total = code.load(job + TOTAL, INT64)
-    code.call("wait_for", job, code.intrinsic("smin", _atomic("max", job + CLAIMED, total), total))
+    _emit_wait(job, code.intrinsic("smin", _atomic("max", job + CLAIMED, total), total), triple)
+    return code.close().source

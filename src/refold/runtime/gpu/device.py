@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from refold.codegen.kernel_cache import Compiled
 from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import Launch, Stage, parse_stages
 from refold.ir.host import HostPrimitive
@@ -29,8 +30,8 @@ class GpuDevice(Device):
     def kernel_cache(self, options: Options) -> TritonKernels:
         return TritonKernels(options, has_cublas=not self._interprets)
 
-    def load(self, compiled: Mapping[str, bytes]) -> dict[str, list[LoadedStage]]:
-        kernels = {key: parse_stages(stored) for key, stored in compiled.items()}
+    def load(self, compiled: Compiled) -> dict[str, list[LoadedStage]]:
+        kernels = {key: parse_stages(stored) for key, stored in compiled.kernels.items()}
         if not self._interprets:
             stages = [stage for kernel in kernels.values() for stage in kernel]
             jit.compile_ahead([x for x in stages if isinstance(x, Launch)], self.device)

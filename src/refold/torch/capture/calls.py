@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from refold.collector import collecting_rarely
+from refold.collector import collecting_by_hand
 from refold.ir.dtypes import INT32
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Graph, Origin, Value, origin_scope
@@ -99,7 +99,7 @@ def capture(
     tracer = Tracer(device, _tensor_names(model))
     checkpoints: list[None] = []
     try:
-        with _one_at_a_time, collecting_rarely(10**6), _no_draws_in_python(type(model).forward):
+        with _one_at_a_time, collecting_by_hand(), _no_draws_in_python(type(model).forward):
             args, kwargs = arguments.fill(given)
             with _tracing(model, tracer, lambda: checkpoints.append(None)):
                 returned = function(*args, **kwargs)

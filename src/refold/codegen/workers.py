@@ -1,0 +1,113 @@
+"""Shares out calls among this process and others, since neither Python nor LLVM's binding lets
+threads work side by side.
+
+`multiprocessing` will not do: forking is unsafe beside threads, and spawning runs the user's script
+again. A worker that cannot start, or that fails, only leaves its share to this process.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import IO, Any, Self, TypeVar
+
+from refold import cache
+from refold.collector import collecting_by_hand
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+LONGEST_BATCH = 16  # calls, which go to a worker together
+_START = "import sys; sys.path[:] = sys.argv[2:]; import {0}; {0}.serve(sys.argv[1])"
+
+
+class Workers:
+    """`count` processes, which import `module` and then wait for work until they are closed."""
+
+    def __init__(self, count: int, module: str) -> None:
+        self._offers: SimpleQueue[_Job | None] = SimpleQueue()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        command = [sys.executable, "-c", _START.format(__name__), module, *map(str, sys.path)]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with suppress(OSError):
+            # A frozen program is no interpreter, and would start itself again.
+            for _ in range(count if sys.executable and not hasattr(sys, "frozen") else 0):
+                process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **pipes)
+                self._processes.append(process)
+                threading.Thread(target=self._feed, args=[process], daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+            self._offers.put(None)
+
+    def map(self, function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[tuple[_T, _R]]:
+        """Each item with its result, in any order. All three must pickle."""
+        job = _Job(function, items, len(self._processes) + 1)
+        for _ in self._processes:
+            self._offers.put(job)
+        for _ in items:
+            if job.results.empty() and (own := job.take(1)):
+                yield own[0], function(own[0])
+            else:
+                item, found = job.results.get()
+                yield item, found[0] if found else function(item)
+
+    def _feed(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdin
+        assert process.stdout
+        # Whatever went wrong there shows here too, if it was not the worker's own fault.
+        with suppress(Exception), process.stdin as orders, process.stdout as replies:
+            if pickle.load(replies) != cache.key_for():
+                return  # Refold was upgraded under this process
+            while job := self._offers.get():
+                job.serve(orders, replies)
+
+
+class _Job:
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], sharers: int) -> None:
+        self._function, self._waiting, self._sharers = function, deque(items), sharers
+        self.results: SimpleQueue[tuple[Any, Sequence[Any]]] = SimpleQueue()  # one, or none
+
+    def take(self, most: int) -> list[Any]:
+        taken = []
+        with suppress(IndexError):
+            for _ in range(min(most, len(self._waiting) // (2 * self._sharers) + 1)):
+                taken.append(self._waiting.popleft())
+        return taken
+
+    def serve(self, orders: IO[bytes], replies: IO[bytes]) -> None:
+        while batch := self.take(LONGEST_BATCH):
+            found = []
+            try:
+                _send((self._function, batch), orders)
+                found = pickle.load(replies)
+            finally:
+                for number, item in enumerate(batch):
+                    self.results.put((item, found[number : number + 1]))
+
+
+def _send(message: object, pipe: IO[bytes]) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def serve(module: str) -> None:
+    """A worker's whole life, which ends when its pipe is closed."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that nothing that prints can spoil them
+    __import__(module)
+    _send(cache.key_for(), replies)
+    while True:
+        function, batch = pickle.load(sys.stdin.buffer)
+        with collecting_by_hand():
+            _send(list(map(function, batch)), replies)

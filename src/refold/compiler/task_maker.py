@@ -1,0 +1,251 @@
+"""Fuses a step, and finds the size, the cost and the edges of each kernel."""
+
+import math
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from refold import planner
+from refold.codegen.kernel_cache import KernelCache
+from refold.compiler.tasks import Ends, KernelCall, LoopCall, TaskGraph, Work
+from refold.ir.fused import Fused
+from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value
+from refold.ir.host import HostPrimitive
+from refold.ir.indexing import Gather
+from refold.ir.loop import Loop
+from refold.ir.step import Role, Step
+from refold.ir.types import TensorType
+from refold.ir.views import Reshape, Slice
+from refold.passes.fusion.materialise import underlying
+from refold.passes.manager import Pass, run_passes
+from refold.passes.streaming.body import body_step
+from refold.planner import Buffer, Problem, Repeat, Task
+from refold.report.contents import Use
+from refold.runtime.program import HostCall, LoopOperand
+from refold.target import CACHED_COST, Resources, Target
+
+
+class _Measured(NamedTuple):
+    call: KernelCall | HostCall | LoopCall
+    resources: Resources
+    seconds: float
+
+
+class Kernels:
+    """A block that the model repeats gives equal kernels, which are measured once."""
+
+    def __init__(self, cache: KernelCache[Any]) -> None:
+        self.target: Target = cache.target
+        self._cache = cache
+        self._described: dict[str, tuple[KernelCall, Resources]] = {}
+        self._measured: dict[tuple[object, ...], _Measured] = {}
+
+    def measure(self, fused: Fused) -> _Measured:
+        text, body = repr(fused), fused.body
+        are_made = [bool(x.node.inputs) for x in (*body.parameters, *body.results)]
+        if (alike := (text, *are_made)) not in self._measured:
+            if text not in self._described:
+                call = KernelCall(self._cache.key(text), pickle.dumps(fused))
+                self._described[text] = call, self._cache.measure(fused)
+            call, resources = self._described[text]
+            seconds = _predict_seconds(body, resources, self.target)
+            self._measured[alike] = _Measured(call, resources, seconds)
+        return self._measured[alike]
+
+
+class TaskMaker(NamedTuple):
+    """Three runs of passes take a step to kernels. The first changes the order of sums, and the
+    second saves memory. Only with that do nodes' hints to be recomputed, or not, count."""
+
+    kernels: Kernels
+    sums: Sequence[Pass]
+    savings: Sequence[Pass]
+    fusion: Sequence[Pass]
+
+    def tasks(self, step: Step) -> TaskGraph:
+        return self.fused(run_passes(step, *self.sums, *self.savings))
+
+    def fused(self, step: Step) -> TaskGraph:
+        """For a step that has been through the first two."""
+        step = run_passes(step, *self.fusion)
+        graph, target = step.graph, self.kernels.target
+        nodes = [node for node in graph.nodes if not isinstance(node.op, Reshape)]
+        values = (*graph.parameters, *[value for node in nodes for value in node.outputs])
+        number = {value: position for position, value in enumerate(values)}
+        homes = dict(zip(graph.parameters, step.parameter_homes, strict=True))
+        homes.update(zip(map(underlying, graph.results), step.result_homes, strict=True))
+        stateful = {underlying(graph.results[position]).node for position in step.updates}
+        updating = stateful | {underlying(graph.results[at]).node for at in step.replaced}
+
+        def task(node: Node, measured: _Measured, work: Work) -> Task:
+            reads = tuple([number[underlying(value)] for value in node.inputs])
+            writes = tuple([number[value] for value in node.outputs])
+            pairs = node.op.overwrites if isinstance(node.op, Fused | HostPrimitive) else ()
+            if node in stateful:  # a replay skips it, so nothing else may come to live in its array
+                pairs = tuple((y, x) for y, x in pairs if node.inputs[x] in homes)
+            for y, x in _same_home(node, homes) if node in updating else ():
+                assert (y, x) in pairs, f"{node} would write over an array that it is still reading"
+            repeat = _repeat_hint(node, work) if self.savings else Repeat.IF_IT_PAYS
+            if node in updating or (isinstance(node.op, HostPrimitive) and not node.op.repeatable):
+                repeat = Repeat.NEVER
+            overwrites = tuple([(writes[output], reads[input]) for output, input in pairs])
+            call, resources, seconds = measured
+            made = Task(
+                reads,
+                writes,
+                seconds,
+                resources.scratch_bytes,
+                overwrites,
+                repeat,
+                node.origin.stage,
+            )
+            return call.priced(made) if isinstance(call, LoopCall) else made
+
+        measured = list(map(self._measure, nodes))
+        work = tuple(
+            Work(x.call, node.origin, tuple({n.origin: 0 for n in _workers(node)}))
+            for node, x in zip(nodes, measured, strict=True)
+        )
+        buffers = tuple([Buffer(value.type.nbytes, homes.get(value)) for value in values])
+        holds = target.library_bytes and any(
+            worker.op.kind is Kind.CONTRACTION for node in nodes for worker in _workers(node)
+        )
+        return TaskGraph(
+            Problem(buffers, tuple(map(task, nodes, measured, work)), not step.joint),
+            work,
+            tuple([(_origin_of(value), value.type) for value in values]),
+            frozenset(position for position, node in enumerate(nodes) if node in updating),
+            _ends(step),
+            max([x.resources.working_bytes for x in measured], default=0),
+            target.library_bytes if holds else 0,
+        )
+
+    def _measure(self, node: Node) -> _Measured:
+        op, target = node.op, self.kernels.target
+        if isinstance(op, Fused):
+            return self.kernels.measure(op)
+        if isinstance(op, Loop):
+            return self._measure_loop(op)
+        assert isinstance(op, HostPrimitive)
+        call = HostCall(op, [x.type for x in node.inputs], [y.type for y in node.outputs])
+        resources = Resources(working_bytes=op.working_bytes(node))
+        seconds = _predict_seconds(Graph(node.inputs, node.outputs), resources, target)
+        return _Measured(call, resources, seconds)
+
+    def _measure_loop(self, loop: Loop) -> _Measured:
+        iterations = [
+            (self.tasks(body_step(body, loop)).scheduled(planner.keep), times)
+            for body, times in loop.iterations
+        ]
+        operands, inputs = _loop_operands(loop), len(loop.sliced)
+        zeroed = sum(x.size for x in operands[inputs:] if not x.rows)
+        copied = sum(2 * x.size for x in operands if x.slot_bytes)
+        slicing = self.kernels.target.slicing_seconds(len(operands), loop.slices, zeroed + copied)
+        working = max(body.tasks.working_bytes for body, _ in iterations)
+        call = LoopCall(operands, inputs, iterations, slicing)
+        return _Measured(call, Resources(working_bytes=working), 0)
+
+
+def _ends(step: Step) -> Ends:
+    arrays: dict[int, tuple[Origin, TensorType, Use]] = {}
+    graph, updates = step.graph, step.updates
+    for position, (home, y) in enumerate(zip(step.result_homes, graph.results, strict=True)):
+        use = Use.ARGUMENT if position in updates else Use.ACTIVATION
+        arrays[home] = _origin_of(y), y.type, use if position < updates.stop else Use.GRADIENT
+    for home, x, role in zip(step.parameter_homes, graph.parameters, step.roles, strict=True):
+        is_gradient = role in (Role.OUTPUT_GRADIENT, Role.ACCUMULATOR)
+        if role is not Role.PAGED:
+            arrays[home] = x.node.origin, x.type, Use.GRADIENT if is_gradient else Use.ARGUMENT
+    return Ends(
+        list(arrays.values()),
+        step.tensor_bytes,
+        step.bytes_with(Role.PAGED),
+        step.result_homes,
+        frozenset(step.replaced.values()),
+        step.derived,
+        step.packs,
+    )
+
+
+def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
+    read = {homes[x]: position for position, x in enumerate(node.inputs) if x in homes}
+    return [
+        (position, read[homes[y]])
+        for position, y in enumerate(node.outputs)
+        if homes.get(y) in read
+    ]
+
+
+def _origin_of(value: Value) -> Origin:
+    """Of the primitive that makes it, inside whichever kernels and loops."""
+    while isinstance(op := value.op, (Fused, Loop)):
+        body = op.body if isinstance(op, Fused) else op.iterations[0].body
+        value = body.results[value.node.outputs.index(value)]
+    return value.node.origin
+
+
+def _workers(node: Node) -> Sequence[Node]:
+    """The primitives that do a task's work."""
+    op = node.op
+    if isinstance(op, HostPrimitive):
+        return op.works_for(node)
+    assert isinstance(op, (Fused, Loop))
+    inner, view = (op.body if isinstance(op, Fused) else op.iterations[0].body).nodes, Kind.VIEW
+    return [n for n in inner if n.op.kind is not view] or inner
+
+
+def _repeat_hint(node: Node, work: Work) -> Repeat:
+    if node.origin.stage is Stage.BACKWARD:
+        return Repeat.IF_IT_PAYS
+    origins = [node.origin] if isinstance(node.op, HostPrimitive) else work.workers
+    if any(origin.remat_hint is False for origin in origins):
+        return Repeat.NEVER
+    stored = node.op.body.results if isinstance(node.op, Fused) else node.outputs
+    must = any(value.node.origin.remat_hint for value in stored)
+    return Repeat.ALWAYS if must else Repeat.IF_IT_PAYS
+
+
+def _predict_seconds(body: Graph, resources: Resources, target: Target) -> float:
+    others = sum(n.op.operations(n) for n in _distinct(body))
+    read = sum(_bytes_read(body, x) * _remoteness(x, target) for x in body.parameters)
+    written = sum(y.type.nbytes * _remoteness(y, target) for y in body.results)
+    return target.seconds(resources.multiply_adds, others, read + written) + resources.extra_seconds
+
+
+def _distinct(body: Graph) -> Iterable[Node]:
+    """A kernel does equal work once."""
+    first: dict[tuple[object, ...], Node] = {}
+    same: dict[Value, Value] = {}
+    for node in body.nodes:
+        original = first.setdefault((node.op, *[same.get(x, x) for x in node.inputs]), node)
+        same.update(zip(node.outputs, original.outputs, strict=True))
+    return first.values()
+
+
+def _remoteness(value: Value, target: Target) -> float:
+    """A small value that a kernel has just made is likely still in the cache."""
+    return CACHED_COST if value.type.nbytes <= target.cached_bytes and value.node.inputs else 1
+
+
+def _loop_operands(loop: Loop) -> list[LoopOperand]:
+    operands = []
+    parts = zip(*[(*body.parameters, *body.results) for body, _ in loop.iterations], strict=True)
+    for axis, values in zip((*loop.sliced, *loop.joined), parts, strict=True):
+        sizes = [value.type.nbytes for value in values]
+        if axis is None or not sizes[0]:
+            operands.append(LoopOperand(sizes[0], 0, sizes))
+        else:
+            rows = math.prod(values[0].shape[:axis])
+            whole = sum(
+                size * times for size, (_, times) in zip(sizes, loop.iterations, strict=True)
+            )
+            operands.append(LoopOperand(whole, rows, [size // rows for size in sizes]))
+    return operands
+
+
+def _bytes_read(body: Graph, value: Value) -> int:
+    parts = [
+        reader.outputs[0].size if isinstance(reader.op, Slice | Gather) else value.size
+        for reader in body.readers[value]
+    ]
+    return min(sum(parts), value.size) * value.dtype.itemsize
