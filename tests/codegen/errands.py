@@ -8,7 +8,7 @@ OURS = "REFOLD_TEST_PARENT"
 
 def where(item):
     """The caller dawdles until a worker has taken a turn."""
-    number, mark = item
+    _, mark = item
     if os.environ[OURS] != str(os.getpid()):
         print("a worker may print")
         mark.touch()

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 from refold import planner
 from refold.compiler.lowerings import Lowerings, Tiling
@@ -21,6 +21,7 @@ WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller aren
 MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no minutes searching
 CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the cache
 PAGING_GAIN = 0.05  # the least share of the time that paging must stand to win
+ROOMY = 2  # how much smaller a little recomputation makes an arena
 MOST_SHRINKING = 4  # how much smaller recomputation is hoped to make the arena of a loop
 
 
@@ -108,7 +109,7 @@ class _Chooser:
         if tasks.bodies and 2 * _largest_body(tasks) > planner.keep(tasks.problem).arena_bytes:
             share = max(most_cost - tasks.cost, 0) / tasks.cost
 
-            def lean(body: planner.Problem) -> planner.Schedule:
+            def lean(body: planner.Problem, _: int) -> planner.Schedule:
                 return planner.leanest(body, share * sum(task.cost for task in body.tasks))
 
             tasks = tasks.with_bodies(lean)
@@ -121,9 +122,14 @@ class _Chooser:
         search = _BudgetSearch(budget, self.advance)
         if self.baseline.peak_bytes <= budget and not self._must_recompute:
             search.fitting.append(self.baseline)
-        search.attempt(self.whole)
+        # What needs few repeats is quick to plan, and then cuts short the search for the others.
+        room = budget - self.whole.outside_bytes
+        if is_roomy := self.baseline.schedule.arena_bytes <= ROOMY * room:
+            search.attempt(self.whole)
         for tilings in self.lowerings.ways():
             self._refine(tilings, search)
+        if not is_roomy:
+            search.attempt(self.whole)
         if not search.fitting:
             tasks = self.lowerings.frugal(self.paged)
             if _least_peak(tasks) < _least_peak(self.whole):
@@ -135,7 +141,8 @@ class _Chooser:
         raise _refusal(budget, smallest, floor, tasks)
 
     def _refine(self, tilings: list[Tiling], search: "_BudgetSearch") -> None:
-        """Tries ever finer slices, for as long as they might be faster than what fits."""
+        """Begins with slices that need few repeats. Tries finer ones and then coarser ones, for as
+        long as they might be faster than what fits."""
         room = search.budget - self.whole.outside_bytes
 
         @cache
@@ -144,48 +151,77 @@ class _Chooser:
 
         @cache
         def fits(level: int) -> bool:
-            ways = self._with_smaller_bodies(lowered(level), room, to_the_floor=level == finest)
+            ways = self._with_smaller_bodies(lowered(level), search, room, level == finest)
             return any(map(search.attempt, ways))
 
-        finest, has_fitted = len(tilings) - 1, False
-        for level, tiling in enumerate(tilings):
-            if self._least_cost(tiling) >= search.best_cost:
-                return
-            if level < finest and self._is_too_coarse(tiling, room):
-                continue
-            if lowered(level).cost >= search.best_cost:
-                continue
-            best_so_far = search.best_cost
-            if not fits(level):
-                if not search.fitting and not fits(finest):
-                    return
-            elif search.best_cost <= 1.001 * lowered(level).cost:
-                return  # with no repeats, so finer slices have none to save
-            elif has_fitted and search.best_cost >= best_so_far:
-                return  # they have begun to cost more than they save
-            else:
-                has_fitted = True
+        def try_finer(levels: list[int]) -> bool:
+            """Whether any but the first was the best so far."""
+            has_fitted = has_gained = is_too_slow = False
+            for level in levels:
+                best_so_far, is_later = search.best_cost, level > levels[0]
+                if self._least_cost(tilings[level]) >= best_so_far:
+                    break
+                if is_too_slow and not tilings[level].is_cached:
+                    continue  # only the cache can make finer slices faster
+                if is_too_slow := lowered(level).cost >= best_so_far:
+                    if tilings[level].is_cached:
+                        break
+                elif fits(level):
+                    has_gained |= is_later and search.best_cost < best_so_far
+                    if search.best_cost <= 1.001 * lowered(level).cost:
+                        break  # with no repeats, so finer slices have none to save
+                    if has_fitted and search.best_cost >= best_so_far:
+                        break  # they have begun to cost more than they save
+                    has_fitted = True
+                elif not search.fitting and not fits(finest):
+                    break
+            return has_gained
 
-    def _is_too_coarse(self, tiling: Tiling, room: int) -> bool:
+        def try_coarser(levels: list[int]) -> None:
+            for level in reversed(levels):
+                best_so_far = search.best_cost
+                if self._least_cost(tilings[level]) < best_so_far > lowered(level).cost:
+                    fits(level)
+                    if search.best_cost >= best_so_far:
+                        break  # their repeats cost more than they save
+
+        finest = len(tilings) - 1
+        levels = [n for n in range(finest) if self._fits_in(tilings[n], room, MOST_SHRINKING)]
+        start = sum(not self._fits_in(tilings[level], room, 1) for level in levels)
+        levels.append(finest)
+        while start and self._least_cost(tilings[levels[start]]) >= search.best_cost:
+            start -= 1
+        if not try_finer(levels[start:]) and search.fitting:
+            try_coarser(levels[:start])
+
+    def _fits_in(self, tiling: Tiling, room: int, shrinking: int) -> bool:
+        """A guess at whether each body does, if recomputation can shrink it so much."""
         arena = self.baseline.schedule.arena_bytes
-        return any(
-            share * max(largest, min(hidden / 2, arena) / MOST_SHRINKING) > room
+        return all(
+            share * max(largest, min(hidden / 2, arena) / shrinking) <= room
             for share, largest, hidden in tiling.regions
         )
 
     def _with_smaller_bodies(
-        self, quick: TaskGraph, room: int, to_the_floor: bool
+        self, quick: TaskGraph, search: "_BudgetSearch", room: int, to_the_floor: bool
     ) -> Iterator[TaskGraph]:
         """The same loops with their bodies planned in ways that might fit, the fastest first."""
-        arena = planner.keep(quick.problem).arena_bytes
+
+        def fitted(body: planner.Problem, times: int) -> planner.Schedule:
+            extra_cost = (search.best_cost - quick.cost) / times
+            return planner.fastest(body, for_bodies, extra_cost=extra_cost)
+
+        arena, too_dear = planner.keep(quick.problem).arena_bytes, False
         for_bodies = room - (arena - _largest_body(quick))
         if arena > room and for_bodies > 0:
-            with suppress(planner.DoesNotFit):
-                yield quick.with_bodies(partial(planner.fastest, arena_bytes=for_bodies))
+            try:
+                yield quick.with_bodies(fitted)
+            except (planner.DoesNotFit, planner.TooDear) as refusal:
+                too_dear = isinstance(refusal, planner.TooDear)
         if 2 * _largest_body(quick) <= room or arena <= room:
             yield quick
-        if to_the_floor:
-            yield quick.with_bodies(partial(planner.leanest, extra_cost=1e9))
+        if to_the_floor and not too_dear:
+            yield quick.with_bodies(lambda body, _: planner.leanest(body, extra_cost=1e9))
 
 
 @dataclass
@@ -203,16 +239,20 @@ class _BudgetSearch:
         return min([candidate.cost for candidate in self.fitting], default=math.inf)
 
     def attempt(self, tasks: TaskGraph) -> bool:
+        """False if it is known not to fit."""
         if _least_peak(tasks) > self.budget:
             self._hopeless.append(tasks)
             return False
         return self._search(tasks)
 
     def _search(self, tasks: TaskGraph) -> bool:
+        arena, extra_cost = self.budget - tasks.outside_bytes, self.best_cost - tasks.cost
         try:
-            arena = self.budget - tasks.outside_bytes
-            found = Candidate(tasks, planner.fastest(tasks.problem, arena, self.advance))
+            schedule = planner.fastest(tasks.problem, arena, self.advance, max(extra_cost, 0))
+            found = Candidate(tasks, schedule)
             self.fitting = [min([*self.fitting, found], key=lambda candidate: candidate.cost)]
+        except planner.TooDear:
+            pass
         except planner.DoesNotFit as floor:
             self._floors.append((tasks.outside_bytes + floor.smallest_bytes, floor, tasks))
             return False

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from refold import planner
 from refold.collector import collect_young
 from refold.compiler.memo import Memo
 from refold.compiler.task_maker import TaskMaker
@@ -48,6 +47,7 @@ class Tiling(NamedTuple):
     way: int
     level: int
     overhead_seconds: float
+    is_cached: bool  # every slice stays in the cache
     regions: tuple[tuple[float, int, int], ...]  # a slice's share; the most and all bytes hidden
 
 
@@ -75,7 +75,7 @@ class Lowerings:
 
         def work() -> Candidate:
             step = run_passes(self._summed, self._prepared.packing)
-            return self._prepared.plain.fused(step).scheduled(planner.keep)
+            return self._prepared.plain.fused(step).keeping_all()
 
         return self.memo.recall("baseline", work)
 
@@ -149,7 +149,9 @@ class Lowerings:
                 (streaming.slice_size(x) / x.extent, max(x.hidden), sum(x.hidden))
                 for x in streaming.partition.regions
             )
-            tilings.append(Tiling(way, level, target.seconds(multiply_adds, 0, moved), regions))
+            overhead = target.seconds(multiply_adds, 0, moved)
+            is_cached = all(share * most <= target.cached_bytes for share, most, _ in regions)
+            tilings.append(Tiling(way, level, overhead, is_cached, regions))
         return tilings
 
 

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from refold import planner
 from refold.codegen.kernel_cache import KernelCache
 from refold.compiler.tasks import Ends, KernelCall, LoopCall, TaskGraph, Work
 from refold.ir.fused import Fused
@@ -134,7 +133,7 @@ class TaskMaker(NamedTuple):
 
     def _measure_loop(self, loop: Loop) -> _Measured:
         iterations = [
-            (self.tasks(body_step(body, loop)).scheduled(planner.keep), times)
+            (self.tasks(body_step(body, loop)).keeping_all(), times)
             for body, times in loop.iterations
         ]
         operands, inputs = _loop_operands(loop), len(loop.sliced)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from refold import planner
 from refold.ir.graph import Origin
@@ -17,8 +17,6 @@ from refold.ir.types import TensorType
 from refold.planner import Problem, Task
 from refold.report.contents import Use
 from refold.runtime.program import HostCall, LoopOperand
-
-Scheduler: TypeAlias = Callable[[Problem], planner.Schedule]
 
 
 class KernelCall(NamedTuple):
@@ -100,14 +98,17 @@ class TaskGraph:
     def bodies(self) -> list[Candidate]:
         return [body for loop in self.loops.values() for body, _ in loop.iterations]
 
-    def scheduled(self, schedule: Scheduler) -> Candidate:
-        return Candidate(self, schedule(self.problem))
+    def keeping_all(self) -> Candidate:
+        return Candidate(self, planner.keep(self.problem))
 
-    def with_bodies(self, schedule: Scheduler) -> TaskGraph:
-        """The same, with the bodies of its loops scheduled in another way."""
+    def with_bodies(self, schedule: Callable[[Problem, int], planner.Schedule]) -> TaskGraph:
+        """The same, with each body of a loop scheduled anew, given how often it runs."""
         tasks, work = list(self.problem.tasks), list(self.work)
         for at, loop in self.loops.items():
-            iterations = [(body.tasks.scheduled(schedule), n) for body, n in loop.iterations]
+            iterations = [
+                (Candidate(body.tasks, schedule(body.tasks.problem, times)), times)
+                for body, times in loop.iterations
+            ]
             loop = loop._replace(iterations=iterations)
             tasks[at], work[at] = loop.priced(tasks[at]), work[at]._replace(call=loop)
         return replace(self, problem=replace(self.problem, tasks=tuple(tasks)), work=tuple(work))

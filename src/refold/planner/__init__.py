@@ -4,7 +4,7 @@ from refold.planner.checker import check
 from refold.planner.cut import cheapest_cut
 from refold.planner.live_ranges import LiveRange, find_live_ranges
 from refold.planner.problem import ALIGNMENT, Address, Buffer, Problem, Repeat, Run, Schedule, Task
-from refold.planner.scheduling import DoesNotFit, fastest, keep, leanest
+from refold.planner.scheduling import DoesNotFit, TooDear, fastest, keep, leanest
 
 __all__ = [
     "ALIGNMENT",
@@ -17,6 +17,7 @@ __all__ = [
     "Run",
     "Schedule",
     "Task",
+    "TooDear",
     "cheapest_cut",
     "check",
     "fastest",

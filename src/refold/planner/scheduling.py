@@ -35,6 +35,10 @@ class DoesNotFit(Error):
         return f"the arena needs {self.smallest_bytes:,} bytes while task {self.task} runs"
 
 
+class TooDear(Error):
+    """A schedule that fits would cost more than was allowed."""
+
+
 def keep(problem: Problem) -> Schedule:
     """A schedule that repeats only the tasks that must be repeated."""
     return assign_addresses(lean_order(build_graph(problem)), problem.packs)
@@ -72,8 +76,13 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
     return lean if lean.arena_bytes < kept.arena_bytes else kept
 
 
-def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None) -> Schedule:
-    """The cheapest schedule found whose arena is at most `arena_bytes`, or `DoesNotFit`."""
+def fastest(
+    problem: Problem, arena_bytes: int, progress: Progress | None = None, extra_cost: float = inf
+) -> Schedule:
+    """The cheapest schedule found whose arena is at most `arena_bytes`, or `DoesNotFit`.
+
+    It gives up with `TooDear` once that would clearly take over `extra_cost` seconds of repeats.
+    """
     graph = build_graph(problem)
     order = lean_order(graph)
     if not order:
@@ -100,6 +109,8 @@ def fastest(problem: Problem, arena_bytes: int, progress: Progress | None = None
         # Once the search spends twice as much on repeats as a plan that fits, it will not beat it.
         if any(fitting(least + (cost - 1.03 * least) / 2)):
             break
+        if cost > 1.01 * least + 1.2 * extra_cost and not any(fitting(least + 1.05 * extra_cost)):
+            raise TooDear(f"the repeats would take over {extra_cost:g} s")
     if not any(fitting()) and not problem.packs:  # where the lowest peak is the lowest arena
         search.start_afresh()
     if any(fitting()) and not problem.packs:  # so every byte up to the budget can be used
