@@ -145,9 +145,10 @@ class Lookup(Atom):
     """A computed integer, known to lie in `range(extent)`, as part of an index."""
 
     __slots__ = ("scalar",)
+    MARK = "@"  # in the text of any index that has one
 
     def __init__(self, scalar: Scalar, extent: int, number: int) -> None:
-        self.scalar, self.text, self.low, self.high = scalar, f"@{number}", 0, extent - 1
+        self.scalar, self.text, self.low, self.high = scalar, f"{self.MARK}{number}", 0, extent - 1
         parts = [index.variables for part in walk([scalar]) for index in part.indices]
         self.variables = frozenset().union(*parts)
 
@@ -191,8 +192,11 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
     while pending:
         scalar = pending.pop()
         yield scalar
-        looked_up = [a.scalar for i in scalar.indices for a in atoms(i) if isinstance(a, Lookup)]
-        for part in (*scalar.operands, *looked_up):
+        parts = scalar.operands
+        for index in scalar.indices:
+            if Lookup.MARK in index.text:
+                parts += tuple(atom.scalar for atom in atoms(index) if isinstance(atom, Lookup))
+        for part in parts:
             if part not in seen:
                 seen.add(part)
                 pending.append(part)

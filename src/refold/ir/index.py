@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from refold.ir.types import Shape
 
+_NO_VARIABLES: frozenset[Variable] = frozenset()
+
 
 class Atom:
     """A term that is not a sum. Atoms with equal `text` are equal."""
@@ -71,20 +73,34 @@ class FloorDivision(Atom):
         return dividend % self.divisor if self.is_remainder else dividend // self.divisor
 
 
+def _atom_text(term: tuple[Atom, int]) -> str:
+    return term[0].text
+
+
 class Index:
-    __slots__ = ("constant", "high", "low", "terms", "text", "variables")
+    __slots__ = ("_terms_text", "constant", "high", "low", "terms", "text", "variables")
 
     def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
-        self.terms = {atom: terms[atom] for atom in sorted(terms, key=repr) if terms[atom]}
-        self.constant = self.low = self.high = constant
-        self.variables: frozenset[Variable] = frozenset()
-        for atom, factor in self.terms.items():
-            self.low += factor * (atom.low if factor > 0 else atom.high)
-            self.high += factor * (atom.high if factor > 0 else atom.low)
-            self.variables |= atom.variables
-        self.text = "".join([f"{n}*{atom.text} + " for atom, n in self.terms.items()]) + str(
-            constant
-        )
+        self.terms: dict[Atom, int] = {}
+        low = high = constant
+        text, variables = "", _NO_VARIABLES
+        for atom, factor in sorted(terms.items(), key=_atom_text) if len(terms) > 1 else terms.items():
+            if factor:
+                self.terms[atom] = factor
+                low += factor * (atom.low if factor > 0 else atom.high)
+                high += factor * (atom.high if factor > 0 else atom.low)
+                text += f"{factor}*{atom.text} + "
+                variables = variables | atom.variables if variables else atom.variables
+        self.constant, self.low, self.high, self.variables = constant, low, high, variables
+        self._terms_text, self.text = text, f"{text}{constant}"
+
+    def _shifted(self, by: int) -> Index:
+        """Building indices is much of the time that emitting takes, and this shares the most."""
+        new = object.__new__(Index)
+        new.terms, new.variables, new._terms_text = self.terms, self.variables, self._terms_text
+        new.constant, new.low, new.high = self.constant + by, self.low + by, self.high + by
+        new.text = f"{new._terms_text}{new.constant}"
+        return new
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.text == other.text
@@ -97,8 +113,8 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.constant + other) if other else self
-        return combine([(self, 1), (other, 1)])
+            return self._shifted(other) if other else self
+        return self + other.constant if not other.terms else combine([(self, 1), (other, 1)])
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -109,6 +125,8 @@ class Index:
         return Index({atom: n * factor for atom, n in self.terms.items()}, self.constant * factor)
 
     def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
         whole, rest = self._separate(divisor)
         if rest.low // divisor == rest.high // divisor:
             return whole + rest.low // divisor
@@ -125,7 +143,7 @@ class Index:
         return whole + FloorDivision(rest, divisor, is_remainder=False).index
 
     def __mod__(self, divisor: int) -> Index:
-        _, rest = self._separate(divisor)
+        rest = self._rest(divisor)
         if rest.low // divisor == rest.high // divisor:
             return rest - rest.low // divisor * divisor
         if found := rest._common_factor(divisor):
@@ -144,8 +162,11 @@ class Index:
     def _separate(self, divisor: int) -> tuple[Index, Index]:
         """(whole, rest) such that self == whole * divisor + rest."""
         whole = {atom: n // divisor for atom, n in self.terms.items() if n % divisor == 0}
+        return Index(whole, self.constant // divisor), self._rest(divisor)
+
+    def _rest(self, divisor: int) -> Index:
         rest = {atom: n for atom, n in self.terms.items() if n % divisor}
-        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+        return Index(rest, self.constant % divisor)
 
     def _common_factor(self, divisor: int) -> tuple[int, Index, Index] | None:
         """(f, coarse, fine) with self == coarse * f + fine and 0 <= fine < f, for an f > 1 that
@@ -164,8 +185,11 @@ class Index:
 
     def stride(self, variable: Variable) -> int | None:
         """How far one step of `variable` moves it, or None if that varies."""
-        if any(variable in atom.variables and atom != variable for atom in self.terms):
-            return None
+        if variable not in self.variables:
+            return 0
+        for atom in self.terms:
+            if not isinstance(atom, Variable) and variable in atom.variables:
+                return None
         return self.terms.get(variable, 0)
 
 
@@ -210,7 +234,7 @@ def _join_digits(total: Index, low: FloorDivision, quotient: Index) -> Index | N
 
 def flatten(position: Sequence[Index], shape: Shape) -> Index:
     """The row-major offset of `position`."""
-    return combine((index, math.prod(shape[axis + 1 :])) for axis, index in enumerate(position))
+    return combine([(index, math.prod(shape[axis + 1 :])) for axis, index in enumerate(position)])
 
 
 def unflatten(offset: Index, shape: Shape) -> tuple[Index, ...]:

@@ -124,7 +124,7 @@ class Search:
     def _anneal(self, mover: Mover, objective: Objective, price: float) -> None:
         timeline, nodes = mover.timeline, len(self._graph)
         # While memory is cheap the choices are easy, and so are worth less effort.
-        effort = min(320 * sqrt(min(nodes, LARGE)), 8 * nodes**2) * min(0.12 + 2 * price, 1.2)
+        effort = min(320 * sqrt(min(nodes, LARGE)), 8 * nodes**2) * min(0.2 + 2 * price, 1.2)
         # A small share of one task's cost, except on graphs small enough to be explored at large.
         heat = min(price, 1) * (0.05 + 3 / nodes) / nodes
         assessment_effort = 3 + len(timeline.times) / 500  # in edits, which take about as long

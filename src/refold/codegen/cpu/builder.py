@@ -46,11 +46,12 @@ def mangled(dtype: DType, lanes: int) -> str:
 
 
 def _literal(value: Any, dtype: DType) -> str:
-    return _nonzero_literal(value, dtype) if value else _nonzero_literal.__wrapped__(value, dtype)
+    return _literal_of(value, dtype, value or str(value))
 
 
-@lru_cache(maxsize=1024, typed=True)  # which would take -0.0 for 0.0
-def _nonzero_literal(value: Any, dtype: DType) -> str:
+@lru_cache(maxsize=1024, typed=True)
+def _literal_of(value: Any, dtype: DType, _: object) -> str:
+    """The last argument tells -0.0 from 0.0."""
     with np.errstate(all="ignore"):
         element = np.asarray(value).astype(dtype)
     if dtype.kind == "b":
