@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import refold
-from refold import limits
 from refold.settings import current_options
 
 
@@ -48,11 +47,3 @@ def test_options_outrank_our_variables_which_outrank_mxnets(monkeypatch):
         assert current_options().memory == meant
     with refold.options(memory="auto"):
         assert current_options().memory == "auto"
-
-
-def test_a_containers_limits_count(monkeypatch, tmp_path):
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    (tmp_path / "memory.max").write_text("1048576\n")
-    monkeypatch.setattr(limits, "CGROUP", tmp_path)
-    monkeypatch.delenv("REFOLD_THREADS")
-    assert (current_options().threads, limits.usable_memory()) == (1, 1048576)

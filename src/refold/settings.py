@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from refold.errors import Error
-from refold.limits import usable_cpus
+from refold.system import usable_cpus
 
 MEMORY_MODES = ("keep", "auto", "sublinear")
 MOST_THREADS = 1024
@@ -129,6 +129,10 @@ def runs_gpu_on_cpu() -> bool:
 def interprets_gpu() -> bool:
     """Whether the GPU's runtime does so instead, on CPU tensors under Triton's interpreter."""
     return os.environ.get("REFOLD_GPU_AS_CPU") == "triton"
+
+
+def records_cuda_graphs() -> bool:
+    return os.environ.get("REFOLD_CUDA_GRAPHS") != "0"
 
 
 def environment_for(

@@ -21,7 +21,7 @@ SECONDS_PER_ITERATION, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to
 GPU_OPERATIONS_PER_SECOND = 22e12
 GPU_BYTES_PER_SECOND = 2.2e12
 TENSOR_CORE_GAIN = {FLOAT32: 6, FLOAT16: 12}
-SECONDS_PER_LAUNCH = 12e-6  # from Python
+SECONDS_PER_LAUNCH = 4e-6  # inside a CUDA graph
 
 
 class Resources(NamedTuple):
@@ -35,6 +35,7 @@ class Resources(NamedTuple):
 
 class Target(ABC):
     cached_bytes: ClassVar[int]  # a value this small is still in the cache for the next kernel
+    alignment: ClassVar[int]  # of the offsets in the arena, if the planner's own is too little
     library_products: ClassVar[bool]  # another library runs contractions, so nothing fuses there
 
     @property
@@ -57,7 +58,7 @@ class Target(ABC):
 
 @dataclass(frozen=True)
 class CpuTarget(Target):
-    cached_bytes, library_products = 4 * 2**20, False
+    cached_bytes, alignment, library_products = 4 * 2**20, 1, False
 
     triple: str
     cpu: str
@@ -66,6 +67,20 @@ class CpuTarget(Target):
     registers: int
     has_fma: bool
     threads: int = 1
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Whether a multiply-add can take one factor from a lane of a register, as NEON's can."""
+        return self.is_arm
+
+    @property
+    def converts_halves(self) -> bool:
+        """Whether it has instructions between float16 and float32."""
+        return self.is_arm or self.vector_bytes == 64 or "+f16c" in self.features
 
     @property
     def panels_bytes(self) -> int:
@@ -104,7 +119,7 @@ class CpuTarget(Target):
 
 @dataclass(frozen=True)
 class GpuTarget(Target):
-    cached_bytes, library_products = 16 * 2**20, True
+    cached_bytes, alignment, library_products = 16 * 2**20, 256, True  # as TensorRT wants
 
     tf32: bool = False
     blas_workspace: int = 0
@@ -126,5 +141,4 @@ class GpuTarget(Target):
         return SECONDS_PER_LAUNCH + max(arithmetic, moved_bytes / GPU_BYTES_PER_SECOND)
 
     def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
-        each_iteration = SECONDS_PER_ITERATION + SECONDS_PER_LAUNCH * operands
-        return self.seconds(0, 0, moved_bytes) + iterations * each_iteration
+        return self.seconds(0, 0, moved_bytes) + iterations * SECONDS_PER_LAUNCH * operands

@@ -1,9 +1,13 @@
 """Our own float32 functions."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from native import inference_step, run_step
 
+from refold.codegen.cpu import llvm
 from refold.codegen.functions import OWN_FUNCTIONS
 from refold.ir import elementwise, special  # noqa: F401 (declares its operators)
 from refold.ir.dtypes import FLOAT16, FLOAT32
@@ -44,6 +48,24 @@ def test_functions_of_two_are_rounded_once(name):
     assert np.mean((y == rounded) | np.isnan(y)) > 0.999
     np.testing.assert_allclose(y, rounded, rtol=2e-7)
     assert (np.signbit(y) == np.signbit(rounded))[~np.isnan(y)].all()
+
+
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_every_float16_converts_both_ways(has_instructions, monkeypatch):
+    if not has_instructions:
+        features = llvm.host().features.replace("+f16c", "-f16c").replace("+avx512", "-avx512")
+        target = replace(llvm.host(), features=features, vector_bytes=16)
+        monkeypatch.setattr(llvm, "host", lambda: target)
+    halves = np.arange(2**16, dtype="uint16").view("float16")
+    with np.errstate(all="ignore"):
+        wide = halves.astype("float32")
+        ties = wide + np.spacing(halves).astype("float32") / 2
+        x = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties)])
+        x = np.concatenate([x, np.float32([65520, 65519.99, 1e30, -1e30, 1e-30, -1e-45])])
+        for given, to in (halves, FLOAT32), (x, FLOAT16):
+            found, wanted = native(partial(elementwise.cast, dtype=to), given), given.astype(to)
+            np.testing.assert_array_equal(found, wanted)
+            assert (np.signbit(found) == np.signbit(wanted))[~np.isnan(wanted)].all()
 
 
 def test_float64_becomes_float16_with_one_rounding():

@@ -1,11 +1,14 @@
 """Kernels compile for an H100, which takes no GPU."""
 
 import math
+import pickle
 import re
-from types import SimpleNamespace
+import subprocess
+import sys
+from functools import partial
 
 import pytest
-from native import inference_step, kernels_of
+from native import graph_of, inference_step, kernels_of
 from runtime.gpu.workloads import training
 from samples import SAMPLES
 from workloads_mx import WORKLOADS
@@ -28,11 +31,7 @@ def compiled(monkeypatch):
 
     from refold.runtime.gpu import jit
 
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: "sm_90",
-        get_current_stream=lambda device: None,
-    )
+    driver = jit.without_a_device(GPUTarget("cuda", 90, 32))
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
 
     def compile_steps(steps, memory="keep", most=None):
@@ -61,6 +60,26 @@ def test_the_kernels_of_a_workload_compile(name, compiled):
     assert ".target sm_90" in ptx
     assert "ld.global.v4" in ptx
     assert not re.findall(r"\w+\.(?:approx|full|ftz)\.\S*f32", ptx)
+
+
+def test_what_a_worker_compiles_is_found_in_triton_s_cache(compiled, monkeypatch, tmp_path):
+    from refold.runtime.gpu import jit
+
+    def as_in_a_worker(launches, device):
+        work = partial(jit._compile_for, triton.runtime.driver.active.get_current_target(), 0)
+        script = "import pickle, sys; work, launches = pickle.load(sys.stdin.buffer)\n"
+        script += "list(map(work, launches))"
+        given = pickle.dumps((work, launches))
+        subprocess.run([sys.executable, "-c", script], input=given, check=True)
+        entries = set(tmp_path.iterdir())
+        kernels = real(launches, device)
+        assert entries == set(tmp_path.iterdir()) != set()
+        return kernels
+
+    real = jit.compile_ahead
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "compile_ahead", as_in_a_worker)
+    assert "sm_90" in compiled([inference_step(graph_of(lambda x: x * 3 + 11, (123,)))])
 
 
 def test_every_function_compiles_in_every_type(compiled):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from native import graph_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import refold
@@ -15,7 +16,8 @@ from refold import mx
 from refold.mx import backends
 from refold.mx.lowering import lower
 from refold.mx.ops.registry import OPERATORS
-from refold.onnx.engine.primitive import CPU, CUDA, TENSORRT
+from refold.onnx.engine import primitive
+from refold.onnx.engine.primitive import CPU, CUDA, TENSORRT, Engine, EngineOptions
 from refold.onnx.exporter import proto
 from refold.runtime.reference import evaluate
 from refold.settings import cache_folder
@@ -274,3 +276,43 @@ def test_a_gpu_context_never_falls_back_to_the_cpu(gpu_device, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
     with pytest.raises(refold.Error, match=f"has no {TENSORRT}.*onnxruntime-gpu"):
         on_gpu(split)
+
+
+@pytest.mark.parametrize("variance", [1, 1e6, 1e-9])
+def test_no_operator_mixes_half_and_full_precision(variance, monkeypatch):
+    def exported(*given):
+        models.append(real(*given))
+        return models[-1]
+
+    models, real = [], primitive.to_model
+    monkeypatch.setattr(primitive, "to_model", exported)
+    net = S.BatchNorm(S.Convolution(X, kernel=(1, 1), num_filter=4), eps=1e-8, name="bn")
+    given = bound(net)
+    given.aux_dict["bn_moving_var"][:] = variance
+    weights = {name: x for name, x in given.arg_dict.items() if name != "data"}
+    split = net.optimize_for("TensorRT", precision="fp16")
+    trt.init_tensorrt_params(split, weights, given.aux_dict)
+    bound(split, grad_req="null").forward()
+    graph = onnx.shape_inference.infer_shapes(models[0], strict_mode=True).graph
+    types = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.value_info)}
+    types |= {x.name: x.data_type for x in graph.initializer}
+    (norm,) = (node for node in graph.node if node.op_type == "BatchNormalization")
+    wanted = onnx.TensorProto.FLOAT16 if variance == 1 else onnx.TensorProto.FLOAT
+    assert {types[name] for name in norm.input} == {wanted}
+
+
+def test_an_engine_on_a_gpu_gets_aligned_inputs_that_are_ready(monkeypatch):
+    import torch
+
+    events, real = [], primitive._whereabouts
+    monkeypatch.setattr(EngineOptions, "provider", CPU)
+    monkeypatch.setattr(Engine, "_providers", lambda _: [(CPU, {})])
+    monkeypatch.setattr(primitive, "_wait_for", lambda _: events.append("waits"))
+    monkeypatch.setattr(primitive, "_whereabouts", lambda x: events.append(x) or real(x))
+    block = torch.arange(200.0)
+    start = -block.data_ptr() % 256 // 4 + 1
+    x, y = block[start : start + 4], block[start + 64 : start + 68]
+    Engine(graph_of(lambda x: x * 2, (4,)), EngineOptions(gpu=0)).run([x], [y])
+    assert y.tolist() == (2 * x).tolist()
+    assert events[0] == "waits"
+    assert not {x.data_ptr(), y.data_ptr()} & {bound.data_ptr() for bound in events[1:]}

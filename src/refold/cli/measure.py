@@ -1,15 +1,12 @@
 """Measuring memory, which is honest only in a process that has done nothing else."""
 
 import multiprocessing
-import re
 import signal
-import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from refold import progress
+from refold import progress, system
 from refold.cli.terminal import Advance
 from refold.errors import Error
 from refold.runtime.devices import cpu_device
@@ -22,21 +19,10 @@ class Meter:
 
     def __init__(self) -> None:
         cpu_device()  # LLVM is a library like any other, not a part of the step
-        self._start = _resident_bytes("VmRSS")
+        self._start = system.resident_bytes()
 
     def peak_bytes(self) -> int:
-        return _resident_bytes("VmHWM") - self._start
-
-
-def _resident_bytes(field: str) -> int:
-    """Linux tells both the present figure and the highest. Other systems tell only the highest."""
-    status = Path("/proc/self/status")
-    if status.exists() and (line := re.search(rf"{field}:\s*(\d+) kB", status.read_text())):
-        return int(line[1]) * 1024
-    import resource
-
-    highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return highest if sys.platform == "darwin" else highest * 1024
+        return system.most_resident_bytes() - self._start
 
 
 def in_new_process(work: Callable[[Advance], _T], advance: Advance) -> _T:
@@ -56,7 +42,7 @@ def in_new_process(work: Callable[[Advance], _T], advance: Advance) -> _T:
             advance(*content)
     except EOFError:
         process.join()
-        killed = process.exitcode == -signal.SIGKILL
+        killed = system.was_killed(process.exitcode)
         cause = "was killed, probably for lack of memory" if killed else "failed"
         raise Error(f"the measuring process {cause} (status {process.exitcode})") from None
     finally:

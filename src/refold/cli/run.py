@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from refold.settings import environment_for
+from refold.system import become
 
 
 def run(
@@ -19,4 +20,4 @@ def run(
     environment = environment_for(memory, threads, gpu_as_cpu)
     paths = str(Path(__file__).with_name("shim")), environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    os.execve(sys.executable, [sys.executable, "--", str(script), *arguments], environment)
+    become([sys.executable, "--", str(script), *arguments], environment)

@@ -10,7 +10,8 @@ from refold import cache
 from refold.codegen.workers import Workers
 from refold.collector import collect_young
 from refold.ir.fused import Fused
-from refold.limits import usable_memory
+from refold.ir.graph import Node
+from refold.ir.host import HostPrimitive
 from refold.progress import progress
 from refold.target import Resources, Target
 
@@ -44,12 +45,6 @@ class KernelCache(ABC, Generic[_T]):
         """The key in the cache of a kernel or a function."""
         return cache.key_for_text(self._context + text)
 
-    def workers(self, kernels: int, threads: int) -> Workers:
-        """As many as pay for so many kernels."""
-        most = min(threads - 1, kernels // KERNELS_A_WORKER)
-        count = int(min(most, usable_memory() // WORKER_BYTES - 1)) if most else 0
-        return Workers(count, type(self).__module__)
-
     def compile(self, pickled: Mapping[str, bytes], threads: int = 1) -> Compiled:
         """Given each kernel's key and its pickled `Fused`."""
         found = Compiled({}, {})
@@ -57,7 +52,11 @@ class KernelCache(ABC, Generic[_T]):
         if not missing:
             return found
         sources: dict[str, str] = {}
-        with self.workers(len(missing), threads) as workers, progress("Compiling") as advance:
+        most = min(threads - 1, len(missing) // KERNELS_A_WORKER)
+        with (
+            Workers(most, type(self).__module__, WORKER_BYTES) as workers,
+            progress("Compiling") as advance,
+        ):
             for (key, _), (kernel, own) in workers.map(self._emit_and_keep, missing):
                 found.kernels[key] = kernel
                 sources.update(own)
@@ -78,6 +77,9 @@ class KernelCache(ABC, Generic[_T]):
     def _build_and_keep(self, item: tuple[str, str]) -> bytes:
         cache.keep(item[0], code := self.build(*item))
         return code
+
+    def measure_host(self, op: HostPrimitive, node: Node) -> Resources:
+        return Resources(working_bytes=op.working_bytes(node))
 
     @abstractmethod
     def measure(self, fused: Fused) -> Resources: ...

@@ -18,6 +18,7 @@ from typing import IO, Any, Self, TypeVar
 
 from refold import cache
 from refold.collector import collecting_by_hand
+from refold.system import usable_memory
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -27,9 +28,11 @@ _START = "import sys; sys.path[:] = sys.argv[2:]; import {0}; {0}.serve(sys.argv
 
 
 class Workers:
-    """`count` processes, which import `module` and then wait for work until they are closed."""
+    """Processes that import `module`, and then wait for work until they are closed. There are as
+    many as memory allows, up to `most`."""
 
-    def __init__(self, count: int, module: str) -> None:
+    def __init__(self, most: int, module: str, bytes_each: int = 1) -> None:
+        count = int(min(most, usable_memory() // bytes_each - 1)) if most else 0
         self._offers: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         command = [sys.executable, "-c", _START.format(__name__), module, *map(str, sys.path)]

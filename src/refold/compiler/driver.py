@@ -40,7 +40,7 @@ def compile_step(step: Step | PlannedStep, options: Options, device: Device) -> 
     plan, signature, lowered = planned
     _require_room(plan, device)
     with collecting_by_hand():
-        loaded = device.load(kernels.compile(lowered.kernels, options.threads))
+        loaded = device.load(kernels.compile(lowered.kernels, options.threads), options.threads)
     release_memory(plan, device)
     return Executable(plan, signature, lowered.program, loaded, device)
 

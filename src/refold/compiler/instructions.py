@@ -39,6 +39,7 @@ def list_instructions(chosen: Candidate, constants: Sequence[Constant], threads:
             constants,
             tasks.ends.derived,
             schedule.arena_bytes,
+            tasks.working_bytes,
             threads,
         )
 

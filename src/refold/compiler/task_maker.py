@@ -35,7 +35,7 @@ class Kernels:
 
     def __init__(self, cache: KernelCache[Any]) -> None:
         self.target: Target = cache.target
-        self._cache = cache
+        self.cache = cache
         self._described: dict[str, tuple[KernelCall, Resources]] = {}
         self._measured: dict[tuple[object, ...], _Measured] = {}
 
@@ -44,8 +44,8 @@ class Kernels:
         are_made = [bool(x.node.inputs) for x in (*body.parameters, *body.results)]
         if (alike := (text, *are_made)) not in self._measured:
             if text not in self._described:
-                call = KernelCall(self._cache.key(text), pickle.dumps(fused))
-                self._described[text] = call, self._cache.measure(fused)
+                call = KernelCall(self.cache.key(text), pickle.dumps(fused))
+                self._described[text] = call, self.cache.measure(fused)
             call, resources = self._described[text]
             seconds = _predict_seconds(body, resources, self.target)
             self._measured[alike] = _Measured(call, resources, seconds)
@@ -76,6 +76,9 @@ class TaskMaker(NamedTuple):
         stateful = {underlying(graph.results[position]).node for position in step.updates}
         updating = stateful | {underlying(graph.results[at]).node for at in step.replaced}
 
+        def aligned(size: int) -> int:
+            return -(-size // target.alignment) * target.alignment
+
         def task(node: Node, measured: _Measured, work: Work) -> Task:
             reads = tuple([number[underlying(value)] for value in node.inputs])
             writes = tuple([number[value] for value in node.outputs])
@@ -89,11 +92,12 @@ class TaskMaker(NamedTuple):
                 repeat = Repeat.NEVER
             overwrites = tuple([(writes[output], reads[input]) for output, input in pairs])
             call, resources, seconds = measured
+            scratch = aligned(resources.scratch_bytes)
             made = Task(
                 reads,
                 writes,
                 seconds,
-                resources.scratch_bytes,
+                scratch,
                 overwrites,
                 repeat,
                 node.origin.stage,
@@ -105,7 +109,7 @@ class TaskMaker(NamedTuple):
             Work(x.call, node.origin, tuple({n.origin: 0 for n in _workers(node)}))
             for node, x in zip(nodes, measured, strict=True)
         )
-        buffers = tuple([Buffer(value.type.nbytes, homes.get(value)) for value in values])
+        buffers = tuple([Buffer(aligned(value.type.nbytes), homes.get(value)) for value in values])
         holds = target.library_bytes and any(
             worker.op.kind is Kind.CONTRACTION for node in nodes for worker in _workers(node)
         )
@@ -127,7 +131,7 @@ class TaskMaker(NamedTuple):
             return self._measure_loop(op)
         assert isinstance(op, HostPrimitive)
         call = HostCall(op, [x.type for x in node.inputs], [y.type for y in node.outputs])
-        resources = Resources(working_bytes=op.working_bytes(node))
+        resources = self.kernels.cache.measure_host(op, node)
         seconds = _predict_seconds(Graph(node.inputs, node.outputs), resources, target)
         return _Measured(call, resources, seconds)
 

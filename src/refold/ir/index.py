@@ -84,7 +84,8 @@ class Index:
         self.terms: dict[Atom, int] = {}
         low = high = constant
         text, variables = "", _NO_VARIABLES
-        for atom, factor in sorted(terms.items(), key=_atom_text) if len(terms) > 1 else terms.items():
+        in_order = sorted(terms.items(), key=_atom_text) if len(terms) > 1 else terms.items()
+        for atom, factor in in_order:
             if factor:
                 self.terms[atom] = factor
                 low += factor * (atom.low if factor > 0 else atom.high)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
+from refold.ir.types import TensorType
 from refold.runtime.device import Device, Launcher
 from refold.runtime.executable import Executable
 from refold.runtime.tensors import Memory, Storage, Tensor, address
@@ -23,6 +24,7 @@ class Arena:
         self.users: WeakSet[Launcher] = WeakSet()
         self._copies: WeakValueDictionary[tuple[int, str], DerivedCopy] = WeakValueDictionary()
         self._last_used: WeakKeyDictionary[Executable, object] = WeakKeyDictionary()
+        self._standing: dict[tuple[int, TensorType], Memory] = {}
         self.adopt(device.allocate(0))
 
     def adopt(self, block: Memory) -> None:
@@ -35,6 +37,12 @@ class Arena:
         if size > self.block.size:
             self.adopt(self.device.allocate(0))  # the old block goes first
             self.adopt(self.device.allocate(size))
+
+    def standing(self, number: int, type: TensorType) -> Memory:
+        """A place for a few numbers that change from step to step, though its address does not."""
+        if (number, type) not in self._standing:
+            self._standing[number, type] = self.device.zeros(type)
+        return self._standing[number, type]
 
     def copies(self, executable: Executable, tensors: Sequence[Tensor]) -> list[DerivedCopy]:
         """Its derived buffers. Steps that derive the same from the same share it, and it is kept

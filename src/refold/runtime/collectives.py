@@ -41,6 +41,7 @@ class Workers:
         self._timeout = timedelta(seconds=worker_timeout())
         self._groups: dict[str, Any] = {}  # by type of device
         self._waits: deque[Callable[[], object]] = deque()  # for the collectives under way
+        self._widened: deque[torch.Tensor | None] = deque()  # for the sums among them
         self._parted: str | None = None  # why, if this worker has left the others
         if not self._dist.is_available():
             raise Error("distributed training needs a PyTorch that has torch.distributed")
@@ -98,7 +99,7 @@ class Workers:
     def broadcast(self, array: Tensor) -> None:
         """Gives it the values that worker 0 has."""
         try:
-            self._run(self._dist.broadcast, self._as_torch(array.memory), src=0)
+            self._run(self._dist.broadcast, self._flat(array.memory).view(self._torch.uint8), src=0)
         finally:
             array.storage.version += 1
 
@@ -107,18 +108,28 @@ class Workers:
         sources = [self._flat(part) for part in parts]
         if sources[0].data_ptr() != (whole := self._flat(flat)).data_ptr():
             self._torch.cat(sources, out=whole)
-        self._begin(self._dist.all_reduce, whole)
+        self._begin(self._dist.all_reduce, summed := self._summable(whole))
+        self._widened.append(summed if summed.itemsize > whole.itemsize else None)
 
     def end_sum(self, flat: Any, totals: Sequence[Any]) -> None:
         self._end()
         targets, whole = [self._flat(total) for total in totals], self._flat(flat)
+        if (widened := self._widened.popleft()) is not None:
+            whole.copy_(widened)
         if targets[0].data_ptr() != whole.data_ptr():
             pieces = whole.split_with_sizes([len(target) for target in targets])
             for target, total in zip(targets, pieces, strict=True):
                 target.copy_(total)
 
     def _flat(self, array: Any) -> torch.Tensor:
-        return self._as_torch(array).view(-1)
+        """gloo has no unsigned type but bytes. Signed ones add to the same bits."""
+        torch, flat = self._torch, self._as_torch(array).view(-1)
+        signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+        return flat.view(signed.get(flat.dtype, flat.dtype))
+
+    def _summable(self, flat: torch.Tensor) -> torch.Tensor:
+        """Neither gloo nor NCCL has integers of 16 bits."""
+        return flat.int() if flat.dtype is self._torch.int16 else flat
 
     def sum_in_place(self, arrays: Sequence[Tensor]) -> None:
         """Makes the same collectives in the same order as `buckets.summed` does in a step, so
@@ -127,8 +138,9 @@ class Workers:
             for array in arrays:
                 array.storage.version += 1
             types = [type_of(memory) for memory, _ in arrays]
-            for bucket in in_buckets(dict(enumerate(types))):
-                tensors = [self._as_torch(arrays[position].memory) for position in bucket]
+            flats = [self._flat(memory) for memory, _ in arrays]
+            for bucket in in_buckets(dict(enumerate(types)), lambda at: flats[at].device):
+                tensors = [flats[position] for position in bucket]
                 size = sum(x.numel() for x in tensors)
                 flat = tensors[0] if len(tensors) == 1 else tensors[0].new_empty(size)
                 self.begin_sum(tensors, flat)

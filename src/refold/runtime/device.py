@@ -46,7 +46,7 @@ class Device(ABC):
     def kernel_cache(self, options: Options) -> KernelCache[Any]: ...
 
     @abstractmethod
-    def load(self, compiled: Compiled) -> Mapping[str, Any]:
+    def load(self, compiled: Compiled, threads: int) -> Mapping[str, Any]:
         """For each key, a kernel that can run."""
 
     @abstractmethod

@@ -13,6 +13,8 @@ from torch.utils.dlpack import from_dlpack
 from refold.ir.dtypes import DTYPES, Array, DType
 from refold.ir.types import Shape, span
 
+MOST_PINNED_BYTES = 2**28
+
 # Arrays pass between PyTorch and NumPy as integers, since neither knows the other's bfloat16.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -20,6 +22,17 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def made_current(device: torch.device) -> AbstractContextManager[object]:
     """Triton works on the thread's current device, wherever a launch's arguments are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def upload(source: torch.Tensor, target: torch.Tensor) -> None:
+    """From ordinary memory, a copy would wait for all that the device has yet to do. PyTorch keeps
+    pinned memory for good, so the largest arrays do wait."""
+    if source.is_cpu and target.is_cuda and target.nbytes <= MOST_PINNED_BYTES and source.ndim:
+        staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
+        staged[...] = source
+        target.copy_(staged, non_blocking=True)
+    else:
+        target[...] = source
 
 
 class DeviceArray:
@@ -118,7 +131,7 @@ class DeviceArray:
             staged = staged.copy() if min(staged.strides, default=0) < 0 else staged
             source = torch.from_numpy(staged.view(f"i{staged.itemsize}")).view(self.tensor.dtype)
         try:
-            target.tensor[...] = source
+            upload(source, target.tensor)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise

@@ -47,6 +47,7 @@ class Program(NamedTuple):
     constants: Sequence[Constant]  # their homes follow those of the caller's tensors
     derived: Sequence[DerivedBuffer]  # and these follow them
     arena_bytes: int
+    working_bytes: int  # the most that one instruction allocates for itself
     threads: int
 
 

@@ -22,8 +22,12 @@ def dtype_from(dtype: torch.dtype) -> DType:
     return DType.of(str(dtype).removeprefix("torch."))
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def device_for(device: torch.device) -> Device:
-    return gpu_device(str(device)) if device.type == "cuda" else cpu_device()
+    return gpu_device(str(device)) if is_gpu(device) else cpu_device()
 
 
 def axis_order(tensor: torch.Tensor) -> Axes:
@@ -56,7 +60,7 @@ def empty(type: TensorType, device: torch.device) -> torch.Tensor:
 def shared(tensor: torch.Tensor) -> Tensor:
     """Of a contiguous one."""
     memory: Any
-    if tensor.is_cuda:
+    if is_gpu(tensor.device):
         memory = DeviceArray(tensor)
     elif tensor.dtype is torch.bfloat16:
         memory = np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16)

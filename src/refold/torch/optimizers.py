@@ -111,8 +111,8 @@ class WeightUpdate:
 
     def commit(self, optimizer: torch.optim.Optimizer) -> None:
         if self._rule.counts_steps:
-            step = float(self._state.get("step", 0)) + 1
-            self._state["step"] = torch.tensor(step, device=self._step_device)
+            step = self._state.get("step", 0.0)  # reading it would wait for a GPU's whole step
+            self._state["step"] = torch.as_tensor(step, device=self._step_device) + 1.0
         if self._state:
             optimizer.state[self._weight].update(self._state)
 

@@ -8,11 +8,13 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from refold.errors import OutOfRange
+from refold.ir.types import TensorType
 from refold.runtime.arena import Arena
 from refold.runtime.device import Device
+from refold.runtime.device_array import upload
 from refold.runtime.executable import Executable
 from refold.runtime.frame import Frame
-from refold.torch import internals
+from refold.torch import internals, memories
 from refold.torch.capture.calls import Captured
 from refold.torch.memories import arranged_like, empty, in_order, shared
 
@@ -67,13 +69,15 @@ class Invocation:
         ]
         return lasting if self._frame else []
 
-    def forward(self, further: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
-        """`further` are the arguments that the step has beyond those of the captured call."""
+    def forward(
+        self, states: Sequence[torch.Tensor] = (), numbers: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
+        """An optimizer's `states` and `numbers` follow the arguments of the captured call."""
         captured, signature = self._captured, self._executable.signature
         views = [in_order(x) for x in self._tensors]
         if len(captured.step.roles) > len(views):
-            views.append(torch.randint(2**32, (2,), device="cpu").to(torch.uint32))
-        views += further
+            views += self._placed([torch.randint(2**32, (2,), device="cpu").to(torch.uint32)], -1)
+        views += (*states, *self._placed(numbers))
         self._arguments = [x.to(self._device).contiguous() for x in views]
         frame, outputs = self._new_frame()
         is_split = bool(captured.learnt) and not signature.joint
@@ -94,6 +98,17 @@ class Invocation:
         if captured.faults and (fault := int(outputs.pop())):
             raise OutOfRange(captured.faults[fault - 1])
         return outputs
+
+    def _placed(self, numbers: Sequence[torch.Tensor], first: int = 0) -> list[torch.Tensor]:
+        """On a GPU each goes where it went the last time, so that a recorded step still serves."""
+        if not memories.is_gpu(self._device):
+            return list(numbers)
+        placed = {}
+        for place, x in enumerate({id(x): x for x in numbers}.values(), first):
+            type = TensorType(tuple(x.shape), memories.dtype_from(x.dtype))
+            placed[id(x)] = self._arena.standing(place, type).tensor
+            upload(x, placed[id(x)])
+        return [placed[id(x)] for x in numbers]
 
     def _new_frame(self) -> tuple[Frame, list[torch.Tensor]]:
         """Memory that is never touched, such as that of the seeds here, costs nothing."""

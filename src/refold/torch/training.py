@@ -195,15 +195,14 @@ class TrainStep:
         self, match: Match, invocation: Invocation, updates: Sequence[WeightUpdate]
     ) -> torch.Tensor:
         states = [state for update in updates for state in update.states()]
-        numbers = [
-            torch.tensor(
-                [*map(float, x.numbers.values())], dtype=getattr(torch, x.update.numbers.dtype.name)
-            )
-            for x in updates
-        ]
+        given = [(x.update.numbers.dtype, tuple(map(float, x.numbers.values()))) for x in updates]
+        distinct = {
+            (dtype, numbers): torch.tensor(numbers, dtype=getattr(torch, dtype.name))
+            for dtype, numbers in dict.fromkeys(given)
+        }
         with interrupts_deferred():  # the count of steps must keep up with the weights
             try:
-                outputs = invocation.forward([*states, *numbers])
+                outputs = invocation.forward(states, [distinct[x] for x in given])
             except Exception as error:
                 if invocation.is_half_done:
                     self._mark_ruined(error)

@@ -1,6 +1,6 @@
 """Sums gradients over the workers, a bucket at a time, as nodes of a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -25,23 +25,25 @@ class Collective(Protocol):
         """Waits for the sum that was begun first, and deals it out."""
 
 
-def in_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
+def in_buckets(
+    types: Mapping[_Key, TensorType], device_of: Callable[[_Key], object] = lambda _: None
+) -> list[list[_Key]]:
     """The buckets, in the order in which they fill if the arrays are made from last to first,
     as gradients are. They depend on nothing else, least of all on a plan."""
     buckets: list[list[_Key]] = []
-    filling: dict[DType, tuple[list[_Key], int]] = {}
+    filling: dict[tuple[DType, object], tuple[list[_Key], int]] = {}
     position = {key: number for number, key in enumerate(reversed(list(types))) if types[key].size}
     for key in position:
         type = types[key]
         if type.nbytes >= ALONE_BYTES:
             buckets.append([key])
             continue
-        bucket, used = filling.get(type.dtype, ([], BUCKET_BYTES))
+        bucket, used = filling.get(kind := (type.dtype, device_of(key)), ([], BUCKET_BYTES))
         if used + type.nbytes > BUCKET_BYTES:
             bucket, used = [], 0
             buckets.append(bucket)
         bucket.append(key)
-        filling[type.dtype] = bucket, used + type.nbytes
+        filling[kind] = bucket, used + type.nbytes
     return sorted(buckets, key=lambda bucket: position[bucket[-1]])
 
 
@@ -83,7 +85,9 @@ class _HalfOfSum(HostPrimitive):
         return ((0, 0),) if len(self.parts) == 1 else ()
 
     def working_bytes(self, node: Node) -> int:
-        return min(GLOO_BYTES, sum(part.nbytes for part in self.parts))
+        size, dtype = sum(part.nbytes for part in self.parts), self.parts[0].dtype
+        is_widened = dtype.itemsize == 2 and dtype.kind != "f"
+        return min(GLOO_BYTES, size) + 4 * size * is_widened  # two buckets may be under way
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from mx.networks import assert_same_values, convnet, perceptron, samples, values
 from mx.parallel import models
@@ -19,10 +20,13 @@ from mx.parallel.models import by_hand, fitted, initialised, sentences, table
 
 import refold
 from refold import mx
-from refold.limits import usable_cpus
-from refold.runtime.collectives import Workers
+from refold.ir.types import type_of
+from refold.runtime.collectives import Workers, joined
 from refold.runtime.devices import count_gpus, has_gpu_libraries
+from refold.runtime.tensors import Tensor
 from refold.settings import current_options
+from refold.system import usable_cpus
+from refold.train.buckets import in_buckets
 
 CHECKS = {}
 
@@ -70,6 +74,17 @@ def the_store_sums_over_workers(kv, _):
     store._barrier()
     store.pull(3, out[0])
     assert (out[0].asnumpy().max(), gradient.asnumpy().max()) == (3.5, own)
+
+
+@check
+def any_integer_is_summed_and_each_device_has_its_own_buckets(kv, _):
+    types = "int8", "uint8", "int16", "uint16", "uint32", "uint64", "int16"
+    arrays = [np.array([kv.rank + 1, np.iinfo(x).max], x) for x in types]
+    (workers := joined()).broadcast(Tensor.of(shared := np.array([kv.rank + 7], "uint16")))
+    workers.sum_in_place(list(map(Tensor.of, arrays)))
+    assert shared.tolist() == [7]
+    assert [x.tolist() for x in arrays] == [[3, np.array(-2).astype(x)] for x in types]
+    assert in_buckets(dict.fromkeys(range(4), type_of(shared)), lambda n: n % 2) == [[3, 1], [2, 0]]
 
 
 @check

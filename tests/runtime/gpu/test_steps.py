@@ -17,6 +17,7 @@ from refold.ir.dtypes import FLOAT32, INT32, INT64
 from refold.ir.graph import trace
 from refold.ir.types import TensorType
 from refold.mx.context import device_of
+from refold.runtime.gpu import aten
 from refold.runtime.reference import evaluate
 
 S, X = mx.sym, mx.sym.Variable("x")
@@ -79,7 +80,7 @@ def test_tf32_is_off_unless_asked_for_and_pytorch_keeps_its_settings(asked, gpu,
 
     seen, before = [], settings()
     spy(torch, "mm", 0)
-    spy(torch.ops.aten, "convolution", 1)
+    spy(aten, "_convolve", 1)
     net = S.FullyConnected(S.Convolution(X, kernel=(3, 3), num_filter=8), num_hidden=4)
     with refold.options(tf32=asked), torch.autocast("cpu"):
         net.simple_bind(gpu, x=(2, 8, 5, 5)).forward()

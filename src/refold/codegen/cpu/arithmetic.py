@@ -1,6 +1,6 @@
 """The functions of scalar expressions, in LLVM instructions. No flag lets LLVM reorder floats."""
 
-from refold.codegen.cpu.builder import Register
+from refold.codegen.cpu.builder import HALF, Register
 from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from refold.target import CpuTarget
 
@@ -22,6 +22,7 @@ _OPCODES = {
 }
 _INTRINSICS = {"absolute": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "trunc", "rint")}
 _C_NAMES = {"power": "pow"}
+_REBIAS = (127 - 15) << 23  # from the exponent of a float16 to that of a float32
 
 
 def compute(function: str, operands: list[Register], dtype: DType, target: CpuTarget) -> Register:
@@ -36,7 +37,7 @@ def compute(function: str, operands: list[Register], dtype: DType, target: CpuTa
         case "select":
             return code.select(*operands)
         case "cast":
-            return cast(a, dtype)
+            return cast(a, dtype, target.converts_halves)
         case "reinterpret":
             return a.convert("bitcast", dtype)
         case "fma" if is_float and target.has_fma:
@@ -89,19 +90,24 @@ def _divide_integers(a: Register, b: Register) -> Register:
     return code.select(by_zero, zero, code.select(negates, zero - a, quotient))
 
 
-def cast(x: Register, to: DType) -> Register:
+def cast(x: Register, to: DType, converts_halves: bool = False) -> Register:
+    """Unless the processor `converts_halves`, integer instructions do it."""
     source = x.dtype
     if source == to:
         return x
-    if source == BFLOAT16:
-        return cast(x.convert("zext", INT32).combine("shl", 16).convert("bitcast", FLOAT32), to)
+    if source in (BFLOAT16, FLOAT16):
+        if source == BFLOAT16:
+            wide = x.convert("zext", INT32).combine("shl", 16).convert("bitcast", FLOAT32)
+        elif converts_halves:
+            wide = x.convert("bitcast", HALF).convert("fpext", FLOAT32)
+        else:
+            wide = _from_half(x)
+        return cast(wide, to, converts_halves)
     if to == BFLOAT16:
         return _upper_half(cast(x, FLOAT32))
-    if to == FLOAT16 and source != FLOAT32:
+    if to == FLOAT16:
         x = _round_to_odd(x) if source == FLOAT64 else cast(x, FLOAT32)
-        return x.convert("fptrunc", to)
-    if source == FLOAT16:
-        return cast(x.convert("fpext", FLOAT32), to)
+        return x.convert("fptrunc", HALF).convert("bitcast", to) if converts_halves else _to_half(x)
     if to == BOOL:
         return x.combine("fcmp une" if source.kind == "f" else "icmp ne", 0)
     signed = source.kind == "i"
@@ -126,6 +132,30 @@ def _round_to_odd(x: Register) -> Register:
     bits = nearest.convert("bitcast", INT32) - overshot.convert("zext", INT32)
     inexact = x.combine("fcmp one", back).convert("zext", INT32)
     return bits.combine("or", inexact).convert("bitcast", FLOAT32)
+
+
+def _from_half(x: Register) -> Register:
+    code, bits = x.code, x.convert("zext", INT32)
+    size, sign = bits.combine("and", 0x7FFF), bits.combine("and", 0x8000).combine("shl", 16)
+    moved = size.combine("shl", 13)
+    subnormal = size.convert("sitofp", FLOAT32).combine("fmul", 2.0**-24).convert("bitcast", INT32)
+    normal = code.select(size >= 0x7C00, moved.combine("or", 0xFF << 23), moved + _REBIAS)
+    wide = code.select(size < 0x400, subnormal, normal)
+    return wide.combine("or", sign).convert("bitcast", FLOAT32)
+
+
+def _to_half(x: Register) -> Register:
+    """Rounds to the nearest, and a tie to the even one."""
+    code, bits = x.code, x.convert("bitcast", INT32)
+    size, sign = bits.combine("and", 0x7FFFFFFF), bits.combine("lshr", 16).combine("and", 0x8000)
+    odd = size.combine("lshr", 13).combine("and", 1)
+    normal = (size + odd + (0xFFF - _REBIAS)).combine("lshr", 13)
+    # Beside 0.5, the last place of a float32 is that of a subnormal float16, so adding rounds it.
+    beside = size.convert("bitcast", FLOAT32).combine("fadd", 0.5).convert("bitcast", INT32)
+    half = code.select(size < _REBIAS + (1 << 23), beside - (126 << 23), normal)
+    half = code.intrinsic("smin", half, code.constant(0x7C00, INT32, x.lanes))  # infinity
+    half = code.select(x.combine("fcmp uno", x), code.constant(0x7E00, INT32, x.lanes), half)
+    return half.combine("or", sign).convert("trunc", FLOAT16)
 
 
 def _upper_half(x: Register) -> Register:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from refold.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from refold.ir.types import power_of_two
 
 POINTER = DType("ptr", "O", object)
@@ -28,7 +28,9 @@ _INT128 = DType("i128", "u", "V16")
 LONGEST_ZEROS = 512
 NAME = "@function"  # stands for the name of each, which is a hash of its text
 _NUMBER = re.compile(r"#(-?\d+)")
-_FLOATS = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}  # a bfloat16 is kept as its bits
+# A float of 16 bits is kept as an integer, and is LLVM's own type only while it is converted.
+HALF = DType("half", "f", np.float16)
+_FLOATS = {HALF: "half", FLOAT32: "float", FLOAT64: "double"}
 
 
 @cache
@@ -58,8 +60,6 @@ def _literal_of(value: Any, dtype: DType, _: object) -> str:
         return "true" if element else "false"
     if dtype not in _FLOATS:
         return str(element.view(f"i{dtype.itemsize}"))
-    if dtype.itemsize == 2:
-        return f"0xH{int(element.view('u2')):04X}"
     return "0x" + struct.pack(">d", float(element)).hex()
 
 

@@ -24,6 +24,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway thr
 def host() -> CpuTarget:
     """This processor, with one thread."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    triple += "-elf" * ("windows" in triple)  # there, the loader takes no other format
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot tell on some systems

@@ -50,7 +50,11 @@ class Multiply(Statement):
 def tile_heights(rows: int, columns: int, dtype: DType, target: CpuTarget) -> list[int]:
     """A strip's rows, shared evenly among as few tiles as the registers allow."""
     vectors = columns // target.lanes(dtype)
-    count = -(-rows // ((target.registers - vectors - 1) // vectors))
+    if target.multiplies_by_lane:  # each row has a register of `a`, and two are for `b`
+        most = (target.registers - 2) // (vectors + 1)
+    else:
+        most = (target.registers - vectors - 1) // vectors
+    count = -(-rows // most)
     return [(rows + number) // count for number in reversed(range(count))]
 
 
@@ -109,11 +113,18 @@ def _tile(
                     code.element(code.element(ahead, k * pace, dtype), line, dtype), level=2
                 )
             totals = {place: sums[place].get() for place in places}
+            by_lane = target.multiplies_by_lane and a_column == 1 and step == lanes
             for n in range(step):
-                ys = [
-                    code.load(code.element(b_at, n * b_row + j, dtype), dtype, lanes)
-                    for j in columns
-                ]
+                at = [code.element(b_at, n * b_row + j, dtype) for j in columns]
+                if by_lane:  # one load serves a row for all the steps
+                    runs = [code.element(a_at, i * a_row, dtype) for i in range(rows)]
+                    xs = [code.load(run, dtype, lanes) for run in runs]
+                    xs = [code.shuffle(x, x, [n] * lanes) for x in xs]
+                    for j, y in zip(columns, (code.load(y, dtype, lanes) for y in at), strict=True):
+                        for i, x in enumerate(xs):
+                            totals[i, j] = compute("fma", [x, y, totals[i, j]], dtype, target)
+                    continue
+                ys = [code.load(y, dtype, lanes) for y in at]
                 for i in range(rows):
                     x = code.load(code.element(a_at, i * a_row + n * a_column, dtype), dtype)
                     x = code.splat(x, lanes)

@@ -74,6 +74,6 @@ def needs(kernel: Kernel, target: GpuTarget) -> Resources:
     return Resources(
         kernel.shared_bytes + max([run.private_bytes for run in runs], default=0),
         kernel.multiply_adds,
-        max([call.working_bytes for call in calls], default=0),
+        max([call.product.working_bytes for call in calls], default=0),
         target.seconds(0, 0, copied) + (launches - 2) * SECONDS_PER_LAUNCH,
     )

@@ -5,10 +5,15 @@ from refold.codegen.triton.describe import describe, needs
 from refold.codegen.triton.emit import emit_kernel
 from refold.codegen.triton.stages import dump_stages
 from refold.ir.fused import Fused
+from refold.ir.graph import Node
+from refold.ir.host import ArgSort, HostPrimitive
 from refold.settings import Options
 from refold.target import GpuTarget, Resources
 
-BLAS_WORKSPACE = 33 * 2**20  # what PyTorch gives cuBLAS and cuBLASLt on the largest devices
+# What PyTorch gives cuBLAS and cuBLASLt on the largest devices, for the caller's stream and for
+# the one that records graphs.
+BLAS_WORKSPACE = 2 * 33 * 2**20
+SORTING_COPIES = 4  # of the keys and their indices, which ATen's radix sort passes between
 
 
 class TritonKernels(KernelCache[GpuTarget]):
@@ -17,6 +22,12 @@ class TritonKernels(KernelCache[GpuTarget]):
 
     def measure(self, fused: Fused) -> Resources:
         return needs(describe(fused, self.target), self.target)
+
+    def measure_host(self, op: HostPrimitive, node: Node) -> Resources:
+        if not isinstance(op, ArgSort):
+            return super().measure_host(op, node)
+        pairs = sum(x.type.nbytes for x in (*node.inputs, *node.outputs))
+        return Resources(working_bytes=SORTING_COPIES * pairs)
 
     def emit(self, fused: Fused) -> Emitted:
         return Emitted(dump_stages(list(emit_kernel(describe(fused, self.target)))), {})

@@ -24,8 +24,8 @@ from refold.ir.views import move_axis, pad, reshape
 from refold.ir.windows import Window
 from refold.target import GpuTarget
 
-# ATen allocates a convolution's result, and cuDNN's workspace. Neither can be put in the arena, so
-# a large batch goes in parts, which bounds both.
+# ATen allocates a convolution's gradients, and cuDNN's workspace. Neither can be put in the arena,
+# so a large batch goes in parts, which bounds both.
 MOST_CONVOLVED_BYTES = 128 * 2**20  # of the images and features of one call
 # The workspace that is allowed for, in multiples of the images and features, and of the filters.
 # Winograd's F(4, 3) holds 36 numbers for every 16 pixels, and for every 9 taps.
@@ -36,7 +36,6 @@ PIXEL_WORKSPACE, FILTER_WORKSPACE = 36 / 16, 36 / 9
 class LibraryCall(Statement):
     product: LibraryProduct
     launches: int = 1
-    working_bytes: int = 0
     copied_bytes: int = 0  # read and written in moving its result into place
 
 
@@ -143,6 +142,8 @@ def _convolution(result: Value, op: Convolution, places: _Places, target: GpuTar
     size, batch = result.dtype.itemsize, images[0]
     calls = -(-batch // max(MOST_CONVOLVED_BYTES // (each * size), 1))
     samples = -(-batch // calls)
+    # One more of each is for the result.
+    room = (1 + PIXEL_WORKSPACE) * samples * each + (1 + FILTER_WORKSPACE) * math.prod(filters)
     product = LibraryProduct(
         [*inputs, output],
         "ConvWeightGradient"
@@ -157,11 +158,10 @@ def _convolution(result: Value, op: Convolution, places: _Places, target: GpuTar
         op.groups,
         margins if isinstance(op, ConvDataGradient) else (),
         samples,
+        math.ceil(room * size),
     )
-    # One more of each is for the result.
-    room = (1 + PIXEL_WORKSPACE) * samples * each + (1 + FILTER_WORKSPACE) * math.prod(filters)
     copied = 2 * result.type.nbytes * (calls if is_filters else 1)
-    return LibraryCall(product, 3 * calls, math.ceil(room * size), copied)
+    return LibraryCall(product, 3 * calls, copied)
 
 
 def _symmetric(window: Window) -> tuple[Window, Sequence[tuple[int, int]]]:

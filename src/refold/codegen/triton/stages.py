@@ -36,6 +36,7 @@ class LibraryProduct(NamedTuple):
         Sequence[int]
     ] = ()  # what ConvDataGradient computes round its result, and drops
     samples: int = 0  # to each call of the library
+    working_bytes: int = 0  # that the plan leaves it, for its result and its workspace
 
 
 Stage: TypeAlias = Launch | LibraryProduct

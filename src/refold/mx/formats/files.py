@@ -109,7 +109,7 @@ def writing(name: FileName) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
         with suppress(FileNotFoundError):
             draft.chmod(path.stat().st_mode)
-        save.complete.append(drafts.Draft(draft, path))
+        save.complete.append(drafts.Draft(draft, path, file))
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from refold.onnx.exporter.half import in_half_precision
 from refold.onnx.exporter.proto import extra, is_large, to_model
 from refold.onnx.exporter.writer import Refusal
 from refold.settings import cache_folder
+from refold.target import GpuTarget
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
@@ -57,6 +58,19 @@ def _whereabouts(array: Any) -> tuple[str, int, type, tuple[int, ...], int]:
     )
 
 
+def _aligned(tensor: Any) -> Any:
+    """The arena is. A view of the user's, or a slice in a loop, may not be."""
+    is_off = not isinstance(tensor, np.ndarray) and tensor.data_ptr() % GpuTarget.alignment
+    return tensor.clone() if is_off else tensor
+
+
+def _wait_for(tensor: Any) -> None:
+    if getattr(tensor, "is_cuda", False):
+        import torch
+
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
 @dataclass(frozen=True, repr=False)
 class Engine(HostPrimitive):
     takes_tensors = True
@@ -81,7 +95,10 @@ class Engine(HostPrimitive):
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """On NumPy's arrays, or PyTorch's."""
         session, read = self._session
-        binding = session.io_binding()
+        binding, targets = session.io_binding(), outputs
+        if self.target.gpu is not None:
+            inputs, outputs = (list(map(_aligned, arrays)) for arrays in (inputs, outputs))
+            _wait_for(inputs[0] if inputs else outputs[0])  # the provider has a stream of its own
         for bind, prefix, arrays in (
             (binding.bind_input, "input", inputs),
             (binding.bind_output, "output", outputs),
@@ -90,10 +107,12 @@ class Engine(HostPrimitive):
                 if (name := f"{prefix}{number}") in read:
                     bind(name, *_whereabouts(array))
         try:
-            binding.synchronize_inputs()  # the provider has a stream of its own
             session.run_with_iobinding(binding)
         except Exception as error:  # its errors have no base of their own
             raise self._failure(error) from error
+        for target, output in zip(targets, outputs, strict=True):
+            if target is not output:
+                target.copy_(output)
 
     def operations(self, node: Node) -> float:
         return sum(n.op.operations(n) + n.op.multiply_adds(n) for n in self.body.nodes)

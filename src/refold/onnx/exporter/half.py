@@ -10,15 +10,17 @@ from dataclasses import replace
 from refold.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from refold.onnx.exporter.builder import GraphBuilder, Operation
 
+_SMALLEST_NORMAL = 2.0**-14
 _ALL = slice(None)
 _FIRST = slice(1)
 _PRODUCTS = dict.fromkeys(["Conv", "ConvTranspose", "Gemm", "MatMul"], _ALL)
 # The operators that follow their inputs into float16, and which of the inputs have to go with them.
 _FOLLOWERS = dict.fromkeys(["Add", "Sub", "Clip", "Concat", "Max", "Min", "PRelu"], _ALL)
+_FOLLOWERS["BatchNormalization"] = _ALL  # TensorRT takes no mixture of types
 _FOLLOWERS |= dict.fromkeys(
     """
-    AveragePool BatchNormalization Flatten GlobalAveragePool Identity LeakyRelu MaxPool Relu
-    Reshape Resize Sigmoid Slice Split Tanh Transpose
+    AveragePool Flatten GlobalAveragePool Identity LeakyRelu MaxPool Relu Reshape Resize Sigmoid
+    Slice Split Tanh Transpose
     """.split(),  # noqa: SIM905
     _FIRST,
 )
@@ -61,6 +63,9 @@ def in_half_precision(built: GraphBuilder) -> GraphBuilder:
         computed = [name for name in chosen if name not in constants]
         follows = bool(computed) and all(name in made_half for name in computed)
         fit = all(_fits(constants[name]) for name in chosen if name in constants)
+        if operation.type == "BatchNormalization":  # a variance may also be too small
+            variance, epsilon = constants.get(chosen[-1]), operation.attributes["epsilon"]
+            fit &= variance is not None and variance.min(initial=1) + epsilon >= _SMALLEST_NORMAL
         return chosen if fit and (follows or operation.type in _PRODUCTS) else ()
 
     made_half: set[str] = set()

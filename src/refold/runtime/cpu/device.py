@@ -1,8 +1,6 @@
 """The CPU, as the compiler sees it."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +11,6 @@ from refold.codegen.kernel_cache import Compiled
 from refold.ir.dtypes import UINT8, Array
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
-from refold.limits import usable_memory
 from refold.planner import ALIGNMENT
 from refold.runtime.cpu.launcher import link
 from refold.runtime.cpu.library import LoadedKernel, load_kernels
@@ -21,6 +18,7 @@ from refold.runtime.device import Device, Linked
 from refold.runtime.program import Program
 from refold.runtime.tensors import address, allocate
 from refold.settings import Options
+from refold.system import trim_heap, usable_memory
 
 
 class CpuDevice(Device):
@@ -29,7 +27,7 @@ class CpuDevice(Device):
     def kernel_cache(self, options: Options) -> CpuKernels:
         return CpuKernels(replace(llvm.host(), threads=options.threads), llvm.VERSION)
 
-    def load(self, compiled: Compiled) -> dict[str, LoadedKernel]:
+    def load(self, compiled: Compiled, threads: int) -> dict[str, LoadedKernel]:
         return load_kernels(compiled)
 
     def link(self, program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
@@ -44,8 +42,7 @@ class CpuDevice(Device):
         return usable_memory()
 
     def release_memory(self) -> None:
-        with suppress(OSError, AttributeError, TypeError):  # only glibc keeps it, and has this
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()
 
     def _allocate(self, size: int) -> Array:
         block = np.empty(size + ALIGNMENT, UINT8)

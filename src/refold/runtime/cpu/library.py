@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -12,6 +13,7 @@ from refold.codegen.cpu.llvm import host, lock, new_machine
 from refold.codegen.kernel_cache import Compiled
 from refold.errors import Error
 from refold.ir.dtypes import UINT64, Array
+from refold.system import c_libraries
 
 _ELF_SYMBOL = struct.Struct("=I2xH16x")  # where its name starts, and its section: 0 if undefined
 
@@ -27,12 +29,19 @@ def _require_symbols(file: Any) -> None:
                 raise Error(f"a kernel calls {name}, which no library of this process provides")
 
 
+@cache
+def _load_c_libraries() -> None:
+    for name in c_libraries():
+        llvm.load_library_permanently(name)
+
+
 class Library:
     """Object files, loaded for as long as this object lives. One engine packs them all into the
     same pages; ORC would give each its own, which for a large network is tens of megabytes."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
         with lock:
+            _load_c_libraries()
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(host()))
             for code in objects:
                 _require_symbols(file := llvm.ObjectFileRef.from_data(code))

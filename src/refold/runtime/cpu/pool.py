@@ -20,13 +20,14 @@ from refold.codegen.cpu import llvm
 from refold.codegen.cpu.builder import NAME, POINTER, Function, Register
 from refold.ir.dtypes import INT32, INT64
 from refold.runtime.cpu.library import Library
+from refold.system import waiting_on
 
 # Byte offsets in a job. The two counters have a cache line each.
 CLAIMED, DONE, ENTRIES, TOTAL, POINTERS, JOB_BYTES = 0, 64, 128, 136, 144, 152
 # And in an entry of its table.
 CLOSURE, ARGUMENTS, FIRST, END, NANOSECONDS, ENTRY_BYTES = range(0, 48, 8)
 
-SPINS, YIELDS, NAP_MICROSECONDS = 2000, 2000, 50
+SPINS, YIELDS = 2000, 2000
 NANOSECONDS_BETWEEN_SIGNALS = 50_000_000  # the calling thread then looks for Ctrl-C
 WORTH_WAKING_SECONDS = 50e-6
 
@@ -123,7 +124,7 @@ def _atomic(operation: str, counter: Register, operand: Register) -> Register:
 
 def _emit_wait(job: Register, count: Register, triple: str) -> None:
     """Waits until `count` chunks are done: spins, then yields the core, then sleeps."""
-    code = job.code
+    code, waiting = job.code, waiting_on(triple)
     spins = code.cell(code.constant(0))
     with code.forever() as end:
         code.leave(
@@ -133,10 +134,12 @@ def _emit_wait(job: Register, count: Register, triple: str) -> None:
         spins.set(spin + 1)
         if triple.startswith("x86"):
             code.call("llvm.x86.sse2.pause")
+        elif triple.startswith(("aarch64", "arm64")):
+            code.call("llvm.aarch64.hint", code.constant(1, INT32))  # `yield`
         with code.when(spin >= SPINS):
-            code.call("sched_yield")
+            code.call(waiting.yields)
         with code.when(spin >= SPINS + YIELDS):
-            code.call("usleep", code.constant(NAP_MICROSECONDS, INT32))
+            code.call(waiting.sleeps, code.constant(waiting.nap, INT32))
 
 
 def _emit_work(triple: str) -> str:

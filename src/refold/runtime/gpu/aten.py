@@ -1,8 +1,10 @@
-"""Runs products and convolutions in ATen, which hands them to cuBLAS and cuDNN."""
+"""Runs products, convolutions and sorts in ATen, which hands the first to cuBLAS and cuDNN."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,21 @@ from torch import Tensor
 
 from refold.codegen.triton.stages import LibraryProduct
 
+SORTED = {torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64}  # what ATen can sort
+SORTED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+SEGMENT_BYTES = (
+    22 * 2**20
+)  # the most that the allocator's rounding adds to a result and a workspace
+
+# Sums of 16-bit products are kept in float32.
+_WIDE_SUMS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+
 _settings_lock = threading.Lock()
+_thread = threading.local()
 
 
 @contextmanager
@@ -34,7 +50,7 @@ def run_product(product: LibraryProduct, tensors: Sequence[Tensor]) -> None:
         (owner, "fp32_precision", "tf32" if product.tf32 else "ieee") for owner in owners
     ]
     if product.kind == "MatMul":
-        with _settings([*wanted, (blas, "allow_fp16_reduced_precision_reduction", False)]):
+        with _settings([*wanted, *[(blas, name, False) for name in _WIDE_SUMS if a.itemsize == 2]]):
             if len(result) == 1:
                 torch.mm(a[0], b[0], out=result[0])
             else:
@@ -42,14 +58,62 @@ def run_product(product: LibraryProduct, tensors: Sequence[Tensor]) -> None:
         return
     wanted += (cudnn, "benchmark", False), (cudnn, "deterministic", True)  # for a repeat's bits
     with _settings(wanted), torch.autocast(result.device.type, enabled=False):
-        for start in range(0, len(a), product.samples):
-            _convolve(product, a, b, result, slice(start, start + product.samples))
+        _within_its_room(product, result.device, partial(_convolve_in_parts, product, *tensors))
+
+
+def run_sort(x: Tensor, axis: int, indices: Tensor) -> None:
+    torch.sort(x, stable=True, dim=axis, out=(torch.empty_like(x), indices))
+
+
+def _within_its_room(
+    product: LibraryProduct, device: torch.device, run: Callable[[], None]
+) -> None:
+    """cuDNN cannot be told how much workspace it may have. But PyTorch passes over a method whose
+    workspace it cannot allocate, and each thread then keeps to the one that ran. So the first run
+    of each convolution finds the allocator with no more to give than was planned."""
+    settled = vars(_thread).setdefault("settled", set())
+    key = device, repr([product[1:], [(x.dtype, x.shape, x.strides) for x in product.places]])
+    if key in settled or not _has_cudnn(device) or torch.cuda.is_current_stream_capturing():
+        return run()
+    settled.add(key)
+    torch.cuda.empty_cache()
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    most = torch.cuda.memory_reserved(device) + product.working_bytes + SEGMENT_BYTES
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(most / total, before), device)
+    try:
+        return run()
+    except RuntimeError:  # that memory ran out, or that no method was left
+        pass
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+    run()
+    return warnings.warn("a convolution needs more memory than was planned for it", stacklevel=2)
+
+
+def _has_cudnn(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.backends.cudnn.enabled
+
+
+def _convolve_in_parts(product: LibraryProduct, a: Tensor, b: Tensor, result: Tensor) -> None:
+    for start in range(0, len(a), product.samples):
+        _convolve(product, a, b, result, slice(start, start + product.samples))
+
+
+def _writes_in_place(images: Tensor) -> bool:
+    """Only cuDNN's own operator does. With one channel or pixel, ATen may mistake the layout."""
+    is_plain = images.ndim > 3 and images.shape[1] > 1 and images[0, 0].numel() > 1
+    return is_plain and _has_cudnn(images.device) and images.dtype is not torch.bfloat16
 
 
 def _convolve(product: LibraryProduct, a: Tensor, b: Tensor, result: Tensor, part: slice) -> None:
     aten, no_padding = torch.ops.aten, [0] * len(product.stride)
     how = None, product.stride, product.padding, product.dilation, False, no_padding, product.groups
-    if product.kind == "Conv":
+    if product.kind == "Conv" and _writes_in_place(a):
+        window = product.padding, product.stride, product.dilation, product.groups
+        method = {"benchmark": False, "deterministic": True, "allow_tf32": product.tf32}
+        aten.cudnn_convolution.out(a[part], b, *window, **method, out=result[part])
+    elif product.kind == "Conv":
         result[part] = aten.convolution(a[part], b, *how)
     elif product.kind == "ConvWeightGradient":
         wanted = [False, True, False]

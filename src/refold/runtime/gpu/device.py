@@ -10,15 +10,16 @@ import torch
 from refold.codegen.kernel_cache import Compiled
 from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import Launch, Stage, parse_stages
-from refold.ir.host import HostPrimitive
-from refold.limits import usable_memory
+from refold.ir.host import ArgSort, HostPrimitive
 from refold.runtime.device import Device, Linked
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.gpu import jit
-from refold.runtime.gpu.aten import run_product
-from refold.runtime.gpu.launcher import GpuLauncher, LoadedStage
+from refold.runtime.gpu.aten import SORTED, run_product, run_sort
+from refold.runtime.gpu.graphs import Recorder
+from refold.runtime.gpu.launcher import GpuProgram, LoadedStage
 from refold.runtime.program import Program
-from refold.settings import Options
+from refold.settings import Options, records_cuda_graphs
+from refold.system import usable_memory
 
 
 class GpuDevice(Device):
@@ -26,15 +27,16 @@ class GpuDevice(Device):
         self.device = torch.device(device)
         self._interprets = self.device.type == "cpu"
         self.name = "Triton's interpreter" if self._interprets else f"gpu({self.device.index})"
+        self.recorder = None if self._interprets else Recorder(self.device)
 
     def kernel_cache(self, options: Options) -> TritonKernels:
         return TritonKernels(options, has_cublas=not self._interprets)
 
-    def load(self, compiled: Compiled) -> dict[str, list[LoadedStage]]:
+    def load(self, compiled: Compiled, threads: int) -> dict[str, list[LoadedStage]]:
         kernels = {key: parse_stages(stored) for key, stored in compiled.kernels.items()}
         if not self._interprets:
             stages = [stage for kernel in kernels.values() for stage in kernel]
-            jit.compile_ahead([x for x in stages if isinstance(x, Launch)], self.device)
+            jit.compile_ahead([x for x in stages if isinstance(x, Launch)], self.device, threads)
         return {key: list(map(self._load, kernel)) for key, kernel in kernels.items()}
 
     def _load(self, stage: Stage) -> LoadedStage:
@@ -43,9 +45,12 @@ class GpuDevice(Device):
         return LoadedStage(partial(run_product, stage), stage.places)
 
     def link(self, program: Program, kernels: Mapping[str, list[LoadedStage]]) -> Linked:
-        return partial(GpuLauncher, program, kernels)
+        return GpuProgram(program, kernels, self.recorder if records_cuda_graphs() else None)
 
     def run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if isinstance(op, ArgSort) and inputs[0].tensor.dtype in SORTED:
+            run_sort(inputs[0].tensor, op.axis, outputs[0].tensor)
+            return
         if op.takes_tensors:
             op.run([array.tensor for array in inputs], [array.tensor for array in outputs])
             return

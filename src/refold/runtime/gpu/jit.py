@@ -1,6 +1,7 @@
 """Turns the text of a Triton function into something that can be launched."""
 
 import linecache
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from refold import cache
 from refold.codegen.triton.arithmetic import LIBRARY_NAMES
 from refold.codegen.triton.source import FUNCTION
 from refold.codegen.triton.stages import Launch
+from refold.codegen.workers import Workers
 from refold.errors import Error
 from refold.ir import special  # noqa: F401  (declares its functions)
 from refold.ir.elementwise import Elementwise
@@ -34,6 +36,9 @@ OPTIONS = {
     "sanitize_overflow": False,  # integers are meant to wrap
 }
 
+KERNELS_A_WORKER = 6  # fewer are compiled in the time that it takes to import PyTorch
+WORKER_BYTES = 2**30
+
 # The interpreter knows these three, and runs any other combining function an element at a time.
 _COMBINING = {
     "ADD": tl.standard._sum_combine,
@@ -43,25 +48,46 @@ _COMBINING = {
 _interpreting = threading.Lock()  # the interpreter patches `triton.language` while it runs
 
 
-def compile_ahead(launches: Sequence[Launch], device: torch.device) -> list[Any]:
-    """Triton keeps the results, in memory and in a cache of its own. They are made one at a time,
-    since Triton parses Python as it goes, and 3.11's parser fails now and then among threads."""
+def compile_ahead(launches: Sequence[Launch], device: torch.device, threads: int = 1) -> list[Any]:
+    """Triton keeps the results in a cache of its own, which is how those of workers get here."""
     try:
-        triton.runtime.driver.active.get_current_target()
+        with made_current(device):
+            target = triton.runtime.driver.active.get_current_target()
     except (RuntimeError, CalledProcessError) as error:
         raise Error(
             "Triton cannot start; it needs NVIDIA's driver, a C compiler and Python's headers: "
             f"{error}"
         ) from error
-    distinct = {(x.source, *[place.dtype for place in x.places]): x for x in launches}
-    kernels = []
+    distinct = list(
+        {(x.source, *[place.dtype for place in x.places]): x for x in launches}.values()
+    )
+    most = min(threads - 1, len(distinct) // KERNELS_A_WORKER)
     with made_current(device), progress("Compiling for the GPU") as advance:
-        for launch in distinct.values():
-            types = [getattr(torch, place.dtype) for place in launch.places]
-            function = _compiled(launch.source)
-            kernels.append(function.warmup(*types, grid=(launch.programs,), **OPTIONS))
-            advance(len(kernels) / len(distinct))
-    return kernels
+        with Workers(most, __name__, WORKER_BYTES) as workers:
+            compiling = workers.map(partial(_compile_for, target, os.getpid()), distinct)
+            for done, _ in enumerate(compiling, 1):
+                advance(done / len(distinct))
+        return list(map(_compile, distinct))
+
+
+def without_a_device(target: Any) -> Any:
+    """As much of Triton's driver as compiling needs."""
+    return SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: target.arch,
+        get_current_stream=lambda device: None,
+    )
+
+
+def _compile_for(target: Any, caller: int, launch: Launch) -> None:
+    if os.getpid() != caller:  # a worker, whose own context would take memory on the device
+        triton.runtime.driver.set_active(without_a_device(target))
+    _compile(launch)
+
+
+def _compile(launch: Launch) -> Any:
+    types = [getattr(torch, place.dtype) for place in launch.places]
+    return _compiled(launch.source).warmup(*types, grid=(launch.programs,), **OPTIONS)
 
 
 def launcher(launch: Launch, interpreted: bool) -> Callable[[Sequence[torch.Tensor]], None]:

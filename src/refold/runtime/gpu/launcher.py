@@ -1,5 +1,6 @@
-"""Runs a step on a device: each kernel is launched from Python, on views into the arena."""
+"""Runs a step on a device: its kernels are launched on views into the arena."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +11,11 @@ from refold.codegen.triton.stages import Place
 from refold.ir.dtypes import UINT8
 from refold.ir.types import span
 from refold.runtime.device import HostStep, Launcher
-from refold.runtime.device_array import DeviceArray, made_current
+from refold.runtime.device_array import made_current
+from refold.runtime.gpu.graphs import Recorder, Replays
 from refold.runtime.program import Program
+
+FEWEST_RECORDED = 4  # instructions
 
 
 class LoadedStage(NamedTuple):
@@ -19,56 +23,102 @@ class LoadedStage(NamedTuple):
     places: Sequence[Place]
 
 
+class _Segment(NamedTuple):
+    numbers: tuple[int, ...]
+    homes: tuple[int, ...]  # that it works on
+    replays: Replays | None  # unless it needs the host
+
+
+class GpuProgram:
+    """What all launchers of a program share. Calling it makes one."""
+
+    def __init__(
+        self, program: Program, kernels: Mapping[str, list[LoadedStage]], recorder: Recorder | None
+    ) -> None:
+        self.program, self.kernels, self._recorder = program, kernels, recorder
+        self._segments: dict[tuple[int, ...], list[_Segment]] = {}
+        self.users: dict[int, list[int]] = {}  # the instructions that work on each home
+        for number, instruction in enumerate(program.instructions):
+            for home, _ in instruction.arguments:
+                self.users.setdefault(home, []).append(number)
+
+    def __call__(self, steps: Mapping[str, HostStep]) -> "GpuLauncher":
+        return GpuLauncher(self, steps)
+
+    def segments(self, numbers: tuple[int, ...]) -> list[_Segment]:
+        """A graph cannot hold the host's work, so the instructions are cut there."""
+        if numbers not in self._segments:
+            instructions, found = self.program.instructions, []
+            cut = itertools.groupby(
+                numbers, lambda n: _needs_host(self.program, instructions[n].key)
+            )
+            for needs_host, group in cut:
+                own, replays = tuple(group), None
+                loops = any(instructions[number].key in self.program.loops for number in own)
+                if self._recorder and not needs_host and (loops or len(own) >= FEWEST_RECORDED):
+                    replays = Replays(self._recorder, self.program.working_bytes)
+                homes = {home for number in own for home, _ in instructions[number].arguments}
+                found.append(_Segment(own, tuple(homes), replays))
+            self._segments[numbers] = found
+        return self._segments[numbers]
+
+
+def _needs_host(program: Program, key: str) -> bool:
+    bodies = [body for body, _ in program.loops[key].iterations] if key in program.loops else []
+    return key in program.host_calls or any(
+        _needs_host(body, inner) for body in bodies for inner in (*body.host_calls, *body.loops)
+    )
+
+
 class GpuLauncher(Launcher):
     """Making a view takes as long as a launch, so each is kept until its memory is another."""
 
-    def __init__(
-        self,
-        program: Program,
-        kernels: Mapping[str, list[LoadedStage]],
-        steps: Mapping[str, HostStep],
-    ) -> None:
-        self._instructions, self._kernels, self._steps = program.instructions, kernels, steps
-        self._users: dict[int, list[int]] = {}  # the instructions that work on each home
-        for number, instruction in enumerate(program.instructions):
-            for home, _ in instruction.arguments:
-                self._users.setdefault(home, []).append(number)
+    def __init__(self, shared: GpuProgram, steps: Mapping[str, HostStep]) -> None:
+        self._shared, self._steps = shared, steps
         self.let_go()
 
     def let_go(self) -> None:
         super().let_go()
-        self._bytes: dict[int, DeviceArray] = {}
+        self._addresses: dict[int, int] = {}
         self._ready: dict[int, list[Callable[[], None]]] = {}
 
     def point_at(self, memories: Sequence[Any]) -> None:
         super().point_at(memories)
-        for home, users in self._users.items():
-            if home not in self._bytes or self._bytes[home].address != memories[home].address:
-                self._bytes[home] = memories[home].reshape(-1).view(UINT8)
-                for number in users:
+        for home, users in self._shared.users.items():
+            if self._addresses.get(home) != (address := memories[home].address):
+                self._addresses[home] = address
+                for number in users if self._ready else ():
                     self._ready.pop(number, None)
 
     def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
-        return partial(self._run, numbers)
+        return partial(self._run, self._shared.segments(numbers))
 
-    def _run(self, numbers: Sequence[int]) -> None:
+    def _run(self, segments: Sequence[_Segment]) -> None:
         try:
             with made_current(self.memories[-1].tensor.device):
-                for number in numbers:
-                    for stage in self._ready.get(number) or self._make_ready(number):
-                        stage()
+                for numbers, homes, replays in segments:
+                    if replays:
+                        addresses = tuple([self._addresses[home] for home in homes])
+                        replays.run(partial(self._launch, numbers), addresses)
+                    else:
+                        self._launch(numbers)
         except torch.OutOfMemoryError as error:
             raise MemoryError(error) from None
 
+    def _launch(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            for stage in self._ready.get(number) or self._make_ready(number):
+                stage()
+
     def _make_ready(self, number: int) -> list[Callable[[], None]]:
-        key, _, _, arguments = self._instructions[number]
-        blocks = [self._bytes[home][offset:] for home, offset in arguments]
+        key, _, _, arguments = self._shared.program.instructions[number]
+        blocks = [self.memories[home].reshape(-1).view(UINT8)[at:] for home, at in arguments]
         if key in self._steps:
             self._ready[number] = [partial(self._steps[key], blocks)]
         else:
             self._ready[number] = [
                 partial(run, [_view(blocks[place.argument].tensor, place) for place in places])
-                for run, places in self._kernels[key]
+                for run, places in self._shared.kernels[key]
             ]
         return self._ready[number]
 

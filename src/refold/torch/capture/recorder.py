@@ -19,7 +19,7 @@ from refold.ir.types import TensorType, inverse
 from refold.ir.views import Widen, full, reshape, transpose
 from refold.ops.random import RandomSource
 from refold.runtime.reference import evaluate
-from refold.torch import internals
+from refold.torch import internals, memories
 from refold.torch.capture.functions import attach_backward
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.tensors import TensorState, Traced
@@ -51,7 +51,7 @@ class Recorder(internals.TorchDispatchMode):
     def dtype_for(self, dtype: torch.dtype) -> DType:
         """On a CPU, 16-bit floats are only a way to store numbers."""
         own = dtype_from(dtype.to_real() if dtype.is_complex else dtype)
-        is_widened = own.kind == "f" and own.itemsize == 2 and self._device.type == "cpu"
+        is_widened = own.kind == "f" and own.itemsize == 2 and not memories.is_gpu(self._device)
         return FLOAT32 if is_widened else own
 
     def _type_for(self, meta: torch.Tensor) -> TensorType:

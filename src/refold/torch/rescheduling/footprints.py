@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from refold.ir.types import span
-from refold.limits import usable_memory
+from refold.system import usable_memory
 from refold.torch import internals
 from refold.torch.rescheduling import kernels
 from refold.torch.rescheduling.operators import (

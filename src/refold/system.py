@@ -1,0 +1,193 @@
+"""All that differs between Linux, macOS and Windows, but for `mappings`, which is Linux's alone."""
+
+import ctypes
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, NoReturn
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+PROCESS = Path("/proc/self")
+
+
+# What the process may use, a container's limits included
+
+
+def usable_cpus() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(min(allowed or 1, _cpu_quota(CGROUPS)))
+
+
+@cache
+def _cpu_quota(root: Path) -> float:
+    quotas = [math.inf]
+    for group in _cgroups(root, "cpu"):
+        for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+                quotas += [math.ceil(quota / period)] * (quota > 0)
+    return min(quotas)
+
+
+def usable_memory() -> float:
+    """The bytes that it holds and could still get, swap included."""
+    limits = [resident_bytes() + psutil.virtual_memory().available + _free_swap()]
+    for group in _cgroups(CGROUPS, "memory"):
+        for file in "memory.max", "memory.limit_in_bytes":
+            with suppress(OSError, ValueError):
+                limits.append(int((group / file).read_text()))
+    return min(limits)
+
+
+def _free_swap() -> int:
+    if sys.platform == "darwin":  # which grows its swap as needed, so the machine's size stands in
+        memory = psutil.virtual_memory()
+        return memory.total - memory.available
+    if sys.platform == "linux":  # psutil warns where a sandbox hides the counts of swapped pages
+        return _kilobytes(PROCESS.parent / "meminfo", "SwapFree")
+    with suppress(RuntimeError):  # Windows, with its performance counters off
+        return psutil.swap_memory().free
+    return 0
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of the process's groups and of their parents, in either version of cgroups. A
+    container may show its own group at the root."""
+    yield from (root, root / controller)
+    with suppress(OSError):
+        for line in (PROCESS / "cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group, mount = Path(path.lstrip("/")), root / (controllers and controller)
+                yield from (mount / each for each in (group, *group.parents))
+
+
+# What it does use
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def most_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    if sys.platform == "linux":  # whose `ru_maxrss` begins at that of the parent
+        return _kilobytes(PROCESS / "status", "VmHWM")
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _kilobytes(file: Path, field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", file.read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def trim_heap() -> None:
+    with suppress(OSError, AttributeError, TypeError):  # only glibc keeps it, and has this
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+# Processes and threads
+
+
+def was_killed(status: int | None) -> bool:
+    """As a process is when memory runs out. On Windows its allocation fails instead."""
+    return sys.platform != "win32" and status == -signal.SIGKILL
+
+
+def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """On Windows `exec` would return to the shell at once, and split arguments at their spaces."""
+    if sys.platform != "win32":
+        os.execve(command[0], list(command), environment)
+    child = subprocess.Popen(command, env=environment)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child gets it too
+    sys.exit(child.wait())
+
+
+class Waiting(NamedTuple):
+    """The system's functions with which native code gives up its core."""
+
+    yields: str
+    sleeps: str
+    nap: int  # the argument for a short sleep
+
+
+def waiting_on(triple: str) -> Waiting:
+    if "windows" in triple:
+        return Waiting("SwitchToThread", "Sleep", nap=1)  # milliseconds
+    return Waiting("sched_yield", "usleep", nap=50)  # microseconds
+
+
+def c_libraries() -> list[str]:
+    """Those that native code calls, and that the loader would not search by itself."""
+    return ["kernel32.dll", "ntdll.dll", "ucrtbase.dll"] if sys.platform == "win32" else []
+
+
+# Files that a living process holds. Windows lets nobody remove or rename one that is open, so there
+# being open is the hold, and it has to end first.
+
+
+def user_number() -> int:
+    return 0 if sys.platform == "win32" else os.getuid()
+
+
+def open_held(path: Path) -> BinaryIO:
+    """For writing, and made if it is missing. Waits for whoever holds it."""
+    flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
+    file = os.fdopen(os.open(path, flags, 0o666), "wb")
+    with suppress(OSError):  # where there are no locks, nothing is removed as stale either
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+        else:
+            _flock(file, "LOCK_EX")
+    return file
+
+
+def before_moving(file: BinaryIO) -> None:
+    """Readies a held file to be renamed or removed."""
+    if sys.platform == "win32":
+        file.close()
+
+
+def let_go(file: BinaryIO) -> None:
+    with suppress(OSError):  # a process forked meanwhile shares the lock
+        _flock(file, "LOCK_UN")
+    with suppress(OSError):  # after a failed write, closing would try it again
+        file.close()
+
+
+@contextmanager
+def holding(path: Path) -> Iterator[None]:
+    """A file that is there, under any of its names, if nobody else does."""
+    with path.open("rb") as file:
+        with suppress(OSError):
+            _flock(file, "LOCK_EX", "LOCK_NB")
+        before_moving(file)
+        yield
+
+
+def remove_unless_held(path: Path) -> None:
+    with suppress(OSError), path.open("rb") as file:
+        _flock(file, "LOCK_SH", "LOCK_NB")
+        before_moving(file)
+        path.unlink()
+
+
+def _flock(file: BinaryIO, *flags: str) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, sum(getattr(fcntl, flag) for flag in flags))

@@ -1,0 +1,150 @@
+"""What the GPU runtime asks of ATen and of the allocator. Stand-ins answer for CUDA's parts."""
+
+import threading
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from native import assert_matches_reference, graph_of
+from numpy.testing import assert_array_equal
+from samples import window
+
+from refold import mx
+from refold.codegen.triton.stages import LibraryProduct
+from refold.ir.contractions import Conv
+from refold.mx.context import device_of
+from refold.report.findings import Findings
+from refold.runtime import device_array
+from refold.runtime.gpu import aten
+
+S, X = mx.sym, mx.sym.Variable("x")
+MIB = 2**20
+
+
+def test_a_sort_stays_on_the_device(gpu, monkeypatch):
+    x = np.array([[3, np.nan, -0.0, 3, 0, -np.inf], [1, 1, 2, 0, 7, 2]])
+    net = S.Group([S.topk(X, k=3, ret_typ="indices"), S.argsort(X), S.sort(X, axis=0)])
+    ours, theirs = (net.bind(at, [mx.nd.array(x, at)]) for at in (gpu, mx.cpu()))
+    with monkeypatch.context() as patch:
+        patch.setattr(device_array.DeviceArray, "__array__", None)
+        ours.forward()
+    for pair in zip(ours.outputs, theirs.forward(), strict=True):
+        assert_array_equal(*[y.asnumpy() for y in pair])
+
+
+def test_everything_in_the_arena_is_aligned_for_an_engine(gpu):
+    net = S.sum(S.FullyConnected(S.tanh(S.FullyConnected(X, num_hidden=7)), num_hidden=3))
+    tensors = Findings(net.simple_bind(gpu, x=(5, 3)).plan).trace.tensors
+    offsets = {x.offset for x in tensors if x.offset}
+    assert offsets
+    assert not any(offset % 256 for offset in offsets)
+
+
+@pytest.mark.parametrize("name", aten._WIDE_SUMS)
+@pytest.mark.parametrize("theirs", [True, False])
+def test_half_products_sum_in_float32_and_pytorch_keeps_its_settings(
+    name, theirs, gpu, monkeypatch, request
+):
+    def spy(*given, **named):
+        seen.append(getattr(blas, name))
+        return real(*given, **named)
+
+    blas, seen, real = torch.backends.cuda.matmul, [], torch.mm
+    monkeypatch.setattr(torch, "mm", spy)
+    request.addfinalizer(partial(setattr, blas, name, getattr(blas, name)))
+    setattr(blas, name, theirs)
+    S.dot(X, X).bind(gpu, [mx.nd.ones((32, 32), gpu, "float16")]).forward()
+    assert (seen, getattr(blas, name)) == ([False], theirs)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_convolution_writes_straight_into_its_place(tf32, gpu, monkeypatch):
+    """Here the operator has its real signature, and a CPU kernel that this test provides."""
+
+    def on_the_cpu(x, weights, padding, stride, dilation, groups, *method, out):
+        assert method == (False, True, tf32)
+        return out.copy_(torch.conv2d(x, weights, None, stride, padding, dilation, groups))
+
+    on_a_device = mx.context.num_gpus() > 0
+    graph = graph_of(Conv(window((3, 2), 2, before=1, after=1)), (2, 8, 7, 8), (9, 8, 3, 2))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if not on_a_device:
+            library.impl("cudnn_convolution.out", on_the_cpu, "CPU")
+            monkeypatch.setattr(aten, "_has_cudnn", lambda _: True)
+            monkeypatch.setattr(aten, "_within_its_room", lambda *given: given[-1]())
+        monkeypatch.setattr(torch.ops.aten, "convolution", None)
+        slack = 200 if on_a_device and tf32 else 1
+        assert_matches_reference(graph, None, slack, device=device_of(gpu), tf32=tf32)
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    """A device of 1,000 MiB, of which PyTorch holds 100 and the user allows 900."""
+    state = SimpleNamespace(share=0.9)
+    monkeypatch.setattr(aten, "_has_cudnn", lambda _: True)
+    monkeypatch.setattr(aten, "_thread", threading.local())
+    for name, stand_in in {
+        "is_current_stream_capturing": lambda: False,
+        "memory_reserved": lambda _: 100 * MIB,
+        "get_device_properties": lambda _: SimpleNamespace(total_memory=1000 * MIB),
+        "get_per_process_memory_fraction": lambda _: state.share,
+        "set_per_process_memory_fraction": lambda share, _: vars(state).update(share=share),
+    }.items():
+        assert hasattr(torch.cuda, name)
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return state
+
+
+CONVOLUTION = LibraryProduct([], "Conv", False, working_bytes=78 * MIB)
+
+
+def test_cudnn_chooses_its_method_with_no_more_memory_than_was_planned(allocator):
+    shares = []
+    for _ in range(2):
+        aten._within_its_room(CONVOLUTION, "cuda", lambda: shares.append(allocator.share))
+    assert (shares, allocator.share) == ([0.2, 0.9], 0.9)
+
+
+def test_a_convolution_that_no_method_fits_runs_with_a_warning(allocator):
+    def hungry():
+        if allocator.share < 0.5:
+            raise torch.OutOfMemoryError
+        ran.append(allocator.share)
+
+    ran = []
+    with pytest.warns(UserWarning, match="more memory than was planned"):
+        aten._within_its_room(CONVOLUTION, "cuda", hungry)
+    assert (ran, allocator.share) == ([0.9], 0.9)
+
+
+def test_an_upload_goes_through_pinned_memory_and_does_not_wait(monkeypatch):
+    class OnADevice(torch.Tensor):
+        is_cuda = True
+
+        def copy_(self, source, non_blocking=False):
+            copies.append((source is pinned[0], non_blocking))
+            return super().copy_(source)
+
+    def empty(*shape, pin_memory, **options):
+        pinned.extend([made := real(*shape, **options)] * pin_memory)
+        return made
+
+    copies, pinned, real = [], [], torch.empty
+    monkeypatch.setattr(torch, "empty", empty)
+    device_array.upload(torch.arange(3.0), target := torch.zeros(2, 3).as_subclass(OnADevice))
+    assert (copies, target.tolist()) == ([(True, True)], [[0, 1, 2]] * 2)
+
+
+@pytest.mark.gpu
+def test_a_step_and_its_uploads_never_wait_for_the_device():
+    net = S.topk(S.FullyConnected(S.Dropout(X), num_hidden=8), k=2)
+    executor = net.simple_bind(mx.gpu(), "null", x=(4, 8))
+    for _ in range(3):
+        executor.forward(True, x=np.ones((4, 8)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert executor.forward(True, x=np.ones((4, 8)))[0].shape == (4, 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
