@@ -109,7 +109,8 @@ def test_saves_move_no_file_that_is_open_on_windows(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=lambda *_: 0, LK_LOCK=1))
     for name in "replace", "unlink":
         monkeypatch.setattr(os, name, refusing_open_files(getattr(os, name)))
-    (tmp_path / ".refold-0123456789abcdef").write_text("what a killed save left")
+    (stale := tmp_path / ".refold-0123456789abcdef").write_text("what a killed save left")
+    os.utime(stale, (0, 0))
     for content in b"old", b"new":
         with together():
             for name in "ab":

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -17,6 +18,7 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 PROCESS = Path("/proc/self")
+MOVING_SECONDS = 600  # for which a file may be closed, and yet about to be moved
 
 
 # What the process may use, a container's limits included
@@ -181,6 +183,8 @@ def holding(path: Path) -> Iterator[None]:
 
 def remove_unless_held(path: Path) -> None:
     with suppress(OSError), path.open("rb") as file:
+        if sys.platform == "win32" and time.time() - path.stat().st_mtime < MOVING_SECONDS:
+            return
         _flock(file, "LOCK_SH", "LOCK_NB")
         before_moving(file)
         path.unlink()

@@ -1,7 +1,6 @@
 """Saves that fail, are killed, or run at the same time."""
 
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +63,10 @@ def test_any_later_save_clears_the_drafts_of_a_killed_one(tmp_path):
         "mx.nd.save(sys.argv[1], [])"
     )
     ended = subprocess.run([sys.executable, "-c", killed, tmp_path / "first"], check=False)
-    assert (ended.returncode, len(contents(tmp_path))) == (-signal.SIGKILL, 1)
+    (draft,) = tmp_path.iterdir()
+    assert abs(ended.returncode) == 9
+    if sys.platform == "win32":  # where only its age tells
+        os.utime(draft, (0, 0))
     (tmp_path / ".refold-notes").touch()
     mx.nd.save(tmp_path / "second", [])
     assert contents(tmp_path).keys() == {"second", ".refold-notes"}

@@ -286,7 +286,9 @@ def test_no_operator_mixes_half_and_full_precision(variance, monkeypatch):
 
     models, real = [], primitive.to_model
     monkeypatch.setattr(primitive, "to_model", exported)
-    net = S.BatchNorm(S.Convolution(X, kernel=(1, 1), num_filter=4), eps=1e-8, name="bn")
+    net = S.BatchNorm(
+        S.Convolution(X, kernel=(1, 1), num_filter=4), eps=1e-8, fix_gamma=False, name="bn"
+    )
     given = bound(net)
     given.aux_dict["bn_moving_var"][:] = variance
     weights = {name: x for name, x in given.arg_dict.items() if name != "data"}
