@@ -8,6 +8,8 @@ import numpy as np
 
 # Random numbers differ by design, the user defines Custom, and only 2.0 exports NumPy operators.
 UNCOMPARED = ("_random_", "_sample_", "_shuffle", "Custom", "_np")
+UNCOMPARED += ("_image_random_flip", "_image_random_color_jitter")
+UNCOMPARED += ("_image_random_saturation",)  # for which MXNet's grey is a share of the blue alone
 UNCOMPARED += ("fill_element_0index",)  # which MXNet cannot put in a symbol
 
 
@@ -320,6 +322,22 @@ case("_contrib_ROIAlign", IMAGE, ROIS, sample_ratio=2, **POOLED)
 case("_contrib_ROIAlign", (2, 8, 7, 6), ROIS, position_sensitive=True, **POOLED)
 SENSITIVE = {"spatial_scale": 0.5, "output_dim": 2, "pooled_size": 3, "group_size": 2}
 case("_contrib_PSROIPooling", (2, 8, 7, 6), ROIS, gradients="a", **SENSITIVE)
+
+family("images")
+PICTURE, COLOURS, BYTES = whole(0, 256, 5, 7, 3), (0, 255), {"a": "uint8"}
+case("_image_crop", (2, 5, 7, 3), x=1, y=2, width=4, height=2)
+# MXNet leaves the middle of an odd side unwritten.
+forward("_image_flip_left_right _image_flip_top_bottom", whole(0, 256, 4, 6, 3), dtypes=BYTES)
+for method in range(5):
+    forward("_image_resize", (6, 8, 1), between=COLOURS, size=(3, 4), interp=method)
+forward("_image_resize", (2, 4, 5, 1), between=COLOURS, size=7, keep_ratio=True)
+forward("_image_resize", PICTURE, dtypes=BYTES, size=3, interp=0)
+for types in (None, BYTES):
+    for op in ("_image_random_brightness", "_image_random_contrast"):
+        forward(op, PICTURE, dtypes=types, min_factor=1.375, max_factor=1.375)
+    forward("_image_adjust_lighting", PICTURE, dtypes=types, alpha=(1, 0.5, -2))
+forward("_image_random_hue", (3, 4, 3), between=(50, 255), min_factor=0.8, max_factor=0.8)
+forward("_image_random_lighting", PICTURE, alpha_std=0)
 
 family("statistics")
 SPECIAL = [0, -1.5, np.nan, np.inf, -np.inf]

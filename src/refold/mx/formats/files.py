@@ -1,7 +1,9 @@
 """Opening files so that errors name them, and writing them whole or not at all."""
 
+import gzip
 import io
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -15,6 +17,7 @@ from refold.mx.formats import drafts
 FileName: TypeAlias = str | os.PathLike[str]
 
 PARAMS_MAGIC = (0x112).to_bytes(8, "little")
+_GZIP_MAGIC = b"\x1f\x8b"
 
 # What people have in place of the file they meant, by its first bytes in lower case.
 _IMPOSTORS = {
@@ -23,7 +26,7 @@ _IMPOSTORS = {
     ),
     (b"version https://git-lfs",): "it is a Git LFS pointer; fetch the file with `git lfs pull`",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "it is a pickle, which is never loaded",
-    (b"\x1f\x8b",): "it is compressed with gzip; unpack it first",
+    (_GZIP_MAGIC,): "it is compressed with gzip; unpack it first",
     (b"\x89hdf",): "it is an HDF5 file, as Keras writes",
     (b"\x00\x05\x16\x07",): "it is a macOS companion file; load the one without '._' in its name",
 }
@@ -36,11 +39,22 @@ def as_path(name: FileName) -> Path:
 
 
 @contextmanager
-def reading(name: FileName) -> Iterator[BinaryIO]:
-    """A file that can seek. An `Error` raised in the block gains the file's name."""
+def reading(name: FileName, unzip: bool = False) -> Iterator[BinaryIO]:
+    """A file that can seek. An `Error` raised in the block gains the file's name. With `unzip`,
+    the file may be compressed with gzip."""
     path = as_path(name)
     with _blaming(f"load {path}", Error), path.open("rb") as opened:
-        yield _checked(opened if opened.seekable() else io.BytesIO(opened.read()))
+        if unzip and opened.peek(2).startswith(_GZIP_MAGIC):
+            yield _checked(_unzipped(opened.read()))
+        else:
+            yield _checked(opened if opened.seekable() else io.BytesIO(opened.read()))
+
+
+def _unzipped(content: bytes) -> BinaryIO:
+    try:
+        return io.BytesIO(gzip.decompress(content))
+    except (EOFError, zlib.error) as error:
+        raise Error(f"its compressed data is damaged: {error}") from None
 
 
 @contextmanager

@@ -32,6 +32,7 @@ from refold.mx.image.detection import (
     DetRandomSelectAug,
 )
 from refold.mx.image.functions import (
+    _get_interp_method,
     center_crop,
     color_normalize,
     copyMakeBorder,
@@ -44,6 +45,7 @@ from refold.mx.image.functions import (
     resize_short,
 )
 from refold.mx.image.iterator import ImageDetIter, ImageIter
+from refold.mx.image.rotation import imrotate, random_rotate
 from refold.mx.pictures.geometry import scale_down
 
 __all__ = [
@@ -76,6 +78,7 @@ __all__ = [
     "ResizeAug",
     "SaturationJitterAug",
     "SequentialAug",
+    "_get_interp_method",
     "center_crop",
     "color_normalize",
     "copyMakeBorder",
@@ -83,7 +86,9 @@ __all__ = [
     "imdecode",
     "imread",
     "imresize",
+    "imrotate",
     "random_crop",
+    "random_rotate",
     "random_size_crop",
     "resize_short",
     "scale_down",

@@ -11,7 +11,8 @@ from refold.mx.image import functions
 from refold.mx.image.functions import RANDOM, wrapped
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.pictures import colour
-from refold.mx.pictures.geometry import CUBIC, Size
+from refold.mx.pictures.geometry import Size
+from refold.ops.images import CUBIC, EIGENVALUES, EIGENVECTORS
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.68, 116.28, 103.53), (58.395, 57.12, 57.375)
 
@@ -208,7 +209,7 @@ def colour_steps(
     if hue:
         steps.append(HueJitterAug(hue))
     if pca_noise > 0:
-        steps.append(LightingAug(pca_noise, colour.EIGENVALUES, colour.EIGENVECTORS))
+        steps.append(LightingAug(pca_noise, EIGENVALUES, EIGENVECTORS))
     if rand_gray > 0:
         steps.append(RandomGrayAug(rand_gray))
     if mean is not None or std is not None:

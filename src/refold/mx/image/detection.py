@@ -20,7 +20,8 @@ from refold.mx.image.augmenters import (
 from refold.mx.image.functions import RANDOM, wrapped
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.pictures import geometry, objects
-from refold.mx.pictures.geometry import CUBIC, Box, Size, size_of
+from refold.mx.pictures.geometry import Box, Size, size_of
+from refold.ops.images import CUBIC
 
 Labelled = tuple[NDArray, Array]
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +13,8 @@ from refold.mx.context import cpu
 from refold.mx.formats.files import FileName, reading
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.pictures import codecs, geometry
-from refold.mx.pictures.geometry import CUBIC, LINEAR, Box, Size
+from refold.mx.pictures.geometry import Box, Size
+from refold.ops.images import CUBIC, LINEAR
 
 RANDOM = cast(random.Random, random)  # scripts seed these functions with `random.seed`
 
@@ -44,6 +46,12 @@ def imresize(
     """`interp` is OpenCV's: 0 nearest, 1 linear, 2 cubic, 3 area, 4 Lanczos. 9 chooses by whether
     the picture grows, and 10 at random."""
     return wrapped(geometry.resize(np.asarray(src), (w, h), interp, RANDOM), out)
+
+
+def _get_interp_method(interp: int, sizes: Sequence[int] = ()) -> int:
+    """Private in MXNet, but GluonCV imports it. `sizes` is the old height and width, then the new."""
+    height, width, new_height, new_width = sizes or (0, 0, 1, 1)  # with none, as if it grew
+    return geometry.chosen_method(interp, (width, height), (new_width, new_height), RANDOM)
 
 
 def _size(src: NDArray) -> Size:

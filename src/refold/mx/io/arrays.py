@@ -1,7 +1,5 @@
 """Iterators over samples that are all in memory."""
 
-import math
-import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +9,8 @@ from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, Array
 from refold.mx.context import cpu
 from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.formats import samples
-from refold.mx.formats.files import FileName, reading
+from refold.mx.formats import idx, samples
+from refold.mx.formats.files import FileName
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc
 from refold.mx.io.order import Order, checked_ending, share
 from refold.mx.ndarray.ndarray import NDArray
@@ -206,21 +204,10 @@ class MNISTIter(NDArrayIter):
         data_name: str = "data",
         label_name: str = "softmax_label",
     ) -> None:
-        images, labels = _read_idx(image, rank=3), _read_idx(label, rank=1)
-        if len(images) != len(labels):
-            raise Error(f"{image} has {len(images)} images, but {label} has {len(labels)} labels")
+        images, labels = idx.read_pair(image, label)
         rows = np.arange(len(images))[share(len(images), part_index, num_parts)]
         if shuffle:
             np.random.default_rng(seed).shuffle(rows)
         pixels = images[rows, None] / np.float32(256)
         pixels = pixels.reshape(len(rows), -1) if flat else pixels
         super().__init__(pixels, labels[rows], batch_size, False, "discard", data_name, label_name)
-
-
-def _read_idx(name: FileName, rank: int) -> Array:
-    with reading(name) as file:
-        content, start = file.read(), 4 + 4 * rank
-        magic, *shape = struct.unpack_from(f">{rank + 1}I", content.ljust(start, b"\0"))
-        if magic != 0x800 + rank or len(content) != start + math.prod(shape):
-            raise Error(f"it is not a whole IDX file of bytes in {rank} dimensions")
-        return np.frombuffer(content, np.uint8, offset=start).reshape(shape)

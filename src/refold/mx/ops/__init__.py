@@ -6,6 +6,7 @@ from refold.mx.ops import (  # noqa: F401
     creation,
     custom,
     detection,
+    images,
     indexing,
     layers,
     linalg,

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from refold.ir.composites import Relu
-from refold.ir.dtypes import FLOAT32, widened
+from refold.ir.dtypes import widened
 from refold.ir.elementwise import cast
 from refold.ir.graph import Value
-from refold.ir.types import Count, Floats, require
-from refold.ir.views import full_like, move_axis
+from refold.ir.types import Count, require
+from refold.ir.views import full_like
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import LoweringContext, operator
-from refold.mx.ops.relations import Slots, fixed_dtype, same_shape, tie_dtypes, tie_shapes
+from refold.mx.ops.relations import Slots, same_shape, tie_dtypes, tie_shapes
 from refold.ops import normalization
-from refold.ops.shapes import along, axis_of, vector
+from refold.ops.shapes import axis_of
 
 
 def _per_channel(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -173,16 +173,3 @@ def local_response(
     data: Value, *, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2, nsize: Count
 ) -> Value:
     return normalization.local_response_norm(data, nsize, alpha, beta, knorm)
-
-
-@operator("_image_to_tensor", dtypes=fixed_dtype(FLOAT32))
-def image_to_tensor(data: Value) -> Value:
-    require(data.rank in (3, 4), "needs an image or a batch of them, channels last")
-    return cast(move_axis(data, -1, -3), FLOAT32) / 255
-
-
-@operator("_image_normalize", shapes=same_shape)
-def normalize_image(data: Value, *, mean: Floats = (0,), std: Floats = (1,)) -> Value:
-    require(data.rank in (3, 4), "needs an image or a batch of them, channels first")
-    centre, spread = (along(vector(v[: data.shape[-3]], data.dtype), 0, 3) for v in (mean, std))
-    return (data - centre) / spread

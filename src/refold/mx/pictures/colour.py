@@ -6,16 +6,10 @@ from random import Random
 import numpy as np
 
 from refold.ir.dtypes import Array
+from refold.ops.images import EIGENVALUES, EIGENVECTORS, LUMA
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _LUMINANCE = np.array([0.21, 0.72, 0.07], np.float32)
-_YIQ = np.array([_LUMA, [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
-
-# The principal components of ImageNet's colours.
-EIGENVALUES = np.array([55.46, 4.794, 1.148])
-EIGENVECTORS = np.array(
-    [[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]]
-)
+_YIQ = np.array([LUMA, [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
 
 
 def jitter(
@@ -24,8 +18,8 @@ def jitter(
     """Moves towards or away from black, the mean grey and each pixel's grey, in a random order."""
     changes = [
         (brightness, lambda x: 0),
-        (contrast, lambda x: (x @ _LUMA).mean()),
-        (saturation, lambda x: (x @ _LUMA)[..., None]),
+        (contrast, lambda x: (x @ LUMA).mean()),
+        (saturation, lambda x: (x @ LUMA)[..., None]),
     ]
     random.shuffle(changes)
     for amount, anchor in changes:

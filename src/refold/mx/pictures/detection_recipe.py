@@ -13,6 +13,7 @@ from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.mx.pictures import colour, geometry, objects
 from refold.mx.pictures.geometry import Box, Size, like, size_of
+from refold.ops.images import LINEAR
 
 _RANGES = ("scales", "aspect_ratios", "overlaps", "sample_coverages", "object_coverages")
 _CHOICES = {"crop_emit_mode": ("center", "overlap"), "resize_mode": ("force", "shrink", "fit")}
@@ -23,7 +24,7 @@ class DetectionRecipe:
     """The steps are in the order of these settings, which have MXNet's names."""
 
     resize: int = -1  # of the shorter side
-    inter_method: int = geometry.LINEAR
+    inter_method: int = LINEAR
 
     max_random_hue: int = 0
     random_hue_prob: float = 0

@@ -3,7 +3,6 @@
 Resizing follows OpenCV, on which MXNet's models were trained. Pillow's smooths what it shrinks.
 """
 
-import math
 from random import Random
 from typing import NamedTuple
 
@@ -11,10 +10,12 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
+from refold.mx.exceptions import InvalidValue
 from refold.mx.pictures.codecs import pillow
+from refold.ops.images import AREA, CUBIC, LANCZOS, LINEAR, NEAREST, taps
 
 Size = tuple[int, int]
-NEAREST, LINEAR, CUBIC, AREA, LANCZOS, BY_DIRECTION, AT_RANDOM = 0, 1, 2, 3, 4, 9, 10
+BY_DIRECTION, AT_RANDOM = 9, 10  # ways to choose a method
 
 
 class Box(NamedTuple):
@@ -30,22 +31,27 @@ def size_of(pixels: Array) -> Size:
     return pixels.shape[1], pixels.shape[0]
 
 
-def resize(pixels: Array, size: Size, method: int, random: Random) -> Array:
-    old = size_of(pixels)
-    if min(size) < 1:
-        raise Error(f"cannot resize an image to {size[0]} x {size[1]}")
+def chosen_method(method: int, old: Size, size: Size, random: Random) -> int:
     if method == AT_RANDOM:
         method = random.randint(NEAREST, LANCZOS)
     elif method == BY_DIRECTION:
         change = np.subtract(size, old)
         method = CUBIC if all(change > 0) else AREA if all(change < 0) else LINEAR
     if method not in range(LANCZOS + 1):
-        raise Error(f"an interpolation method is 0, 1, 2, 3, 4, 9 or 10, not {method!r}")
+        raise InvalidValue(f"an interpolation method is 0, 1, 2, 3, 4, 9 or 10, not {method!r}")
+    return method
+
+
+def resize(pixels: Array, size: Size, method: int, random: Random) -> Array:
+    old = size_of(pixels)
+    if min(size) < 1:
+        raise Error(f"cannot resize an image to {size[0]} x {size[1]}")
+    method = chosen_method(method, old, size, random)
     if tuple(size) == old:
         return pixels
     result = pixels
     for axis, count in ((0, size[1]), (1, size[0])):
-        places, weights = _taps(pixels.shape[axis], count, method)
+        places, weights = taps(pixels.shape[axis], count, method)
         spread = weights.astype(np.float32).reshape(*weights.shape, *[1] * (pixels.ndim - axis - 1))
         terms = (
             result.take(at, axis, mode="clip") * w for at, w in zip(places, spread, strict=True)
@@ -60,28 +66,6 @@ def like(pixels: Array, values: Array) -> Array:
         limits = np.iinfo(pixels.dtype)
         values = np.floor(values + 0.5).clip(limits.min, limits.max)
     return values.astype(pixels.dtype, copy=False)
-
-
-def _taps(old: int, new: int, method: int) -> tuple[Array, Array]:
-    """For each tap and each new position, which old position it reads and with what weight."""
-    scale, positions = old / new, np.arange(new)
-    starts = positions * scale
-    if method == NEAREST:
-        return starts.astype(int)[None], np.ones((1, new))
-    if method == AREA:
-        places = starts.astype(int) + np.arange(math.ceil(scale) + 1)[:, None]
-        covered = np.minimum(places + 1, starts + scale) - np.maximum(places, starts)
-        return places, covered.clip(0) / scale
-    reach, centres = {LINEAR: 1, CUBIC: 2, LANCZOS: 4}[method], starts + (scale - 1) / 2
-    places = np.floor(centres).astype(int) + np.arange(1 - reach, 1 + reach)[:, None]
-    d = np.abs(places - centres)
-    if method == LINEAR:
-        weights = 1 - d
-    elif method == CUBIC:  # Keys' kernel, with a = -0.75
-        weights = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
-    else:
-        weights = np.sinc(d) * np.sinc(d / reach)
-    return places, weights / weights.sum(0)
 
 
 def with_short_side(size: Size, short: int) -> Size:
@@ -120,3 +104,12 @@ def warp(pixels: Array, matrix: Array, size: Size, fill: int) -> Array:
     how = pil.Image.Transform.AFFINE, mapping, pil.Image.Resampling.BILINEAR
     planes = [pil.Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0)]
     return np.stack([plane.transform(size, *how, fillcolor=fill) for plane in planes], axis=2)
+
+
+def rotations(degrees: Array, size: Size, zoom: int) -> Array:
+    """For each angle, the affine map that `GridGenerator` takes. With a `zoom` of 1 the turned
+    picture fits the frame, and with -1 it fills it."""
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    scale = (abs(cos) + abs(sin) * max(size) / min(size)) ** zoom
+    aspect = max(size[0] - 1, 1) / max(size[1] - 1, 1)  # the grid runs from -1 to 1 both ways
+    return np.stack([cos, -sin / aspect, 0 * cos, sin * aspect, cos, 0 * cos], 1) * scale[:, None]

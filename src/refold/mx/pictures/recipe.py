@@ -10,6 +10,7 @@ from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.mx.pictures import colour, geometry
 from refold.mx.pictures.geometry import Size, like, size_of
+from refold.ops.images import LINEAR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class Recipe:
     """The steps are in the order of these settings, which have MXNet's names."""
 
     resize: int = -1  # of the shorter side
-    inter_method: int = geometry.LINEAR
+    inter_method: int = LINEAR
 
     rotate: int = -1
     rotate_list: str = ""
