@@ -106,9 +106,13 @@ def worker_timeout() -> float:
     raise Error(f"REFOLD_WORKER_TIMEOUT must be from 1 to {LONGEST_TIMEOUT} seconds, not {given!r}")
 
 
+def chosen_options() -> Mapping[str, Any]:
+    """What the enclosing `options` blocks set."""
+    return _chosen.get({})
+
+
 def chosen_memory() -> str | int | None:
-    """What an enclosing `options` block set `memory` to, if any did."""
-    return _chosen.get({}).get("memory")
+    return chosen_options().get("memory")
 
 
 def cache_folder() -> Path | None:
@@ -119,6 +123,12 @@ def cache_folder() -> Path | None:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "refold"
     except RuntimeError:  # no home folder
         return None
+
+
+def gluon_repository() -> str:
+    """Where scripts fetch Gluon's models and data sets from. It ends in a slash."""
+    usual = "https://apache-mxnet.s3-accelerate.dualstack.amazonaws.com"
+    return os.environ.get("MXNET_GLUON_REPO", usual).rstrip("/") + "/"
 
 
 def runs_gpu_on_cpu() -> bool:

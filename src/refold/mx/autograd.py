@@ -1,5 +1,203 @@
-"""`mx.autograd` can be imported, but not used."""
+"""`mx.autograd`: records what is done to arrays, and differentiates it."""
 
-from refold.mx.refusals import refusing as _refusing
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
 
-__getattr__ = _refusing("mx.autograd", "autograd")
+from refold.errors import Error
+from refold.mx.exceptions import FailedCheck
+from refold.mx.imperative.backward import Head, entries_behind, fill_gradients, find_gradients
+from refold.mx.imperative.modes import ModeScope, modes
+from refold.mx.imperative.tape import Entry, Home, Port, Source, Tracked, wanted_among
+from refold.mx.ndarray.ndarray import NDArray, require_like
+from refold.mx.nodes import Output, SymbolNode
+from refold.mx.symbol.symbol import Symbol
+
+__all__ = [
+    "Function",
+    "NDArray",
+    "Symbol",
+    "backward",
+    "get_symbol",
+    "grad",
+    "is_recording",
+    "is_training",
+    "mark_variables",
+    "pause",
+    "predict_mode",
+    "record",
+    "set_recording",
+    "set_training",
+    "train_mode",
+]
+
+
+def is_recording() -> bool:
+    return modes.recording
+
+
+def is_training() -> bool:
+    return modes.training
+
+
+def set_recording(is_recording: bool) -> bool:
+    """For this thread. Returns what it was before."""
+    before, modes.recording = modes.recording, bool(is_recording)
+    return before
+
+
+def set_training(train_mode: bool) -> bool:
+    """For this thread. Returns what it was before."""
+    before, modes.training = modes.training, bool(train_mode)
+    return before
+
+
+def record(train_mode: bool = True) -> ModeScope:
+    """A `with` block whose operators go on the tape."""
+    return ModeScope(True, train_mode)
+
+
+def pause(train_mode: bool = False) -> ModeScope:
+    """A `with` block whose operators do not."""
+    return ModeScope(False, train_mode)
+
+
+def train_mode() -> ModeScope:
+    """A `with` block in which dropout drops and BatchNorm uses the batch, recorded or not."""
+    return ModeScope(None, True)
+
+
+def predict_mode() -> ModeScope:
+    return ModeScope(None, False)
+
+
+def _arrays(given: Any, what: str) -> list[NDArray]:
+    arrays = list(given) if isinstance(given, list | tuple) else [given]
+    if not arrays or not all(isinstance(array, NDArray) for array in arrays):
+        raise FailedCheck(f"{what} must be an NDArray, or a list of one or more")
+    return arrays
+
+
+def _one_each(given: Any, arrays: Sequence[NDArray], what: str) -> list[Any]:
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    if len(items) != len(arrays):
+        raise FailedCheck(f"{what} has {len(items)} items for {len(arrays)} arrays")
+    return items
+
+
+def mark_variables(variables: Any, gradients: Any, grad_reqs: Any = "write") -> None:
+    """Like `attach_grad`, with the caller's arrays for the gradients."""
+    arrays = _arrays(variables, "variables")
+    homes = _one_each(_arrays(gradients, "gradients"), arrays, "gradients")
+    requests = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else grad_reqs
+    for array, *how in zip(arrays, homes, _one_each(requests, arrays, "grad_reqs"), strict=True):
+        array._mark(*how)
+
+
+def _heads(heads: Any, head_grads: Any) -> list[Head]:
+    arrays = _arrays(heads, "heads")
+    seeds = [None] * len(arrays) if head_grads is None else head_grads
+    return list(map(NDArray._head, arrays, _one_each(seeds, arrays, "head_grads")))
+
+
+def backward(
+    heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True
+) -> None:
+    """`NDArray.backward` for several arrays at once."""
+    fill_gradients(_heads(heads, head_grads), retain_graph, train_mode)
+
+
+def grad(
+    heads: Any,
+    variables: Any,
+    head_grads: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
+) -> list[NDArray]:
+    """The gradients of `variables` as new arrays, leaving each one's `grad` alone. With
+    `create_graph` they are on the tape themselves, and can be differentiated in turn."""
+    asked = [array._tracked for array in _arrays(variables, "variables")]
+    retain = create_graph if retain_graph is None else retain_graph
+    found = find_gradients(_heads(heads, head_grads), asked, retain, create_graph, train_mode)
+    return [NDArray(*gradient) for gradient in found]
+
+
+def get_symbol(x: NDArray) -> Symbol:
+    """The recorded calls that led to `x`. Every array that none of them made is a variable."""
+    numbers = count()
+    outputs: dict[Source | None, Output] = {}
+
+    def symbolic(source: Source | None) -> Output:
+        if source is None or source not in outputs:
+            outputs[source] = Output(SymbolNode(None, f"var{next(numbers)}", {}))
+        return outputs[source]
+
+    for entry in entries_behind([x._source]):
+        made = entry.as_symbol([symbolic(entry.sources.get(i)) for i in range(entry.input_count)])
+        if made is None:
+            raise Error("get_symbol cannot describe a Function, or a recorded gradient")
+        outputs.update((Port(entry, number), output) for number, output in enumerate(made))
+    return Symbol([symbolic(x._source)])
+
+
+class Function:
+    """A computation on arrays with a gradient of your own. A subclass writes `forward`, which is
+    not recorded, and `backward`. An instance serves one call."""
+
+    saved_tensors: tuple[Any, ...] = ()
+    _used = False
+
+    def save_for_backward(self, *args: Any) -> None:
+        self.saved_tensors = args
+
+    def forward(self, *inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def backward(self, *output_grads: Any) -> Any:
+        """The gradient of each input, given that of each output."""
+        raise NotImplementedError
+
+    def __call__(self, *inputs: NDArray) -> Any:
+        name = type(self).__name__
+        if self._used:
+            raise FailedCheck(f"this {name} has been called already; make one for each call")
+        self._used = True
+        with ModeScope(recording=False):
+            returned = self.forward(*inputs)
+        if not modes.recording:
+            return returned
+        given = [x._tracked for x in _arrays(inputs, f"the inputs of a recorded {name}")]
+        if not wanted_among(given):
+            return returned
+        # New arrays on the same memory, since `forward` may return an input or keep an output.
+        results = [y.detach()._tracked for y in _arrays(returned, f"the result of {name}.forward")]
+        outputs = [NDArray(*y) for y in _FunctionEntry(self, given, results).tracking(results)]
+        return outputs[0] if isinstance(returned, NDArray) else type(returned)(outputs)
+
+
+class _FunctionEntry(Entry):
+    def __init__(
+        self, function: Function, inputs: Sequence[Tracked], outputs: Sequence[Tracked]
+    ) -> None:
+        super().__init__(inputs, outputs)
+        self._function: Function | None = function
+        self.kept = inputs
+
+    def pull_back(
+        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
+    ) -> Mapping[int, Tracked]:
+        assert self._function is not None
+        what = f"the result of {type(self._function).__name__}.backward"
+        # Copies, since the user's code may write to them and other entries share them.
+        returned = self._function.backward(*[NDArray(*seed).copyto(self.context) for seed in seeds])
+        inputs = [NDArray(*x) for x in self.kept]
+        gradients, found = _one_each(_arrays(returned, what), inputs, what), {}
+        for at in self.sources:
+            require_like(inputs[at], gradients[at].shape, f"gradient {at} in {what}")
+            found[at] = gradients[at].astype(inputs[at].dtype, copy=False)._tracked
+        return found
+
+    def release(self) -> None:
+        super().release()
+        self._function = None

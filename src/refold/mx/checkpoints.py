@@ -24,6 +24,10 @@ def write_params(
     creation.save(fname, {f"{kind}:{n}": a for kind, group in kinds for n, a in group.items()})
 
 
+def untagged(name: str) -> str:
+    return name[4:] if name.startswith(("arg:", "aux:")) else name
+
+
 def read_params(fname: FileName) -> tuple[Params, Params]:
     """The arguments and the auxiliary states. A name with no tag counts as an argument's."""
     loaded = creation.load(fname) or {}
@@ -33,7 +37,7 @@ def read_params(fname: FileName) -> tuple[Params, Params]:
     states: Params = {}
     for name, array in loaded.items():
         group = states if name.startswith("aux:") else arguments
-        group[name[4:] if name.startswith(("arg:", "aux:")) else name] = array
+        group[untagged(name)] = array
     return arguments, states
 
 

@@ -11,7 +11,6 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from refold.mx.exceptions import MissingImport, MissingModule, MissingName
-from refold.mx.refusals import GLUON, refusal
 
 ALIASES = {
     "img": "image",
@@ -112,8 +111,6 @@ class _Redirection(MetaPathFinder, Loader):
             return ModuleSpec(fullname, self, origin=name)
         if any(other.find_spec(fullname, path) for other in sys.meta_path if other is not self):
             return None
-        if inner.startswith("gluon."):
-            raise MissingModule(refusal(fullname, GLUON), name=fullname)
         raise MissingModule(f"Refold has no module {fullname}", name=fullname)
 
     def exec_module(self, module: ModuleType) -> None:

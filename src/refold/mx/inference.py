@@ -47,9 +47,10 @@ class Inference:
     def type_of(self, output: Output) -> TensorType:
         return _type_of(self.slot(output))
 
-    def solve_dtypes(self, given: Mapping[SymbolNode, DType]) -> None:
+    def solve_dtypes(self, given: Mapping[SymbolNode, DType], declared: bool = True) -> None:
         for node in self.net.variables:
-            self._slots[node][0].dtype = given[node] if node in given else _declared_dtype(node)
+            if node in given or declared:
+                self._slots[node][0].dtype = given[node] if node in given else _declared_dtype(node)
         for node in self.net.constants:
             assert node.value is not None
             slot = self._slots[node][0]

@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING, NoReturn
 from refold.errors import Error
 from refold.mx.exceptions import MissingName
 
-GLUON = "Gluon's layers or training"
-
 _ADVICE = {
-    GLUON: "export the block with MXNet (`block.export`), then run it with "
-    "gluon.SymbolBlock.imports or train it with mx.mod.Module",
-    "autograd": "build a Symbol, then call `backward` on its executor or train it with "
-    "mx.mod.Module",
     "sparse storage": "use dense arrays",
     "the NumPy interface": "use mx.nd or NumPy itself; graphs exported in NumPy mode load as usual",
     "asynchronous distributed training": "use the 'dist_sync' kvstore",

@@ -1,9 +1,34 @@
-"""Of Gluon, only what runs an exported model, and the helpers on arrays."""
+"""`mx.gluon`: networks as objects that own their parameters.
 
-from refold.mx import refusals as _refusals
-from refold.mx.gluon import nn, utils
-from refold.mx.gluon.block import SymbolBlock
+`data`, `model_zoo` and `contrib` are imported when they are first used.
+"""
 
-__all__ = ["SymbolBlock", "nn", "utils"]
+from refold.mx.gluon import loss, nn, rnn, utils
+from refold.mx.gluon.block import Block, HybridBlock, SymbolBlock
+from refold.mx.gluon.parameter import (
+    Constant,
+    DeferredInitializationError,
+    Parameter,
+    ParameterDict,
+    tensor_types,
+)
+from refold.mx.gluon.trainer import Trainer
 
-__getattr__ = _refusals.refusing("gluon", _refusals.GLUON)
+__all__ = [
+    "Block",
+    "Constant",
+    "DeferredInitializationError",
+    "HybridBlock",
+    "Parameter",
+    "ParameterDict",
+    "SymbolBlock",
+    "Trainer",
+    "contrib",
+    "data",
+    "loss",
+    "model_zoo",
+    "nn",
+    "rnn",
+    "tensor_types",
+    "utils",
+]

@@ -1,19 +1,31 @@
-"""`gluon.utils`: helpers on arrays, which Module scripts use too."""
+"""`gluon.utils`: helpers on arrays, which Module scripts use too, and on files."""
 
 import math
 import warnings
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import count, pairwise
+from typing import Any, Self
 
 import numpy as np
 
 from refold.mx.context import Context
+from refold.mx.downloads import check_sha1, download, replace_file
 from refold.mx.exceptions import FailedCheck, InvalidValue
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ops.relations import open_sizes
+from refold.settings import gluon_repository as _get_repo_url
 
-__all__ = ["clip_global_norm", "split_and_load", "split_data"]
+__all__ = [
+    "HookHandle",
+    "check_sha1",
+    "clip_global_norm",
+    "download",
+    "replace_file",
+    "shape_is_known",
+    "split_and_load",
+    "split_data",
+]
 
 
 def clip_global_norm(
@@ -52,5 +64,45 @@ def split_and_load(
     data: Any, ctx_list: Sequence[Context], batch_axis: int = 0, even_split: bool = True
 ) -> list[NDArray]:
     whole = data if isinstance(data, NDArray) else array(data, ctx_list[0])
-    parts = split_data(whole, len(ctx_list), batch_axis, even_split)
+    parts = split_data(whole, len(ctx_list), batch_axis, even_split) if ctx_list[1:] else [whole]
     return [part.as_in_context(ctx) for part, ctx in zip(parts, ctx_list, strict=True)]
+
+
+def shape_is_known(shape: Sequence[int] | None) -> bool:
+    sizes = None if shape is None else open_sizes(shape)
+    return sizes is not None and None not in sizes
+
+
+class HookHandle:
+    """Removes a hook, by `detach` or at the end of a `with` block."""
+
+    _numbers = count()
+
+    def __init__(self) -> None:
+        self._hooks: dict[int, Callable[..., Any]] = {}
+        self._id = next(self._numbers)
+
+    def attach(self, hooks_dict: dict[int, Callable[..., Any]], hook: Callable[..., Any]) -> Self:
+        self._hooks, hooks_dict[self._id] = hooks_dict, hook
+        return self
+
+    def detach(self) -> None:
+        self._hooks.pop(self._id, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+
+# Private in MXNet, but libraries import them.
+
+
+def _indent(text: str, spaces: int) -> str:
+    """All but the first line."""
+    return text.replace("\n", "\n" + " " * spaces)
+
+
+def _get_repo_file_url(namespace: str, filename: str) -> str:
+    return f"{_get_repo_url()}{namespace}/{filename}"

@@ -12,7 +12,7 @@ from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, raising
 from refold.mx.formats import params
 from refold.mx.formats.files import FileName, reading, reading_bytes
-from refold.mx.ndarray.ndarray import NDArray, deliver, require_dense
+from refold.mx.ndarray.ndarray import NDArray, require_dense
 from refold.mx.ndarray.sharing import (
     from_dlpack,
     from_numpy,
@@ -45,7 +45,8 @@ __all__ = [
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
     """A copy. It is float32, unless `dtype` is given or the source is an NDArray."""
     if isinstance(source_array, NDArray):
-        return NDArray._holding(source_array._array, usable(ctx), dtype)
+        copy = NDArray._holding(source_array._array, usable(ctx), dtype)
+        return copy._noting("Cast", source_array, dtype=copy._array.dtype.name)
     dtype = as_dtype(dtype)
     try:
         values = np.asarray(source_array)
@@ -65,7 +66,9 @@ def zeros(
     stype: str | None = None,
     out: NDArray | None = None,
     name: str | None = None,
+    __layout__: str | None = None,
 ) -> NDArray:
+    """The last two mean nothing to an array. Recurrent cells give them for their states."""
     require_dense(stype)
     result = NDArray._zeros(TensorType(as_shape(shape), as_dtype(dtype)), usable(ctx))
     return result if out is None else result.copyto(out)
@@ -92,6 +95,7 @@ def ones(
     dtype: Any = None,
     out: NDArray | None = None,
     name: str | None = None,
+    __layout__: str | None = None,
 ) -> NDArray:
     return full(shape, 1, ctx, dtype, out)
 
@@ -129,10 +133,11 @@ def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = Tr
 
 def moveaxis(tensor: NDArray, source: Any, destination: Any) -> Any:
     try:
-        moved = np.moveaxis(tensor._values, source, destination)
+        # The length of each axis of this stand-in is the axis's number.
+        order = np.moveaxis(np.empty(range(tensor.ndim)), source, destination).shape
     except ValueError as error:
         raise InvalidValue(f"moveaxis: {error}") from None
-    return deliver([moved], tensor.context, out=None)
+    return NDArray._call("transpose", tensor, axes=order)
 
 
 def waitall() -> None:

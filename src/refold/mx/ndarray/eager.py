@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.mx import namespaces
-from refold.mx.ndarray.ndarray import NDArray, deliver
+from refold.mx.ndarray.ndarray import NDArray
 
 
 def _require_arrays(function: str, **given: Any) -> None:
@@ -56,7 +56,8 @@ def boolean_mask(
             f"boolean_mask needs one flag for each slice on axis {axis} of shape {data.shape}, "
             f"but index has shape {index.shape}"
         )
-    return deliver([np.compress(index._values, data._values, axis)], data.context, out)
+    chosen = data[(*[slice(None)] * (axis % data.ndim), np.flatnonzero(index._values))]
+    return chosen if out is None else chosen.copyto(out)
 
 
 def _test(name: str) -> Callable[[NDArray], Any]:

@@ -1,4 +1,4 @@
-"""Arrays. Their operators run at once, on the NumPy reference, wherever the arrays are."""
+"""Arrays. Their operators run at once and, inside `autograd.record()`, go on the tape."""
 
 from __future__ import annotations
 
@@ -9,25 +9,31 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.dtypes import UINT32, Array
+from refold.ir.dtypes import INT64, Array
 from refold.ir.types import Shape, TensorType, type_of
 from refold.mx.context import Context, device_of, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidIndex, InvalidType, InvalidValue, raising
-from refold.mx.inference import checked_graph
-from refold.mx.nodes import SymbolNode
+from refold.mx.imperative.backward import Head, fill_gradients
+from refold.mx.imperative.modes import modes
+from refold.mx.imperative.operators import routine_for
+from refold.mx.imperative.tape import Leaf, Source, Tracked
+from refold.mx.messages import require_known
 from refold.mx.operands import Operand
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
-from refold.mx.random import next_key
 from refold.mx.refusals import refuse
 from refold.mx.util import is_np_shape
 from refold.runtime.devices import wait_for_gpus
-from refold.runtime.reference import evaluate
 from refold.runtime.tensors import Memory, Storage, Tensor, may_share_memory
 
 if TYPE_CHECKING:
     import torch
+
+_IN_PLACE = (
+    "an array on the tape cannot take part in a write in place (+=, x[i] = ..., out=) inside "
+    "autograd.record(); compute a new array instead, or write inside autograd.pause()"
+)
 
 
 def _in_place(function: str) -> Callable[[NDArray, Any], NDArray]:
@@ -46,7 +52,7 @@ def _view_if_asked(name: str) -> Callable[..., Any]:
             return self._call(name, self, *args, **kwargs)
         with raising(FailedCheck):
             shape = self._call(name, self, *args, **kwargs).shape
-        return self._part(self._array.reshape(shape))
+        return self._reshaped(shape)
 
     return method
 
@@ -54,14 +60,21 @@ def _view_if_asked(name: str) -> Callable[..., Any]:
 class NDArray(Operand):
     """An array of fixed shape and type. Make one with `mx.nd.array` or `mx.nd.zeros`."""
 
-    __slots__ = ("__weakref__", "_array", "_context", "_storage")
+    __slots__ = ("__weakref__", "_array", "_context", "_source", "_storage")
     _broadcasts = True
     writable = True
 
-    def __init__(self, array: Memory, context: Context, storage: Storage | None = None) -> None:
+    def __init__(
+        self,
+        array: Memory,
+        context: Context,
+        storage: Storage | None = None,
+        source: Source | None = None,
+    ) -> None:
         self._array = array
         self._context = context
         self._storage = storage or Storage()
+        self._source = source
 
     @classmethod
     def _zeros(cls, type: TensorType, context: Context) -> NDArray:
@@ -80,6 +93,23 @@ class NDArray(Operand):
         return Tensor(self._array, self._storage)
 
     @property
+    def _tracked(self) -> Tracked:
+        return Tracked(self._array, self._context, self._storage, self._source)
+
+    @property
+    def _is_recorded(self) -> bool:
+        """Whether what is done with it now goes on the tape."""
+        return self._source is not None and modes.recording and self._source.is_live
+
+    def _noting(self, name: str, *inputs: NDArray, **attrs: str) -> NDArray:
+        """Itself, recorded as what that operator gives, though it was made in a cheaper way."""
+        if inputs[0]._is_recorded:
+            routine = routine_for(OPERATORS[name], name, attrs, [x._type for x in inputs])
+            result = self._tracked._replace(context=inputs[0]._context, source=None)
+            self._source = routine.recorded([x._tracked for x in inputs], [result])[0].source
+        return self
+
+    @property
     def _version(self) -> int | None:
         return None if self._storage.exposed else self._storage.version
 
@@ -94,7 +124,7 @@ class NDArray(Operand):
 
     def _suits(self, context: Context) -> bool:
         """Whether a step in that context can work on it where it lies."""
-        return self._context._gpu == context._gpu and bool(self._array.flags.c_contiguous)
+        return self._tracked.suits(context)
 
     def _view(self, array: Memory) -> NDArray:
         return NDArray(array, self._context, self._storage)
@@ -124,22 +154,12 @@ class NDArray(Operand):
         op, out = OPERATORS[name], kwargs.pop("out", None)
         label = kwargs.pop("name", None) or name
         given, attrs = cls._sort_arguments(op, args, kwargs)
-        node = SymbolNode(op, label, attrs)
+        routine = routine_for(op, label, attrs, [None if x is None else x._type for x in given])
         inputs = [array for array in given if array is not None]
-        names = op.input_names(node.settings)
-        expected = max(len(given), 1) if op.variadic else len(names)
-        if len(inputs) != expected or any(array is None for array in given[:expected]):
-            raise node.failure(f"needs the inputs {', '.join(names) or 'to combine'}")
-        try:
-            graph = checked_graph(node, [array._type for array in inputs])
-        except Error as error:
-            raise node.failure(error) from None
-        keys = [np.array(next_key(), UINT32) for _ in graph.parameters[len(inputs) :]]
-        values = [array._values for array in inputs]
-        if op.check_values:
-            op.check_values(node.settings, values)
-        results = evaluate(graph, values + keys)
-        return deliver(results, inputs[0]._context if inputs else usable(kwargs.get("ctx")), out)
+        if op.check_values and routine.node:
+            op.check_values(routine.node.settings, [array._values for array in inputs])
+        context = inputs[0]._context if inputs else usable(kwargs.get("ctx"))
+        return hand_over(routine([array._tracked for array in inputs], context), out, inputs)
 
     @property
     def shape(self) -> Shape:
@@ -208,16 +228,17 @@ class NDArray(Operand):
     def astype(self, dtype: Any, copy: bool = True) -> NDArray:
         if not copy and as_dtype(dtype) == self._array.dtype:
             return self
-        return self._holding(self._array, self._context, as_dtype(dtype))
+        converted = self._holding(self._array, self._context, as_dtype(dtype))
+        return converted._noting("Cast", self, dtype=converted._array.dtype.name)
 
     def copy(self) -> NDArray:
-        return self._holding(self._array, self._context)
+        return self.copyto(self._context)
 
     def copyto(self, other: NDArray | Context) -> NDArray:
         """Copies into an array of the same shape, or to a new array in a context."""
         if not isinstance(other, NDArray):
-            return self._holding(self._array, usable(other))
-        deliver([self._array], self._context, out=other)
+            return self._holding(self._array, usable(other))._noting("_copy", self)
+        hand_over([(self.copy() if self._is_recorded else self.detach())._tracked], other)
         return other
 
     def as_in_context(self, context: Context) -> NDArray:
@@ -238,23 +259,51 @@ class NDArray(Operand):
     def detach(self) -> NDArray:
         return self._view(self._array)
 
-    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> NoReturn:
-        refuse("NDArray.attach_grad", "autograd")
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
+        """Makes it a leaf of the tape, whose `grad` a backward pass fills."""
+        require_dense(stype)
+        self._mark(self._zeros(self._type, self._context), grad_req)
 
-    def backward(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse("NDArray.backward", "autograd")
+    def _mark(self, gradient: NDArray, request: str) -> None:
+        require_known([request], ("write", "add", "null"), "grad_req")
+        if gradient._type != self._type:
+            raise InvalidValue(f"the gradient of {self._type} cannot be {gradient._type}")
+        self._source = Leaf(gradient.detach()._tracked, request)
 
     @property
-    def grad(self) -> None:
-        """None, as for any array with no gradient attached."""
+    def grad(self) -> NDArray | None:
+        return NDArray(*self._source.gradient) if isinstance(self._source, Leaf) else None
+
+    @property
+    def _fresh_grad(self) -> bool:
+        return isinstance(self._source, Leaf) and self._source.is_fresh
+
+    @_fresh_grad.setter
+    def _fresh_grad(self, is_fresh: bool) -> None:
+        if isinstance(self._source, Leaf):
+            self._source.is_fresh = bool(is_fresh)
+
+    def backward(
+        self, out_grad: NDArray | None = None, retain_graph: bool = False, train_mode: bool = True
+    ) -> None:
+        """Fills the gradient of each leaf that it depends on. `out_grad` defaults to ones."""
+        fill_gradients([self._head(out_grad)], retain_graph, train_mode)
+
+    def _head(self, gradient: NDArray | None) -> Head:
+        if gradient is None:
+            return Head(self._tracked, None)
+        if not isinstance(gradient, NDArray):
+            raise InvalidType(f"a head gradient is an NDArray, not {type(gradient).__name__}")
+        if gradient.size != self.size:
+            require_like(self, gradient.shape, "the head gradient")
+        shaped = gradient if gradient.shape == self.shape else gradient._reshaped(self.shape)
+        return Head(self._tracked, shaped.astype(self.dtype, copy=False)._tracked)
 
     def broadcast_to(self, shape: Any) -> Any:
         """Unlike the operator, it adds axes in front where `shape` has more."""
         missing = len(as_shape(shape)) - self.ndim
         with raising(InvalidValue):
-            return self._call(
-                "broadcast_to", self._view(self._array[(None,) * missing + (...,)]), shape
-            )
+            return self._call("broadcast_to", self._reshaped((1,) * missing + self.shape), shape)
 
     expand_dims, flatten = _view_if_asked("expand_dims"), _view_if_asked("flatten")
     squeeze = _view_if_asked("squeeze")
@@ -266,7 +315,11 @@ class NDArray(Operand):
             raise InvalidType(f"reshape takes shape and reverse, not {', '.join(options)}")
         codes = as_shape(shape[0] if len(shape) == 1 else sizes)
         with raising(InvalidValue if codes else FailedCheck):
-            return self._part(self._array.reshape(reshaped(self.shape, codes, reverse)))
+            return self._reshaped(reshaped(self.shape, codes, reverse))
+
+    def _reshaped(self, shape: Shape) -> NDArray:
+        found = self._part(self._array.reshape(shape))
+        return found._noting("reshape_like", self, found)
 
     def _part(self, found: Memory) -> NDArray:
         """Wraps what NumPy made of this array, be it a view or a copy."""
@@ -278,14 +331,35 @@ class NDArray(Operand):
         """Integers and slices give a view, and arrays of indices a copy. A single element has
         shape (1,), or () under `np_shape`."""
         try:
-            found = self._array[_index(key)]
+            found = self._array[index := _index(key)]
         except (IndexError, TypeError, ValueError) as error:
             raise InvalidIndex(str(error)) from None
-        return self._part(found if found.ndim or is_np_shape() else found.reshape(1))
+        found = found if found.ndim or is_np_shape() else found.reshape(1)
+        if self._is_recorded and found.size:
+            return self._selected(index)._reshaped(found.shape)
+        return self._part(found)
+
+    def _selected(self, index: tuple[Any, ...]) -> NDArray:
+        """The elements of `self[index]` in order, by an operator that has a gradient."""
+        if cuts := _as_slices(index, self.shape):
+            begin, end, step = zip(*((x.start, x.stop, x.step) for x in cuts), strict=True)
+            part: NDArray = self._call("slice", self, begin=begin, end=end, step=step)
+        else:
+            places = np.arange(self.size, dtype=INT64).reshape(self.shape)[index].reshape(-1)
+            flat = self._reshaped((self.size,))
+            part = self._call("take", flat, self._holding(places, self._context))
+        return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if self.ndim == 0 and isinstance(key, slice) and key == slice(None):
-            key = ...
+        is_whole = key is ... or (isinstance(key, slice) and key == slice(None))
+        if isinstance(value, NDArray) and value._is_recorded:
+            if not is_whole:
+                raise Error(_IN_PLACE)
+            (value if value.shape == self.shape else value.broadcast_to(self.shape)).copyto(self)
+            return
+        if self._is_recorded:
+            raise Error(_IN_PLACE)
+        key = ... if is_whole else key
         self._write(_index(key), value._array if isinstance(value, NDArray) else value)
 
     def slice_assign(self, rhs: NDArray | float, begin: Any, end: Any, step: Any) -> NDArray:
@@ -324,9 +398,21 @@ def _index(key: Any) -> tuple[Any, ...]:
     return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
 
 
+def _as_slices(index: tuple[Any, ...], shape: Shape) -> list[slice] | None:
+    """A slice for each axis, if the index has only integers and slices."""
+    parts = [part for part in index if part is not None]
+    if not all(part is ... or type(part) in (int, slice) for part in parts):
+        return None
+    at = parts.index(...)
+    parts[at : at + 1] = [slice(None)] * (len(shape) - len(parts) + 1)
+    cuts = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in parts]
+    spans = [range(size)[cut] for size, cut in zip(shape, cuts, strict=True)]
+    return [slice(x.start, None if x.stop < 0 else x.stop, x.step) for x in spans]
+
+
 def _positions(part: Any) -> Any:
     if not isinstance(part, NDArray | np.ndarray):
-        return part
+        return int(part) if isinstance(part, np.integer) else part
     positions = np.asarray(part)
     return positions.astype(np.int64) if positions.dtype.kind == "f" else positions
 
@@ -334,6 +420,22 @@ def _positions(part: Any) -> Any:
 def require_dense(stype: str | None) -> None:
     if stype not in (None, "default"):
         refuse(f"stype={stype!r}", "sparse storage")
+
+
+def hand_over(results: Sequence[Tracked], out: Any, inputs: Sequence[NDArray] = ()) -> Any:
+    """Like `deliver`, for a call's own results, which need no copy and may be on the tape."""
+    if out is None:
+        return NDArray(*results[0]) if len(results) == 1 else [NDArray(*y) for y in results]
+    targets = out if isinstance(out, list | tuple) else [out]
+    if modes.recording:
+        read = {x._storage for x in inputs} if results[0].source else set()
+        if any(isinstance(t, NDArray) and (t._is_recorded or t._storage in read) for t in targets):
+            raise Error(_IN_PLACE)
+    deliver([result.memory for result in results], results[0].context, out)
+    for target, result in zip(targets, results, strict=True):
+        if result.source:
+            target._source = NDArray(*result).astype(target.dtype, copy=False)._source
+    return out
 
 
 def deliver(results: Sequence[Memory], context: Context, out: Any) -> Any:

@@ -31,7 +31,16 @@ def _concat_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         inputs[sizes.index(None)].learn_shape((*joined[:axis], total - known, *joined[axis + 1 :]))
 
 
-@operator("_rnn_param_concat", shapes=_concat_shapes)
+def _packing_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    """The unknown pieces are the first weights of an RNN's directions, which have one size."""
+    _concat_shapes(settings, inputs, outputs)
+    unknown = [slot for slot in inputs if slot.shape == (None,)]
+    total, *sizes = (slot.shape[0] or 0 if slot.shape else 0 for slot in (*outputs, *inputs))
+    for slot in unknown if total else ():
+        slot.learn_shape(((total - sum(sizes)) // len(unknown),))
+
+
+@operator("_rnn_param_concat", shapes=_packing_shapes)
 @operator("Concat", "concat", shapes=_concat_shapes)
 def concat(*data: Value, dim: int | None = 1) -> Value:
     if dim is None:

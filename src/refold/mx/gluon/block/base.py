@@ -1,0 +1,276 @@
+"""A block: a function of arrays that owns parameters and other blocks."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from itertools import count
+from typing import Any, Self
+
+from refold.errors import Error
+from refold.mx.checkpoints import read_params
+from refold.mx.exceptions import FailedCheck, InvalidType, Unimplemented
+from refold.mx.formats.files import FileName, reading, together, writing
+from refold.mx.gluon.block import summary
+from refold.mx.gluon.block.naming import NameScope, name_block
+from refold.mx.gluon.parameter import Loading, Parameter, ParameterDict
+from refold.mx.gluon.utils import HookHandle, _indent
+from refold.mx.ndarray.creation import save
+
+
+class Block:
+    """A subclass writes `forward`. Blocks and parameters that it assigns to attributes become its
+    own. With `params`, it shares those of another block."""
+
+    _is_container = False  # it only passes values among its children
+
+    def __init__(self, prefix: str | None = None, params: Any = None) -> None:
+        self._prefix, self._params = name_block(prefix, params, self._alias())
+        self._name = self._prefix.removesuffix("_")
+        self._child_counts: Counter[str] | None = None if prefix == "" else Counter()
+        self._children: dict[str, Any] = OrderedDict()
+        self._reg_params: dict[str, Parameter] = {}
+        self._forward_hooks: dict[int, Callable[..., Any]] = OrderedDict()
+        self._forward_pre_hooks: dict[int, Callable[..., Any]] = OrderedDict()
+
+    def _alias(self) -> str:
+        """What an automatic prefix begins with."""
+        return type(self).__name__.lower()
+
+    def __repr__(self) -> str:
+        lines = (f"  ({key}): {_indent(repr(x), 2)}" for key, x in self._children.items())
+        return "{}(\n{}\n)".format(type(self).__name__, "\n".join(lines))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        if isinstance(held, Block | Parameter) and not isinstance(value, type(held)):
+            raise InvalidType(
+                f"attribute {name!r} is a {type(held).__name__}, "
+                f"and cannot become a {type(value).__name__}"
+            )
+        if isinstance(value, Block | Parameter) and "_children" not in vars(self):
+            raise Error(f"{type(self).__name__} must call super().__init__ before it sets {name!r}")
+        if isinstance(value, Block):
+            self.register_child(value, name)
+        elif isinstance(value, Parameter):
+            if name in self._reg_params:
+                raise FailedCheck(
+                    f"attribute {name!r} is a parameter already; to share one, pass params= when "
+                    "the block is made"
+                )
+            self._reg_params[name] = value
+        super().__setattr__(name, value)
+
+    # Its parts
+
+    @property
+    def prefix(self) -> str:
+        return self._prefix
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def params(self) -> ParameterDict:
+        """Its own, without its children's."""
+        return self._params
+
+    def name_scope(self) -> NameScope:
+        return NameScope(self.prefix, self.params, self._child_counts)
+
+    def register_child(self, block: Block, name: str | None = None) -> None:
+        if not isinstance(block, Block):
+            raise InvalidType(f"a child must be a Block, not {type(block).__name__}")
+        self._children[str(len(self._children)) if name is None else name] = block
+
+    def apply(self, fn: Callable[[Any], object]) -> Self:
+        """Calls `fn` on each block below it, and then on itself."""
+        for child in self._children.values():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def collect_params(self, select: str | None = None) -> ParameterDict:
+        """Its own and those below it; with `select`, those whose names begin with that pattern."""
+        self._warn_of_strays()
+        found = ParameterDict(self._params.prefix)
+        found.update({name: x for name, x in self.params.items() if re.match(select or "", name)})
+        for child in self._children.values():
+            found.update(child.collect_params(select=select))
+        return found
+
+    def _warn_of_strays(self) -> None:
+        children = set(map(id, self._children.values()))
+
+        def has_stray(held: Any) -> bool:
+            if isinstance(held, list | tuple | dict):
+                return any(map(has_stray, held.values() if isinstance(held, dict) else held))
+            return isinstance(held, Block) and id(held) not in children
+
+        for name, held in vars(self).items():
+            if isinstance(held, list | tuple | dict) and name[:2] != "__" and has_stray(held):
+                warnings.warn(
+                    f"{type(self).__name__}.{name} holds blocks that are not its children, so they "
+                    "will not train or be saved; use register_child or nn.Sequential",
+                    stacklevel=3,
+                )
+
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
+        """By their paths of attributes, such as "features.0.weight"."""
+        path = f"{prefix}." if prefix else ""
+        found = {path + key: parameter for key, parameter in self._reg_params.items()}
+        for key, child in self._children.items():
+            found |= child._collect_params_with_prefix(path + key)
+        return found
+
+    def initialize(
+        self, init: Any = None, ctx: Any = None, verbose: bool = False, force_reinit: bool = False
+    ) -> None:
+        self.collect_params().initialize(init, ctx, verbose, force_reinit)
+
+    def hybridize(self, active: bool = True, **kwargs: Any) -> None:
+        """Hybridizes the blocks below it that can be."""
+        for child in self._children.values():
+            child.hybridize(active, **kwargs)
+
+    def cast(self, dtype: Any) -> None:
+        for part in (*self._children.values(), *self.params.values()):
+            part.cast(dtype)
+
+    def reset_ctx(self, ctx: Any) -> None:
+        self.collect_params().reset_ctx(ctx)
+
+    # Calling it
+
+    def forward(self, *args: Any) -> Any:
+        raise Unimplemented(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any) -> Any:
+        for hook in list(self._forward_pre_hooks.values()):
+            hook(self, args)
+        outputs = self.forward(*args)
+        for hook in list(self._forward_hooks.values()):
+            hook(self, args, outputs)
+        return outputs
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:
+        """`hook(block, inputs)` runs before each call."""
+        return HookHandle().attach(self._forward_pre_hooks, hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> HookHandle:
+        """`hook(block, inputs, outputs)` runs after each call."""
+        return HookHandle().attach(self._forward_hooks, hook)
+
+    def register_op_hook(self, callback: Callable[..., Any], monitor_all: bool = False) -> None:
+        """For the hybridized blocks below it."""
+        for child in self._children.values():
+            child.register_op_hook(callback, monitor_all)
+
+    def summary(self, *inputs: Any) -> None:
+        """Runs it, and prints the shapes and the number of parameters of each layer."""
+        rows: list[summary.Row] = []
+
+        def note(block: Block, inputs: Any, outputs: Any) -> None:
+            shapes, own = summary.shapes_of(outputs), list(block.params.values())
+            rows.append(summary.Row(type(block).__name__, shapes, own))
+
+        blocks: dict[Block, None] = {}
+        self.apply(blocks.setdefault)
+        with ExitStack() as hooks:
+            for block in blocks:
+                if getattr(block, "_active", False):
+                    raise FailedCheck(f"call summary before {block.name!r} is hybridized")
+                if not block._is_container:
+                    hooks.enter_context(block.register_forward_hook(note))
+            self(*inputs)
+        print(summary.table(inputs, rows))
+
+    # Files
+
+    def save_parameters(self, filename: FileName, deduplicate: bool = False) -> None:
+        """By their paths, so any block of the same structure can load them. With `deduplicate`,
+        a shared parameter is saved under only one."""
+        named = self._collect_params_with_prefix()
+        if deduplicate:
+            named = {path: x for x, path in {x: path for path, x in named.items()}.items()}
+        save(filename, {path: parameter._reduce() for path, parameter in named.items()})
+
+    def load_parameters(
+        self,
+        filename: FileName,
+        ctx: Any = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """Reads a file that names them by path, by full name, or by name less its own prefix."""
+        arrays, states = read_params(filename)
+        arrays |= states
+        named = dict(self.collect_params().items())
+        namings = [
+            self._collect_params_with_prefix(),
+            {name.removeprefix(self.prefix): parameter for name, parameter in named.items()},
+            named,
+        ]
+        targets = max(namings, key=lambda naming: len(naming.keys() & arrays))
+        how = Loading(ctx, allow_missing, ignore_extra, cast_dtype, dtype_source)
+        how.fill(targets, arrays, filename)
+
+    def save_params(self, filename: FileName) -> None:
+        """By their names, less its own prefix."""
+        warnings.warn("save_params is deprecated; use save_parameters", stacklevel=2)
+        self.collect_params().save(filename, strip_prefix=self.prefix)
+
+    def load_params(
+        self,
+        filename: FileName,
+        ctx: Any = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+    ) -> None:
+        warnings.warn("load_params is deprecated; use load_parameters", stacklevel=2)
+        self.load_parameters(filename, ctx, allow_missing, ignore_extra)
+
+    def save(self, prefix: FileName) -> None:
+        """Writes its structure to `PREFIX-model.json`, and its values to `PREFIX-model.params`."""
+        with together():
+            with writing(f"{prefix}-model.json") as file:
+                file.write(json.dumps(self._structure(count())).encode())
+            self.save_parameters(f"{prefix}-model.params")
+
+    def _structure(self, numbers: Iterator[int]) -> dict[str, Any]:
+        key = f"{type(self).__name__.lower()}{next(numbers)}"
+        record = {"orig_name": self.name, **self._graph_record()}
+        record["children"] = {child.name: path for path, child in self._children.items()}
+        for child in self._children.values():
+            record |= child._structure(numbers)
+        return {key: record}
+
+    def _graph_record(self) -> dict[str, Any]:
+        return {}
+
+    def load(self, prefix: FileName) -> None:
+        """Reads what `save` wrote, into a block that was built in the same way."""
+        with reading(f"{prefix}-model.json") as file:
+            try:
+                self._adopt_structure(json.load(file), count())
+            except (ValueError, KeyError, TypeError) as error:
+                raise Error(f"it does not describe this {type(self).__name__}: {error!r}") from None
+        self.load_parameters(f"{prefix}-model.params")
+
+    def _adopt_structure(self, parent: Mapping[str, Any], numbers: Iterator[int]) -> str:
+        """Files its children under the keys that the saved ones had. Gives the saved name."""
+        record = parent[f"{type(self).__name__.lower()}{next(numbers)}"]
+        names = [child._adopt_structure(record, numbers) for child in self._children.values()]
+        if len(set(names)) == len(names):  # or the file cannot tell them apart
+            keys = [record["children"][name] for name in names]
+            self._children = OrderedDict(zip(keys, self._children.values(), strict=True))
+        if record.get("hybridized"):
+            self.hybridize()
+        return str(record["orig_name"])

@@ -1,0 +1,260 @@
+"""A block that can be traced to a symbol, and then runs as one planned step."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from refold.errors import Error
+from refold.mx import ndarray, symbol
+from refold.mx.checkpoints import save_checkpoint
+from refold.mx.context import Context
+from refold.mx.exceptions import InvalidValue, Unimplemented, raising
+from refold.mx.formats.files import FileName
+from refold.mx.gluon.block.base import Block
+from refold.mx.gluon.block.nesting import Form, flatten, leaves, regroup, trimmed
+from refold.mx.gluon.block.running import OpHook, Runner
+from refold.mx.gluon.parameter import DeferredInitializationError, Parameter
+from refold.mx.inference import Inference
+from refold.mx.messages import listing
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nodes import Output
+from refold.mx.ops.relations import Slot, open_sizes
+from refold.mx.symbol.symbol import Symbol
+from refold.plan import Plan
+from refold.settings import chosen_options
+
+Graph = tuple[list[Symbol], Symbol]  # the variables for a call's arrays, and the outputs
+
+# They tune MXNet's memory use and its engine.
+_IGNORED_FLAGS = (
+    "static_alloc",
+    "static_shape",
+    "inline_limit",
+    "forward_bulk_size",
+    "backward_bulk_size",
+)
+
+
+class HybridBlock(Block):
+    """A subclass writes `hybrid_forward(F, x, ...)`, where `F` is `mx.nd` or `mx.sym`. Its own
+    parameters come as keywords."""
+
+    def __init__(self, prefix: str | None = None, params: Any = None) -> None:
+        super().__init__(prefix, params)
+        self._active = False
+        self._backend: tuple[str, dict[str, Any]] | None = None
+        self._options: Mapping[str, Any] = {}
+        self._op_hook: OpHook | None = None
+        self._cached_graph: Graph | tuple[()] = ()
+        self._cached_op: Runner | None = None
+        self._in_format: Form = []
+        self._out_format: Form = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles for itself."""
+        return vars(self) | {"_cached_op": None}
+
+    def hybrid_forward(self, F: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        raise Unimplemented(f"{type(self).__name__} has no hybrid_forward method")
+
+    def hybridize(
+        self,
+        active: bool = True,
+        backend: str | None = None,
+        clear: bool = True,
+        *_: Any,
+        **flags: Any,
+    ) -> None:
+        """From its next call on it is one planned step, under the `refold.options` in force there
+        or else here. Other keywords are the options of `backend`."""
+        own = {name: x for name, x in flags.items() if name not in _IGNORED_FLAGS}
+        self._active, self._options = active, chosen_options()
+        self._backend = (backend, own) if backend else None
+        self._cached_op = None
+        if clear:
+            self._clear_cached_op()
+        if active and (self._forward_hooks or self._forward_pre_hooks):
+            warnings.warn(
+                f"{self.name!r} has hooks, which will see no arrays if a parent is hybridized too",
+                stacklevel=2,
+            )
+        super().hybridize(active, **{name: flags[name] for name in flags.keys() - own})
+
+    def optimize_for(
+        self, x: Any, *args: Any, backend: str | None = None, clear: bool = False, **flags: Any
+    ) -> None:
+        """Hybridizes it for inputs like these, with the regions of `Symbol.optimize_for`."""
+        if not backend:
+            raise InvalidValue("optimize_for needs a backend")
+        self.hybridize(True, backend, clear, **flags)
+        self._runner((x, *args))
+
+    def _clear_cached_op(self) -> None:
+        self._cached_graph, self._cached_op = (), None
+
+    def register_child(self, block: Block, name: str | None = None) -> None:
+        if not isinstance(block, HybridBlock):
+            raise InvalidValue(
+                f"a child of a HybridBlock must be one too, but {type(block).__name__} is not; "
+                "use HybridSequential for Sequential"
+            )
+        super().register_child(block, name)
+        self._clear_cached_op()
+
+    def cast(self, dtype: Any) -> None:
+        self._clear_cached_op()
+        super().cast(dtype)
+
+    def register_op_hook(self, callback: Callable[..., Any], monitor_all: bool = False) -> None:
+        """While it is hybridized, `callback(name, operator, array)` gets each operator's outputs,
+        and with `monitor_all` its inputs. All of them are then kept."""
+        self._op_hook, self._cached_op = OpHook(callback, monitor_all), None
+        super().register_op_hook(callback, monitor_all)
+
+    def last_plan(self) -> Plan:
+        """That of its last hybridized call."""
+        if self._cached_op is None or self._cached_op.plan is None:
+            raise Error(f"{self.name!r} has no plan until it is hybridized and called")
+        return self._cached_op.plan
+
+    # Calling it
+
+    def forward(self, x: Any, *args: Any) -> Any:  # type: ignore[override]
+        context = self._context_of(inputs := (x, *args))
+        if context is None:
+            return self._on_symbols(inputs)
+        with context:
+            if self._active:
+                return self._call_cached_op(*inputs)
+            try:
+                own = {key: held.data(context) for key, held in self._reg_params.items()}
+            except DeferredInitializationError:
+                self._settle(inputs, [*self.params.values(), *self._reg_params.values()])
+                own = {key: held.data(context) for key, held in self._reg_params.items()}
+            return self.hybrid_forward(ndarray, *inputs, **own)
+
+    def _context_of(self, inputs: Sequence[Any]) -> Context | None:
+        """That of the first array, or None for symbols."""
+        given = [x for x in leaves(inputs) if isinstance(x, NDArray | Symbol)]
+        if len({isinstance(x, Symbol) for x in given}) != 1:
+            found = "both" if given else listing([type(x).__name__ for x in leaves(inputs)])
+            raise InvalidValue(f"{self.name!r} takes NDArrays or Symbols, but got {found}")
+        return given[0]._context if isinstance(given[0], NDArray) else None
+
+    def _on_symbols(self, inputs: Sequence[Any]) -> Any:
+        own = {key: parameter.var() for key, parameter in self._reg_params.items()}
+        with self.name_scope():
+            return self.hybrid_forward(symbol, *inputs, **own)
+
+    def _call_cached_op(self, *inputs: Any) -> Any:
+        runner = self._cached_op or self._runner(inputs)
+        flat, form = flatten(inputs, "input")
+        if trimmed(form) != trimmed(self._in_format):
+            raise InvalidValue(
+                f"{self.name!r} was traced with inputs of the form {self._in_format}, not {form}, "
+                "where 0 is an array and -1 is None; call hybridize to trace it again"
+            )
+        arrays = [x for x in flat if x is not None]
+        if len(contexts := {x._context for x in arrays}) > 1:
+            raise InvalidValue(f"the inputs of {self.name!r} lie on several contexts: {contexts}")
+        if waiting := [x for x in runner.parameters.values() if x._deferred_init]:
+            self._settle(inputs, waiting)
+        return regroup(runner(arrays, self._options), self._out_format)
+
+    def _runner(self, inputs: Sequence[Any]) -> Runner:
+        variables, outputs = self._get_graph(*inputs)
+        if self._backend:
+            name, options = self._backend
+            outputs = outputs.optimize_for(name, **options)
+        names, parameters = [str(x.name) for x in variables], self.collect_params()
+        used = set(outputs.list_inputs())
+        idle = [f"input {number}" for number, name in enumerate(names) if name not in used]
+        if idle := idle + [name for name in parameters if name not in used]:
+            warnings.warn(f"no output of {self.name!r} depends on {listing(idle)}", stacklevel=5)
+        self._cached_op = Runner(outputs._net, names, parameters, self._op_hook)
+        return self._cached_op
+
+    # Its graph
+
+    def _get_graph(self, *inputs: Any) -> Graph:
+        """It is traced once, and kept until `hybridize` is called again."""
+        if self._cached_graph:
+            return self._cached_graph
+        flat, in_format = flatten(inputs, "input")
+        count = sum(x is not None for x in flat)
+        variables = [symbol.var(f"data{n}" if count > 1 else "data") for n in range(count)]
+        remaining = iter(variables)
+        stand_ins = regroup([None if x is None else next(remaining) for x in flat], in_format)
+        outputs, out_format = flatten(self._on_symbols(stand_ins), "output")
+        if not outputs or not all(isinstance(y, Symbol) for y in outputs):
+            raise InvalidValue(f"hybrid_forward of {self.name!r} must compute its results with F")
+        self._in_format, self._out_format = in_format, out_format
+        self._cached_graph = variables, symbol.Group(outputs)
+        return self._cached_graph
+
+    def _settle(self, inputs: Sequence[Any], waiting: Sequence[Parameter]) -> None:
+        """Initializes the parameters whose shapes were waiting for these inputs."""
+        try:
+            self.infer_shape(*inputs)
+        except (Error, AttributeError, TypeError) as error:
+            names = listing([x.name for x in waiting if x._deferred_init])
+            raise InvalidValue(f"cannot infer the shape of {names}: {error}") from error
+        with raising(InvalidValue):
+            for parameter in waiting:
+                parameter._finish_deferred_init()
+
+    def _inferred(self, inputs: Sequence[Any], shapes: bool) -> list[tuple[Parameter, Slot]]:
+        was_traced = bool(self._cached_graph)
+        variables, outputs = self._get_graph(*inputs)
+        if not (was_traced or self._active):  # its next call may take another way
+            self._cached_graph = ()
+        arrays = (x for x in leaves(inputs) if x is not None)
+        given = {x.name: array._type for x, array in zip(variables, arrays, strict=False)}
+        parameters, nodes = self.collect_params(), outputs._net.variables
+        types = {node: given[node.name] for node in nodes if node.name in given}
+        held = {x: parameters[x.name] for x in nodes if x.name in parameters and x not in types}
+        inference, dtypes = Inference(outputs._net), {n: type.dtype for n, type in types.items()}
+        if shapes:
+            known = {node: open_sizes(x.shape) for node, x in held.items() if x.shape}
+            inference.solve(known | {node: type.shape for node, type in types.items()}, dtypes)
+        else:
+            inference.solve_dtypes(dtypes, declared=False)
+        return [(parameter, inference.slot(Output(node))) for node, parameter in held.items()]
+
+    def infer_shape(self, *args: Any) -> None:
+        """Completes its parameters' shapes from those of the inputs."""
+        for parameter, slot in self._inferred(args, shapes=True):
+            if slot.complete:
+                parameter.shape = slot.shape
+
+    def infer_type(self, *args: Any) -> None:
+        """Casts its parameters to the types that these inputs need."""
+        for parameter, slot in self._inferred(args, shapes=False):
+            if slot.dtype is not None:
+                parameter.cast(slot.dtype.type)
+
+    def export(self, path: FileName, epoch: int = 0, remove_amp_cast: bool = True) -> None:
+        """Writes the checkpoint that `SymbolBlock.imports` and `Module.load` read."""
+        if not self._cached_graph:
+            raise Error(f"to export {self.name!r}, hybridize it and call it once first")
+        outputs = Symbol(self._cached_op.net.heads) if self._cached_op else self._cached_graph[1]
+        parameters = self.collect_params()
+        arguments, states = (
+            {name: parameters[name]._reduce() for name in names if name in parameters}
+            for names in (outputs.list_arguments(), outputs.list_auxiliary_states())
+        )
+        save_checkpoint(path, epoch, outputs, arguments, states, remove_amp_cast)
+
+    def _graph_record(self) -> dict[str, Any]:
+        if not self._cached_graph:
+            return {"hybridized": False}
+        variables, outputs = self._cached_graph
+        return {
+            "hybridized": True,
+            "in_format": self._in_format,
+            "out_format": self._out_format,
+            "inputs": [variable.tojson() for variable in variables],
+            "symbol": outputs.tojson(),
+        }

@@ -1,0 +1,85 @@
+"""A traced block's graph, with each variable tied to an input or a parameter."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from refold.ir.types import TensorType
+from refold.mx.exceptions import FailedCheck
+from refold.mx.gluon.parameter import ParameterDict
+from refold.mx.imperative.planned import PlannedNet, inputs_of
+from refold.mx.inference import infer_from
+from refold.mx.messages import listing
+from refold.mx.module.executor_group import label_names
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nodes import Net, Output, SymbolNode, names_of
+from refold.plan import Plan
+from refold.recent import Recent
+from refold.settings import chosen_options, current_options
+
+
+class OpHook(NamedTuple):
+    callback: Callable[[bytes, bytes, NDArray], object]  # MXNet gives the names as bytes
+    monitor_all: bool
+
+    def watched(self, net: Net) -> Iterator[tuple[str, str, Output]]:
+        """The name of each value that it gets, and of the operator."""
+        for node in net.nodes:
+            if node.op is not None:
+                for place, source in enumerate(node.inputs if self.monitor_all else ()):
+                    role = node.input_names[place] if node.input_names else f"arg{place}"
+                    yield f"{node.name}_{role}", node.op.name, source
+                for name, output in zip(node.output_names, node.outputs, strict=True):
+                    yield name, node.op.name, output
+
+
+class Runner:
+    def __init__(
+        self, net: Net, inputs: Sequence[str], parameters: ParameterDict, hook: OpHook | None
+    ) -> None:
+        self.net, self._inputs, self._hook = net, inputs, hook
+        self._watched = list(hook.watched(net)) if hook else []
+        self._planned = PlannedNet(Net([*net.heads, *[value for *_, value in self._watched]]))
+        self._variables = inputs_of(self._planned.net)
+        others = [name for name in names_of(self._variables) if name not in inputs]
+        self.parameters = {name: parameters[name] for name in others if name in parameters}
+        self._labels = [name for name in others if name not in parameters]
+        if strays := [name for name in self._labels if name not in label_names(net)]:
+            raise FailedCheck(
+                f"the graph reads {listing(strays)}, which is no input or parameter of the block; "
+                "a block that hybrid_forward calls must be a child, and an operator must be given "
+                "all its inputs"
+            )
+        self._blanks: Recent[dict[str, NDArray]] = Recent()
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._planned.plan
+
+    def __call__(self, arrays: Sequence[NDArray], options: Mapping[str, Any]) -> list[NDArray]:
+        """`options` hold where the caller has chosen none."""
+        context = arrays[0]._context
+        given = {name: parameter.data(context) for name, parameter in self.parameters.items()}
+        given.update(zip(self._inputs, arrays, strict=True))
+        if self._labels:
+            types = {x: given[x.name]._type for x in self._variables if x.name in given}
+            key = tuple(types.values()), context
+            given |= self._blanks.get(key, lambda: self._blank_labels(types, arrays[0]))
+        chosen = replace(current_options(), **{**options, **chosen_options()})
+        results = self._planned([given[x.name]._tracked for x in self._variables], context, chosen)
+        outputs, count = [NDArray(*result) for result in results], len(self.net.heads)
+        for (name, operator, _), values in zip(self._watched, outputs[count:], strict=True):
+            assert self._hook is not None
+            self._hook.callback(name.encode(), operator.encode(), values.detach())
+        return outputs[:count]
+
+    def _blank_labels(
+        self, types: Mapping[SymbolNode, TensorType], like: NDArray
+    ) -> dict[str, NDArray]:
+        """A checkpoint of a Module ends in a loss head, whose predictions need no label."""
+        inference = infer_from(self.net, types)
+        return {
+            node.name: NDArray._zeros(inference.type_of(Output(node)), like.context)
+            for node in self._variables
+            if node not in types
+        }

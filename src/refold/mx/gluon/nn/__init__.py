@@ -1,0 +1,12 @@
+"""`gluon.nn`: layers. Each calls an operator, on parameters that it owns."""
+
+from refold.mx.gluon.block import Block, HybridBlock, SymbolBlock
+from refold.mx.gluon.nn import activations, basic_layers, conv_layers
+from refold.mx.gluon.nn.activations import *  # noqa: F403
+from refold.mx.gluon.nn.basic_layers import *  # noqa: F403
+from refold.mx.gluon.nn.conv_layers import *  # noqa: F403
+
+__all__ = ["Block", "HybridBlock", "SymbolBlock"]
+__all__ += activations.__all__
+__all__ += basic_layers.__all__
+__all__ += conv_layers.__all__

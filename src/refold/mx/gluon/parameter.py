@@ -1,0 +1,573 @@
+"""A network's named arrays, whose shapes may stay open until its first call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.types import Shape, TensorType
+from refold.mx import initializer
+from refold.mx.checkpoints import read_params, untagged
+from refold.mx.context import Context, cpu, usable
+from refold.mx.dtypes import CODED, as_dtype, as_shape
+from refold.mx.exceptions import FailedCheck, InvalidValue, UnknownKey
+from refold.mx.formats.files import FileName
+from refold.mx.gluon.utils import shape_is_known
+from refold.mx.imperative.modes import ModeScope
+from refold.mx.messages import listing
+from refold.mx.ndarray.creation import array, save
+from refold.mx.ndarray.ndarray import NDArray, require_dense
+from refold.mx.refusals import refusal, refuse
+from refold.mx.symbol.creation import var
+from refold.mx.symbol.symbol import Symbol
+from refold.mx.util import is_np_shape
+
+__all__ = ["Constant", "DeferredInitializationError", "Parameter", "ParameterDict", "tensor_types"]
+
+tensor_types = (Symbol, NDArray)
+
+_REQUESTS = ("write", "add", "null")
+_STORAGE = ("default", "row_sparse", "csr")
+
+
+class DeferredInitializationError(Error):
+    """A parameter has no value yet, since its shape waits for the first forward pass."""
+
+
+class _Deferred(NamedTuple):
+    init: Any
+    contexts: list[Context]
+    default_init: Any
+
+
+def _contexts(given: Any) -> list[Context]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    if not listed:
+        raise InvalidValue("ctx must be a Context, or a list of one or more")
+    return list(dict.fromkeys(map(usable, listed)))
+
+
+def _place(context: Context) -> tuple[int | None, int]:
+    """Pinned and shared memory count as the CPU's."""
+    return context._gpu, context.device_id
+
+
+def _merged(first: Shape, second: Shape) -> Shape | None:
+    """The sizes that either knows, or None if they disagree."""
+    pairs = list(zip(first, second, strict=False))
+    if len(first) != len(second) or any(a != b and min(a, b) > 0 for a, b in pairs):
+        return None
+    return tuple(map(max, pairs))
+
+
+class Parameter:
+    """A weight or a state, with a value and a gradient on each of its contexts. A size of 0 in
+    `shape` is unknown."""
+
+    def __init__(
+        self,
+        name: str,
+        grad_req: str = "write",
+        shape: Any = None,
+        dtype: Any = np.float32,
+        lr_mult: float = 1.0,
+        wd_mult: float = 1.0,
+        init: Any = None,
+        allow_deferred_init: bool = False,
+        differentiable: bool = True,
+        stype: str = "default",
+        grad_stype: str = "default",
+    ) -> None:
+        for kind in (stype, grad_stype):
+            if kind not in _STORAGE:
+                raise FailedCheck(f"a storage type is one of {listing(_STORAGE)}, not {kind!r}")
+        require_dense(stype)
+        if grad_stype != "default":
+            words = refusal(f"the gradient of {name!r} stays dense", "sparse storage")
+            warnings.warn(words, stacklevel=2)
+        self.name, self.lr_mult, self.wd_mult, self.init = name, lr_mult, wd_mult, init
+        self._shape = None if shape is None else as_shape(shape, f"the shape of {name!r}")
+        self._dtype, self._stype, self._grad_stype = dtype, "default", "default"
+        self._allow_deferred_init, self._differentiable = allow_deferred_init, differentiable
+        self._data: list[NDArray] | None = None
+        self._grad: list[NDArray] | None = None
+        self._deferred_init: _Deferred | None = None
+        self._var: Symbol | None = None
+        self._writes = 0  # of new values by hand, which other workers have not seen
+        self._grad_req = "null"
+        self.grad_req = grad_req
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} {self.name} (shape={self.shape}, dtype={self.dtype})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copied arrays are not on the tape."""
+        vars(self).update(state)
+        self._attach(self._grad)
+
+    # What it is
+
+    @property
+    def grad_req(self) -> str:
+        return self._grad_req
+
+    @grad_req.setter
+    def grad_req(self, request: str) -> None:
+        if request not in _REQUESTS:
+            raise FailedCheck(f"grad_req is one of {listing(_REQUESTS)}, not {request!r}")
+        request = request if self._differentiable else "null"
+        if request != self._grad_req:
+            self._grad_req = request
+            self._attach()
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+    @dtype.setter
+    def dtype(self, dtype: Any) -> None:
+        self.cast(dtype)
+
+    @property
+    def shape(self) -> Any:
+        if self._shape is None or not is_np_shape():
+            return self._shape
+        return tuple(size or -1 for size in self._shape)
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        """Only the unknown sizes can change."""
+        given = as_shape(shape, f"the shape of {self.name!r}")
+        if (merged := _merged(self._shape, given) if self._shape else given) is None:
+            raise FailedCheck(f"parameter {self.name!r} has shape {self.shape}, not {given}")
+        self._shape = merged
+
+    def cast(self, dtype: Any) -> None:
+        """Converts its values and its gradients."""
+        target = as_dtype(dtype)
+        self._dtype = dtype
+        if self._var is not None:
+            self._var._set_attr(__dtype__=str(CODED.index(target)))
+        if self._data is not None and self._data[0].dtype != target:
+            self._data = [x.detach().astype(target) for x in self._data]
+            self._attach(self._grad and [x.astype(target) for x in self._grad])
+
+    def var(self) -> Symbol:
+        """The variable that stands for it in every graph."""
+        if self._var is None:
+            notes = self.shape, self.lr_mult, self.wd_mult, self.dtype, self._described_init
+            self._var = var(self.name, None, *notes)
+        return self._var
+
+    @property
+    def _described_init(self) -> Any:
+        return self.init if isinstance(self.init, str) or hasattr(self.init, "_kwargs") else None
+
+    # Getting a value
+
+    def initialize(
+        self,
+        init: Any = None,
+        ctx: Any = None,
+        default_init: Any = None,
+        force_reinit: bool = False,
+    ) -> None:
+        """With `init`, or else its own initializer, or else `default_init`. If its shape is not
+        known, that happens in the first forward pass."""
+        if self._data is not None and not force_reinit:
+            warnings.warn(
+                f"parameter {self.name!r} keeps the value that it has; "
+                "pass force_reinit=True for a new one",
+                stacklevel=2,
+            )
+            return
+        if not (is_known := shape_is_known(self.shape)) and not self._allow_deferred_init:
+            raise InvalidValue(
+                f"cannot initialize parameter {self.name!r}, since its shape {self.shape} is not "
+                "known; give the shape, or allow_deferred_init=True"
+            )
+        default = initializer.Uniform() if default_init is None else default_init
+        self._deferred_init = _Deferred(
+            self.init if init is None else init, _contexts(ctx), default
+        )
+        self._data = self._grad = None
+        if is_known:
+            self._finish_deferred_init()
+
+    def _finish_deferred_init(self) -> None:
+        if not self._deferred_init:
+            return
+        if not shape_is_known(self.shape):
+            raise FailedCheck(
+                f"cannot initialize parameter {self.name!r}, since its shape {self.shape} is still "
+                "not known; give its layer in_units or in_channels"
+            )
+        own, contexts, default = self._deferred_init
+        values = NDArray._zeros(TensorType(self.shape, as_dtype(self.dtype)), cpu())
+        default = default if callable(default) else initializer.create(default)
+        # Whatever the name ends in, it is filled as a weight is.
+        chosen = default if own is None and isinstance(default, initializer.Initializer) else own
+        described = initializer.InitDesc(self.name, {"__init__": chosen})
+        with ModeScope(recording=False, training=False):
+            if chosen is None or isinstance(chosen, str | initializer.Initializer):
+                asked = isinstance(default, initializer.Initializer) or chosen is None
+                (default if asked else initializer.Initializer())(described, values)
+            else:
+                chosen(initializer.InitDesc(self.name), values)
+        self._hold([values.as_in_context(context) for context in contexts])
+
+    def _init_impl(self, data: NDArray, ctx_list: Sequence[Context]) -> None:
+        self._hold([array(data.detach(), context, self.dtype) for context in ctx_list])
+
+    def _hold(self, values: list[NDArray]) -> None:
+        self._data, self._deferred_init = values, None
+        self._writes += 1
+        self._attach()
+
+    def _attach(self, gradients: list[NDArray] | None = None) -> None:
+        """Makes its values leaves of the tape, unless they need no gradient."""
+        if self._data is None:
+            return
+        if self.grad_req == "null":
+            self._data, self._grad = [x.detach() for x in self._data], None
+            return
+        self._grad = gradients or [NDArray._zeros(x._type, x.context) for x in self._data]
+        for values, gradient in zip(self._data, self._grad, strict=True):
+            values._mark(gradient, self.grad_req)
+
+    def _require_loadable(self, data: NDArray, ctx: Any, cast_dtype: bool) -> None:
+        if self._shape and _merged(self._shape, data.shape) is None:
+            raise FailedCheck(
+                f"parameter {self.name!r} has shape {self.shape}, but the saved one {data.shape}"
+            )
+        if self.dtype is not None and as_dtype(self.dtype) != data.dtype and not cast_dtype:
+            raise FailedCheck(
+                f"parameter {self.name!r} is {as_dtype(self.dtype)}, but the saved one is "
+                f"{as_dtype(data.dtype)}; pass cast_dtype=True to convert"
+            )
+        is_placed = self._data is not None or self._deferred_init
+        if ctx is not None and is_placed and set(_contexts(ctx)) != set(self.list_ctx()):
+            raise FailedCheck(
+                f"cannot load parameter {self.name!r} on {ctx}, since it was initialized on "
+                f"{self.list_ctx()}; move it with reset_ctx"
+            )
+
+    def _load_init(
+        self, data: NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current"
+    ) -> None:
+        """Like `set_data`, but it need not have been initialized."""
+        if dtype_source not in ("current", "saved"):
+            raise FailedCheck(f"dtype_source is 'current' or 'saved', not {dtype_source!r}")
+        self._require_loadable(data, ctx, cast_dtype)
+        if self.dtype is None or (dtype_source == "saved" and as_dtype(self.dtype) != data.dtype):
+            self.cast(data.dtype)
+        if self._data is None and not self._deferred_init:
+            self.shape = data.shape
+            self._init_impl(data, _contexts(cpu() if ctx is None else ctx))
+        else:
+            self.set_data(data)
+
+    def set_data(self, data: Any) -> None:
+        """Copies the values to each of its contexts."""
+        if self._data is None and not self._deferred_init:
+            raise FailedCheck(self._uninitialized)
+        given = data.detach() if isinstance(data, NDArray) else array(data, dtype=self.dtype)
+        self.shape = given.shape
+        if self._data is None:
+            self._init_impl(given, self.list_ctx())
+            return
+        self._writes += 1
+        for values in self._data:
+            values._write(..., given._array)
+
+    def reset_ctx(self, ctx: Any) -> None:
+        """Moves it to a context, or to several."""
+        if self._data is not None:
+            self._init_impl(self._reduce(), _contexts(ctx))
+        elif self._deferred_init:
+            self._deferred_init = self._deferred_init._replace(contexts=_contexts(ctx))
+        else:
+            raise InvalidValue(self._uninitialized)
+
+    # Reading it
+
+    @property
+    def _uninitialized(self) -> str:
+        return (
+            f"parameter {self.name!r} has not been initialized; call initialize or "
+            "load_parameters on its block, which must be a child of the network"
+        )
+
+    def list_data(self) -> list[NDArray]:
+        if self._data is not None:
+            return self._data
+        if not self._deferred_init:
+            raise Error(self._uninitialized)
+        raise DeferredInitializationError(
+            f"parameter {self.name!r} has no value until the first forward pass gives its shape; "
+            "run one, or give its layer in_units or in_channels"
+        )
+
+    def list_grad(self) -> list[NDArray]:
+        self.list_data()
+        if self._grad is None:
+            raise Error(f"parameter {self.name!r} has no gradient, since its grad_req is 'null'")
+        return self._grad
+
+    def list_ctx(self) -> list[Context]:
+        if self._deferred_init:
+            return self._deferred_init.contexts
+        return [x.context for x in self.list_data()]
+
+    def data(self, ctx: Context | None = None) -> NDArray:
+        """Its own array, not a copy. Among several, the default is that of the current context."""
+        return self._on(self.list_data(), ctx)
+
+    def grad(self, ctx: Context | None = None) -> NDArray:
+        return self._on(self.list_grad(), ctx)
+
+    def _on(self, arrays: list[NDArray], ctx: Context | None) -> NDArray:
+        if ctx is arrays[0]._context or (ctx is None and len(arrays) == 1):
+            return arrays[0]
+        wanted = usable(ctx)
+        for values in arrays:
+            if _place(values._context) == _place(wanted):
+                return values
+        raise Error(f"parameter {self.name!r} is on {self.list_ctx()}, not on {wanted}")
+
+    def _reduce(self) -> NDArray:
+        """The mean over its contexts, in which states such as BatchNorm's go their own ways."""
+        first, *others = (x.detach().as_in_context(cpu()) for x in self.list_data())
+        if all(np.array_equal(first._values, x._values) for x in others):
+            return first
+        mean: NDArray = NDArray._call("add_n", first, *others) / (len(others) + 1)
+        return mean
+
+    def zero_grad(self) -> None:
+        for gradient in self._grad or ():
+            gradient._write(..., 0)
+
+    def row_sparse_data(self, row_id: Any) -> NoReturn:
+        refuse("row_sparse_data", "sparse storage")
+
+    list_row_sparse_data = row_sparse_data
+
+
+class Constant(Parameter):
+    """A parameter that starts as `value` and never learns."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.value = value if isinstance(value, NDArray) else array(value)
+        init = initializer.Constant(self.value)
+        shape, dtype = self.value.shape, self.value.dtype
+        super().__init__(name, "null", shape, dtype, init=init, differentiable=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "grad_req" and value != "null":
+            warnings.warn(f"constant {self.name!r} ignores grad_req={value!r}", stacklevel=2)
+        super().__setattr__(name, value)
+
+    @property
+    def _described_init(self) -> None:
+        """The value belongs in the parameter file, not in the graph's."""
+
+
+class ParameterDict:
+    """Parameters by their full names. `get` looks in `shared` before it makes one."""
+
+    def __init__(self, prefix: str = "", shared: Any = None) -> None:
+        self._prefix, self._shared = prefix, shared
+        self._params: dict[str, Parameter] = {}
+
+    def __repr__(self) -> str:
+        lines = "\n".join(f"  {parameter}" for parameter in self.values())
+        return f"{self._prefix} (\n{lines}\n)".lstrip(" ")
+
+    def __getitem__(self, name: str) -> Parameter:
+        if name not in self._params:
+            raise UnknownKey(f"there is no parameter {name!r}; there are {listing(self._params)}")
+        return self._params[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._params)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._params
+
+    def __len__(self) -> int:
+        return len(self._params)
+
+    def __bool__(self) -> bool:
+        """Scripts test one against None this way."""
+        return True
+
+    def keys(self) -> KeysView[str]:
+        return self._params.keys()
+
+    def values(self) -> ValuesView[Parameter]:
+        return self._params.values()
+
+    def items(self) -> ItemsView[str, Parameter]:
+        return self._params.items()
+
+    @property
+    def prefix(self) -> str:
+        return self._prefix
+
+    def _find(self, name: str) -> Parameter | None:
+        if name not in self._params and self._shared is not None and name in self._shared:
+            self._params[name] = self._shared[name]
+        return self._params.get(name)
+
+    def get(self, name: str, **kwargs: Any) -> Parameter:
+        """The parameter `prefix + name`, made with these settings or found to agree with them."""
+        name = self._prefix + name
+        if (found := self._find(name)) is None:
+            found = self._params[name] = Parameter(name, **kwargs)
+            return found
+        for key, asked in kwargs.items():
+            held = getattr(found, key, getattr(found, f"_{key}", None))
+            if asked is None or key in ("allow_deferred_init", "grad_stype"):
+                continue
+            if held is None or key == "shape":
+                setattr(found, key, asked)
+            elif _comparable(key, held) != _comparable(key, asked):
+                raise FailedCheck(f"the shared parameter {name!r} has {key} {held}, not {asked}")
+        return found
+
+    def get_constant(self, name: str, value: Any = None) -> Parameter:
+        name = self._prefix + name
+        if (found := self._find(name)) is None:
+            if value is None:
+                raise UnknownKey(f"there is no constant {name!r}; give a value to make one")
+            found = self._params[name] = Constant(name, value)
+        elif value is not None and not (
+            isinstance(found, Constant)
+            and np.array_equal(found.value, np.asarray(value, found.value.dtype))
+        ):
+            raise FailedCheck(f"{name!r} exists already, and is not a constant of that value")
+        return found
+
+    def update(self, other: ParameterDict | Mapping[str, Parameter]) -> None:
+        for name, parameter in other.items():
+            if self._params.get(name, parameter) is not parameter:
+                raise FailedCheck(
+                    f"two parameters are named {name!r}; give their blocks different prefixes"
+                )
+        self._params.update(other.items())
+
+    def initialize(
+        self, init: Any = None, ctx: Any = None, verbose: bool = False, force_reinit: bool = False
+    ) -> None:
+        """`init` is for those that have no initializer of their own; the default is `Uniform`."""
+        if verbose:
+            init = initializer.create("uniform" if init is None else init).set_verbosity(True)
+        for parameter in self.values():
+            parameter.initialize(None, ctx, init, force_reinit)
+
+    def zero_grad(self) -> None:
+        for parameter in self.values():
+            parameter.zero_grad()
+
+    def reset_ctx(self, ctx: Any) -> None:
+        for parameter in self.values():
+            parameter.reset_ctx(ctx)
+
+    def list_ctx(self) -> list[Context]:
+        return list(dict.fromkeys(x for parameter in self.values() for x in parameter.list_ctx()))
+
+    def setattr(self, name: str, value: Any) -> None:
+        """Sets an attribute, such as `grad_req` or `lr_mult`, of them all."""
+        for parameter in self.values():
+            setattr(parameter, name, value)
+
+    def save(self, filename: FileName, strip_prefix: str = "") -> None:
+        self._require_prefix(strip_prefix, InvalidValue)
+        save(filename, {p.name.removeprefix(strip_prefix): p._reduce() for p in self.values()})
+
+    def _require_prefix(self, prefix: str, kind: type[Error]) -> None:
+        if strays := [name for name in self if not name.startswith(prefix)]:
+            raise kind(
+                f"the name of {listing(strays)} does not begin with {prefix!r}; make a block's "
+                "children inside its name_scope, or use save_parameters and load_parameters"
+            )
+
+    def load(
+        self,
+        filename: FileName,
+        ctx: Any = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        arguments, states = read_params(filename)
+        how = ctx, allow_missing, ignore_extra, restore_prefix, filename, cast_dtype, dtype_source
+        self.load_dict(arguments | states, *how)
+
+    def load_dict(
+        self,
+        param_dict: Any,
+        ctx: Any = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        filename: FileName | None = None,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        self._require_prefix(restore_prefix, FailedCheck)
+        arrays = {restore_prefix + untagged(name): x for name, x in dict(param_dict).items()}
+        how = Loading(ctx, allow_missing, ignore_extra, cast_dtype, dtype_source)
+        how.fill(self._params, arrays, filename or "the dict")
+
+
+def _comparable(key: str, setting: Any) -> Any:
+    if key == "dtype":
+        return as_dtype(setting)
+    if key == "init" and isinstance(setting, str | initializer.Initializer):
+        made = initializer.create(setting)
+        return made.dumps() if hasattr(made, "_kwargs") else made
+    return setting
+
+
+class _Surplus(FailedCheck, InvalidValue):
+    """MXNet raises one or the other, by the kind of file."""
+
+
+class Loading(NamedTuple):
+    """How saved arrays become the values of parameters."""
+
+    ctx: Any
+    allow_missing: bool
+    ignore_extra: bool
+    cast_dtype: bool
+    dtype_source: str
+
+    def fill(
+        self, targets: Mapping[str, Parameter], arrays: dict[str, NDArray], source: object
+    ) -> None:
+        """Checks all before it changes any. A parameter with several names needs only one.
+        `arrays` is emptied on the way, so that a file's copy goes as the parameter's comes."""
+        found = {targets[name] for name in arrays if name in targets}
+        missing = [name for name, parameter in targets.items() if parameter not in found]
+        if missing and not self.allow_missing:
+            raise FailedCheck(
+                f"{source} has no parameter {listing(missing)}; it has {listing(arrays)}. "
+                "Pass allow_missing=True to load the rest"
+            )
+        if (extra := [name for name in arrays if name not in targets]) and not self.ignore_extra:
+            raise _Surplus(
+                f"{source} has {listing(extra)}, which the network lacks; it has "
+                f"{listing(targets)}. Pass ignore_extra=True to load the rest"
+            )
+        names = [name for name in arrays if name in targets]
+        for name in names:
+            targets[name]._require_loadable(arrays[name], self.ctx, self.cast_dtype)
+        for name in names:
+            targets[name]._load_init(arrays.pop(name), self.ctx, self.cast_dtype, self.dtype_source)

@@ -1,0 +1,129 @@
+"""The plain, LSTM and GRU cells."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from refold.mx.gluon.nn.basic_layers import deferred, mapping
+from refold.mx.gluon.rnn.base import HybridRecurrentCell, States, Stepped
+from refold.mx.rnn_packing import GATES
+
+
+class GatedCell(HybridRecurrentCell):
+    """Projects its input and its first state onto all of its gates at once."""
+
+    _mode: str
+    _state_count = 1
+
+    def __init__(
+        self,
+        hidden_size: int,
+        i2h_weight_initializer: Any = None,
+        h2h_weight_initializer: Any = None,
+        i2h_bias_initializer: Any = "zeros",
+        h2h_bias_initializer: Any = "zeros",
+        input_size: int = 0,
+        prefix: str | None = None,
+        params: Any = None,
+    ) -> None:
+        super().__init__(prefix, params)
+        self._hidden_size, self._input_size = hidden_size, input_size
+        self._width = rows = hidden_size * len(GATES[self._mode])
+        self.i2h_weight = deferred(self, "i2h_weight", (rows, input_size), i2h_weight_initializer)
+        self.h2h_weight = deferred(self, "h2h_weight", (rows, hidden_size), h2h_weight_initializer)
+        self.i2h_bias = deferred(self, "i2h_bias", (rows,), i2h_bias_initializer)
+        self.h2h_bias = deferred(self, "h2h_bias", (rows,), h2h_bias_initializer)
+
+    def _alias(self) -> str:
+        return self._mode.partition("_")[0]
+
+    def __repr__(self) -> str:
+        rows, inputs = self.i2h_weight.shape
+        return f"{type(self).__name__}({mapping(inputs, rows)})"
+
+    def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
+        shape = batch_size, self._hidden_size
+        return [{"shape": shape, "__layout__": "NC"} for _ in range(self._state_count)]
+
+    def hybrid_forward(
+        self,
+        F: Any,
+        inputs: Any,
+        states: States,
+        i2h_weight: Any,
+        h2h_weight: Any,
+        i2h_bias: Any,
+        h2h_bias: Any,
+    ) -> Stepped:
+        step, width = f"t{self._counter}_", self._width
+        i2h = F.FullyConnected(inputs, i2h_weight, i2h_bias, num_hidden=width, name=f"{step}i2h")
+        h2h = F.FullyConnected(states[0], h2h_weight, h2h_bias, num_hidden=width, name=f"{step}h2h")
+        following = self._advance(F, i2h, h2h, states, step)
+        return following[0], following
+
+    def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
+        """The next states, from both projections. The names of its symbols begin with `step`."""
+        raise NotImplementedError
+
+
+class RNNCell(GatedCell):
+    """A plain recurrence through `activation`."""
+
+    _mode = "rnn_tanh"
+
+    def __init__(
+        self, hidden_size: int, activation: Any = "tanh", *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(hidden_size, *args, **kwargs)
+        self._activation = activation
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, {self._activation})"
+
+    def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
+        total = F.elemwise_add(i2h, h2h, name=f"{step}plus0")
+        return [self._get_activation(F, total, self._activation, name=f"{step}out")]
+
+
+class LSTMCell(GatedCell):
+    """Its states are the output and the memory. `recurrent_activation` is that of the gates."""
+
+    _mode, _state_count = "lstm", 2
+
+    def __init__(
+        self,
+        *args: Any,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._activation, self._recurrent_activation = activation, recurrent_activation
+
+    def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
+        total = F.elemwise_add(i2h, h2h, name=f"{step}plus0")
+        gates = F.SliceChannel(total, num_outputs=4, name=f"{step}slice")
+        admit, keep, candidate, show = (
+            self._get_activation(
+                F, gate, self._activation if x == "c" else self._recurrent_activation, name=step + x
+            )
+            for x, gate in zip("ifco", gates, strict=True)
+        )
+        kept = F.elemwise_mul(keep, states[1], name=f"{step}mul0")
+        admitted = F.elemwise_mul(admit, candidate, name=f"{step}mul1")
+        memory = F.elemwise_add(kept, admitted, name=f"{step}state")
+        shown = self._get_activation(F, memory, self._activation, name=f"{step}activation0")
+        return [F.elemwise_mul(show, shown, name=f"{step}out"), memory]
+
+
+class GRUCell(GatedCell):
+    """The reset gate applies after the state is projected, as in the layer."""
+
+    _mode = "gru"
+
+    def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
+        new = F.SliceChannel(i2h, num_outputs=3, name=f"{step}i2h_slice")
+        old = F.SliceChannel(h2h, num_outputs=3, name=f"{step}h2h_slice")
+        reset = F.sigmoid(new[0] + old[0], name=f"{step}r_act")
+        keep = F.sigmoid(new[1] + old[1], name=f"{step}z_act")
+        candidate = F.tanh(new[2] + reset * old[2], name=f"{step}h_act")
+        return [F.elemwise_add((1 - keep) * candidate, keep * states[0], name=f"{step}out")]

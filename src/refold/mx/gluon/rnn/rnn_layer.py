@@ -1,0 +1,224 @@
+"""Layers that run the operator `RNN` over a whole sequence."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from refold.mx import ndarray, symbol
+from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.gluon.block import HybridBlock
+from refold.mx.gluon.nn.basic_layers import deferred, mapping
+from refold.mx.gluon.parameter import Parameter
+from refold.mx.gluon.rnn.base import RecurrentCell, States
+from refold.mx.gluon.rnn.compound import BidirectionalCell, DropoutCell, HybridSequentialRNNCell
+from refold.mx.gluon.rnn.gated import GRUCell, LSTMCell, RNNCell
+from refold.mx.messages import require_known
+from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.operands import Operand
+from refold.mx.rnn_packing import GATES
+
+__all__ = ["GRU", "LSTM", "RNN"]
+
+
+class _RNNLayer(HybridBlock):
+    """`layer(x)` gives the outputs, and `layer(x, states)` the last states too."""
+
+    def __init__(
+        self,
+        mode: str,
+        hidden_size: int,
+        num_layers: int = 1,
+        layout: str = "TNC",
+        dropout: float = 0,
+        bidirectional: bool = False,
+        input_size: int = 0,
+        i2h_weight_initializer: Any = None,
+        h2h_weight_initializer: Any = None,
+        i2h_bias_initializer: Any = "zeros",
+        h2h_bias_initializer: Any = "zeros",
+        projection_size: int | None = None,
+        h2r_weight_initializer: Any = None,
+        state_clip_min: float | None = None,
+        state_clip_max: float | None = None,
+        state_clip_nan: bool = False,
+        dtype: Any = "float32",
+        use_sequence_length: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_known([mode], GATES, "RNN mode")
+        if layout not in ("TNC", "NTC"):
+            raise FailedCheck(f"layout must be TNC or NTC, not {layout!r}")
+        self._mode, self._hidden_size, self._num_layers = mode, hidden_size, num_layers
+        self._layout, self._dropout, self._dir = layout, dropout, 1 + bool(bidirectional)
+        self._input_size, self._projection_size = input_size, projection_size or None
+        self._dtype, self._use_sequence_length = dtype, use_sequence_length
+        self._clipping = {
+            "lstm_state_clip_min": state_clip_min,
+            "lstm_state_clip_max": state_clip_max,
+            "lstm_state_clip_nan": state_clip_nan,
+        }
+        self.skip_states: bool | None = None  # whether its last call was given none
+        rows, width = len(GATES[mode]) * hidden_size, projection_size or hidden_size
+        for layer, cell in self._cells():
+            below = width * self._dir if layer else input_size
+            parts = {
+                "i2h_weight": ((rows, below), i2h_weight_initializer),
+                "h2h_weight": ((rows, width), h2h_weight_initializer),
+                "i2h_bias": ((rows,), i2h_bias_initializer),
+                "h2h_bias": ((rows,), h2h_bias_initializer),
+            }
+            if projection_size:
+                parts["h2r_weight"] = (width, hidden_size), h2r_weight_initializer
+            for part, (shape, init) in parts.items():
+                setattr(self, cell + part, deferred(self, cell + part, shape, init, dtype=dtype))
+
+    def _cells(self) -> Iterator[tuple[int, str]]:
+        """The layer of each direction of each layer, and what its parameters' names begin with."""
+        for layer in range(self._num_layers):
+            yield from ((layer, f"{way}{layer}_") for way in "lr"[: self._dir])
+
+    def __repr__(self) -> str:
+        parts = [
+            mapping(self._reg_params["l0_i2h_weight"].shape[1], self._hidden_size),
+            self._layout,
+            *[f"num_layers={self._num_layers}"] * (self._num_layers != 1),
+            *[f"dropout={self._dropout}"] * (self._dropout != 0),
+            *["bidirectional"] * (self._dir - 1),
+        ]
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
+        """MXNet's files have the paths that they would have in a stack of cells."""
+        stem, found = f"{prefix}._unfused".lstrip("."), super()._collect_params_with_prefix(prefix)
+        for layer, cell in self._cells():
+            path = f"{stem}.{layer}." + f"{cell[0]}_cell." * (self._dir - 1)
+            for key in (key for key in self._reg_params if key.startswith(cell)):
+                found[path + key.removeprefix(cell)] = found.pop(f"{prefix}.{key}".lstrip("."))
+        return found
+
+    def _unfuse(self) -> HybridSequentialRNNCell:
+        """A stack of cells on the same parameters."""
+        if self._projection_size or any(self._clipping.values()):
+            raise FailedCheck("no cell has a projection or clips its state")
+
+        def cell(name: str) -> RecurrentCell:
+            if self._mode.startswith("rnn_"):
+                return RNNCell(self._hidden_size, self._mode.removeprefix("rnn_"), prefix=name)
+            return (LSTMCell if self._mode == "lstm" else GRUCell)(self._hidden_size, prefix=name)
+
+        stack = HybridSequentialRNNCell(prefix=self.prefix, params=self.params)
+        with stack.name_scope():
+            for layer in range(self._num_layers):
+                if layer and self._dropout:
+                    stack.add(DropoutCell(self._dropout))
+                left, *right = (cell(name) for at, name in self._cells() if at == layer)
+                stack.add(BidirectionalCell(left, right[0]) if right else left)
+        return stack
+
+    def cast(self, dtype: Any) -> None:
+        super().cast(dtype)
+        self._dtype = dtype
+
+    def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
+        widths = [self._projection_size or self._hidden_size]
+        widths += [self._hidden_size] * (self._mode == "lstm")
+        rows = self._num_layers * self._dir, batch_size
+        return [{"shape": (*rows, n), "__layout__": "LNC", "dtype": self._dtype} for n in widths]
+
+    def begin_state(
+        self, batch_size: int = 0, func: Callable[..., Any] = ndarray.zeros, **kwargs: Any
+    ) -> States:
+        """The states before the first step. `func` makes each, and gets the keywords too."""
+        described = enumerate(self.state_info(batch_size))
+        return [func(name=f"{self.prefix}h0_{n}", **info | kwargs) for n, info in described]
+
+    def __call__(self, inputs: Any, states: Any = None, sequence_length: Any = None) -> Any:
+        if self.skip_states != (states is None):  # which changes what the graph gives
+            self.skip_states = states is None
+            self._clear_cached_op()
+        if isinstance(inputs, NDArray):
+            states = self._suited(inputs, states)
+        elif states is None:
+            states = self.begin_state(0, symbol.zeros)
+        if self._use_sequence_length and sequence_length is None:
+            raise InvalidValue(f"{self.name!r} was made to take a sequence_length")
+        lengths = [sequence_length] * self._use_sequence_length
+        return super().__call__(inputs, _listed(states), *lengths)
+
+    def _suited(self, inputs: NDArray, states: Any) -> Any:
+        if inputs.ndim != 3:
+            raise InvalidValue(f"{self.name!r} takes {self._layout}, not shape {inputs.shape}")
+        batch_size = inputs.shape[self._layout.index("N")]
+        if states is None:
+            return self.begin_state(batch_size, ctx=inputs.context, dtype=inputs.dtype)
+        expected = [info["shape"] for info in self.state_info(batch_size)]
+        if (found := [getattr(x, "shape", x) for x in _listed(states)]) != expected:
+            raise InvalidValue(f"the states of {self.name!r} have shapes {expected}, not {found}")
+        return states
+
+    def hybrid_forward(
+        self, F: Any, inputs: Any, states: States, sequence_length: Any = None, **own: Any
+    ) -> Any:
+        def time_first(x: Any) -> Any:
+            return x if self._layout == "TNC" else F.swapaxes(x, 0, 1)
+
+        names = sorted(self._reg_params, key=lambda name: name.endswith("bias"))
+        packed = F._internal._rnn_param_concat(*[own[name].reshape((-1,)) for name in names], dim=0)
+        lengths = {} if sequence_length is None else {"sequence_length": sequence_length}
+        outputs, *last = F.RNN(
+            time_first(inputs),
+            packed,
+            *states,
+            **lengths,
+            state_size=self._hidden_size,
+            num_layers=self._num_layers,
+            bidirectional=self._dir == 2,
+            mode=self._mode,
+            p=self._dropout,
+            state_outputs=True,
+            projection_size=self._projection_size,
+            use_sequence_length=self._use_sequence_length,
+            **self._clipping,
+        )
+        return time_first(outputs) if self.skip_states else (time_first(outputs), last)
+
+
+def _listed(states: Any) -> States:
+    return [states] if isinstance(states, Operand) else list(states)
+
+
+class RNN(_RNNLayer):
+    """Plain recurrences through "relu" or "tanh"."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_layers: int = 1,
+        activation: str = "relu",
+        layout: str = "TNC",
+        dropout: float = 0,
+        bidirectional: bool = False,
+        i2h_weight_initializer: Any = None,
+        h2h_weight_initializer: Any = None,
+        i2h_bias_initializer: Any = "zeros",
+        h2h_bias_initializer: Any = "zeros",
+        input_size: int = 0,
+        dtype: Any = "float32",
+        **kwargs: Any,
+    ) -> None:
+        sizes = hidden_size, num_layers, layout, dropout, bidirectional, input_size
+        weights = i2h_weight_initializer, h2h_weight_initializer
+        biases = i2h_bias_initializer, h2h_bias_initializer
+        super().__init__(f"rnn_{activation}", *sizes, *weights, *biases, dtype=dtype, **kwargs)
+
+
+class LSTM(_RNNLayer):
+    """Its states are the output and the memory."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("lstm", *args, **kwargs)
+
+
+class GRU(_RNNLayer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("gru", *args, **kwargs)

@@ -1,0 +1,71 @@
+"""A sequence is a list of steps, or one array or symbol with a time axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from refold.mx import ndarray, symbol
+from refold.mx.exceptions import FailedCheck
+from refold.mx.operands import Operand
+from refold.mx.symbol.symbol import Symbol
+
+
+def is_merged(sequence: Any) -> bool:
+    return isinstance(sequence, Operand)
+
+
+def namespace_of(sequence: Any) -> Any:
+    """`mx.sym` or `mx.nd`."""
+    first = sequence if is_merged(sequence) else sequence[0]
+    return symbol if isinstance(first, Symbol) else ndarray
+
+
+def as_steps(sequence: Any, length: int, layout: str) -> list[Any]:
+    if not is_merged(sequence):
+        if not isinstance(sequence, Sequence):
+            raise FailedCheck(f"unroll takes an array, a symbol or a list, not {sequence!r}")
+        _require_length(len(sequence), length)
+        return list(sequence)
+    axis, is_symbol = layout.index("T"), isinstance(sequence, Symbol)
+    if not is_symbol:
+        _require_length(sequence.shape[axis], length)
+    steps = sequence.split(axis=axis, num_outputs=length, squeeze_axis=True)
+    return list(steps) if is_symbol or length > 1 else [steps]
+
+
+def _require_length(found: int, length: int) -> None:
+    if found != length:
+        raise FailedCheck(f"unroll got {found} inputs for {length} steps")
+
+
+def arranged(sequence: Any, length: int, layout: str, merge: bool | None) -> Any:
+    """As one if `merge`, as a list if it is False, and unchanged if it is None."""
+    if merge is None or (merge and is_merged(sequence)):
+        return sequence
+    steps = as_steps(sequence, length, layout)
+    return namespace_of(steps).stack(*steps, axis=layout.index("T")) if merge else steps
+
+
+def masked(sequence: Any, length: int, layout: str, valid_length: Any) -> Any:
+    """In the same form, with zeros past the end of each sample."""
+    if valid_length is None:
+        return sequence
+    whole = arranged(sequence, length, layout, merge=True)
+    cut = namespace_of(whole).SequenceMask(
+        whole, valid_length, use_sequence_length=True, axis=layout.index("T")
+    )
+    return arranged(cut, length, layout, is_merged(sequence))
+
+
+def backwards(steps: Sequence[Any], valid_length: Any) -> list[Any]:
+    """What lies past the end of a sample stays where it is."""
+    if valid_length is None:
+        return list(steps[::-1])
+    whole = arranged(steps, len(steps), "TN", merge=True)
+    turned = namespace_of(whole).SequenceReverse(whole, valid_length, use_sequence_length=True)
+    return as_steps(turned, len(steps), "TN")
+
+
+def at_the_end(steps: Sequence[Any], valid_length: Any) -> Any:
+    """The last valid step of each sample."""
+    whole = arranged(steps, len(steps), "TN", merge=True)
+    return namespace_of(whole).SequenceLast(whole, valid_length, use_sequence_length=True)

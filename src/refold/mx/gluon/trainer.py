@@ -1,0 +1,210 @@
+"""Applies an optimizer to parameters, with their gradients summed over contexts and workers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from refold.mx import kvstore as kv
+from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, Misuse
+from refold.mx.formats.files import FileName
+from refold.mx.gluon.parameter import Parameter, ParameterDict
+from refold.mx.imperative.modes import ModeScope
+from refold.mx.messages import listing
+from refold.mx.module.replicas import add_into
+from refold.mx.optimizer import Optimizer, Updater, create
+from refold.mx.refusals import refuse
+from refold.runtime.collectives import Workers
+
+__all__ = ["Trainer"]
+
+
+class Trainer:
+    """The first context's weights are updated, with one set of states, and copied to the others.
+    Every worker does the same, so none is a server. With `kvstore=None`, each context learns
+    from its own gradients alone."""
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Optimizer | str,
+        optimizer_params: Mapping[str, Any] | None = None,
+        kvstore: Any = "device",
+        compression_params: Any = None,
+        update_on_kvstore: bool | None = None,
+    ) -> None:
+        if isinstance(params, Mapping | ParameterDict):
+            params = [params[name] for name in sorted(params)]
+        if not isinstance(params, list | tuple):
+            raise InvalidValue(f"a Trainer takes a list or a dict, not {type(params).__name__}")
+        if strays := {type(x).__name__ for x in params if not isinstance(x, Parameter)}:
+            raise InvalidValue(f"a Trainer takes Parameters, not {listing(strays)}")
+        if compression_params:
+            refuse("compression_params", "gradient compression")
+        if not isinstance(kvstore, str | kv.KVStore | None):
+            raise InvalidType(f"kvstore is a KVStore, its name or None, not {kvstore!r}")
+        self._params: list[Parameter] = list(dict.fromkeys(params))
+        self._param2idx = {parameter.name: index for index, parameter in enumerate(self._params)}
+        self._contexts = _common_contexts(self._params)
+        if isinstance(optimizer, Optimizer) and optimizer_params:
+            raise FailedCheck("optimizer_params are for an optimizer that is given by its name")
+        if not isinstance(optimizer, Optimizer):
+            optimizer = create(optimizer, **(optimizer_params or {}))
+        self._scale = optimizer.rescale_grad
+        self._kvstore = kv.create(kvstore) if isinstance(kvstore, str) else kvstore
+        self._workers: Workers | None = self._kvstore and self._kvstore._workers
+        self._distributed, self._update_on_kvstore = self._workers is not None, False
+        alone = self._contexts[1:] if kvstore is None else []
+        self._updaters = [Updater(optimizer) for _ in range(1 + len(alone))]
+        self._counts: list[dict[Any, int]] = [{} for _ in alone]  # of the steps of each of those
+        self._shared: dict[int, int] = {}  # which value of each parameter the workers have had
+        self._adopt(optimizer)
+        if self._workers:
+            optimizer._join(self._workers)
+        if self._kvstore and self._kvstore is not kvstore:
+            self._kvstore._set_updater(self._updaters[0])
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        self._optimizer, optimizer.param_dict = optimizer, dict(enumerate(self._params))
+        for updater in self._updaters:
+            updater.optimizer = optimizer
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._optimizer
+
+    @property
+    def learning_rate(self) -> float:
+        return self._optimizer.learning_rate
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._optimizer.set_learning_rate(lr)
+
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """`allreduce_grads` and then `update`."""
+        self._rescale(batch_size)
+        self._require_fresh(ignore_stale_grad)
+        self._allreduce_grads()
+        self._update(ignore_stale_grad)
+
+    def allreduce_grads(self) -> None:
+        """Replaces each gradient with the sum over all contexts and workers."""
+        self._allreduce_grads()
+
+    def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """One step, on the gradients over `batch_size`. A gradient that no backward pass has
+        reached since the last step is an error or, with `ignore_stale_grad`, passed over."""
+        self._rescale(batch_size)
+        self._require_fresh(ignore_stale_grad)
+        self._update(ignore_stale_grad)
+
+    def _rescale(self, batch_size: float) -> None:
+        if not batch_size:
+            raise InvalidValue("batch_size cannot be 0")
+        self._optimizer.rescale_grad = self._scale / batch_size
+
+    @property
+    def _learning(self) -> list[tuple[int, Parameter]]:
+        return [(index, x) for index, x in enumerate(self._params) if x.grad_req != "null"]
+
+    def _require_fresh(self, ignore_stale_grad: bool) -> None:
+        if ignore_stale_grad:
+            return
+        enough = all if self._kvstore is None else any
+        stale = [
+            parameter.name
+            for _, parameter in self._learning
+            if not enough(x._fresh_grad for x in parameter.list_data())
+        ]
+        if stale:
+            raise Misuse(
+                f"no backward pass has reached {listing(stale)} since the last step; if the "
+                "network is meant to use only some parameters, pass ignore_stale_grad=True"
+            )
+
+    def _allreduce_grads(self) -> None:
+        """A context or a worker that has no new gradient adds nothing to those that have."""
+        if self._kvstore is None or (len(self._contexts) < 2 and not self._workers):
+            return
+        ready = {index: x for index, x in self._learning if x._data is not None}
+        fresh = {i for i, x in ready.items() if any(data._fresh_grad for data in x.list_data())}
+        anywhere = self._agree(self._workers, ready, fresh) if self._workers else fresh
+        for index, parameter in ready.items():
+            (total, *others), values = parameter.list_grad(), parameter.list_data()
+            counts = [x._fresh_grad or index not in anywhere for x in values]
+            if not counts[0]:
+                total._write(..., 0)
+            for gradient, is_counted in zip(others, counts[1:], strict=True):
+                if is_counted:
+                    add_into(total, gradient)
+        if self._workers:
+            self._workers.sum_in_place([x.list_grad()[0]._tensor for x in ready.values()])
+        for index, parameter in ready.items():
+            _spread(parameter.list_grad())
+            for data in parameter.list_data():
+                data._fresh_grad = index in anywhere
+
+    def _agree(self, workers: Workers, ready: Mapping[int, Parameter], fresh: set[int]) -> set[int]:
+        """Gives all workers the first one's value of each parameter that any has set since the
+        last step. Returns those for which any has a new gradient."""
+        held = {index: x for index, x in enumerate(self._params) if x._data is not None}
+        changed = [index for index, x in held.items() if self._shared.get(index) != x._writes]
+        doing = (
+            f"updating {len(ready)} of {len(held)} parameters with {self._updaters[0]._summary()}"
+        )
+        news = workers.meet(doing, [changed, sorted(fresh)])
+        if due := sorted({index for indices, _ in news for index in indices}):
+            tensors = {f"parameter {i}": self._params[i].list_data()[0]._tensor for i in due}
+            workers.compare("broadcasting a model", tensors)
+            with workers.in_step():
+                for index, tensor in zip(due, tensors.values(), strict=True):
+                    workers.broadcast(tensor)
+                    _spread(held[index].list_data())
+                    self._shared[index] = held[index]._writes
+        return {index for _, indices in news for index in indices}
+
+    def _update(self, ignore_stale_grad: bool = False) -> None:
+        with ModeScope(recording=False):
+            self._update_context(0)
+            own = self._optimizer._index_update_count
+            try:
+                for number, counts in enumerate(self._counts, start=1):
+                    self._optimizer._index_update_count = counts
+                    self._update_context(number)
+            finally:
+                self._optimizer._index_update_count = own
+
+    def _update_context(self, number: int) -> None:
+        for index, parameter in self._learning:
+            if parameter._data is None:  # it has not been used yet
+                continue
+            copies = parameter._data if self._kvstore else parameter._data[number : number + 1]
+            if any(x._fresh_grad for x in copies):
+                self._updaters[number](index, parameter.list_grad()[number], copies[0])
+                _spread(copies)
+                for x in copies:
+                    x._fresh_grad = False
+
+    def save_states(self, fname: FileName) -> None:
+        """The optimizer with its states, in Refold's own format."""
+        self._updaters[0]._save(fname, dump_optimizer=True)
+
+    def load_states(self, fname: FileName) -> None:
+        for updater in self._updaters:
+            updater._load(fname)
+        self._adopt(self._updaters[0].optimizer)
+        self._counts = [dict(self._optimizer._index_update_count) for _ in self._counts]
+
+
+def _common_contexts(parameters: Sequence[Parameter]) -> list[Any]:
+    contexts = parameters[0].list_ctx() if parameters else []
+    for parameter in parameters:
+        if parameter.list_ctx() != contexts:
+            raise FailedCheck(
+                f"a Trainer's parameters must share their contexts, but {parameters[0].name!r} is "
+                f"on {contexts} and {parameter.name!r} on {parameter.list_ctx()}"
+            )
+    return contexts
+
+
+def _spread(arrays: Sequence[Any]) -> None:
+    for other in arrays[1:]:
+        other._write(..., arrays[0]._array)

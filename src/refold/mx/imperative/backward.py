@@ -1,0 +1,136 @@
+"""Walks the tape from some arrays back to the leaves."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from refold.errors import Error
+from refold.ir.graph import trace
+from refold.ir.step import Step
+from refold.ir.types import TensorType
+from refold.mx.imperative.modes import ModeScope
+from refold.mx.imperative.routines import Routine
+from refold.mx.imperative.tape import Entry, Home, Leaf, Port, Source, Tracked
+from refold.mx.nodes import post_order
+
+
+class Head(NamedTuple):
+    array: Tracked
+    seed: Tracked | None  # its gradient; None for ones
+
+
+def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
+    """Writes or adds to the gradient of each leaf that the heads depend on."""
+    entries, reached = _reach(heads)
+    leaves = [source for source in reached if isinstance(source, Leaf) and source.is_live]
+    if not leaves:
+        raise Error(
+            "backward finds no array with a gradient attached: an earlier backward has freed the "
+            "way to them. Give that one retain_graph=True, or pass all the heads to one call"
+        )
+    read = {x.storage for entry in entries for x in entry.kept}
+    read.update(seed.storage for _, seed in heads if seed)
+    sums = _Sums({leaf for leaf in leaves if leaf.gradient.storage not in read})
+    sums.totals.update((leaf, leaf.gradient) for leaf in leaves if leaf.request == "add")
+    with ModeScope(recording=False, training=training):
+        _walk(heads, entries, sums, retain)
+    for leaf in leaves:
+        if (total := sums.totals.get(leaf)) is not leaf.gradient:
+            leaf.gradient.write(0 if total is None else total.memory)
+        leaf.is_fresh = True
+
+
+def find_gradients(
+    heads: Sequence[Head], variables: Sequence[Tracked], retain: bool, record: bool, training: bool
+) -> list[Tracked]:
+    """New arrays with the gradients of `variables`. No leaf's own gradient changes."""
+    entries, reached = _reach(heads)
+    for number, variable in enumerate(variables):
+        if variable.source not in reached:
+            raise Error(
+                f"the heads do not depend on variable {number}; "
+                "call attach_grad on it before recording"
+            )
+    sums = _Sums(asked={variable.source for variable in variables})
+    with ModeScope(recording=record, training=training):
+        _walk(heads, entries, sums, retain)
+    totals = [sums.totals.get(x.source) or Tracked.zeros(x.type, x.context) for x in variables]
+    return [
+        Tracked.holding(total.memory, x.context)._replace(source=total.source if record else None)
+        for x, total in zip(variables, totals, strict=True)
+    ]
+
+
+def entries_behind(sources: Sequence[Source | None]) -> list[Entry]:
+    """Each comes after those that made its inputs."""
+
+    def makers(of: Collection[Source | None]) -> list[Entry]:
+        return [source.entry for source in of if isinstance(source, Port) and source.is_live]
+
+    return post_order(makers(sources), lambda entry: makers(entry.sources.values()))
+
+
+def _reach(heads: Sequence[Head]) -> tuple[list[Entry], dict[Source | None, None]]:
+    roots = [array.source for array, _ in heads]
+    if not all(root and root.is_live for root in roots):
+        raise Error(
+            "cannot differentiate an array that is not on the tape. Compute it inside "
+            "autograd.record() from an array with a gradient attached, and to differentiate it "
+            "twice, pass retain_graph=True the first time"
+        )
+    entries = entries_behind(roots)
+    return entries, dict.fromkeys([*roots, *[x for e in entries for x in e.sources.values()]])
+
+
+class _Sums:
+    """The gradient of each source so far. That of a `housed` leaf is summed in its own array, and
+    those `asked` for outlast their entries."""
+
+    def __init__(
+        self, housed: Collection[Leaf] = (), asked: Collection[Source | None] = ()
+    ) -> None:
+        self.totals: dict[Source | None, Tracked] = {}
+        self._housed, self._asked = housed, asked
+
+    def take(self, port: Port) -> Tracked | None:
+        return self.totals.get(port) if port in self._asked else self.totals.pop(port, None)
+
+    def homes(self, entry: Entry) -> dict[int, Home]:
+        firsts = {source: position for position, source in reversed(entry.sources.items())}
+        return {
+            position: Home(leaf.gradient, adds=leaf in self.totals)
+            for leaf, position in firsts.items()
+            if isinstance(leaf, Leaf)
+            and leaf in self._housed
+            and leaf.gradient.suits(entry.context)
+        }
+
+    def add(self, source: Source | None, term: Tracked) -> None:
+        home = source.gradient if isinstance(source, Leaf) and source in self._housed else None
+        if term is not home and (total := self.totals.get(source)):
+            (term,) = _adder(total.type)([total, term], total.context)
+        if home and term is not home:
+            home.write(term.memory)
+        self.totals[source] = home or term
+
+
+@lru_cache(maxsize=1024)
+def _adder(type: TensorType) -> Routine:
+    return Routine(Step.forward(trace(lambda total, term: total + term, type, type)))
+
+
+def _walk(heads: Sequence[Head], entries: Sequence[Entry], sums: _Sums, retain: bool) -> None:
+    for array, seed in heads:
+        if seed is None:
+            (seed := Tracked.empty(array.type, array.context)).write(1)
+        sums.add(array.source, seed)
+    for entry in reversed(entries):
+        arriving = [sums.take(Port(entry, number)) for number in range(len(entry.types))]
+        if entry.is_loss or any(arriving):
+            pairs = zip(arriving, entry.types, strict=True)
+            seeds = [seed or Tracked.zeros(type, entry.context) for seed, type in pairs]
+            # A gradient in its home goes first, since the same leaf may get another.
+            for position, term in sorted(entry.pull_back(seeds, sums.homes(entry)).items()):
+                sums.add(entry.sources[position], term)
+        if not retain:
+            entry.release()

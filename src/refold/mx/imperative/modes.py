@@ -1,0 +1,29 @@
+"""Whether this thread records on the tape, and whether its layers behave as in training."""
+
+import threading
+
+
+class _Modes(threading.local):
+    recording = False
+    training = False
+
+
+modes = _Modes()
+
+
+class ModeScope:
+    """Sets the modes inside a `with` block. None leaves one as it is."""
+
+    def __init__(self, recording: bool | None, training: bool | None = None) -> None:
+        self._recording, self._training = recording, training
+        self._outer: list[tuple[bool, bool]] = []
+
+    def __enter__(self) -> None:
+        self._outer.append((modes.recording, modes.training))
+        if self._recording is not None:
+            modes.recording = bool(self._recording)
+        if self._training is not None:
+            modes.training = bool(self._training)
+
+    def __exit__(self, *exception: object) -> None:
+        modes.recording, modes.training = self._outer.pop()

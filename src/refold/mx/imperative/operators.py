@@ -1,0 +1,50 @@
+"""One operator on inputs of given types, as a routine."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from refold.errors import Error
+from refold.ir.graph import Graph, parameter
+from refold.ir.step import Step
+from refold.ir.types import TensorType
+from refold.mx.imperative.modes import modes
+from refold.mx.imperative.routines import Routine
+from refold.mx.inference import checked_graph
+from refold.mx.nodes import SymbolNode
+from refold.mx.ops.registry import LoweringContext, Operator
+from refold.mx.util import is_np_shape
+
+
+def routine_for(
+    op: Operator, label: str, attrs: Mapping[str, str], types: Sequence[TensorType | None]
+) -> Routine:
+    """None stands for an input that was left out."""
+    key = op, label, tuple(attrs.items()), tuple(types), modes.training, is_np_shape()
+    routine = _lowered(*key)
+    # An operator written in Python may remember its forward pass, so each call has its own.
+    return routine if routine.is_repeatable else _lowered.__wrapped__(*key)
+
+
+@lru_cache(maxsize=2048)
+def _lowered(
+    op: Operator,
+    label: str,
+    attrs: tuple[tuple[str, str], ...],
+    given: tuple[TensorType | None, ...],
+    training: bool,
+    np_shape: bool,
+) -> Routine:
+    node, types = SymbolNode(op, label, dict(attrs)), [type for type in given if type]
+    names = op.input_names(node.settings)
+    expected = max(len(given), 1) if op.variadic else len(names)
+    if len(types) != expected or None in given[:expected]:
+        raise node.failure(f"needs the inputs {', '.join(names) or 'to combine'}")
+    run, inputs = LoweringContext(training), [parameter("input", type) for type in types]
+    try:
+        checked_graph(node, types)
+        outputs = op.lower(node.settings, inputs, run)
+    except Error as error:
+        raise node.failure(error) from None
+    states = {at: run.updates[x] for at, x in enumerate(inputs) if x in run.updates}
+    graph = Graph((*inputs, *run.keys), (*outputs, *states.values()))
+    return Routine(Step.forward(graph, states=list(states)), node)

@@ -1,0 +1,210 @@
+"""A whole symbol as a function of arrays: one planned step, and one entry on the tape."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakSet
+
+from refold.compiler import compile_step
+from refold.ir.step import Step
+from refold.ir.types import TensorType
+from refold.mx.context import Context, device_of
+from refold.mx.imperative.modes import modes
+from refold.mx.imperative.routines import Pullback, has_loss, is_repeatable, with_key
+from refold.mx.imperative.tape import Entry, Home, Leaf, Tracked, wanted_among
+from refold.mx.inference import infer_from
+from refold.mx.lowering import learning, lower, lower_natively, reads_head_gradient
+from refold.mx.nodes import Net, Output, SymbolNode
+from refold.plan import Plan
+from refold.recent import Recent
+from refold.runtime.arena import Arena
+from refold.runtime.executable import Executable
+from refold.runtime.frame import Frame
+from refold.runtime.tensors import Tensor
+from refold.settings import Options
+
+MOST_VARIANTS = 64  # training and inference, on a few dozen lengths
+
+
+class _Variant(NamedTuple):
+    """Which step runs."""
+
+    types: tuple[TensorType, ...]
+    training: bool
+    requests: tuple[str, ...]  # "write", "add" or "null" for each input
+    context: Context
+    options: Options
+
+
+class _Compiled:
+    """It keeps no graph, which for a large network is larger than the executable."""
+
+    def __init__(self, net: Net, variant: _Variant) -> None:
+        self.net, self.variant = net, variant
+        self.wanted = [at for at, request in enumerate(variant.requests) if request != "null"]
+        self.added = [at for at in self.wanted if variant.requests[at] == "add"]
+        self.written = [at for at in self.wanted if variant.requests[at] == "write"]
+        step = self._forward()
+        self.argument_count, self.output_types = len(step.roles), [y.type for y in step.outputs]
+        self.states, self.is_loss = list(step.replaced.values()), has_loss(step)
+        self.is_repeatable = is_repeatable(step)
+        self.seeded = [at for at, y in enumerate(step.outputs) if reads_head_gradient(y)]
+        if self.wanted:
+            step = learning(step, variant.requests, self.seeded)
+        self.executable = compile_step(step, variant.options, device_of(variant.context))
+
+    def _forward(self) -> Step:
+        net, variant = self.net, self.variant
+        inference = infer_from(net, dict(zip(inputs_of(net), variant.types, strict=True)))
+        if self.wanted:
+            return lower_natively(inference, variant.training)
+        return lower(inference, variant.training, variant.context)
+
+    @cached_property
+    def pullback(self) -> Pullback:
+        """Unlike the planned backward pass, this can be differentiated in turn."""
+        return Pullback(self._forward(), self.wanted)
+
+
+def inputs_of(net: Net) -> list[SymbolNode]:
+    return [*net.arguments, *net.states]
+
+
+class _Room:
+    """An arena, and the frames that have a claim on it."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena, self.lock = arena, threading.Lock()
+        self.claims: WeakSet[_Call] = WeakSet()
+
+
+class PlannedNet:
+    """Compiles once for each variant. Threads may share one."""
+
+    def __init__(self, net: Net) -> None:
+        self.net = net
+        self.plan: Plan | None = None  # of the last call
+        self._compiled: Recent[_Compiled] = Recent(MOST_VARIANTS)
+        self._rooms: list[_Room] = []
+        self._options: Options | None = None  # that the rooms have grown under
+        self._lock = threading.Lock()
+
+    def __call__(
+        self, inputs: Sequence[Tracked], context: Context, options: Options
+    ) -> list[Tracked]:
+        """Takes the arguments, and then the auxiliary states."""
+        requests = ["null"] * len(inputs)
+        for at in wanted_among(inputs):
+            source = inputs[at].source
+            requests[at] = source.request if isinstance(source, Leaf) else "write"
+        types = tuple([x.type for x in inputs])
+        variant = _Variant(types, modes.training, tuple(requests), context, options)
+        with self._lock:
+            compiled = self._compiled.get(variant, lambda: _Compiled(self.net, variant))
+            call = _Call(compiled, inputs, self._room_for(compiled))
+        self.plan = compiled.executable.plan
+        outputs = call.forward()
+        for at in compiled.states:
+            if call.arguments[at] is not inputs[at]:
+                inputs[at].write(call.arguments[at].memory)
+        return _PlannedEntry(call).tracking(outputs) if compiled.wanted else outputs
+
+    def _room_for(self, compiled: _Compiled) -> _Room:
+        """A call that awaits its backward pass keeps its arena, as long as the budget has space for
+        another. If not, it gives way, and later runs its forward pass again."""
+        executable, options = compiled.executable, compiled.variant.options
+        if options != self._options:
+            self._options, self._rooms = options, []
+        rooms = [room for room in self._rooms if room.arena.device is executable.device]
+        if idle := next((room for room in rooms if not room.claims), None):
+            return idle
+        if rooms and compiled.is_repeatable and not _fits_beside(executable, rooms, options):
+            return rooms[-1]
+        self._rooms.append(_Room(Arena(executable.device)))
+        return self._rooms[-1]
+
+
+def _fits_beside(executable: Executable, rooms: Sequence[_Room], options: Options) -> bool:
+    taken = sum(room.arena.block.size for room in rooms)
+    return isinstance(options.memory, str) or taken + executable.plan.peak_bytes <= options.memory
+
+
+class _Call:
+    """From its forward pass to its last backward pass."""
+
+    def __init__(self, compiled: _Compiled, inputs: Sequence[Tracked], room: _Room) -> None:
+        self.compiled, self._room, context = compiled, room, compiled.variant.context
+        suited = [x.suiting(context) for x in inputs]
+        self.arguments = with_key(suited, compiled.argument_count, context)
+        room.claims.add(self)
+
+    def forward(self) -> list[Tracked]:
+        with self._room.lock:
+            self._run_forward(update_states=True)
+        return self.outputs
+
+    def _run_forward(self, update_states: bool) -> None:
+        """A forward pass touches no gradient, so any array of the same type holds its place."""
+        compiled = self.compiled
+        self.outputs = [Tracked.empty(y, compiled.variant.context) for y in compiled.output_types]
+        given, made = self._tensors(self.outputs, dict(enumerate(self.arguments)))
+        self._frame = Frame(compiled.executable, given, made, self._room.arena)
+        self._frame.forward(update_states)
+
+    def _tensors(
+        self, seeds: Sequence[Tracked], gradients: Mapping[int, Tracked]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The step's arguments and its results."""
+        compiled = self.compiled
+        heads = [seeds[at] for at in compiled.seeded if compiled.wanted]
+        given = [*self.arguments, *heads, *[gradients[at] for at in compiled.added]]
+        made = [*self.outputs, *[gradients[at] for at in compiled.written]]
+        return [x.tensor for x in given], [x.tensor for x in made]
+
+    def backward(self, seeds: Sequence[Tracked], homes: Mapping[int, Home]) -> dict[int, Tracked]:
+        compiled, context = self.compiled, self.compiled.variant.context
+
+        def place(at: int) -> Tracked:
+            adds, home = compiled.variant.requests[at] == "add", homes.get(at)
+            if home and home.adds == adds:
+                return home.array
+            return (Tracked.zeros if adds else Tracked.empty)(self.arguments[at].type, context)
+
+        gradients = {at: place(at) for at in compiled.wanted}
+        suited = [seed.suiting(context) for seed in seeds]
+        with self._room.lock:
+            if not self._frame.holds_forward:
+                self._run_forward(update_states=False)
+            given, self._frame.results = self._tensors(suited, gradients)
+            self._frame.bind(given)
+            self._frame.backward()
+        return gradients
+
+
+class _PlannedEntry(Entry):
+    def __init__(self, call: _Call) -> None:
+        super().__init__(call.arguments, call.outputs)
+        self._call: _Call | None = call
+        self._net, self.is_loss = call.compiled.net, call.compiled.is_loss
+        self.kept = [*call.arguments, *call.outputs]
+
+    def pull_back(
+        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
+    ) -> Mapping[int, Tracked]:
+        call = self._call
+        assert call is not None
+        if not modes.recording:
+            return call.backward(seeds, homes)
+        pullback, states = call.compiled.pullback, call.compiled.states
+        results = [*call.outputs, *[call.arguments[at] for at in states]]
+        return pullback(self, pullback.kept(call.arguments, results), seeds, homes)
+
+    def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output]:
+        return self._net.copy(dict(zip(inputs_of(self._net), inputs, strict=False))).heads
+
+    def release(self) -> None:
+        super().release()
+        self._call = None

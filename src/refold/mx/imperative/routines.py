@@ -1,0 +1,183 @@
+"""A forward step as a function of arrays, which is one entry on the tape.
+
+Its gradient is another such function. That reads the inputs and results, and computes again
+whatever lay between them, so the tape keeps no other values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from refold.errors import Error
+from refold.ir.composites import Composite, StopGradient, definition
+from refold.ir.dtypes import BOOL, UINT32
+from refold.ir.graph import Graph, Node, Primitive, Value, parameter
+from refold.ir.host import HostPrimitive
+from refold.ir.step import Step
+from refold.ir.views import Fill
+from refold.mx.context import Context
+from refold.mx.imperative.evaluation import Evaluator
+from refold.mx.imperative.modes import modes
+from refold.mx.imperative.tape import Entry, Home, Tracked, wanted_among
+from refold.mx.nodes import Output, SymbolNode
+from refold.mx.random import next_key
+from refold.train.differentiate import differentiate
+
+
+class Routine:
+    """`node` is the use of an operator that it was lowered from, if there is one."""
+
+    def __init__(self, step: Step, node: SymbolNode | None = None) -> None:
+        self.step, self.node, self.evaluate = step, node, Evaluator(step.graph)
+        self.is_loss, self.is_repeatable = has_loss(step), is_repeatable(step)
+        self._states = step.replaced
+        self._pullbacks: dict[tuple[int, ...], Pullback] = {}
+
+    def __call__(self, inputs: Sequence[Tracked], context: Context) -> list[Tracked]:
+        """Updates the inputs that are states, and gives the outputs."""
+        arguments = with_key(inputs, len(self.step.roles), context)
+        results = self.evaluate(arguments, context)
+        for result, state in self._states.items():
+            inputs[state].write(results[result].memory)
+        return self.recorded(arguments, results)
+
+    def recorded(self, arguments: Sequence[Tracked], results: Sequence[Tracked]) -> list[Tracked]:
+        """The outputs among `results`, on the tape if they belong there."""
+        outputs = list(results[: self.step.output_count])
+        if not (wanted := wanted_among(arguments)):
+            return outputs
+        return _RoutineEntry(self, self.pullback(wanted), arguments, results).tracking(outputs)
+
+    def pullback(self, wanted: tuple[int, ...]) -> Pullback:
+        if wanted not in self._pullbacks:
+            self._pullbacks[wanted] = Pullback(self.step, wanted)
+        return self._pullbacks[wanted]
+
+
+def with_key(inputs: Sequence[Tracked], count: int, context: Context) -> Sequence[Tracked]:
+    """The `count` arguments of a step: the inputs, and a new key if it is random."""
+    if count == len(inputs):
+        return inputs
+    return [*inputs, Tracked.holding(np.array(next_key(), UINT32), context)]
+
+
+def has_loss(step: Step) -> bool:
+    return any(node.op.is_loss for node in step.graph.nodes)
+
+
+def is_repeatable(step: Step) -> bool:
+    hosts = (node.op for node in step.graph.nodes if isinstance(node.op, HostPrimitive))
+    return all(op.repeatable for op in hosts)
+
+
+class Ends(NamedTuple):
+    """Positions among the arguments of a step, its results, and the gradients of its outputs."""
+
+    arguments: list[int]
+    results: list[int]
+    seeds: list[int]
+
+
+class Pullback:
+    """The gradients of a step's `wanted` parameters, as a graph of the ends that it `reads`."""
+
+    def __init__(self, step: Step, wanted: Sequence[int]) -> None:
+        given, outputs = step.graph.parameters, step.outputs
+        seeds = [parameter("seed", y.type) for y in outputs]
+        arriving = [None if seed.dtype == BOOL else seed for seed in seeds]
+        found = differentiate(Graph(given, outputs), arriving, [given[i] for i in wanted])
+        gradients = {i: dx for i, dx in zip(wanted, found, strict=True) if not _is_zero(dx)}
+        self.gives = list(gradients)
+
+        stand_ins = [parameter("result", y.type) for y in step.graph.results]
+        new = dict(zip(step.graph.results, stand_ins, strict=True))
+        new |= {x: x for x in (*given, *seeds)}
+        for node in Graph(tuple(new), tuple(gradients.values())).nodes:
+            made = node.again(new[x] for x in node.inputs)
+            for old, value in zip(node.outputs, made, strict=True):
+                new.setdefault(old, value)
+        results, ends = tuple(new[dx] for dx in gradients.values()), (given, stand_ins, seeds)
+        readers = Graph((*given, *stand_ins, *seeds), results).readers
+        self.reads = Ends(
+            *([i for i, x in enumerate(end) if readers[x] or x in results] for end in ends)
+        )
+        read = [end[i] for end, positions in zip(ends, self.reads, strict=True) for i in positions]
+        self._evaluate = Evaluator(Graph(tuple(read), results))
+
+    def kept(self, arguments: Sequence[Tracked], results: Sequence[Tracked]) -> list[Tracked]:
+        reads = self.reads
+        return [arguments[i] for i in reads.arguments] + [results[i] for i in reads.results]
+
+    def __call__(
+        self,
+        entry: Entry,
+        kept: Sequence[Tracked],
+        seeds: Sequence[Tracked],
+        homes: Mapping[int, Home],
+    ) -> dict[int, Tracked]:
+        arguments = [*kept, *[seeds[i] for i in self.reads.seeds]]
+        if not self.gives:
+            return {}
+        if modes.recording:  # for a gradient of this gradient, which passes through the outputs too
+            first = len(self.reads.arguments)
+            ports = [y.source for y in entry.tracking(seeds)]
+            for at, number in enumerate(self.reads.results, first):
+                if number < len(ports):
+                    arguments[at] = arguments[at]._replace(source=ports[number])
+            found = self._differentiable(arguments, entry.context)
+        else:
+            offers = enumerate(map(homes.get, self.gives))
+            empty = {at: home.array for at, home in offers if home and not home.adds}
+            found = self._evaluate(arguments, entry.context, empty)
+        return dict(zip(self.gives, found, strict=True))
+
+    @cached_property
+    def _differentiable(self) -> Routine:
+        return Routine(Step.forward(self._evaluate.graph.rewrite(_spelled_out)))
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value.op, Fill) and value.op.value == 0
+
+
+def _spelled_out(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+    """A composite's own gradient covers only its first output, and only once."""
+    op = node.op
+    if isinstance(op, Composite) and not isinstance(op, StopGradient):
+        return definition(op, tuple(x.type for x in inputs)).rewrite(_spelled_out).inline(inputs)
+    has_gradient = any(
+        getattr(type(op), rule) is not getattr(Primitive, rule) for rule in ("gradient", "pullback")
+    )
+    is_real = all(any(x.dtype.kind == "f" for x in end) for end in (inputs, node.outputs))
+    if is_real and not has_gradient and not isinstance(op, StopGradient):
+        raise Error(f"create_graph=True needs the gradient of {op.name}, which Refold lacks")
+    return None
+
+
+class _RoutineEntry(Entry):
+    def __init__(
+        self,
+        routine: Routine,
+        pullback: Pullback,
+        arguments: Sequence[Tracked],
+        results: Sequence[Tracked],
+    ) -> None:
+        super().__init__(arguments, results[: routine.step.output_count])
+        self._node, self._pullback, self.is_loss = routine.node, pullback, routine.is_loss
+        self.kept = pullback.kept(arguments, results)
+
+    def pull_back(
+        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
+    ) -> Mapping[int, Tracked]:
+        return self._pullback(self, self.kept, seeds, homes)
+
+    def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output] | None:
+        if (node := self._node) is None:
+            return None
+        twin = SymbolNode(node.op, node.name, node.attrs)
+        twin.connect(inputs[: len(node.input_names) or None])  # without the key
+        return twin.outputs

@@ -1,0 +1,132 @@
+"""The tape: each recorded array points at the entry that made it, and that at its inputs' own.
+
+Nothing points forwards, so an entry and what it keeps are freed with the last array that needs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from refold.ir.types import TensorType, type_of
+from refold.mx.context import Context, device_of
+from refold.mx.imperative.modes import modes
+from refold.mx.nodes import Output
+from refold.runtime.tensors import Memory, Storage, Tensor, typed
+
+
+class Tracked(NamedTuple):
+    """An array, as the tape sees it."""
+
+    memory: Memory
+    context: Context
+    storage: Storage
+    source: Source | None = None
+
+    @classmethod
+    def empty(cls, type: TensorType, context: Context) -> Tracked:
+        return cls(typed(device_of(context).allocate(type.nbytes), type), context, Storage())
+
+    @classmethod
+    def zeros(cls, type: TensorType, context: Context) -> Tracked:
+        return cls(device_of(context).zeros(type), context, Storage())
+
+    @classmethod
+    def holding(cls, values: Memory, context: Context) -> Tracked:
+        copy = cls.empty(type_of(values), context)
+        copy.write(values)
+        return copy
+
+    @property
+    def type(self) -> TensorType:
+        return type_of(self.memory)
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(self.memory, self.storage)
+
+    def write(self, values: Memory | float) -> None:
+        self.memory[...] = values
+        self.storage.version += 1
+
+    def suits(self, context: Context) -> bool:
+        """Whether a step in that context can work on it where it lies."""
+        return self.context._gpu == context._gpu and bool(self.memory.flags.c_contiguous)
+
+    def suiting(self, context: Context) -> Tracked:
+        """Itself, or a copy that does."""
+        if self.suits(context):
+            return self
+        return self.holding(self.memory, context)._replace(source=self.source)
+
+
+@dataclass(eq=False)
+class Leaf:
+    """The source of an array whose gradient is asked for."""
+
+    gradient: Tracked
+    request: str  # "write", "add" or "null"
+    is_fresh: bool = False  # a backward pass has reached it since an optimizer last did
+
+    @property
+    def is_live(self) -> bool:
+        return self.request != "null"
+
+
+class Port(NamedTuple):
+    """The source of an entry's output."""
+
+    entry: Entry
+    number: int
+
+    @property
+    def is_live(self) -> bool:
+        return not self.entry.is_spent
+
+
+Source: TypeAlias = Leaf | Port
+
+
+class Home(NamedTuple):
+    """Where the gradient of an input belongs. An entry that can leave it there saves a copy."""
+
+    array: Tracked
+    adds: bool  # to what is there already
+
+
+class Entry:
+    """One recorded call. A subclass says how gradients pass through it."""
+
+    is_loss = False  # it gives gradients even when it gets none
+    is_spent = False
+
+    def __init__(self, inputs: Sequence[Tracked], outputs: Sequence[Tracked]) -> None:
+        self.context, self.types = outputs[0].context, [y.type for y in outputs]
+        self.input_count = len(inputs)
+        self.sources = {i: x.source for i, x in enumerate(inputs) if x.source and x.source.is_live}
+        self.kept: Sequence[Tracked] = ()  # what its backward pass reads
+
+    def tracking(self, outputs: Iterable[Tracked]) -> list[Tracked]:
+        return [Tracked(*y[:3], Port(self, number)) for number, y in enumerate(outputs)]
+
+    def pull_back(
+        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
+    ) -> Mapping[int, Tracked]:
+        """From the gradient of each output, that of each input in `sources`, unless it is zero.
+        One that was left in its home comes as that very array."""
+        raise NotImplementedError
+
+    def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output] | None:
+        """The same call on symbols, if there is such a thing."""
+        return None
+
+    def release(self) -> None:
+        self.is_spent, self.sources, self.kept = True, {}, ()
+
+
+def wanted_among(inputs: Sequence[Tracked]) -> tuple[int, ...]:
+    """The positions of those whose gradient a call must be ready to give."""
+    if not modes.recording:
+        return ()
+    return tuple([i for i, x in enumerate(inputs) if x.source and x.source.is_live])
