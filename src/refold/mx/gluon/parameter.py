@@ -152,7 +152,7 @@ class Parameter:
         self._dtype = dtype
         if self._var is not None:
             self._var._set_attr(__dtype__=str(CODED.index(target)))
-        if self._data is not None and self._data[0].dtype != target:
+        if self._data is not None and self._data[0]._type.dtype != target:
             self._data = [x.detach().astype(target) for x in self._data]
             self._attach(self._grad and [x.astype(target) for x in self._grad])
 
@@ -244,7 +244,7 @@ class Parameter:
             raise FailedCheck(
                 f"parameter {self.name!r} has shape {self.shape}, but the saved one {data.shape}"
             )
-        if self.dtype is not None and as_dtype(self.dtype) != data.dtype and not cast_dtype:
+        if self.dtype is not None and as_dtype(self.dtype) != data._type.dtype and not cast_dtype:
             raise FailedCheck(
                 f"parameter {self.name!r} is {as_dtype(self.dtype)}, but the saved one is "
                 f"{as_dtype(data.dtype)}; pass cast_dtype=True to convert"
@@ -263,7 +263,9 @@ class Parameter:
         if dtype_source not in ("current", "saved"):
             raise FailedCheck(f"dtype_source is 'current' or 'saved', not {dtype_source!r}")
         self._require_loadable(data, ctx, cast_dtype)
-        if self.dtype is None or (dtype_source == "saved" and as_dtype(self.dtype) != data.dtype):
+        if self.dtype is None or (
+            dtype_source == "saved" and as_dtype(self.dtype) != data._type.dtype
+        ):
             self.cast(data.dtype)
         if self._data is None and not self._deferred_init:
             self.shape = data.shape
