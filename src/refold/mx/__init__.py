@@ -10,6 +10,7 @@ from typing import Any as _Any
 
 from refold.mx import exporting as _exporting  # noqa: F401 (lets refold.onnx export symbols)
 from refold.mx import importing as _importing
+from refold.mx import loops as _loops  # noqa: F401 (declares an operator)
 from refold.mx import ndarray, symbol
 from refold.mx.attribute import AttrScope
 from refold.mx.base import MXNetError

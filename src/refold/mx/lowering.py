@@ -49,6 +49,20 @@ def _lowered(
         for node in (*net.arguments, *net.states)
     }
     parameters = [value for (value,) in values.values()]
+    outputs = lower_nodes(inference, values, run)
+    positions = range(len(net.arguments), len(parameters))
+    states = tuple(position for position in positions if parameters[position] in run.updates)
+    updates = [run.updates[parameters[position]] for position in states]
+    # A symbol does not tell weights from data, and marking data as constant costs nothing.
+    whole = Graph((*parameters, *run.keys), (*outputs, *updates))
+    return Step.forward(whole, weights=range(len(parameters)), states=states), values
+
+
+def lower_nodes(
+    inference: Inference, values: dict[SymbolNode, Sequence[Value]], run: LoweringContext
+) -> list[Value]:
+    """The net's outputs. `values` has those of its variables, and gains those of its operators."""
+    net = inference.net
     constants = {node: _constant(node, inference) for node in net.constants}
 
     def value_of(source: SymbolNode, port: int) -> Value:
@@ -63,13 +77,7 @@ def _lowered(
             settings = Settings(vars(settings) | {"shape": inference.slot(Output(node)).shape})
         with origin_scope(Origin(node.name, remat_hint=_mirror(node))):
             values[node] = node.op.lower(settings, [value_of(*x) for x in node.inputs], run)
-    outputs = [value_of(*head) for head in net.heads]
-    positions = range(len(net.arguments), len(parameters))
-    states = tuple(position for position in positions if parameters[position] in run.updates)
-    updates = [run.updates[parameters[position]] for position in states]
-    # A symbol does not tell weights from data, and marking data as constant costs nothing.
-    whole = Graph((*parameters, *run.keys), (*outputs, *updates))
-    return Step.forward(whole, weights=range(len(parameters)), states=states), values
+    return [value_of(*head) for head in net.heads]
 
 
 def _constant(node: SymbolNode, inference: Inference) -> Constant:

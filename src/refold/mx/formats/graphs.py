@@ -26,6 +26,7 @@ _STATES_LISTED_SINCE = 900
 _LAST_AXIS_SINCE = 905  # before it, argmax and argmin took axis=-1 to mean all axes
 
 _VALUE = "__value__"  # an absorbed weight, as its dtype, its sizes and its bytes in base64
+_SUBGRAPHS = "subgraphs"  # a field of a node in a file, and as JSON an attribute of its operator
 _OUTPUT_COUNTS = ("num_outputs", "sections")  # the attributes that set how many outputs there are
 
 _Edge = tuple[int, int]  # a node's number, and which of its outputs
@@ -118,7 +119,7 @@ def _record(node: Any, number: int, count: int) -> _Record:
                 "".join([op, name, *attrs, *attrs.values()]).encode()
             except UnicodeEncodeError:
                 raise Error(f"node {number} holds half of a UTF-16 surrogate pair") from None
-            return _Record(op, name, attrs, inputs, node.get("subgraphs"))
+            return _Record(op, name, attrs, inputs, node.get(_SUBGRAPHS))
     raise Error(f"node {number} needs an 'op' and a 'name'")
 
 
@@ -154,6 +155,8 @@ def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> Sy
         for key in HIDDEN_KEYS:  # weight_lr_mult is the lr_mult of the input called weight
             if (text := attrs.pop(f"{name}_{key}", None)) is not None and source.op is None:
                 source.attrs[stored_key(key)] = text
+    if _SUBGRAPHS in op.attributes and record.subgraphs is not None:
+        attrs[_SUBGRAPHS] = json.dumps(record.subgraphs)
     if op.name in ("sort", "argsort") and "is_ascend_s" in attrs:  # a slip of 2.0.0b1's exporter
         attrs["is_ascend"] = attrs.pop("is_ascend_s")
     if version < _LAST_AXIS_SINCE and op.name in ("argmax", "argmin") and attrs.get("axis") == "-1":
@@ -209,9 +212,13 @@ def to_json(net: Net) -> str:
 
     def describe(node: SymbolNode) -> str:
         texts = node.attrs if node.value is None else node.attrs | {_VALUE: _encoded(node.value)}
-        attrs = {"attrs": dict(sorted(texts.items()))} if texts else {}
+        listed = {key: texts[key] for key in sorted(texts)}
+        nested = listed.pop(_SUBGRAPHS) if node.op and _SUBGRAPHS in node.op.attributes else None
+        attrs: dict[str, Any] = {"attrs": listed} if listed else {}
+        if nested:
+            attrs[_SUBGRAPHS] = json.loads(nested)
         if isinstance(node.op, Missing) and node.op.subgraphs is not None:
-            attrs["subgraphs"] = node.op.subgraphs
+            attrs[_SUBGRAPHS] = node.op.subgraphs
         updated = node.states
         inputs = [[numbers[i.node], i.port, int(i in updated)] for i in node.inputs]
         op = node.op.name if node.op else "null"

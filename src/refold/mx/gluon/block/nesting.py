@@ -4,24 +4,17 @@ A form is written as in MXNet's saved models: 0 for one item, -1 for None, a lar
 symbol with that many outputs, and a list for a list.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from refold.mx.exceptions import InvalidValue
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nested import leaves as leaves
 from refold.mx.symbol.symbol import Symbol
 
 Form: TypeAlias = "int | list[Form]"
 
 ONE, ABSENT = 0, -1
-
-
-def leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, list | tuple):
-        for item in nested:
-            yield from leaves(item)
-    else:
-        yield nested
 
 
 def flatten(nested: Any, what: str) -> tuple[list[Any], Form]:
