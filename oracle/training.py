@@ -7,6 +7,7 @@ import struct
 import tempfile
 from functools import partial
 
+import gluon_parts
 import numpy as np
 
 SHAPE = (2, 3)
@@ -239,3 +240,4 @@ RUNS |= {
     for name, rest in MULTI_UPDATES.items()
     for mp in ("", "mp_")
 }
+RUNS |= gluon_parts.RUNS

@@ -54,7 +54,7 @@ def test_a_subclass_keeps_its_own_attribute_errors():
     ("statement", "words"),
     [
         ("import mxnet.rtc", "Refold has no module mxnet.rtc"),
-        ("import mxnet.contrib.text.vocab", "Refold has no module mxnet.contrib.text"),
+        ("import mxnet.contrib.svrg.module", "Refold has no module mxnet.contrib.svrg"),
         ("from mxnet import rtc", "Refold has no mx.rtc"),
         ("from mxnet.io import LibSVMIter", "Refold has no mx.io.LibSVMIter"),
         ("from mxnet.random import absent", "Refold has no mx.random.absent"),

@@ -11,6 +11,7 @@ _ADVICE = {
     "the NumPy interface": "use mx.nd or NumPy itself; graphs exported in NumPy mode load as usual",
     "asynchronous distributed training": "use the 'dist_sync' kvstore",
     "other libraries for distributed training": "use the 'dist_sync' kvstore under torchrun",
+    "automatic mixed precision": "train in float32, with a memory budget if it must fit",
     "gradient compression": "leave it out, and gradients are summed exactly",
 }
 

@@ -65,7 +65,9 @@ def _resampled(x: Value, axis: int, new: int, method: int) -> Value:
     terms = []
     for places, weights in zip(*taps(x.shape[axis], new, method), strict=True):
         seen = _real(take(x, constant(places.clip(0, x.shape[axis] - 1).astype(INT32)), axis))
-        terms.append(seen * along(constant(weights.astype(seen.dtype)), axis, x.rank))
+        terms.append(
+            seen * along(constant(weights.astype(FLOAT32).astype(seen.dtype)), axis, x.rank)
+        )
     return functools.reduce(add, terms)
 
 

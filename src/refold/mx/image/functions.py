@@ -49,7 +49,7 @@ def imresize(
 
 
 def _get_interp_method(interp: int, sizes: Sequence[int] = ()) -> int:
-    """Private in MXNet, but GluonCV imports it. `sizes` is the old height and width, then the new."""
+    """Private in MXNet, but GluonCV imports it. `sizes` is (height, width), old and then new."""
     height, width, new_height, new_width = sizes or (0, 0, 1, 1)  # with none, as if it grew
     return geometry.chosen_method(interp, (width, height), (new_width, new_height), RANDOM)
 

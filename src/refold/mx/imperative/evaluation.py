@@ -40,8 +40,8 @@ _arenas = _Arenas()
 
 
 class Evaluator:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.is_compiled = graph, _is_worth_compiling(graph)
+    def __init__(self, graph: Graph, may_compile: bool = True) -> None:
+        self.graph, self.is_compiled = graph, may_compile and _is_worth_compiling(graph)
         self._executables: dict[tuple[Options, Device], Executable] = {}
 
     def __call__(

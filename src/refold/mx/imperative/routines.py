@@ -32,7 +32,8 @@ class Routine:
     """`node` is the use of an operator that it was lowered from, if there is one."""
 
     def __init__(self, step: Step, node: SymbolNode | None = None) -> None:
-        self.step, self.node, self.evaluate = step, node, Evaluator(step.graph)
+        may_compile = not (node and node.op and node.op.ever_new_shapes)
+        self.step, self.node, self.evaluate = step, node, Evaluator(step.graph, may_compile)
         self.is_loss, self.is_repeatable = has_loss(step), is_repeatable(step)
         self._states = step.replaced
         self._pullbacks: dict[tuple[int, ...], Pullback] = {}

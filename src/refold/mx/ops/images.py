@@ -1,6 +1,7 @@
 """`mx.nd.image` and `mx.sym.image`. A random change is the same for all pictures of a batch."""
 
 from collections.abc import Callable
+from functools import partial
 
 from refold.ir.dtypes import FLOAT32
 from refold.ir.elementwise import cast
@@ -12,25 +13,30 @@ from refold.mx.ops.relations import fixed_dtype, same_shape
 from refold.ops import images, random
 from refold.ops.shapes import along, vector
 
+_operator = partial(operator, ever_new_shapes=True)
+
 
 def _pictures(data: Value, channels: str = "last") -> Value:
     require(data.rank in (3, 4), f"needs an image or a batch of them, channels {channels}")
     return data
 
 
-@operator("_image_to_tensor", dtypes=fixed_dtype(FLOAT32))
+@_operator("_image_to_tensor", dtypes=fixed_dtype(FLOAT32))
 def to_tensor(data: Value) -> Value:
     return cast(move_axis(_pictures(data), -1, -3), FLOAT32) / 255
 
 
-@operator("_image_normalize", shapes=same_shape)
+@_operator("_image_normalize", shapes=same_shape)
 def normalize(data: Value, *, mean: Floats = (0,), std: Floats = (1,)) -> Value:
     channels = _pictures(data, "first").shape[-3]
+    for given in (mean, std):
+        fits = channels == 1 or len(given) in (1, channels)
+        require(fits, f"mean or std has {len(given)} numbers for {channels} channels")
     centre, spread = (along(vector(v[:channels], data.dtype), 0, 3) for v in (mean, std))
     return (data - centre) / spread
 
 
-@operator("_image_resize")
+@_operator("_image_resize")
 def resize(
     data: Value, *, size: tuple[Count, ...], keep_ratio: bool = False, interp: int = images.LINEAR
 ) -> Value:
@@ -44,17 +50,17 @@ def resize(
     return images.resize(data, height, width, interp)
 
 
-@operator("_image_crop")
+@_operator("_image_crop")
 def crop(data: Value, *, x: int, y: int, width: int, height: int) -> Value:
     return images.crop(_pictures(data), x, y, width, height)
 
 
 def _flips(name: str, axis: int) -> None:
-    @operator(f"_image_flip_{name}", shapes=same_shape)
+    @_operator(f"_image_flip_{name}", shapes=same_shape)
     def always(data: Value) -> Value:
         return reverse(_pictures(data), data.rank + axis)
 
-    @operator(f"_image_random_flip_{name}", shapes=same_shape)
+    @_operator(f"_image_random_flip_{name}", shapes=same_shape)
     def at_random(data: Value, *, run: LoweringContext) -> Value:
         return images.flipped(_pictures(data), axis, run.uniform((1,)) < 0.5)
 
@@ -68,7 +74,7 @@ def _between(run: LoweringContext, low: float, high: float) -> Value:
 
 
 def _by_a_random_factor(name: str, change: Callable[[Value, Value], Value]) -> None:
-    @operator(f"_image_random_{name}", shapes=same_shape)
+    @_operator(f"_image_random_{name}", shapes=same_shape)
     def lower(data: Value, *, min_factor: float, max_factor: float, run: LoweringContext) -> Value:
         require(min(min_factor, max_factor) >= 0, "a factor cannot be negative")
         return change(_pictures(data), _between(run, min_factor, max_factor))
@@ -80,7 +86,7 @@ _by_a_random_factor("saturation", images.scale_saturation)
 _by_a_random_factor("hue", images.turn_hue)
 
 
-@operator("_image_random_color_jitter", shapes=same_shape)
+@_operator("_image_random_color_jitter", shapes=same_shape)
 def color_jitter(
     data: Value,
     *,
@@ -103,13 +109,13 @@ def color_jitter(
     return data
 
 
-@operator("_image_adjust_lighting", shapes=same_shape)
+@_operator("_image_adjust_lighting", shapes=same_shape)
 def adjust_lighting(data: Value, *, alpha: Floats) -> Value:
     require(len(alpha) == 3, f"alpha must have 3 numbers, not {len(alpha)}")
     return images.add_lighting(_pictures(data), vector(alpha, FLOAT32))
 
 
-@operator("_image_random_lighting", shapes=same_shape)
+@_operator("_image_random_lighting", shapes=same_shape)
 def random_lighting(data: Value, *, alpha_std: float = 0.05, run: LoweringContext) -> Value:
     amounts = random.normal(run, full((3,), 0, FLOAT32), full((3,), alpha_std, FLOAT32))
     return images.add_lighting(_pictures(data), amounts)

@@ -55,6 +55,8 @@ class Operator:
     # Trying it on long axes in place of unknown ones shows which sizes of its outputs are known.
     # Not so if it clips to a size, or if its lowering takes time for each element.
     probed: bool = False
+    # Its inputs come in any number of shapes, as pictures do, so a call of it alone never compiles.
+    ever_new_shapes: bool = False
     inferred_shape: bool = False  # inference completes its `shape` attribute
     # For the few whose inputs are not all or none of the optional ones, or are named but variadic.
     named_inputs: Callable[[Settings], Sequence[str]] | None = None

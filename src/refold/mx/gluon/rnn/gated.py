@@ -13,6 +13,7 @@ class GatedCell(HybridRecurrentCell):
 
     _mode: str
     _state_count = 1
+    _activation: Any = "tanh"
 
     def __init__(
         self,
@@ -54,11 +55,15 @@ class GatedCell(HybridRecurrentCell):
         i2h_bias: Any,
         h2h_bias: Any,
     ) -> Stepped:
-        step, width = f"t{self._counter}_", self._width
-        i2h = F.FullyConnected(inputs, i2h_weight, i2h_bias, num_hidden=width, name=f"{step}i2h")
-        h2h = F.FullyConnected(states[0], h2h_weight, h2h_bias, num_hidden=width, name=f"{step}h2h")
+        step = f"t{self._counter}_"
+        i2h = self._project(F, 0, inputs, i2h_weight, i2h_bias, name=f"{step}i2h")
+        h2h = self._project(F, 1, states[0], h2h_weight, h2h_bias, name=f"{step}h2h")
         following = self._advance(F, i2h, h2h, states, step)
         return following[0], following
+
+    def _project(self, F: Any, side: int, *inputs: Any, name: str) -> Any:
+        """`side` is 0 for the input, and 1 for the state."""
+        return F.FullyConnected(*inputs, num_hidden=self._width, name=name)
 
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
         """The next states, from both projections. The names of its symbols begin with `step`."""
@@ -125,5 +130,6 @@ class GRUCell(GatedCell):
         old = F.SliceChannel(h2h, num_outputs=3, name=f"{step}h2h_slice")
         reset = F.sigmoid(new[0] + old[0], name=f"{step}r_act")
         keep = F.sigmoid(new[1] + old[1], name=f"{step}z_act")
-        candidate = F.tanh(new[2] + reset * old[2], name=f"{step}h_act")
+        total = new[2] + reset * old[2]
+        candidate = self._get_activation(F, total, self._activation, name=f"{step}h_act")
         return [F.elemwise_add((1 - keep) * candidate, keep * states[0], name=f"{step}out")]

@@ -1,0 +1,1 @@
+"""`gluon.contrib`. Each part is imported when it is first used."""
