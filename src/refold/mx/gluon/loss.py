@@ -116,7 +116,7 @@ class HuberLoss(_Elementwise):
         return F.where(error > rho, error - rho / 2, F.square(error) * (0.5 / rho))
 
 
-class _WithMargin(_Elementwise):
+class _WithMargin(Loss):
     def __init__(
         self, margin: float = 1, weight: float | None = None, batch_axis: int = 0, **kwargs: Any
     ) -> None:
@@ -124,7 +124,7 @@ class _WithMargin(_Elementwise):
         self._margin = margin
 
 
-class HingeLoss(_WithMargin):
+class HingeLoss(_WithMargin, _Elementwise):
     """For labels of -1 and 1."""
 
     def _between(self, F: Any, pred: Any, label: Any) -> Any:

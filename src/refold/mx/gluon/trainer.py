@@ -1,8 +1,10 @@
 """Applies an optimizer to parameters, with their gradients summed over contexts and workers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from refold.errors import Error
 from refold.mx import kvstore as kv
 from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, Misuse
 from refold.mx.formats.files import FileName
@@ -11,8 +13,9 @@ from refold.mx.imperative.modes import ModeScope
 from refold.mx.messages import listing
 from refold.mx.module.replicas import add_into
 from refold.mx.optimizer import Optimizer, Updater, create
+from refold.mx.optimizer.compiled import UpdateStep, Weight
+from refold.mx.optimizer.traced import is_compilable
 from refold.mx.refusals import refuse
-from refold.runtime.collectives import Workers
 
 __all__ = ["Trainer"]
 
@@ -50,12 +53,12 @@ class Trainer:
             optimizer = create(optimizer, **(optimizer_params or {}))
         self._scale = optimizer.rescale_grad
         self._kvstore = kv.create(kvstore) if isinstance(kvstore, str) else kvstore
-        self._workers: Workers | None = self._kvstore and self._kvstore._workers
+        self._workers = self._kvstore._workers if self._kvstore else None
         self._distributed, self._update_on_kvstore = self._workers is not None, False
         alone = self._contexts[1:] if kvstore is None else []
         self._updaters = [Updater(optimizer) for _ in range(1 + len(alone))]
         self._counts: list[dict[Any, int]] = [{} for _ in alone]  # of the steps of each of those
-        self._shared: dict[int, int] = {}  # which value of each parameter the workers have had
+        self._shared: dict[int, int] = {}  # which value of each parameter all have had
         self._adopt(optimizer)
         if self._workers:
             optimizer._join(self._workers)
@@ -66,6 +69,10 @@ class Trainer:
         self._optimizer, optimizer.param_dict = optimizer, dict(enumerate(self._params))
         for updater in self._updaters:
             updater.optimizer = optimizer
+        self._steps: dict[int, tuple[list[int], UpdateStep | None]] = {}  # of each updater
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_steps": {}}
 
     @property
     def optimizer(self) -> Optimizer:
@@ -126,7 +133,7 @@ class Trainer:
             return
         ready = {index: x for index, x in self._learning if x._data is not None}
         fresh = {i for i, x in ready.items() if any(data._fresh_grad for data in x.list_data())}
-        anywhere = self._agree(self._workers, ready, fresh) if self._workers else fresh
+        anywhere = self._agree(len(ready), fresh)
         for index, parameter in ready.items():
             (total, *others), values = parameter.list_grad(), parameter.list_data()
             counts = [x._fresh_grad or index not in anywhere for x in values]
@@ -142,24 +149,25 @@ class Trainer:
             for data in parameter.list_data():
                 data._fresh_grad = index in anywhere
 
-    def _agree(self, workers: Workers, ready: Mapping[int, Parameter], fresh: set[int]) -> set[int]:
-        """Gives all workers the first one's value of each parameter that any has set since the
-        last step. Returns those for which any has a new gradient."""
+    def _agree(self, learning: int, fresh: set[int]) -> set[int]:
+        """Gives all contexts and workers the first one's value of each parameter that any has set
+        since the last step. Returns those for which any has a new gradient."""
         held = {index: x for index, x in enumerate(self._params) if x._data is not None}
-        changed = [index for index, x in held.items() if self._shared.get(index) != x._writes]
-        doing = (
-            f"updating {len(ready)} of {len(held)} parameters with {self._updaters[0]._summary()}"
-        )
-        news = workers.meet(doing, [changed, sorted(fresh)])
-        if due := sorted({index for indices, _ in news for index in indices}):
-            tensors = {f"parameter {i}": self._params[i].list_data()[0]._tensor for i in due}
-            workers.compare("broadcasting a model", tensors)
-            with workers.in_step():
-                for index, tensor in zip(due, tensors.values(), strict=True):
-                    workers.broadcast(tensor)
-                    _spread(held[index].list_data())
-                    self._shared[index] = held[index]._writes
-        return {index for _, indices in news for index in indices}
+        due = [index for index, x in held.items() if self._shared.get(index) != x._writes]
+        if workers := self._workers:
+            counts = f"{learning} of {len(held)} parameters"
+            doing = f"updating {counts} with {self._updaters[0]._summary()}"
+            news = workers.meet(doing, [due, sorted(fresh)])
+            due, fresh = sorted({i for x, _ in news for i in x}), {i for _, x in news for i in x}
+            if tensors := {f"parameter {i}": self._params[i].list_data()[0]._tensor for i in due}:
+                workers.compare("broadcasting a model", tensors)
+                with workers.in_step():
+                    for tensor in tensors.values():
+                        workers.broadcast(tensor)
+        for index in due:
+            _spread(held[index].list_data())
+            self._shared[index] = held[index]._writes
+        return fresh
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         with ModeScope(recording=False):
@@ -173,15 +181,34 @@ class Trainer:
                 self._optimizer._index_update_count = own
 
     def _update_context(self, number: int) -> None:
-        for index, parameter in self._learning:
-            if parameter._data is None:  # it has not been used yet
-                continue
-            copies = parameter._data if self._kvstore else parameter._data[number : number + 1]
-            if any(x._fresh_grad for x in copies):
-                self._updaters[number](index, parameter.list_grad()[number], copies[0])
-                _spread(copies)
-                for x in copies:
-                    x._fresh_grad = False
+        part = slice(None) if self._kvstore else slice(number, number + 1)
+        used = {index: x._data[part] for index, x in self._learning if x._data is not None}
+        due = {
+            index: copies for index, copies in used.items() if any(x._fresh_grad for x in copies)
+        }
+        weights = [Weight(index, self._params[index].name, due[index][0]) for index in due]
+        gradients = [self._params[index].list_grad()[number] for index in due]
+        # A network that uses other parameters at each step would compile for each choice.
+        if due and len(due) == len(used) and (step := self._step_for(number, weights)):
+            step(gradients)
+        else:
+            for (index, _, weight), gradient in zip(weights, gradients, strict=True):
+                self._updaters[number](index, gradient, weight)
+        for copies in due.values():
+            _spread(copies)
+            for x in copies:
+                x._fresh_grad = False
+
+    def _step_for(self, number: int, weights: Sequence[Weight]) -> UpdateStep | None:
+        """None if the optimizer does more than its rule, or its states are not the usual ones."""
+        if not is_compilable(optimizer := (updater := self._updaters[number]).optimizer):
+            return None
+        key = [id(weight.array) for weight in weights]
+        if number not in self._steps or self._steps[number][0] != key:
+            self._steps[number] = key, None
+            with suppress(Error):  # the updater says what is wrong, if anything is
+                self._steps[number] = key, UpdateStep(optimizer, updater, weights)
+        return self._steps[number][1]
 
     def save_states(self, fname: FileName) -> None:
         """The optimizer with its states, in Refold's own format."""

@@ -1,5 +1,6 @@
 """Walks the tape from some arrays back to the leaves."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from refold.mx.imperative.modes import ModeScope
 from refold.mx.imperative.routines import Routine
 from refold.mx.imperative.tape import Entry, Home, Leaf, Port, Source, Tracked
 from refold.mx.nodes import post_order
+from refold.settings import current_options
+from refold.text import format_bytes
 
 
 class Head(NamedTuple):
@@ -28,6 +31,7 @@ def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
             "backward finds no array with a gradient attached: an earlier backward has freed the "
             "way to them. Give that one retain_graph=True, or pass all the heads to one call"
         )
+    _mind_the_budget(entries)
     read = {x.storage for entry in entries for x in entry.kept}
     read.update(seed.storage for _, seed in heads if seed)
     sums = _Sums({leaf for leaf in leaves if leaf.gradient.storage not in read})
@@ -38,6 +42,18 @@ def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
         if (total := sums.totals.get(leaf)) is not leaf.gradient:
             leaf.gradient.write(0 if total is None else total.memory)
         leaf.is_fresh = True
+
+
+def _mind_the_budget(entries: Sequence[Entry]) -> None:
+    """Only a planned step can keep to one, and a user who set it should hear of that."""
+    if isinstance(budget := current_options().memory, int):
+        kept = {x.storage: x.type.nbytes for e in entries if not e.is_planned for x in e.kept}
+        if sum(kept.values()) > budget:
+            warnings.warn(
+                f"operators outside hybridized blocks keep more than the budget of "
+                f"{format_bytes(budget)} for the backward pass; call hybridize() on the network",
+                stacklevel=4,
+            )
 
 
 def find_gradients(

@@ -11,7 +11,8 @@ import numpy as np
 
 from refold.compiler import compile_step
 from refold.ir.dtypes import Array
-from refold.ir.graph import Graph, Kind
+from refold.ir.elementwise import select
+from refold.ir.graph import Graph, Kind, Primitive
 from refold.ir.step import Step
 from refold.mx.context import Context, device_of
 from refold.mx.imperative.tape import Tracked
@@ -81,9 +82,14 @@ def _is_worth_compiling(graph: Graph) -> bool:
         max(value.size for value in (*node.inputs, *node.outputs))
         for node in graph.nodes
         if node.op.kind is not Kind.VIEW
-        for _ in range(FEW_PASSES + 1 if node.op.kind is Kind.COMPOSITE else 1)
+        for _ in range(FEW_PASSES + 1 if _is_slow_in_numpy(node.op) else 1)
     ]
     return sum(passes) >= max(MANY_ELEMENTS, FEW_PASSES * max(passes, default=0) + 1)
+
+
+def _is_slow_in_numpy(op: Primitive) -> bool:
+    """It takes a branch for each element that it selects."""
+    return op.kind is Kind.COMPOSITE or op == select
 
 
 def _owner(array: Array) -> int:

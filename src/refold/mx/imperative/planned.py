@@ -185,6 +185,8 @@ class _Call:
 
 
 class _PlannedEntry(Entry):
+    is_planned = True
+
     def __init__(self, call: _Call) -> None:
         super().__init__(call.arguments, call.outputs)
         self._call: _Call | None = call

@@ -99,6 +99,7 @@ class Entry:
     """One recorded call. A subclass says how gradients pass through it."""
 
     is_loss = False  # it gives gradients even when it gets none
+    is_planned = False  # it keeps to the budget
     is_spent = False
 
     def __init__(self, inputs: Sequence[Tracked], outputs: Sequence[Tracked]) -> None:

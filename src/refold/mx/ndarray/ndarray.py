@@ -30,6 +30,9 @@ from refold.runtime.tensors import Memory, Storage, Tensor, may_share_memory
 if TYPE_CHECKING:
     import torch
 
+# Private in MXNet, but its tests and libraries import it.
+_STORAGE_TYPE_STR_TO_ID = {"undefined": -1, "default": 0, "row_sparse": 1, "csr": 2}
+
 _IN_PLACE = (
     "an array on the tape cannot take part in a write in place (+=, x[i] = ..., out=) inside "
     "autograd.record(); compute a new array instead, or write inside autograd.pause()"

@@ -66,11 +66,18 @@ def _suit_native_code(arrays: Sequence[NDArray], graph: Graph) -> bool:
 
 def _run_natively(update: Update, arrays: Sequence[NDArray]) -> None:
     """Takes the weight, the gradient, the states and the numbers."""
-    options, device = replace(current_options(), memory="keep"), device_of(arrays[0].context)
+    options, device = current_options(), device_of(arrays[0].context)
     Frame(_executable(update, options, device), [array._tensor for array in arrays]).run()
 
 
 @lru_cache(maxsize=256)
 def _executable(update: Update, options: Options, device: Device) -> Executable:
-    replaced = (0, *range(2, 2 + len(update.states)))
-    return compile_step(Step.forward(_alone(update), states=replaced), options, device)
+    return compile_update(_alone(update), 1, options, device)
+
+
+def compile_update(graph: Graph, count: int, options: Options, device: Device) -> Executable:
+    """An `update_graph` of `count` weights as a step of its own, which no budget concerns."""
+    replaced = (*range(count), *range(2 * count, count + len(graph.results)))
+    return compile_step(
+        Step.forward(graph, states=replaced), replace(options, memory="keep"), device
+    )

@@ -1,13 +1,18 @@
-"""An optimizer as part of an executor's step."""
+"""An optimizer as part of an executor's step, or as one step for many weights."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from refold.errors import Error
+from refold.mx.context import device_of
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.ndarray.stepping import compile_update
 from refold.mx.optimizer.base import Index
 from refold.mx.optimizer.traced import Traced, arrays_in, foreign_state
 from refold.mx.optimizer.updater import Updater
+from refold.runtime.frame import Frame
+from refold.settings import current_options
 from refold.train.updates import Combine, Update, update_graph
 
 
@@ -65,3 +70,22 @@ class CompiledUpdate:
             if [getattr(array, "_type", None) for array in group] != update.states:
                 needs = foreign_state(weight.name, self.optimizer, len(update.states))
                 raise Error(f"{needs} for a weight of shape {weight.array.shape}")
+
+
+class UpdateStep:
+    """Updates weights of one context in a single call, from gradients that exist already."""
+
+    def __init__(self, optimizer: Traced, updater: Updater, weights: Sequence[Weight]) -> None:
+        """Raises if the updater has states that the optimizer would not make now."""
+        self._update = update = CompiledUpdate(optimizer, updater, weights, False, None)
+        update._check(list(map(update._arrays, weights, update._updates)))
+        self._weights, device = [x.array for x in weights], device_of(weights[0].array.context)
+        self._executable = compile_update(update.graph, len(weights), current_options(), device)
+        self._frame: Frame | None = None
+        self._bound: list[NDArray] = []
+
+    def __call__(self, gradients: Sequence[NDArray]) -> None:
+        arrays = [*self._weights, *gradients, *self._update.advance()]
+        if self._frame is None or any(map(operator.is_not, arrays, self._bound)):
+            self._frame, self._bound = Frame(self._executable, [x._tensor for x in arrays]), arrays
+        self._frame.run()

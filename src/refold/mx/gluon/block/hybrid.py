@@ -13,12 +13,13 @@ from refold.mx.context import Context
 from refold.mx.exceptions import InvalidValue, Unimplemented, raising
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.block.base import Block
-from refold.mx.gluon.block.nesting import Form, flatten, leaves, regroup, trimmed
+from refold.mx.gluon.block.nesting import Form, flatten, regroup, trimmed
 from refold.mx.gluon.block.running import OpHook, Runner
 from refold.mx.gluon.parameter import DeferredInitializationError, Parameter
 from refold.mx.inference import Inference
 from refold.mx.messages import listing
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.nested import leaves
 from refold.mx.nodes import Output
 from refold.mx.ops.relations import Slot, open_sizes
 from refold.mx.symbol.symbol import Symbol
@@ -56,7 +57,7 @@ class HybridBlock(Block):
         """A copy compiles for itself."""
         return vars(self) | {"_cached_op": None}
 
-    def hybrid_forward(self, F: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def hybrid_forward(self, F: Any, *args: Any, **kwargs: Any) -> Any:
         raise Unimplemented(f"{type(self).__name__} has no hybrid_forward method")
 
     def hybridize(
@@ -121,7 +122,7 @@ class HybridBlock(Block):
 
     # Calling it
 
-    def forward(self, x: Any, *args: Any) -> Any:  # type: ignore[override]
+    def forward(self, x: Any, *args: Any) -> Any:
         context = self._context_of(inputs := (x, *args))
         if context is None:
             return self._on_symbols(inputs)

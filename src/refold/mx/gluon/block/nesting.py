@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 from refold.mx.exceptions import InvalidValue
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nested import leaves as leaves
 from refold.mx.symbol.symbol import Symbol
 
 Form: TypeAlias = "int | list[Form]"

@@ -113,7 +113,7 @@ class SymbolBlock(HybridBlock):
 
     def cast(self, dtype: Any) -> None:
         """BatchNorm keeps its parameters in float32 for float16."""
-        variables, outputs = self._graph
+        _, outputs = self._graph
         kept = _batch_norm_parameters(outputs._net) if as_dtype(dtype) == FLOAT16 else ()
         for name, parameter in self.params.items():
             parameter.cast("float32" if name in kept else dtype)
@@ -122,7 +122,7 @@ class SymbolBlock(HybridBlock):
                 node.attrs.pop("__dtype__", None)
         self._clear_cached_op()
 
-    def forward(self, x: Any, *args: Any) -> Any:  # type: ignore[override]
+    def forward(self, x: Any, *args: Any) -> Any:
         if (context := self._context_of(inputs := (x, *args))) is not None:
             with context:
                 return self._call_cached_op(*inputs)

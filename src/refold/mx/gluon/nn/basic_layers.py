@@ -206,7 +206,10 @@ class _Norm(HybridBlock):
         )
 
     def __repr__(self) -> str:
-        shown = self._kwargs | {"in_channels": self.gamma.shape[0] or None}
+        channels = (
+            {} if "num_groups" in self._kwargs else {"in_channels": self.gamma.shape[0] or None}
+        )
+        shown = self._kwargs | channels
         return f"{type(self).__name__}({', '.join(f'{k}={x!r}' for k, x in shown.items())})"
 
 

@@ -1,11 +1,11 @@
 """Cells made of other cells, and the dropout between them."""
 
-import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from refold.mx import ndarray, symbol
+from refold.mx.base import numeric_types
 from refold.mx.exceptions import FailedCheck, Unimplemented
 from refold.mx.gluon.rnn.base import HybridRecurrentCell, RecurrentCell, States, Stepped
 from refold.mx.gluon.rnn.sequences import (
@@ -136,10 +136,10 @@ class DropoutCell(HybridRecurrentCell):
     def __init__(
         self, rate: float, axes: Any = (), prefix: str | None = None, params: Any = None
     ) -> None:
-        if not isinstance(rate, numbers.Real):
+        if not isinstance(rate, numeric_types):
             raise FailedCheck(f"rate must be a number, not {rate!r}")
         super().__init__(prefix, params)
-        self._rate, self._axes = float(rate), axes
+        self._rate, self._axes = rate, axes
 
     def _alias(self) -> str:
         return "dropout"

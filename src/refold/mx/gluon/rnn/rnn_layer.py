@@ -102,9 +102,10 @@ class _RNNLayer(HybridBlock):
             raise FailedCheck("no cell has a projection or clips its state")
 
         def cell(name: str) -> RecurrentCell:
+            own: Any = {"prefix": name, "i2h_bias_initializer": None, "h2h_bias_initializer": None}
             if self._mode.startswith("rnn_"):
-                return RNNCell(self._hidden_size, self._mode.removeprefix("rnn_"), prefix=name)
-            return (LSTMCell if self._mode == "lstm" else GRUCell)(self._hidden_size, prefix=name)
+                return RNNCell(self._hidden_size, self._mode.removeprefix("rnn_"), **own)
+            return (LSTMCell if self._mode == "lstm" else GRUCell)(self._hidden_size, **own)
 
         stack = HybridSequentialRNNCell(prefix=self.prefix, params=self.params)
         with stack.name_scope():
