@@ -58,9 +58,6 @@ def test_a_subclass_keeps_its_own_attribute_errors():
         ("from mxnet import rtc", "Refold has no mx.rtc"),
         ("from mxnet.io import LibSVMIter", "Refold has no mx.io.LibSVMIter"),
         ("from mxnet.random import absent", "Refold has no mx.random.absent"),
-        ("from mxnet.autograd import record", "Refold does not support autograd"),
-        ("from mxnet.gluon import Trainer", "Refold does not support Gluon"),
-        ("import mxnet.gluon.model_zoo", "Refold does not support Gluon"),
     ],
 )
 def test_an_import_says_what_is_lacking(installed, statement, words):

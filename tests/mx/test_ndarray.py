@@ -163,10 +163,7 @@ def test_shapes_change_as_in_numpy():
 @pytest.mark.parametrize(
     ("touch", "advice"),
     [
-        (lambda: mx.gluon.nn.Dense(3), "gluon.nn.Dense.*SymbolBlock.imports"),
-        (lambda: mx.gluon.Trainer, "mx.mod.Module"),
-        (lambda: mx.autograd.record(), "autograd.*backward"),
-        (lambda: nd.ones(1).attach_grad(), "autograd"),
+        (lambda: nd.ones(1).attach_grad(stype="csr"), "sparse storage"),
         (lambda: nd.sparse.csr_matrix, "dense arrays"),
         (lambda: nd.ones(1).tostype("csr"), "sparse storage"),
         (lambda: nd.zeros(1, stype="row_sparse"), "sparse storage"),

@@ -52,6 +52,35 @@ def assert_alike(arrays):
     assert_same_values(arrays, dict(zip(arrays, copies, strict=True)), 0)
 
 
+def gluon_training(rows, seed, kvstore):
+    """The second layer takes part in only the first rows, and the first is set anew midway."""
+    mx.random.seed(seed)
+    net, data = mx.gluon.nn.Sequential(prefix=""), mx.nd.array(samples(4, 3)[0])
+    net.add(
+        mx.gluon.nn.Dense(3, "tanh", prefix="a_"), mx.gluon.nn.Dense(3, prefix="b_", in_units=3)
+    )
+    net.initialize(mx.init.Xavier())
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd", models.MOMENTUM, kvstore)
+    net(data)
+    if kvstore:  # as in MXNet, the workers come to agree in the first step
+        trainer.allreduce_grads()
+    for step in range(3):
+        with mx.autograd.record():
+            losses = [(net if row < 2 else net[0])(data[row : row + 1]).square() for row in rows]
+        mx.autograd.backward(losses)
+        if step == 1:
+            net[0].bias.set_data(mx.nd.full(3, seed))
+        trainer.step(4, ignore_stale_grad=True)
+    return {name: parameter.data() for name, parameter in net.collect_params().items()}
+
+
+@check
+def a_gluon_trainer_learns_as_one_process_does(kv, _):
+    ours = gluon_training([2 * kv.rank, 2 * kv.rank + 1], kv.rank, "dist_sync")
+    assert_alike(ours)
+    assert_same_values(ours, gluon_training(range(4), 0, None), 1e-5)
+
+
 @check
 def the_store_sums_over_workers(kv, _):
     assert (kv.type, kv.num_workers) == ("dist_sync", 2)
