@@ -7,6 +7,7 @@ Each network predicts and then takes three steps of SGD, hybridized and not. A d
 length of the error over the length of MXNet's array, and the worst array of each kind is printed.
 """
 
+import re
 import sys
 import warnings
 import zlib
@@ -76,15 +77,18 @@ NETWORKS = {
 
 
 def fill(net):
-    """Weights that keep the signal's size, drawn by each one's place in the network."""
+    """Draws each array by its place in the network.
+
+    The offsets keep most rectifiers away from their kink. With offsets near 0, rounding flips so
+    many that MXNet's gradients with and without MKL-DNN differ from each other by 3% to 12%.
+    """
+    ranges = {"gamma": (0.4, 0.6), "beta": (1, 2), "var": (0.25, 0.45), "mean": (-0.2, 0.2)}
     for name, parameter in net._collect_params_with_prefix().items():
-        draw, shape = generator(name), parameter.shape
-        if name.endswith("weight"):
+        draw, shape, kind = generator(name), parameter.shape, re.split("[._]", name)[-1]
+        if kind == "weight":
             parameter.set_data(mx.nd.array(draw.randn(*shape) / np.prod(shape[1:]) ** 0.5))
-        elif name.endswith(("gamma", "_var")):
-            parameter.set_data(mx.nd.array(draw.uniform(0.5, 1.5, shape)))
-        elif name.endswith(("bias", "beta", "_mean")):
-            parameter.set_data(mx.nd.array(draw.uniform(-0.2, 0.2, shape)))
+        elif kind in (*ranges, "bias"):
+            parameter.set_data(mx.nd.array(draw.uniform(*ranges.get(kind, (-0.2, 0.2)), shape)))
 
 
 def without_dropout(block):
@@ -118,7 +122,9 @@ def observe(name, hybridized):
             learning = {key: p for key, p in parameters.items() if p.grad_req != "null"}
             seen |= {f"gradients/{key}": p.grad().asnumpy() for key, p in learning.items()}
         trainer.step(BATCH)
-    return seen | {f"weights/{key}": p.data().asnumpy() for key, p in parameters.items()}
+    # MXNet overwrites a fixed gamma with ones.
+    moved = {key: p for key, p in parameters.items() if np.any(seen.get(f"gradients/{key}", 1))}
+    return seen | {f"weights/{key}": p.data().asnumpy() for key, p in moved.items()}
 
 
 def worst_differences(seen, recorded):

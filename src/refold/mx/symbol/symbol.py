@@ -57,7 +57,7 @@ class Symbol(Operand):
     @classmethod
     def _call(cls, name: str, /, *args: Any, **kwargs: Any) -> Any:
         op, chosen = OPERATORS[name], kwargs.pop("name", None)
-        notes = scoped(kwargs.pop("attr", None))
+        notes = scoped({key: spell(x) for key, x in (kwargs.pop("attr", None) or {}).items()})
         inputs, attrs = cls._sort_arguments(op, args, kwargs)
         node = SymbolNode(op, str(naming.current().get(chosen, _stem(name))), notes | attrs)
         try:
