@@ -1,6 +1,8 @@
 """Layers that run the operator `RNN` over a whole sequence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from refold.mx import ndarray, symbol
@@ -11,12 +13,15 @@ from refold.mx.gluon.parameter import Parameter
 from refold.mx.gluon.rnn.base import RecurrentCell, States
 from refold.mx.gluon.rnn.compound import BidirectionalCell, DropoutCell, HybridSequentialRNNCell
 from refold.mx.gluon.rnn.gated import GRUCell, LSTMCell, RNNCell
+from refold.mx.gluon.rnn.sequences import turned
 from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.operands import Operand
 from refold.mx.rnn_packing import GATES
 
 __all__ = ["GRU", "LSTM", "RNN"]
+
+LONGEST_PIECE = 8  # steps; what is left over goes in smaller powers of two
 
 
 class _RNNLayer(HybridBlock):
@@ -163,25 +168,67 @@ class _RNNLayer(HybridBlock):
         def time_first(x: Any) -> Any:
             return x if self._layout == "TNC" else F.swapaxes(x, 0, 1)
 
+        x = time_first(inputs)
+        if F is ndarray:
+            outputs, *last = self._cell_by_cell(x, own, states, sequence_length)
+        else:
+            shape = {"num_layers": self._num_layers, "bidirectional": self._dir == 2}
+            packed = self._packed(F, own, "")
+            outputs, *last = self._run(F, x, packed, states, sequence_length, **shape)
+        return time_first(outputs) if self.skip_states else (time_first(outputs), last)
+
+    def _packed(self, F: Any, own: Mapping[str, Any], cell: str) -> Any:
+        """The parameters whose names begin with `cell`, as the operator takes them."""
         names = sorted(self._reg_params, key=lambda name: name.endswith("bias"))
-        packed = F._internal._rnn_param_concat(*[own[name].reshape((-1,)) for name in names], dim=0)
-        lengths = {} if sequence_length is None else {"sequence_length": sequence_length}
-        outputs, *last = F.RNN(
-            time_first(inputs),
+        flat = [own[name].reshape((-1,)) for name in names if name.startswith(cell)]
+        return F._internal._rnn_param_concat(*flat, dim=0)
+
+    def _run(self, F: Any, x: Any, packed: Any, states: States, lengths: Any, **shape: Any) -> Any:
+        return F.RNN(
+            x,
             packed,
             *states,
-            **lengths,
+            **({} if lengths is None else {"sequence_length": lengths}),
             state_size=self._hidden_size,
-            num_layers=self._num_layers,
-            bidirectional=self._dir == 2,
+            **shape,
             mode=self._mode,
             p=self._dropout,
             state_outputs=True,
             projection_size=self._projection_size,
-            use_sequence_length=self._use_sequence_length,
+            use_sequence_length=lengths is not None,
             **self._clipping,
         )
-        return time_first(outputs) if self.skip_states else (time_first(outputs), last)
+
+    def _cell_by_cell(self, x: Any, own: Mapping[str, Any], states: States, lengths: Any) -> Any:
+        """What the operator gives. That is unrolled, and would be compiled for each length of
+        sequence, so here it runs on one cell and on pieces of a few lengths."""
+        lasts: list[States] = []
+        for layer, cells in groupby(self._cells(), key=lambda cell: cell[0]):
+            x, ways = ndarray.Dropout(x, p=self._dropout) if layer and self._dropout else x, []
+            for _, cell in cells:
+                turn = partial(turned, valid_length=lengths) if cell[0] == "r" else lambda y: y
+                first = [state[len(lasts) : len(lasts) + 1] for state in states]
+                packed = self._packed(ndarray, own, cell)
+                outputs, last = self._in_pieces(turn(x), packed, first, lengths)
+                ways.append(turn(outputs))
+                lasts.append(last)
+            x = _joined(ways, axis=2)
+        return x, *[_joined(each, axis=0) for each in zip(*lasts, strict=True)]
+
+    def _in_pieces(self, x: Any, packed: Any, states: States, lengths: Any) -> tuple[Any, States]:
+        starts, outputs = [0], []
+        while left := len(x) - starts[-1]:
+            starts.append(starts[-1] + min(LONGEST_PIECE, 1 << left.bit_length() - 1))
+        pieces = x.split_v2(tuple(starts[1:-1])) if len(starts) > 2 else [x]
+        for start, piece in zip(starts, pieces, strict=False):
+            rest = None if lengths is None else ndarray.maximum(lengths, start) - start
+            output, *states = self._run(ndarray, piece, packed, states, rest, num_layers=1)
+            outputs.append(output)
+        return _joined(outputs, axis=0), states
+
+
+def _joined(parts: Sequence[Any], axis: int) -> Any:
+    return ndarray.concat(*parts, dim=axis) if len(parts) > 1 else parts[0]
 
 
 def _listed(states: Any) -> States:

@@ -56,13 +56,17 @@ def masked(sequence: Any, length: int, layout: str, valid_length: Any) -> Any:
     return arranged(cut, length, layout, is_merged(sequence))
 
 
+def turned(whole: Any, valid_length: Any) -> Any:
+    """Reversed along its first axis. What lies past the end of a sample stays where it is."""
+    has_lengths = valid_length is not None
+    return namespace_of(whole).SequenceReverse(whole, valid_length, use_sequence_length=has_lengths)
+
+
 def backwards(steps: Sequence[Any], valid_length: Any) -> list[Any]:
-    """What lies past the end of a sample stays where it is."""
+    """`turned`, for a list."""
     if valid_length is None:
         return list(steps[::-1])
-    whole = arranged(steps, len(steps), "TN", merge=True)
-    turned = namespace_of(whole).SequenceReverse(whole, valid_length, use_sequence_length=True)
-    return as_steps(turned, len(steps), "TN")
+    return as_steps(turned(arranged(steps, len(steps), "TN", True), valid_length), len(steps), "TN")
 
 
 def at_the_end(steps: Sequence[Any], valid_length: Any) -> Any:
