@@ -106,7 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(LOOPS))
     parser.add_argument("--mxnet", help="a Python that has MXNet 1.9.1")
-    parser.add_argument("--budget", default="600MiB", help="for resnet50_v1's second figure")
+    parser.add_argument("--budget", default="750MiB", help="for resnet50_v1's second figure")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--here", nargs=3, help=argparse.SUPPRESS)
     chosen = parser.parse_args()

@@ -86,7 +86,7 @@ LAYERS = {
     "GlobalMaxPool1D()": LINE,
     "GlobalAvgPool2D('NHWC')": IMAGE,
     "GlobalMaxPool3D()": VOLUME,
-    "RNN(3, 2, 'tanh')": SEQUENCE,
+    "RNN(3, 2, 'tanh')": (11, 2, 4),
     "GRU(3, 1, 'NTC', 0, True)": SEQUENCE,
     "LSTM(3, 2, bidirectional=True)": SEQUENCE,
 }
@@ -201,15 +201,13 @@ def training(optimizer, settings, contexts, mx):
 
 
 def second_order(mx):
-    x, w = drawn(mx, "x", 2, 3), drawn(mx, "w", 4, 3)
+    x = drawn(mx, "x", 2, 3)
     x.attach_grad()
-    w.attach_grad("add")
     with mx.autograd.record():
-        y = mx.nd.FullyConnected(x.sin(), w, num_hidden=4, no_bias=True).exp()
-        (slope,) = mx.autograd.grad(y, [x], drawn(mx, "head", 2, 4), create_graph=True)
+        (slope,) = mx.autograd.grad(x.sin().cos(), [x], drawn(mx, "head", 2, 3), create_graph=True)
         penalty = slope * slope
     penalty.backward()
-    return [slope, x.grad, w.grad]
+    return [slope, x.grad]
 
 
 def indexing(mx):

@@ -7,6 +7,7 @@ import struct
 import tempfile
 from functools import partial
 
+import gluon_layers
 import gluon_parts
 import numpy as np
 
@@ -240,4 +241,4 @@ RUNS |= {
     for name, rest in MULTI_UPDATES.items()
     for mp in ("", "mp_")
 }
-RUNS |= gluon_parts.RUNS
+RUNS |= gluon_layers.RUNS | gluon_parts.RUNS

@@ -119,6 +119,14 @@ def test_a_gradient_of_a_gradient_matches_differences(hybridized):
     assert_allclose((penalty(w)[1] * way).sum(), estimate, 1e-6)
 
 
+def test_a_recorded_gradient_is_rounded_correctly():
+    x = leaf([1])
+    with autograd.record():
+        y = x.exp() + x
+    autograd.grad(y, x, create_graph=True)[0].backward()
+    assert x.grad.asscalar() == np.float32(np.e)
+
+
 def test_grad_reaches_an_array_in_the_middle_and_names_one_that_it_cannot():
     x, unused = leaf([3]), leaf([1])
     with autograd.record():

@@ -157,7 +157,7 @@ def test_what_a_graph_lacks_or_ignores_is_named():
     (block := nn.HybridLambda(lambda F, x: stray(x))).hybridize()
     with pytest.raises(AssertionError, match=r"'stray_weight'.*must be a child"):
         block(X)
-    (block := nn.HybridLambda(lambda F, x, y: -x)).hybridize()
+    (block := nn.HybridLambda(lambda F, x, y: x.squeeze(inplace=True))).hybridize()
     with pytest.warns(UserWarning, match="depends on 'input 1'"):
         block(X, X)
     with pytest.raises(ValueError, match=r"cannot infer the shape of 'net_conv0_weight'"):
@@ -285,16 +285,24 @@ def test_a_recurrent_layer_agrees_with_its_cells_and_carries_its_states():
     by_cells, _ = layer._unfuse().unroll(5, x, layout="TNC", merge_outputs=True)
     assert_all_close([layer(x), by_cells], [outputs, outputs])
     assert not np.allclose(layer(x, states)[0], outputs)
+    assert_array_equal(layer.begin_state(2, nd.random.uniform, low=3, high=3), 3)
     with pytest.raises(ValueError, match=r"have shapes \[\(4, 2, 2\)"):
         layer(x, layer.begin_state(3))
 
 
-def test_a_projected_layer_stops_at_each_length():
-    (layer := rnn.LSTM(3, projection_size=2, use_sequence_length=True)).initialize()
-    x, lengths = X.reshape(5, 2, 2), nd.array([5, 2])
-    outputs, (last, memory) = layer(x, layer.begin_state(2), lengths)
-    assert (outputs.shape, memory.shape) == ((5, 2, 2), (1, 2, 3))
-    assert_array_equal(last[0], [outputs[4, 0], outputs[1, 1]])
+def test_a_layer_on_arrays_runs_in_pieces_and_gives_what_the_operator_does():
+    settings = {"projection_size": 2, "use_sequence_length": True, "bidirectional": True}
+    (layer := rnn.LSTM(3, 2, state_clip_min=-0.3, state_clip_max=0.3, **settings)).initialize(
+        "normal"
+    )
+    x, lengths = nd.random.normal(scale=30, shape=(19, 3, 2)), nd.array([19, 9, 3])
+    states = layer.begin_state(3, nd.random.normal)
+    outputs, last = layer(x, states, lengths)
+    own = {name: parameter.data() for name, parameter in layer._reg_params.items()}
+    packed = layer._packed(nd, own, "")
+    whole = layer._run(nd, x, packed, states, lengths, num_layers=2, bidirectional=True)
+    assert_all_close([outputs, *last], whole, 1e-8)
+    assert (outputs[8, 1].abs().min() > 0, outputs[9, 1].abs().max()) == (True, 0)
 
 
 def test_cells_unroll_on_symbols_under_mxnets_names():
@@ -322,3 +330,19 @@ def test_the_test_helpers_notice_a_wrong_gradient():
     helpers.check_symbolic_backward(x.sin(), [X], [np.ones((5, 4))], [X.cos()], grad_req="add")
     with pytest.raises(AssertionError, match="gradient of x differs from its estimate"):
         helpers.check_numeric_gradient(x * mx.sym.BlockGrad(x), [X])
+
+
+def test_training_on_a_gpu_gives_what_the_cpu_does(gpu):
+    def trained(context):
+        mx.random.seed(0)
+        net, x = stack(lambda: nn.Dense(2, use_bias=False)), X.copyto(context)
+        net.reset_ctx(context)
+        net.hybridize()
+        with autograd.record():
+            y = net(x).tanh()
+        y.backward()
+        gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1}).step(5)
+        assert y.context == net[0].weight.grad().context == context
+        return values(net)
+
+    assert_all_close(trained(gpu), trained(mx.cpu()))

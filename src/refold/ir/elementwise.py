@@ -196,6 +196,11 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _exp(x: Array) -> Any:
+    """In float32, NumPy's is a bit off even for 1."""
+    return np.exp(x, dtype=np.float64)
+
+
 def _log10(x: Array) -> Any:
     """NumPy's float32 one misses powers of ten on some processors."""
     return np.log10(x, dtype="float64")
@@ -229,7 +234,7 @@ ceil = Elementwise("ceil", np.ceil)
 trunc = Elementwise("trunc", np.trunc)
 rint = Elementwise("rint", np.rint)
 sqrt = Elementwise("sqrt", np.sqrt, lambda dy, y, x: [dy * 0.5 / y], cost=8)
-exp = Elementwise("exp", np.exp, lambda dy, y, x: [dy * y], cost=16)
+exp = Elementwise("exp", _exp, lambda dy, y, x: [dy * y], cost=16)
 log = Elementwise("log", np.log, lambda dy, y, x: [dy / x], cost=30)
 log2 = Elementwise("log2", np.log2, lambda dy, y, x: [dy / (x * math.log(2))], cost=30)
 log10 = Elementwise("log10", _log10, lambda dy, y, x: [dy / (x * math.log(10))], cost=30)

@@ -76,7 +76,7 @@ class Samplers:
         del own["functions"]
         return {name: call for name, call in like.items() if name.endswith("_like")} | own
 
-    def _draw(self, name: str, parameters: tuple[Any, ...], *rest: Any, **kwargs: Any) -> Any:
+    def _draw(self, name: str, parameters: tuple[Any, ...], /, *rest: Any, **kwargs: Any) -> Any:
         """`rest` is as much of shape, dtype, ctx and out as was given by position."""
         kwargs |= dict(zip(("shape", "dtype", "ctx", "out"), rest, strict=False))
         kwargs = {key: value for key, value in kwargs.items() if value is not None}

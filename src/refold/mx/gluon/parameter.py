@@ -433,7 +433,7 @@ class ParameterDict:
             return found
         for key, asked in kwargs.items():
             held = getattr(found, key, getattr(found, f"_{key}", None))
-            if asked is None or key in ("allow_deferred_init", "grad_stype"):
+            if asked is None or asked is held or key in ("allow_deferred_init", "grad_stype"):
                 continue
             if held is None or key == "shape":
                 setattr(found, key, asked)

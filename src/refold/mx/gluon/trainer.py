@@ -129,9 +129,10 @@ class Trainer:
 
     def _allreduce_grads(self) -> None:
         """A context or a worker that has no new gradient adds nothing to those that have."""
-        if self._kvstore is None or (len(self._contexts) < 2 and not self._workers):
-            return
         ready = {index: x for index, x in self._learning if x._data is not None}
+        has_copies = any(len(x.list_data()) > 1 for x in ready.values())
+        if self._kvstore is None or not (has_copies or self._workers):
+            return
         fresh = {i for i, x in ready.items() if any(data._fresh_grad for data in x.list_data())}
         anywhere = self._agree(len(ready), fresh)
         for index, parameter in ready.items():

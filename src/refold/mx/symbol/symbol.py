@@ -45,6 +45,11 @@ from refold.settings import current_options
 Inferred = tuple[Any, Any, Any]  # lists for the arguments, the outputs and the auxiliary states
 
 
+def _never_a_view(name: str) -> Callable[..., Any]:
+    """A `hybrid_forward` may pass `inplace`, which means something only to an array."""
+    return lambda self, *args, inplace=False, **kwargs: self._call(name, self, *args, **kwargs)
+
+
 class Symbol(Operand):
     """One or more outputs of a graph. Make one with `mx.sym.var` and the operators."""
 
@@ -84,6 +89,9 @@ class Symbol(Operand):
 
     def astype(self, dtype: Any, **kwargs: Any) -> Any:
         return self._call("cast", self, dtype=dtype, **kwargs)
+
+    expand_dims, flatten = _never_a_view("expand_dims"), _never_a_view("flatten")
+    squeeze = _never_a_view("squeeze")
 
     def as_nd_ndarray(self) -> Symbol:
         return self
