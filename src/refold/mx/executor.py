@@ -301,11 +301,11 @@ class Executor(Counterpart):
         self._replay(self._observer, _Variant(bool(self._training)))
         values = dict(zip(self._observer._net.heads, self._observer.outputs, strict=True))
         for node in (node for node in self._net.nodes if node.op):
-            for place, source in enumerate(node.inputs if self._monitors_all else ()):
+            read = zip(node.read_names, node.inputs, strict=True)
+            for name, source in read if self._monitors_all else ():
                 if source.node.op is None:
                     self._monitor(source.node.name, values[source].copy())
-                role = node.input_names[place] if node.input_names else f"arg{place}"
-                self._monitor(f"{node.name}_{role}", values[source].copy())
+                self._monitor(name, values[source].copy())
             for name, output in zip(node.output_names, node.outputs, strict=True):
                 self._monitor(name, values[output].copy())
 

@@ -95,6 +95,12 @@ class SymbolNode:
         return self.op.input_names(self.settings)
 
     @property
+    def read_names(self) -> list[str]:
+        """What a monitor calls each of its inputs."""
+        roles = self.input_names or [f"arg{place}" for place in range(len(self.inputs))]
+        return [f"{self.name}_{role}" for role in roles]
+
+    @property
     def output_names(self) -> list[str]:
         if self.op is None:
             return [self.name]

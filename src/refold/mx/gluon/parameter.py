@@ -64,6 +64,22 @@ def _merged(first: Shape, second: Shape) -> Shape | None:
     return tuple(map(max, pairs))
 
 
+def _fill(values: NDArray, name: str, own: Any, default: Any) -> None:
+    """An `Initializer` fills it as a weight, whatever its name ends in. `Mixed` and `Load` go by
+    the name."""
+    default = default if callable(default) else initializer.create(default)
+    chosen = default if own is None else own
+    if isinstance(chosen, str | initializer.Initializer):
+        attrs: Any = {"__init__": chosen}
+        # A model's initializer may have a `__call__` of its own, and sees every parameter.
+        outer = (
+            default if isinstance(default, initializer.Initializer) else initializer.Initializer()
+        )
+        outer(initializer.InitDesc(name, attrs), values)
+    else:
+        chosen(initializer.InitDesc(name), values)
+
+
 class Parameter:
     """A weight or a state, with a value and a gradient on each of its contexts. A size of 0 in
     `shape` is unknown."""
@@ -208,16 +224,8 @@ class Parameter:
             )
         own, contexts, default = self._deferred_init
         values = NDArray._zeros(TensorType(self.shape, as_dtype(self.dtype)), cpu())
-        default = default if callable(default) else initializer.create(default)
-        # Whatever the name ends in, it is filled as a weight is.
-        chosen = default if own is None and isinstance(default, initializer.Initializer) else own
-        described = initializer.InitDesc(self.name, {"__init__": chosen})
         with ModeScope(recording=False, training=False):
-            if chosen is None or isinstance(chosen, str | initializer.Initializer):
-                asked = isinstance(default, initializer.Initializer) or chosen is None
-                (default if asked else initializer.Initializer())(described, values)
-            else:
-                chosen(initializer.InitDesc(self.name), values)
+            _fill(values, self.name, own, default)
         self._hold([values.as_in_context(context) for context in contexts])
 
     def _init_impl(self, data: NDArray, ctx_list: Sequence[Context]) -> None:

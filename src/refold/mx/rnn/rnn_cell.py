@@ -13,6 +13,7 @@ from refold.mx.initializer import LSTMBias
 from refold.mx.ndarray.creation import concatenate
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.rnn_packing import GATES
+from refold.mx.rnn_sequences import as_steps
 from refold.mx.symbol.symbol import Symbol
 
 States = list[Symbol]
@@ -32,17 +33,8 @@ class RNNParams:
         return self._params[full]
 
 
-def as_steps(sequence: Any, length: int, layout: str) -> list[Symbol]:
-    """A symbol for each step, from a list of them or from one with a time axis."""
-    if isinstance(sequence, Symbol):
-        return list(sym.split(sequence, axis=layout.index("T"), num_outputs=length, squeeze_axis=1))
-    if len(sequence) != length:
-        raise Error(f"unroll got {len(sequence)} inputs for {length} steps")
-    return list(sequence)
-
-
 def arranged(sequence: Any, length: int, layout: str, merge: bool | None) -> Any:
-    """As one symbol if `merge`, as a list if it is False, and unchanged if it is None."""
+    """Like Gluon's, but it merges with the operators that MXNet's graphs have here."""
     if merge is None or (merge and isinstance(sequence, Symbol)):
         return sequence
     steps, axis = as_steps(sequence, length, layout), layout.index("T")

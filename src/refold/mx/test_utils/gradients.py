@@ -43,7 +43,9 @@ def _bound(
             (aux_states, sym.list_auxiliary_states()),
         )
     )
-    gradients = {name: values.zeros_like() for name, values in arguments.items()}
+    gradients = {
+        name: NDArray._zeros(values._type, values.context) for name, values in arguments.items()
+    }
     return sym.bind(ctx, arguments, gradients, grad_req, states)
 
 

@@ -26,11 +26,9 @@ class OpHook(NamedTuple):
         """The name of each value that it gets, and of the operator."""
         for node in net.nodes:
             if node.op is not None:
-                for place, source in enumerate(node.inputs if self.monitor_all else ()):
-                    role = node.input_names[place] if node.input_names else f"arg{place}"
-                    yield f"{node.name}_{role}", node.op.name, source
-                for name, output in zip(node.output_names, node.outputs, strict=True):
-                    yield name, node.op.name, output
+                read = zip(node.read_names, node.inputs, strict=True) if self.monitor_all else ()
+                for name, value in (*read, *zip(node.output_names, node.outputs, strict=True)):
+                    yield name, node.op.name, value
 
 
 class Runner:

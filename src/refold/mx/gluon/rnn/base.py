@@ -7,7 +7,7 @@ from refold.mx import ndarray, symbol
 from refold.mx.exceptions import FailedCheck, Unimplemented
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn.activations import LeakyReLU
-from refold.mx.gluon.rnn.sequences import (
+from refold.mx.rnn_sequences import (
     arranged,
     as_steps,
     at_the_end,

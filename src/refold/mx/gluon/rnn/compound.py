@@ -8,7 +8,7 @@ from refold.mx import ndarray, symbol
 from refold.mx.base import numeric_types
 from refold.mx.exceptions import FailedCheck, Unimplemented
 from refold.mx.gluon.rnn.base import HybridRecurrentCell, RecurrentCell, States, Stepped
-from refold.mx.gluon.rnn.sequences import (
+from refold.mx.rnn_sequences import (
     arranged,
     as_steps,
     backwards,

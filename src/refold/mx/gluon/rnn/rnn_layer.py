@@ -1,7 +1,6 @@
 """Layers that run the operator `RNN` over a whole sequence."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,11 +12,11 @@ from refold.mx.gluon.parameter import Parameter
 from refold.mx.gluon.rnn.base import RecurrentCell, States
 from refold.mx.gluon.rnn.compound import BidirectionalCell, DropoutCell, HybridSequentialRNNCell
 from refold.mx.gluon.rnn.gated import GRUCell, LSTMCell, RNNCell
-from refold.mx.gluon.rnn.sequences import turned
 from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.operands import Operand
 from refold.mx.rnn_packing import GATES
+from refold.mx.rnn_sequences import turned
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -206,11 +205,12 @@ class _RNNLayer(HybridBlock):
         for layer, cells in groupby(self._cells(), key=lambda cell: cell[0]):
             x, ways = ndarray.Dropout(x, p=self._dropout) if layer and self._dropout else x, []
             for _, cell in cells:
-                turn = partial(turned, valid_length=lengths) if cell[0] == "r" else lambda y: y
+                is_backwards = cell.startswith("r")
                 first = [state[len(lasts) : len(lasts) + 1] for state in states]
                 packed = self._packed(ndarray, own, cell)
-                outputs, last = self._in_pieces(turn(x), packed, first, lengths)
-                ways.append(turn(outputs))
+                read = turned(x, lengths) if is_backwards else x
+                outputs, last = self._in_pieces(read, packed, first, lengths)
+                ways.append(turned(outputs, lengths) if is_backwards else outputs)
                 lasts.append(last)
             x = _joined(ways, axis=2)
         return x, *[_joined(each, axis=0) for each in zip(*lasts, strict=True)]
