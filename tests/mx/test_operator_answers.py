@@ -43,6 +43,25 @@ def test_answer(case):
             assert_as_recorded(array, expected["arrays"][f"output {number}"], "through mx.nd")
 
 
+@pytest.mark.parametrize("case", [each for each in cases() if each.values[0].gradients])
+def test_answer_on_the_tape(case):
+    symbol, executor = probe.bind(mx, case)  # for its arrays
+    held = executor.arg_dict | executor.aux_dict
+    wanted = [name for name, gradient in executor.grad_dict.items() if gradient is not None]
+    for name in wanted:
+        held[name].attach_grad()
+    inputs = [held[x.name] for x in symbol.get_children()]
+    with mx.autograd.record():
+        outputs = probe.function(mx.nd, case.op)(*inputs, **case.settings)
+    outputs = outputs if isinstance(outputs, list) else [outputs]
+    heads = [mx.nd.array(probe.drawn(case, "head", y.shape), dtype=y.dtype) for y in outputs]
+    mx.autograd.backward(outputs, heads)
+    found = {f"output {number}": y for number, y in enumerate(outputs)} | executor.aux_dict
+    found |= {f"gradient of {name}": held[name].grad for name in wanted}
+    for what, recorded in ANSWERS[case.name]["arrays"].items():
+        assert_as_recorded(found[what].asnumpy(), recorded, what)
+
+
 @pytest.mark.parametrize("case", cases(eager=True))
 def test_answer_of_mx_nd(case):
     for array, recorded in zip(probe.call(mx, case), ANSWERS[case.name]["outputs"], strict=True):
