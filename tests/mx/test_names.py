@@ -70,3 +70,9 @@ def test_inner_modules_go_by_mxnets_names(installed):
     assert importlib.import_module("mxnet.io.io").DataBatch is mx.io.DataBatch
     assert importlib.import_module("mxnet.contrib.ndarray") is mx.contrib.nd is mx.nd.contrib
     assert mx.sym.op.relu is mx.sym.relu
+
+
+def test_a_function_keeps_the_name_that_its_module_has_too(installed):
+    vision = importlib.import_module("mxnet.gluon.model_zoo.vision")
+    inner = importlib.import_module("mxnet.gluon.model_zoo.vision.alexnet")
+    assert vision.alexnet is inner.alexnet

@@ -53,13 +53,11 @@ class _Package(ModuleType):
     """Python sets each submodule on its package once it is imported, which is when it is seen."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, ModuleType) and value.__name__ == f"{self.__name__}.{name}":
+            explain_missing(value)
+            if callable(vars(self).get(name)):  # it is imported again, by MXNet's name for it
+                return
         super().__setattr__(name, value)
-        _explain_if_child(self, name, value)
-
-
-def _explain_if_child(package: ModuleType, name: str, value: object) -> None:
-    if isinstance(value, ModuleType) and value.__name__ == f"{package.__name__}.{name}":
-        explain_missing(value)
 
 
 def explain_missing(module: ModuleType) -> None:
@@ -89,8 +87,9 @@ def explain_missing(module: ModuleType) -> None:
     names["__getattr__"] = lookup
     if is_package:
         module.__class__ = _Package
-        for name, value in list(names.items()):
-            _explain_if_child(module, name, value)
+        for name, child in list(sys.modules.items()):
+            if name.rpartition(".")[0] == module.__name__:
+                explain_missing(child)
 
 
 def _is_importing(frame: FrameType) -> bool:
