@@ -68,11 +68,11 @@ def segmentation(net, x):
 
 
 UNTRAINED = {"pretrained_base": False}
-NETWORKS = {
-    "resnet18_v1b": (classification, 64, {}),
-    "ssd_300_mobilenet0.25_voc": (ssd, 300, UNTRAINED),
-    "yolo3_mobilenet0.25_voc": (yolo, 128, UNTRAINED),
-    "fcn_resnet50_voc": (segmentation, 48, UNTRAINED | {"crop_size": 48}),
+NETWORKS = {  # the task, the side of a picture, the learning rate, and the network's settings
+    "resnet18_v1b": (classification, 64, 0.1, {}),
+    "ssd_300_mobilenet0.25_voc": (ssd, 300, 1e-5, UNTRAINED),
+    "yolo3_mobilenet0.25_voc": (yolo, 128, 1e-5, UNTRAINED),
+    "fcn_resnet50_voc": (segmentation, 48, 1e-3, UNTRAINED | {"crop_size": 48}),
 }
 
 
@@ -97,7 +97,7 @@ def without_dropout(block):
 
 
 def observe(name, hybridized):
-    task, size, settings = NETWORKS[name]
+    task, size, rate, settings = NETWORKS[name]
     net, x = get_model(name, **settings), mx.nd.array(generator(name).randn(BATCH, 3, size, size))
     net.apply(without_dropout)
     net.initialize()
@@ -111,7 +111,7 @@ def observe(name, hybridized):
     seen = {f"outputs/{number}": y.asnumpy() for number, y in enumerate(outputs)}
     parameters = net._collect_params_with_prefix()
     trainer = mx.gluon.Trainer(
-        net.collect_params(), "sgd", {"learning_rate": 1e-5, "momentum": 0.9}
+        net.collect_params(), "sgd", {"learning_rate": rate, "momentum": 0.9}
     )
     for step in range(STEPS):
         with mx.autograd.record():

@@ -188,7 +188,7 @@ def modulated(mx):
     block.initialize()
     block(x)
     fill(mx, block)
-    return [block(x)]
+    return [" ".join(block._collect_params_with_prefix()), block(x)]
 
 
 def _convolutional(kind, rank, gluon):

@@ -98,7 +98,8 @@ def _luma(x: Value) -> Value:
     if _is_grey(x):
         return _real(x)
     planes = zip(equal_parts(_real(x), 3, x.rank - 1), LUMA.tolist(), strict=True)
-    return functools.reduce(add, [plane * weight for plane, weight in planes])
+    terms: list[Value] = [plane * weight for plane, weight in planes]
+    return functools.reduce(add, terms)
 
 
 def _blended(x: Value, anchor: Value | float, kept: Value) -> Value:

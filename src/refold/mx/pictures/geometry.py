@@ -112,4 +112,5 @@ def rotations(degrees: Array, size: Size, zoom: int) -> Array:
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     scale = (abs(cos) + abs(sin) * max(size) / min(size)) ** zoom
     aspect = max(size[0] - 1, 1) / max(size[1] - 1, 1)  # the grid runs from -1 to 1 both ways
-    return np.stack([cos, -sin / aspect, 0 * cos, sin * aspect, cos, 0 * cos], 1) * scale[:, None]
+    maps: Array = np.stack([cos, -sin / aspect, 0 * cos, sin * aspect, cos, 0 * cos]) * scale
+    return maps.T

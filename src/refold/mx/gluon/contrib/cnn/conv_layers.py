@@ -13,6 +13,7 @@ class DeformableConvolution(HybridBlock):
     """An ordinary convolution with the same window gives the offset of each of its taps."""
 
     _per_tap = 2  # the numbers that the first convolution gives
+    _order = "offset", "deformable_conv"  # by which a trainer's saved states go
 
     def __init__(
         self,
@@ -52,16 +53,13 @@ class DeformableConvolution(HybridBlock):
         }
         self._channels, self._fields = channels, num_deformable_group
         self._taps = math.prod(kernel) * num_deformable_group
-        for name, rows, weight, bias, has_bias in (
-            (
-                "offset",
-                self._taps * self._per_tap,
-                offset_weight_initializer,
-                offset_bias_initializer,
-                offset_use_bias,
-            ),
-            ("deformable_conv", channels, weight_initializer, bias_initializer, use_bias),
-        ):
+        offset = offset_weight_initializer, offset_bias_initializer, offset_use_bias
+        layers = {
+            "offset": (self._taps * self._per_tap, *offset),
+            "deformable_conv": (channels, weight_initializer, bias_initializer, use_bias),
+        }
+        for name in self._order:
+            rows, weight, bias, has_bias = layers[name]
             shape = rows, in_channels // groups, *kernel
             setattr(self, f"{name}_weight", deferred(self, f"{name}_weight", shape, weight))
             setattr(
@@ -105,7 +103,7 @@ class DeformableConvolution(HybridBlock):
 class ModulatedDeformableConvolution(DeformableConvolution):
     """The first convolution also gives each tap a factor, from 0 to 2."""
 
-    _per_tap = 3
+    _per_tap, _order = 3, ("deformable_conv", "offset")
 
     def _alias(self) -> str:
         return "modulated_deformable_conv"

@@ -61,19 +61,11 @@ class SyncBatchNorm(BatchNorm):
     begins, so each has its own."""
 
     def __init__(
-        self,
-        in_channels: int = 0,
-        num_devices: int | None = None,
-        momentum: float = 0.9,
-        epsilon: float = 1e-5,
-        center: bool = True,
-        scale: bool = True,
-        use_global_stats: bool = False,
-        *initializers: Any,
-        **kwargs: Any,
+        self, in_channels: int = 0, num_devices: int | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        settings = momentum, epsilon, center, scale, use_global_stats, *initializers
-        super().__init__(1, *settings, in_channels=in_channels, **kwargs)
+        """The other arguments are those of `BatchNorm` from `momentum` on."""
+        kwargs["in_channels"] = in_channels
+        super().__init__(1, *args, **kwargs)
         if (num_devices or 1) > 1:
             warnings.warn(
                 "SyncBatchNorm normalises each device's share of a batch by itself; for statistics "

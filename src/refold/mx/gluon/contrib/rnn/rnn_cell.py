@@ -120,9 +120,9 @@ class LSTMPCell(LSTMCell):
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
         return super()._advance(F, i2h, h2h, states, f"{step}lstm_")  # "out" names the projection
 
-    def hybrid_forward(
+    def hybrid_forward(  # type: ignore[override]
         self, F: Any, inputs: Any, states: States, h2r_weight: Any, **weights: Any
-    ) -> Stepped:  # type: ignore[override]
+    ) -> Stepped:
         _, (hidden, memory) = super().hybrid_forward(F, inputs, states, **weights)
         size, step = self._projection_size, f"t{self._counter}_"
         output = F.FullyConnected(
