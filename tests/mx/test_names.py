@@ -54,13 +54,10 @@ def test_a_subclass_keeps_its_own_attribute_errors():
     ("statement", "words"),
     [
         ("import mxnet.rtc", "Refold has no module mxnet.rtc"),
-        ("import mxnet.contrib.text.vocab", "Refold has no module mxnet.contrib.text"),
+        ("import mxnet.contrib.svrg.module", "Refold has no module mxnet.contrib.svrg"),
         ("from mxnet import rtc", "Refold has no mx.rtc"),
         ("from mxnet.io import LibSVMIter", "Refold has no mx.io.LibSVMIter"),
         ("from mxnet.random import absent", "Refold has no mx.random.absent"),
-        ("from mxnet.autograd import record", "Refold does not support autograd"),
-        ("from mxnet.gluon import Trainer", "Refold does not support Gluon"),
-        ("import mxnet.gluon.model_zoo", "Refold does not support Gluon"),
     ],
 )
 def test_an_import_says_what_is_lacking(installed, statement, words):
@@ -73,3 +70,9 @@ def test_inner_modules_go_by_mxnets_names(installed):
     assert importlib.import_module("mxnet.io.io").DataBatch is mx.io.DataBatch
     assert importlib.import_module("mxnet.contrib.ndarray") is mx.contrib.nd is mx.nd.contrib
     assert mx.sym.op.relu is mx.sym.relu
+
+
+def test_a_function_keeps_the_name_that_its_module_has_too(installed):
+    vision = importlib.import_module("mxnet.gluon.model_zoo.vision")
+    inner = importlib.import_module("mxnet.gluon.model_zoo.vision.alexnet")
+    assert vision.alexnet is inner.alexnet
