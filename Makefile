@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle gpu pretrained
+.PHONY: test demo lint package browser oracle gpu gpu-benchmark emulated pretrained
 
 # PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,12 +27,26 @@ oracle: .venv/ready .venv/mxnet/ready
 	.venv/mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5
 	touch $@
 
-# The tests and the benchmark that need a GPU. RUN=python3 takes an environment that is there already.
+# The tests that need a GPU, those that matter most first. Each group is cut off, so that all end
+# within ten minutes. RUN=python3 takes an environment that is there already, and needs no network.
 RUN ?= $(BIN)/python
+ON_GPU = PYTHONPATH=$(CURDIR)/src OMP_NUM_THREADS=1
+FIRST_ON_GPU = tests/runtime/gpu tests/torch/test_on_a_gpu.py
+GPU_TESTS = $(RUN) -m pytest -q -m gpu -n auto --maxprocesses 12 -p no:cacheprovider --tb=short
 gpu: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
-	PYTHONPATH=$(CURDIR)/src $(RUN) -c "from refold import mx; mx.nd.zeros(1, mx.gpu())"
-	PYTHONPATH=$(CURDIR)/src $(RUN) -m pytest -q -m gpu
-	PYTHONPATH=$(CURDIR)/src $(RUN) benchmarks/on_gpu.py
+	$(ON_GPU) $(RUN) -c "from refold import mx; mx.nd.zeros(1, mx.gpu())"
+	$(ON_GPU) timeout -s INT 250 $(GPU_TESTS) $(FIRST_ON_GPU)
+	$(ON_GPU) timeout -s INT 320 $(GPU_TESTS) tests $(addprefix --ignore=,$(FIRST_ON_GPU))
+
+# Time and peak beside PyTorch. Inductor compiles for minutes, so name one workload at a time.
+WORKLOAD ?= resnet50
+gpu-benchmark: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
+	PYTHONPATH=$(CURDIR)/src $(RUN) benchmarks/on_gpu.py $(WORKLOAD)
+
+# The kernel tests on AArch64, and on an x86-64 without AVX. Needs qemu-user and micromamba.
+emulated: .venv/ready
+	.ci/emulated aarch64
+	.ci/emulated nehalem
 
 # Trains published models beside eager PyTorch. Downloads about 2 GB of weights.
 pretrained: .venv/ready

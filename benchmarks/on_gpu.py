@@ -2,10 +2,10 @@
 
     python benchmarks/on_gpu.py [--tf32] [--small] [WORKLOAD ...]
 
-A time is the best of several steps. A peak is `torch.cuda.max_memory_allocated` over them, so it
-includes weights, gradients and inputs. Refold runs under `keep`, under `auto`, and within the peak
-that checkpointing reached. With REFOLD_GPU_AS_CPU=triton and --small it runs without a GPU, which
-tests the script and measures nothing.
+A time is the best of several steps. A peak is the most that PyTorch's allocator held over them, so
+it includes weights, gradients, inputs and the pool of CUDA graphs. Refold runs under `keep`, under
+`auto`, and within 0.7 of the peak that checkpointing reached. `lora` has its optimizer in the step.
+With REFOLD_GPU_AS_CPU=triton and --small the others run without a GPU, which measures nothing.
 """
 
 import argparse
@@ -30,10 +30,24 @@ BATCHES = {  # large enough to fill a device
     "lstm_attention": 256,
     "transformer": 32,
     "densenet121": 64,
+    "lora": 16,
 }
 
 
+def lora_step(samples, device, way, memory=None):
+    import finetune
+
+    finetune.workloads_hf.store("lora")
+    model, batch = finetune.workloads_hf.lora(torch.float32)
+    batch = {name: x.repeat(samples, 1)[:samples].to(device) for name, x in batch.items()}
+    if way == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return finetune.stepper(way, model.to(device).train(), batch, memory), None
+
+
 def torch_step(name, sizes, device, mode):
+    if name == "lora":
+        return lora_step(sizes["samples"], device, "inductor" if mode == "compiled" else mode)
     model = NETWORKS[name](**sizes).to(device)
     model.checkpoints, inputs = mode == "checkpointed", [x.to(device) for x in model.batch()]
     run = torch.compile(model, dynamic=False) if mode == "compiled" else model
@@ -45,7 +59,10 @@ def torch_step(name, sizes, device, mode):
     return step, None
 
 
-def refold_step(name, sizes, memory, tf32):
+def refold_step(name, sizes, device, memory, tf32):
+    if name == "lora":
+        with refold.options(tf32=tf32):
+            return lora_step(sizes["samples"], device, "step", memory)
     with refold.options(memory=memory, tf32=tf32):
         executor = bind(name, mx.gpu(), **sizes)
     executor.forward_backward()
@@ -60,8 +77,10 @@ def measure(prepare, device, steps):
     if on_cuda:
         torch.cuda.empty_cache()
     step, plan = prepare()
-    step()  # compiling and tuning take memory of their own
+    for _ in range(3):  # compiling, tuning and recording take memory of their own
+        step()
     if on_cuda:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     for _ in range(steps):
         mx.nd.waitall()
@@ -69,7 +88,7 @@ def measure(prepare, device, steps):
         step()
         mx.nd.waitall()  # for the whole device
         times.append(time.perf_counter() - start)
-    return min(times), torch.cuda.max_memory_allocated() if on_cuda else 0, plan
+    return min(times), torch.cuda.max_memory_reserved() if on_cuda else 0, plan
 
 
 def compare(name, sizes, device, chosen):
@@ -84,9 +103,10 @@ def compare(name, sizes, device, chosen):
     print(name, sizes)
     for mode in "eager", "compiled", "checkpointed":
         report(mode, partial(torch_step, name, sizes, device, mode))
-    for memory in "keep", "auto", found["checkpointed"][1] or "sublinear":
+    for memory in "keep", "auto", int(0.7 * found["checkpointed"][1]) or "sublinear":
         try:
-            report(f"refold {memory}", partial(refold_step, name, sizes, memory, chosen.tf32))
+            prepare = partial(refold_step, name, sizes, device, memory, chosen.tf32)
+            report(f"refold {memory}", prepare)
         except refold.BudgetError as error:
             print(f"  refold {memory}: needs {error.smallest_bytes / MIB:.0f} MiB")
 
@@ -102,7 +122,8 @@ def main():
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = chosen.tf32
     print(torch.cuda.get_device_name() if device.type == "cuda" else "no GPU", torch.__version__)
     for name in chosen.names:
-        compare(name, SMALL[name] if chosen.small else {"samples": BATCHES[name]}, device, chosen)
+        sizes = SMALL.get(name, {"samples": 1}) if chosen.small else {"samples": BATCHES[name]}
+        compare(name, sizes, device, chosen)
 
 
 if __name__ == "__main__":

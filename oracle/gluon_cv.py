@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 
-sys.modules["torch"] = None  # GluonCV refuses to load beside PyTorch 2
 warnings.simplefilter("ignore")
 
 import mxnet as mx  # noqa: E402

@@ -42,6 +42,21 @@ def test_run_restores_numpys_old_names(tmp_path):
     assert subprocess.check_output(command, text=True) == "True True True 6\n"
 
 
+@pytest.mark.parametrize("first", ["pass", "import mxnet"])
+def test_gluoncv_s_check_of_pytorch_does_not_stop_it(first, tmp_path):
+    """A package of that name, which goes about it in the same order."""
+    (package := tmp_path / "gluoncv").mkdir()
+    (package / "data.py").touch()
+    (package / "check.py").write_text("def _require_pytorch_version(*_): raise RuntimeError")
+    (package / "__init__.py").write_text(
+        "from .check import _require_pytorch_version\nimport mxnet\nfrom . import data\n"
+        "try: _require_pytorch_version('1.4.0', '2.0.0')\nexcept ImportError: print('alone')"
+    )
+    (script := tmp_path / "train.py").write_text(f"{first}\nimport gluoncv")
+    command = [sys.executable, "-m", "refold", "run", script]
+    assert subprocess.check_output(command, text=True) == "alone\n"
+
+
 def test_an_array_iterator_shows_its_arrays():
     batches = mx.io.NDArrayIter(np.eye(2), np.arange(2), 1)
     (data,), (label,) = batches.data, batches.label

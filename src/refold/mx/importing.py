@@ -104,6 +104,8 @@ class _Redirection(MetaPathFinder, Loader):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         package, _, inner = fullname.partition(".")
+        if package == "gluoncv" and inner:  # by now its package has taken the check for its own
+            _excuse_pytorch(sys.modules[package])
         if package != "mxnet":
             return None
         if name := own_name(inner):
@@ -116,6 +118,15 @@ class _Redirection(MetaPathFinder, Loader):
         # An import gives whatever its loader leaves in sys.modules.
         assert module.__spec__
         sys.modules[module.__name__] = importlib.import_module(str(module.__spec__.origin))
+
+
+def _excuse_pytorch(gluoncv: ModuleType) -> None:
+    """GluonCV does without PyTorch, but will not load beside the one that our extras install."""
+
+    def absent(*_: object) -> None:
+        raise ImportError("GluonCV's models for PyTorch are not checked for")
+
+    vars(gluoncv)["_require_pytorch_version"] = absent
 
 
 _REDIRECTION = _Redirection()
