@@ -12,7 +12,7 @@ from refold.codegen.cpu.tiles import Multiply, emit_multiply
 from refold.codegen.cpu.vectorize import MOST_JAMMED, Jam, Vectors, choose_jam, choose_vectors
 from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, SerialLoop, Statement, Store
 from refold.codegen.scalar import Load, MemRef, Reduction, Space, walk
-from refold.ir.dtypes import INT64
+from refold.ir.dtypes import INT64, widened
 from refold.ir.index import Guard, Index, Variable, unflatten
 from refold.target import CpuTarget
 
@@ -162,9 +162,9 @@ def _emit_store(point: Point, store: Store, value: Register) -> None:
         return
     at = point.address(store.buffer, store.offset)
     if store.adds:
-        value = point.apply(
-            "add", [code.load(at, value.dtype, point.count, stable=False), value], value.dtype
-        )
+        wide, before = widened(value.dtype), code.load(at, value.dtype, point.count, stable=False)
+        terms = [point.apply("cast", [term], wide) for term in (before, value)]
+        value = point.apply("cast", [point.apply("add", terms, wide)], value.dtype)
     code.store(at, value, point.count)
 
 
