@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from refold.collector import collect_young
 from refold.compiler.memo import Memo
@@ -18,6 +18,8 @@ from refold.ir.step import Role, Signature, Step
 from refold.passes.manager import Pass, on_graph, run_passes
 from refold.passes.paging import with_paged_weights
 from refold.passes.streaming.loops import Streaming, ways_to_stream
+
+_T = TypeVar("_T")
 
 
 class Prepared(NamedTuple):
@@ -82,18 +84,16 @@ class Lowerings:
     def whole(self, paged: bool) -> TaskGraph:
         """Backward recomputes what is nearly free, and nothing is streamed."""
 
-        def work() -> TaskGraph:
+        def work() -> TaskGraph | None:
             lean = self._prepared.lean
             step = run_passes(_paging(self._summed, paged), *lean.savings)
             is_plain = step is self._summed and not any(
                 node.origin.remat_hint is not None or isinstance(node.op, Loop)
                 for node in step.graph.nodes
             )
-            if is_plain and not self.baseline.tasks.ends.packs:
-                return self.baseline.tasks
-            return lean.fused(step)
+            return None if is_plain and not self.baseline.tasks.ends.packs else lean.fused(step)
 
-        return self._recall(("whole", paged), work)
+        return self._recall(("whole", paged), work) or self.baseline.tasks
 
     def frugal(self, paged: bool) -> TaskGraph:
         def work() -> TaskGraph:
@@ -117,7 +117,7 @@ class Lowerings:
                 return
             yield tilings
 
-    def _recall(self, name: object, work: Callable[[], TaskGraph]) -> TaskGraph:
+    def _recall(self, name: object, work: Callable[[], _T]) -> _T:
         tasks = self.memo.recall(name, work)
         collect_young()  # the graphs that it went through
         return tasks
