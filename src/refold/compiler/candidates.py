@@ -187,7 +187,7 @@ class _Chooser:
 
         finest = len(tilings) - 1
         levels = [n for n in range(finest) if self._fits_in(tilings[n], room, MOST_SHRINKING)]
-        start = sum(not self._fits_in(tilings[level], room, 1) for level in levels)
+        start = sum(not self._fits_in(tilings[level], room // 2, 1) for level in levels)
         levels.append(finest)
         while start and self._least_cost(tilings[levels[start]]) >= search.best_cost:
             start -= 1
