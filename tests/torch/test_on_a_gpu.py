@@ -8,7 +8,7 @@ import transformers as hf
 from peft import LoraConfig, get_peft_model
 from runtime.gpu.stand_ins import recordings
 from torch import nn
-from torch_steps import assert_same_call
+from torch_steps import outputs_and_gradients
 
 from refold.mx.context import device_of
 from refold.torch import memories, prepare, train_step
@@ -19,16 +19,18 @@ def place(gpu, monkeypatch):
     """PyTorch's device. Under the interpreter, CPU tensors count as a GPU's."""
     if (device := device_of(gpu).device).type == "cpu":
         monkeypatch.setattr(memories, "is_gpu", lambda _: True)
-    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")  # or eager would round to TF32
     return device
 
 
 def test_a_prepared_network_gives_eager_s_gradients_and_statistics(place):
     convolution = nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
     eager = nn.Sequential(*convolution, nn.Flatten(), nn.Linear(32, 3)).to(place)
-    ours = prepare(copy.deepcopy(eager), kernels="refold")
+    eager.double()  # which cuDNN does not round to TF32
+    ours = prepare(copy.deepcopy(eager).float(), kernels="refold")
     for _ in range(3):
-        assert_same_call(ours, eager, torch.randn(2, 8, 6, 6, device=place))
+        x = torch.randn(2, 8, 6, 6, device=place)
+        found = outputs_and_gradients(ours, [x], {}), outputs_and_gradients(eager, [x.double()], {})
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4, check_dtype=False)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 5e-2)])

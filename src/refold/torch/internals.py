@@ -1,7 +1,7 @@
 """All that Refold takes from the parts of PyTorch that are not public.
 
-It has been run with releases 2.13.0 and 2.14.1. To admit another, run tests/torch with it, and
-widen the range in pyproject.toml.
+It has been run with releases 2.11.0, 2.13.0 and 2.14.1. To admit another, run tests/torch with it,
+and widen the range in pyproject.toml.
 """
 
 import logging
@@ -20,14 +20,15 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch._functorch._aot_autograd.graph_compile import is_opaque_node
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
+from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.graph import _BoxedCodeGen
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import checkpoint
@@ -41,8 +42,6 @@ __all__ = [  # passed on as they are
     "TorchDispatchMode",
     "TorchDynamoException",
     "default_partition",
-    "is_opaque_node",
-    "optimization_hint",
     "tree_leaves",
 ]
 
@@ -159,6 +158,19 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 # AOTAutograd
+
+
+def is_opaque_node(node: Node) -> bool:
+    """Whether its value is an object, such as a process group."""
+    if own := getattr(graph_compile, "is_opaque_node", None):  # 2.11 lacks it
+        return bool(own(node))
+    return isinstance(node.meta.get("val"), FakeScriptObject)
+
+
+def optimization_hint(size: int | torch.SymInt, fallback: int) -> int:
+    """What a size was while tracing, with `fallback` for whatever depended on the data."""
+    names = vars(symbolic_shapes)
+    return int((names.get("optimization_hint") or names["size_hint"])(size, fallback=fallback))
 
 
 def through_aot_autograd(

@@ -124,11 +124,15 @@ def test_few_long_tiles_are_spread_over_many_programs(gpu):
 
 def test_pytorch_s_precision_still_follows_its_general_setting(gpu, monkeypatch):
     net = S.FullyConnected(S.Convolution(X, kernel=(3, 3), num_filter=8), num_hidden=4)
-    for general in "tf32", "ieee", "tf32":
-        monkeypatch.setattr(torch.backends, "fp32_precision", general)
-        net.simple_bind(gpu, x=(2, 8, 5, 5)).forward()
-        assert torch.backends.cuda.matmul.fp32_precision == general
-        assert torch.backends.cudnn.conv.fp32_precision == general
+    owners, followed = (torch.backends.cuda.matmul, torch.backends.cudnn.conv), []
+    for runs in False, True:
+        for general in "tf32", "ieee", "tf32":
+            monkeypatch.setattr(torch.backends, "fp32_precision", general)
+            if runs:
+                net.simple_bind(gpu, x=(2, 8, 5, 5)).forward()
+            followed.append([owner.fp32_precision for owner in owners])
+    assert followed[:3] == followed[3:]
+    assert [matmul for matmul, _ in followed[3:]] == ["tf32", "ieee", "tf32"]
 
 
 def test_a_forward_scatter_adds_in_order(gpu):

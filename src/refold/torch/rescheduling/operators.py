@@ -116,7 +116,7 @@ def _with_out(op: OpOverload) -> OpOverload | None:
 
 def _overload(family: Any, signature: list[tuple[str, str]], outs: int = 0) -> OpOverload | None:
     """Not a generated one, which computes into a new tensor and then copies, saving nothing."""
-    overloads: Iterable[OpOverload] = family.op_overloads()
+    overloads: Iterable[OpOverload] = [getattr(family, name) for name in family.overloads()]
     for op in overloads:
         fits = (
             _signature(op) == signature and sum(x.is_out for x in schema_of(op).arguments) == outs
