@@ -162,9 +162,9 @@ def words(mx):
     text = mx.contrib.text
     counts = text.utils.count_tokens_from_str("b a c\nA b d b\n\nc <pad>", to_lower=True)
     vocabulary = text.vocab.Vocabulary(counts + Counter("e"), 4, reserved_tokens=["<pad>"])
-    with tempfile.NamedTemporaryFile("w") as file:
-        print("c 1 2\nz 3 4\n<unk> 5 6\na 7 8", file=file, flush=True)
-        whole = text.embedding.CustomEmbedding(file.name)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "vectors.txt")).write_text("c 1 2\nz 3 4\n<unk> 5 6\na 7 8\n")
+        whole = text.embedding.CustomEmbedding(str(path))
     both = text.embedding.CompositeEmbedding(vocabulary, [whole, whole])
     whole.update_token_vectors("z", mx.nd.array([9, 9]))
     found = whole.get_vecs_by_tokens(["Z", "q"], lower_case_backup=True)

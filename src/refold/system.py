@@ -103,6 +103,11 @@ def trim_heap() -> None:
 # Processes and threads
 
 
+def forks() -> bool:
+    """Whether a child can be a copy of this process. The libraries of macOS forbid it."""
+    return sys.platform == "linux"
+
+
 def was_killed(status: int | None) -> bool:
     """As a process is when memory runs out. On Windows its allocation fails instead."""
     return sys.platform != "win32" and status == -signal.SIGKILL
@@ -131,9 +136,12 @@ def waiting_on(triple: str) -> Waiting:
     return Waiting("sched_yield", "usleep", nap=50)  # microseconds
 
 
-def c_libraries() -> list[str]:
-    """Those that native code calls, and that the loader would not search by itself."""
-    return ["kernel32.dll", "ntdll.dll", "ucrtbase.dll"] if sys.platform == "win32" else []
+def c_function(name: str) -> int | None:
+    """Its address on Windows, where a search of the process may find an old C library first."""
+    for library in ("ucrtbase", "kernel32", "ntdll") if sys.platform == "win32" else ():
+        if function := getattr(ctypes.CDLL(library), name, None):
+            return ctypes.cast(function, ctypes.c_void_p).value
+    return None
 
 
 # Files that a living process holds. Windows lets nobody remove or rename one that is open, so there

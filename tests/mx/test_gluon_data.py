@@ -17,7 +17,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import refold
-from refold import mx
+from refold import mx, system
 from refold.mx.gluon import data
 from refold.mx.gluon.data.dataloader import _MultiWorkerIter
 from refold.mx.gluon.data.vision import transforms
@@ -80,6 +80,7 @@ def test_batches_keep_their_order_and_types(workers):
     assert (ys[0].dtype, xs[0].context) == (np.int32, mx.cpu_pinned())
 
 
+@pytest.mark.skipif(not system.forks(), reason="workers are threads")
 def test_workers_draw_their_own_repeatable_random_numbers():
     def draws():
         mx.random.seed(1)
@@ -108,6 +109,13 @@ def test_an_error_in_reading_reaches_the_loop(workers):
         list(data.DataLoader(numbers().transform(lambda n: 1 / (n - 4)), 2, **workers))
 
 
+def test_workers_are_threads_where_a_process_cannot_fork(monkeypatch):
+    monkeypatch.setattr(system, "forks", lambda: False)
+    loader = data.DataLoader(numbers(2).transform(lambda _: os.getpid()), 2, num_workers=2)
+    assert listed(loader) == [[[os.getpid()] * 2]]
+
+
+@pytest.mark.skipif(not system.forks(), reason="workers are threads")
 def test_a_killed_worker_is_reported():
     doomed = numbers().transform(lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(refold.Error, match="killed by SIGKILL, as when memory runs out"):

@@ -66,6 +66,7 @@ def test_an_array_iterator_shows_its_arrays():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_a_forked_child_goes_on_with_prefetched_batches():
     batches = mx.io.PrefetchingIter(mx.io.NDArrayIter(np.arange(4), batch_size=1))
     batches.next()

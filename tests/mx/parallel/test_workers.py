@@ -24,12 +24,14 @@ from refold.ir.types import TensorType
 from refold.runtime.devices import count_gpus
 from refold.train.buckets import BUCKET_BYTES, in_buckets
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="stops workers with signals")
+
 HERE = Path(__file__).parent
 PATIENCE = 240  # seconds, after which a test fails and does not hang
 
 
 @contextmanager
-def running(*arguments, stop=signal.SIGKILL, **variables):
+def running(*arguments, stop=None, **variables):
     paths = [str(HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     variables |= {"PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": loopback}
@@ -43,7 +45,7 @@ def running(*arguments, stop=signal.SIGKILL, **variables):
         try:
             yield process
         finally:
-            process.send_signal(stop)
+            process.send_signal(stop or signal.SIGKILL)
 
 
 def under_torchrun(workers, folder, *checks):

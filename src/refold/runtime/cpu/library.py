@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -13,7 +12,7 @@ from refold.codegen.cpu.llvm import host, lock, new_machine
 from refold.codegen.kernel_cache import Compiled
 from refold.errors import Error
 from refold.ir.dtypes import UINT64, Array
-from refold.system import c_libraries
+from refold.system import c_function
 
 _ELF_SYMBOL = struct.Struct("=I2xH16x")  # where its name starts, and its section: 0 if undefined
 
@@ -25,14 +24,10 @@ def _require_symbols(file: Any) -> None:
     for start, section in _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b"")):
         if start and not section:
             name = tables[b".strtab"][start:].partition(b"\0")[0].decode()
-            if not llvm.address_of_symbol(name):
+            if address := c_function(name):
+                llvm.add_symbol(name, address)
+            elif not llvm.address_of_symbol(name):
                 raise Error(f"a kernel calls {name}, which no library of this process provides")
-
-
-@cache
-def _load_c_libraries() -> None:
-    for name in c_libraries():
-        llvm.load_library_permanently(name)
 
 
 class Library:
@@ -41,7 +36,6 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes]) -> None:
         with lock:
-            _load_c_libraries()
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(host()))
             for code in objects:
                 _require_symbols(file := llvm.ObjectFileRef.from_data(code))

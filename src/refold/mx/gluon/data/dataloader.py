@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from refold import system
 from refold.errors import Error
 from refold.mx import random as mx_random
 from refold.mx.context import Context, cpu, cpu_pinned
@@ -170,7 +171,10 @@ class DataLoader:
         self._dataset, self._batch_sampler = dataset, batch_sampler
         self._batchify_fn = default_batchify_fn if batchify_fn is None else batchify_fn
         self._pin_memory, self._pin_device_id = pin_memory, pin_device_id
-        self._num_workers, self._thread_pool = max(num_workers, 0), thread_pool
+        self._num_workers, self._thread_pool = (
+            max(num_workers, 0),
+            thread_pool or not system.forks(),
+        )
         self._prefetch = 2 * self._num_workers if prefetch is None else max(int(prefetch), 0)
         self._timeout, self.auto_reload = timeout, auto_reload
         self._worker_pool: Any = None

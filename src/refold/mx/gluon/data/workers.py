@@ -8,7 +8,6 @@ import multiprocessing
 import pickle
 import queue
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from refold.errors import Error
+from refold.system import was_killed
 
 
 class _Failure(NamedTuple):
@@ -26,7 +26,7 @@ class _Failure(NamedTuple):
 class _Worker:
     def __init__(self, function: Callable[..., Any]) -> None:
         # Scripts count on fork: they have no `__main__` guard, and their transforms are lambdas.
-        starter: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+        starter: Any = multiprocessing.get_context("fork")
         self._pipe, theirs = starter.Pipe()
         self._process = starter.Process(
             target=_serve, args=(function, theirs, self._pipe), daemon=True
@@ -49,7 +49,7 @@ class _Worker:
         self._process.join(5)
         if (status := self._process.exitcode) is None or status >= 0:
             return f"ended with status {status}"
-        hint = ", as when memory runs out" * (status == -signal.SIGKILL)
+        hint = ", as when memory runs out" * was_killed(status)
         return f"was killed by {signal.Signals(-status).name}{hint}"
 
     def stop(self) -> None:
