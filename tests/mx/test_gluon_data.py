@@ -112,7 +112,7 @@ def test_an_error_in_reading_reaches_the_loop(workers):
 def test_workers_are_threads_where_a_process_cannot_fork(monkeypatch):
     monkeypatch.setattr(system, "forks", lambda: False)
     loader = data.DataLoader(numbers(2).transform(lambda _: os.getpid()), 2, num_workers=2)
-    assert listed(loader) == [[[os.getpid()] * 2]]
+    assert listed(loader) == [[os.getpid()] * 2]
 
 
 @pytest.mark.skipif(not system.forks(), reason="workers are threads")
@@ -130,6 +130,7 @@ def test_a_stuck_worker_is_reported():
     release.set()
 
 
+@pytest.mark.skipif(not system.forks(), reason="workers are threads")
 def test_workers_end_with_the_last_pass():
     others = set(multiprocessing.active_children())
     batches = iter(data.DataLoader(numbers(4), 2, num_workers=2))
