@@ -4,6 +4,7 @@ python benchmarks/planning.py networks|scale|optimum
 """
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -89,6 +90,7 @@ def on_optimum() -> None:
 
 
 if __name__ == "__main__":
+    os.environ["REFOLD_CACHE"] = ""  # which would remember the search
     suites = {"networks": on_networks, "scale": on_scale, "optimum": on_optimum}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)

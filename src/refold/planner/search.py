@@ -58,11 +58,12 @@ class Search:
         self, progress: Progress | None = None, last_price: float = LAST_PRICE
     ) -> Iterator[float]:
         """Anneal towards ever lower targets, and yield the cost at which each round ends."""
-        plans, step = self.frontier.plans, STEP ** max(len(self._graph) / LARGE, 1)
+        is_far = last_price > 1  # a short way takes few rounds in any case
+        plans, step = self.frontier.plans, STEP ** max(is_far * len(self._graph) / LARGE, 1)
         first_target = target = target_for(plans[-1].peak, FIRST_PRICE)
         done = 0.0
         while 0 < (last_target := target_for(plans[0].peak, last_price)) < target:
-            cost = self._advance("round", partial(self._round, target))
+            cost = self._advance(f"round to {target}", partial(self._round, target))
             target *= step
             done = max(done, min(log(first_target / target) / log(first_target / last_target), 1))
             if progress:
