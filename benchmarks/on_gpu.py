@@ -24,6 +24,7 @@ import refold
 from refold import mx
 
 MIB = 2**20
+WARMING_STEPS = 3  # compiling, tuning and recording take memory of their own
 BATCHES = {  # large enough to fill a device
     "resnet50": 128,
     "concat_split": 128,
@@ -77,7 +78,7 @@ def measure(prepare, device, steps):
     if on_cuda:
         torch.cuda.empty_cache()
     step, plan = prepare()
-    for _ in range(3):  # compiling, tuning and recording take memory of their own
+    for _ in range(WARMING_STEPS):
         step()
     if on_cuda:
         torch.cuda.empty_cache()
@@ -111,6 +112,10 @@ def compare(name, sizes, device, chosen):
             print(f"  refold {memory}: needs {error.smallest_bytes / MIB:.0f} MiB")
 
 
+def first_gpu():
+    return mx.nd.zeros(1, mx.gpu())._as_torch().device
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(BATCHES))
@@ -118,7 +123,7 @@ def main():
     parser.add_argument("--small", action="store_true", help="the sizes of the tests")
     parser.add_argument("--steps", type=int, default=10)
     chosen = parser.parse_args()
-    device = mx.nd.zeros(1, mx.gpu())._as_tensor().device
+    device = first_gpu()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = chosen.tf32
     print(torch.cuda.get_device_name() if device.type == "cuda" else "no GPU", torch.__version__)
     for name in chosen.names:

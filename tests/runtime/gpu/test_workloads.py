@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -64,3 +65,13 @@ def test_a_workload_keeps_its_gradients_and_its_plan(name, memory, gpu):
     if memory == "budget":
         assert plan.peak_bytes <= setting
         assert plan.recomputed or plan.streamed
+
+
+def test_the_benchmark_runs(gpu, monkeypatch, capsys):
+    import on_gpu
+
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)  # which takes a minute
+    monkeypatch.setattr(on_gpu, "WARMING_STEPS", 0)
+    chosen = SimpleNamespace(steps=1, tf32=False)
+    on_gpu.compare("lstm_attention", SMALL["lstm_attention"], on_gpu.first_gpu(), chosen)
+    assert capsys.readouterr().out.count("eager's") >= 5
