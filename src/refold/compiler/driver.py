@@ -18,7 +18,7 @@ from refold.runtime.executable import Executable
 from refold.settings import Options
 from refold.text import format_bytes
 
-WORTH_COLLECTING = 100  # kernels
+WORTH_RELEASING = 100  # kernels
 
 
 class DeferredStep(NamedTuple):
@@ -81,8 +81,8 @@ def _memo_of(step: Step | DeferredStep, context: object) -> tuple[Callable[[], S
 
 
 def release_memory(plan: Plan, device: Device) -> None:
-    """Frees the discarded graphs, which are cyclic, so that a first run keeps its word too."""
-    if len(plan.steps) > WORTH_COLLECTING:
+    """Gives back what compiling left behind, so that a first run keeps its word too."""
+    if len(plan.steps) > WORTH_RELEASING:
         device.release_memory()
 
 

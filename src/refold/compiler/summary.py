@@ -106,9 +106,7 @@ class _Walk:
             )
 
 
-def _describe(
-    origin: Origin, type: TensorType, repeated: bool = False
-) -> tuple[str, str, Use, int]:
+def _describe(origin: Origin, type: TensorType, repeated: bool) -> tuple[str, str, Use, int]:
     """Its name, type, use and size."""
     if origin.recomputed or (repeated and origin.stage is Stage.FORWARD):
         use = Use.RECOMPUTED

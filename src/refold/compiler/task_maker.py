@@ -93,15 +93,7 @@ class TaskMaker(NamedTuple):
             overwrites = tuple([(writes[output], reads[input]) for output, input in pairs])
             call, resources, seconds = measured
             scratch = aligned(resources.scratch_bytes)
-            made = Task(
-                reads,
-                writes,
-                seconds,
-                scratch,
-                overwrites,
-                repeat,
-                node.origin.stage,
-            )
+            made = Task(reads, writes, seconds, scratch, overwrites, repeat, node.origin.stage)
             return call.priced(made) if isinstance(call, LoopCall) else made
 
         measured = list(map(self._measure, nodes))
@@ -179,11 +171,14 @@ def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
     ]
 
 
+def _body(op: Fused | Loop) -> Graph:
+    return op.body if isinstance(op, Fused) else op.iterations[0].body
+
+
 def _origin_of(value: Value) -> Origin:
     """Of the primitive that makes it, inside whichever kernels and loops."""
     while isinstance(op := value.op, (Fused, Loop)):
-        body = op.body if isinstance(op, Fused) else op.iterations[0].body
-        value = body.results[value.node.outputs.index(value)]
+        value = _body(op).results[value.node.outputs.index(value)]
     return value.node.origin
 
 
@@ -193,8 +188,8 @@ def _workers(node: Node) -> Sequence[Node]:
     if isinstance(op, HostPrimitive):
         return op.works_for(node)
     assert isinstance(op, (Fused, Loop))
-    inner, view = (op.body if isinstance(op, Fused) else op.iterations[0].body).nodes, Kind.VIEW
-    return [n for n in inner if n.op.kind is not view] or inner
+    inner = _body(op).nodes
+    return [n for n in inner if n.op.kind is not Kind.VIEW] or inner
 
 
 def _repeat_hint(node: Node, work: Work) -> Repeat:

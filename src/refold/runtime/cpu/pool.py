@@ -101,9 +101,14 @@ _libraries: list[Library] = []  # never unloaded, even if two threads race to lo
 
 @cache
 def _native() -> tuple[Any, Any]:
-    key = disk.key_for("pool", llvm.host(), llvm.VERSION)
-    if (code := disk.fetch(key)) is None:
-        disk.keep(key, code := llvm.compile_module(pool_module(llvm.host().triple), llvm.host()))
+    host = llvm.host()
+    code = disk.recall(
+        disk.key_for("pool", host, llvm.VERSION),
+        lambda: llvm.compile_module(pool_module(host.triple), host),
+        dumps=bytes,
+        loads=bytes,
+        always=True,
+    )
     _libraries.append(library := Library([code]))
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     work = ctypes.CFUNCTYPE(integer, pointer, pointer, integer, integer)(library.address("work"))

@@ -17,7 +17,8 @@ from refold.mx.exceptions import FailedCheck, InvalidType, Unimplemented
 from refold.mx.formats.files import FileName, reading, together, writing
 from refold.mx.gluon.block import summary
 from refold.mx.gluon.block.naming import NameScope, name_block
-from refold.mx.gluon.parameter import Loading, Parameter, ParameterDict
+from refold.mx.gluon.parameter import Parameter, ParameterDict
+from refold.mx.gluon.parameter.loading import Loading
 from refold.mx.gluon.utils import HookHandle, _indent
 from refold.mx.ndarray.creation import save
 

@@ -15,7 +15,8 @@ from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.block.hybrid import HybridBlock
 from refold.mx.gluon.block.nesting import flatten, regroup
-from refold.mx.gluon.parameter import Loading, Parameter, ParameterDict
+from refold.mx.gluon.parameter import Parameter, ParameterDict
+from refold.mx.gluon.parameter.loading import Loading
 from refold.mx.inference import Inference
 from refold.mx.messages import listing
 from refold.mx.module.executor_group import label_names
