@@ -205,6 +205,21 @@ def test_recurrent_layers(kind):
     assert_same_call(refold.torch.prepare(layer(), "keep"), layer(), x)
 
 
+def test_a_small_recurrent_layer_with_learnt_states():
+    """Streaming finds sums over the slices in it, whose readers must wait for the loop's end."""
+
+    def layer():
+        torch.manual_seed(0)
+        return torch.nn.LSTM(2, 3, num_layers=2, bidirectional=True)
+
+    x, *states = (torch.randn(shape, requires_grad=True) for shape in [(3, 2), (4, 3), (4, 3)])
+    ours, eager = refold.torch.prepare(layer(), "1GiB"), layer()
+    given = x, *states
+    torch.testing.assert_close(
+        *[torch.autograd.grad(f(x, tuple(states))[0].square().sum(), given) for f in (ours, eager)]
+    )
+
+
 def test_draws_have_their_distributions():
     def draw(x):
         return torch.rand_like(x), torch.randn_like(x), torch.bernoulli(x), F.dropout(x, 0.25)

@@ -128,12 +128,13 @@ def _group(
             (region, levels[node]), slicings = shared, (None, None, None)
             region_of[node] = region
         else:
-            waits = [
-                levels[x.node] + (x.node in region_of and not _is_tight(x, how, region, region_of))
-                for x, how in zip(node.inputs, slicings, strict=False)
-                if x.node in levels
-            ]
-            levels[node] = max([lowest, *waits])
+            levels[node] = lowest
+            for x, how in zip(node.inputs, slicings, strict=False):
+                if x.node in levels:
+                    # A sum over the slices is complete only when its loop has finished.
+                    is_ready = x not in summed_in and _is_tight(x, how, region, region_of)
+                    waits = x.node in region_of and not is_ready
+                    levels[node] = max(levels[node], levels[x.node] + waits)
         if region and node not in floating:
             key = region, levels[node]
             regions.setdefault(key, LoopRegion(region.extent, {})).members[node] = slicings
