@@ -73,7 +73,7 @@ def run_step(step, arguments, heads=(), device=None, **options):
     for array, values in zip(given, [*arguments, *heads], strict=True):
         np.testing.assert_array_equal(np.asarray(array), values, "an argument was written")
     written = list(map(np.asarray, written))
-    return written[: step.output_count], written[step.output_count :], executable.plan
+    return written[: len(step.outputs)], written[len(step.outputs) :], executable.plan
 
 
 def graph_of(function, *shapes):

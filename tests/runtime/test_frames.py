@@ -53,7 +53,7 @@ def test_two_forward_passes_may_come_before_a_backward(training):
         frame.forward()
     for seed, frame in enumerate(frames):
         frame.backward()
-        assert_array_equal(frame.results[1].memory, results_alone(training, seed)[1])
+        assert_array_equal(frame.results.gradients[1].memory, results_alone(training, seed)[1])
 
 
 def test_threads_share_an_executable(training):

@@ -100,7 +100,7 @@ def train(network, memory):
     frame, losses = Frame(executable, list(map(Tensor.of, arguments))), []
     for _ in range(40):
         frame.run()
-        losses.append(frame.results[0].memory.item())
+        losses.append(frame.results.outputs[0].memory.item())
     return losses, executable.plan
 
 

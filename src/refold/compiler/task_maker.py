@@ -73,7 +73,7 @@ class TaskMaker(NamedTuple):
         number = {value: position for position, value in enumerate(values)}
         homes = dict(zip(graph.parameters, step.parameter_homes, strict=True))
         homes.update(zip(map(underlying, graph.results), step.result_homes, strict=True))
-        stateful = {underlying(graph.results[position]).node for position in step.updates}
+        stateful = {underlying(value).node for value in step.results.updates}
         updating = stateful | {underlying(graph.results[at]).node for at in step.replaced}
 
         def aligned(size: int) -> int:
@@ -143,14 +143,19 @@ class TaskMaker(NamedTuple):
 
 def _ends(step: Step) -> Ends:
     arrays: dict[int, tuple[Origin, TensorType, Use]] = {}
-    graph, updates = step.graph, step.updates
-    for position, (home, y) in enumerate(zip(step.result_homes, graph.results, strict=True)):
-        use = Use.ARGUMENT if position in updates else Use.ACTIVATION
-        arrays[home] = _origin_of(y), y.type, use if position < updates.stop else Use.GRADIENT
-    for home, x, role in zip(step.parameter_homes, graph.parameters, step.roles, strict=True):
-        is_gradient = role in (Role.OUTPUT_GRADIENT, Role.ACCUMULATOR)
-        if role is not Role.PAGED:
-            arrays[home] = x.node.origin, x.type, Use.GRADIENT if is_gradient else Use.ARGUMENT
+    results, homes = step.results, step.result_positions.filled_with(step.result_homes)
+    for use, values, places in (
+        (Use.ACTIVATION, results.outputs, homes.outputs),
+        (Use.ARGUMENT, results.updates, homes.updates),
+        (Use.GRADIENT, results.backward, homes.backward),
+    ):
+        for home, y in zip(places, values, strict=True):
+            arrays[home] = _origin_of(y), y.type, use
+    gradients = {*step.arguments.seeds.values(), *step.arguments.accumulators.values()}
+    paged = set(step.inputs_with(Role.PAGED))
+    for home, x in zip(step.parameter_homes, step.graph.parameters, strict=True):
+        if x not in paged:
+            arrays[home] = x.node.origin, x.type, Use.GRADIENT if x in gradients else Use.ARGUMENT
     return Ends(
         list(arrays.values()),
         step.tensor_bytes,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ from refold.compiler import compile_step, plan_step
 from refold.errors import Error
 from refold.ir.graph import Graph
 from refold.ir.random import KEY
-from refold.ir.step import Step
+from refold.ir.step import Arguments, Results, Step
 from refold.ir.types import TensorType
 from refold.mx import binding
 from refold.mx.context import Context, device_of
@@ -210,19 +210,23 @@ class Executor(Counterpart):
         if frame and not any(map(operator.is_not, further, before)):
             return frame
         executable, bound = self._executable(variant), self._bound
-        has_gradients = variant.gradients and not variant.optimizer
-        pairs = list(zip(bound.gradients, bound.requests, strict=True)) if has_gradients else []
-        added, written = (
-            [x for x, asked in pairs if x is not None and asked == how] for how in ("add", "write")
+        signature = executable.signature
+
+        def gradients(inputs: Iterable[int]) -> dict[int, NDArray]:
+            return {at: array for at in inputs if (array := bound.gradients[at]) is not None}
+
+        arguments = Arguments(
+            [*bound.arguments, *bound.states],
+            key=self._key if self._is_random(variant) else None,
+            seeds=dict(zip(variant.heads, further, strict=False)),
+            accumulators=gradients(signature.arguments.accumulators),
+            optimizer=further if variant.optimizer else (),
         )
-        keys = [self._key] if self._is_random(variant) else []
-        arguments = _tensors([*bound.arguments, *bound.states, *keys, *further, *added])
         if frame:
-            frame.bind(arguments)
+            frame.bind(_tensors(arguments))
         else:
-            frame = Frame(
-                executable, arguments, _tensors([*self._own_outputs, *written]), self._arena
-            )
+            results = Results(self._own_outputs, gradients=gradients(signature.results.gradients))
+            frame = Frame(executable, _tensors(arguments), _tensors(results), self._arena)
         self._frames[variant] = frame, further
         return frame
 
@@ -237,8 +241,7 @@ class Executor(Counterpart):
         return self._executables[variant]
 
     def _is_random(self, variant: _Variant) -> bool:
-        given = len(self._bound.arguments) + len(self._bound.states)
-        return len(self._forward_step(variant.training).roles) > given
+        return self._forward_step(variant.training).has_key
 
     @cached_property
     def _key(self) -> NDArray:
@@ -414,7 +417,7 @@ class Executor(Counterpart):
         return Executor(inference, bound, self._context, self._options, self._arena, outputs)
 
 
-def _tensors(arrays: Sequence[NDArray]) -> list[Tensor]:
+def _tensors(arrays: Iterable[NDArray]) -> list[Tensor]:
     return [array._tensor for array in arrays]
 
 

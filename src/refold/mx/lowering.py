@@ -55,7 +55,8 @@ def _lowered(
     updates = [run.updates[parameters[position]] for position in states]
     # A symbol does not tell weights from data, and marking data as constant costs nothing.
     whole = Graph((*parameters, *run.keys), (*outputs, *updates))
-    return Step.forward(whole, weights=range(len(parameters)), states=states), values
+    weights = range(len(parameters))
+    return Step.forward(whole, weights=weights, states=states, has_key=bool(run.keys)), values
 
 
 def lower_nodes(

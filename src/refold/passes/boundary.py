@@ -7,23 +7,25 @@ from refold.ir.constants import Constant
 from refold.ir.elementwise import Copy
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Iterations, Loop
-from refold.ir.step import Role, Step
+from refold.ir.step import Step
 from refold.passes.fusion.materialise import underlying
 
 
 def snapshot_states(step: Step) -> Step:
     """If the outputs read a state that the forward pass replaces, the graph reads a copy instead,
     which is still there for the backward pass, and for a replay of the forward one."""
-    graph, replaced = step.graph, step.replaced
-    readers = Graph(graph.parameters, step.outputs).readers if step.updates else {}
-    states = [graph.parameters[replaced[position]] for position in step.updates]
+    if not step.states:
+        return step
+    graph = step.graph
+    readers = Graph(graph.parameters, step.outputs).readers
+    states = [step.arguments.inputs[at] for at in step.states]
     outputs = set(step.outputs)
     copies = {x: Copy()(x) for x in states if readers[x] or x in outputs}
     if not copies:
         return step
     graph = graph.rewrite(lambda node, inputs: node.again(copies.get(x, x) for x in inputs))
     results = tuple(copies.get(result, result) for result in graph.results)
-    return step.deriving(Graph(graph.parameters, results), list(copies.values()))
+    return replace(step, graph=Graph(graph.parameters, results)).with_derived(list(copies.values()))
 
 
 def lift_constants(step: Step) -> Step:
@@ -32,7 +34,6 @@ def lift_constants(step: Step) -> Step:
     return replace(
         step,
         graph=Graph((*graph.parameters, *lifted.values()), graph.results),
-        roles=(*step.roles, *[Role.CONSTANT] * len(lifted)),
         constants=(*step.constants, *lifted),
     )
 
@@ -64,15 +65,15 @@ def _lift(graph: Graph) -> tuple[Graph, dict[Constant, Value]]:
 
 def separate_results(step: Step) -> Step:
     """Gives each result a value of its own, made in its own stage, to fill its tensor."""
-    graph, replaced, updates = step.graph, step.replaced, step.updates
+    graph, positions = step.graph, step.result_positions
+    forward, states = set(positions.forward), set(positions.states.values())
     taken: set[Value] = set()
     results = []
     for position, result in enumerate(graph.results):
-        stage = Stage.FORWARD if position < updates.stop else Stage.BACKWARD
+        stage = Stage.FORWARD if position in forward else Stage.BACKWARD
         stage = result.node.origin.stage if step.joint else stage
         value = underlying(result)
-        is_state = position in replaced and position in updates
-        shared = value in taken or (is_state and graph.readers[value])
+        shared = value in taken or (position in states and graph.readers[value])
         misplaced = not step.joint and value.node.origin.stage is not stage
         if shared or misplaced or value.op.kind is Kind.PARAMETER:
             with origin_scope(Origin(value.node.origin.name, stage=stage)):

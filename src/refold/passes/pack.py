@@ -18,7 +18,7 @@ def pack_weights(step: Step, target: Target) -> Step:
     if not (step.only_infers and isinstance(target, CpuTarget)):
         return step
     graph = step.graph
-    constant = set(step.with_role(Role.CONSTANT))
+    constant = {*step.inputs_with(Role.CONSTANT), *step.constant_parameters}
     packed: dict[Value, Value] = {}
 
     def in_panels(weights: Value, original: Value) -> Value:
@@ -44,8 +44,8 @@ def pack_weights(step: Step, target: Target) -> Step:
             return op(x, swap_last(in_panels(swap_last(weights), weights)))
         return op(x, move_axis(in_panels(move_axis(weights, 1, -1), weights), -1, 1))
 
-    rewritten = graph.rewrite(visit)
-    return replace(step.deriving(rewritten, list(packed.values())), packs=True)
+    step = replace(step, graph=graph.rewrite(visit), packs=True)
+    return step.with_derived(list(packed.values()))
 
 
 def _source(value: Value) -> Value:

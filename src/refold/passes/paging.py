@@ -26,12 +26,12 @@ def with_paged_weights(step: Step) -> Step:
 def panel_bytes(step: Step) -> int:
     """The most of a weight to read at once: no more than a typical one, unless that is small. It
     does not follow from the budget, so a floor that is found for one holds for another."""
-    sizes = sorted(x.type.nbytes for x in step.with_role(Role.MAPPED)) or [0]
+    sizes = sorted(x.type.nbytes for x in step.inputs_with(Role.MAPPED)) or [0]
     return min(max(sizes[len(sizes) * 9 // 10], 2**21), LARGEST_PANEL)
 
 
 def page_in(step: Step, most_bytes: int) -> Step:
-    paged = set(step.with_role(Role.PAGED))
+    paged = set(step.inputs_with(Role.PAGED))
     copies: dict[Value, Value] = {}
 
     def resident(x: Value) -> Value:

@@ -55,13 +55,13 @@ class Executable:
         for tensor, constant in zip(self.constants, program.constants, strict=True):
             tensor.memory[...] = constant.reference()
 
-        forward, backward = signature.forward_writes, signature.backward_writes
+        forward, backward = tuple(signature.writes.forward), tuple(signature.writes.backward)
         self.replay = self._entry(forward, Section.FORWARD)
         self.forward = self._entry(forward, Section.FORWARD, Section.UPDATE)
         self.backward = self._entry(backward, Section.BACKWARD, Section.COMMIT)
         self.whole = self._entry(forward + backward, *set(Section) - {Section.PACK})
 
-        first = len(signature.arguments) + len(signature.results) + len(program.constants)
+        first = signature.tensor_count + len(program.constants)
         self.packers = [  # (a derived buffer, an instruction that fills it)
             (home - first, number)
             for number, instruction in enumerate(program.instructions)

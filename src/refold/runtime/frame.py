@@ -2,12 +2,12 @@
 
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from refold.errors import Error
-from refold.ir.step import TensorSlot
+from refold.ir.step import Results, TensorSlot
 from refold.runtime.arena import Arena, DerivedCopy
 from refold.runtime.executable import Entry, Executable
 from refold.runtime.tensors import Storage, Tensor
@@ -15,31 +15,37 @@ from refold.text import format_bytes
 
 
 class Frame:
-    """It can run again and again, on one thread at a time. Unless they are given, it allocates
-    its results and has an arena of its own."""
+    """A frame can run again and again, on one thread at a time.
+
+    It takes its tensors as `Arguments` and `Results`, in the groups of the executable's signature.
+    Unless they are given, it allocates its results and has an arena of its own.
+    """
 
     def __init__(
         self,
         executable: Executable,
-        arguments: Sequence[Tensor],
-        results: Sequence[Tensor] | None = None,
+        arguments: Iterable[Tensor],
+        results: Iterable[Tensor] | None = None,
         arena: Arena | None = None,
     ) -> None:
         device, slots = executable.device, executable.signature.results
         if results is None:
             results = [Tensor(device.zeros(slot.type), Storage()) for slot in slots]
         self.executable, self.arena = executable, arena or Arena(device)
-        self.results = _checked(results, slots, "result")
         self.launcher = executable.linked.launcher()
         self.arena.users.add(self.launcher)
         self._token = object()  # the arena must not keep the frame alive
         self._copies: list[DerivedCopy] = []
         self.is_half_done = False  # a run failed after it had begun to change weights
-        self.bind(arguments)
+        self.bind(arguments, results)
 
-    def bind(self, arguments: Sequence[Tensor]) -> None:
-        """Replaces the arguments, as when the outputs' gradients arrive after the forward pass."""
-        given = _checked(arguments, self.executable.signature.arguments, "argument")
+    def bind(self, arguments: Iterable[Tensor], results: Iterable[Tensor] | None = None) -> None:
+        """Replaces the tensors, as when the outputs' gradients arrive after the forward pass."""
+        signature = self.executable.signature
+        given = _checked(arguments, signature.arguments, "argument")
+        if results is not None:
+            checked = _checked(results, signature.results, "result")
+            self.results: Results[Tensor] = signature.results.filled_with(checked)
         self._tensors, self._is_stale = [*given, *self.results, *self.executable.constants], True
 
     @property
@@ -107,15 +113,16 @@ class Frame:
             self._copies[which].packed_from = source
 
 
-def _checked(tensors: Sequence[Tensor], slots: Sequence[TensorSlot], what: str) -> list[Tensor]:
-    """Native code trusts the sizes."""
+def _checked(given: Iterable[Tensor], expected: Iterable[TensorSlot], what: str) -> list[Tensor]:
+    """Checks the type of each tensor, since native code trusts the sizes."""
+    tensors, slots = list(given), list(expected)
     if len(tensors) != len(slots):
         raise Error(f"the step takes {len(slots)} {what}s, not {len(tensors)}")
     for (memory, _), (name, type) in zip(tensors, slots, strict=True):
         if memory.size != type.size or memory.dtype != type.dtype or not memory.flags.c_contiguous:
             order = "" if memory.flags.c_contiguous else "scattered "
             raise Error(f"{what} {name!r} must be {type}, not {order}{memory.dtype}{memory.shape}")
-    return list(tensors)
+    return tensors
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from refold.errors import OutOfRange
+from refold.ir.step import Arguments
 from refold.ir.types import TensorType
 from refold.runtime.arena import Arena
 from refold.runtime.device import Device
@@ -63,7 +65,7 @@ class Invocation:
     @property
     def watched(self) -> list[torch.Tensor]:
         """What must not change before the backward pass."""
-        states = self._captured.step.replaced.values()
+        states = self._captured.step.states
         lasting = [
             x for at, x in enumerate(self._tensors) if at not in states and not x.is_inference()
         ]
@@ -75,21 +77,23 @@ class Invocation:
         """An optimizer's `states` and `numbers` follow the arguments of the captured call."""
         captured, signature = self._captured, self._executable.signature
         views = [in_order(x) for x in self._tensors]
-        if len(captured.step.roles) > len(views):
-            views += self._placed([torch.randint(2**32, (2,), device="cpu").to(torch.uint32)], -1)
-        views += (*states, *self._placed(numbers))
-        self._arguments = [x.to(self._device).contiguous() for x in views]
+        key = None
+        if captured.step.has_key:
+            (key,) = self._placed([torch.randint(2**32, (2,), device="cpu").to(torch.uint32)], -1)
+        given = Arguments(views, key, optimizer=[*states, *self._placed(numbers)])
+        self._arguments = given.map(lambda x: x.to(self._device).contiguous())
         frame, outputs = self._new_frame()
         is_split = bool(captured.learnt) and not signature.joint
         try:
             frame.forward() if is_split else frame.run()
         finally:
             self.is_half_done = frame.is_half_done
-        for position in (*signature.forward_writes, *signature.backward_writes):
-            if position < len(views):
-                if self._arguments[position] is not views[position]:
-                    views[position].copy_(self._arguments[position])
-                torch.autograd.graph.increment_version(views[position])
+        written = set(signature.writes)
+        for home, (view, used) in enumerate(zip(given, self._arguments, strict=True)):
+            if home in written:
+                if used is not view:
+                    view.copy_(used)
+                torch.autograd.graph.increment_version(view)
         if is_split:
             self._frame, self._outputs = frame, [y.detach() for y in outputs]
             self._versions = list(map(internals.version_of, outputs))
@@ -112,15 +116,16 @@ class Invocation:
 
     def _new_frame(self) -> tuple[Frame, list[torch.Tensor]]:
         """Memory that is never touched, such as that of the seeds here, costs nothing."""
-        slots, count = self._executable.signature, self._captured.step.output_count
-        seeds = [empty(type, self._device) for _, type in slots.arguments[len(self._arguments) :]]
-        results = [empty(type, self._device) for _, type in slots.results]
-        self._gradients = results[count:]
-        given, made = (list(map(shared, group)) for group in (self._arguments + seeds, results))
-        return Frame(self._executable, given, made, self._arena), results[:count]
+        signature = self._executable.signature
+        seeds = {at: empty(x.type, self._device) for at, x in signature.arguments.seeds.items()}
+        results = signature.results.map(lambda slot: empty(slot.type, self._device))
+        self._gradients = list(results.gradients.values())
+        arguments = replace(self._arguments, seeds=seeds).map(shared)
+        frame = Frame(self._executable, arguments, results.map(shared), self._arena)
+        return frame, list(results.outputs)
 
     def _release(self) -> None:
-        self._frame, self._arena, self._arguments, self._outputs = None, None, [], []
+        self._frame, self._arena, self._arguments, self._outputs = None, None, Arguments([]), []
         self._give_back()
 
     def backward(self, arriving: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -149,10 +154,10 @@ class Invocation:
             frame, _ = self._new_frame()  # the caller has the first outputs and gradients
             frame.forward(update_states=False)
         pairs = zip(seeds, self._captured.varying, strict=True)
-        given = [
-            torch.zeros_like(outputs[at]) if dy is None else dy.contiguous() for dy, at in pairs
-        ]
-        frame.bind([shared(x.detach()) for x in (*self._arguments, *given)])
+        given = {
+            at: torch.zeros_like(outputs[at]) if dy is None else dy.contiguous() for dy, at in pairs
+        }
+        frame.bind(replace(self._arguments, seeds=given).map(lambda x: shared(x.detach())))
         frame.backward()
         assert self._gradients is not None
         return self._gradients

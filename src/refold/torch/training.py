@@ -70,13 +70,13 @@ class _WithUpdate:
 
     def __call__(self, captured: Captured, forward: Step) -> Step:
         wanted = [position for position, _ in self.updates]
-        named = [(forward.graph.parameters[at].node.origin.name, x) for at, x in self.updates]
+        named = [(forward.arguments.inputs[at].node.origin.name, x) for at, x in self.updates]
         return with_update(
             forward,
             wanted,
             update_graph(named, combine=self._averaged if self.goes_back_twice else self._clipped),
             survey=(lambda dx: self._factor(self._averaged(dx))) if self.goes_back_twice else None,
-            unless=forward.output_count - 1 if captured.faults else None,
+            unless=len(forward.outputs) - 1 if captured.faults else None,
         )
 
     def _averaged(self, gradients: Sequence[Value]) -> list[Value]:

@@ -62,8 +62,7 @@ class _Recipe(NamedTuple):
         return DeferredStep(name, partial(self._step, captured))
 
     def _step(self, captured: Captured) -> Step:
-        roles = dict(enumerate(captured.step.roles)) | dict.fromkeys(self.mapped, Role.MAPPED)
-        return self.build(captured, replace(captured.step, roles=tuple(roles.values())))
+        return self.build(captured, captured.step.with_role(Role.MAPPED, set(self.mapped)))
 
 
 @dataclass
@@ -112,7 +111,7 @@ class Match:
         )
 
     def _mapped(self) -> tuple[int, ...]:
-        kept = {*self.captured.learnt, *self.captured.step.replaced.values()}
+        kept = {*self.captured.learnt, *self.captured.step.states}
         frozen = {at: x for at, x in enumerate(self.tensors) if at not in kept}
         return tuple(itertools.compress(frozen, in_files(list(frozen.values()))))
 

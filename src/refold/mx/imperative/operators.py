@@ -47,4 +47,4 @@ def _lowered(
         raise node.failure(error) from None
     states = {at: run.updates[x] for at, x in enumerate(inputs) if x in run.updates}
     graph = Graph((*inputs, *run.keys), (*outputs, *states.values()))
-    return Routine(Step.forward(graph, states=list(states)), node)
+    return Routine(Step.forward(graph, states=list(states), has_key=bool(run.keys)), node)

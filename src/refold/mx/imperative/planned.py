@@ -9,7 +9,7 @@ from typing import NamedTuple
 from weakref import WeakSet
 
 from refold.compiler import compile_step
-from refold.ir.step import Step
+from refold.ir.step import Arguments, Results, Step
 from refold.ir.types import TensorType
 from refold.mx.context import Context, device_of
 from refold.mx.imperative.modes import modes
@@ -45,15 +45,13 @@ class _Compiled:
     def __init__(self, net: Net, variant: _Variant) -> None:
         self.net, self.variant = net, variant
         self.wanted = [at for at, request in enumerate(variant.requests) if request != "null"]
-        self.added = [at for at in self.wanted if variant.requests[at] == "add"]
-        self.written = [at for at in self.wanted if variant.requests[at] == "write"]
         step = self._forward()
-        self.argument_count, self.output_types = len(step.roles), [y.type for y in step.outputs]
-        self.states, self.is_loss = list(step.replaced.values()), has_loss(step)
+        self.has_key, self.output_types = step.has_key, [y.type for y in step.outputs]
+        self.states, self.is_loss = step.states, has_loss(step)
         self.is_repeatable = is_repeatable(step)
-        self.seeded = [at for at, y in enumerate(step.outputs) if reads_head_gradient(y)]
         if self.wanted:
-            step = learning(step, variant.requests, self.seeded)
+            seeded = [at for at, y in enumerate(step.outputs) if reads_head_gradient(y)]
+            step = learning(step, variant.requests, seeded)
         self.executable = compile_step(step, variant.options, device_of(variant.context))
 
     def _forward(self) -> Step:
@@ -138,7 +136,7 @@ class _Call:
     def __init__(self, compiled: _Compiled, inputs: Sequence[Tracked], room: _Room) -> None:
         self.compiled, self._room, context = compiled, room, compiled.variant.context
         suited = [x.suiting(context) for x in inputs]
-        self.arguments = with_key(suited, compiled.argument_count, context)
+        self.arguments = with_key(suited, compiled.has_key, context)
         room.claims.add(self)
 
     def forward(self) -> list[Tracked]:
@@ -156,13 +154,19 @@ class _Call:
 
     def _tensors(
         self, seeds: Sequence[Tracked], gradients: Mapping[int, Tracked]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    ) -> tuple[Arguments[Tensor], Results[Tensor]]:
         """The step's arguments and its results."""
-        compiled = self.compiled
-        heads = [seeds[at] for at in compiled.seeded if compiled.wanted]
-        given = [*self.arguments, *heads, *[gradients[at] for at in compiled.added]]
-        made = [*self.outputs, *[gradients[at] for at in compiled.written]]
-        return [x.tensor for x in given], [x.tensor for x in made]
+        signature = self.compiled.executable.signature
+        inputs = [x.tensor for x in self.arguments]
+        key = inputs.pop() if self.compiled.has_key else None
+        arguments = Arguments(
+            inputs,
+            key,
+            seeds={at: seeds[at].tensor for at in signature.arguments.seeds},
+            accumulators={at: gradients[at].tensor for at in signature.arguments.accumulators},
+        )
+        written = {at: gradients[at].tensor for at in signature.results.gradients}
+        return arguments, Results([y.tensor for y in self.outputs], gradients=written)
 
     def backward(self, seeds: Sequence[Tracked], homes: Mapping[int, Home]) -> dict[int, Tracked]:
         compiled, context = self.compiled, self.compiled.variant.context
@@ -178,8 +182,7 @@ class _Call:
         with self._room.lock:
             if not self._frame.holds_forward:
                 self._run_forward(update_states=False)
-            given, self._frame.results = self._tensors(suited, gradients)
-            self._frame.bind(given)
+            self._frame.bind(*self._tensors(suited, gradients))
             self._frame.backward()
         return gradients
 

@@ -35,23 +35,25 @@ class Routine:
         may_compile = not (node and node.op and node.op.ever_new_shapes)
         self.step, self.node, self.evaluate = step, node, Evaluator(step.graph, may_compile)
         self.is_loss, self.is_repeatable = has_loss(step), is_repeatable(step)
-        self._states = step.replaced
         self._pullbacks: dict[tuple[int, ...], Pullback] = {}
 
     def __call__(self, inputs: Sequence[Tracked], context: Context) -> list[Tracked]:
         """Updates the inputs that are states, and gives the outputs."""
-        arguments = with_key(inputs, len(self.step.roles), context)
+        arguments = with_key(inputs, self.step.has_key, context)
         results = self.evaluate(arguments, context)
-        for result, state in self._states.items():
+        for state, result in self.step.result_positions.states.items():
             inputs[state].write(results[result].memory)
         return self.recorded(arguments, results)
 
     def recorded(self, arguments: Sequence[Tracked], results: Sequence[Tracked]) -> list[Tracked]:
         """The outputs among `results`, on the tape if they belong there."""
-        outputs = list(results[: self.step.output_count])
+        outputs = self.outputs_among(results)
         if not (wanted := wanted_among(arguments)):
             return outputs
         return _RoutineEntry(self, self.pullback(wanted), arguments, results).tracking(outputs)
+
+    def outputs_among(self, results: Sequence[Tracked]) -> list[Tracked]:
+        return [results[at] for at in self.step.result_positions.outputs]
 
     def pullback(self, wanted: tuple[int, ...]) -> Pullback:
         if wanted not in self._pullbacks:
@@ -59,9 +61,9 @@ class Routine:
         return self._pullbacks[wanted]
 
 
-def with_key(inputs: Sequence[Tracked], count: int, context: Context) -> Sequence[Tracked]:
-    """The `count` arguments of a step: the inputs, and a new key if it is random."""
-    if count == len(inputs):
+def with_key(inputs: Sequence[Tracked], has_key: bool, context: Context) -> Sequence[Tracked]:
+    """Returns the arguments of a forward step: the inputs, and a new key if it takes one."""
+    if not has_key:
         return inputs
     return [*inputs, Tracked.holding(np.array(next_key(), UINT32), context)]
 
@@ -167,7 +169,7 @@ class _RoutineEntry(Entry):
         arguments: Sequence[Tracked],
         results: Sequence[Tracked],
     ) -> None:
-        super().__init__(arguments, results[: routine.step.output_count])
+        super().__init__(arguments, routine.outputs_among(results))
         self._node, self._pullback, self.is_loss = routine.node, pullback, routine.is_loss
         self.kept = pullback.kept(arguments, results)
 

@@ -82,7 +82,7 @@ def fuse(step: Step, target: Target, enabled: bool, frugal: bool = False) -> Ste
     """
     graph, into_products = step.graph, not target.library_products
     stored = choose_stored(graph, enabled, into_products, frugal)
-    alone = {underlying(graph.results[position]) for position in step.updates}
+    alone = set(map(underlying, step.results.updates))
     members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
     victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in step.replaced.items()}
     groups = _group(members, alone, victims, enabled, into_products)

@@ -1,27 +1,26 @@
 """The body of a loop as a step, which is fused and planned as any other is."""
 
 from collections import Counter
+from dataclasses import replace
 
 from refold.ir.elementwise import add
 from refold.ir.graph import Graph, Node, Value, origin_scope, parameter
 from refold.ir.loop import Loop
-from refold.ir.step import Role, Step
+from refold.ir.step import Arguments, Results, Role, Step
 from refold.ir.views import Reshape, reshape
 
 
 def body_step(body: Graph, loop: Loop) -> Step:
-    """One iteration. It adds to those of the loop's outputs that are sums."""
+    """Returns one iteration as a step.
+
+    A loop's output that is a sum over the slices is accumulated just as a gradient is. So the
+    body's results form the step's group of gradients, keyed by their own positions.
+    """
     summed = [position for position, axis in enumerate(loop.joined) if axis is None]
     totals = {position: parameter("sum", body.results[position].type) for position in summed}
-    replaced = {result: number for number, result in enumerate(summed, len(body.parameters))}
-    given = [Role.PAGED if at in loop.paged else Role.INPUT for at in range(len(body.parameters))]
-    return Step(
-        _add_to(body, totals),
-        roles=(*given, *[Role.ACCUMULATOR] * len(totals)),
-        replaces=tuple(map(replaced.get, range(len(body.results)))),
-        output_count=0,
-        joint=True,
-    )
+    results = dict(enumerate(_add_to(body, totals).results))
+    step = Step.of(Arguments(body.parameters, accumulators=totals), Results((), gradients=results))
+    return replace(step, joint=True).with_role(Role.PAGED, loop.paged)
 
 
 def _add_to(graph: Graph, totals: dict[int, Value]) -> Graph:

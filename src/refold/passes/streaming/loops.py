@@ -81,7 +81,8 @@ def ways_to_stream(step: Step) -> Iterator[list[Streaming]]:
     """For each partition of the graph that hides enough, its tile sizes from coarse to fine."""
     graph = step.graph
     # What changes state stays outside any loop.
-    fixed = {underlying(graph.results[i]).node for i in (*step.updates, *step.replaced)}
+    lasting = [*step.results.updates, *[graph.results[at] for at in step.replaced]]
+    fixed = {underlying(value).node for value in lasting}
     makers = list(filter(is_always_stored, graph.nodes))
     stored = [node.outputs[0].type.nbytes for node in makers]
     forward = [node.outputs[0].type.nbytes for node in makers if node.origin.stage is Stage.FORWARD]

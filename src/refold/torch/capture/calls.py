@@ -246,7 +246,9 @@ def _assembled(
         if axis < parameters[position].rank
     ]
     return Captured(
-        Step.forward(graph, states=changed, batch_axes=batch_axes),
+        Step.forward(
+            graph, states=changed, has_key=bool(tracer.random.keys), batch_axes=batch_axes
+        ),
         tuple(places.get(id(x.tensor), x.tensor) for x in inputs),
         tuple(position for position, value in enumerate(parameters) if value in learnt),
         tuple(position for position, value in enumerate(outputs) if value in varying),
