@@ -7,7 +7,7 @@ from refold.codegen.cpu.attention import describe_attention
 from refold.codegen.cpu.builder import NAME, Closure
 from refold.codegen.cpu.contraction import describe_contraction
 from refold.codegen.cpu.emit import emit_phase
-from refold.codegen.cpu.winograd import describe_winograd, suits_winograd
+from refold.codegen.cpu.winograd.describe import describe_winograd, suits_winograd
 from refold.codegen.kernel_cache import Emitted, KernelCache
 from refold.codegen.loop_nest import Kernel
 from refold.codegen.tiled_groups import describe_tiled_group, lay_out_storage

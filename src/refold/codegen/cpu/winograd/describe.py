@@ -1,0 +1,41 @@
+"""Says which convolutions use Winograd's method, and gives each its kernel."""
+
+import math
+
+from refold.codegen.cpu.blocking import ceil_div
+from refold.codegen.cpu.winograd.convolution import TiledConvolution
+from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, TAPS
+from refold.codegen.cpu.winograd.weight_gradient import TiledWeightGradient
+from refold.codegen.loop_nest import Kernel
+from refold.codegen.reader import BufferMap
+from refold.ir.contractions import Convolution, ConvWeightGradient
+from refold.ir.dtypes import FLOAT32
+from refold.ir.fused import TiledGroup
+from refold.ir.graph import Node, Value
+from refold.target import CpuTarget
+
+FEWEST_CHANNELS = 16  # below this the transforms cost more than they save
+
+
+def suits_winograd(node: Node) -> bool:
+    """The batch size has no say, so that slicing a batch changes no bit."""
+    op = node.op
+    if not isinstance(op, Convolution) or node.outputs[0].dtype != FLOAT32:
+        return False
+    if op.direct or op.groups > 1:
+        return False
+    if (op.window.size, op.window.stride, op.window.dilation) != ((TAPS, TAPS), (1, 1), (1, 1)):
+        return False
+    images, filters = op.shapes(*[x.shape for x in node.inputs])
+    pixels = op.features(images, filters)[2:]
+    wasted = math.prod(ceil_div(n, OUTPUTS) * OUTPUTS for n in pixels) / math.prod(pixels)
+    return min(filters[:2]) >= FEWEST_CHANNELS and wasted < 2 and math.prod(pixels) >= 36
+
+
+def describe_winograd(
+    tiled_group: TiledGroup, kernel: Kernel, storage: dict[Value, BufferMap], target: CpuTarget
+) -> None:
+    if isinstance(tiled_group.values[0].op, ConvWeightGradient):
+        TiledWeightGradient(tiled_group, kernel, storage, target).add_phases()
+    else:
+        TiledConvolution(tiled_group, kernel, storage, target).add_phases()
