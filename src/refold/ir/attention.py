@@ -20,12 +20,13 @@ from refold.ir.views import Fill, broadcast, full, reshape, transpose
 @dataclass(frozen=True)
 class TiledAttention(Composite):
     """`score` takes a product of a query and a key, and then the terms; the softmax is over what
-    it gives. `weight` takes a probability, and then the terms, and is linear in the first. Both
-    work in at least 32 bits."""
+    it gives. It is monotonic in the product. `weight` takes a probability, and then the terms, and
+    is linear in the first. Both work in at least 32 bits."""
 
     kind = Kind.ATTENTION
     score: Graph
     weight: Graph
+    empty_is_zero: bool  # as in Softmax
 
     def terms(self, inputs: Sequence[Value]) -> Sequence[Value]:
         return inputs[len(inputs) + 1 - len(self.score.parameters) :]
@@ -52,8 +53,6 @@ class Attention(TiledAttention):
     """Beside the result, it gives each query's largest score, and the reciprocal of its sum of
     exponentials, as [batch, heads, queries, 1]. Those pass no gradient."""
 
-    empty_is_zero: bool = False  # as in Softmax
-
     def expand(self, q: Value, k: Value, v: Value, *terms: Value) -> list[Value]:
         require(q.rank == k.rank == 4 and q.shape[2] % k.shape[2] == 0, "has unequal heads")
         scores = elementwise(self.score, products(q, k), *terms)
@@ -70,8 +69,8 @@ class Attention(TiledAttention):
 
 @dataclass(frozen=True)
 class AttentionGradient(TiledAttention):
-    """Those of the queries, keys and values, in at least 32 bits. `slope` takes a product, the
-    gradient of its score, and the terms, and gives the gradient of the product."""
+    """Gives the gradients of the queries, keys and values, in at least 32 bits. `slope` takes a
+    product, the gradient of its score, and the terms, and gives the gradient of the product."""
 
     slope: Graph
 

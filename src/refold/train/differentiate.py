@@ -61,7 +61,7 @@ def _through_attention(op: Attention, node: Node, dy: Value | None) -> Gradients
     (q, k, v, *terms), (y, largest, share) = node.inputs, node.outputs
     total = swap_heads(sum_products(widen(dy), widen(y), [3]))
     inputs = q, k, v, dy, largest, share, total, *terms
-    backward = AttentionGradient(op.score, op.weight, _slope(op.score, 0))
+    backward = AttentionGradient(op.score, op.weight, op.empty_is_zero, _slope(op.score, 0))
     gradients: list[Value | None] = [cast(dx, q.dtype) for dx in backward.apply(*inputs)]
 
     # A term that learns has its gradient spelled out. Nothing reads that of any other.

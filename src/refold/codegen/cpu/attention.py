@@ -7,40 +7,45 @@ works the probabilities out again from the final statistics.
 import math
 from collections.abc import Mapping, Sequence
 
-from refold.codegen.cpu.attention_tiles import WAYS, Scratch, Tiles, filled, for_each, repeated
+from refold.codegen.cpu.attention_masks import LiveTiles
+from refold.codegen.cpu.attention_tiles import PARTIALS, Tiles
 from refold.codegen.cpu.blocking import ceil_div
+from refold.codegen.cpu.scratch import Scratch, filled, for_each, reduction, repeated, when
 from refold.codegen.cpu.tiles import Multiply
 from refold.codegen.functions import exp_of_negative
-from refold.codegen.loop_nest import Kernel, LoopNest, Statement, Store
+from refold.codegen.loop_nest import Kernel, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import BufferMap
-from refold.codegen.scalar import Scalar, apply, select
+from refold.codegen.scalar import Immediate, Inside, Scalar, apply, select
+from refold.ir import elementwise
 from refold.ir.attention import Attention, AttentionGradient
 from refold.ir.graph import Node, Value
 from refold.ir.index import ZERO, Guard, Index, Variable
 from refold.target import CpuTarget
 
 MOST_PARTS = 8  # threads that share a head's keys, each with gradients of its own for them
+SUMMING_COST = 1.1  # the time with a phase that sums those gradients, over the time without
 
 
 def describe_attention(
     node: Node, kernel: Kernel, storage: Mapping[Value, BufferMap], target: CpuTarget
 ) -> None:
     tiles = Tiles(node, kernel, storage, target)
+    live = LiveTiles(tiles)
     if isinstance(node.op, Attention):
-        _forward(tiles, node.op)
+        _forward(tiles, live, node.op)
     else:
         assert isinstance(node.op, AttentionGradient)
-        _backward(tiles, node.op)
+        _backward(tiles, live, node.op)
     kernel.multiply_adds += node.op.multiply_adds(node)
 
 
-def _forward(t: Tiles, op: Attention) -> None:
+def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
     (q, k, v, *_), (y, *statistics) = t.node.inputs, t.node.outputs
     block, blocks = t.block.index, t.block.extent
-    queries, pack_queries = t.packed_queries(q, turned=True)
+    queries, pack_queries = t.packed_queries(q, transposed=True)
     (keys, pack_keys), (values, pack_values) = t.packed_keys(k), t.packed_keys(v)
     evaluate, pack_terms = t.packed_terms(op.score, op.weight)
-    tile, parts = t.private(t.height, t.width), t.private(WAYS, t.width)
+    tile, parts = t.private(t.height, t.width), t.private(PARTIALS, t.width)
     sums, fading = t.private(blocks, v.shape[3], t.width), t.private(t.width)
     largest, total = t.private(blocks, t.width), t.private(blocks, t.width)
 
@@ -52,7 +57,8 @@ def _forward(t: Tiles, op: Attention) -> None:
         old = largest[block, column]
         new = t.combined("larger", parts, column, old)
         return [
-            fading.set((column,), exp_of_negative(old - new)),
+            # Once a row has met an infinite score, its sums of zeros must stay zeros.
+            fading.set((column,), select(old < new, exp_of_negative(old - new), 1)),
             largest.set((block, column), new),
         ]
 
@@ -94,25 +100,64 @@ def _forward(t: Tiles, op: Attention) -> None:
         for_each(fading.shape, add_up),
         *([for_each(tile.shape, weigh)] if op.weight.nodes else []),
         for_each(sums.shape[1:], fade),
-        *t.multiply(values.matrix(turned=True), tile.matrix(), sums.matrix(block), second, True),
+        *t.multiply(
+            values.matrix(transposed=True), tile.matrix(), sums.matrix(block), second, adds=True
+        ),
     ]
     band = [
         pack_queries,
         *[filled(x, 0) for x in (sums, total)],
         filled(largest, t.dtype.lowest),
-        t.over_tiles([pack_keys, pack_values], each_block),
+        live.loop([pack_keys, pack_values], each_block),
         for_each(total.shape, invert),
         for_each(total.shape, keep_statistics, lambda b, c: Guard(t.query(c, b), t.queries)),
+        *_settle_nan_rows(t, total),
         *t.unpacked_queries(y, lambda b, at, column: sums[b, at, column] * total[b, column]),
     ]
     t.kernel.add_phase([t.sample, t.key_head, t.member, t.band], band)
 
 
-def _backward(t: Tiles, op: AttentionGradient) -> None:
+def _settle_nan_rows(t: Tiles, shares: Scratch) -> list[Statement]:
+    """The kernel divides by a row's total last, where the graph does so before `op.weight`. That
+    matters if the softmax is NaN and `op.weight` replaces every probability of the row by zero.
+    Such a row's sums are already its result, so its share becomes 1."""
+    if not any(node.op == elementwise.select for node in t.op.weight.nodes):
+        return []
+    evaluate, pack_terms = t.packed_terms(t.op.weight)
+    settled, in_tile, count = t.private(*shares.shape), t.private(t.width), t.private(1)
+    block = t.block.index
+
+    def is_nan_row(block: Index, column: Index) -> Scalar:
+        found = select(shares[block, column] < math.inf, 0, Immediate(1, t.dtype))
+        return select(Inside((Guard(t.query(column, block), t.queries),)), found, 0)
+
+    def count_rows() -> list[Store]:
+        return [count.set((ZERO,), reduction("add", shares.shape, is_nan_row, in_lanes=True))]
+
+    def weigh_nans(column: Index) -> list[Store]:
+        def weight(row: Index) -> Scalar:
+            found = evaluate(t.op.weight, row, column, Immediate(math.nan, t.dtype))
+            return t.only_inside(row, column, found, 0)
+
+        return [in_tile.set((column,), reduction("add", (t.height,), weight))]
+
+    def add_up(column: Index) -> list[Store]:
+        return [settled.set((block, column), settled[block, column] + in_tile[column,])]
+
+    def replace(*place: Index) -> list[Store]:
+        return [shares.set(place, select(shares[place] < math.inf, shares[place], settled[place]))]
+
+    each = [*pack_terms, for_each(in_tile.shape, weigh_nans), for_each(in_tile.shape, add_up)]
+    search = SerialLoop((t.block, t.tile), tuple(each))
+    repair = [filled(settled, 1), search, for_each(shares.shape, replace)]
+    return [for_each((), count_rows), when(apply("less", 0, count[ZERO,]), repair)]
+
+
+def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
     (q, k, v, dy, *given), (dq, dk, dv) = t.node.inputs[:7], t.node.outputs
     block, blocks = t.block.index, t.block.extent
     (queries, pack_queries), (seeds, pack_seeds) = (t.packed_queries(x, False) for x in (q, dy))
-    (queries_turned, turn_queries), (seeds_turned, turn_seeds) = (
+    (queries_t, transpose_queries), (seeds_t, transpose_seeds) = (
         t.packed_queries(x, True) for x in (q, dy)
     )
     (keys, pack_keys), (values, pack_values) = t.packed_keys(k), t.packed_keys(v)
@@ -120,7 +165,7 @@ def _backward(t: Tiles, op: AttentionGradient) -> None:
     weights, slopes = t.private(t.height, t.width), t.private(t.height, t.width)
     largest, share, total = statistics = [t.private(blocks, t.width) for _ in given]
     for_queries = t.private(blocks, q.shape[3], t.width)
-    for_keys, for_values = (t.private(t.height, t.whole_vectors(x)) for x in (k, v))
+    for_keys, for_values = (t.private(t.height, t.padded_width(x)) for x in (k, v))
 
     def pack_statistics(block: Index, column: Index) -> list[Store]:
         place = t.sample.index, t.head, t.query(column, block), ZERO
@@ -144,21 +189,21 @@ def _backward(t: Tiles, op: AttentionGradient) -> None:
     sizes = q.shape[3], t.height, t.width
     each_block = [
         *pack_terms,
-        *by_keys(keys, queries_turned, weights, adds=False),
-        *by_keys(values, seeds_turned, slopes, adds=False),
+        *by_keys(keys, queries_t, weights, adds=False),
+        *by_keys(values, seeds_t, slopes, adds=False),
         for_each(weights.shape, differentiate),
         *by_keys(weights, seeds, for_values, adds=True),
         *by_keys(slopes, queries, for_keys, adds=True),
         *t.multiply(
-            keys.matrix(turned=True), slopes.matrix(), for_queries.matrix(block), sizes, True
+            keys.matrix(transposed=True), slopes.matrix(), for_queries.matrix(block), sizes, True
         ),
     ]
     shared = _SharedGradients(t, (dk, dv))
     band = [
-        *(pack_queries, pack_seeds, turn_queries, turn_seeds),
+        *(pack_queries, pack_seeds, transpose_queries, transpose_seeds),
         for_each(largest.shape, pack_statistics),
         filled(for_queries, 0),
-        t.over_tiles(
+        live.loop(
             [pack_keys, pack_values, filled(for_keys, 0), filled(for_values, 0)],
             each_block,
             [shared.adding(dk, for_keys), shared.adding(dv, for_values)],
@@ -177,15 +222,16 @@ class _SharedGradients:
         threads, bands = tiles.target.threads, tiles.member.extent * tiles.band.extent
 
         def time(parts: int) -> float:
-            return ceil_div(heads * parts, threads) * ceil_div(bands, parts) * 1.1 ** (parts > 1)
+            rounds = ceil_div(heads * parts, threads) * ceil_div(bands, parts)
+            return rounds * SUMMING_COST if parts > 1 else rounds
 
         self.part = Variable("part", min(range(1, min(MOST_PARTS, bands) + 1), key=time))
         self.sums = {y: self._sums_for(y) for y in outputs}
 
     def _sums_for(self, y: Value) -> Scratch:
         t, shape = self.tiles, (self.part.extent, *y.shape)
-        is_whole = self.part.extent == 1
-        memory = t.storage[y].buffer if is_whole else t.kernel.shared(y.dtype, math.prod(shape))
+        is_undivided = self.part.extent == 1
+        memory = t.storage[y].buffer if is_undivided else t.kernel.shared(y.dtype, math.prod(shape))
         return Scratch(memory, shape)
 
     def _place(self, key: Index, element: Index) -> tuple[Index, ...]:

@@ -85,8 +85,8 @@ def _linear(node: Node) -> Sequence[int]:
 
 
 def _shifting(node: Node) -> Sequence[int]:
-    """The inputs that a node scales, shifts, caps or replaces. A kernel can then tell from a
-    product of zero that a pair is masked."""
+    """The inputs that a node scales, shifts, caps or replaces. Each of those is monotonic, so a
+    kernel can bound a score from the bounds of its product."""
     if node.op in (ew.multiply, ew.divide):
         return [at for at in _linear(node) if _constant(node.inputs[1 - at]) is not None]
     if node.op in (ew.add, ew.subtract, ew.maximum, ew.minimum):

@@ -99,7 +99,8 @@ class _TileResults:
         self, tiling: TiledConvolution, number: Index, first_output: Index, panels: Variable
     ) -> None:
         self.tiling, self.number, self.first_output = tiling, number, first_output
-        self.panels, self.columns = panels, panels.extent * tiling.panel
+        self.panels, self.width = panels, min(tiling.panel, tiling.outputs)
+        self.columns = panels.extent * self.width
         self.pixels = Planes.new(tiling.kernel.private, PIXELS, 1, self.columns)
         self.bulks, self.margins = self._private(self.columns), self._private(self.columns)
         self.panel_margins = self._private(panels.extent)
@@ -139,7 +140,7 @@ class _TileResults:
         return smallest_of([smallest_of(line[always_inside:]) + penalty, smallest])
 
     def _sum_margins(self) -> LoopNest:
-        width = self.tiling.panel
+        width = self.width
 
         def stores(panel: Index) -> list[Store]:
             first = panel * width
@@ -191,8 +192,8 @@ class _TileResults:
     def _sum_directly(self, patches: Scratch) -> list[Statement]:
         """Vectors run along the tile's pixels, so that the filters are read as they lie."""
         t, square = self.tiling, (OUTPUTS, OUTPUTS)
-        inside, totals = self._private(TAPS, TAPS, PIXELS), self._private(t.panel, PIXELS)
-        first_column = self.panels.index * t.panel
+        inside, totals = self._private(TAPS, TAPS, PIXELS), self._private(self.width, PIXELS)
+        first_column = self.panels.index * self.width
 
         def pack(u: Index, v: Index, i: Index, j: Index, channel: Index) -> list[Store]:
             source = t.locate_input(self.number, channel, (i, j), (u, v))
@@ -222,7 +223,7 @@ class _TileResults:
         steps: list[Statement] = [for_each((TAPS, TAPS, *square, t.inputs), pack)]
         if t.backwards:
             steps.append(for_each((TAPS, TAPS, *square), mark))
-        return [*steps, for_each(totals.shape, multiply), for_each((PIXELS, t.panel), replace)]
+        return [*steps, for_each(totals.shape, multiply), for_each((PIXELS, self.width), replace)]
 
     def finish(self) -> LoopNest:
         """Hands the results to the epilogue."""
