@@ -12,8 +12,8 @@ from itertools import combinations
 from pathlib import Path
 from statistics import mean
 
-from refold.planner.lifetimes import Allocation
-from refold.planner.placement import place
+from refold.memory.lifetimes import Allocation
+from refold.memory.placement import place
 
 CAPACITY = 1_048_576
 EFFORT = 500_000  # blocks stacked: these are far harder than the problems that networks pose

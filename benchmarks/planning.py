@@ -14,13 +14,13 @@ from pathlib import Path
 from random import Random
 from statistics import mean
 
-from refold.planner import ALIGNMENT, DoesNotFit, Problem, Schedule, check, fastest, keep, leanest
+from refold.memory import ALIGNMENT, DoesNotFit, Problem, Schedule, check, fastest, keep, leanest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from planner import networks
-from planner.networks import MIB, forward_cost
-from planner.optimum import fewest_forward_runs, least_cost
-from planner.problems import small_training_step, uniform_chain
+from memory import networks
+from memory.networks import MIB, forward_cost
+from memory.optimum import fewest_forward_runs, least_cost
+from memory.problems import small_training_step, uniform_chain
 
 
 def total_cost(problem: Problem) -> float:

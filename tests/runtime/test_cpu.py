@@ -18,7 +18,7 @@ from refold.codegen import kernel_cache
 from refold.codegen.cpu import llvm
 from refold.collector import NEVER, collecting_by_hand
 from refold.compiler import driver, pipeline
-from refold.planner.search import Search
+from refold.memory.search import Search
 from refold.runtime.cpu.library import Library
 
 

@@ -113,7 +113,7 @@ def _show(findings: Findings) -> None:
             rows.add(part, format_bytes(size), share(size, plan.peak_bytes), bar)
     rows.show()
 
-    heading(f"Largest at the peak, while this runs: {some_names(findings.summit_nodes)}")
+    heading(f"Largest at the peak, while this runs: {some_names(findings.peak_nodes)}")
     rows = Rows("node", "holds", "type", ">size")
     for tensor in findings.largest:
         rows.add(tensor.name, USES[tensor.use], tensor.type, format_bytes(tensor.size))

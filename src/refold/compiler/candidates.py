@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from refold import planner
+from refold import memory
 from refold.compiler.lowerings import Lowerings, Tiling
 from refold.compiler.tasks import Candidate, TaskGraph
 from refold.errors import BudgetError
-from refold.planner.terms import blame, budget_error, spare_seconds
+from refold.memory.terms import blame, budget_error, spare_seconds
 from refold.progress import progress
 
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
@@ -106,15 +106,15 @@ class _Chooser:
 
     def _spend(self, tasks: TaskGraph, most_cost: float) -> Candidate:
         """Spends the spare time on repeats: in the loops if they set the peak, then outside."""
-        if tasks.bodies and 2 * _largest_body(tasks) > planner.keep(tasks.problem).arena_bytes:
+        if tasks.bodies and 2 * _largest_body(tasks) > memory.keep(tasks.problem).arena_bytes:
             share = max(most_cost - tasks.cost, 0) / tasks.cost
 
-            def lean(body: planner.Problem, _: int) -> planner.Schedule:
-                return planner.leanest(body, share * sum(task.cost for task in body.tasks))
+            def lean(body: memory.Problem, _: int) -> memory.Schedule:
+                return memory.leanest(body, share * sum(task.cost for task in body.tasks))
 
             tasks = tasks.with_bodies(lean)
         spare = max(most_cost - tasks.cost, 0)
-        return Candidate(tasks, planner.leanest(tasks.problem, spare, self.advance))
+        return Candidate(tasks, memory.leanest(tasks.problem, spare, self.advance))
 
     # The least time for a peak
 
@@ -207,21 +207,21 @@ class _Chooser:
     ) -> Iterator[TaskGraph]:
         """The same loops with their bodies planned in ways that might fit, the fastest first."""
 
-        def fitted(body: planner.Problem, times: int) -> planner.Schedule:
+        def fitted(body: memory.Problem, times: int) -> memory.Schedule:
             extra_cost = (search.best_cost - quick.cost) / times
-            return planner.fastest(body, for_bodies, extra_cost=extra_cost)
+            return memory.fastest(body, for_bodies, extra_cost=extra_cost)
 
-        arena, too_dear = planner.keep(quick.problem).arena_bytes, False
+        arena, too_dear = memory.keep(quick.problem).arena_bytes, False
         for_bodies = room - (arena - _largest_body(quick))
         if arena > room and for_bodies > 0:
             try:
                 yield quick.with_bodies(fitted)
-            except (planner.DoesNotFit, planner.TooDear) as refusal:
-                too_dear = isinstance(refusal, planner.TooDear)
+            except (memory.DoesNotFit, memory.TooDear) as refusal:
+                too_dear = isinstance(refusal, memory.TooDear)
         if 2 * _largest_body(quick) <= room or arena <= room:
             yield quick
         if to_the_floor and not too_dear:
-            yield quick.with_bodies(lambda body, _: planner.leanest(body, extra_cost=1e9))
+            yield quick.with_bodies(lambda body, _: memory.leanest(body, extra_cost=1e9))
 
 
 @dataclass
@@ -231,7 +231,7 @@ class _BudgetSearch:
     budget: int
     advance: Callable[[float], None]
     fitting: list[Candidate] = field(default_factory=list)
-    _floors: list[tuple[int, planner.DoesNotFit, TaskGraph]] = field(default_factory=list)
+    _floors: list[tuple[int, memory.DoesNotFit, TaskGraph]] = field(default_factory=list)
     _hopeless: list[TaskGraph] = field(default_factory=list)
 
     @property
@@ -248,17 +248,17 @@ class _BudgetSearch:
     def _search(self, tasks: TaskGraph) -> bool:
         arena, extra_cost = self.budget - tasks.outside_bytes, self.best_cost - tasks.cost
         try:
-            schedule = planner.fastest(tasks.problem, arena, self.advance, max(extra_cost, 0))
+            schedule = memory.fastest(tasks.problem, arena, self.advance, max(extra_cost, 0))
             found = Candidate(tasks, schedule)
             self.fitting = [min([*self.fitting, found], key=lambda candidate: candidate.cost)]
-        except planner.TooDear:
+        except memory.TooDear:
             pass
-        except planner.DoesNotFit as floor:
+        except memory.DoesNotFit as floor:
             self._floors.append((tasks.outside_bytes + floor.smallest_bytes, floor, tasks))
             return False
         return True
 
-    def lowest_floor(self) -> tuple[int, planner.DoesNotFit, TaskGraph]:
+    def lowest_floor(self) -> tuple[int, memory.DoesNotFit, TaskGraph]:
         for tasks in sorted(self._hopeless, key=_least_peak):
             if all(_least_peak(tasks) < smallest for smallest, _, _ in self._floors):
                 self._search(tasks)
@@ -282,9 +282,7 @@ def _largest_body(tasks: TaskGraph) -> int:
     return max(body.schedule.arena_bytes for body in tasks.bodies)
 
 
-def _refusal(
-    budget: int, smallest: int, floor: planner.DoesNotFit, tasks: TaskGraph
-) -> BudgetError:
+def _refusal(budget: int, smallest: int, floor: memory.DoesNotFit, tasks: TaskGraph) -> BudgetError:
     rest = ""
     if smallest > tasks.outside_bytes:
         origin, task = tasks.work[floor.task].origin, tasks.problem.tasks[floor.task]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from refold.compiler.tasks import Candidate, KernelCall, LoopCall, TaskGraph
 from refold.ir.constants import Constant
 from refold.ir.graph import Stage
-from refold.planner import Run
+from refold.memory import Run
 from refold.runtime.program import ARENA, HostCall, Instruction, LoopProgram, Program, Section
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from refold.compiler.tasks import Candidate, LoopCall, TaskGraph, Work
 from refold.ir.graph import Origin, Stage
 from refold.ir.types import TensorType
+from refold.memory import Run, stays
 from refold.plan import Plan
-from refold.planner import Run, find_live_ranges
 from refold.report.contents import Detail, PlannedKernel, PlannedLoop, PlannedTensor, Trace, Use
 from refold.runtime.program import HostCall
 
@@ -82,7 +82,7 @@ class _Walk:
             self._run(tasks, run, base, slices, again or run.task in done)
             done.add(run.task)
             starts.append(len(self.kernels))
-        for live in find_live_ranges(tasks.problem, runs):
+        for live in stays(tasks.problem, runs):
             made = _describe(*tasks.values[live.buffer], again or live.repeated)
             span = starts[live.start], starts[live.stop]
             self._tensors.append(PlannedTensor(*made, base + live.offset, *span))

@@ -15,10 +15,10 @@ from refold.ir.loop import Loop
 from refold.ir.step import Role, Step
 from refold.ir.types import TensorType
 from refold.ir.views import Reshape, Slice
+from refold.memory import Buffer, Problem, Repeat, Task
 from refold.passes.fusion.materialise import underlying
 from refold.passes.manager import Pass, run_passes
 from refold.passes.streaming.body import body_step
-from refold.planner import Buffer, Problem, Repeat, Task
 from refold.report.contents import Use
 from refold.runtime.program import HostCall, LoopOperand
 from refold.target import CACHED_COST, Resources, Target

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from refold import planner
+from refold import memory
 from refold.ir.graph import Origin
 from refold.ir.step import DerivedBuffer
 from refold.ir.types import TensorType
-from refold.planner import Problem, Task
+from refold.memory import Problem, Task
 from refold.report.contents import Use
 from refold.runtime.program import HostCall, LoopOperand
 
@@ -99,9 +99,9 @@ class TaskGraph:
         return [body for loop in self.loops.values() for body, _ in loop.iterations]
 
     def keeping_all(self) -> Candidate:
-        return Candidate(self, planner.keep(self.problem))
+        return Candidate(self, memory.keep(self.problem))
 
-    def with_bodies(self, schedule: Callable[[Problem, int], planner.Schedule]) -> TaskGraph:
+    def with_bodies(self, schedule: Callable[[Problem, int], memory.Schedule]) -> TaskGraph:
         """The same, with each body of a loop scheduled anew, given how often it runs."""
         tasks, work = list(self.problem.tasks), list(self.work)
         for at, loop in self.loops.items():
@@ -117,7 +117,7 @@ class TaskGraph:
 @dataclass(frozen=True)
 class Candidate:
     tasks: TaskGraph
-    schedule: planner.Schedule
+    schedule: memory.Schedule
 
     @property
     def peak_bytes(self) -> int:
@@ -128,6 +128,6 @@ class Candidate:
         return self.schedule.cost - self.tasks.packing_cost
 
     def check(self) -> None:
-        planner.check(self.tasks.problem, self.schedule)
+        memory.check(self.tasks.problem, self.schedule)
         for body in self.tasks.bodies:
             body.check()

@@ -14,7 +14,7 @@ from refold.ir.graph import Graph, Kind, Node, Stage, Value, origin_scope
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import Shape
 from refold.ir.views import Broadcast, Fill, broadcast, full, iota, reshape
-from refold.planner import cheapest_cut
+from refold.memory import cheapest_cut
 
 
 def rematerialise(graph: Graph) -> Graph:

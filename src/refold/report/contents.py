@@ -1,4 +1,4 @@
-"""What a plan holds, as plain data."""
+"""The records that a plan holds."""
 
 import base64
 import json
@@ -9,6 +9,8 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from refold.text import format_bytes, some_names
+
+LOOPS_SHOWN = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,7 @@ class Trace(NamedTuple):
     """A step from kernel to kernel. One iteration of a loop stands for all of them."""
 
     nanoseconds: list[int]  # predicted for each kernel, over all its iterations
-    backward: int  # the first kernel of the backward pass, or else their number
+    backward: int  # the first kernel of the backward pass; without one, the number of kernels
     tensors: list[PlannedTensor]
     peak_bytes: int
 
@@ -80,7 +82,7 @@ class Detail(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PlanContents:
-    """All of a `refold.Plan` but its page."""
+    """The fields and the text of a `refold.Plan`, which adds the HTML page to them."""
 
     peak_bytes: int  # all tensor memory: the caller's arrays, packed weights and the arena
     arena_bytes: int  # the one block that holds intermediates and scratch
@@ -107,16 +109,21 @@ class PlanContents:
             f"  arena     {format_bytes(self.arena_bytes)} (at most {live} alive)\n"
         )
         streamed = "\n            ".join(
-            f"{some_names(loop.nodes)} in {loop.slices} slices" for loop in self.streamed[:4]
-        ) + f"\n            and {len(self.streamed) - 4} more loops" * (len(self.streamed) > 4)
+            f"{some_names(loop.nodes)} in {loop.slices} slices"
+            for loop in self.streamed[:LOOPS_SHOWN]
+        )
+        if len(self.streamed) > LOOPS_SHOWN:
+            streamed += f"\n            and {len(self.streamed) - LOOPS_SHOWN} more loops"
         engines = Counter(step.provider for step in self.steps if step.provider)
         offloaded = "".join(f", {count} on {provider}" for provider, count in engines.items())
-        return (
+        text = (
             f"peak        {format_bytes(self.peak_bytes)}\n{parts}"
             f"kernels     {len(self.steps)}{offloaded}\n"
             f"recomputed  {some_names(self.recomputed)}\n"
             f"streamed    {streamed or 'nothing'}\n"
-            + f"paged       {format_bytes(self.paged_bytes)} of weights\n" * bool(self.paged_bytes)
-            + f"fallbacks   {some_names(self.fallbacks)}\n" * bool(self.fallbacks)
-            + f"time        {self.extra_time:+.1%} over keeping everything, as predicted"
         )
+        if self.paged_bytes:
+            text += f"paged       {format_bytes(self.paged_bytes)} of weights\n"
+        if self.fallbacks:
+            text += f"fallbacks   {some_names(self.fallbacks)}\n"
+        return text + f"time        {self.extra_time:+.1%} over keeping everything, as predicted"

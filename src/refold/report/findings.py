@@ -42,7 +42,10 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True)
 class Findings:
-    """`inputs` names the arguments that are data, and so count as activations, not as weights."""
+    """The figures that a report derives from a plan.
+
+    `inputs` names the arguments that are data, and so count as activations, not as weights.
+    """
 
     plan: PlanContents
     setting: str | int | None = None
@@ -70,35 +73,35 @@ class Findings:
         return self._detail.kept or self.trace
 
     @cached_property
-    def summit(self) -> int:
+    def peak_kernel(self) -> int:
         """The first kernel during which the most is alive."""
         alive = levels(self.trace)
         return alive.index(max(alive)) if alive else 0
 
     @property
-    def summit_nodes(self) -> tuple[str, ...]:
-        return self.plan.steps[self.summit].nodes if self.plan.steps else ()
+    def peak_nodes(self) -> tuple[str, ...]:
+        return self.plan.steps[self.peak_kernel].nodes if self.plan.steps else ()
 
     @cached_property
-    def _at_summit(self) -> list[PlannedTensor]:
-        at = self.summit
+    def _alive_at_peak(self) -> list[PlannedTensor]:
+        at = self.peak_kernel
         return [x for x in self.trace.tensors if x.offset is None or x.start <= at < x.stop]
 
     @property
     def largest(self) -> list[PlannedTensor]:
-        return sorted(self._at_summit, key=lambda x: -x.size)[:LARGEST_SHOWN]
+        return sorted(self._alive_at_peak, key=lambda x: -x.size)[:LARGEST_SHOWN]
 
     @cached_property
     def split(self) -> dict[str, int]:
         """The peak, part by part. Padding is what alignment and placement leave unused."""
         parts = dict.fromkeys(PARTS, 0)
-        for tensor in self._at_summit:
+        for tensor in self._alive_at_peak:
             parts[PARTS[tensor.use]] += tensor.size
         return parts | {"padding": self.plan.peak_bytes - sum(parts.values())}
 
     @cached_property
     def alternatives(self) -> list[Alternative]:
-        """From the highest peak down, with `keep` and this plan among them."""
+        """The settings to compare, `keep` and this plan among them, from the highest peak down."""
         kept = Alternative("keep", self.kept.peak_bytes, 0.0, 0, 0)
         by_setting = {x.setting: x for x in (kept, *self.others, self.chosen)}
         return sorted(by_setting.values(), key=lambda x: -x.peak_bytes)
@@ -114,7 +117,7 @@ def levels(trace: Trace) -> list[int]:
 
 
 def format_setting(memory: str | int) -> str:
-    """As a user would type it."""
+    """Writes a value of `memory` as a user would type it."""
     if isinstance(memory, str):
         return memory
     for unit, size in _UNITS.items():
@@ -124,6 +127,6 @@ def format_setting(memory: str | int) -> str:
     return format_bytes(memory).replace(" ", "")
 
 
-def share(part: int, whole: int) -> str:
-    fraction = part / whole if whole else 0
+def share(part: int, total: int) -> str:
+    fraction = part / total if total else 0
     return "<1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"

@@ -18,7 +18,7 @@ FRAME_PIXELS = 1420
 
 
 def notebook_frame(plan: PlanContents) -> str:
-    """In a frame, so that neither the page nor the notebook can touch the other."""
+    """Returns the page in an iframe, so that neither it nor the notebook can touch the other."""
     page = escape(render(Findings(plan), "Memory plan", f"{len(plan.steps):,} kernels"))
     style = f"width:100%;height:{FRAME_PIXELS}px;border:0"
     return f'<iframe title="Memory plan" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'  # noqa: E501
@@ -36,7 +36,7 @@ def render(findings: Findings, title: str, subtitle: str) -> str:
         subtitle=_text(subtitle),
         figures=_figures(findings),
         split=_split(findings),
-        summit=_text(some_names(findings.summit_nodes)),
+        summit=_text(some_names(findings.peak_nodes)),
         largest=_largest(findings),
         settings=_settings(findings),
         savings=_savings(findings.plan),
@@ -71,7 +71,7 @@ def _split(findings: Findings) -> str:
 
 
 def _table(titles: Sequence[str], rows: Iterable[tuple[str, Sequence[str]]]) -> str:
-    """Each row is its class and its cells."""
+    """Returns an HTML table. Each row is given as its CSS class and its cells."""
     head = "".join(f"<th>{title}</th>" for title in titles)
     body = "".join(
         f'<tr class="{kind}">{"".join(f"<td>{_text(cell)}</td>" for cell in cells)}</tr>'
@@ -91,7 +91,7 @@ def _largest(findings: Findings) -> str:
 def _settings(findings: Findings) -> str:
     rows = [
         (
-            "chosen" * (x == findings.chosen),
+            "chosen" if x == findings.chosen else "",
             (
                 x.label,
                 format_bytes(x.peak_bytes),
@@ -107,8 +107,9 @@ def _settings(findings: Findings) -> str:
 
 def _savings(plan: PlanContents) -> str:
     def listed(summary: str, names: Sequence[str]) -> str:
-        more = f" and {len(names) - NAMES_LISTED:,} more" * (len(names) > NAMES_LISTED)
-        shown = _text(", ".join(names[:NAMES_LISTED]) + more)
+        shown = _text(", ".join(names[:NAMES_LISTED]))
+        if len(names) > NAMES_LISTED:
+            shown += f" and {len(names) - NAMES_LISTED:,} more"
         return f"<details><summary>{summary}</summary><p>{shown}</p></details>"
 
     lines = [
@@ -134,7 +135,8 @@ def _chart_data(findings: Findings) -> dict[str, object]:
     loops, start = [], 0
     for slices, kernels in groupby(step.slices for step in plan.steps):
         stop = start + len(list(kernels))
-        loops += [(start, stop, slices)] * (slices > 1)
+        if slices > 1:
+            loops.append((start, stop, slices))
         start = stop
     return {
         "uses": USES,
@@ -143,7 +145,7 @@ def _chart_data(findings: Findings) -> dict[str, object]:
         "words": list(map(printable, words)),
         "nanoseconds": trace.nanoseconds,
         "backward": trace.backward,
-        "summit": findings.summit,
+        "summit": findings.peak_kernel,
         "loops": loops,
         "peak": plan.peak_bytes,
         "arena": max([plan.arena_bytes, *tops]),

@@ -10,7 +10,7 @@ from refold.ir.constants import Constant
 from refold.ir.host import HostPrimitive
 from refold.ir.step import DerivedBuffer
 from refold.ir.types import TensorType
-from refold.planner import ALIGNMENT
+from refold.memory import ALIGNMENT
 
 ARENA = -1  # in place of a home
 

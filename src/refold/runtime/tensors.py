@@ -10,7 +10,7 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import Array, DType
 from refold.ir.types import Shape, TensorType
-from refold.planner import ALIGNMENT
+from refold.memory import ALIGNMENT
 from refold.text import format_bytes
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from refold.codegen.kernel_cache import Compiled
 from refold.ir.dtypes import UINT8, Array
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
-from refold.planner import ALIGNMENT
+from refold.memory import ALIGNMENT
 from refold.runtime.cpu.launcher import link
 from refold.runtime.cpu.library import LoadedKernel, load_kernels
 from refold.runtime.device import Device, Linked

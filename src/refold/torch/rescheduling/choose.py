@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from refold import planner
+from refold import memory
 from refold.errors import BudgetError
-from refold.planner import Problem, Schedule
-from refold.planner.terms import blame, budget_error, spare_seconds
+from refold.memory import Problem, Schedule
+from refold.memory.terms import blame, budget_error, spare_seconds
 from refold.text import format_bytes
 from refold.torch.rescheduling.names import name_of
 from refold.torch.rescheduling.tasks import AtenTasks
@@ -20,19 +20,19 @@ def choose(
     problem = tasks.problem
     if isinstance(setting, int):
         try:
-            schedule = planner.fastest(problem, setting - tasks.fixed_bytes, advance)
-        except planner.DoesNotFit as floor:
+            schedule = memory.fastest(problem, setting - tasks.fixed_bytes, advance)
+        except memory.DoesNotFit as floor:
             raise _refusal(tasks, setting, floor) from None
     elif setting == "keep":
-        schedule = planner.keep(problem)
+        schedule = memory.keep(problem)
     else:
         spare = spare_seconds(setting, problem, sum(task.cost for task in problem.tasks))
         spare = max(spare, _checkpointed_seconds(tasks))
-        schedule = planner.leanest(problem, spare, advance)
+        schedule = memory.leanest(problem, spare, advance)
         if not whole and tasks.boundary is not None:
             problem = _with_a_neighbour(problem, tasks.boundary, schedule.live_bytes)
-            schedule = planner.leanest(problem, spare, advance)
-    planner.check(problem, schedule)
+            schedule = memory.leanest(problem, spare, advance)
+    memory.check(problem, schedule)
     return schedule
 
 
@@ -52,7 +52,7 @@ def _with_a_neighbour(problem: Problem, boundary: int, size: int) -> Problem:
     return replace(problem, tasks=tuple(tasks))
 
 
-def _refusal(tasks: AtenTasks, budget: int, floor: planner.DoesNotFit) -> BudgetError:
+def _refusal(tasks: AtenTasks, budget: int, floor: memory.DoesNotFit) -> BudgetError:
     smallest, buffers = tasks.fixed_bytes + floor.smallest_bytes, tasks.problem.buffers
     task, node = tasks.problem.tasks[floor.task], tasks.nodes[floor.task]
     alive = [

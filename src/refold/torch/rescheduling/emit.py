@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from refold.planner import Run, Schedule
+from refold.memory import Run, Schedule
 from refold.torch import internals
 from refold.torch.rescheduling import kernels
 from refold.torch.rescheduling.operators import AtenCall, in_place

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from refold import planner
+from refold import memory
+from refold.memory import Schedule
+from refold.memory.lifetimes import Allocation
+from refold.memory.placement import place
 from refold.plan import Plan
-from refold.planner import Schedule
-from refold.planner.lifetimes import Allocation
-from refold.planner.placement import place
 from refold.report.contents import Detail, PlannedKernel, PlannedTensor, Trace, Use
 from refold.report.findings import levels
 from refold.torch.rescheduling.names import name_of
@@ -18,7 +18,7 @@ DRAWING_EFFORT = 10_000
 
 
 def summarise(tasks: AtenTasks, schedule: Schedule, setting: str | int) -> Plan:
-    kept = planner.keep(tasks.problem)
+    kept = memory.keep(tasks.problem)
     trace = _trace(tasks, schedule)
     detail = Detail(setting, trace, None if setting == "keep" else _trace(tasks, kept))
     names = [(name_of(node),) if node else () for node in tasks.nodes]
@@ -63,7 +63,7 @@ def _trace(tasks: AtenTasks, schedule: Schedule) -> Trace:
 
 def _made(tasks: AtenTasks, schedule: Schedule) -> Iterator[PlannedTensor]:
     problem, runs = tasks.problem, schedule.runs
-    for live in planner.find_live_ranges(problem, runs):
+    for live in memory.stays(problem, runs):
         use = Use.RECOMPUTED if live.repeated else Use.ACTIVATION
         use = Use.GRADIENT if problem.tasks[runs[live.start].task].stage else use
         size = problem.buffers[live.buffer].size

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from refold.errors import Error
-from refold.planner import ALIGNMENT, Buffer, Problem, Repeat, Task
+from refold.memory import ALIGNMENT, Buffer, Problem, Repeat, Task
 from refold.torch.internals import HigherOrderOperator
 from refold.torch.rescheduling import kernels
 from refold.torch.rescheduling.costs import predict_seconds

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from refold.errors import BudgetError
-from refold.planner import Problem
+from refold.memory import Problem
 from refold.text import format_bytes
 
 AUTO_EXTRA_TIME = 0.03

@@ -12,7 +12,7 @@ from math import log
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.planner.timeline import Time, Timeline
+from refold.memory.timeline import Time, Timeline
 
 STEEPNESS = 4
 
@@ -36,7 +36,7 @@ def target_for(peak: float, price: float) -> float:
 
 
 class Assessment:
-    """A timeline as it is now."""
+    """The objective's value for a timeline, and how much each run contributes to it."""
 
     def __init__(self, timeline: Timeline, objective: Objective) -> None:
         levels = timeline.levels()
@@ -49,17 +49,17 @@ class Assessment:
         self._timeline = timeline
 
     @cached_property
-    def _landscape(self) -> tuple[list[Time], NDArray[np.float64]]:
+    def _cumulative_weights(self) -> tuple[list[Time], NDArray[np.float64]]:
         return self._timeline.times.copy(), self._weights.cumsum()
 
     def crowded_time(self, chance: float) -> Time:
         """A run near the peak, given a uniform random number."""
-        times, weight_until = self._landscape
+        times, weight_until = self._cumulative_weights
         return times[int(weight_until.searchsorted(chance * weight_until[-1]))]
 
     def rent(self, size: int, start: Time, stop: Time) -> float:
         """The seconds that it is worth not to hold `size` bytes between two runs."""
-        times, weight_until = self._landscape
+        times, weight_until = self._cumulative_weights
         first, last = bisect_right(times, start) - 1, bisect_left(times, stop) - 1
         weight = weight_until.item(max(last, 0)) - weight_until.item(max(first, 0))
         return size * weight * self._seconds_per_byte

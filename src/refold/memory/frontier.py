@@ -17,10 +17,10 @@ class FrontierPoint:
 
 
 class Frontier:
-    """Of plans with nearly the same cost it holds only the leanest, to stay small."""
+    """The Pareto frontier. To stay small, it holds one plan among those of nearly equal cost."""
 
     def __init__(self, least_cost: float) -> None:
-        self.plans: list[FrontierPoint] = []  # from the leanest to the fastest
+        self.plans: list[FrontierPoint] = []  # from the lowest peak to the lowest cost
         self._least_cost = least_cost
 
     def offer(self, peak: int, cost: float, indices: Iterable[int]) -> None:

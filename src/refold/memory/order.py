@@ -2,11 +2,11 @@
 
 from heapq import heappop, heappush
 
-from refold.planner.graph import Datum, Vertex, least_peak, total_size
-from refold.planner.lifetimes import peak
+from refold.memory.graph import Datum, Vertex, least_peak, total_size
+from refold.memory.lifetimes import peak
 
 
-def lean_order(graph: list[Vertex]) -> list[Vertex]:
+def low_peak_order(graph: list[Vertex]) -> list[Vertex]:
     """The given order, unless one that departs from it peaks lower."""
     if peak(graph) <= least_peak(graph):
         return graph

@@ -4,7 +4,7 @@ from functools import cache
 from heapq import heappop, heappush
 from math import inf
 
-from refold.planner import Problem
+from refold.memory import Problem
 
 
 def least_cost(problem: Problem, limit: int) -> float | None:

@@ -7,13 +7,13 @@ from itertools import accumulate
 from math import inf
 from random import Random
 
-from refold.planner.graph import Datum, Vertex
-from refold.planner.objective import Assessment
-from refold.planner.timeline import NoRoom, Time, Timeline
+from refold.memory.graph import Datum, Vertex
+from refold.memory.objective import Assessment
+from refold.memory.timeline import NoTimeBetween, Time, Timeline
 
 
-class Lottery:
-    """Draws values, large ones more often."""
+class SizeSampler:
+    """Draws values at random, in proportion to their size."""
 
     def __init__(self, order: Sequence[Vertex]) -> None:
         self.values = [value for node in order for value in node.writes]
@@ -24,9 +24,9 @@ class Lottery:
 
 
 class Mover:
-    def __init__(self, timeline: Timeline, lottery: Lottery, random: Random) -> None:
+    def __init__(self, timeline: Timeline, sampler: SizeSampler, random: Random) -> None:
         self.timeline = timeline
-        self.lottery = lottery
+        self.sampler = sampler
         self.random = random
 
     def propose(self, now: Assessment) -> bool:
@@ -40,13 +40,13 @@ class Mover:
             if kind < 0.85:
                 return value is not None and self._evict(now, value, crowded)
             return self._shift(value, crowded)
-        except NoRoom:
+        except NoTimeBetween:
             return False
 
     def _held_across(self, time: Time) -> Datum | None:
         """A value that waits in memory while a run does not use it."""
-        for _ in range(8 if self.lottery.values else 0):
-            value = self.lottery.draw(self.random.random())
+        for _ in range(8 if self.sampler.values else 0):
+            value = self.sampler.draw(self.random.random())
             if self._waits(value, time):
                 return value
         return None
@@ -88,7 +88,7 @@ class Mover:
         running it plus the rent for what it holds was least.
         """
         timeline = self.timeline
-        thrift = self._noise()
+        rent_scale = self._noise()
         chain = {goal: 0.0}  # each with that total, if the chain ended there
         seen: set[Datum] = set()
         dead: list[tuple[float, int, Vertex]] = []
@@ -97,7 +97,7 @@ class Mover:
             for value in node.reads:
                 if value not in seen and not timeline.next_read(value, due - 1):
                     seen.add(value)
-                    owed = thrift * now.rent(value.size, timeline.previous_use(value, due), due)
+                    owed = rent_scale * now.rent(value.size, timeline.previous_use(value, due), due)
                     rent += owed
                     if timeline.may_repeat(value.writer, due):
                         heappush(dead, (-owed, len(seen), value.writer))
@@ -107,7 +107,8 @@ class Mover:
                 break
             refund, _, node = heappop(dead)
             rent += refund
-            cost += node.cost * (node not in chain)
+            if node not in chain:
+                cost += node.cost
         totals = list(chain.values())
         return list(chain)[: totals.index(min(totals)) + 1]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from refold import Error
-from refold.planner import Address, Buffer, Problem, Repeat, Run, Schedule, Task, check
+from refold.memory import Address, Buffer, Problem, Repeat, Run, Schedule, Task, check
 
 STATE, A, B, NEW_STATE, EMPTY, RESULT = range(6)
 PROBLEM = Problem(

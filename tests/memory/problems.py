@@ -2,7 +2,7 @@
 
 from random import Random
 
-from refold.planner import ALIGNMENT, Buffer, Problem, Repeat, Task
+from refold.memory import ALIGNMENT, Buffer, Problem, Repeat, Task
 
 
 def with_every_feature(random: Random, tasks: int) -> Problem:

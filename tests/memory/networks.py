@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from refold.planner import Buffer, Problem, Repeat, Task
+from refold.memory import Buffer, Problem, Repeat, Task
 
 BYTES_PER_SECOND = 20e9
 FLOPS = 150e9

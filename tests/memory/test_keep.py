@@ -1,11 +1,11 @@
 """What `keep` does without repeating anything: order, in-place reuse, homes, forced repeats."""
 
 import pytest
-from planner import networks
-from planner.problems import uniform_chain
+from memory import networks
+from memory.problems import uniform_chain
 
 from refold import Error
-from refold.planner import Address, Buffer, Problem, Repeat, Schedule, Task, check, keep
+from refold.memory import Address, Buffer, Problem, Repeat, Schedule, Task, check, keep
 
 KIB = 1024
 

@@ -49,7 +49,7 @@ class Problem:
     With `pauses`, the caller regains control between stages: a stage's results that have a home
     are then complete, and no task of a later stage has run.
 
-    Without `packs`, an allocator finds room for each value, and the arena is only a name for what
+    Without `packs`, an allocator places each value, and the arena is only a name for what
     is alive. Offsets then do no more than tell values apart, so none is used twice.
     """
 

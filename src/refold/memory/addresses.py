@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from math import fsum
 
-from refold.planner.graph import Datum, Vertex
-from refold.planner.lifetimes import Allocation, blocks_by_run, loads
-from refold.planner.placement import place
-from refold.planner.problem import Address, Run, Schedule
+from refold.memory.graph import Datum, Vertex
+from refold.memory.lifetimes import Allocation, blocks_by_run, loads
+from refold.memory.placement import place
+from refold.memory.problem import Address, Run, Schedule
 
 
 def assign_addresses(sequence: Sequence[Vertex], packs: bool) -> Schedule:

@@ -11,7 +11,7 @@ from itertools import cycle
 from math import inf, log
 from random import Random
 
-from refold.planner.lifetimes import Allocation, loads
+from refold.memory.lifetimes import Allocation, loads
 
 # Arenas, as multiples of the most bytes alive at once, which no placement can beat.
 TIGHT = 1.01
@@ -22,8 +22,6 @@ WINDOW = 256  # blocks compared for a ledge, so that a wide one costs no more th
 # The urgency that a block gains by touching a wall, and again by ending flush with it. Networks
 # pack best with little, and jigsaws of like sizes with much, so two walks take turns.
 SNUGNESS = (0.6, 3.0)
-
-Shape = tuple[int, int, int]  # start, stop, size
 
 
 def place(blocks: Sequence[Allocation], effort: int = EFFORT) -> dict[Allocation, int]:
@@ -47,8 +45,8 @@ def _walk(blocks: Sequence[Allocation], live: int, snug: float) -> Iterator[tupl
     """Endless placements, each with its arena: a random walk over the urgencies of the blocks."""
     moments = sorted({time for block in blocks for time in (block.start, block.stop)})
     rank = {time: index for index, time in enumerate(moments)}
-    shapes = [(rank[block.start], rank[block.stop], block.size) for block in blocks]
-    trial = [log((stop - start) * size) for start, stop, size in shapes]
+    shapes = [Allocation(rank[block.start], rank[block.stop], block.size) for block in blocks]
+    trial = [log((x.stop - x.start) * x.size) for x in shapes]
     random = Random(0)
     reference = inf
     while True:
@@ -59,16 +57,16 @@ def _walk(blocks: Sequence[Allocation], live: int, snug: float) -> Iterator[tupl
             reference, urgency = arena, trial
             highest = blocks[tops.index(arena)]
             blame = [
-                0.7 * (block.start < highest.stop and highest.start < block.stop)
-                + 0.5 * (top > live)
+                (0.7 if block.start < highest.stop and highest.start < block.stop else 0.0)
+                + (0.5 if top > live else 0.0)
                 for block, top in zip(blocks, tops, strict=True)
             ]
         trial = [old + share * random.random() for old, share in zip(urgency, blame, strict=True)]
 
 
-def _stack(shapes: list[Shape], urgency: list[float], snug: float) -> list[int]:
-    waiting = sorted((*shape, urgency[index], index) for index, shape in enumerate(shapes))
-    skyline = _Skyline(width=max(stop for _, stop, _ in shapes))
+def _stack(shapes: list[Allocation], urgency: list[float], snug: float) -> list[int]:
+    waiting = sorted((x.start, x.stop, x.size, urgency[at], at) for at, x in enumerate(shapes))
+    skyline = _Skyline(width=max(shape.stop for shape in shapes))
     offsets = [0] * len(shapes)
     while waiting:
         left, right, height = skyline.lowest()
@@ -78,9 +76,9 @@ def _stack(shapes: list[Shape], urgency: list[float], snug: float) -> list[int]:
             start, stop, size, merit, _ = waiting[position]
             if stop <= right:
                 if start == left:
-                    merit += snug + snug * (height + size == left_wall)
+                    merit += 2 * snug if height + size == left_wall else snug
                 if stop == right:
-                    merit += snug + snug * (height + size == right_wall)
+                    merit += 2 * snug if height + size == right_wall else snug
                 if merit > best:
                     chosen, best = position, merit
                 if (compared := compared + 1) == WINDOW:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from math import fsum, isclose
 
 from refold.errors import Error
-from refold.planner.problem import ALIGNMENT, Address, Problem, Repeat, Run, Schedule
+from refold.memory.problem import ALIGNMENT, Address, Problem, Repeat, Run, Schedule
 
 
 def check(problem: Problem, schedule: Schedule) -> None:

@@ -10,16 +10,16 @@ from statistics import mean
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from planner import networks
-from planner.networks import MIB, forward_cost
-from planner.optimum import fewest_forward_runs, least_cost
-from planner.problems import small_training_step, uniform_chain, with_every_feature
+from memory import networks
+from memory.networks import MIB, forward_cost
+from memory.optimum import fewest_forward_runs, least_cost
+from memory.problems import small_training_step, uniform_chain, with_every_feature
 
-from refold.planner import ALIGNMENT, DoesNotFit, Repeat, check, fastest, keep, leanest
-from refold.planner.graph import build_graph
-from refold.planner.lifetimes import peak
-from refold.planner.order import lean_order
-from refold.planner.search import Search, without_idle_repeats
+from refold.memory import ALIGNMENT, DoesNotFit, Repeat, check, fastest, keep, leanest
+from refold.memory.graph import build_graph
+from refold.memory.lifetimes import peak
+from refold.memory.order import low_peak_order
+from refold.memory.search import Search, without_idle_repeats
 
 
 def problems(most_tasks: int):
@@ -150,7 +150,7 @@ def test_repeats_that_do_not_lower_the_peak_are_dropped():
 @pytest.mark.parametrize("seed", range(6))
 def test_the_search_keeps_true_account_of_peak_and_cost(seed):
     graph = build_graph(with_every_feature(Random(seed), tasks=30))
-    search = Search(graph, lean_order(graph), key=f"with every feature {seed}")
+    search = Search(graph, low_peak_order(graph), key=f"with every feature {seed}")
     list(search.rounds())
     for plan in search.frontier.plans:
         sequence = search.sequence(plan)

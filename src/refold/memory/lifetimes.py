@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from refold.planner.graph import Datum, Vertex
+from refold.memory.graph import Datum, Vertex
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +41,10 @@ def deaths(sequence: Sequence[Vertex]) -> list[list[Datum]]:
 
 
 def footprint(node: Vertex, dying: Collection[Datum]) -> tuple[int, int]:
-    """The bytes that a run adds to what is held, and those on top of that while it runs."""
+    """Returns the bytes that a run adds to what is held, and the further bytes while it runs.
+
+    This is the search's innermost step, so it makes no record.
+    """
     added = freed = shared = 0
     for value in node.writes:
         added += value.size
@@ -67,7 +70,7 @@ def peak(sequence: Sequence[Vertex]) -> int:
     return max(profile(sequence), default=0)
 
 
-def summit(sequence: Sequence[Vertex]) -> tuple[Vertex, set[Datum]]:
+def at_peak(sequence: Sequence[Vertex]) -> tuple[Vertex, set[Datum]]:
     """The task that runs at the peak, and the values alive then."""
     levels = profile(sequence)
     tasks = (time for time, node in enumerate(sequence) if node.task is not None)
@@ -80,7 +83,7 @@ def summit(sequence: Sequence[Vertex]) -> tuple[Vertex, set[Datum]]:
 
 
 def blocks_by_run(sequence: Sequence[Vertex]) -> Iterator[dict[Datum | None, Allocation]]:
-    """For each run, the block of each value that it touches, and under None that of its scratch."""
+    """Yields, for each run, the block of each value that it touches. None keys its scratch."""
     latest: dict[Datum, Allocation] = {}
     for time, (node, dying) in enumerate(zip(sequence, deaths(sequence), strict=True)):
         taken = in_place(node, dying)

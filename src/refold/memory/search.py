@@ -14,13 +14,13 @@ from random import Random
 from typing import NamedTuple
 
 from refold import cache
-from refold.planner.frontier import Frontier, FrontierPoint
-from refold.planner.graph import Vertex
-from refold.planner.lifetimes import peak
-from refold.planner.moves import Lottery, Mover, drop
-from refold.planner.objective import Assessment, Objective, target_for
-from refold.planner.segments import segmented_plans
-from refold.planner.timeline import Timeline
+from refold.memory.frontier import Frontier, FrontierPoint
+from refold.memory.graph import Vertex
+from refold.memory.lifetimes import peak
+from refold.memory.moves import Mover, SizeSampler, drop
+from refold.memory.objective import Assessment, Objective, target_for
+from refold.memory.segments import segmented_plans
+from refold.memory.timeline import Timeline
 
 Progress = Callable[[float], object]
 
@@ -34,15 +34,15 @@ GIANT = 0.1  # of the peak: the size of a value, such as logits, that segments c
 
 
 class _Outcome(NamedTuple):
-    """Of a part of the search."""
+    """What one part of the search found, in the form that the cache keeps."""
 
     plans: list[FrontierPoint | int]  # the frontier; a number is a place on the one before
     last: "array[int]"  # the sequence that it ended with
-    cost: float  # of that
+    cost: float  # of that sequence
 
 
 class Search:
-    """`key` stands for the problem."""
+    """The search for one problem, which `key` names in the cache."""
 
     def __init__(self, graph: Sequence[Vertex], order: Sequence[Vertex], key: str) -> None:
         self.frontier = Frontier(sum(node.cost for node in order))
@@ -58,8 +58,9 @@ class Search:
         self, progress: Progress | None = None, last_price: float = LAST_PRICE
     ) -> Iterator[float]:
         """Anneal towards ever lower targets, and yield the cost at which each round ends."""
-        is_far = last_price > 1  # a short way takes few rounds in any case
-        plans, step = self.frontier.plans, STEP ** max(is_far * len(self._graph) / LARGE, 1)
+        plans, step = self.frontier.plans, STEP
+        if last_price > 1:  # a search that stops at a low price takes few rounds in any case
+            step **= max(len(self._graph) / LARGE, 1)
         first_target = target = target_for(plans[-1].peak, FIRST_PRICE)
         done = 0.0
         while 0 < (last_target := target_for(plans[0].peak, last_price)) < target:
@@ -71,11 +72,11 @@ class Search:
             yield cost
 
     def start_afresh(self) -> None:
-        """Anneal for the least peak from the leanest segments, however lean the frontier is.
+        """Anneal for the least peak from the best segmented plan, ignoring the frontier.
 
         The rounds can end far from the floor, held by a choice that paid while memory was cheap.
         """
-        self._advance("afresh", self._from_the_leanest)
+        self._advance("afresh", self._anneal_from_segments)
 
     def _advance(self, name: str, part: Callable[[Random], Timeline | None]) -> float:
         """Does a part of the search, or recalls its outcome."""
@@ -98,29 +99,31 @@ class Search:
             cost = sum(node.cost for node in sequence)
             self.frontier.offer(peak(sequence), cost, (node.index for node in sequence))
 
-    def _from_the_leanest(self, random: Random) -> Timeline:
+    def _anneal_from_segments(self, random: Random) -> Timeline:
         starts = segmented_plans(self._order, largest=GIANT * peak(self._order))
         timeline = Timeline(min(chain([self._order], starts), key=peak))
         for blur in FLOOR_BLURS:
             level = int(timeline.levels().max())
             objective = Objective(target_for(level + 1, LAST_PRICE), blur * level + 1)
-            self._anneal(Mover(timeline, self._lottery, random), objective, LAST_PRICE)
+            self._anneal(Mover(timeline, self._sampler, random), objective, LAST_PRICE)
         return timeline
 
     def _round(self, target: float, random: Random) -> Timeline:
         sharp = Objective(target)
         best = min(self.frontier.plans, key=lambda plan: sharp.energy(plan.cost, plan.peak))
         objectives = [Objective(target, blur * best.peak + 1) for blur in BLURS]
-        starts = [self._last] + [best.indices] * (best.indices != self._last)
+        starts = [self._last]
+        if best.indices != self._last:
+            starts.append(best.indices)
         timelines = [Timeline([self._graph[index] for index in start]) for start in starts]
         timeline = min(timelines, key=lambda start: Assessment(start, objectives[-1]).energy)
         for objective in objectives:
-            self._anneal(Mover(timeline, self._lottery, random), objective, sharp.price(best.peak))
+            self._anneal(Mover(timeline, self._sampler, random), objective, sharp.price(best.peak))
         return timeline
 
     @cached_property
-    def _lottery(self) -> Lottery:
-        return Lottery(self._order)
+    def _sampler(self) -> SizeSampler:
+        return SizeSampler(self._order)
 
     def _anneal(self, mover: Mover, objective: Objective, price: float) -> None:
         timeline, nodes = mover.timeline, len(self._graph)
@@ -146,22 +149,22 @@ class Search:
             spent += 1 + timeline.edits - edits
 
 
-def without_idle_repeats(sequence: Sequence[Vertex], room: int = 0) -> list[Vertex]:
-    """The sequence, less every repeat that neither lowers its peak nor keeps it within `room`."""
+def without_idle_repeats(sequence: Sequence[Vertex], limit: int = 0) -> list[Vertex]:
+    """Drops every repeat that neither lowers the peak nor keeps it within `limit` bytes."""
     timeline = Timeline(sequence)
-    ceiling = max(timeline.levels().max(), room)
+    ceiling = max(timeline.levels().max(), limit)
     length = None
     while length != len(timeline.times):
         length = len(timeline.times)
         times = timeline.times[::-1]
-        if room:  # which not every repeat can have, so the dearest go first
+        if limit:  # there is not space to drop them all, so the costliest go first
             times.sort(key=lambda time: -timeline.node_at[time].cost)
         for time in times:
             if time in timeline.node_at and timeline.is_repeat(time):
                 drop(timeline, time)
                 if (level := timeline.levels().max()) <= ceiling:
                     timeline.commit()
-                    ceiling = max(level, room)
+                    ceiling = max(level, limit)
                 else:
                     timeline.undo()
     return [timeline.node_at[time] for time in timeline.times]

@@ -7,14 +7,14 @@ from math import fsum, inf
 
 from refold.cache import key_for
 from refold.errors import Error
-from refold.planner.addresses import assign_addresses
-from refold.planner.frontier import FrontierPoint
-from refold.planner.graph import build_graph, least_peak
-from refold.planner.lifetimes import peak, summit
-from refold.planner.order import lean_order
-from refold.planner.placement import ACCEPTABLE
-from refold.planner.problem import Problem, Schedule
-from refold.planner.search import LAST_PRICE, Progress, Search, without_idle_repeats
+from refold.memory.addresses import assign_addresses
+from refold.memory.frontier import FrontierPoint
+from refold.memory.graph import build_graph, least_peak
+from refold.memory.lifetimes import at_peak, peak
+from refold.memory.order import low_peak_order
+from refold.memory.placement import ACCEPTABLE
+from refold.memory.problem import Problem, Schedule
+from refold.memory.search import LAST_PRICE, Progress, Search, without_idle_repeats
 
 PLACEMENTS = 5  # how many plans may be tried, since not every plan packs well
 
@@ -41,7 +41,7 @@ class TooDear(Error):
 
 def keep(problem: Problem) -> Schedule:
     """A schedule that repeats only the tasks that must be repeated."""
-    return assign_addresses(lean_order(build_graph(problem)), problem.packs)
+    return assign_addresses(low_peak_order(build_graph(problem)), problem.packs)
 
 
 def leanest(problem: Problem, extra_cost: float, progress: Progress | None = None) -> Schedule:
@@ -50,7 +50,7 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
     Forced repeats are made even if they cost more than that.
     """
     graph = build_graph(problem)
-    order = lean_order(graph)
+    order = low_peak_order(graph)
     kept = assign_addresses(order, problem.packs)
     limit = (fsum(task.cost for task in problem.tasks) + extra_cost) * (1 + 1e-12)
     repeats = (node for node in graph if node.repeatable and node.writes)
@@ -69,11 +69,11 @@ def leanest(problem: Problem, extra_cost: float, progress: Progress | None = Non
         return assign_addresses(without_idle_repeats(search.sequence(plan)), problem.packs)
 
     affordable = [plan for plan in search.frontier.plans if plan.cost <= limit]
-    leaner = [plan for plan in affordable if plan.peak < kept.live_bytes]
-    if not leaner:
+    smaller = [plan for plan in affordable if plan.peak < kept.live_bytes]
+    if not smaller:
         return kept
-    lean = placed(_first_well_packed(leaner, placed))
-    return lean if lean.arena_bytes < kept.arena_bytes else kept
+    found = placed(_first_well_packed(smaller, placed))
+    return found if found.arena_bytes < kept.arena_bytes else kept
 
 
 def fastest(
@@ -84,7 +84,7 @@ def fastest(
     It gives up with `TooDear` once that would clearly take over `extra_cost` seconds of repeats.
     """
     graph = build_graph(problem)
-    order = lean_order(graph)
+    order = low_peak_order(graph)
     if not order:
         return assign_addresses(order, problem.packs)
     if peak(order) <= arena_bytes:
@@ -121,7 +121,7 @@ def fastest(
         return placed(_first_well_packed(fitting(), placed))
 
     floor = _first_well_packed(search.frontier.plans, placed)
-    node, alive = summit(search.sequence(floor))
+    node, alive = at_peak(search.sequence(floor))
     largest_first = sorted(alive, key=lambda value: (-value.size, value.buffer))
     assert node.task is not None
     raise DoesNotFit(placed(floor).arena_bytes, node.task, tuple(v.buffer for v in largest_first))

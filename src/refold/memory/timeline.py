@@ -8,15 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.planner.graph import Datum, Vertex
-from refold.planner.lifetimes import deaths, footprint
+from refold.memory.graph import Datum, Vertex
+from refold.memory.lifetimes import deaths, footprint
 
-# A run is named by its time, which edits elsewhere do not change. There is room between any two.
+# A run is named by its time, which edits elsewhere do not change. There is a gap between any two.
 Time = int
 SPACING = 1 << 400
 
 
-class NoRoom(Exception):
+class NoTimeBetween(Exception):
     """So many runs were put in one place that no time is left between two of them."""
 
 
@@ -107,10 +107,10 @@ class Timeline:
 
     def insert(self, node: Vertex, before: Time) -> Time:
         position = bisect_left(self.times, before)
-        # Chains are inserted from their end, so most of the room is left on the early side.
+        # Chains are inserted from their end, so most of the gap is left on the early side.
         time = before - (before - (self.times[position - 1] if position else 0)) // 8
         if time == before:
-            raise NoRoom
+            raise NoTimeBetween
         self._add(time, node)
         self._journal.append((time, None))
         return time

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from refold.planner import cheapest_cut
+from refold.memory import cheapest_cut
 
 
 def recomputed(stored, inputs, recomputable, needed) -> set[int] | None:

@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from refold.planner.lifetimes import Allocation
-from refold.planner.placement import place
+from refold.memory.lifetimes import Allocation
+from refold.memory.placement import place
 
 
 def tiling(random: Random, pieces: int, side: int) -> list[Allocation]:

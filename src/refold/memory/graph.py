@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from refold.errors import Error
-from refold.planner.problem import ALIGNMENT, Problem, Repeat, Task
+from refold.memory.problem import ALIGNMENT, Problem, Repeat, Task
 
 
 @dataclass(slots=True, eq=False)
@@ -30,9 +30,9 @@ class Vertex:
     arguments: Sequence[Datum] = ()  # as the task lists them
     results: Sequence[Datum] = ()
     overwrites: Sequence[tuple[Datum, Datum]] = ()
-    reads: Sequence[Datum] = ()  # those that take room in the arena, once each
+    reads: Sequence[Datum] = ()  # the arguments that lie in the arena, once each
     writes: Sequence[Datum] = ()
-    touches: Sequence[Datum] = ()  # both of those
+    touches: Sequence[Datum] = ()  # its reads and its writes
     index: int = 0  # in the graph
     # Its first run comes after the first run of those it follows, and every run of those it closes.
     follows: list["Vertex"] = field(default_factory=list)
@@ -74,7 +74,7 @@ def least_peak(graph: Iterable[Vertex]) -> int:
 
 
 def build_graph(problem: Problem) -> list[Vertex]:
-    """The nodes in the given order."""
+    """Returns a vertex for each task, pause and forced repeat, in the order of the problem."""
     values = [
         Datum(number, aligned(buffer.size) if buffer.home is None else 0, buffer.home)
         for number, buffer in enumerate(problem.buffers)
