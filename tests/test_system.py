@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
-from refold import mx, system
+from refold import mappings, mx, system
 from refold.mx.formats.files import together, writing
 from refold.settings import current_options
 
@@ -47,6 +48,38 @@ def test_a_container_s_limits_count(where, monkeypatch, tmp_path):
     monkeypatch.setattr(system, "PROCESS", tmp_path / "self")
     monkeypatch.delenv("REFOLD_THREADS")
     assert (current_options().threads, system.usable_memory()) == (1, MIB)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": 9 * MIB, "memory.current": 6 * MIB},
+        {"memory.max": "max", "memory.high": 9 * MIB, "memory.current": 6 * MIB},
+        {
+            "memory.max": 9 * MIB,
+            "memory.current": 8 * MIB,
+            "memory.stat": f"anon {6 * MIB}\nactive_file {MIB}\ninactive_file {MIB}",
+        },
+        {
+            "memory.limit_in_bytes": 9 * MIB,
+            "memory.usage_in_bytes": 8 * MIB,
+            "memory.stat": f"inactive_file 0\ntotal_inactive_file {2 * MIB}",
+        },
+    ],
+)
+def test_what_a_container_holds_is_not_free_unless_it_is_cached_files(files, monkeypatch, tmp_path):
+    for name, content in files.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(system, "CGROUPS", tmp_path)
+    monkeypatch.setattr(system, "resident_bytes", lambda: 2 * MIB)
+    assert (system.free_memory(), system.usable_memory()) == (3 * MIB, 5 * MIB)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="paging needs /proc")
+def test_only_a_newline_ends_a_line_of_the_maps(tmp_path):
+    np.ones(2**16, "uint8").tofile(path := tmp_path / "a\u2028b\fc")
+    mapped = np.memmap(path, mode="r")
+    assert mappings.in_files([(mapped.ctypes.data, mapped.size)]) == [True]
 
 
 def act_as(platform, monkeypatch):

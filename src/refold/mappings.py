@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refold.errors import Error
+from refold.system import kernel_lines
 
 MOST_WRITTEN = 2  # pages of a clean array: those at its ends, which it shares with its neighbours
 MOST_REMEMBERED = 2**16  # reads
@@ -116,7 +117,7 @@ def _open(mappings: Sequence[_Mapping], address: int, size: int) -> _Mapping | N
 def _mappings() -> list[_Mapping]:
     """One that is open stays the same mapping when its path changes."""
     found, known = [], {x[:4]: x for x in list(_opened)}
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+    for line in kernel_lines(Path("/proc/self/maps")):
         span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
         if path and inode != "0" and "x" not in permissions and not path[0].startswith("/dev/zero"):
             start, stop = (int(end, 16) for end in span.split("-"))

@@ -36,18 +36,49 @@ def _cpu_quota(root: Path) -> float:
         for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
             with suppress(OSError, ValueError):  # no such file, or "max"
                 quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
-                quotas += [math.ceil(quota / period)] * (quota > 0)
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
     return min(quotas)
 
 
 def usable_memory() -> float:
-    """The bytes that it holds and could still get, swap included."""
-    limits = [resident_bytes() + psutil.virtual_memory().available + _free_swap()]
+    """The bytes that the process holds and could still get, swap included."""
+    resident = resident_bytes()
+    on_machine = psutil.virtual_memory().available + _free_swap()
+    return resident + min(on_machine, _free_in_cgroups(resident))
+
+
+def free_memory() -> float:
+    """The bytes that new processes could get without swapping."""
+    return max(min(psutil.virtual_memory().available, _free_in_cgroups(resident_bytes())), 0)
+
+
+def _free_in_cgroups(resident: int) -> float:
+    """The least that any of the process's groups has left. It is negative above a limit."""
+    free = math.inf
     for group in _cgroups(CGROUPS, "memory"):
-        for file in "memory.max", "memory.limit_in_bytes":
-            with suppress(OSError, ValueError):
-                limits.append(int((group / file).read_text()))
-    return min(limits)
+        # Above `memory.high` a group is not killed, but it is throttled almost to a halt.
+        if limits := _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes"):
+            free = min(free, min(limits) - max(_held_by(group), resident))
+    return free
+
+
+def _held_by(group: Path) -> int:
+    """The bytes that a group uses, less the cached files that the kernel can drop."""
+    used = max(_numbers(group, "memory.current", "memory.usage_in_bytes"), default=0)
+    with suppress(OSError):
+        counts = dict(re.findall(r"(\w+) (\d+)", (group / "memory.stat").read_text()))
+        for field in "active_file", "inactive_file":  # in version 1, `total_` includes subgroups
+            used -= int(counts.get(f"total_{field}", counts.get(field, 0)))
+    return used
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    numbers = []
+    for file in files:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            numbers.append(int((group / file).read_text()))
+    return numbers
 
 
 def _free_swap() -> int:
@@ -66,7 +97,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     container may show its own group at the root."""
     yield from (root, root / controller)
     with suppress(OSError):
-        for line in (PROCESS / "cgroup").read_text().splitlines():
+        for line in kernel_lines(PROCESS / "cgroup"):
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group, mount = Path(path.lstrip("/")), root / (controllers and controller)
@@ -91,8 +122,13 @@ def most_resident_bytes() -> int:
 
 
 def _kilobytes(file: Path, field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", file.read_text())
+    found = re.search(rf"{field}:\s*(\d+) kB", os.fsdecode(file.read_bytes()))
     return int(found[1]) * 1024 if found else 0
+
+
+def kernel_lines(file: Path) -> list[str]:
+    """The lines of a file in /proc. Names in it may hold any character but a newline."""
+    return [line for line in os.fsdecode(file.read_bytes()).split("\n") if line]
 
 
 def trim_heap() -> None:

@@ -32,6 +32,12 @@ def test_an_error_is_raised_here_wherever_it_first_happened(items):
         list(workers.map(failing, items))
 
 
+def test_workers_start_only_in_memory_that_is_free(monkeypatch):
+    monkeypatch.setattr("refold.codegen.workers.free_memory", lambda: 2.5 * 2**30)
+    with Workers(15, where.__module__, bytes_each=2**30) as workers:
+        assert len(workers._processes) == 1
+
+
 @pytest.mark.parametrize("interpreter", ["", "no such program"])
 def test_without_an_interpreter_all_is_done_here(interpreter, monkeypatch):
     monkeypatch.setattr(sys, "executable", interpreter)

@@ -18,7 +18,7 @@ from typing import IO, Any, Self, TypeVar
 
 from refold import cache
 from refold.collector import collecting_by_hand
-from refold.system import usable_memory
+from refold.system import free_memory
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -32,7 +32,8 @@ class Workers:
     many as memory allows, up to `most`."""
 
     def __init__(self, most: int, module: str, bytes_each: int = 1) -> None:
-        count = int(min(most, usable_memory() // bytes_each - 1)) if most else 0
+        # This process does a share of the work, and needs as much memory for it as a worker.
+        count = int(min(most, free_memory() // bytes_each - 1)) if most else 0
         self._offers: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         command = [sys.executable, "-c", _START.format(__name__), module, *map(str, sys.path)]
