@@ -33,7 +33,9 @@ class Workload:
         if name == "distilgpt2":
             from transformers import AutoModelForCausalLM
 
-            self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+            self.model = AutoModelForCausalLM.from_pretrained(
+                "distilbert/distilgpt2", revision="2290a62682d06624634c1f46a6ad5be0f47f38aa"
+            ).train()
             self.model.config.use_cache, self.model.loss_type = False, "ForCausalLM"
             self.inputs = (torch.randint(self.model.config.vocab_size, (4, 256)),)
             self.named = {"labels": self.inputs[0]}

@@ -22,6 +22,15 @@ from safetensors.torch import load_file
 import refold.torch
 
 TOLERANCE = 1e-3
+REVISIONS = {  # commit hashes, so that what is downloaded cannot change
+    "distilbert/distilgpt2": "2290a62682d06624634c1f46a6ad5be0f47f38aa",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "google-bert/bert-base-uncased": "86b5e0934494bd15c9632b12f734a8a67f723594",
+    "google-t5/t5-small": "df1b051c49625cf57a3d0d8d3863ed4d13564fe4",
+    "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+    "openai/whisper-tiny": "169d4a4341b33bc18d8881c4b69c2e104e1cc0af",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+}
 
 
 def text(rows=4, length=128):
@@ -32,7 +41,7 @@ def text(rows=4, length=128):
 
 def loaded(kind, name):
     """In evaluation mode, which turns dropout off."""
-    return kind.from_pretrained(name, dtype=torch.float32)
+    return kind.from_pretrained(name, revision=REVISIONS[name], dtype=torch.float32)
 
 
 def decoder(name):
@@ -62,7 +71,7 @@ def resnet18(name):
     load beside every build of PyTorch."""
     sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
     model = hf.ResNetForImageClassification(hf.ResNetConfig(layer_type="basic", **sizes))
-    weights = load_file(hf_hub_download(name, "model.safetensors"))
+    weights = load_file(hf_hub_download(name, "model.safetensors", revision=REVISIONS[name]))
     for theirs, ours in {
         r"^conv1": "resnet.embedder.embedder.convolution",
         r"^bn1": "resnet.embedder.embedder.normalization",

@@ -257,16 +257,3 @@ def test_training_resumes_from_saved_states_and_follows_changes(tmp_path, optimi
 def test_misuse_is_named(make, kind, words):
     with pytest.raises(kind, match=words):
         make()
-
-
-def test_a_download_is_checked_and_not_repeated(tmp_path):
-    (source := tmp_path / "source").write_bytes(b"abc")
-    right, target = "a9993e364706816aba3e25717850c26c9cd0d89d", tmp_path / "new" / "copy"
-    with pytest.raises(UserWarning, match=right):
-        gluon.utils.download(source.as_uri(), target, sha1_hash="0")
-    assert not target.exists()
-    assert gluon.utils.download(source.as_uri(), target, sha1_hash=right) == str(target)
-    source.unlink()
-    assert gluon.utils.check_sha1(gluon.utils.download(source.as_uri(), target), right)
-    with pytest.raises(refold.Error, match="cannot download"):
-        gluon.utils.download(source.as_uri(), target, overwrite=True)

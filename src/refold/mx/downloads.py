@@ -1,11 +1,13 @@
-"""Fetching a file that a script asks for. Refold itself fetches nothing."""
+"""Fetches a file that a script asks for: only with its hash, and never by plain HTTP."""
 
 import hashlib
 import ssl
 import warnings
 from http.client import HTTPException
 from pathlib import Path
-from urllib.request import urlopen
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
 
 from refold.errors import Error
 from refold.mx.exceptions import FailedCheck, Misuse
@@ -31,8 +33,11 @@ def download(
     retries: int = 5,
     verify_ssl: bool = True,
 ) -> str:
-    """To a file or into a folder, unless it is there already with the right hash. Returns the
-    file's name. The file is replaced whole or not at all."""
+    """Fetches `url` to a file or into a folder, and returns the file's name.
+
+    A file that is there already is kept, unless it has another hash than `sha1_hash`. Fetching
+    needs that hash and an https: or file: address, and replaces the file whole or not at all.
+    """
     target = Path(path or ".").expanduser()
     if target.is_dir():
         if not (name := url.rpartition("/")[2]):
@@ -42,6 +47,16 @@ def download(
         raise FailedCheck(f"retries cannot be {retries}")
     if not overwrite and target.exists() and (not sha1_hash or check_sha1(target, sha1_hash)):
         return str(target)
+    if not sha1_hash:
+        raise Error(
+            f"{url} is not downloaded without a hash: pass the file's SHA-1 hash as sha1_hash, or "
+            f"put the file at {target} yourself"
+        )
+    if urlsplit(url).scheme not in ("https", "file"):
+        raise Error(
+            f"{url} is not downloaded, since it is no https: address: give one, or put the file "
+            f"at {target} yourself"
+        )
     security = ssl.create_default_context()
     if not verify_ssl:
         warnings.warn(f"the certificate of {url} will not be checked", stacklevel=2)
@@ -57,10 +72,19 @@ def download(
     return str(target)
 
 
-def _fetch(url: str, target: Path, sha1_hash: str | None, security: ssl.SSLContext) -> None:
+class _SecureRedirects(HTTPRedirectHandler):
+    def redirect_request(self, req: Request, fp: Any, *answer: Any) -> Request | None:
+        if urlsplit(new_url := answer[-1]).scheme != "https":
+            fp.close()
+            raise ValueError(f"it redirects to {new_url}, which is no https: address")
+        return super().redirect_request(req, fp, *answer)
+
+
+def _fetch(url: str, target: Path, sha1_hash: str, security: ssl.SSLContext) -> None:
+    opener = build_opener(HTTPSHandler(context=security), _SecureRedirects)
     with writing(target) as file:
         try:
-            with urlopen(url, timeout=_PATIENCE, context=security) as answer:
+            with opener.open(url, timeout=_PATIENCE) as answer:
                 digest = hashlib.sha1()
                 while piece := answer.read(2**20):
                     digest.update(piece)
@@ -69,5 +93,5 @@ def _fetch(url: str, target: Path, sha1_hash: str | None, security: ssl.SSLConte
                     raise Error(f"cannot download {url}: it broke off {answer.length} bytes early")
         except (OSError, HTTPException, ValueError) as error:
             raise Error(f"cannot download {url}: {error}") from None
-        if sha1_hash and digest.hexdigest() != sha1_hash:
+        if digest.hexdigest() != sha1_hash:
             raise Misuse(f"{url} has the SHA-1 hash {digest.hexdigest()}, not {sha1_hash}")

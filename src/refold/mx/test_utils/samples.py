@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.mx import downloads
+from refold.mx.base import data_dir
 from refold.mx.context import Context
 from refold.mx.formats.idx import read_pair
 from refold.mx.ndarray.creation import array
@@ -21,8 +23,6 @@ __all__ = [
     "rand_shape_nd",
     "random_arrays",
 ]
-
-_MNIST = "http://data.mxnet.io/data/mnist"
 
 
 def _shape(most: tuple[int, ...], allow_zero_size: bool) -> tuple[int, ...]:
@@ -70,17 +70,31 @@ def download(
     dirname: str | None = None,
     overwrite: bool = False,
     retries: int = 5,
+    sha1_hash: str | None = None,
 ) -> str:
+    """Returns the name of a file that is there already, or fetches it, which needs its hash."""
     target = Path(dirname or ".", fname or url.rpartition("/")[2])
-    return downloads.download(url, target, overwrite, retries=retries)
+    return downloads.download(url, target, overwrite, sha1_hash, retries)
 
 
 def get_mnist() -> dict[str, Array]:
-    """From the four compressed files in the current folder, which it fetches if they are absent."""
+    """Reads MNIST's four files from the current folder, or from where Gluon keeps them."""
     found = {}
     for part, stem in (("train", "train"), ("test", "t10k")):
-        names = f"{stem}-images-idx3-ubyte.gz", f"{stem}-labels-idx1-ubyte.gz"
-        images, labels = read_pair(*(download(f"{_MNIST}/{name}") for name in names))
+        names = f"{stem}-images-idx3-ubyte", f"{stem}-labels-idx1-ubyte"
+        images, labels = read_pair(*map(_mnist_file, names))
         found[f"{part}_data"] = images[:, None] / np.float32(255)
         found[f"{part}_label"] = labels.astype(np.int8)
     return found
+
+
+def _mnist_file(name: str) -> Path:
+    usual = Path(data_dir(), "datasets", "mnist").expanduser()
+    for folder in Path(), usual:
+        for path in folder / f"{name}.gz", folder / name:
+            if path.is_file():
+                return path
+    raise Error(
+        f"get_mnist needs {name}.gz or {name} in the current folder or in {usual}. Refold "
+        "downloads no data set: put the file there"
+    )
