@@ -146,3 +146,14 @@ def test_both_passes_change_a_state_once_even_if_forward_is_repeated():
     assert [array.asscalar() for array in arrays] == [1, 1, 11]
     executor.forward_backward()
     assert [array.asscalar() for array in arrays] == [12, 12, 22]
+
+
+@pytest.mark.parametrize("hybridized", [False, True])
+def test_both_passes_change_a_state_on_the_tape(hybridized):
+    x, count = nd.ones(1), nd.zeros(1)
+    x.attach_grad()
+    cached = nd.CachedOp(sym.Custom(sym.var("x"), op_type="tally"))
+    with mx.autograd.record():
+        y = cached(x, count) if hybridized else nd.Custom(x, count, op_type="tally")
+    y.backward()
+    assert [array.asscalar() for array in (y, x.grad, count)] == [1, 1, 11]

@@ -12,6 +12,7 @@ from refold.compiler import compile_step
 from refold.ir.step import Arguments, Results, Step
 from refold.ir.types import TensorType
 from refold.mx.context import Context, device_of
+from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.routines import Pullback, has_loss, is_repeatable, with_key
 from refold.mx.imperative.tape import Entry, Home, Leaf, Tracked, wanted_among
@@ -48,7 +49,7 @@ class _Compiled:
         step = self._forward()
         self.has_key, self.output_types = step.has_key, [y.type for y in step.outputs]
         self.states, self.is_loss = step.states, has_loss(step)
-        self.is_repeatable = is_repeatable(step)
+        self.is_repeatable, self.late_states = is_repeatable(step), LateStates(step.graph)
         if self.wanted:
             seeded = [at for at, y in enumerate(step.outputs) if reads_head_gradient(y)]
             step = learning(step, variant.requests, seeded)
@@ -184,6 +185,7 @@ class _Call:
                 self._run_forward(update_states=False)
             self._frame.bind(*self._tensors(suited, gradients))
             self._frame.backward()
+            write_late_states(compiled.late_states.bound_to(self.arguments))
         return gradients
 
 

@@ -21,6 +21,7 @@ from refold.ir.step import Step
 from refold.ir.views import Fill
 from refold.mx.context import Context
 from refold.mx.imperative.evaluation import Evaluator
+from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.tape import Entry, Home, Tracked, wanted_among
 from refold.mx.nodes import Output, SymbolNode
@@ -35,6 +36,7 @@ class Routine:
         may_compile = not (node and node.op and node.op.ever_new_shapes)
         self.step, self.node, self.evaluate = step, node, Evaluator(step.graph, may_compile)
         self.is_loss, self.is_repeatable = has_loss(step), is_repeatable(step)
+        self.late_states = LateStates(step.graph)
         self._pullbacks: dict[tuple[int, ...], Pullback] = {}
 
     def __call__(self, inputs: Sequence[Tracked], context: Context) -> list[Tracked]:
@@ -172,11 +174,14 @@ class _RoutineEntry(Entry):
         super().__init__(arguments, routine.outputs_among(results))
         self._node, self._pullback, self.is_loss = routine.node, pullback, routine.is_loss
         self.kept = pullback.kept(arguments, results)
+        self._late_states = routine.late_states.bound_to(arguments)
 
     def pull_back(
         self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
     ) -> Mapping[int, Tracked]:
-        return self._pullback(self, self.kept, seeds, homes)
+        gradients = self._pullback(self, self.kept, seeds, homes)
+        write_late_states(self._late_states)
+        return gradients
 
     def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output] | None:
         if (node := self._node) is None:
