@@ -302,6 +302,15 @@ def test_monitor_sees_inner_values():
     assert seen == [{"tanh_output": pytest.approx(hidden, 1e-4), "fc1_bias": 0}, {}]
 
 
+def test_a_monitor_callback_gets_names_as_bytes():
+    net, names = mx.sym.tanh(mx.sym.var("x"), name="act"), []
+    executor = net.simple_bind(mx.cpu(), x=(1,))
+    executor.set_monitor_callback(lambda name, array: names.append(name), monitor_all=True)
+    executor.forward(is_train=True)
+    executor.backward()
+    assert names == [b"x", b"act_data", b"act_output", b"act_backward_output"]
+
+
 def test_mistakes_are_named():
     with pytest.raises(refold.Error, match="'dta'; did you mean 'data'"):
         mx.mod.Module(perceptron(), ["dta"])

@@ -176,3 +176,9 @@ def test_the_kvstore_sums_and_updates():
     assert (store.rank, store.num_workers) == (0, 1)
     with pytest.raises(refold.Error, match="no key 'c'"):
         store.pull("c", out)
+
+
+def test_a_constant_array_dumps_its_values():
+    constant = mx.init.Constant(mx.nd.array([[1, 2]]))
+    assert constant.dumps() == '["constant", {"value": [[1.0, 2.0]]}]'
+    assert constant._kwargs == {"value": [[1, 2]]}

@@ -88,7 +88,7 @@ class Executor(Counterpart):
         self._heads: dict[int, NDArray] = {}  # what the last backward was given
         self._training: bool | None = None  # the mode of the last forward
         self._last: Frame | None = None
-        self._monitor: Callable[[str, NDArray], object] | None = None
+        self._monitor: Callable[[bytes, NDArray], object] | None = None
         self._monitors_all = False
 
     @cached_property
@@ -291,11 +291,11 @@ class Executor(Counterpart):
         return {array._storage for array in arrays}
 
     def set_monitor_callback(
-        self, callback: Callable[[str, NDArray], object] | None, monitor_all: bool = False
+        self, callback: Callable[[bytes, NDArray], object] | None, monitor_all: bool = False
     ) -> None:
         """Calls back with the name and value of every operator's outputs after a forward pass, and
         of its inputs' gradients after a backward pass. `monitor_all` adds the inputs themselves.
-        They are computed again for the purpose, outside the memory budget."""
+        They are computed again for the purpose, outside the memory budget. Names are bytes."""
         self._monitor, self._monitors_all = callback, monitor_all
 
     def _report(self) -> None:
@@ -307,10 +307,10 @@ class Executor(Counterpart):
             read = zip(node.read_names, node.inputs, strict=True)
             for name, source in read if self._monitors_all else ():
                 if source.node.op is None:
-                    self._monitor(source.node.name, values[source].copy())
-                self._monitor(name, values[source].copy())
+                    self._monitor(source.node.name.encode(), values[source].copy())
+                self._monitor(name.encode(), values[source].copy())
             for name, output in zip(node.output_names, node.outputs, strict=True):
-                self._monitor(name, values[output].copy())
+                self._monitor(name.encode(), values[output].copy())
 
     def _report_gradients(self) -> None:
         if self._monitor is None:
@@ -319,7 +319,7 @@ class Executor(Counterpart):
         observer._heads = self._heads
         self._replay(observer, observer._variant(bool(self._training))).backward()
         for tap, gradient in gradients.items():
-            self._monitor(tap.name, gradient.copy())
+            self._monitor(tap.name.encode(), gradient.copy())
 
     def _replay(self, observer: Executor, variant: _Variant) -> Frame:
         """Has an observer repeat the last forward pass."""

@@ -155,6 +155,12 @@ class Constant(Initializer):
         super().__init__(value=value)
         self.value = value
 
+    def dumps(self) -> str:
+        # As in MXNet, `_kwargs` holds plain numbers from now on. Doing so sooner would copy every
+        # large constant into lists.
+        self._kwargs["value"] = _as_list(self.value)
+        return super().dumps()
+
     def _init_weight(self, name: str, arr: NDArray) -> None:
         arr[...] = self.value
 

@@ -43,7 +43,10 @@ class Monitor:
         """Watching costs a second step, so executors do it only when it is wanted."""
         self.activated = active
         for exe in self.exes:
-            exe.set_monitor_callback(self._record if active else None, self.monitor_all)
+            exe.set_monitor_callback(self._observe if active else None, self.monitor_all)
+
+    def _observe(self, name: bytes, array: NDArray) -> None:
+        self._record(name.decode(), array)
 
     def _record(self, name: str, array: NDArray) -> None:
         if self.re_prog.match(name):
