@@ -195,3 +195,14 @@ def test_a_mistake_is_one_line(command, cause):
     assert result.exit_code
     assert result.output.count("\n") == 1
     assert cause in result.output
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(2**24 + 1, "float32"), (0.5, "int32"), (1e9, "float16")]
+)
+def test_predict_refuses_a_value_that_the_input_cannot_hold(value, dtype):
+    mx.model.save_checkpoint("copy", 0, mx.sym.identity(mx.sym.var("data")), {}, {})
+    np.save("wide.npy", np.array([1, value]))
+    result = CliRunner().invoke(main, ["predict", "copy", "-i", "wide.npy", "--dtype", dtype])
+    assert result.exit_code == 1
+    assert f"cannot hold {value}" in result.output

@@ -37,7 +37,9 @@ def predict(
         if missing := unset.keys() - inputs.keys():
             raise Error(f"give --input for {listing(sorted(missing))}")
         for name, array in unset.items():
-            array[...] = inputs.pop(name)
+            values = inputs.pop(name)
+            array[...] = values
+            _require_kept(name, values, np.asarray(array))
         outputs = dict(zip(names, map(np.asarray, executor.forward()), strict=True))
 
     if output:
@@ -73,6 +75,20 @@ def _read(name: str, path: Path, model: Model) -> list[tuple[str, Array]]:
         if empty := [x.shape for _, x in arrays if not x.size]:
             raise Error(f"it holds an empty array, of shape {empty[0]}")
         return arrays
+
+
+def _require_kept(name: str, given: Array, converted: Array) -> None:
+    """A float may be rounded to a narrower one. No other value may change."""
+    if given.dtype.kind == "f" and converted.dtype.kind == "f":
+        changed = np.isfinite(given) & ~np.isfinite(converted)
+    else:
+        with np.errstate(invalid="ignore"):  # the second test is exact where float64 is not
+            changed = (converted != given) | (converted.astype(given.dtype) != given)
+    if changed.any():
+        raise Error(
+            f"input {name!r} is {converted.dtype}, which cannot hold {given[changed][0]}; "
+            "choose another type with --dtype, or convert the file"
+        )
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
