@@ -102,6 +102,8 @@ for name in ("logical_and", "logical_or", "logical_xor"):
     forward(f"_{name} broadcast_{name}", whole(-1, 2, 9), whole(-1, 2, 9))
     forward(f"_{name}_scalar", whole(-1, 2, 9), scalar=1)
 case("clip", S, a_min=-1, a_max=0.5)
+case("clip", S, a_min=0.5, a_max=-1)
+forward("_plus_scalar _rdiv_scalar", [1, 3], dtypes={"a": "int32"}, scalar=1.5, is_int=False)
 case("smooth_l1 _contrib_gradientmultiplier", S, scalar=-1.5)
 case("_contrib_quadratic", S, a=2, b=-1, c=3)
 case("where", whole(0, 2, 2), S, S)
@@ -172,6 +174,8 @@ case("scatter_nd", (3, 4), [[0, 1, 1], [2, 0, 1]], shape=S, gradients="a")
 forward("_contrib_index_copy", (4, 3), [2, 0], (2, 3))
 forward("ravel_multi_index", [[0, 1], [2, 1], [3, 0]], shape=S)
 forward("unravel_index", [0, 23, 7], shape=S)
+forward("ravel_multi_index", [[1, 5], [7, -1]], shape=(3, 4))
+forward("unravel_index", [13, -1], shape=(3, 4))
 for k in (-1, 0, 2):
     case("diag", (3,), k=k)
     case("diag", (4, 2, 5), k=k, axis1=0, axis2=2)
@@ -203,6 +207,10 @@ for kind, convention in product(("max", "avg", "sum", "lp"), ("valid", "full")):
     case("Pooling", IMAGE, pool_type=kind, pooling_convention=convention, **window)
 case("Pooling", IMAGE, pool_type="avg", kernel=(2, 2), pad=(1, 1), layout="NHWC")
 case("Pooling", IMAGE, pool_type="avg", global_pool=True)
+for kind in ("avg", "max"):  # on whole numbers, which tie
+    old = {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1), "pooling_convention": "full"}
+    case("Pooling_v1", whole(-4, 2, 1, 2, 4, 5), pool_type=kind, **old)
+case("Pooling_v1", (1, 2, 3, 3), global_pool=True)
 for kind in ("relu", "sigmoid", "tanh", "softrelu", "softsign"):
     case("Activation", S, act_type=kind)
 for kind in ("leaky", "elu", "gelu", "selu", "prelu"):

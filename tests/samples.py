@@ -7,6 +7,7 @@ import numpy as np
 
 from refold.ir import (
     boxes,
+    checks,
     composites,
     constants,
     contractions,
@@ -139,6 +140,7 @@ def indexing_samples():
     yield Sample("gather", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 9), "int64")])
     yield Sample("pick", lambda x, at: i.gather(x, at, 1), [(11, 7), ((11, 1), "int32")])
     yield Sample("scatter", i.Scatter(0, 5), [(12, 3), ((12, 3), "int32")], SOME[1:])
+    yield Sample("check", lambda x: checks.checked(x * x, x < 9, "{} is large") * x, [(4, 9)])
     yield Sample("argsort", lambda x: i.gather(x, host.ArgSort(1)(-x), 1) * 2, [(4, 9)])
     yield Sample(
         "constant", lambda x: x * constants.constant(np.arange(5, dtype=x.dtype)), [(2, 5)]

@@ -177,7 +177,7 @@ CORRECTED = [
     case("mean", i64([MAX64, MAX64 - 2], [MIN64, 1]), i64(MAX64 - 1, MIN64 // 2 + 1), axis=1),
     case("mean", u8(200, 250), u8(225)),
     case("norm", i32(3 * W24, 4 * W24), i32(5 * W24)),
-    case("broadcast_div", i32(1, MIN32), i32(0, -1), i32(0, MIN32)),
+    case("broadcast_div", i32(1, MIN32), i32(1, -1), i32(1, MIN32)),
     # It loses a NaN, or makes one of an infinity.
     case("Activation", f32(nan), f32(nan), act_type="relu"),
     case("Pooling", f32([[1, nan, 2, 3]]), f32([[nan, 3]]), kernel=(2,), stride=(2,)),

@@ -238,3 +238,12 @@ def test_without_onnx_the_error_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(refold.Error, match=r"refold\[onnx\]"):
         refold.onnx.export(S.relu(X), {}, {"data": (2,)}, path)
+
+
+def test_an_exported_check_fails_on_a_bad_value(path):
+    net = mx.sym.take(mx.sym.var("x"), mx.sym.var("index"), mode="raise")
+    refold.onnx.export(net, {}, {"x": (2,), "index": (2,)}, path, dynamic_batch={"index": 0})
+    x = np.array([5, 6], "float32")
+    assert_array_equal(run(path, x=x, index=np.array([1, 0, 1], "float32"))[0], [6, 5, 6])
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(path, x=x, index=np.array([1, 2], "float32"))

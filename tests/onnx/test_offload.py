@@ -318,3 +318,13 @@ def test_an_engine_on_a_gpu_gets_aligned_inputs_that_are_ready(monkeypatch):
     assert y.tolist() == (2 * x).tolist()
     assert events[0] == "waits"
     assert not {x.data_ptr(), y.data_ptr()} & {bound.data_ptr() for bound in events[1:]}
+
+
+def test_a_check_in_a_region_still_raises():
+    net = S.take(S.exp(X), S.var("index") + 1, mode="raise") * 2
+    executor = net.get_backend_symbol("ONNXRuntime").simple_bind(
+        mx.cpu(), "null", data=(2,), index=(1,)
+    )
+    assert executor.forward()[0].asscalar() == 2
+    with pytest.raises(IndexError, match=r"index 2\.0 is out of range"):
+        executor.forward(index=np.ones(1))

@@ -42,7 +42,8 @@ class RunningSum(HostPrimitive):
 
 @dataclass(frozen=True)
 class CTC(HostPrimitive):
-    """The CTC loss of each sequence, and its gradient. Both are 0 if no path spells the labels.
+    """The CTC loss of each sequence, and its gradient. If the frames are too few to spell the
+    labels, both are 0. If they are enough but no path has a chance, the loss is infinite.
 
     The inputs are log probabilities [time, batch, classes], labels [batch, longest], and how many
     frames and how many labels each sequence has.
@@ -77,6 +78,8 @@ class CTC(HostPrimitive):
                 losses[number] = -total
                 where: Any = np.arange(len(emitted))[:, None], number, states
                 np.subtract.at(slopes, where, np.exp(through - total).astype(scores.dtype))
+            elif len(emitted) >= max(_frames_needed(spelling), 1):
+                losses[number] = np.inf
         return losses, slopes
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
@@ -90,6 +93,11 @@ class CTC(HostPrimitive):
     def working_bytes(self, node: Node) -> int:
         table = node.inputs[0].shape[0] * (2 * node.inputs[1].shape[1] + 1) * FLOAT64.itemsize
         return 10 * table + sum(y.type.nbytes for y in node.outputs)
+
+
+def _frames_needed(spelling: Array) -> int:
+    """Each label takes a frame, and so does the blank between two equal ones."""
+    return len(spelling) + int(np.count_nonzero(spelling[1:] == spelling[:-1]))
 
 
 def _arrivals(emitted: Array, states: Array) -> Array:

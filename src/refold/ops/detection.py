@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from refold.ir.boxes import Match
+from refold.ir.checks import checked
 from refold.ir.composites import Softmax, stop_gradient, widen
 from refold.ir.dtypes import BOOL, INT32, INT64, DType
 from refold.ir.elementwise import cast, equal, maximum, minimum, select
@@ -79,6 +80,7 @@ def multibox_prior(
 ) -> Value:
     height, width = pixels = pixels_of(data)
     require(len(steps) == len(offsets) == 2, "steps and offsets must each have 2 numbers")
+    require(steps[0] * steps[1] >= 0, f"steps must be given for both axes or neither, not {steps}")
     require(bool(sizes and ratios) and min(*ratios, *pixels) > 0, "needs sizes and positive ratios")
     corners = []
     for size, ratio in [(s, ratios[0]) for s in sizes] + [(sizes[0], r) for r in ratios[1:]]:
@@ -107,6 +109,9 @@ def multibox_target(
     classes, boxes = drop_axis(columns_of(label, 0)), columns_of(label, 1, 4)
     places = positions_along(1, classes.shape, INT32)
     known = reduce_min(select(equal(classes, -1), places, objects), [1])  # the rest is padding
+    ends_list = expand_dims(equal(places, known), 2)
+    message = "MultiBoxTarget: class -1 ends an image's objects, so its box must be -1, not {}"
+    boxes = checked(boxes, select(ends_list, equal(boxes, -1), True), message)
     overlaps = overlap(expand_dims(anchor, 2), expand_dims(boxes, 1))
     overlaps = select(expand_dims(places < known, 1), overlaps, -1)
 

@@ -1,10 +1,13 @@
 """Reading and writing at positions that are data. Those may be floats."""
 
 import math
+from collections.abc import Sequence
 
+from refold.errors import OutOfRange
 from refold.ir import indexing
+from refold.ir.checks import checked
 from refold.ir.composites import widen
-from refold.ir.dtypes import INT32, INT64, index_type
+from refold.ir.dtypes import FLOAT64, INT32, INT64, index_type
 from refold.ir.elementwise import cast, clip, equal, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.host import ArgSort
@@ -20,7 +23,7 @@ from refold.ir.views import (
     slice_axis,
 )
 from refold.ops.arithmetic import modulo
-from refold.ops.shapes import axis_of, equal_parts, expand_dims, stack
+from refold.ops.shapes import axis_of, expand_dims, stack
 
 
 def clipped(indices: Value, low: int, high: int) -> Value:
@@ -35,6 +38,13 @@ def positions(indices: Value, size: int, mode: str) -> Value:
         return clipped(indices, 0, size - 1)
     whole = clipped(indices, -(2**62), 2**62)
     return modulo(whole, full_like(whole, size))
+
+
+def checked_indices(indices: Value, low: int, high: int, message: str) -> Value:
+    """Returns `indices`, but raises `OutOfRange` as the graph runs if one lies below `low` or above
+    `high`. That index takes the place of `{}` in the message."""
+    wide = cast(indices, FLOAT64 if indices.dtype.kind == "f" else INT64)
+    return checked(indices, (wide >= low) & (wide <= high), message, OutOfRange)
 
 
 def embedding(table: Value, numbers: Value) -> Value:
@@ -64,14 +74,12 @@ def sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value, 
     return x, x.shape[axis] - 1 - reverse(ArgSort(axis)(reverse(x, axis)), axis), axis
 
 
-def flat_offsets(indices: Value, shape: Shape) -> Value:
-    """Row-major offsets from coordinates, which lie along the first axis and wrap."""
-    fits = indices.rank > 0 and 0 < indices.shape[0] <= len(shape)
-    require(fits, f"the first axis of the indices must hold 1 to {len(shape)} coordinates")
+def flat_offsets(coordinates: Sequence[Value], shape: Shape) -> Value:
+    """Returns the row-major offsets of some coordinates, given as a value for each leading axis."""
     offsets = full((), 0, INT64)
-    for coordinate, size in zip(equal_parts(indices, indices.shape[0], 0), shape, strict=False):
-        offsets = offsets * size + positions(coordinate, size, "wrap")
-    return reshape(offsets, indices.shape[1:] or (1,))
+    for coordinate, size in zip(coordinates, shape, strict=False):
+        offsets = offsets * size + cast(coordinate, INT64)
+    return offsets
 
 
 def put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
@@ -84,13 +92,13 @@ def put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
 
 
 def unravel(offsets: Value, shape: Shape) -> Value:
-    """Undoes `flat_offsets`."""
+    """Undoes `flat_offsets`. The first size never matters, and so bounds no coordinate."""
     require(bool(shape) and min(shape[1:], default=1) > 0, f"cannot unravel into {shape}")
     rest, coordinates = cast(offsets, INT64), []
-    for size in reversed(shape):
-        coordinates.append(positions(rest, size, "wrap") if size > 0 else rest)
+    for size in reversed(shape[1:]):
+        coordinates.append(rest - rest / size * size)
         rest = rest / size
-    return cast(stack(coordinates[::-1]), offsets.dtype)
+    return cast(stack([rest, *reversed(coordinates)]), offsets.dtype)
 
 
 def add_along(x: Value, places: Value, updates: Value, axis: int) -> Value:

@@ -8,7 +8,8 @@ from refold.ir.losses import LabelLoss
 from refold.ir.reductions import reduce_min
 from refold.ir.scans import CTC
 from refold.ir.views import full, positions_along, reshape
-from refold.ops.indexing import clipped
+from refold.ops import sequences
+from refold.ops.indexing import checked_indices, clipped
 
 
 def cross_entropy(scores: Value, labels: Value, smoothing: float = 0) -> Value:
@@ -38,5 +39,11 @@ def ctc(
     if label_lengths is None:
         places = select(equal(labels, filler), positions_along(1, labels.shape, INT32), longest)
         label_lengths = reshape(reduce_min(places, [1]), (batch,))
-    scores, lengths = LogSoftmax(2)(widen(data)), clipped(label_lengths, 0, longest)
+    lengths = clipped(label_lengths, 0, longest)
+    is_padding = positions_along(1, labels.shape, INT32) >= reshape(lengths, (batch, 1))
+    message = f"a label of the CTC loss is out of range for {classes} classes"
+    labels = checked_indices(select(is_padding, 0, labels), 0, classes - 1, message)
+    if data_lengths is not None:  # or the softmax of a NaN past the end would have a NaN gradient
+        data = sequences.masked(data, data_lengths, 0, 0)
+    scores = LogSoftmax(2)(widen(data))
     return cast(CTC(blank)(scores, labels, frames, lengths), data.dtype)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from refold.compiler import compile_step
+from refold.ir.checks import Check
 from refold.ir.dtypes import Array
 from refold.ir.elementwise import select
 from refold.ir.graph import Graph, Kind, Primitive
@@ -74,7 +75,7 @@ class Evaluator:
 
 
 def _is_worth_compiling(graph: Graph) -> bool:
-    if any(node.op.kind is Kind.HOST for node in graph.nodes):
+    if any(node.op.kind is Kind.HOST and not isinstance(node.op, Check) for node in graph.nodes):
         return False
     if sum(node.op.multiply_adds(node) for node in graph.nodes) >= MANY_MULTIPLY_ADDS:
         return True

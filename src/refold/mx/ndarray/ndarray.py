@@ -159,8 +159,6 @@ class NDArray(Operand):
         given, attrs = cls._sort_arguments(op, args, kwargs)
         routine = routine_for(op, label, attrs, [None if x is None else x._type for x in given])
         inputs = [array for array in given if array is not None]
-        if op.check_values and routine.node:
-            op.check_values(routine.node.settings, [array._values for array in inputs])
         context = inputs[0]._context if inputs else usable(kwargs.get("ctx"))
         return hand_over(routine([array._tracked for array in inputs], context), out, inputs)
 

@@ -5,13 +5,14 @@ import math
 
 from refold.ir import elementwise as ew
 from refold.ir import special
+from refold.ir.checks import checked
 from refold.ir.composites import Relu, Sigmoid, StraightThroughCast, stop_gradient
 from refold.ir.dtypes import FLOAT64, DType, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.losses import Surrogate
 from refold.ir.types import Count, require
-from refold.ir.views import full_like, reshape
+from refold.ir.views import Fill, full_like, reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import numbered_outputs, operator
 from refold.mx.ops.relations import (
@@ -119,6 +120,12 @@ def hypot(a: Value, b: Value) -> Value:
     return _real(lambda x: ew.hypot(x, cast(b, x.dtype)))(a)
 
 
+def _divide(a: Value, b: Value) -> Value:
+    """Raises an error for an integer division by zero, which kills MXNet's process."""
+    is_safe = b.dtype.kind == "f" or (isinstance(b.op, Fill) and b.op.value != 0)
+    return a / (b if is_safe else checked(b, ew.not_equal(b, 0), "integer division by zero"))
+
+
 def _elementwise(function: Binary, *names: str) -> None:
     @operator(*names, shapes=same_shape)
     def lower(lhs: Value, rhs: Value) -> Value:
@@ -129,10 +136,22 @@ def _broadcasting(function: Binary, *names: str) -> None:
     operator(*names, probed=True)(lambda lhs, rhs: function(lhs, rhs))
 
 
+def _beside_scalar(dtype: DType, is_int: bool) -> DType:
+    """Integers become float64 beside a number that is declared not to be one."""
+    return dtype if is_int or dtype.kind == "f" else FLOAT64
+
+
+def _scalar_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
+    if settings.is_int:
+        tie_dtypes(*inputs, *outputs)
+    elif inputs[0].dtype is not None:
+        outputs[0].learn_dtype(_beside_scalar(inputs[0].dtype, settings.is_int))
+
+
 def _with_scalar(function: WithNumber, *names: str) -> None:
-    @operator(*names, shapes=same_shape)
+    @operator(*names, shapes=same_shape, dtypes=_scalar_dtypes)
     def lower(data: Value, *, scalar: float = 1, is_int: bool = True) -> Value:
-        return function(data, scalar)
+        return function(cast(data, _beside_scalar(data.dtype, is_int)), scalar)
 
 
 def _binary(
@@ -182,15 +201,15 @@ def _logical(combine: Binary) -> Binary:
 _elementwise(ew.add, "elemwise_add", "_add", "_plus", "_Plus", "_grad_add")
 _elementwise(ew.subtract, "elemwise_sub", "_sub", "_minus", "_Minus")
 _elementwise(ew.multiply, "elemwise_mul", "_mul", "_Mul")
-_elementwise(ew.divide, "elemwise_div", "_div", "_Div")
+_elementwise(_divide, "elemwise_div", "_div", "_Div")
 _broadcasting(ew.add, "broadcast_add", "broadcast_plus")
 _broadcasting(ew.subtract, "broadcast_sub", "broadcast_minus")
 _broadcasting(ew.multiply, "broadcast_mul")
-_broadcasting(ew.divide, "broadcast_div")
+_broadcasting(_divide, "broadcast_div")
 _scalar_forms(ew.add, "plus", "Plus")
 _scalar_forms(ew.subtract, "minus", "Minus", reflected=True)
 _scalar_forms(ew.multiply, "mul", "Mul")
-_scalar_forms(ew.divide, "div", "Div", reflected=True)
+_scalar_forms(_divide, "div", "Div", reflected=True)
 _binary(modulo, "mod", "Mod", reflected=True)
 _binary(power, "power", "Power", reflected=True)
 _binary(hypot, "hypot", "Hypot")
@@ -271,6 +290,9 @@ def quadratic(data: Value, *, a: float = 0, b: float = 0, c: float = 0) -> Value
 
 @operator("clip", shapes=same_shape)
 def clip(data: Value, *, a_min: float, a_max: float) -> Value:
+    if a_min > a_max:  # MXNet tests the upper bound first
+        upper, lower = (ew.clip(data, bound, bound) for bound in (a_max, a_min))
+        return stop_gradient(select(data > a_max, upper, lower))
     return ew.clip(data, a_min, a_max)
 
 

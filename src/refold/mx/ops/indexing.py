@@ -1,14 +1,11 @@
 """Operators whose positions are data. MXNet usually keeps such indices as floats."""
 
 import math
-from collections.abc import Sequence
 from typing import Literal, NoReturn
 
-import numpy as np
-
-from refold.errors import Error, OutOfRange
+from refold.errors import Error
 from refold.ir import indexing as primitives
-from refold.ir.dtypes import FLOAT32, INT32, INT64, Array, DType, saturated
+from refold.ir.dtypes import FLOAT32, INT32, INT64, DType, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.types import Count, Shape, replaced, require
@@ -24,34 +21,38 @@ from refold.mx.ops.relations import Slots, chosen_dtype, dtype_of_first, fixed_d
 from refold.mx.ops.shaping import squeeze
 from refold.ops import indexing
 from refold.ops.indexing import flat_offsets, positions, put, sorting
-from refold.ops.shapes import axis_of, expand_dims, stack
+from refold.ops.shapes import axis_of, equal_parts, expand_dims, stack
 
 
-def _require_inside(name: str, indices: Array, axis: int, size: int, least: int) -> None:
-    whole = np.trunc(indices.astype("float64"))
-    outside = indices[~((whole >= least) & (whole < size))]
-    if outside.size:
-        raise OutOfRange(
-            f"{name}: index {outside[0]} is out of range for axis {axis}, of size {size}"
-        )
+def _inside(name: str, indices: Value, axis: int, size: int, least: int) -> Value:
+    message = f"{name}: index {{}} is out of range for axis {axis}, of size {size}"
+    return indexing.checked_indices(indices, least, size - 1, message)
 
 
-def _check_coordinates(name: str, indices: Array, shape: Shape) -> None:
-    for axis, size in enumerate(shape[: len(indices)]):
-        _require_inside(name, indices[axis : axis + 1], axis, size, -size)
+def _coordinates(indices: Value, shape: Shape) -> list[Value]:
+    """Splits `indices` along its first axis, which has a row for each leading axis of `shape`."""
+    fits = indices.rank > 0 and 0 < indices.shape[0] <= len(shape)
+    require(fits, f"the first axis of the indices must hold 1 to {len(shape)} coordinates")
+    rows = equal_parts(indices, indices.shape[0], 0)
+    return [reshape(row, indices.shape[1:] or (1,)) for row in rows]
 
 
-def _check_take(settings: Settings, arrays: Sequence[Array]) -> None:
-    if settings.mode == "raise":
-        _require_inside("take", arrays[1], settings.axis, arrays[0].shape[settings.axis], 0)
+def _checked_offsets(name: str, indices: Value, shape: Shape) -> Value:
+    """A negative coordinate counts from the end, and one that is out of range raises an error."""
+    coordinates = [
+        positions(_inside(name, row, axis, shape[axis], -shape[axis]), shape[axis], "wrap")
+        for axis, row in enumerate(_coordinates(indices, shape))
+    ]
+    return flat_offsets(coordinates, shape)
 
 
-@operator("take", dtypes=dtype_of_first, check_values=_check_take)
+@operator("take", dtypes=dtype_of_first)
 def take(
     a: Value, indices: Value, *, axis: int = 0, mode: Literal["clip", "wrap", "raise"] = "clip"
 ) -> Value:
-    """A compiled kernel cannot raise, so there "raise", the default of NumPy mode, wraps."""
     axis = axis_of(axis, a.rank)
+    if mode == "raise":
+        indices, mode = _inside("take", indices, axis, a.shape[axis], 0), "clip"
     return primitives.take(a, positions(indices, a.shape[axis], mode), axis)
 
 
@@ -117,7 +118,8 @@ def one_hot(
     return select(hit, on_value, full(hit.shape, off_value, dtype))
 
 
-def _numbered(order: Value, size: int, dtype: DType) -> Value:
+def numbered(order: Value, size: int, dtype: DType) -> Value:
+    """Casts positions below `size` to `dtype`, which must hold them all."""
     exact = 2**dtype.precision if dtype.kind == "f" else saturated(size, dtype)
     require(size - 1 <= exact, f"{dtype} cannot hold every position below {size}; widen dtype")
     return cast(order, dtype)
@@ -128,7 +130,7 @@ def argsort(
     data: Value, *, axis: int | None = -1, is_ascend: bool = True, dtype: DType = FLOAT32
 ) -> Value:
     x, order, axis = sorting(data, axis, is_ascend)
-    return _numbered(order, x.shape[axis], dtype)
+    return numbered(order, x.shape[axis], dtype)
 
 
 @operator("sort", outputs=lambda _: ["output0"])
@@ -166,7 +168,7 @@ def topk(
         marks = primitives.Scatter(axis, x.shape[axis])(full(best.shape, 1, INT32), best)
         return [reshape(cast(marks, data.dtype), data.shape)]
     values = [] if ret_typ == "indices" else [primitives.gather(x, best, axis)]
-    return values if ret_typ == "value" else [*values, _numbered(best, x.shape[axis], dtype)]
+    return values if ret_typ == "value" else [*values, numbered(best, x.shape[axis], dtype)]
 
 
 @operator("batch_take", dtypes=dtype_of_first)
@@ -182,24 +184,17 @@ def fill_element(lhs: Value, mhs: Value, rhs: Value) -> Value:
     return select(hit, expand_dims(mhs, 1), lhs)
 
 
-@operator(
-    "gather_nd",
-    dtypes=dtype_of_first,
-    check_values=lambda _, xs: _check_coordinates("gather_nd", xs[1], xs[0].shape),
-)
+@operator("gather_nd", dtypes=dtype_of_first)
 def gather_nd(data: Value, indices: Value) -> Value:
-    offsets, used = flat_offsets(indices, data.shape), indices.shape[0]
+    offsets, used = _checked_offsets("gather_nd", indices, data.shape), indices.shape[0]
     rows = reshape(data, (math.prod(data.shape[:used]), *data.shape[used:]))
     return primitives.take(rows, offsets, 0)
 
 
-@operator(
-    "scatter_nd",
-    dtypes=dtype_of_first,
-    check_values=lambda s, xs: _check_coordinates("scatter_nd", xs[1], s.shape),
-)
+@operator("scatter_nd", dtypes=dtype_of_first)
 def scatter_nd(data: Value, indices: Value, *, shape: tuple[Count, ...]) -> Value:
-    return put(full(shape, 0, data.dtype), flat_offsets(indices, shape), data, indices.shape[0])
+    offsets = _checked_offsets("scatter_nd", indices, shape)
+    return put(full(shape, 0, data.dtype), offsets, data, indices.shape[0])
 
 
 @operator("_contrib_boolean_mask", dtypes=dtype_of_first)
@@ -210,22 +205,16 @@ def boolean_mask(data: Value, index: Value, *, axis: int = 0) -> NoReturn:
     )
 
 
-@operator(
-    "_contrib_index_copy",
-    dtypes=lambda _, ins, outs: tie_dtypes(*ins[::2], *outs),
-    check_values=lambda _, xs: _check_coordinates("index_copy", xs[1][None], xs[0].shape),
-)
+@operator("_contrib_index_copy", dtypes=lambda _, ins, outs: tie_dtypes(*ins[::2], *outs))
 def index_copy(old_tensor: Value, index_vector: Value, new_tensor: Value) -> Value:
-    return put(
-        old_tensor, flat_offsets(expand_dims(index_vector, 0), old_tensor.shape), new_tensor, 1
-    )
+    offsets = _checked_offsets("index_copy", expand_dims(index_vector, 0), old_tensor.shape)
+    return put(old_tensor, offsets, new_tensor, 1)
 
 
 @operator("_ravel_multi_index", "ravel_multi_index")
 def ravel(data: Value, *, shape: Shape) -> Value:
     require(data.shape[:1] == (len(shape),), f"data must have {len(shape)} rows")
-    shape = replaced(shape, 0, 2**62)  # the first size never matters, and may be -1
-    return cast(flat_offsets(data, shape), data.dtype)
+    return cast(flat_offsets(_coordinates(data, shape), shape), data.dtype)
 
 
 @operator("_unravel_index", "unravel_index")

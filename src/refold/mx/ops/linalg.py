@@ -1,9 +1,10 @@
 """Products, parts and factorizations of stacks of matrices."""
 
 from refold.ir import factorizations
+from refold.ir.checks import checked
 from refold.ir.contractions import matmul, swap_last
-from refold.ir.elementwise import log
-from refold.ir.factorizations import triangle
+from refold.ir.elementwise import equal, log, not_equal
+from refold.ir.factorizations import identity_like, triangle
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import require
@@ -129,6 +130,8 @@ def potrf(A: Value, *, lower: bool = True) -> Value:
 
 @operator("_linalg_potri", "linalg_potri", shapes=same_shape)
 def potri(A: Value, *, lower: bool = True) -> Value:
+    valid = not_equal(A, 0) | equal(identity_like(_square(A)), 0)
+    A = checked(A, valid, "potri: a matrix with 0 on its diagonal is no Cholesky factor")
     return matrices.cholesky_inverse(_turned(A, not lower))
 
 

@@ -3,6 +3,8 @@
 import math
 from typing import Literal
 
+from refold.ir.dtypes import INT64
+from refold.ir.elementwise import cast
 from refold.ir.graph import Value
 from refold.ir.losses import (
     CrossEntropy,
@@ -18,6 +20,7 @@ from refold.ir.views import reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, same_shape, tie_shapes
+from refold.ops.indexing import checked_indices
 from refold.ops.losses import cross_entropy
 from refold.ops.shapes import drop_axis
 
@@ -121,4 +124,7 @@ def svm_output(
 @operator("softmax_cross_entropy", shapes=_row_labels)
 def softmax_cross_entropy(data: Value, label: Value) -> Value:
     require(data.rank == 2, "data must have 2 dimensions")
+    classes = data.shape[1]
+    message = f"softmax_cross_entropy: label {{}} is out of range for {classes} classes"
+    label = checked_indices(cast(label, INT64), 0, classes - 1, message)
     return reduce_sum(drop_axis(cross_entropy(data, label)), [0])

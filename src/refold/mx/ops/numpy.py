@@ -160,9 +160,14 @@ def where_numbers(condition: Value, *, x: float = 0, y: float = 0) -> Value:
     return select(cast(condition, BOOL), x, full_like(cast(condition, FLOAT32), y))
 
 
-def _reduced(reducer: Reducer, x: Value, axis: Shape | None, keepdims: bool) -> Value:
+def _axes(x: Value, axis: Shape | None) -> list[int]:
     axes = [axis_of(number, x.rank) for number in (range(x.rank) if axis is None else axis)]
     require(len(set(axes)) == len(axes), f"axis {axis} names an axis twice")
+    return axes
+
+
+def _reduced(reducer: Reducer, x: Value, axis: Shape | None, keepdims: bool) -> Value:
+    axes = _axes(x, axis)
     kept = [size for number, size in enumerate(x.shape) if number not in axes]
     return reducer(x, axes) if keepdims else reshape(reducer(x, axes), kept)
 
@@ -172,6 +177,7 @@ def _reduction(
     reducer: Reducer,
     usual: Typing = _as_given,
     start: Callable[..., Value] | None = None,
+    has_identity: bool = True,
 ) -> None:
     def result(chosen: DType | None, given: DType) -> DType:
         return usual(given) if chosen is None else chosen
@@ -190,14 +196,17 @@ def _reduction(
         dtype = result(dtype, a.dtype)
         x = cast(a, dtype if dtype == BOOL else promoted(a.dtype, dtype))
         y = cast(_reduced(reducer, x, axis, keepdims), dtype)
+        reduces_nothing = any(a.shape[at] == 0 for at in _axes(a, axis))
+        has_value = has_identity or initial is not None or not reduces_nothing
+        require(has_value, f"an empty axis has no {name}; give an initial value")
         require(initial is None or start is not None, "takes no initial value")
         return start(y, initial) if start and initial is not None else y
 
 
 _reduction("sum", reduce_sum, _counting, ew.add)
 _reduction("prod", lambda x, axes: reduce(ew.multiply, x, axes), _counting, ew.multiply)
-_reduction("max", reduce_max, start=ew.maximum)
-_reduction("min", reduce_min, start=ew.minimum)
+_reduction("max", reduce_max, start=ew.maximum, has_identity=False)
+_reduction("min", reduce_min, start=ew.minimum, has_identity=False)
 _reduction("mean", reduce_mean, _floating)
 _reduction("any", reduce_max, _truth)
 _reduction("all", reduce_min, _truth)

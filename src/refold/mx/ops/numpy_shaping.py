@@ -61,7 +61,14 @@ def arange(
     ctx: str = "",
     dtype: DType | None = None,
 ) -> Value:
-    return creation.arange(start=start, stop=stop, step=step, repeat=repeat, dtype=dtype or FLOAT32)
+    return creation.arange(
+        start=start,
+        stop=stop,
+        step=step,
+        repeat=repeat,
+        infer_range=infer_range,
+        dtype=dtype or FLOAT32,
+    )
 
 
 @operator("_np_reshape")

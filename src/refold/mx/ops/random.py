@@ -16,6 +16,7 @@ from refold.ir.types import Shape, replaced, require
 from refold.ir.views import broadcast, full, reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.creation import declared_shape
+from refold.mx.ops.indexing import numbered
 from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import Slots, derived_dtype, same_shape, tie_dtypes, tie_shapes
 from refold.ops import densities, random
@@ -26,6 +27,15 @@ class _Statistic(NamedTuple):
     array: str  # and as an input
     default: float = 1
     least: float = 0
+    most: float = math.inf
+    positive: bool = False  # 0 itself is refused
+
+
+def _require_allowed(parameter: _Statistic, value: float) -> None:
+    name = parameter.number
+    require(value >= parameter.least, f"{name} must be at least {parameter.least}, not {value}")
+    require(value <= parameter.most, f"{name} must be at most {parameter.most}, not {value}")
+    require(value > 0 or not parameter.positive, f"{name} must be above 0, not {value}")
 
 
 def _signed(
@@ -99,8 +109,11 @@ def _distribution(
         ctx: str = "",
         **given: float,
     ) -> Value:
-        for key, _, _, least in parameters:
-            require(given[key] >= least, f"{key} must be at least {least}, not {given[key]}")
+        for parameter in parameters:
+            _require_allowed(parameter, given[parameter.number])
+        if "low" in given:
+            low, high = given["low"], given["high"]
+            require(low <= high, f"high must be at least low, but they are {high} and {low}")
         require(min(shape or (), default=0) >= 0, f"shape {shape} has a negative size")
         values = [full((), given[parameter.number], FLOAT64) for parameter in parameters]
         return drawn(run, values, (1,) if shape is None else shape, _or_else(dtype, FLOAT32))
@@ -140,11 +153,16 @@ _MEAN, _DEVIATION = _Statistic("loc", "mu", 0, _ANY), _Statistic("scale", "sigma
 
 _distribution("uniform", random.uniform, _LOW, _HIGH, aliases=("uniform",))
 _distribution("normal", random.normal, _MEAN, _DEVIATION, aliases=("normal",))
-_distribution("exponential", random.exponential, _RATE)
+_distribution("exponential", random.exponential, _RATE._replace(positive=True))
 _distribution("poisson", random.poisson, _RATE)
-_distribution("gamma", random.gamma, _ALPHA, _Statistic("beta", "beta"))
 _distribution(
-    "negative_binomial", random.negative_binomial, _Statistic("k", "k"), _Statistic("p", "p")
+    "gamma", random.gamma, _ALPHA._replace(positive=True), _Statistic("beta", "beta", positive=True)
+)
+_distribution(
+    "negative_binomial",
+    random.negative_binomial,
+    _Statistic("k", "k"),
+    _Statistic("p", "p", most=1, positive=True),
 )
 _distribution(
     "generalized_negative_binomial",
@@ -195,7 +213,8 @@ def multinomial(
     rows, classes, draws = math.prod(data.shape[:-1]), data.shape[-1], math.prod(shape)
     chosen = random.categorical(run, reshape(data, (rows, classes)), draws)
     chances = gather(reshape(data, (rows, classes, 1)), chosen, 1)
-    results = [cast(chosen, dtype), log(chances)] if get_prob else [cast(chosen, dtype)]
+    drawn = numbered(chosen, classes, dtype)
+    results = [drawn, log(chances)] if get_prob else [drawn]
     return [reshape(x, data.shape[:-1] + shape or (1,)) for x in results]
 
 

@@ -10,6 +10,7 @@ from refold.ir.views import reshape
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import LoweringContext, operator
 from refold.mx.ops.relations import Slots, tie_dtypes, tie_shapes
+from refold.ops import sequences
 from refold.ops.random import dropout
 from refold.ops.recurrent import Cell, Mode, bounded, recurrent
 
@@ -110,5 +111,7 @@ def rnn(
     layers = [cells[first : first + ways] for first in range(0, len(cells), ways)]
     states = [state, state_cell] if state_cell else [state]
     between = partial(dropout, run if run.training else None, rate=p)
+    if sequence_length is not None:  # or a NaN past the end would reach the weights' gradients
+        data = sequences.masked(data, sequence_length, 0, 0)
     outputs = recurrent(mode, data, layers, states, sequence_length, limit, between)
     return outputs if state_outputs else outputs[:1]

@@ -38,10 +38,18 @@ def _reduction(reducer: Reducer, *names: str) -> None:
         return _reduced(reducer, data, axis, keepdims, exclude)
 
 
+def _of_something(reducer: Reducer) -> Reducer:
+    def checked_reducer(x: Value, axes: Sequence[int]) -> Value:
+        require(x.size > 0, "an empty array has no largest or smallest element")
+        return reducer(x, axes)
+
+    return checked_reducer
+
+
 _reduction(reduce_sum, "sum", "sum_axis")
 _reduction(reduce_mean, "mean")
-_reduction(reduce_max, "max", "max_axis")
-_reduction(reduce_min, "min", "min_axis")
+_reduction(_of_something(reduce_max), "max", "max_axis")
+_reduction(_of_something(reduce_min), "min", "min_axis")
 _reduction(lambda x, axes: reduce(ew.multiply, x, axes), "prod")
 _reduction(lambda x, axes: reduce_sum(select(ew.equal(x, x), x, 0), axes), "nansum")
 _reduction(lambda x, axes: reduce(ew.multiply, select(ew.equal(x, x), x, 1), axes), "nanprod")

@@ -12,7 +12,6 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from refold.errors import Error
-from refold.ir.dtypes import Array
 from refold.ir.graph import Graph, Value, parameter
 from refold.ir.types import TensorType
 from refold.mx.ops.attributes import Settings, read
@@ -60,8 +59,6 @@ class Operator:
     inferred_shape: bool = False  # inference completes its `shape` attribute
     # For the few whose inputs are not all or none of the optional ones, or are named but variadic.
     named_inputs: Callable[[Settings], Sequence[str]] | None = None
-    # Raises for bad values of the inputs. Only `mx.nd` asks: a compiled kernel cannot raise.
-    check_values: Callable[[Settings, Sequence[Array]], None] | None = None
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:

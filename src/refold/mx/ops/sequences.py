@@ -98,6 +98,8 @@ def ctc_loss(
     use_label_lengths: bool = False,
     blank_label: Literal["first", "last"] = "first",
 ) -> Value:
+    frames, longest = data.shape[0], label.shape[1]
+    require(longest <= frames, f"label has {longest} columns, but data has only {frames} frames")
     blank, filler = (0, 0) if blank_label == "first" else (data.shape[2] - 1, -1)
     return losses.ctc(data, label, data_lengths, label_lengths, blank, filler)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from refold.ir.checks import Check
 from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64
 from refold.ir.graph import Graph, Kind, Node, Origin, Value, origin_scope
 from refold.onnx.engine.partition import partition
@@ -21,6 +22,8 @@ def with_engines(graph: Graph, regions: Mapping[Node, Subgraph | None]) -> Graph
     _, refused = draft_of(graph)
 
     def region_of(node: Node) -> Subgraph | None:
+        if isinstance(node.op, Check):  # an engine on a GPU would not raise
+            return None
         values = (*node.inputs, *node.outputs)
         runs = node not in refused and all(x.dtype in _ENGINE_DTYPES and x.size for x in values)
         return regions.get(node) if runs else None

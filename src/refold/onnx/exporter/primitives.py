@@ -10,10 +10,11 @@ import numpy as np
 
 from refold.ir import composites, contractions, indexing, views, windows
 from refold.ir import elementwise as ew
+from refold.ir.checks import Check
 from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, widened
 from refold.ir.graph import Node, Primitive, Value
 from refold.ir.host import ArgSort
-from refold.ir.reductions import Reduce, sum_products
+from refold.ir.reductions import Reduce, reduce_max, sum_products
 from refold.ir.scans import RunningSum
 from refold.ir.types import replaced
 from refold.ir.views import concat, full, move_axis, pad, reshape, slice_axis
@@ -329,6 +330,16 @@ def _(op: indexing.Scatter, w: Writer, updates: Value, indices: Value) -> Result
 @_rule.register
 def _(op: ArgSort, w: Writer, x: Value) -> Results:
     return w.emit_several(2, "TopK", x, [x.shape[op.axis]], axis=op.axis, largest=0)[1]
+
+
+@_rule.register
+def _(op: Check, w: Writer, x: Value, valid: Value) -> Results:
+    """ONNX has no assertion, but its Gather must fail on an index out of range. So `x` is read
+    from a stack of one, at index 1 if the check fails."""
+    if not x.size:
+        return x
+    failed = reduce_max(1 - ew.cast(valid, INT32), range(x.rank))
+    return w.emit("Gather", reshape(x, (1, *x.shape)), reshape(failed, ()), axis=0)
 
 
 @_rule.register
