@@ -251,6 +251,14 @@ def test_a_picture_of_a_new_size_compiles_nothing(monkeypatch):
     )
 
 
+@pytest.mark.parametrize(("p", "expected"), [(0, [0, 1]), (1, [1, 0])])
+def test_a_random_flip_takes_its_probability(p, expected):
+    picture = mx.nd.arange(2).reshape((1, 2, 1))
+    for _ in range(10):
+        flipped = mx.nd.image.random_flip_left_right(picture, p=p)
+        assert flipped.asnumpy().ravel().tolist() == expected
+
+
 def test_random_flips_go_both_ways():
     mx.random.seed(0)
     picture = mx.nd.array(PICTURE, dtype="uint8")

@@ -166,6 +166,7 @@ CORRECTED = [
     case("_equal_scalar", i64(W53 - 1, W53), i64(0, 1), scalar=W53),
     case("clip", i64(0, MAX64), i64(W53, W53 + 2), a_min=W53, a_max=W53 + 2),
     case("_full", i64(W53), shape=(1,), value=W53, dtype="int64"),
+    case("_npi_full", i64(W53), shape=(1,), int_value=W53, value_type=0, dtype="int64"),
     case("_arange", i64(W53, W53 + 1, W53 + 2), start=W53, stop=W53 + 3, dtype="int64"),
     case("take", f32(0, 1, 2), i64(W53), f32(W53 % 3), mode="wrap"),
     # It first forces the number into the array's type.

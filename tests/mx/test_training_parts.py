@@ -182,3 +182,19 @@ def test_a_constant_array_dumps_its_values():
     constant = mx.init.Constant(mx.nd.array([[1, 2]]))
     assert constant.dumps() == '["constant", {"value": [[1.0, 2.0]]}]'
     assert constant._kwargs == {"value": [[1, 2]]}
+
+
+def test_cross_entropy_counts_a_negative_label_from_the_end_and_refuses_a_large_one():
+    metric, scores = mx.metric.CrossEntropy(), mx.nd.array([[0.25, 0.75]])
+    metric.update([mx.nd.array([-1])], [scores])
+    assert metric.get()[1] == pytest.approx(-np.log(0.75))
+    with pytest.raises(IndexError, match="label 2 is out of range for 2 classes"):
+        metric.update([mx.nd.array([2])], [scores])
+
+
+def test_a_correlation_pools_batches_and_bears_a_large_mean():
+    labels, predictions = np.array([[0, 1, 3], [9, 4, 8]]), np.array([[0, 1, 2], [5, 7, 6]])
+    metric = mx.metric.PearsonCorrelation(average="micro")
+    for pair in zip(labels + 1e9, predictions, strict=True):
+        metric.update(*([mx.nd.array(x, dtype="float64")] for x in pair))
+    assert metric.get()[1] == pytest.approx(np.corrcoef(labels.ravel(), predictions.ravel())[0, 1])

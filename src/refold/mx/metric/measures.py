@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.errors import Error
+from refold.errors import Error, OutOfRange
 from refold.ir.dtypes import Array
 from refold.mx.exceptions import InvalidValue
 from refold.mx.metric.base import EvalMetric, Names, alias, check_label_shapes, register
@@ -206,18 +206,30 @@ class PearsonCorrelation(_Pooled):
     def _sums(self, label: Array, pred: Array) -> Array:
         check_label_shapes(label, pred, shape=True)
         x, y = label.ravel().astype(float), pred.ravel().astype(float)
-        return np.array([x.size, x.sum(), y.sum(), x @ x, y @ y, x @ y])
+        means = np.array([x.sum(), y.sum()]) / max(x.size, 1)
+        x, y = x - means[0], y - means[1]  # squares about 0 would cancel if a mean is large
+        return np.array([x.size, *means, x @ x, y @ y, x @ y])
+
+    def _pool(self, sums: Any, more: Array) -> Any:
+        """Merges the counts, means and centred products of two samples."""
+        before = sums + np.zeros_like(more)
+        count = before[0] + more[0]
+        share = more[0] / max(count, 1)
+        dx, dy = gaps = more[1:3] - before[1:3]
+        between = np.array([dx * dx, dy * dy, dx * dy]) * (before[0] * share)
+        return np.array([count, *(before[1:3] + gaps * share), *(before[3:] + more[3:] + between)])
 
     def _score(self, *sums: float) -> float:
-        n, x, y, xx, yy, xy = sums
-        spread = (n * xx - x * x) * (n * yy - y * y)
-        return (n * xy - x * y) / math.sqrt(spread) if spread > 0 else math.nan
+        xx, yy, xy = sums[3:]
+        return xy / math.sqrt(xx * yy) if xx * yy > 0 else math.nan
 
 
 def _likelihoods(label: Array, pred: Array, axis: int) -> Array:
-    """The score of each label's class. A label out of range reads the nearest class."""
+    """Returns the score of each label's class. A negative label counts from the end."""
     scores = np.moveaxis(pred, axis, -1).reshape(-1, pred.shape[axis])
-    classes = _classes(label, len(scores)).clip(0, scores.shape[1] - 1)
+    classes, count = _classes(label, len(scores)), scores.shape[1]
+    if (outside := classes[(classes < -count) | (classes >= count)]).size:
+        raise OutOfRange(f"label {outside[0]} is out of range for {count} classes")
     return np.asarray(scores[np.arange(len(scores)), classes], float)
 
 
@@ -237,7 +249,8 @@ class Perplexity(_Pairwise):
         self.ignore_label, self.axis = ignore_label, axis
 
     def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
-        counted = _likelihoods(label, pred, self.axis)[label.ravel() != self.ignore_label]
+        nearest = label.clip(0, pred.shape[self.axis] - 1)  # as MXNet reads them, with `pick`
+        counted = _likelihoods(nearest, pred, self.axis)[label.ravel() != self.ignore_label]
         return -np.log(np.maximum(counted, 1e-10)).sum(), counted.size
 
     def _summary(self, total: Any, count: int) -> Any:

@@ -61,8 +61,8 @@ def _flips(name: str, axis: int) -> None:
         return reverse(_pictures(data), data.rank + axis)
 
     @_operator(f"_image_random_flip_{name}", shapes=same_shape)
-    def at_random(data: Value, *, run: LoweringContext) -> Value:
-        return images.flipped(_pictures(data), axis, run.uniform((1,)) < 0.5)
+    def at_random(data: Value, *, p: float = 0.5, run: LoweringContext) -> Value:
+        return images.flipped(_pictures(data), axis, run.uniform((1,)) < p)
 
 
 _flips("left_right", -2)

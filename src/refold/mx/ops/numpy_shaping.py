@@ -37,11 +37,13 @@ def filled(
     dtype: DType | None = None,
     value: float | None = None,
     double_value: float = 0,
-    int_value: str = "",
-    uint_value: str = "",
-    value_type: int = 0,
+    int_value: float = 0,
+    uint_value: float = 0,
+    value_type: Literal["0", "1", "2"] = "2",
 ) -> Value:
-    value = double_value if value is None else value
+    """MXNet 1.x writes `value`. 2.0 writes the other three, and `value_type` says which counts."""
+    if value is None:
+        value = {"0": int_value, "1": uint_value, "2": double_value}[value_type]
     return creation.filled(shape=shape, dtype=dtype or FLOAT32, value=value)
 
 
