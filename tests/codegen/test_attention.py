@@ -6,6 +6,7 @@ from native import (
     assert_close,
     draw_heads,
     graph_of,
+    inference_step,
     reference_gradients,
     run_step,
     training_step,
@@ -146,3 +147,13 @@ def test_a_second_mask_hides_a_row_with_a_score_that_is_not_finite(value):
     bias[5, 2], mask[5] = value, 1
     y, *_ = assert_same_as_spelled_out(hidden_afterwards, *queries_keys_values(), bias, mask)
     assert not y[:, 5].any()
+
+
+@pytest.mark.parametrize("bias", [-1e9, 0])
+def test_huge_values_do_not_overflow_an_average(bias):
+    q, k, v = queries_keys_values()
+    v[0, :70] = -3.4e38
+    arguments = q, k, v, np.where(np.arange(LENGTH) < 70, bias, 0).astype("float32")
+    graph = graph_of(biased, *[x.shape for x in arguments])
+    (found,), (wanted,) = run_step(inference_step(graph), arguments)[0], evaluate(graph, arguments)
+    assert_close(found, wanted)  # each sample at its own scale

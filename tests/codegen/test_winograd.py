@@ -2,19 +2,19 @@
 
 import numpy as np
 import pytest
-from native import graph_of, inference_step, run_step
+from native import graph_of, inference_step, run_step, training_step
 
 from refold.codegen.cpu.winograd.describe import suits_winograd
 from refold.ir.contractions import Conv, ConvDataGradient, ConvWeightGradient
 from refold.ir.windows import Window
-from refold.runtime.reference import evaluate
 
 WINDOW = Window((2, 3), (3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 PIXELS = 14, 13  # the last tiles overhang both edges
 IMAGES, FILTERS, FEATURES = (3, 17, *PIXELS), (35, 17, 3, 3), (3, 35, *PIXELS)
+BACK = ConvDataGradient(WINDOW, pixels=PIXELS)
 KERNELS = {
     "forward": (Conv(WINDOW), IMAGES, FILTERS),
-    "data gradient": (ConvDataGradient(WINDOW, pixels=PIXELS), FEATURES, FILTERS),
+    "data gradient": (BACK, FEATURES, FILTERS),
     "weight gradient": (ConvWeightGradient(WINDOW), IMAGES, FEATURES),
 }
 OUTLIERS = [-9999, -1e9, -3.4e38, np.inf, np.nan]
@@ -31,15 +31,31 @@ def run(op, a, b, **options):
     return run_step(inference_step(graph), [a, b], **options)[0][0]
 
 
+def exactly(op, a, b):
+    """Sums in float64 the products of real pixels alone, as PyTorch's default kernels do."""
+    a, b, result = a.astype(float), b.astype(float), np.zeros(op.shape(a.shape, b.shape))
+    for tap in np.ndindex(3, 3):
+        spans = [
+            (max(1 - t, 0), n - max(t - 1, 0), t - 1) for t, n in zip(tap, PIXELS, strict=True)
+        ]
+        windows = (..., *[slice(start, stop) for start, stop, _ in spans])
+        pixels = (..., *[slice(start + by, stop + by) for start, stop, by in spans])
+        if isinstance(op, Conv):
+            result[windows] += np.einsum("nchw,oc->nohw", a[pixels], b[..., *tap])
+        elif isinstance(op, ConvDataGradient):
+            result[pixels] += np.einsum("nohw,oc->nchw", a[windows], b[..., *tap])
+        else:
+            result[..., *tap] = np.einsum("nchw,nohw->oc", a[pixels], b[windows])
+    return result
+
+
 def assert_accurate(op, a, b, floor=0.0):
     """Each result's error must be small beside the terms of its own sum."""
-    graph = graph_of(op, a.shape, b.shape)
     with np.errstate(all="ignore"):
-        (wanted,), (scale,) = evaluate(graph, [a, b]), evaluate(graph, [abs(a), abs(b)])
-        found, is_finite = run(op, a, b), np.isfinite(scale)
-        assert (abs(found - wanted) <= 2e-4 * scale + floor)[is_finite].all()
-    if not (np.isfinite(a).all() and np.isfinite(b).all()):
-        np.testing.assert_array_equal(found[~is_finite], wanted[~is_finite])
+        found, wanted, scale = run(op, a, b), exactly(op, a, b), exactly(op, abs(a), abs(b))
+        in_range = scale < np.finfo("float32").max
+        assert (abs(found - wanted) <= 2e-4 * scale + floor)[in_range].all()
+    np.testing.assert_array_equal(found[~np.isfinite(scale)], wanted[~np.isfinite(scale)])
 
 
 @pytest.mark.parametrize("value", OUTLIERS)
@@ -111,3 +127,13 @@ def test_sparse_data_is_not_summed_directly():
     x[:, :, :5] = x[:, :, 6:] = 0
     trace = abs(run(Conv(WINDOW), x, filters / 8)[:, :, 7])
     assert 0 < trace.max() < 1e-5
+
+
+@pytest.mark.parametrize("value", [-9999, -1e9])
+def test_a_backward_pass_keeps_an_outlier_in_small_gradients_to_itself(value):
+    x, filters, dy = normal(IMAGES, FILTERS, FEATURES)
+    dy *= np.float32(1e-4)
+    dy[0, 0, 4, 4] = value
+    step = training_step(graph_of(Conv(WINDOW), IMAGES, FILTERS))
+    found, wanted = run_step(step, [x, filters], [dy])[1][0], exactly(BACK, dy, filters)
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-7)

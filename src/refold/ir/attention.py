@@ -50,8 +50,8 @@ class TiledAttention(Composite):
 
 @dataclass(frozen=True)
 class Attention(TiledAttention):
-    """Beside the result, it gives each query's largest score, and the reciprocal of its sum of
-    exponentials, as [batch, heads, queries, 1]. Those pass no gradient."""
+    """Beside the result, it gives each query's largest score (or a kernel's bound on it), and the
+    reciprocal of its sum of exponentials, as [batch, heads, queries, 1]. Those pass no gradient."""
 
     def expand(self, q: Value, k: Value, v: Value, *terms: Value) -> list[Value]:
         require(q.rank == k.rank == 4 and q.shape[2] % k.shape[2] == 0, "has unequal heads")

@@ -104,17 +104,49 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
             values.matrix(transposed=True), tile.matrix(), sums.matrix(block), second, adds=True
         ),
     ]
+    sweep = [filled(sums, 0), filled(total, 0), live.loop([pack_keys, pack_values], each_block)]
     band = [
         pack_queries,
-        *[filled(x, 0) for x in (sums, total)],
-        filled(largest, t.dtype.lowest),
-        live.loop([pack_keys, pack_values], each_block),
+        *_again_after_overflow(t, sweep, sums, largest),
         for_each(total.shape, invert),
         for_each(total.shape, keep_statistics, lambda b, c: Guard(t.query(c, b), t.queries)),
         *_settle_nan_rows(t, total),
         *t.unpacked_queries(y, lambda b, at, column: sums[b, at, column] * total[b, column]),
     ]
     t.kernel.add_phase([t.sample, t.key_head, t.member, t.band], band)
+
+
+def _again_after_overflow(
+    t: Tiles, sweep: Sequence[Statement], sums: Scratch, largest: Scratch
+) -> list[Statement]:
+    """Runs `sweep`, and once more if any sum is not finite. Huge values can overflow the sums,
+    since the exponentials are not yet divided by their total. Such a row starts again from a
+    `largest` so high that its exponentials add up to less than 1. Other rows repeat their bits."""
+    start, overflows = t.private(*largest.shape), t.private(*largest.shape)
+    pending, headroom = t.private(1), math.log(t.keys) + 1
+
+    def find_overflows(block: Index, column: Index) -> list[Store]:
+        zero_or_nan = reduction("add", sums.shape[1:2], lambda at: sums[block, at, column] * 0)
+        return [overflows.set((block, column), zero_or_nan)]
+
+    def choose_start(*place: Index) -> list[Store]:
+        is_finite = apply("equal", overflows[place], 0)
+        return [start.set(place, select(is_finite, t.dtype.lowest, largest[place] + headroom))]
+
+    def note_any() -> list[Store]:
+        found = reduction("add", overflows.shape, lambda *place: overflows[place], in_lanes=True)
+        return [pending.set((ZERO,), found)]
+
+    attempt = [
+        for_each(largest.shape, lambda *place: [largest.set(place, start[place])]),
+        *sweep,
+        for_each(overflows.shape, find_overflows),
+        for_each(start.shape, choose_start),
+        for_each((), note_any),
+    ]
+    if_pending = when(apply("not_equal", pending[ZERO,], 0), attempt)
+    attempts = repeated(Variable("attempt", 2), [if_pending])
+    return [filled(start, t.dtype.lowest), filled(pending, 1), attempts]
 
 
 def _settle_nan_rows(t: Tiles, shares: Scratch) -> list[Statement]:

@@ -23,6 +23,9 @@ PIXELS = OUTPUTS * OUTPUTS
 # A window of zeros has no scale of its own to measure an error by, so its result counts as this.
 # The tiles of a sparse gradient then pass, but not a huge pixel among zeros.
 EMPTY_WINDOW = 1 / 16
+# A gradient fades to almost nothing round the places that the loss reads. Its results count as at
+# least this, which excuses errors of a few times 1e-7.
+FAINT_GRADIENT = 2.0**-10
 
 
 class TiledConvolution(Tiling):
@@ -124,9 +127,12 @@ class _TileResults:
         return [for_each((self.columns,), stores), self._sum_margins()]
 
     def _smallest(self, magnitudes: Sequence[Scalar]) -> Scalar:
-        """Leaves out the results that lie beyond the edge of the image."""
+        """Finds a channel's smallest result, leaving out those beyond the edge of the image."""
         columns = [self._smallest_along(0, magnitudes[j::OUTPUTS]) for j in range(OUTPUTS)]
-        return self._smallest_along(1, columns)
+        smallest = self._smallest_along(1, columns)
+        if self.tiling.backwards and self.tiling.tiled_group.is_gradient:
+            return apply("larger", smallest, FAINT_GRADIENT)
+        return smallest
 
     def _smallest_along(self, axis: int, line: Sequence[Scalar]) -> Scalar:
         size = self.tiling.result[2 + axis]
@@ -210,8 +216,8 @@ class _TileResults:
             channel, u, v = (loop.index for loop in loops)
             output = self.first_output + first_column + column
             weight = t.weight(Reader(t.storage), output, channel, (u, v))
-            if t.backwards:  # a gradient has no padding for an infinite weight to meet
-                weight = select(apply("equal", inside[u, v, pixel], 0), 0, weight)
+            # Padding is left out of the sum: its zero times an infinite weight would be NaN.
+            weight = select(apply("equal", inside[u, v, pixel], 0), 0, weight)
             factors = patches[channel, u, v, pixel], weight
             total = Reduction("add", Immediate(0, FLOAT32), loops, factors, False, FLOAT32)
             return [totals.set((column, pixel), total)]
@@ -220,10 +226,12 @@ class _TileResults:
             place = self.pixels.at(pixel, ZERO, first_column + column)
             return [Store(self.pixels.buffer, place, totals[column, pixel])]
 
-        steps: list[Statement] = [for_each((TAPS, TAPS, *square, t.inputs), pack)]
-        if t.backwards:
-            steps.append(for_each((TAPS, TAPS, *square), mark))
-        return [*steps, for_each(totals.shape, multiply), for_each((PIXELS, self.width), replace)]
+        return [
+            for_each((TAPS, TAPS, *square, t.inputs), pack),
+            for_each((TAPS, TAPS, *square), mark),
+            for_each(totals.shape, multiply),
+            for_each((PIXELS, self.width), replace),
+        ]
 
     def finish(self) -> LoopNest:
         """Hands the results to the epilogue."""

@@ -15,6 +15,7 @@ from refold.codegen.loop_nest import Counters, LoopNest, SerialLoop, Statement, 
 from refold.codegen.reader import Reader
 from refold.codegen.scalar import Scalar, apply
 from refold.ir.dtypes import FLOAT32
+from refold.ir.graph import Value
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, unflatten
 
 MOST_INPUTS, MOST_OUTPUTS = 64, 128  # channels in a block
@@ -95,11 +96,11 @@ class TiledWeightGradient(Tiling):
             ]
 
         bulks, smallest = (self._private(self.height, self.width) for _ in range(2))
-        plane, counts = Variable("plane", PLANES), (self.depth, self.height)
+        counts = self.depth, self.height
         one_step = [
             self.spread_images(self.images, ZERO, self.first_tile, self.first_input, counts),
             for_each((self.depth, self.width), spread_features),
-            self._multiply(plane, plane.index, self.sums, ZERO, Guard(self.step.index, 1)),
+            self._multiply(PLANES, self.sums, ZERO, Guard(self.step.index, 1)),
         ]
         return [
             repeated(self.step, one_step, Guard(self.first_tile, self.tiles)),
@@ -114,15 +115,14 @@ class TiledWeightGradient(Tiling):
         place = self.first_tile + tile, self.first_output + column
         return self.locate(self.b.shape, *place, offsets)
 
-    def _multiply(
-        self, plane: Variable, feature_plane: Index, into: Planes, first_row: Index, fresh: Guard
-    ) -> SerialLoop:
-        """Multiplies each plane of the images, transposed, by a plane of the features."""
+    def _multiply(self, planes: int, into: Planes, first_row: Index, fresh: Guard) -> SerialLoop:
+        """Multiplies each plane of the images, transposed, by the same plane of the features."""
+        plane = Variable("plane", planes)
         strips = Variable("strip", self.height // STRIP)
         panels = Variable("panel", self.width // self.panel)
         row, column, images = strips.index * STRIP, panels.index * self.panel, self.images
         a = Matrix(images.buffer, images.at(plane.index, ZERO, row), 1, images.row_stride)
-        b = self.features.matrix(feature_plane, ZERO, column)
+        b = self.features.matrix(plane.index, ZERO, column)
         c = into.matrix(plane.index, first_row + row, column)
         multiply = Multiply(a, b, c, STRIP, self.panel, self.depth, fresh)
         return SerialLoop((plane, strips, panels), (multiply,))
@@ -167,27 +167,31 @@ class TiledWeightGradient(Tiling):
 
     def _sum_directly(self) -> SerialLoop:
         """Takes one of the 16 pixels of each tile at a time, with the 9 that its window holds."""
-        pixel, tap = Variable("pixel", OUTPUTS * OUTPUTS), Variable("tap", ALL_TAPS)
+        pixel = Variable("pixel", OUTPUTS * OUTPUTS)
         offsets = unflatten(pixel.index, (OUTPUTS, OUTPUTS))
 
+        def image(tile: Index, row: Index, *tap: Index) -> Access:
+            return self.locate_input(self.first_tile + tile, self.first_input + row, offsets, tap)
+
+        def read(x: Value, source: Access, partner: Access) -> Scalar:
+            # Where either factor is padding both are zero, as zero times infinity would be NaN.
+            guarded = Access(source.position, (*source.guards, *partner.guards))
+            return Reader(self.storage).read_or(0, x, guarded)
+
         def pack_images(tile: Index, u: Index, v: Index, row: Index) -> list[Store]:
-            place = self.first_tile + tile, self.first_input + row
-            source = self.locate_input(*place, offsets, (u, v))
-            # A window beyond the last has no gradient, not even a zero to meet an infinity.
-            exists = self._feature(tile, ZERO, *offsets).guards
-            source = Access(source.position, (*source.guards, *exists))
-            found = Reader(self.storage).read_or(0, self.a, source)
+            found = read(self.a, image(tile, row, u, v), self._feature(tile, ZERO, *offsets))
             return [Store(self.images.buffer, self.images.at(u * TAPS + v, tile, row), found)]
 
-        def pack_features(tile: Index, column: Index) -> list[Store]:
-            found = Reader(self.storage).read_or(0, self.b, self._feature(tile, column, *offsets))
-            return self.features.store([found], tile, column)
+        def pack_features(tile: Index, u: Index, v: Index, column: Index) -> list[Store]:
+            found = read(self.b, self._feature(tile, column, *offsets), image(tile, ZERO, u, v))
+            place = self.features.at(u * TAPS + v, tile, column)
+            return [Store(self.features.buffer, place, found)]
 
         is_first = Guard(self.step.index + pixel.index, 1)
         one_pixel = [
             for_each((self.depth, TAPS, TAPS, self.height), pack_images),
-            for_each((self.depth, self.width), pack_features),
-            self._multiply(tap, ZERO, self.taps, self._first_row(self.part.index), is_first),
+            for_each((self.depth, TAPS, TAPS, self.width), pack_features),
+            self._multiply(ALL_TAPS, self.taps, self._first_row(self.part.index), is_first),
         ]
         return repeated(self.step, [repeated(pixel, one_pixel)], Guard(self.first_tile, self.tiles))
 
