@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle gpu gpu-benchmark emulated pretrained
+.PHONY: test demo lint package browser oracle operators gpu gpu-benchmark emulated pretrained
 
 # PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,6 +26,10 @@ oracle: .venv/ready .venv/mxnet/ready
 	$(PYTHON) -m venv .venv/mxnet
 	.venv/mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5
 	touch $@
+
+# PyTorch's own database of operators, at its samples, at edge values and at its errors.
+operators: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 sweeps
 
 # The tests that need a GPU, those that matter most first. Each group is cut off, so that all end
 # within ten minutes. RUN=python3 takes an environment that is there already, and needs no network.

@@ -182,3 +182,27 @@ def test_two_workers_end_as_one_with_both_batches(tmp_path):
         errors = json.loads((tmp_path / f"{rank}.json").read_text())
         assert len(errors) == 4
         assert max(errors.values()) < 1e-5, errors
+
+
+def test_steps_are_counted_in_float32_whatever_the_default_type():
+    layer = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    step = refold.torch.train_step(layer, optimizer, loss=lambda layer, x: layer(x).sum())
+    batch = torch.ones(1, 2)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        step(batch)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert optimizer.state[layer.weight]["step"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
+def test_a_weight_of_minus_infinity_stays(kind):
+    layer = torch.nn.Linear(2, 3)
+    layer.bias.data[0] = -torch.inf
+    optimizer = kind(layer.parameters(), 0.1)
+    step = refold.torch.train_step(layer, optimizer, loss=lambda f, x: f(x).logsumexp(-1).sum())
+    step(torch.ones(2, 2))
+    assert layer.bias[0] == -torch.inf
+    assert layer.weight.isfinite().all()

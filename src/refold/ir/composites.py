@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from refold.ir.dtypes import INT32, UINT8, DType, widened
+from refold.ir.dtypes import BOOL, INT32, UINT8, DType, widened
 from refold.ir.elementwise import absolute, cast, equal, erf, exp, log, maximum, select, sqrt
 from refold.ir.graph import Gradients, Graph, Kind, Node, Primitive, Value, trace
 from refold.ir.reductions import (
@@ -20,7 +20,7 @@ from refold.ir.reductions import (
     sum_products,
 )
 from refold.ir.types import Axes, TensorType, require
-from refold.ir.views import concat, full_like, positions_along, reshape, slice_axis
+from refold.ir.views import concat, full, full_like, positions_along, reshape, slice_axis
 from refold.ir.windows import Col2Im, Unfold, Window
 
 
@@ -233,15 +233,27 @@ def summed_to(x: Value, like: Value) -> Value:
 
 @dataclass(frozen=True)
 class MaxPool(Composite):
-    """The largest of each window, and the first tap that holds it, which gets all the gradient."""
+    """The largest of each window, and the first tap that holds it, which gets all the gradient.
+
+    No tap holds a NaN, and padding holds minus infinity, unless it is `always_found`: then the
+    last NaN wins, and padding never does.
+    """
 
     window: Window
+    always_found: bool = False
 
     def expand(self, x: Value) -> list[Value]:
         taps = Unfold(self.window, Reduce(maximum, ()).identity(x.dtype))(x)
         largest = reduce_max(taps, [0])
         numbers = positions_along(0, taps.shape, INT32)
-        winner = reduce_min(select(equal(taps, largest), numbers, self.window.taps), [0])
+        ranks = select(equal(taps, largest), numbers, self.window.taps)
+        if self.always_found:
+            is_real = Unfold(self.window, False)(full(x.shape, True, BOOL))
+            ranks = select(equal(taps, taps), ranks, -1 - numbers)
+            first = reduce_min(select(is_real, ranks, self.window.taps), [0])
+            winner = select(first < 0, -1 - first, first)
+        else:
+            winner = reduce_min(ranks, [0])
         compact = cast(winner, UINT8 if self.window.taps <= UINT8.highest else INT32)
         return [reshape(value, taps.shape[1:]) for value in (largest, compact)]
 

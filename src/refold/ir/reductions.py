@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.dtypes import INT64, Array, DType, dtype_of, widened
+from refold.ir.dtypes import INT64, Array, DType, dtype_of, index_type, widened
 from refold.ir.elementwise import (
     Elementwise,
+    absolute,
     add,
     cast,
     equal,
@@ -68,11 +69,18 @@ class Reduce(Primitive):
             return [broadcast(dy, x.shape)]
         if self.combine != multiply:
             return [select(equal(x, y), dy, 0)]
-        # The product of the others, without dividing by a zero.
-        zero = equal(x, 0)
-        nonzero = select(zero, 1, x)
-        other_zeros = reduce_sum(cast(zero, x.dtype), self.axes) - cast(zero, x.dtype)
-        return [select(other_zeros > 0, 0, dy * self(nonzero) / nonzero)]
+        # The product of the others, without dividing by a zero or an infinity.
+        zero, infinite = equal(x, 0), absolute(x) > x.dtype.highest
+        tame = select(zero, 1, select(infinite, sign(x), x))
+        dx = dy * self(tame) / tame
+        if x.dtype.kind == "f":
+            dx = select(self._is_elsewhere(infinite), dx * math.inf, dx)
+        return [select(self._is_elsewhere(zero), 0, dx)]
+
+    def _is_elsewhere(self, holds: Value) -> Value:
+        """For each element, whether a condition holds for another that it is reduced with."""
+        ones = cast(holds, index_type(holds.size))
+        return reduce_sum(ones, self.axes) > ones
 
     def simplified(self, x: Value, *factor: Value) -> Value | None:
         if not x.size:

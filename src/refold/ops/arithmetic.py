@@ -9,7 +9,6 @@ from refold.ir import special
 from refold.ir.dtypes import FLOAT64, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.losses import Surrogate
 from refold.ir.views import Broadcast, Fill, Reshape, full_like
 
 Unary = Callable[[Value], Value]
@@ -84,17 +83,13 @@ def floor_divide(a: Value, b: Value) -> Value:
     return select(ew.equal(b, 0) | ew.equal(whole, 0), ew.trunc(a / b), whole)
 
 
-def sharing_ties(extreme: Binary, a: Value, b: Value) -> Value:
-    """The larger or the smaller. Where they are equal, each gets half of the gradient."""
-    y = extreme(a, b)
-    return (
-        Surrogate()(y, select(ew.equal(a, b), a * 0.5 + b * 0.5, y)) if y.dtype.kind == "f" else y
-    )
-
-
 def angle(y: Value, x: Value) -> Value:
     """Of the point (x, y), from -pi to pi."""
     steep, is_origin = ew.absolute(y) > ew.absolute(x), ew.equal(x, 0) & ew.equal(y, 0)
-    slope = special.atan(select(steep, x, y) / select(is_origin, 1, select(steep, y, x)))
+    is_diagonal = ew.equal(ew.absolute(x), ew.absolute(y))  # which infinities cannot divide to show
+    y_sized, x_sized = select(is_diagonal, ew.sign(y), y), select(is_diagonal, ew.sign(x), x)
+    slope = special.atan(
+        select(steep, x, y_sized) / select(is_origin, 1, select(steep, y, x_sized))
+    )
     half_turn = select((y < 0) | (1 / y < 0), -math.pi, full_like(slope, math.pi))
     return select(steep, half_turn / 2 - slope, slope + select((x < 0) | (1 / x < 0), half_turn, 0))

@@ -6,19 +6,18 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from refold.ir.composites import MaxPool, sum_pool, widen
-from refold.ir.contractions import matmul
 from refold.ir.dtypes import INT64, index_type
 from refold.ir.elementwise import cast, maximum, minimum, select, sqrt
 from refold.ir.graph import Value
-from refold.ir.indexing import gather
-from refold.ir.reductions import reduce_mean
+from refold.ir.indexing import gather, take
+from refold.ir.reductions import reduce_mean, reduce_sum
 from refold.ir.special import CubeRoot
 from refold.ir.types import Axes, Shape, require
-from refold.ir.views import full, iota, move_axis, positions_along, reshape
+from refold.ir.views import full, iota, positions_along, reshape
 from refold.ir.windows import Window
 from refold.ops.convolution import sliding
 from refold.ops.reductions import first_largest
-from refold.ops.shapes import along, as_matrix
+from refold.ops.shapes import along, drop_axis
 
 Convention: TypeAlias = Literal["full", "same", "valid"]
 
@@ -29,7 +28,7 @@ def max_pool(x: Value, window: Window) -> Value:
 
 def max_pool_with_places(x: Value, window: Window) -> tuple[Value, Value]:
     """And where each maximum lies, counted over the window's axes as if they were one."""
-    y, winner = MaxPool(window).apply(x)
+    y, winner = MaxPool(window, always_found=True).apply(x)
     tap, places, taps = cast(winner, INT64), full((), 0, INT64), window.taps
     for i, axis in enumerate(window.axes):
         taps //= window.size[i]
@@ -133,10 +132,20 @@ def adaptive_average_pool(images: Value, target: Shape) -> Value:
         window = sliding(taps, taps, first_axis=axes.start)
         return cast(sum_pool(x, window) / math.prod(taps), images.dtype)
     for axis, old, new in zip(axes, pixels, target, strict=True):
-        bins, places = iota((1, new), INT64), iota((old, 1), INT64)
-        starts, stops = bins * old / new, ((bins + 1) * old + (new - 1)) / new
-        shares = select((starts <= places) & (places < stops), 1 / cast(stops - starts, x.dtype), 0)
-        rows = move_axis(x, axis, -1)
-        averaged = matmul(as_matrix(rows, -1), shares)
-        x = move_axis(reshape(averaged, (*rows.shape[:-1], new)), -1, axis)
+        x = _averaged_bins(x, axis, old, new)
     return cast(x, images.dtype)
+
+
+def _averaged_bins(x: Value, axis: int, old: int, new: int) -> Value:
+    """Averages `new` stretches of an axis, which may overlap and differ in length by one.
+
+    Each reads only its own elements. A product with a matrix of shares would spread a NaN to all.
+    """
+    bins, longest = iota((1, new), INT64), -(-old // new) + 1
+    starts, stops = bins * old / new, ((bins + 1) * old + (new - 1)) / new
+    places = starts + iota((longest, 1), INT64)
+    taken = take(x, places, axis)
+    trailing = (1,) * (x.rank - axis - 1)
+    inside = reshape(places < stops, (longest, new, *trailing))
+    sums = drop_axis(reduce_sum(select(inside, taken, 0), [axis]), axis)
+    return sums / reshape(cast(stops - starts, x.dtype), (new, *trailing))

@@ -7,9 +7,7 @@ from refold.ir.composites import EuclideanNorm, widen
 from refold.ir.dtypes import FLOAT64, index_type
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.losses import Surrogate
 from refold.ir.reductions import (
-    reduce,
     reduce_max,
     reduce_mean,
     reduce_min,
@@ -52,14 +50,6 @@ def norm(x: Value, axes: Sequence[int], order: int) -> Value:
 
 def running_sum(x: Value, axis: int) -> Value:
     return cast(RunningSum(axis)(widen(x)), x.dtype)
-
-
-def extreme(combine: ew.Elementwise, x: Value, axes: Sequence[int]) -> Value:
-    """The maximum or the minimum. Elements that tie for it share its gradient."""
-    y = reduce(combine, x, axes)
-    if x.dtype.kind != "f":
-        return y
-    return Surrogate()(y, y / reduce_sum(cast(ew.equal(x, y), x.dtype), axes))
 
 
 def length(x: Value, axes: Sequence[int]) -> Value:

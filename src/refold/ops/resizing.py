@@ -11,7 +11,7 @@ from refold.ir.views import iota, reshape, transpose
 from refold.ops.shapes import along, pixels_of, repeated
 
 
-def _stretched(x: Value, axis: int, new: int, align_corners: bool) -> Value:
+def _stretched(x: Value, axis: int, new: int, align_corners: bool, factor: float | None) -> Value:
     """Linear interpolation along one axis."""
     old, places = x.shape[axis], cast(iota((new,), INT32), x.dtype)
     if new == old:
@@ -19,15 +19,22 @@ def _stretched(x: Value, axis: int, new: int, align_corners: bool) -> Value:
     if align_corners:
         places = places * ((old - 1) / max(new - 1, 1))
     else:
-        places = maximum((places + 0.5) * (old / new) - 0.5, 0)
+        places = maximum((places + 0.5) * (1 / factor if factor else old / new) - 0.5, 0)
     below, fraction = cast(places, INT32), along(places - floor(places), axis, x.rank)
     above = minimum(below + 1, old - 1)
     return take(x, below, axis) * (1 - fraction) + take(x, above, axis) * fraction
 
 
-def resize_bilinear(images: Value, target: Sequence[int], align_corners: bool) -> Value:
-    wide = _stretched(cast(images, wider(images.dtype, FLOAT32)), 3, target[1], align_corners)
-    return cast(_stretched(wide, 2, target[0], align_corners), images.dtype)
+def resize_linear(
+    images: Value, target: Sequence[int], align_corners: bool, factors: Sequence[float | None] = ()
+) -> Value:
+    """Resizes the last axes. An axis's factor, if given, spaces its samples in place of the ratio
+    of its sizes, which rounding may have changed."""
+    x = cast(images, wider(images.dtype, FLOAT32))
+    for axis in range(-1, -len(target) - 1, -1):
+        factor = factors[axis] if factors else None
+        x = _stretched(x, x.rank + axis, target[axis], align_corners, factor)
+    return cast(x, images.dtype)
 
 
 def repeat_pixels(images: Value, target: Sequence[int]) -> Value:

@@ -3,34 +3,54 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from refold.ir.composites import widen
 from refold.ir.contractions import matmul
-from refold.ir.dtypes import INT32, DType
-from refold.ir.elementwise import add, cast, floor, minimum, select
+from refold.ir.dtypes import BOOL, INT32, DType
+from refold.ir.elementwise import add, cast, floor, minimum, multiply, select
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
 from refold.ir.types import Shape, require
 from refold.ir.views import concat, full, positions_along, reshape
 from refold.ir.windows import Window
 from refold.ops.indexing import clipped
-from refold.ops.shapes import equal_parts, pixels_of, stack
+from refold.ops.shapes import equal_parts, expand_dims, pixels_of, stack
+
+
+class Tap(NamedTuple):
+    """Along one axis, a pixel that each point reads and its share. Both are [n, points]."""
+
+    index: Value
+    share: Value
+
+
+def interpolated(images: Value, taps: Sequence[Sequence[Tap]]) -> Value:
+    """Reads [n, c, *pixels] through the taps of each axis, as [n, c, points]. Outside, it is 0."""
+    count, channels, *sizes = images.shape
+    flat, terms = reshape(images, (count, channels, math.prod(sizes))), []
+    for corner in itertools.product(*taps):
+        offset, inside = full((), 0, corner[0].index.dtype), full((), True, BOOL)
+        for (index, _), size in zip(corner, sizes, strict=True):
+            offset, inside = offset * size + index, inside & (index >= 0) & (index < size)
+        share = functools.reduce(multiply, [tap.share for tap in corner])
+        # A share of 0 would not do: the pixel that stands in may be NaN.
+        pixel = select(expand_dims(inside, 1), gather(flat, expand_dims(offset, 1), 2), 0)
+        terms.append(pixel * expand_dims(share, 1))
+    return functools.reduce(add, terms)
 
 
 def _sampled(images: Value, y: Value, x: Value) -> Value:
-    """[n, c, h, w] at the points [n, count], as [n, c, count]. Outside, pixels are 0."""
-    count, channels, height, width = images.shape
-    flat = reshape(images, (count, channels, height * width))
+    """Reads [n, c, h, w] bilinearly at the places [n, points], as [n, c, points]."""
 
-    def neighbours(place: Value, size: int) -> list[tuple[Value, Value]]:
-        place = reshape(place, (count, 1, place.shape[1]))
+    def neighbours(place: Value, size: int) -> list[Tap]:
         below, fraction = clipped(floor(place), -2, size), place - floor(place)
         pairs = ((below, 1 - fraction), (below + 1, fraction))
-        return [(at, select((at >= 0) & (at < size), share, 0)) for at, share in pairs]
+        return [Tap(at, select((at >= 0) & (at < size), share, 0)) for at, share in pairs]
 
-    corners = itertools.product(neighbours(y, height), neighbours(x, width))
-    terms = [gather(flat, row * width + column, 2) * (a * b) for (row, a), (column, b) in corners]
-    return functools.reduce(add, terms)
+    height, width = pixels_of(images)
+    return interpolated(images, [neighbours(y, height), neighbours(x, width)])
 
 
 def bilinear_sampler(data: Value, grid: Value) -> Value:

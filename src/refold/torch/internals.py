@@ -103,6 +103,14 @@ def tracing(on_checkpoint: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def above_autograd() -> Iterator[None]:
+    """A block, inside a dispatch mode's handler, whose operators autograd does record."""
+    keys = torch._C.DispatchKey
+    with torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False):
+        yield
+
+
 def untraced() -> Any:
     """A block whose operators no dispatch mode sees."""
     return torch._C._DisableTorchDispatch()
@@ -143,9 +151,9 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def output_count(context: Any) -> int:
-    """Of an autograd.Function."""
-    return len(context._input_metadata)
+def output_count(node: Any) -> int:
+    """How many outputs the operation had for which autograd made this node."""
+    return len(node._input_metadata)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -58,7 +58,10 @@ def empty(type: TensorType, device: torch.device) -> torch.Tensor:
 
 
 def shared(tensor: torch.Tensor) -> Tensor:
-    """Of a contiguous one."""
+    """The memory of a contiguous tensor, for a step to read or write."""
+    # NumPy holds what it is given out of the collector's sight. An output's place in autograd's
+    # graph leads back to its step, so holding the output itself would keep both for ever.
+    tensor = tensor.detach()
     memory: Any
     if is_gpu(tensor.device):
         memory = DeviceArray(tensor)

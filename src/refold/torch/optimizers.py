@@ -92,6 +92,9 @@ class WeightUpdate:
         self._step_device = (
             weight.device if group.get("fused") or group.get("capturable") else "cpu"
         )
+        # As in PyTorch. A default type of 16 bits could not count far.
+        is_double = torch.get_default_dtype() == torch.float64 and not group.get("fused")
+        self._step_type = torch.float64 if is_double else torch.float32
         self.numbers = {"rescale": -1 if group["maximize"] else 1, "clip": math.inf} | rule.numbers
         order, stored = axis_order(weight), in_order(weight)
         shapes = tuple(tuple(shape[axis] for axis in order) for shape in rule.states.values())
@@ -112,7 +115,9 @@ class WeightUpdate:
     def commit(self, optimizer: torch.optim.Optimizer) -> None:
         if self._rule.counts_steps:
             step = self._state.get("step", 0.0)  # reading it would wait for a GPU's whole step
-            self._state["step"] = torch.as_tensor(step, device=self._step_device) + 1.0
+            self._state["step"] = (
+                torch.as_tensor(step, dtype=self._step_type, device=self._step_device) + 1
+            )
         if self._state:
             optimizer.state[self._weight].update(self._state)
 

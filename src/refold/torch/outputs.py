@@ -25,5 +25,7 @@ def trimmed(output: Any, keep: Collection[str]) -> Any:
     if has_loss and (unknown := [name for name in keep if name not in fields]):
         raise Error(f"keep names {unknown[0]!r}, but the output has only {', '.join(fields)}")
     dropped = set(fields if has_loss else CACHES) - {"loss", *keep}
+    if dropped.isdisjoint(fields):
+        return output
     kept = {name: None if name in dropped else value for name, value in fields.items()}
     return type(output)(kept) if fields is output else type(output)(**kept)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from refold.errors import OutOfRange
 from refold.ir.step import Arguments
 from refold.ir.types import TensorType
 from refold.runtime.arena import Arena
@@ -50,6 +49,7 @@ class Invocation:
     ) -> None:
         self._captured, self._executable, self._device = captured, executable, device
         self._tensors, self.varying = tensors, captured.varying
+        self._learnt = [tensors[position] for position in captured.learnt]
         self._arena: Any = arenas.take(executable.device, most_arena_bytes)
         self._give_back = weakref.finalize(self, arenas.give_back, self._arena)
         self._outputs: list[torch.Tensor] = []
@@ -58,9 +58,8 @@ class Invocation:
         self.is_half_done = False  # as a frame is
 
     def run(self) -> list[torch.Tensor]:
-        learnt = [self._tensors[position] for position in self._captured.learnt]
         apply: Any = _Node.apply
-        return list(apply(self, *learnt) if learnt else self.forward())
+        return list(apply(self, *self._learnt) if self._learnt else self.forward())
 
     @property
     def watched(self) -> list[torch.Tensor]:
@@ -99,8 +98,9 @@ class Invocation:
             self._versions = list(map(internals.version_of, outputs))
         else:
             self._release()
-        if captured.faults and (fault := int(outputs.pop())):
-            raise OutOfRange(captured.faults[fault - 1])
+        if captured.faults and (number := int(outputs.pop())):
+            fault = captured.faults[number - 1]
+            raise fault.kind(fault.message)
         return outputs
 
     def _placed(self, numbers: Sequence[torch.Tensor], first: int = 0) -> list[torch.Tensor]:
@@ -126,6 +126,7 @@ class Invocation:
 
     def _release(self) -> None:
         self._frame, self._arena, self._arguments, self._outputs = None, None, Arguments([]), []
+        self._tensors = []
         self._give_back()
 
     def backward(self, arriving: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -133,10 +134,11 @@ class Invocation:
         if self._gradients is None:
             raise RuntimeError("this call's backward pass has run; to repeat it, retain_graph=True")
         gradients = self._computed(seeds, again) if self._frame else self._scaled(seeds[0], again)
+        tensors = self._learnt
         if not again:
             self._gradients = None  # so that autograd may keep them as they are
+            self._learnt = []
             self._release()
-        tensors = (self._tensors[position] for position in self._captured.learnt)
         return [arranged_like(dx, x).to(x.device) for dx, x in zip(gradients, tensors, strict=True)]
 
     def _scaled(self, seed: torch.Tensor | None, again: bool) -> list[torch.Tensor]:

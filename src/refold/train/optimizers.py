@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
 from refold.ir.dtypes import INT32
-from refold.ir.elementwise import absolute, cast, maximum, minimum, select, sign, sqrt
+from refold.ir.elementwise import absolute, cast, equal, maximum, minimum, select, sign, sqrt
 from refold.ir.graph import Value
 from refold.ir.random import KEY, normal_from, uniform
 from refold.ir.reductions import reduce_mean, reduce_sum
@@ -41,9 +41,13 @@ def _norm(x: Value) -> Value:
     return sqrt(reduce_sum(x * x, range(x.rank)))
 
 
+def _decay(n: Hyperparameters, weight: Value) -> Value:
+    """No decay is 0 even for an infinite weight, such as a bias that rules a class out."""
+    return select(equal(n.wd, 0), 0, n.wd * weight)
+
+
 def _slope(n: Hyperparameters, weight: Value, grad: Value) -> Value:
-    decay: Value = n.wd * weight
-    return _clipped(grad, n.clip) + decay
+    return _clipped(grad, n.clip) + _decay(n, weight)
 
 
 def _descend(n: Hyperparameters, weight: Value, descent: Value, *states: Value) -> Sequence[Value]:
@@ -80,7 +84,7 @@ def heavy_ball(n: Hyperparameters, weight: Value, grad: Value, total: Value) -> 
 
 def signum(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     if not states:
-        return [weight - n.lr * (sign(grad) + n.wd * weight)]
+        return [weight - n.lr * (sign(grad) + _decay(n, weight))]
     velocity = _average(states[0], -_slope(n, weight, grad), n.momentum)
     return weight + n.lr * (sign(velocity) - n.wd_lh * weight), velocity
 
@@ -98,7 +102,7 @@ def sgld(n: Hyperparameters, weight: Value, grad: Value) -> Sequence[Value]:
 def dcasgd(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     """The last state is the weight before the previous step."""
     grad = _clipped(grad, n.clip)
-    slope = grad + n.wd * weight + n.lamda * grad * grad * (weight - states[-1])
+    slope = grad + _decay(n, weight) + n.lamda * grad * grad * (weight - states[-1])
     return *_descend(n, weight, n.lr * slope, *states[:-1]), weight
 
 
@@ -133,7 +137,11 @@ def lamb_direction(
 ) -> Sequence[Value]:
     """Gives the direction in place of the next weight."""
     mean, square = _moments(n, _clipped(grad, n.clip), *states)
-    return mean * n.unbias1 / (sqrt(square * n.unbias2) + n.epsilon) + n.wd * weight, mean, square
+    return (
+        mean * n.unbias1 / (sqrt(square * n.unbias2) + n.epsilon) + _decay(n, weight),
+        mean,
+        square,
+    )
 
 
 def lamb_step(n: Hyperparameters, weight: Value, direction: Value, *norms: Value) -> Value:
@@ -153,17 +161,18 @@ def lamb(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequ
 
 
 def adam(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
-    mean, square = _moments(n, _clipped(grad + n.wd * weight, n.clip), *states)
+    mean, square = _moments(n, _clipped(grad + _decay(n, weight), n.clip), *states)
     return weight - n.lr * n.correction * mean / (sqrt(square) + n.epsilon), mean, square
 
 
 def adamw(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     mean, square = _moments(n, _clipped(grad, n.clip), *states)
-    return weight - n.eta * (n.lr * mean / (sqrt(square) + n.epsilon) + n.wd * weight), mean, square
+    descent = n.eta * n.lr * mean / (sqrt(square) + n.epsilon)
+    return weight * (1 - n.eta * n.wd) - descent, mean, square
 
 
 def adamax(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
-    grad = _clipped(grad + n.wd * weight, n.clip)
+    grad = _clipped(grad + _decay(n, weight), n.clip)
     mean = _average(states[0], grad, n.beta1)
     largest = maximum(n.beta2 * states[1], absolute(grad))
     direction = mean / select(largest > 0, largest, 1)  # 0 until there is a gradient
@@ -171,7 +180,7 @@ def adamax(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Se
 
 
 def nadam(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
-    grad = _clipped(grad + n.wd * weight, n.clip)
+    grad = _clipped(grad + _decay(n, weight), n.clip)
     mean, square = _moments(n, grad, *states)
     ahead = n.grad_share * grad + n.mean_share * mean
     return weight - n.lr * ahead / (sqrt(square * n.correction) + n.epsilon), mean, square
@@ -182,7 +191,7 @@ def adagrad(n: Hyperparameters, weight: Value, grad: Value, total: Value) -> Seq
     grad = _clipped(grad, n.clip)
     square = grad * grad
     total += square if total.shape == grad.shape else reshape(reduce_mean(square, [1]), total.shape)
-    return weight - n.lr * (grad / sqrt(total + n.epsilon) + n.wd * weight), total
+    return weight - n.lr * (grad / sqrt(total + n.epsilon) + _decay(n, weight)), total
 
 
 def adafactor(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
@@ -202,7 +211,7 @@ def adafactor(n: Hyperparameters, weight: Value, grad: Value, *states: Value) ->
 
 def rmsprop(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
     """Centred, and with momentum, if there are three states."""
-    grad = _clipped(grad + n.wd * weight, n.clip)
+    grad = _clipped(grad + _decay(n, weight), n.clip)
     square = _average(states[0], grad * grad, n.gamma1)
     if len(states) == 1:
         return _clipped(weight - n.lr * grad / sqrt(square + n.epsilon), n.bound), square
@@ -215,7 +224,7 @@ def adadelta(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> 
     grad = _clipped(grad, n.clip)
     square = _average(states[0], grad * grad, n.rho)
     step = sqrt(states[1] + n.epsilon) / sqrt(square + n.epsilon) * grad
-    return weight - (step + n.wd * weight), square, _average(states[1], step * step, n.rho)
+    return weight - (step + _decay(n, weight)), square, _average(states[1], step * step, n.rho)
 
 
 def ftrl(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
@@ -227,7 +236,7 @@ def ftrl(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequ
 
 
 def ftml(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
-    grad = _clipped(grad + n.wd * weight, n.clip)
+    grad = _clipped(grad + _decay(n, weight), n.clip)
     square = _average(states[1], grad * grad, n.beta2)
     stiffness = (sqrt(square * n.unbias2) + n.epsilon) / (n.lr * n.unbias1)
     pull = _average(states[2], grad, n.beta1) - (stiffness - n.beta1 * states[0]) * weight

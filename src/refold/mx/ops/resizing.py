@@ -17,7 +17,7 @@ from refold.mx.ops.layers import deconvolution
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, dtype_of_first
 from refold.ops.pooling import adaptive_average_pool
-from refold.ops.resizing import depth_to_space, repeat_pixels, resize_bilinear, space_to_depth
+from refold.ops.resizing import depth_to_space, repeat_pixels, resize_linear, space_to_depth
 from refold.ops.shapes import pixels_of
 
 
@@ -127,7 +127,7 @@ def bilinear_resize(
 ) -> Value:
     asked = zip(pixels_of(data), (height, width), (scale_height, scale_width), strict=True)
     target = pixels_of(like) if like else [_resized(mode, *each) for each in asked]
-    return resize_bilinear(data, target, align_corners)
+    return resize_linear(data, target, align_corners)
 
 
 operator("depth_to_space")(depth_to_space)

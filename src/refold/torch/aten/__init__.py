@@ -2,10 +2,13 @@
 
 from refold.torch.aten import (  # noqa: F401 (each fills the table)
     arithmetic,
+    checks,
     complex,
     creation,
+    embeddings,
     indexing,
     layers,
     reductions,
+    sampling,
     shapes,
 )

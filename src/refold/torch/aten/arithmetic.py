@@ -1,12 +1,10 @@
 """Functions of each element."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from refold.ir import elementwise as ew
 from refold.ir import special
-from refold.ir.composites import stop_gradient
 from refold.ir.dtypes import BOOL
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
@@ -14,10 +12,25 @@ from refold.ir.views import broadcast
 from refold.ops import activations, arithmetic, predicates
 from refold.ops.arithmetic import Binary, Unary
 from refold.torch.aten.table import Call, Scalar, lowers
+from refold.torch.faults import Fault
 
 
 def _on_floats(rounding: Unary) -> Unary:
     return lambda x: rounding(x) if x.dtype.kind == "f" else x
+
+
+def _shifted_right(x: Value, count: Value) -> Value:
+    """A count that is negative, or reaches the width of the type, shifts every bit out."""
+    bits = 8 * x.dtype.itemsize
+    nothing_left = x >> (bits - 1) if x.dtype.kind == "i" else 0
+    return select((count >= 0) & (count < bits), x >> count, nothing_left)
+
+
+def _require_divisor(call: Call, divisor: Value) -> None:
+    if divisor.dtype.kind != "f":
+        call.capture.fail_if(
+            ew.equal(divisor, 0), Fault("ZeroDivisionError: an integer is divided by 0")
+        )
 
 
 _UNARY: dict[str, Unary] = {
@@ -34,7 +47,7 @@ _UNARY: dict[str, Unary] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ew.sqrt(x),
     "erfinv": special.InverseErf(),
-    "exp2": lambda x: ew.exp(x * math.log(2)),
+    "exp2": lambda x: ew.power(2, x),
     "log_sigmoid": activations.log_sigmoid,
     "bitwise_not": lambda x: x ^ (True if x.dtype == BOOL else -1),
     "logical_not": lambda x: x ^ True,
@@ -48,17 +61,19 @@ _TESTS: dict[str, Unary] = {
 }
 _BINARY: dict[str, Binary] = {
     "mul": lambda a, b: a & b if a.dtype == BOOL else a * b,
-    "floor_divide": lambda a, b: stop_gradient(arithmetic.floor_divide(a, b)),
-    "remainder": arithmetic.modulo,
+    "floor_divide": arithmetic.floor_divide,
+    "remainder": lambda a, b: select(
+        ew.equal(b, 0), _BINARY["fmod"](a, b), arithmetic.modulo(a, b)
+    ),
     "fmod": lambda a, b: arithmetic.remainder(a, b)[0],
     "pow": arithmetic.power,
-    "maximum": lambda a, b: arithmetic.sharing_ties(ew.maximum, a, b),
-    "minimum": lambda a, b: arithmetic.sharing_ties(ew.minimum, a, b),
+    "maximum": ew.maximum,
+    "minimum": ew.minimum,
     "fmax": lambda a, b: select((a >= b) | ew.not_equal(b, b), a, b),
     "fmin": lambda a, b: select((a <= b) | ew.not_equal(b, b), a, b),
     "atan2": arithmetic.angle,
     "hypot": ew.hypot,
-    "bitwise_right_shift": ew.shift_right,
+    "bitwise_right_shift": _shifted_right,
     **{f"{kind}_and": ew.bit_and for kind in ("bitwise", "logical")},
     **{f"{kind}_or": ew.bit_or for kind in ("bitwise", "logical")},
     **{f"{kind}_xor": ew.bit_xor for kind in ("bitwise", "logical")},
@@ -72,13 +87,21 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "ge": lambda a, b: a >= b,
 }
 
+_DIVISIONS = {"floor_divide", "remainder", "fmod"}
+# Differentiating these would part from PyTorch at a tie, a pole or an infinity.
+_ONLY_FORWARDS = {"pow", "maximum", "minimum", "atan2", "exp2", "rsqrt", "reciprocal", *_DIVISIONS}
+_ONLY_FORWARDS |= {"acosh", "relu", "mish"}
+
 
 def _declare(name: str) -> None:
     def unary(call: Call, x: Value) -> Value:
         return _TESTS[name](x) if name in _TESTS else _UNARY[name](call.typed(x))
 
     def binary(call: Call, a: Scalar, b: Scalar) -> Value:
-        return _BINARY[name](call.typed(a), call.typed(b))
+        x, y = call.typed(a), call.typed(b)
+        if name in _DIVISIONS:
+            _require_divisor(call, y)
+        return _BINARY[name](x, y)
 
     def compare(call: Call, a: Value, b: Scalar) -> Any:
         holds = _COMPARISONS[name]
@@ -88,7 +111,8 @@ def _declare(name: str) -> None:
             return broadcast(call.typed(holds(0.5, b)), a.shape)
         return holds(*call.promoted(a, b))
 
-    lowers(name)(binary if name in _BINARY else compare if name in _COMPARISONS else unary)
+    lowering = binary if name in _BINARY else compare if name in _COMPARISONS else unary
+    lowers(name, only_forwards=name in _ONLY_FORWARDS)(lowering)
 
 
 for _name in (*_UNARY, *_TESTS, *_BINARY, *_COMPARISONS):
@@ -118,8 +142,10 @@ def _times(x: Value, factor: float) -> Value:
 
 
 @lowers("div")
+@lowers("div.Tensor_mode", "div.Scalar_mode", only_forwards=True)
 def divide(call: Call, a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Value:
     x, y = call.typed(a), call.typed(b)
+    _require_divisor(call, y)
     if rounding_mode == "floor":
         return _BINARY["floor_divide"](x, y)
     return _UNARY["trunc"](x / y) if rounding_mode else x / y
@@ -135,24 +161,21 @@ def masked_fill(call: Call, x: Value, mask: Value, filler: Scalar) -> Value:
     return where(call, mask, filler, x)
 
 
-@lowers("clamp", "clamp_min")
+@lowers("clamp", "clamp_min", only_forwards=True)
 def clamp(call: Call, x: Value, low: Scalar | None, high: Scalar | None = None) -> Value:
     x = call.typed(x) if low is None else ew.maximum(call.typed(x), call.typed(low))
     return x if high is None else ew.minimum(x, call.typed(high))
 
 
-@lowers("hardtanh")
-def hard_tanh(call: Call, x: Value, low: float, high: float) -> Value:
-    """Unlike `clamp`, it has no gradient at its bounds."""
-    return select(x <= low, low, select(x >= high, high, x))
-
-
-lowers("clamp_max")(lambda call, x, high: clamp(call, x, None, high))
+lowers("hardtanh", only_forwards=True)(lambda call, x, low, high: clamp(call, x, low, high))
+lowers("clamp_max", only_forwards=True)(lambda call, x, high: clamp(call, x, None, high))
 lowers("copy")(lambda call, _, x, non_blocking: broadcast(call.typed(x), call.shape))
 lowers("leaky_relu")(lambda call, x, slope: activations.leaky_relu(x, slope))
-lowers("_prelu_kernel")(lambda call, x, slopes: activations.leaky_relu(x, slopes))
-lowers("hardsigmoid")(lambda call, x: activations.hard_sigmoid(x, 1 / 6, 0.5))
-lowers("hardswish")(lambda call, x: x * activations.hard_sigmoid(x, 1 / 6, 0.5))
+lowers("_prelu_kernel", only_forwards=True)(
+    lambda call, x, slopes: activations.leaky_relu(x, slopes)
+)
+lowers("hardsigmoid", only_forwards=True)(lambda call, x: activations.hard_sigmoid(x, 1 / 6, 0.5))
+lowers("hardswish", only_forwards=True)(lambda call, x: x * activations.hard_sigmoid(x, 1 / 6, 0.5))
 
 
 @lowers("gelu")
@@ -160,11 +183,11 @@ def gelu(call: Call, x: Value, *, approximate: str = "none") -> Value:
     return activations.gelu_by_tanh(x) if approximate == "tanh" else activations.gelu(x)
 
 
-@lowers("elu")
+@lowers("elu", only_forwards=True)
 def elu(call: Call, x: Value, slope: float, scale: float, input_scale: float) -> Any:
     return _times(activations.elu(x, slope), scale) if input_scale == 1 else NotImplemented
 
 
-@lowers("softplus")
+@lowers("softplus", only_forwards=True)
 def softplus(call: Call, x: Value, beta: float, threshold: float) -> Value:
     return _times(activations.softplus(_times(x, beta), threshold), 1 / beta)

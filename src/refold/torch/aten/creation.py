@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from refold.errors import Error
 from refold.ir.composites import stop_gradient
 from refold.ir.dtypes import FLOAT64, INT64, widened
-from refold.ir.elementwise import cast
+from refold.ir.elementwise import cast, floor
 from refold.ir.graph import Value
 from refold.ir.views import broadcast, full, iota
 from refold.ops import random
@@ -49,17 +52,25 @@ def _spread(call: Call, x: Scalar) -> Value:
 
 @lowers("rand.default", "rand_like.default")
 def _fraction(call: Call, *_: Any) -> Value:
-    call.capture.fractions.add(drawn := call.capture.random.uniform(call.shape))
+    drawn = call.capture.random.uniform(call.shape)
+    if call.result_type in (torch.float16, torch.bfloat16):
+        steps = 2 / torch.finfo(call.result_type).eps
+        drawn = floor(drawn * steps) / steps  # rounding to nearest could reach 1
+    call.capture.fractions.add(drawn)
     return drawn
 
 
 @_draws("uniform")
 def _uniform(call: Call, _: Value, low: float, high: float) -> Value:
+    if not low <= high:
+        raise Error(f"uniform cannot draw from {low} up to {high}")
     return random.uniform(call.capture.random, _spread(call, low), _spread(call, high))
 
 
 @_draws("normal_functional")
 def _normal(call: Call, _: Value, mean: float, deviation: float) -> Value:
+    if not deviation >= 0:
+        raise Error(f"the standard deviation of normal must be 0 or more, not {deviation}")
     return random.normal(call.capture.random, _spread(call, mean), _spread(call, deviation))
 
 
@@ -71,13 +82,17 @@ def _standard_normal(call: Call, _: Any) -> Value:
 
 @_draws("exponential")
 def _exponential(call: Call, _: Value, rate: float) -> Value:
+    if not rate > 0:
+        raise Error(f"the rate of exponential must be above 0, not {rate}")
     return random.exponential(call.capture.random, _spread(call, rate))
 
 
 @_draws("bernoulli")
 def _bernoulli(call: Call, x: Value, *chance: Scalar) -> Value:
     draws = call.capture.random.uniform(call.shape)
-    return draws < call.typed(chance[0] if chance else x, draws.dtype)
+    chances = call.typed(chance[0] if chance else x, draws.dtype)
+    call.require_fractions(chances, "the probabilities of bernoulli")
+    return draws < chances
 
 
 @_draws("randint")

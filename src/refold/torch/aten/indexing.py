@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from refold.ir.composites import stop_gradient
+from refold.errors import Error
 from refold.ir.dtypes import BOOL, INT64, UINT8
 from refold.ir.elementwise import cast, equal, maximum, select
 from refold.ir.graph import Value
@@ -23,18 +23,6 @@ Indices = Sequence[Value | None]
 def _checked(call: Call, indices: Value, size: int, what: str = "an index") -> Value:
     call.capture.require_inside(indices, 0, size, what)
     return indexing.clipped(indices, 0, size - 1)
-
-
-@lowers("embedding")
-def embedding(
-    call: Call, table: Value, ids: Value, padding: int, by_frequency: bool, sparse: bool
-) -> Any:
-    if by_frequency or sparse:
-        return NotImplemented
-    call.capture.require_inside(ids, 0, table.shape[0], "an index into an embedding")
-    rows = indexing.embedding(table, ids)
-    is_padding = expand_dims(equal(ids, padding), -1)
-    return select(is_padding, stop_gradient(rows), rows) if padding >= 0 else rows
 
 
 @lowers("index_select")
@@ -175,5 +163,7 @@ def is_in(call: Call, x: Value, members: Value, *, invert: bool = False) -> Valu
 
 @lowers("bucketize.Tensor")
 def bucketize(call: Call, x: Value, bounds: Value, *, right: bool = False) -> Value:
+    if bounds.rank != 1:
+        raise Error(f"the boundaries of bucketize must have 1 dimension, not {bounds.rank}")
     x, bounds = call.promoted(expand_dims(x, -1), bounds)
     return reduce_sum(call.typed((x < bounds if right else x <= bounds) ^ True), [-1])

@@ -112,12 +112,9 @@ for _count in (1, 2, 3):
     _pools(_count)
 
 
-@lowers("upsample_bilinear2d.default")
-def bilinear(call: Call, x: Value, target: Sizes, align_corners: bool, *scales: Any) -> Any:
-    sizes = zip(target, x.shape[2:], scales, strict=True)
-    if not align_corners and any(scale not in (None, new / old) for new, old, scale in sizes):
-        return NotImplemented
-    return resizing.resize_bilinear(x, target, align_corners)
+@lowers("upsample_linear1d.default", "upsample_bilinear2d.default", "upsample_trilinear3d.default")
+def resize(call: Call, x: Value, target: Sizes, align_corners: bool, *factors: Any) -> Value:
+    return resizing.resize_linear(x, target, align_corners, factors)
 
 
 @lowers("im2col")

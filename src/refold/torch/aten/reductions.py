@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refold.ir import elementwise as ew
-from refold.ir.composites import stop_gradient
-from refold.ir.dtypes import BOOL, INT64
+from refold.ir.composites import Softmax, stop_gradient
+from refold.ir.dtypes import BOOL, FLOAT64, INT64
 from refold.ir.elementwise import cast
 from refold.ir.graph import Value
 from refold.ir.indexing import gather
@@ -21,8 +21,10 @@ from refold.torch.aten.table import Call, axes_of, lowers
 Dims = Sequence[int] | int | None
 
 
-def _reduction(reducer: Callable[[Value, list[int]], Value], *names: str) -> None:
-    @lowers(*names)
+def _reduction(
+    reducer: Callable[[Value, list[int]], Value], *names: str, only_forwards: bool = False
+) -> None:
+    @lowers(*names, only_forwards=only_forwards)
     def lower(call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
         return reducer(call.typed(x), axes_of(dims, x))
 
@@ -30,8 +32,8 @@ def _reduction(reducer: Callable[[Value, list[int]], Value], *names: str) -> Non
 _reduction(reduce_sum, "sum")
 _reduction(reduce_mean, "mean")
 _reduction(lambda x, axes: reduce(ew.multiply, x, axes), "prod")
-_reduction(lambda x, axes: reductions.extreme(ew.maximum, x, axes), "amax", "max.default")
-_reduction(lambda x, axes: reductions.extreme(ew.minimum, x, axes), "amin", "min.default")
+_reduction(reduce_max, "amax", "max.default", only_forwards=True)
+_reduction(reduce_min, "amin", "min.default", only_forwards=True)
 _reduction(lambda x, axes: reduce_max(cast(x, BOOL), axes), "any")
 _reduction(lambda x, axes: reduce_min(cast(x, BOOL), axes), "all")
 
@@ -66,7 +68,7 @@ def variance(
     return [reductions.variance(x, axes) * factor, reduce_mean(x, axes)][: len(call.results)]
 
 
-@lowers("linalg_vector_norm")
+@lowers("linalg_vector_norm", only_forwards=True)
 def vector_norm(call: Call, x: Value, order: float, dims: Dims, keepdim: bool) -> Any:
     if order != 2:
         return NotImplemented
@@ -75,7 +77,9 @@ def vector_norm(call: Call, x: Value, order: float, dims: Dims, keepdim: bool) -
 
 @lowers("cumsum")
 def running_sum(call: Call, x: Value, dim: int) -> Value:
-    return reductions.running_sum(*_with_an_axis(call.typed(x), dim))
+    """PyTorch carries floats in 64 bits, without which a long sum would drift."""
+    terms = cast(call.typed(x), FLOAT64) if call.dtype.kind == "f" else call.typed(x)
+    return reductions.running_sum(*_with_an_axis(terms, dim))
 
 
 @lowers("sort.default")
@@ -109,7 +113,7 @@ def log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
 @lowers("_safe_softmax")
 def safe_softmax(call: Call, x: Value, dim: int, dtype: Any) -> Value:
     x, axis = _with_an_axis(call.typed(x), dim)
-    return activations.masked_softmax(x, ew.not_equal(x, -math.inf), axis)
+    return Softmax(axis, empty_is_zero=True)(x)
 
 
 @lowers("_cdist_forward")

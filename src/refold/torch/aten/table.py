@@ -18,6 +18,7 @@ from refold.ir.graph import Value
 from refold.ir.types import Shape, TensorType
 from refold.ir.views import full
 from refold.ops.random import RandomSource
+from refold.torch.faults import Fault
 
 Scalar: TypeAlias = Value | float
 _Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
@@ -31,8 +32,9 @@ class Capturing(Protocol):
 
     def dtype_for(self, dtype: torch.dtype) -> DType: ...
 
-    def require_inside(self, indices: Value, low: int, high: int, what: str) -> None:
-        """Has the call raise an IndexError unless `low <= indices < high`."""
+    def fail_if(self, condition: Value, fault: Fault) -> None: ...
+
+    def require_inside(self, indices: Value, low: int, high: int, what: str) -> None: ...
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Call:
     capture: Capturing
     operands: Sequence[Any]  # the positional arguments, with tensors on the meta device
     results: Sequence[TensorType]
+    result_type: torch.dtype | None  # PyTorch's, of the first result, which ours may be wider than
     assignments: list[tuple[int, Value]]  # (an argument's position, what it becomes)
 
     @property
@@ -55,6 +58,11 @@ class Call:
         dtype = dtype or self.dtype
         return cast(x, dtype) if isinstance(x, Value) else full((), x, dtype)
 
+    def require_fractions(self, x: Value, what: str) -> None:
+        """Has the call raise unless each element is from 0 to 1, which NaN is not."""
+        is_fraction = (x >= 0) & (x <= 1)
+        self.capture.fail_if(is_fraction ^ True, Fault(f"{what} must be between 0 and 1"))
+
     def promoted(self, a: Scalar, b: Scalar) -> tuple[Value, Value]:
         """The first two arguments, in the type in which they are compared."""
         dtype = self.capture.dtype_for(torch.result_type(*self.operands[:2]))
@@ -64,18 +72,23 @@ class Call:
 class Lowering(NamedTuple):
     function: Callable[..., Any]
     keywords: frozenset[str]
+    only_forwards: bool
 
 
 TABLE: dict[str, Lowering] = {}
 
 
-def lowers(*names: str) -> Callable[[_Lowering], _Lowering]:
-    """A name such as "add" stands for every overload that has no entry such as "add.Scalar"."""
+def lowers(*names: str, only_forwards: bool = False) -> Callable[[_Lowering], _Lowering]:
+    """A name such as "add" stands for every overload that has no entry such as "add.Scalar".
+
+    The gradient comes from differentiating the lowering. If that is right `only_forwards`, as it
+    may be at a tie or a pole, PyTorch's own formula for the gradient is traced instead.
+    """
 
     def declare(function: _Lowering) -> _Lowering:
         parameters = inspect.signature(function).parameters.values()
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        TABLE.update(dict.fromkeys(names, Lowering(function, keywords)))
+        TABLE.update(dict.fromkeys(names, Lowering(function, keywords, only_forwards)))
         return function
 
     return declare

@@ -26,12 +26,15 @@ from refold.torch.capture.state import ModelState, snapshot
 from refold.torch.capture.tensors import Traced
 from refold.torch.capture.tracer import Tracer
 from refold.torch.capture.trees import Tree, flatten
+from refold.torch.faults import Fault
 from refold.torch.memories import axis_order, dtype_from
 from refold.train.differentiate import reached_by_gradients
 
 # Their hooks only help to compute. Any other may be there for its effects, which a graph lacks.
 _TRUSTED_HOOKS = "torch", "transformers", "peft", "accelerate"
 _READS_DATA = torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__
+_CASTS_TO_16_BITS = torch.Tensor.half, torch.Tensor.bfloat16
+_CASTS_TO_A_GIVEN_TYPE = torch.Tensor.to, torch.Tensor.type, torch.Tensor.type_as
 _USES_AUTOGRAD = (
     torch.Tensor.register_hook,
     torch.Tensor.retain_grad,
@@ -78,7 +81,7 @@ class Captured:
     tree: Tree
     complexes: frozenset[int]  # outputs whose last axis holds the real and the imaginary part
     assignments: tuple[Assignment, ...]
-    faults: tuple[str, ...]  # by their numbers, from 1
+    faults: tuple[Fault, ...]  # by their numbers, from 1
     wants_checkpoints: bool
 
 
@@ -96,7 +99,7 @@ def capture(
     state = ModelState(model, given)
     require_no_hooks(state.modules[1:])
     restore, earlier = snapshot(state.modules), [_attributes(module) for module in state.modules]
-    tracer = Tracer(device, _tensor_names(model))
+    tracer = Tracer(device, _tensor_names(model), {x.dtype for x in model.parameters()})
     checkpoints: list[None] = []
     try:
         with _one_at_a_time, collecting_by_hand(), _no_draws_in_python(type(model).forward):
@@ -161,6 +164,12 @@ class _Watcher(TorchFunctionMode):
         if func in _READS_DATA:
             with internals.untraced():
                 return func(self._tracer.known(args[0], func.__name__), *args[1:], **kwargs or {})
+        if func in _CASTS_TO_16_BITS or func in _CASTS_TO_A_GIVEN_TYPE:
+            # A cast that the user wrote rounds even under autocast. But `x.to(weight.dtype)` is
+            # how a model follows its weights, and would do nothing if they were float32.
+            spared = () if func in _CASTS_TO_16_BITS else self._tracer.weight_types
+            with self._tracer.rounding_all_but(spared):
+                return func(*args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 

@@ -2,11 +2,13 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from refold.errors import OutOfRange
 from refold.ir.composites import stop_gradient
@@ -20,9 +22,10 @@ from refold.ir.views import Widen, full, reshape, transpose
 from refold.ops.random import RandomSource
 from refold.runtime.reference import evaluate
 from refold.torch import internals, memories
-from refold.torch.capture.functions import attach_backward
+from refold.torch.capture.derivatives import attach_function_backward
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.tensors import TensorState, Traced
+from refold.torch.faults import Fault
 from refold.torch.memories import axis_order, dtype_from
 
 MOST_KNOWN = 2**20  # elements of a value that is worked out while tracing
@@ -38,33 +41,61 @@ class Input(NamedTuple):
 
 
 class Recorder(internals.TorchDispatchMode):
-    def __init__(self, device: torch.device, names: dict[int, str]) -> None:
-        """`names` are those of tensors, by their ids."""
+    def __init__(
+        self, device: torch.device, names: dict[int, str], weight_types: Collection[torch.dtype]
+    ) -> None:
+        """`names` are those of the model's tensors, by their ids."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.random, self.fractions = RandomSource(), set[Value]()
         self.inputs: dict[int, Input] = {}
-        self.faults: dict[str, Value] = {}  # for each message, whether to raise it
+        self.faults: dict[Fault, Value] = {}  # for each, whether to raise it
         self.traced: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
         self._device, self.names, self._trains = device, names, torch.is_grad_enabled()
         self._with_backward: dict[Any, list[Traced]] = {}  # each autograd.Function's outputs
+        self._answer: tuple[Any, Any] | None = None  # an operator, and the results to give for it
+        self.weight_types = frozenset(weight_types)
+        self._unrounded = set(weight_types)
+        if torch.is_autocast_enabled(device.type):
+            self._unrounded.add(torch.get_autocast_dtype(device.type))
 
     def dtype_for(self, dtype: torch.dtype) -> DType:
-        """On a CPU, 16-bit floats are only a way to store numbers."""
-        own = dtype_from(dtype.to_real() if dtype.is_complex else dtype)
+        """The type of the values that stand for such tensors. A CPU holds 16-bit floats in 32."""
+        try:
+            own = dtype_from(dtype.to_real() if dtype.is_complex else dtype)
+        except TypeError:
+            refuse(f"Refold does not compute with {dtype}")
         is_widened = own.kind == "f" and own.itemsize == 2 and not memories.is_gpu(self._device)
         return FLOAT32 if is_widened else own
+
+    def rounded(self, value: Value, dtype: torch.dtype) -> Value:
+        """A result of that type, with no more digits than PyTorch's would have.
+
+        The types of the weights and of autocast are left alone. A model that has 16-bit weights
+        computes as if they had been loaded in float32, and autocast only permits rounding.
+        """
+        if dtype in self._unrounded or dtype not in (torch.float16, torch.bfloat16):
+            return value
+        return cast(cast(value, dtype_from(dtype)), value.dtype)
+
+    @contextmanager
+    def rounding_all_but(self, dtypes: Collection[torch.dtype]) -> Iterator[None]:
+        """A block in which results of any other 16-bit type are rounded."""
+        usual, self._unrounded = self._unrounded, set(dtypes)
+        try:
+            yield
+        finally:
+            self._unrounded = usual
 
     def _type_for(self, meta: torch.Tensor) -> TensorType:
         return TensorType((*meta.shape, *[2] * meta.is_complex()), self.dtype_for(meta.dtype))
 
     def state_of(self, tensor: torch.Tensor) -> TensorState:
         if isinstance(tensor, Traced):
-            if tensor.grad_fn and tensor.grad_fn not in self._with_backward:
+            maker = tensor.grad_fn
+            if isinstance(maker, BackwardCFunction) and maker not in self._with_backward:
                 tensors = list(self.traced.values())
-                self._with_backward[tensor.grad_fn] = [
-                    x for x in tensors if x.grad_fn is tensor.grad_fn
-                ]
-                attach_backward(self, tensor.grad_fn, tensors)
+                self._with_backward[maker] = [x for x in tensors if x.grad_fn is maker]
+                attach_function_backward(self, maker, tensors)
             return tensor.state
         if id(tensor) not in self.inputs:
             if tensor.layout is not torch.strided or tensor.is_nested or not _is_plain(tensor):
@@ -101,9 +132,21 @@ class Recorder(internals.TorchDispatchMode):
         self.traced[id(tensor)] = tensor
         return tensor.attach(TensorState(meta, value, base))
 
+    def twin(self, tensor: torch.Tensor) -> Traced:
+        """A new leaf of autograd's graph, with the value that the tensor has now."""
+        state = self.state_of(tensor)
+        return self.wrap(state.meta, state.read(), tensor.requires_grad)
+
     def unrecorded(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Traces a call that passes no gradient."""
         with self, torch.no_grad():
             return function(*args)
+
+    def under_autograd(self, op: Any, args: Any, kwargs: Any, results: Any) -> Any:
+        """Has autograd record a call of the operator, which only gives `results` back."""
+        self._answer = op, results
+        with self, internals.above_autograd():
+            return op(*args, **kwargs)
 
     def known(self, tensor: torch.Tensor, use: str) -> torch.Tensor:
         """Its data, which must follow from shapes and constants alone."""
@@ -119,18 +162,20 @@ class Recorder(internals.TorchDispatchMode):
         value = full(array.shape, array.item(), dtype) if array.size == 1 else constant(array)
         return self.wrap(torch.empty_like(tensor, device=META), value)
 
-    def require_inside(self, indices: Value, low: int, high: int, what: str) -> None:
-        message, wide = (
-            f"{what} is out of range: it must be from {low} to {high - 1}",
-            cast(indices, INT64),
-        )
-        outside = reduce_max(cast((wide < low) | (wide >= high), INT32), range(indices.rank))
-        fault = reshape(outside, ()) > 0
-        if _is_constant(indices):
-            if indices.size <= MOST_KNOWN and _known(fault):
-                raise OutOfRange(message)
+    def fail_if(self, condition: Value, fault: Fault) -> None:
+        """Has the call raise if any element of the condition holds."""
+        holds = reshape(reduce_max(cast(condition, INT32), range(condition.rank)), ()) > 0
+        if condition.size <= MOST_KNOWN and (known := _known(holds)) is not None:
+            if known:
+                raise fault.kind(fault.message)
         else:
-            self.faults[message] = self.faults[message] | fault if message in self.faults else fault
+            self.faults[fault] = self.faults[fault] | holds if fault in self.faults else holds
+
+    def require_inside(self, indices: Value, low: int, high: int, what: str) -> None:
+        """Has the call raise an IndexError unless `low <= indices < high`."""
+        wide = cast(indices, INT64)
+        message = f"{what} is out of range: it must be from {low} to {high - 1}"
+        self.fail_if((wide < low) | (wide >= high), Fault(message, OutOfRange))
 
     def has_escapees(self) -> bool:
         """Once the trace is over, whether anything else still holds one of its tensors."""

@@ -39,6 +39,8 @@ class TensorState:
 
     def write(self, new: Value, recorded: bool) -> None:
         """Unless autograd would have `recorded` the write, gradients go on as if it never was."""
+        if not new.size:
+            return
         if self.base is None:
             old = self._value
             self._value = new if recorded or new.dtype.kind != "f" else Surrogate()(new, old)

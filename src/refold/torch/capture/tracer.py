@@ -3,18 +3,20 @@
 PyTorch's kernels for the meta device give the shapes, strides and types, and its usual errors.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from refold.errors import Error
 from refold.ir.elementwise import cast
 from refold.ir.graph import Value
 from refold.ir.types import TypeMismatch
 from refold.ir.views import full, reshape
 from refold.torch import internals
 from refold.torch.aten.table import Call, Lowering
+from refold.torch.capture.derivatives import attach_derivative
 from refold.torch.capture.fallback import InPyTorch
 from refold.torch.capture.operators import Facts, facts_of, frozen, leaves_of, mapped, nested_like
 from refold.torch.capture.recorder import CPU, META, Recorder
@@ -24,10 +26,17 @@ from refold.torch.capture.trees import flatten
 
 aten = torch.ops.aten
 
+# PyTorch has no decomposition of their derivatives, which would so be left to its kernels. Their
+# own decompositions only pick and weigh pixels, and differentiating that gives the same.
+_RESAMPLING = "upsample_", "_upsample_"
+_ONLY_ABOUT_METADATA = "_assert_tensor_metadata", "record_stream"
+
 
 class Tracer(Recorder):  # type: ignore[no-untyped-call]
-    def __init__(self, device: torch.device, names: dict[int, str]) -> None:
-        super().__init__(device, names)
+    def __init__(
+        self, device: torch.device, names: dict[int, str], weight_types: Collection[torch.dtype]
+    ) -> None:
+        super().__init__(device, names, weight_types)
         self._metas: dict[Hashable, Any] = {}
         self._decomposing: list[Any] = []
 
@@ -35,6 +44,9 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         kwargs = kwargs or {}
         if not isinstance(op, internals.OpOverload):
             refuse(f"Refold cannot trace {op}")
+        if self._answer and self._answer[0] is op:
+            (_, results), self._answer = self._answer, None
+            return results
         if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
             return args[0] if isinstance(args[0], Traced) else self._constant(args[0])
         facts = facts_of(op)
@@ -54,6 +66,8 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         lowering = facts.lowering if is_real else facts.on_complex
         made = self._lowered(op, lowering, args, kwargs, tensors) if lowering else NotImplemented
         if made is not NotImplemented:
+            if lowering and lowering.only_forwards and _learns(tensors):
+                attach_derivative(self, op, args, kwargs, made)
             return made
         if internals.is_composite(op):
             with self:
@@ -62,8 +76,10 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             return self._in_place(op, facts, args, kwargs)
         is_new = op not in self._decomposing
         rule = (is_real or op.namespace == "prims") and is_new and internals.decomposition_of(op)
-        if rule and (made := self._decomposed(op, rule, args, kwargs)) is not NotImplemented:
-            return made
+        if rule:
+            made = self._decomposed(op, rule, args, kwargs, _learns(tensors))
+            if made is not NotImplemented:
+                return made
         if facts.mutates:
             refuse(f"{op} writes to its arguments, and Refold has no kernel for it")
         return self._left_to_pytorch(op, args, kwargs, tensors)
@@ -93,12 +109,13 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
     def _lowered(
         self, op: Any, lowering: Lowering, args: Any, kwargs: Any, tensors: list[torch.Tensor]
     ) -> Any:
-        facts, (function, keywords) = facts_of(op), lowering
+        facts, function, keywords = facts_of(op), lowering.function, lowering.keywords
         operands, metas = self._metas_of(op, args, kwargs)
-        leaves = leaves_of([metas])
-        if not facts.is_view and not any(meta.numel() for meta in leaves):
+        leaves = [] if metas is None else leaves_of([metas])
+        if leaves and not facts.is_view and not any(meta.numel() for meta in leaves):
             function = _nothing
-        call = Call(self, operands, list(map(self._type_for, leaves)), [])
+        result_type = leaves[0].dtype if leaves else None
+        call = Call(self, operands, list(map(self._type_for, leaves)), result_type, [])
         read = (lambda x: self.state_of(x).read()) if facts.is_view else self.read
         given: list[Any] = [*mapped(args, read), *facts.defaults[len(args) :]]
         first, rest = given[0], given[1:]
@@ -118,6 +135,10 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             return NotImplemented
         for position, value in call.assignments:
             self._write(args[position], value, recorded=False)
+        if not leaves:
+            return None
+        if not facts.is_view:
+            values = [self.rounded(y, meta.dtype) for y, meta in zip(values, leaves, strict=True)]
         return nested_like(metas, self._results(op, tensors, leaves, values, lower))
 
     def _results(
@@ -138,16 +159,20 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             result.state.detaches = is_cut_off and self._trains
         return results
 
-    def _decomposed(self, op: Any, rule: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _decomposed(
+        self, op: Any, rule: Callable[..., Any], args: Any, kwargs: Any, learns: bool
+    ) -> Any:
+        """A decomposition is written for the forward pass, so the derivative is PyTorch's own."""
         if op.namespace == "prims":  # its rule is one call of ATen, which checks for itself
             with self:
                 return rule(*args, **kwargs)
         _, metas = self._metas_of(op, args, kwargs)
         if any(meta is not None and meta.is_complex() for meta in leaves_of([metas])):
             return NotImplemented
+        is_differentiated = op.is_view or facts_of(op).name.startswith(_RESAMPLING)
         self._decomposing.append(op)
         try:
-            with self:
+            with self, torch.set_grad_enabled(torch.is_grad_enabled() and is_differentiated):
                 made = rule(*args, **kwargs)
         finally:
             self._decomposing.pop()
@@ -155,13 +180,14 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             return made
         # The results own their memory, even where the rule gave a view.
         pairs = zip(leaves_of([metas]), leaves_of([made]), strict=True)
-        return nested_like(
-            metas,
-            [
-                y if y is None else self.wrap(meta, self.read(y), y.requires_grad)
-                for meta, y in pairs
-            ],
-        )
+        owned = [
+            None if y is None else self.wrap(meta, self.read(y), y.requires_grad)
+            for meta, y in pairs
+        ]
+        results = nested_like(metas, owned)
+        if learns and not is_differentiated:
+            attach_derivative(self, op, args, kwargs, results)
+        return results
 
     def _in_place(self, op: Any, facts: Facts, args: Any, kwargs: Any) -> Any:
         name = facts.name.removesuffix("_")
@@ -173,6 +199,14 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         with self:
             made = leaves_of([pure(*args, **others)])
         for target, new in zip(targets, made, strict=True):
+            may_resize = bool(facts.outs) or torch.Tag.inplace_view in op.tags
+            if not torch.can_cast(new.dtype, target.dtype):
+                raise Error(
+                    f"{op} cannot write its {new.dtype} result to a tensor of {target.dtype}"
+                )
+            if target.shape != new.shape and not may_resize:
+                shapes = f"{list(new.shape)} to a tensor of shape {list(target.shape)}"
+                raise Error(f"{op} cannot write its result of shape {shapes}")
             if torch.Tag.inplace_view in op.tags or target.shape != new.shape:
                 if not isinstance(target, Traced):
                     refuse(f"{op} changes the shape of a tensor that outlasts the call")
@@ -195,7 +229,8 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         state: TensorState | None = self.state_of(target)
         assert state
         try:
-            state.write(cast(new, self.dtype_for(target.dtype)), recorded or not self._trains)
+            stored = self.rounded(cast(new, self.dtype_for(target.dtype)), target.dtype)
+            state.write(stored, recorded or not self._trains)
         except TypeMismatch:
             refuse("Refold cannot follow a write through this view")
         while state and learns:
@@ -229,8 +264,10 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             refuse(f"{op} draws from a generator of its own")
         _, metas = self._metas_of(op, args, kwargs)
         leaves = [meta for meta in leaves_of([metas]) if meta is not None]
+        if not leaves and tensors and facts_of(op).name not in _ONLY_ABOUT_METADATA:
+            refuse(f"{op} is called only for its effect, which a graph would not have")
         if not all(isinstance(meta, torch.Tensor) for meta in leaves) or not leaves:
-            return metas  # a fact about shapes, or an assertion
+            return metas  # a fact about shapes
         tree, given = flatten((args, kwargs | ({"device": CPU} if "device" in kwargs else {})))
         key, stream = (
             self.random.stream() if torch.Tag.nondeterministic_seeded in op.tags else (None, None)
