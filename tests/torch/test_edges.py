@@ -93,7 +93,7 @@ def grid_of(*shape):
         lambda x: F.adaptive_avg_pool2d(x, (4, 3)),
         lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
         lambda x: F.conv_transpose2d(x, torch.ones(1, 2, 3, 3), stride=2),
-        lambda x: F.interpolate(x[0], 7, mode="linear"),
+        lambda x: F.interpolate(x[0], 10, mode="linear"),
         lambda x: F.grid_sample(x, grid_of(1, 5, 5, 2), align_corners=False),
     ],
     ids=["adaptive", "largest", "transposed", "resized", "sampled"],

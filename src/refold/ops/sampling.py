@@ -22,7 +22,7 @@ from refold.ops.shapes import equal_parts, expand_dims, pixels_of, stack
 class Tap(NamedTuple):
     """Along one axis, a pixel that each point reads and its share. Both are [n, points]."""
 
-    index: Value
+    pixel: Value
     share: Value
 
 
@@ -31,7 +31,7 @@ def interpolated(images: Value, taps: Sequence[Sequence[Tap]]) -> Value:
     count, channels, *sizes = images.shape
     flat, terms = reshape(images, (count, channels, math.prod(sizes))), []
     for corner in itertools.product(*taps):
-        offset, inside = full((), 0, corner[0].index.dtype), full((), True, BOOL)
+        offset, inside = full((), 0, corner[0].pixel.dtype), full((), True, BOOL)
         for (index, _), size in zip(corner, sizes, strict=True):
             offset, inside = offset * size + index, inside & (index >= 0) & (index < size)
         share = functools.reduce(multiply, [tap.share for tap in corner])

@@ -151,6 +151,19 @@ def divide(call: Call, a: Scalar, b: Scalar, *, rounding_mode: str | None = None
     return _UNARY["trunc"](x / y) if rounding_mode else x / y
 
 
+@lowers("pow.Tensor_Scalar", only_forwards=True)
+def power(call: Call, x: Value, exponent: float) -> Value:
+    """PyTorch takes a square root where it can, which differs from a power at minus infinity."""
+    if abs(exponent) == 0.5:
+        return _UNARY["sqrt" if exponent > 0 else "rsqrt"](call.typed(x))
+    return arithmetic.power(call.typed(x), call.typed(exponent))
+
+
+@lowers("hardshrink_backward", "softshrink_backward")
+def shrinking_gradient(call: Call, gradient: Value, x: Value, margin: float) -> Value:
+    return select(ew.absolute(x) <= margin, 0, gradient)
+
+
 @lowers("where.self")
 def where(call: Call, condition: Value, a: Scalar, b: Scalar) -> Value:
     return select(cast(condition, BOOL), call.typed(a), call.typed(b))
