@@ -1,6 +1,6 @@
 """`mx.autograd`: records what is done to arrays, and differentiates it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from itertools import count
 from typing import Any
 
@@ -8,7 +8,7 @@ from refold.errors import Error
 from refold.mx.exceptions import FailedCheck
 from refold.mx.imperative.backward import Head, entries_behind, fill_gradients, find_gradients
 from refold.mx.imperative.modes import ModeScope, modes
-from refold.mx.imperative.tape import Entry, Home, Port, Source, Tracked, wanted_among
+from refold.mx.imperative.tape import Entry, Home, Port, Saved, Seeds, Source, Tracked, wanted_among
 from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.nodes import Output, SymbolNode
 from refold.mx.symbol.symbol import Symbol
@@ -78,7 +78,7 @@ def _arrays(given: Any, what: str) -> list[NDArray]:
     return arrays
 
 
-def _one_each(given: Any, arrays: Sequence[NDArray], what: str) -> list[Any]:
+def _one_each(given: Any, arrays: Sized, what: str) -> list[Any]:
     items = list(given) if isinstance(given, list | tuple) else [given]
     if len(items) != len(arrays):
         raise FailedCheck(f"{what} has {len(items)} items for {len(arrays)} arrays")
@@ -182,20 +182,27 @@ class _FunctionEntry(Entry):
     ) -> None:
         super().__init__(inputs, outputs)
         self._function: Function | None = function
-        self.kept = inputs
+        self._input_types = [x.type for x in inputs]
+        given = enumerate(function.saved_tensors)
+        self.saved = {at: Saved(x._tracked) for at, x in given if isinstance(x, NDArray)}
 
-    def pull_back(
-        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
-    ) -> Mapping[int, Tracked]:
-        assert self._function is not None
-        what = f"the result of {type(self._function).__name__}.backward"
+    def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
+        function = self._function
+        assert function is not None
+        what = f"the result of {type(function).__name__}.backward"
+        if self.saved:
+            function.saved_tensors = tuple(
+                NDArray(*self.saved[at].read()) if at in self.saved else x
+                for at, x in enumerate(function.saved_tensors)
+            )
+        filled = self.zero_filled(seeds, range(len(seeds)))
         # Copies, since the user's code may write to them and other entries share them.
-        returned = self._function.backward(*[NDArray(*seed).copyto(self.context) for seed in seeds])
-        inputs = [NDArray(*x) for x in self.kept]
-        gradients, found = _one_each(_arrays(returned, what), inputs, what), {}
+        returned = function.backward(*[NDArray(*x).copyto(self.context) for x in filled if x])
+        types = self._input_types
+        gradients, found = _one_each(_arrays(returned, what), types, what), {}
         for at in self.sources:
-            require_like(inputs[at], gradients[at].shape, f"gradient {at} in {what}")
-            found[at] = gradients[at].astype(inputs[at].dtype, copy=False)._tracked
+            require_like(types[at], gradients[at].shape, f"gradient {at} in {what}")
+            found[at] = gradients[at].astype(types[at].dtype, copy=False)._tracked
         return found
 
     def release(self) -> None:

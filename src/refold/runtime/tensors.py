@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from weakref import ref
 
 import numpy as np
 
@@ -22,11 +23,12 @@ Memory: TypeAlias = "Array | DeviceArray"
 class Storage:
     """What an array shares with its views: a count of the writes to any of them."""
 
-    __slots__ = ("exposed", "version")
+    __slots__ = ("exposed", "savers", "version")
 
     def __init__(self, exposed: bool = False) -> None:
         self.version = 0
         self.exposed = exposed  # another library has its memory, and may write to it unseen
+        self.savers: set[ref[Any]] | None = None  # what needs its present values for a gradient
 
 
 class Tensor(NamedTuple):

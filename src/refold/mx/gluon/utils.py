@@ -57,7 +57,11 @@ def split_data(
         )
     edges = [size * part + min(part, extra) for part in range(num_slice + 1)]
     before = [slice(None)] * (batch_axis % data.ndim)
-    return [data[(*before, slice(*ends))] for ends in pairwise(edges)]
+    parts = [data[(*before, slice(*ends))] for ends in pairwise(edges)]
+    if batch_axis == 0:
+        return parts
+    # MXNet gives views only along the first axis.
+    return [part.copy() if part._storage is data._storage else part for part in parts]
 
 
 def split_and_load(

@@ -11,7 +11,7 @@ from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.mx.imperative.modes import ModeScope
 from refold.mx.imperative.routines import Routine
-from refold.mx.imperative.tape import Entry, Home, Leaf, Port, Source, Tracked
+from refold.mx.imperative.tape import Entry, Home, Leaf, Port, Source, Tracked, preserve_saved
 from refold.mx.nodes import post_order
 from refold.settings import current_options
 from refold.text import format_bytes
@@ -27,13 +27,11 @@ def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
     entries, reached = _reach(heads)
     leaves = [source for source in reached if isinstance(source, Leaf) and source.is_live]
     if not leaves:
-        raise Error(
-            "backward finds no array with a gradient attached: an earlier backward has freed the "
-            "way to them. Give that one retain_graph=True, or pass all the heads to one call"
-        )
+        raise Error("backward finds no array with a gradient attached behind these heads")
     _mind_the_budget(entries)
-    read = {x.storage for entry in entries for x in entry.kept}
-    read.update(seed.storage for _, seed in heads if seed)
+    for leaf in leaves:
+        preserve_saved(leaf.gradient.storage)
+    read = {seed.storage for _, seed in heads if seed}
     sums = _Sums({leaf for leaf in leaves if leaf.gradient.storage not in read})
     sums.totals.update((leaf, leaf.gradient) for leaf in leaves if leaf.request == "add")
     with ModeScope(recording=False, training=training):
@@ -47,7 +45,8 @@ def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
 def _mind_the_budget(entries: Sequence[Entry]) -> None:
     """Only a planned step can keep to one, and a user who set it should hear of that."""
     if isinstance(budget := current_options().memory, int):
-        kept = {x.storage: x.type.nbytes for e in entries if not e.is_planned for x in e.kept}
+        saved = [x for entry in entries if not entry.is_planned for x in entry.saved.values()]
+        kept = {x.storage: x.type.nbytes for x in saved}
         if sum(kept.values()) > budget:
             warnings.warn(
                 f"operators outside hybridized blocks keep more than the budget of "
@@ -95,7 +94,13 @@ def _reach(heads: Sequence[Head]) -> tuple[list[Entry], dict[Source | None, None
             "twice, pass retain_graph=True the first time"
         )
     entries = entries_behind(roots)
-    return entries, dict.fromkeys([*roots, *[x for e in entries for x in e.sources.values()]])
+    reached = dict.fromkeys([*roots, *[x for e in entries for x in e.sources.values()]])
+    if any(isinstance(source, Port) and not source.is_live for source in reached):
+        raise Error(
+            "an earlier backward has freed a part of the tape that these heads depend on. Give "
+            "that one retain_graph=True, pass all the heads to one call, or detach the shared array"
+        )
+    return entries, reached
 
 
 class _Sums:
@@ -143,10 +148,8 @@ def _walk(heads: Sequence[Head], entries: Sequence[Entry], sums: _Sums, retain: 
     for entry in reversed(entries):
         arriving = [sums.take(Port(entry, number)) for number in range(len(entry.types))]
         if entry.is_loss or any(arriving):
-            pairs = zip(arriving, entry.types, strict=True)
-            seeds = [seed or Tracked.zeros(type, entry.context) for seed, type in pairs]
             # A gradient in its home goes first, since the same leaf may get another.
-            for position, term in sorted(entry.pull_back(seeds, sums.homes(entry)).items()):
+            for position, term in sorted(entry.pull_back(arriving, sums.homes(entry)).items()):
                 sums.add(entry.sources[position], term)
         if not retain:
             entry.release()

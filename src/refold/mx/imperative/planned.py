@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakSet
 
+import numpy as np
+
 from refold.compiler import compile_step
+from refold.errors import Error
+from refold.ir.composites import stop_gradient
+from refold.ir.graph import Graph
 from refold.ir.step import Arguments, Results, Step
 from refold.ir.types import TensorType
 from refold.mx.context import Context, device_of
 from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.routines import Pullback, has_loss, is_repeatable, with_key
-from refold.mx.imperative.tape import Entry, Home, Leaf, Tracked, wanted_among
+from refold.mx.imperative.tape import (
+    Entry,
+    Home,
+    Leaf,
+    Saved,
+    Seeds,
+    Tracked,
+    preserve_saved,
+    wanted_among,
+)
 from refold.mx.inference import infer_from
 from refold.mx.lowering import learning, lower, lower_natively, reads_head_gradient
 from refold.mx.nodes import Net, Output, SymbolNode
@@ -26,6 +41,7 @@ from refold.runtime.executable import Executable
 from refold.runtime.frame import Frame
 from refold.runtime.tensors import Tensor
 from refold.settings import Options
+from refold.train.differentiate import reached_by_gradients
 
 MOST_VARIANTS = 64  # training and inference, on a few dozen lengths
 
@@ -38,6 +54,7 @@ class _Variant(NamedTuple):
     requests: tuple[str, ...]  # "write", "add" or "null" for each input
     context: Context
     options: Options
+    unused: tuple[int, ...]  # the outputs that get no gradient
 
 
 class _Compiled:
@@ -50,9 +67,11 @@ class _Compiled:
         self.has_key, self.output_types = step.has_key, [y.type for y in step.outputs]
         self.states, self.is_loss = step.states, has_loss(step)
         self.is_repeatable, self.late_states = is_repeatable(step), LateStates(step.graph)
+        self.differentiable = _differentiable_outputs(step, self.wanted)
+        step = _with_gradients_stopped(step, variant.unused)
+        self.seeded = [at for at, y in enumerate(step.outputs) if reads_head_gradient(y)]
         if self.wanted:
-            seeded = [at for at, y in enumerate(step.outputs) if reads_head_gradient(y)]
-            step = learning(step, variant.requests, seeded)
+            step = learning(step, variant.requests, self.seeded)
         self.executable = compile_step(step, variant.options, device_of(variant.context))
 
     def _forward(self) -> Step:
@@ -65,7 +84,21 @@ class _Compiled:
     @cached_property
     def pullback(self) -> Pullback:
         """Unlike the planned backward pass, this can be differentiated in turn."""
-        return Pullback(self._forward(), self.wanted)
+        unseeded = [at for at in range(len(self.output_types)) if at not in self.seeded]
+        return Pullback(self._forward(), self.wanted, unseeded)
+
+
+def _differentiable_outputs(step: Step, wanted: Sequence[int]) -> list[int]:
+    """Returns the positions of the outputs whose gradients can reach a wanted parameter."""
+    _, found = reached_by_gradients(step.graph, [step.graph.parameters[at] for at in wanted])
+    return [at for at, y in enumerate(step.outputs) if y in found and reads_head_gradient(y)]
+
+
+def _with_gradients_stopped(step: Step, outputs: Sequence[int]) -> Step:
+    if not outputs:
+        return step
+    results = [stop_gradient(y) if at in outputs else y for at, y in enumerate(step.graph.results)]
+    return replace(step, graph=Graph(step.graph.parameters, tuple(results)))
 
 
 def inputs_of(net: Net) -> list[SymbolNode]:
@@ -89,6 +122,7 @@ class PlannedNet:
         self._compiled: Recent[_Compiled] = Recent(MOST_VARIANTS)
         self._rooms: list[_Room] = []
         self._options: Options | None = None  # that the rooms have grown under
+        self._unused: tuple[int, ...] = ()  # as in the last backward pass, so a loop never replays
         self._lock = threading.Lock()
 
     def __call__(
@@ -100,16 +134,26 @@ class PlannedNet:
             source = inputs[at].source
             requests[at] = source.request if isinstance(source, Leaf) else "write"
         types = tuple([x.type for x in inputs])
-        variant = _Variant(types, modes.training, tuple(requests), context, options)
+        unused = self._unused if set(requests) - {"null"} else ()
+        variant = _Variant(types, modes.training, tuple(requests), context, options, unused)
         with self._lock:
             compiled = self._compiled.get(variant, lambda: _Compiled(self.net, variant))
             call = _Call(compiled, inputs, self._room_for(compiled))
         self.plan = compiled.executable.plan
+        for at in compiled.states:
+            preserve_saved(inputs[at].storage)
         outputs = call.forward()
         for at in compiled.states:
             if call.arguments[at] is not inputs[at]:
                 inputs[at].write(call.arguments[at].memory)
-        return _PlannedEntry(call).tracking(outputs) if compiled.wanted else outputs
+        return _PlannedEntry(self, call).tracking(outputs) if compiled.wanted else outputs
+
+    def without(self, unused: tuple[int, ...], compiled: _Compiled) -> _Compiled:
+        """Returns the same step for a backward pass in which those outputs get no gradient."""
+        variant = compiled.variant._replace(unused=unused)
+        with self._lock:
+            self._unused = unused
+            return self._compiled.get(variant, lambda: _Compiled(self.net, variant))
 
     def _room_for(self, compiled: _Compiled) -> _Room:
         """A call that awaits its backward pass keeps its arena, as long as the budget has space for
@@ -154,7 +198,7 @@ class _Call:
         self._frame.forward(update_states)
 
     def _tensors(
-        self, seeds: Sequence[Tracked], gradients: Mapping[int, Tracked]
+        self, seeds: Seeds, gradients: Mapping[int, Tracked]
     ) -> tuple[Arguments[Tensor], Results[Tensor]]:
         """The step's arguments and its results."""
         signature = self.compiled.executable.signature
@@ -163,13 +207,13 @@ class _Call:
         arguments = Arguments(
             inputs,
             key,
-            seeds={at: seeds[at].tensor for at in signature.arguments.seeds},
+            seeds={at: seed.tensor for at in signature.arguments.seeds if (seed := seeds[at])},
             accumulators={at: gradients[at].tensor for at in signature.arguments.accumulators},
         )
         written = {at: gradients[at].tensor for at in signature.results.gradients}
         return arguments, Results([y.tensor for y in self.outputs], gradients=written)
 
-    def backward(self, seeds: Sequence[Tracked], homes: Mapping[int, Home]) -> dict[int, Tracked]:
+    def backward(self, seeds: Seeds, homes: Mapping[int, Home]) -> dict[int, Tracked]:
         compiled, context = self.compiled, self.compiled.variant.context
 
         def place(at: int) -> Tracked:
@@ -179,9 +223,9 @@ class _Call:
             return (Tracked.zeros if adds else Tracked.empty)(self.arguments[at].type, context)
 
         gradients = {at: place(at) for at in compiled.wanted}
-        suited = [seed.suiting(context) for seed in seeds]
+        suited = [seed and seed.suiting(context) for seed in seeds]
         with self._room.lock:
-            if not self._frame.holds_forward:
+            if self._frame.executable is not compiled.executable or not self._frame.holds_forward:
                 self._run_forward(update_states=False)
             self._frame.bind(*self._tensors(suited, gradients))
             self._frame.backward()
@@ -192,26 +236,50 @@ class _Call:
 class _PlannedEntry(Entry):
     is_planned = True
 
-    def __init__(self, call: _Call) -> None:
+    def __init__(self, planned: PlannedNet, call: _Call) -> None:
         super().__init__(call.arguments, call.outputs)
         self._call: _Call | None = call
-        self._net, self.is_loss = call.compiled.net, call.compiled.is_loss
-        self.kept = [*call.arguments, *call.outputs]
+        self._planned, self.is_loss = planned, call.compiled.is_loss
+        # Every training call changes the running statistics, and no gradient depends on them.
+        arrays, states = [*call.arguments, *call.outputs], call.compiled.states
+        self.saved = {at: Saved(x) for at, x in enumerate(arrays) if at not in states}
 
-    def pull_back(
-        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
-    ) -> Mapping[int, Tracked]:
+    def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
         call = self._call
         assert call is not None
-        if not modes.recording:
-            return call.backward(seeds, homes)
-        pullback, states = call.compiled.pullback, call.compiled.states
-        results = [*call.outputs, *[call.arguments[at] for at in states]]
-        return pullback(self, pullback.kept(call.arguments, results), seeds, homes)
+        arrays = [*call.arguments, *call.outputs]
+        for at, saved in self.saved.items():
+            arrays[at] = saved.read()
+        call.arguments, call.outputs = arrays[: self.input_count], arrays[self.input_count :]
+        unused = tuple([at for at in call.compiled.differentiable if seeds[at] is None])
+        if call.compiled.is_repeatable and unused != call.compiled.variant.unused:
+            call.compiled = self._planned.without(unused, call.compiled)
+        compiled = call.compiled
+        filled = self.zero_filled(seeds, compiled.seeded)
+        if modes.recording:
+            arrays += [arrays[at] for at in compiled.states]
+            needed = [arrays[at] for at in compiled.pullback.needs]
+            gradients = compiled.pullback(self, needed, filled, homes)
+        else:
+            gradients = call.backward(filled, homes)
+        if unused != compiled.variant.unused:
+            _require_no_nan(gradients.values(), unused)
+        return gradients
 
     def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output]:
-        return self._net.copy(dict(zip(inputs_of(self._net), inputs, strict=False))).heads
+        net = self._planned.net
+        return net.copy(dict(zip(inputs_of(net), inputs, strict=False))).heads
 
     def release(self) -> None:
         super().release()
         self._call = None
+
+
+def _require_no_nan(gradients: Iterable[Tracked], unused: Sequence[int]) -> None:
+    """A step with an operator written in Python cannot run again without its unused outputs. They
+    get zeros for gradients, which is exact unless a derivative is infinite."""
+    if any(np.isnan(np.asarray(gradient.memory)).any() for gradient in gradients):
+        raise Error(
+            f"a gradient is NaN, perhaps only through output {unused[0]}, which the loss does not "
+            "use; in a block with a Custom operator, pass such an output through stop_gradient"
+        )

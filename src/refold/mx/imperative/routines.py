@@ -23,7 +23,7 @@ from refold.mx.context import Context
 from refold.mx.imperative.evaluation import Evaluator
 from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
-from refold.mx.imperative.tape import Entry, Home, Tracked, wanted_among
+from refold.mx.imperative.tape import Entry, Home, Port, Saved, Seeds, Tracked, wanted_among
 from refold.mx.nodes import Output, SymbolNode
 from refold.mx.random import next_key
 from refold.train.differentiate import differentiate
@@ -37,7 +37,7 @@ class Routine:
         self.step, self.node, self.evaluate = step, node, Evaluator(step.graph, may_compile)
         self.is_loss, self.is_repeatable = has_loss(step), is_repeatable(step)
         self.late_states = LateStates(step.graph)
-        self._pullbacks: dict[tuple[int, ...], Pullback] = {}
+        self._pullbacks: dict[tuple[tuple[int, ...], tuple[int, ...]], Pullback] = {}
 
     def __call__(self, inputs: Sequence[Tracked], context: Context) -> list[Tracked]:
         """Updates the inputs that are states, and gives the outputs."""
@@ -52,15 +52,15 @@ class Routine:
         outputs = self.outputs_among(results)
         if not (wanted := wanted_among(arguments)):
             return outputs
-        return _RoutineEntry(self, self.pullback(wanted), arguments, results).tracking(outputs)
+        return _RoutineEntry(self, wanted, arguments, results).tracking(outputs)
 
     def outputs_among(self, results: Sequence[Tracked]) -> list[Tracked]:
         return [results[at] for at in self.step.result_positions.outputs]
 
-    def pullback(self, wanted: tuple[int, ...]) -> Pullback:
-        if wanted not in self._pullbacks:
-            self._pullbacks[wanted] = Pullback(self.step, wanted)
-        return self._pullbacks[wanted]
+    def pullback(self, wanted: tuple[int, ...], unused: tuple[int, ...] = ()) -> Pullback:
+        if (wanted, unused) not in self._pullbacks:
+            self._pullbacks[wanted, unused] = Pullback(self.step, wanted, unused)
+        return self._pullbacks[wanted, unused]
 
 
 def with_key(inputs: Sequence[Tracked], has_key: bool, context: Context) -> Sequence[Tracked]:
@@ -88,12 +88,13 @@ class Ends(NamedTuple):
 
 
 class Pullback:
-    """The gradients of a step's `wanted` parameters, as a graph of the ends that it `reads`."""
+    """The gradients of a step's `wanted` parameters, as a graph of the ends that it `reads`.
+    The `unused` outputs get no gradient."""
 
-    def __init__(self, step: Step, wanted: Sequence[int]) -> None:
+    def __init__(self, step: Step, wanted: Sequence[int], unused: Sequence[int]) -> None:
         given, outputs = step.graph.parameters, step.outputs
         seeds = [parameter("seed", y.type) for y in outputs]
-        arriving = [None if seed.dtype == BOOL else seed for seed in seeds]
+        arriving = [None if x.dtype == BOOL or at in unused else x for at, x in enumerate(seeds)]
         found = differentiate(Graph(given, outputs), arriving, [given[i] for i in wanted])
         gradients = {i: dx for i, dx in zip(wanted, found, strict=True) if not _is_zero(dx)}
         self.gives = list(gradients)
@@ -112,27 +113,21 @@ class Pullback:
         )
         read = [end[i] for end, positions in zip(ends, self.reads, strict=True) for i in positions]
         self._evaluate = Evaluator(Graph(tuple(read), results))
-
-    def kept(self, arguments: Sequence[Tracked], results: Sequence[Tracked]) -> list[Tracked]:
-        reads = self.reads
-        return [arguments[i] for i in reads.arguments] + [results[i] for i in reads.results]
+        # The positions of what must be saved, among the arguments followed by the results.
+        self.needs = [*self.reads.arguments, *[len(given) + at for at in self.reads.results]]
 
     def __call__(
-        self,
-        entry: Entry,
-        kept: Sequence[Tracked],
-        seeds: Sequence[Tracked],
-        homes: Mapping[int, Home],
+        self, entry: Entry, saved: Sequence[Tracked], seeds: Seeds, homes: Mapping[int, Home]
     ) -> dict[int, Tracked]:
-        arguments = [*kept, *[seeds[i] for i in self.reads.seeds]]
+        """`saved` holds the arrays that it `needs`."""
+        arguments = [*saved, *[seed for at in self.reads.seeds if (seed := seeds[at])]]
         if not self.gives:
             return {}
         if modes.recording:  # for a gradient of this gradient, which passes through the outputs too
             first = len(self.reads.arguments)
-            ports = [y.source for y in entry.tracking(seeds)]
             for at, number in enumerate(self.reads.results, first):
-                if number < len(ports):
-                    arguments[at] = arguments[at]._replace(source=ports[number])
+                if number < len(seeds):
+                    arguments[at] = arguments[at]._replace(source=Port(entry, number))
             found = self._differentiable(arguments, entry.context)
         else:
             offers = enumerate(map(homes.get, self.gives))
@@ -167,24 +162,25 @@ class _RoutineEntry(Entry):
     def __init__(
         self,
         routine: Routine,
-        pullback: Pullback,
+        wanted: tuple[int, ...],
         arguments: Sequence[Tracked],
         results: Sequence[Tracked],
     ) -> None:
         super().__init__(arguments, routine.outputs_among(results))
-        self._node, self._pullback, self.is_loss = routine.node, pullback, routine.is_loss
-        self.kept = pullback.kept(arguments, results)
+        self._routine, self._wanted, self.is_loss = routine, wanted, routine.is_loss
         self._late_states = routine.late_states.bound_to(arguments)
+        arrays = [*arguments, *results]
+        self.saved = {at: Saved(arrays[at]) for at in routine.pullback(wanted).needs}
 
-    def pull_back(
-        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
-    ) -> Mapping[int, Tracked]:
-        gradients = self._pullback(self, self.kept, seeds, homes)
+    def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
+        unused = tuple([at for at, seed in enumerate(seeds) if seed is None])
+        pullback = self._routine.pullback(self._wanted, unused)
+        gradients = pullback(self, [self.saved[at].read() for at in pullback.needs], seeds, homes)
         write_late_states(self._late_states)
         return gradients
 
     def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output] | None:
-        if (node := self._node) is None:
+        if (node := self._routine.node) is None:
             return None
         twin = SymbolNode(node.op, node.name, node.attrs)
         twin.connect(inputs[: len(node.input_names) or None])  # without the key

@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+from weakref import ref
 
+from refold.errors import Error
 from refold.ir.types import TensorType, type_of
 from refold.mx.context import Context, device_of
 from refold.mx.imperative.modes import modes
@@ -47,6 +49,7 @@ class Tracked(NamedTuple):
         return Tensor(self.memory, self.storage)
 
     def write(self, values: Memory | float) -> None:
+        preserve_saved(self.storage)
         self.memory[...] = values
         self.storage.version += 1
 
@@ -59,6 +62,61 @@ class Tracked(NamedTuple):
         if self.suits(context):
             return self
         return self.holding(self.memory, context)._replace(source=self.source)
+
+
+class Saved:
+    """An array that a backward pass will read, with the values that the forward pass saw.
+
+    It shares the array's memory until `preserve_saved` gives it a copy. Leaves get none, which would
+    double the memory of the weights. After a write that left no copy, `read` raises.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_version")
+
+    def __init__(self, array: Tracked) -> None:
+        storage = array.storage
+        self._array, self._version = array, storage.version
+        if storage.exposed:  # nobody will tell of the next write
+            self._move_to(Tracked.holding(array.memory, array.context))
+        elif not isinstance(array.source, Leaf):
+            if storage.savers is None:
+                storage.savers = set()
+            storage.savers.add(ref(self, storage.savers.discard))
+
+    def _move_to(self, copy: Tracked) -> None:
+        self._array, self._version = copy._replace(source=self._array.source), copy.storage.version
+
+    @property
+    def storage(self) -> Storage:
+        return self._array.storage
+
+    @property
+    def type(self) -> TensorType:
+        return self._array.type
+
+    def read(self) -> Tracked:
+        if self.storage.version != self._version:
+            raise Error(
+                f"backward needs an array of {self.type} as it was when it was recorded, but it "
+                "has been changed in place since, as by an optimizer's step or set_data. Call "
+                "backward before the change, or record the forward pass again"
+            )
+        return self._array
+
+
+def preserve_saved(storage: Storage) -> None:
+    """Copies what the tape has saved in this storage. It is called before a write."""
+    if not storage.savers:
+        return
+    savers, storage.savers = tuple(storage.savers), None
+    copies: dict[tuple[int, Context], Tracked] = {}
+    arrays = []  # kept alive, so that no id is used twice
+    for saver in savers:
+        if (saved := saver()) is not None and saved._version == storage.version:
+            arrays.append(array := saved._array)
+            if (key := (id(array.memory), array.context)) not in copies:
+                copies[key] = Tracked.holding(array.memory, array.context)
+            saved._move_to(copies[key])
 
 
 @dataclass(eq=False)
@@ -87,6 +145,9 @@ class Port(NamedTuple):
 
 Source: TypeAlias = Leaf | Port
 
+# The gradient of each output. None is not zeros: an infinite derivative would turn those into NaN.
+Seeds: TypeAlias = Sequence[Tracked | None]
+
 
 class Home(NamedTuple):
     """Where the gradient of an input belongs. An entry that can leave it there saves a copy."""
@@ -106,24 +167,29 @@ class Entry:
         self.context, self.types = outputs[0].context, [y.type for y in outputs]
         self.input_count = len(inputs)
         self.sources = {i: x.source for i, x in enumerate(inputs) if x.source and x.source.is_live}
-        self.kept: Sequence[Tracked] = ()  # what its backward pass reads
+        self.saved: Mapping[int, Saved] = {}  # what its backward pass reads
 
     def tracking(self, outputs: Iterable[Tracked]) -> list[Tracked]:
         return [Tracked(*y[:3], Port(self, number)) for number, y in enumerate(outputs)]
 
-    def pull_back(
-        self, seeds: Sequence[Tracked], homes: Mapping[int, Home]
-    ) -> Mapping[int, Tracked]:
-        """From the gradient of each output, that of each input in `sources`, unless it is zero.
-        One that was left in its home comes as that very array."""
+    def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
+        """Returns the gradient of each input in `sources`, unless it is zero. One that was left in
+        its home comes as that very array."""
         raise NotImplementedError
+
+    def zero_filled(self, seeds: Seeds, outputs: Iterable[int]) -> Seeds:
+        """Returns the seeds with zeros for any of those outputs that has none."""
+        filled = list(seeds)
+        for at in outputs:
+            filled[at] = seeds[at] or Tracked.zeros(self.types[at], self.context)
+        return filled
 
     def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output] | None:
         """The same call on symbols, if there is such a thing."""
         return None
 
     def release(self) -> None:
-        self.is_spent, self.sources, self.kept = True, {}, ()
+        self.is_spent, self.sources, self.saved = True, {}, {}
 
 
 def wanted_among(inputs: Sequence[Tracked]) -> tuple[int, ...]:

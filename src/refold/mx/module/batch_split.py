@@ -48,11 +48,13 @@ class Cut(NamedTuple):
         return self.axis is None or shape[self.axis : self.axis + 1] == (sum(self.sizes),)
 
     def split(self, array: Any) -> list[Any]:
-        """Views."""
         if self.axis is None:
             return [array] * len(self.sizes)
+        return [array[index] for index in self._indices(self.axis)]
+
+    def _indices(self, axis: int) -> list[tuple[slice, ...]]:
         ends = pairwise(accumulate(self.sizes, initial=0))
-        return [array[(*[slice(None)] * self.axis, slice(*end))] for end in ends]
+        return [(*[slice(None)] * axis, slice(*end)) for end in ends]
 
     def joined(self, parts: Sequence[NDArray]) -> NDArray:
         first = parts[0]
@@ -61,8 +63,8 @@ class Cut(NamedTuple):
         whole = NDArray._zeros(
             TensorType(self.whole(first.shape), first._type.dtype), first.context
         )
-        for place, part in zip(self.split(whole), parts, strict=True):
-            place[...] = part
+        for index, part in zip(self._indices(self.axis), parts, strict=True):
+            whole[index] = part
         return whole
 
 

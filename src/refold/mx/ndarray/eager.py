@@ -57,6 +57,7 @@ def boolean_mask(
             f"but index has shape {index.shape}"
         )
     chosen = data[(*[slice(None)] * (axis % data.ndim), np.flatnonzero(index._values))]
+    chosen = chosen._depending_on(index)
     return chosen if out is None else chosen.copyto(out)
 
 

@@ -15,11 +15,13 @@ from refold.mx.context import Context, device_of, usable
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import FailedCheck, InvalidIndex, InvalidType, InvalidValue, raising
 from refold.mx.imperative.backward import Head, fill_gradients
+from refold.mx.imperative.links import linked
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.operators import routine_for
-from refold.mx.imperative.tape import Leaf, Source, Tracked
+from refold.mx.imperative.tape import Leaf, Source, Tracked, preserve_saved
 from refold.mx.messages import require_known
 from refold.mx.operands import Operand
+from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
 from refold.mx.refusals import refuse
@@ -141,6 +143,7 @@ class NDArray(Operand):
         return torch.from_numpy(self._array)
 
     def _write(self, key: Any, values: Any) -> None:
+        preserve_saved(self._storage)
         try:
             with np.errstate(all="ignore"):
                 self._array[key] = values
@@ -208,6 +211,7 @@ class NDArray(Operand):
     def __dlpack__(self, **options: Any) -> Any:
         """Shares its memory. Few libraries honour a read-only export, so none is trusted."""
         capsule = self._array.__dlpack__(**options)
+        preserve_saved(self._storage)
         self._storage.exposed = True
         return capsule
 
@@ -323,33 +327,42 @@ class NDArray(Operand):
         return found._noting("reshape_like", self, found)
 
     def _part(self, found: Memory) -> NDArray:
-        """Wraps what NumPy made of this array, be it a view or a copy."""
-        if may_share_memory(found, self._array):
+        """Wraps what NumPy made of this array. As in MXNet, a view with gaps is copied."""
+        if found.flags.c_contiguous and may_share_memory(found, self._array):
             return self._view(found)
         return self._holding(found, self._context)
 
     def __getitem__(self, key: Any) -> NDArray:
-        """Integers and slices give a view, and arrays of indices a copy. A single element has
-        shape (1,), or () under `np_shape`."""
+        """Integers and slices give a view if its elements are adjacent and in order. Any other
+        result is a copy. A single element has shape (1,), or () under `np_shape`."""
         try:
             found = self._array[index := _index(key)]
         except (IndexError, TypeError, ValueError) as error:
             raise InvalidIndex(str(error)) from None
         found = found if found.ndim or is_np_shape() else found.reshape(1)
+        if not modes.recording:
+            return self._part(found)
+        indices = [x for x in (key if isinstance(key, tuple) else [key]) if isinstance(x, NDArray)]
         if self._is_recorded and found.size:
-            return self._selected(index)._reshaped(found.shape)
-        return self._part(found)
+            return self._selected(index)._reshaped(found.shape)._depending_on(*indices)
+        return self._part(found)._depending_on(self, *indices)
+
+    def _depending_on(self, *others: NDArray) -> NDArray:
+        """Returns itself, recorded as depending on arrays that get no gradient from it."""
+        if any(x._is_recorded for x in others):
+            self._source = linked([self._tracked], [x._tracked for x in others])[0].source
+        return self
 
     def _selected(self, index: tuple[Any, ...]) -> NDArray:
         """The elements of `self[index]` in order, by an operator that has a gradient."""
         if cuts := _as_slices(index, self.shape):
             begin, end, step = zip(*((x.start, x.stop, x.step) for x in cuts), strict=True)
-            part: NDArray = self._call("slice", self, begin=begin, end=end, step=step)
-        else:
-            places = np.arange(self.size, dtype=INT64).reshape(self.shape)[index].reshape(-1)
-            flat = self._reshaped((self.size,))
-            part = self._call("take", flat, self._holding(places, self._context))
-        return part
+            part = self._part(self._array[tuple(cuts)])
+            return part._noting("slice", self, begin=spell(begin), end=spell(end), step=spell(step))
+        places = np.arange(self.size, dtype=INT64).reshape(self.shape)[index].reshape(-1)
+        flat = self._reshaped((self.size,))
+        taken: NDArray = self._call("take", flat, self._holding(places, self._context))
+        return taken
 
     def __setitem__(self, key: Any, value: Any) -> None:
         is_whole = key is ... or (isinstance(key, slice) and key == slice(None))
@@ -455,6 +468,6 @@ def deliver(results: Sequence[Memory], context: Context, out: Any) -> Any:
     return out
 
 
-def require_like(array: NDArray, shape: tuple[int, ...], what: str) -> None:
+def require_like(array: NDArray | TensorType, shape: tuple[int, ...], what: str) -> None:
     if shape != array.shape:
         raise InvalidValue(f"{what} must have shape {array.shape}, not {shape}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from refold.compiler import compile_step
 from refold.errors import Error
+from refold.ir.elementwise import Copy
 from refold.ir.graph import Graph
 from refold.ir.step import Step
 from refold.mx.context import device_of
@@ -78,6 +79,9 @@ def _executable(update: Update, options: Options, device: Device) -> Executable:
 def compile_update(graph: Graph, count: int, options: Options, device: Device) -> Executable:
     """An `update_graph` of `count` weights as a step of its own, which no budget concerns."""
     replaced = (*range(count), *range(2 * count, count + len(graph.results)))
+    if not set(graph.results).isdisjoint(graph.parameters):
+        # A state that takes the old weight must not lose it to the new one, so both are staged.
+        graph = Graph(graph.parameters, tuple(Copy()(Copy()(y)) for y in graph.results))
     return compile_step(
         Step.forward(graph, states=replaced), replace(options, memory="keep"), device
     )

@@ -18,6 +18,7 @@ from refold.errors import Error
 from refold.ir.elementwise import sqrt
 from refold.ir.graph import Graph, Value, parameter
 from refold.mx.context import cpu
+from refold.mx.imperative.links import without_gradient
 from refold.mx.ndarray.ndarray import NDArray, deliver, require_like
 from refold.mx.ndarray.stepping import require_shapes, take_step
 from refold.runtime.reference import evaluate
@@ -72,6 +73,14 @@ def _require_arrays(name: str, arrays: Sequence[Any]) -> None:
             raise Error(f"{name} works on NDArrays, not on a {type(array).__name__}")
 
 
+def _undifferentiable(name: str, result: NDArray, inputs: Sequence[NDArray]) -> NDArray:
+    """Returns the result, through which a backward pass raises."""
+    if not result._is_recorded:
+        tracked = [x._tracked for x in inputs]
+        result._source = without_gradient(name, result._tracked, tracked).source
+    return result
+
+
 @dataclass(frozen=True)
 class _UpdateOperator:
     formula: Formula
@@ -94,13 +103,15 @@ class _UpdateOperator:
         for array in (weight, weight if out is None else out):
             require_like(exact, array.shape, f"{name}: the weight and its result")
         moves = self.formula is not optimizers.lamb_direction
-        new = exact if moves and (master or out is weight) else exact.copy()
+        new = exact if moves and (master or out is weight) else exact.detach().copy()
         # Loss scaling has AdamW skip a step by a scale of 0, or one that is not finite.
         if self.formula is not optimizers.adamw or 0 < abs(numbers["rescale"]) < math.inf:
             take_step(form, new, grad, states, list(numbers.values()))
         if out is None:
-            return new.astype(weight.dtype) if master and moves else new
-        return out if out is new else new.copyto(out)
+            out = new.astype(weight.dtype) if master and moves else new
+        elif out is not new:
+            new.copyto(out)
+        return out if out is weight else _undifferentiable(name, out, [weight, grad, *states])
 
 
 def _single(name: str, update: _UpdateOperator, master: bool = False) -> Callable[..., Any]:
@@ -188,7 +199,7 @@ def _multi_lars(*args: Any, **kwargs: Any) -> Any:
     n = Hyperparameters(**{**_numbers("multi_lars", given), "lr": lr, "wd": wd})
     rates = optimizers.lars_rate(n, sqrt(weights), sqrt(grads) * n.rescale)
     results = evaluate(Graph(tuple(inputs), (rates,)), [array._values for array in arrays])
-    return deliver(results, arrays[0].context, out)
+    return _undifferentiable("multi_lars", deliver(results, arrays[0].context, out), arrays)
 
 
 def _counted(name: str, arrays: Sequence[NDArray], num_arrays: int | None) -> None:
@@ -204,7 +215,7 @@ def _multi_sum_sq(
     _counted("multi_sum_sq", arrays, num_arrays)
     with np.errstate(over="ignore"):
         sums = np.array([np.square(x._values, dtype=float).sum() for x in arrays], np.float32)
-    return deliver([sums], arrays[0].context, out)
+    return _undifferentiable("multi_sum_sq", deliver([sums], arrays[0].context, out), arrays)
 
 
 def _reset_arrays(*arrays: NDArray, num_arrays: int | None = None, name: str | None = None) -> None:

@@ -12,6 +12,7 @@ from refold.mx.gluon.parameter import Parameter
 from refold.mx.gluon.rnn.base import RecurrentCell, States
 from refold.mx.gluon.rnn.compound import BidirectionalCell, DropoutCell, HybridSequentialRNNCell
 from refold.mx.gluon.rnn.gated import GRUCell, LSTMCell, RNNCell
+from refold.mx.imperative.links import linked
 from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.operands import Operand
@@ -213,7 +214,9 @@ class _RNNLayer(HybridBlock):
                 ways.append(turned(outputs, lengths) if is_backwards else outputs)
                 lasts.append(last)
             x = _joined(ways, axis=2)
-        return x, *[_joined(each, axis=0) for each in zip(*lasts, strict=True)]
+        results = x, *[_joined(each, axis=0) for each in zip(*lasts, strict=True)]
+        # A backward pass through the outputs frees the states too, as it does for the operator.
+        return [NDArray(*y) for y in linked([y._tracked for y in results])]
 
     def _in_pieces(self, x: Any, packed: Any, states: States, lengths: Any) -> tuple[Any, States]:
         starts, outputs = [0], []
