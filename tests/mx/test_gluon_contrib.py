@@ -127,9 +127,14 @@ def test_an_operator_takes_any_value_as_a_note():
     assert mx.sym.relu(mx.sym.var("x"), attr={"__note__": 2}).attr("__note__") == "2"
 
 
-def test_statistics_that_are_not_shared_are_a_warning():
-    with pytest.warns(UserWarning, match="each device's share"):
-        gluon.contrib.nn.SyncBatchNorm(num_devices=2)
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_statistics_of_several_devices_are_refused_only_in_training(hybrid):
+    layer, x = gluon.contrib.nn.SyncBatchNorm(1, num_devices=2), mx.nd.ones((2, 1, 1, 1))
+    layer.initialize(ctx=[mx.cpu(0), mx.cpu(1)])
+    layer.hybridize(hybrid)
+    assert_allclose(layer(x), x, rtol=1e-4)
+    with mx.autograd.record(), pytest.raises(refold.Error, match="among 2 devices"):
+        layer(x)
 
 
 X, STATE = mx.sym.var("x"), mx.sym.var("state")

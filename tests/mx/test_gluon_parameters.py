@@ -130,13 +130,8 @@ def test_sparse_storage_is_named():
         gluon.Parameter("w", stype="row_sparse")
     with pytest.raises(refold.Error, match="sparse storage"):
         weight().row_sparse_data(nd.zeros(1))
-    with pytest.warns(UserWarning, match="stays dense.*sparse storage"):
-        layer = nn.Embedding(3, 1, sparse_grad=True)
-    layer.initialize()
-    with autograd.record():
-        y = layer(nd.array([2, 2, 0]))
-    y.backward()
-    assert_array_equal(layer.weight.grad(), [[1], [0], [2]])
+    with pytest.raises(refold.Error, match="sparse storage"):
+        gluon.Parameter("w", grad_stype="csr")
 
 
 def test_files_name_parameters_by_path_or_by_name(tmp_path):

@@ -26,13 +26,35 @@ def test_arrays_are_float32_copies():
 
 def test_views_write_through_and_share_a_version():
     array = nd.zeros((2, 3))
-    row, column, element = array[1], array[:, 2], array.reshape(-1)[0]
-    for view in (row, column, element):
+    row, run, element = array[1], array[0, 2:], array.reshape(-1)[0]
+    for view in (row, run, element):
         before = array._version
         view += 1
         assert array._version == row._version > before
-    assert_array_equal(array.asnumpy(), [[1, 0, 1], [1, 1, 2]])
+    assert_array_equal(array.asnumpy(), [[1, 0, 1], [1, 1, 1]])
     assert element.shape == (1,)
+
+
+# Which of these share memory is as in MXNet 1.9.1.
+VIEWS = np.s_[0:1, 0], np.s_[0, 1:3], np.s_[::5], np.s_[2:1:-1], None, ..., (), np.s_[:, :], (0, 0)
+COPIES = np.s_[:, 0], np.s_[::2], np.s_[::-1], np.s_[1, ::-1], np.s_[1:2, ::2], np.s_[:, :2], [0]
+
+
+@pytest.mark.parametrize("recording", [False, True])
+@pytest.mark.parametrize("key", [*VIEWS, *COPIES], ids=str)
+def test_only_adjacent_elements_in_order_are_a_view(key, recording):
+    array = nd.ones((3, 4))
+    array.attach_grad()
+    with mx.autograd.record() if recording else mx.autograd.pause():
+        part = array[key]
+    array[:] = 0
+    assert_array_equal(part, 0 if key in VIEWS else 1)
+
+
+def test_a_split_along_a_later_axis_copies():
+    array = nd.ones((1, 4))
+    mx.gluon.utils.split_data(array, 2, batch_axis=1)[0][:] = 0
+    assert_array_equal(array, 1)
 
 
 def test_indexing_with_arrays_copies():

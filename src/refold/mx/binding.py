@@ -10,6 +10,7 @@ from refold.ir.dtypes import DType
 from refold.mx.context import Context
 from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.exceptions import InvalidType, InvalidValue, UnknownName
+from refold.mx.imperative.sparse_rows import sparse_lookups
 from refold.mx.inference import Inference, infer_from
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray, require_like
@@ -105,10 +106,20 @@ def allocated(inference: Inference, requests: list[str], context: Context) -> Bo
 
     def gradients() -> list[NDArray | None]:
         pairs = zip(net.arguments, requests, strict=True)
-        return [None if request == "null" else zeros(node) for node, request in pairs]
+        found = [None if request == "null" else zeros(node) for node, request in pairs]
+        return with_sparse_marked(net, found)
 
     net = inference.net
     return Bound(list(map(zeros, net.arguments)), gradients, requests, list(map(zeros, net.states)))
+
+
+def with_sparse_marked(net: Net, gradients: list[NDArray | None]) -> list[NDArray | None]:
+    """Returns the new gradients of the arguments, with those of sparse embeddings row-sparse."""
+    tables = sparse_lookups(net)
+    for node, gradient in zip(net.arguments, gradients, strict=True):
+        if gradient is not None and node in tables:
+            gradient._make_row_sparse()
+    return gradients
 
 
 def collected(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,13 @@ from refold.mx import binding
 from refold.mx.context import Context, device_of
 from refold.mx.custom_states import CustomStates
 from refold.mx.exceptions import InvalidType, InvalidValue
+from refold.mx.imperative.sparse_rows import (
+    NO_ROWS,
+    looked_up,
+    note_lookups,
+    rows_at,
+    sparse_lookups,
+)
 from refold.mx.inference import Inference, infer_all
 from refold.mx.lowering import learning, lower, reads_head_gradient, usual_step
 from refold.mx.messages import listing, require_known
@@ -150,7 +158,8 @@ class Executor(Counterpart):
             if not frame.holds_forward:
                 with self._last_states.rewound():
                     frame.forward(update_states=False)
-            frame.backward()
+            with self._noting_lookups():
+                frame.backward()
         finally:
             self._last_states.after_backward()
         self._report_gradients()
@@ -162,10 +171,52 @@ class Executor(Counterpart):
         if kwargs:
             copy_into(self.arg_dict, kwargs, "argument")
         self._heads = self._head_gradients(out_grads, training=True)
-        self._run_whole(self._begin(self._variant(training=True, joint=True), fresh=True))
+        with self._noting_lookups():
+            self._run_whole(self._begin(self._variant(training=True, joint=True), fresh=True))
         self._report()
         self._report_gradients()
         return self.outputs
+
+    @cached_property
+    def _lookups(self) -> dict[SymbolNode, list[Output]]:
+        """The indices of each sparse embedding that learns, by its weight."""
+        requests = dict(zip(self._net.arguments, self._bound.requests, strict=True))
+        found = sparse_lookups(self._net)
+        return {table: indices for table, indices in found.items() if requests[table] != "null"}
+
+    @contextmanager
+    def _noting_lookups(self) -> Iterator[None]:
+        """Goes round a backward pass, and tells its row-sparse gradients their rows."""
+        sparse = []
+        for table, indices in self._lookups.items():
+            at = self._net.arguments.index(table)
+            if (gradient := self._bound.gradients[at]) is not None and gradient._is_row_sparse:
+                adds = self._bound.requests[at] == "add"
+                earlier = looked_up(gradient._storage) if adds else NO_ROWS
+                sparse.append((gradient, indices, earlier))
+        yield
+        values = self._indices() if sparse else {}
+        for gradient, indices, earlier in sparse:
+            rows = [rows_at(values[x]._array, len(gradient)) for x in indices]
+            note_lookups(gradient._storage, earlier, *rows)
+
+    def _indices(self) -> dict[Output, NDArray]:
+        """Returns what the sparse embeddings looked up in the last forward pass."""
+        values = dict(zip(map(Output, self._net.arguments), self._bound.arguments, strict=True))
+        if any(x not in values for indices in self._lookups.values() for x in indices):
+            observer = self._index_observer
+            self._replay(observer, _Variant(bool(self._training)))
+            values |= zip(observer._net.heads, observer.outputs, strict=True)
+        return values
+
+    @cached_property
+    def _index_observer(self) -> Executor:
+        indices = [x for found in self._lookups.values() for x in found]
+        observer = self._observing(Net(indices))
+        if observer._forward_step(training=True).has_key:
+            # Random numbers follow a node's place in the graph, so they need the whole net.
+            return self._observing(Net([*self._net.heads, *indices]))
+        return observer
 
     def _ready_to_train(self, optimizer: Graph | None) -> None:
         """Compiles what `_train` will run, or else `forward_backward`. Raises BudgetError."""
@@ -344,12 +395,13 @@ class Executor(Counterpart):
     def _observing(self, net: Net, taps: Mapping[SymbolNode, NDArray] = {}) -> Executor:
         """For a net of the same variables, and taps with the arrays for their gradients."""
         arrays = dict(zip(self._net.arguments, self._bound.arguments, strict=True))
+        arrays |= zip(self._net.states, self._bound.states, strict=True)
         arrays |= {tap: gradient.copy() for tap, gradient in taps.items()}
         bound = binding.Bound(
             [arrays[node] for node in net.arguments],
             lambda: [taps.get(node) for node in net.arguments],
             ["write" if node in taps else "null" for node in net.arguments],
-            self._bound.states,
+            [arrays[node] for node in net.states],
         )
         inference = binding.checked(net, bound, self._context)
         return Executor(inference, bound, self._context, replace(self._options, memory="keep"))

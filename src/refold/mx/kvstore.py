@@ -9,8 +9,10 @@ from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.base import Index
+from refold.mx.optimizer.summing import sum_over_workers
 from refold.mx.refusals import refuse
 from refold.runtime.collectives import Workers, joined
+from refold.runtime.frame import interrupts_deferred
 from refold.runtime.tensors import Tensor
 
 __all__ = ["KVStore", "create"]
@@ -70,11 +72,13 @@ class KVStore:
             (name, stored, _total(arrays, stored))
             for name, stored, arrays in self._entries(key, value)
         )
-        for name, stored, total in self._over_workers(totals):
-            if self._updater is None:
-                stored[...] = total
-            else:
-                self._updater(name, total, stored)
+        summed = self._over_workers(totals)
+        with interrupts_deferred():
+            for name, stored, total in summed:
+                if self._updater is None:
+                    stored[...] = total
+                else:
+                    self._updater(name, total, stored)
 
     def _over_workers(self, totals: Iterable[_Total]) -> Iterable[_Total]:
         if self._workers is None:
@@ -86,7 +90,7 @@ class KVStore:
             doing = "pushing" if self._updater is None else "pushing to an updater"
         names = [name for name, _, _ in copies]
         self._workers.compare(doing, _described(names, [total for _, _, total in copies]))
-        self._workers.sum_in_place([total._tensor for _, _, total in copies])
+        sum_over_workers(self._workers, [total for _, _, total in copies])
         return copies
 
     def pull(

@@ -86,6 +86,36 @@ def a_gluon_trainer_learns_as_one_process_does(kv, _):
 
 
 @check
+def a_lazy_update_reaches_the_rows_of_all_workers(kv, _):
+    """Worker 0's row has a gradient of 0, and still decays."""
+    settings, expected = {"learning_rate": 0.1, "wd": 0.5, "rescale_grad": 1}, [[0.95], [0.85], [1]]
+    index = mx.nd.array([kv.rank])
+    (layer := mx.gluon.nn.Embedding(3, 1, sparse_grad=True)).initialize(mx.init.One())
+    trainer = mx.gluon.Trainer(layer.collect_params(), "sgd", settings, kvstore=kv)
+    with mx.autograd.record():
+        loss = layer(index) * kv.rank
+    loss.backward()
+    trainer.step(1)
+    np.testing.assert_allclose(layer.weight.data(), expected, rtol=1e-6)
+
+    module = mx.mod.Module(mx.sym.MakeLoss(layer(mx.sym.var("data")) * kv.rank), label_names=None)
+    batches = mx.io.NDArrayIter(index)
+    module.fit(
+        batches,
+        None,
+        "loss",
+        None,
+        None,
+        kv,
+        "sgd",
+        settings,
+        initializer=mx.init.One(),
+        num_epoch=1,
+    )
+    np.testing.assert_allclose(module.get_params()[0][layer.weight.name], expected, rtol=1e-6)
+
+
+@check
 def the_store_sums_over_workers(kv, _):
     assert (kv.type, kv.num_workers) == ("dist_sync", 2)
     assert current_options().threads == max(usable_cpus() // 2, 1)

@@ -1,7 +1,7 @@
 """Applies an optimizer to parameters, with their gradients summed over contexts and workers."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from refold.errors import Error
@@ -10,12 +10,15 @@ from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, Misuse
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.imperative.modes import ModeScope
+from refold.mx.imperative.sparse_rows import looked_up, note_lookups
 from refold.mx.messages import listing
 from refold.mx.module.replicas import add_into
 from refold.mx.optimizer import Optimizer, Updater, create
 from refold.mx.optimizer.compiled import UpdateStep, Weight
-from refold.mx.optimizer.traced import is_compilable
+from refold.mx.optimizer.summing import sum_over_workers
+from refold.mx.optimizer.traced import is_compilable, updates_lazily
 from refold.mx.refusals import refuse
+from refold.runtime.frame import interrupts_deferred
 
 __all__ = ["Trainer"]
 
@@ -89,12 +92,18 @@ class Trainer:
         """`allreduce_grads` and then `update`."""
         self._rescale(batch_size)
         self._require_fresh(ignore_stale_grad)
-        self._allreduce_grads()
-        self._update(ignore_stale_grad)
+        with self._uninterrupted():
+            self._allreduce_grads()
+            self._update(ignore_stale_grad)
 
     def allreduce_grads(self) -> None:
         """Replaces each gradient with the sum over all contexts and workers."""
-        self._allreduce_grads()
+        with self._uninterrupted():
+            self._allreduce_grads()
+
+    def _uninterrupted(self) -> AbstractContextManager[None]:
+        """A repeated sum would count gradients twice, but Ctrl-C must end a wait for workers."""
+        return nullcontext() if self._workers else interrupts_deferred()
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """One step, on the gradients over `batch_size`. A gradient that no backward pass has
@@ -144,7 +153,7 @@ class Trainer:
                 if is_counted:
                     add_into(total, gradient)
         if self._workers:
-            self._workers.sum_in_place([x.list_grad()[0]._tensor for x in ready.values()])
+            sum_over_workers(self._workers, [x.list_grad()[0] for x in ready.values()])
         for index, parameter in ready.items():
             _spread(parameter.list_grad())
             for data in parameter.list_data():
@@ -170,6 +179,7 @@ class Trainer:
             self._shared[index] = held[index]._writes
         return fresh
 
+    @interrupts_deferred()
     def _update(self, ignore_stale_grad: bool = False) -> None:
         with ModeScope(recording=False):
             self._update_context(0)
@@ -187,14 +197,14 @@ class Trainer:
         due = {
             index: copies for index, copies in used.items() if any(x._fresh_grad for x in copies)
         }
-        weights = [Weight(index, self._params[index].name, due[index][0]) for index in due]
-        gradients = [self._params[index].list_grad()[number] for index in due]
+        gradients = {index: self._params[index].list_grad()[number] for index in due}
+        together = [index for index in due if not updates_lazily(self._optimizer, gradients[index])]
+        weights = [Weight(index, self._params[index].name, due[index][0]) for index in together]
         # A network that uses other parameters at each step would compile for each choice.
-        if due and len(due) == len(used) and (step := self._step_for(number, weights)):
-            step(gradients)
-        else:
-            for (index, _, weight), gradient in zip(weights, gradients, strict=True):
-                self._updaters[number](index, gradient, weight)
+        if together and len(due) == len(used) and (step := self._step_for(number, weights)):
+            step([gradients.pop(index) for index in together])
+        for index, gradient in gradients.items():
+            self._updaters[number](index, gradient, due[index][0])
         for copies in due.values():
             _spread(copies)
             for x in copies:
@@ -236,3 +246,4 @@ def _common_contexts(parameters: Sequence[Parameter]) -> list[Any]:
 def _spread(arrays: Sequence[Any]) -> None:
     for other in arrays[1:]:
         other._write(..., arrays[0]._array)
+        note_lookups(other._storage, looked_up(arrays[0]._storage))

@@ -11,6 +11,7 @@ import numpy as np
 from refold.mx.context import Context
 from refold.mx.downloads import check_sha1, download, replace_file
 from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.imperative.sparse_rows import note_lookups
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.ops.relations import open_sizes
@@ -42,6 +43,8 @@ def clip_global_norm(
     if (scale := max_norm / (norm + 1e-8)) < 1:
         for x in arrays:
             x *= scale
+    for x in arrays:
+        note_lookups(x._storage)  # MXNet's clipping drops the rows of zeros from a sparse gradient
     return norm if check_isfinite else array([norm], arrays[0].context)
 
 

@@ -6,11 +6,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from refold.errors import Error
+from refold.ir.dtypes import Array
 from refold.ir.graph import trace
 from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.mx.imperative.modes import ModeScope
 from refold.mx.imperative.routines import Routine
+from refold.mx.imperative.sparse_rows import NO_ROWS, RowSparse, looked_up, note_lookups
 from refold.mx.imperative.tape import Entry, Home, Leaf, Port, Source, Tracked, preserve_saved
 from refold.mx.nodes import post_order
 from refold.settings import current_options
@@ -34,12 +36,29 @@ def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
     read = {seed.storage for _, seed in heads if seed}
     sums = _Sums({leaf for leaf in leaves if leaf.gradient.storage not in read})
     sums.totals.update((leaf, leaf.gradient) for leaf in leaves if leaf.request == "add")
+    sparse = [leaf for leaf in leaves if isinstance(leaf.gradient.storage, RowSparse)]
+    lookups = {leaf: _lookups(leaf, entries) for leaf in sparse}
     with ModeScope(recording=False, training=training):
         _walk(heads, entries, sums, retain)
     for leaf in leaves:
         if (total := sums.totals.get(leaf)) is not leaf.gradient:
             leaf.gradient.write(0 if total is None else total.memory)
         leaf.is_fresh = True
+    for leaf, rows in lookups.items():
+        note_lookups(leaf.gradient.storage, *rows)
+
+
+def _lookups(leaf: Leaf, entries: Sequence[Entry]) -> list[Array]:
+    """Returns the rows looked up for a row-sparse gradient. As in MXNet, there are none if any
+    term of it is dense."""
+    rows = [looked_up(leaf.gradient.storage) if leaf.request == "add" else NO_ROWS]
+    for entry in entries:
+        for at, source in entry.sources.items():
+            if source is leaf:
+                if at not in entry.lookups:
+                    return []
+                rows.append(entry.lookups[at])
+    return rows
 
 
 def _mind_the_budget(entries: Sequence[Entry]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from refold.mx.context import Context, device_of
 from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.routines import Pullback, has_loss, is_repeatable, with_key
+from refold.mx.imperative.sparse_rows import rows_at, sparse_lookups
 from refold.mx.imperative.tape import (
     Entry,
     Home,
@@ -118,9 +119,14 @@ class PlannedNet:
 
     def __init__(self, net: Net) -> None:
         self.net = net
+        # The indices of sparse embeddings may be computed inside, so they are further outputs.
+        self._lookups = sparse_lookups(net)
+        self._extended = Net([*net.heads, *[x for found in self._lookups.values() for x in found]])
         self.plan: Plan | None = None  # of the last call
         self._compiled: Recent[_Compiled] = Recent(MOST_VARIANTS)
-        self._rooms: list[_Room] = []
+        # A further arena goes with its call, unless a backward pass shows that it will serve again.
+        self._rooms: WeakValueDictionary[int, _Room] = WeakValueDictionary()
+        self._lasting: set[_Room] = set()
         self._options: Options | None = None  # that the rooms have grown under
         self._unused: tuple[int, ...] = ()  # as in the last backward pass, so a loop never replays
         self._lock = threading.Lock()
@@ -137,7 +143,7 @@ class PlannedNet:
         unused = self._unused if set(requests) - {"null"} else ()
         variant = _Variant(types, modes.training, tuple(requests), context, options, unused)
         with self._lock:
-            compiled = self._compiled.get(variant, lambda: _Compiled(self.net, variant))
+            compiled = self._compiled.get(variant, lambda: _Compiled(self._extended, variant))
             call = _Call(compiled, inputs, self._room_for(compiled))
         self.plan = compiled.executable.plan
         for at in compiled.states:
@@ -146,28 +152,44 @@ class PlannedNet:
         for at in compiled.states:
             if call.arguments[at] is not inputs[at]:
                 inputs[at].write(call.arguments[at].memory)
-        return _PlannedEntry(self, call).tracking(outputs) if compiled.wanted else outputs
+        count = len(self.net.heads)
+        if not compiled.wanted:
+            return outputs[:count]
+        entry, indices = _PlannedEntry(self, call), iter(outputs[count:])
+        for table, found in self._lookups.items():
+            at = self.net.arguments.index(table)
+            rows = [rows_at(next(indices).memory, len(inputs[at].memory)) for _ in found]
+            entry.lookups[at] = np.concatenate(rows)
+        return entry.tracking(outputs[:count])
 
     def without(self, unused: tuple[int, ...], compiled: _Compiled) -> _Compiled:
         """Returns the same step for a backward pass in which those outputs get no gradient."""
         variant = compiled.variant._replace(unused=unused)
         with self._lock:
             self._unused = unused
-            return self._compiled.get(variant, lambda: _Compiled(self.net, variant))
+            return self._compiled.get(variant, lambda: _Compiled(self._extended, variant))
 
     def _room_for(self, compiled: _Compiled) -> _Room:
         """A call that awaits its backward pass keeps its arena, as long as the budget has space for
         another. If not, it gives way, and later runs its forward pass again."""
         executable, options = compiled.executable, compiled.variant.options
         if options != self._options:
-            self._options, self._rooms = options, []
-        rooms = [room for room in self._rooms if room.arena.device is executable.device]
+            self._options, self._rooms, self._lasting = options, WeakValueDictionary(), set()
+        rooms = [room for room in self._rooms.values() if room.arena.device is executable.device]
         if idle := next((room for room in rooms if not room.claims), None):
             return idle
         if rooms and compiled.is_repeatable and not _fits_beside(executable, rooms, options):
             return rooms[-1]
-        self._rooms.append(_Room(Arena(executable.device)))
-        return self._rooms[-1]
+        room = _Room(Arena(executable.device))
+        self._rooms[id(room)] = room
+        if not (rooms and compiled.wanted):
+            self._lasting.add(room)
+        return room
+
+    def keep(self, room: _Room) -> None:
+        with self._lock:
+            if id(room) in self._rooms:
+                self._lasting.add(room)
 
 
 def _fits_beside(executable: Executable, rooms: Sequence[_Room], options: Options) -> bool:
@@ -179,13 +201,13 @@ class _Call:
     """From its forward pass to its last backward pass."""
 
     def __init__(self, compiled: _Compiled, inputs: Sequence[Tracked], room: _Room) -> None:
-        self.compiled, self._room, context = compiled, room, compiled.variant.context
+        self.compiled, self.room, context = compiled, room, compiled.variant.context
         suited = [x.suiting(context) for x in inputs]
         self.arguments = with_key(suited, compiled.has_key, context)
         room.claims.add(self)
 
     def forward(self) -> list[Tracked]:
-        with self._room.lock:
+        with self.room.lock:
             self._run_forward(update_states=True)
         return self.outputs
 
@@ -194,7 +216,7 @@ class _Call:
         compiled = self.compiled
         self.outputs = [Tracked.empty(y, compiled.variant.context) for y in compiled.output_types]
         given, made = self._tensors(self.outputs, dict(enumerate(self.arguments)))
-        self._frame = Frame(compiled.executable, given, made, self._room.arena)
+        self._frame = Frame(compiled.executable, given, made, self.room.arena)
         self._frame.forward(update_states)
 
     def _tensors(
@@ -224,7 +246,7 @@ class _Call:
 
         gradients = {at: place(at) for at in compiled.wanted}
         suited = [seed and seed.suiting(context) for seed in seeds]
-        with self._room.lock:
+        with self.room.lock:
             if self._frame.executable is not compiled.executable or not self._frame.holds_forward:
                 self._run_forward(update_states=False)
             self._frame.bind(*self._tensors(suited, gradients))
@@ -262,6 +284,7 @@ class _PlannedEntry(Entry):
             gradients = compiled.pullback(self, needed, filled, homes)
         else:
             gradients = call.backward(filled, homes)
+            self._planned.keep(call.room)
         if unused != compiled.variant.unused:
             _require_no_nan(gradients.values(), unused)
         return gradients

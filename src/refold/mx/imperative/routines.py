@@ -23,6 +23,7 @@ from refold.mx.context import Context
 from refold.mx.imperative.evaluation import Evaluator
 from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
+from refold.mx.imperative.sparse_rows import is_sparse_lookup, rows_at
 from refold.mx.imperative.tape import Entry, Home, Port, Saved, Seeds, Tracked, wanted_among
 from refold.mx.nodes import Output, SymbolNode
 from refold.mx.random import next_key
@@ -171,6 +172,9 @@ class _RoutineEntry(Entry):
         self._late_states = routine.late_states.bound_to(arguments)
         arrays = [*arguments, *results]
         self.saved = {at: Saved(arrays[at]) for at in routine.pullback(wanted).needs}
+        if routine.node and is_sparse_lookup(routine.node):
+            indices, table = arguments
+            self.lookups[1] = rows_at(indices.memory, len(table.memory))
 
     def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
         unused = tuple([at for at, seed in enumerate(seeds) if seed is None])

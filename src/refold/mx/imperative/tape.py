@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from weakref import ref
 
 from refold.errors import Error
+from refold.ir.dtypes import Array
 from refold.ir.types import TensorType, type_of
 from refold.mx.context import Context, device_of
 from refold.mx.imperative.modes import modes
@@ -67,8 +68,8 @@ class Tracked(NamedTuple):
 class Saved:
     """An array that a backward pass will read, with the values that the forward pass saw.
 
-    It shares the array's memory until `preserve_saved` gives it a copy. Leaves get none, which would
-    double the memory of the weights. After a write that left no copy, `read` raises.
+    It shares the array's memory until `preserve_saved` gives it a copy. Leaves get none, since
+    that would double the memory of the weights. After a write that left no copy, `read` raises.
     """
 
     __slots__ = ("__weakref__", "_array", "_version")
@@ -168,6 +169,7 @@ class Entry:
         self.input_count = len(inputs)
         self.sources = {i: x.source for i, x in enumerate(inputs) if x.source and x.source.is_live}
         self.saved: Mapping[int, Saved] = {}  # what its backward pass reads
+        self.lookups: dict[int, Array] = {}  # the rows read, of inputs with a sparse gradient
 
     def tracking(self, outputs: Iterable[Tracked]) -> list[Tracked]:
         return [Tracked(*y[:3], Port(self, number)) for number, y in enumerate(outputs)]

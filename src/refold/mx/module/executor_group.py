@@ -67,7 +67,8 @@ def _bound(roles: Roles, inference: Inference, store: Replica) -> Executor:
 
     def gradients() -> list[NDArray | None]:
         wanted = roles.requests
-        return [array(n, store.gradients) if n.name in wanted else None for n in net.arguments]
+        found = [array(n, store.gradients) if n.name in wanted else None for n in net.arguments]
+        return binding.with_sparse_marked(net, found)
 
     bound = binding.Bound(
         [array(node, store.arguments) for node in net.arguments],
@@ -106,6 +107,7 @@ class ExecutorGroup:
             replicas.furnish(store)
             self.execs.append(_bound(roles, inference, store))
         self.executor = self.execs[0]
+        self.sparse_names = names_of(self.executor._lookups)  # their gradients are row-sparse
         self._devices = self._device_budget(gradients=bool(roles.requests))  # for what ran last
 
     @property

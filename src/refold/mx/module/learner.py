@@ -13,9 +13,11 @@ from refold.mx.module.replicas import Replicas
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater, create
 from refold.mx.optimizer.compiled import CompiledUpdate, Weight
+from refold.mx.optimizer.summing import sum_over_workers
 from refold.mx.optimizer.traced import Traced
 from refold.mx.symbol.symbol import Symbol
 from refold.runtime.collectives import Workers
+from refold.runtime.frame import interrupts_deferred
 from refold.train import buckets
 
 
@@ -35,6 +37,7 @@ class Learner:
         names: dict[Any, str] = dict(enumerate(group.param_names))
         self._indices = {name: index for index, name in names.items()}
         self._model = {*group.param_names, *group.executor.aux_dict}
+        self._sparse: set[str] = set()  # the weights for which any worker has a sparse gradient
         samples = group.batch_size
         if self.workers:
             samples = sum(self.workers.meet("making an optimizer", samples))
@@ -65,16 +68,21 @@ class Learner:
 
     def _apply(self, group: ExecutorGroup, names: Sequence[str]) -> None:
         """No weight changes until every sum is complete."""
-        weights, found = self._weights(group, names), group.summed_gradients()
+        with interrupts_deferred():  # or a repeat would add a context's gradient twice
+            weights, found = self._weights(group, names), group.summed_gradients()
         gradients = [
             found[name] if name in found else NDArray._zeros(array._type, array.context)
             for _, name, array in weights
         ]
         if self.workers:
-            self.workers.sum_in_place([gradient._tensor for gradient in gradients])
-        for (index, _, array), gradient in zip(weights, gradients, strict=True):
-            self.updater(index, gradient, array)
-        group.replicas.spread_weights()
+            for name, gradient in zip(names, gradients, strict=True):
+                if name in self._sparse:
+                    gradient._make_row_sparse()
+            sum_over_workers(self.workers, gradients)
+        with interrupts_deferred():
+            for (index, _, array), gradient in zip(weights, gradients, strict=True):
+                self.updater(index, gradient, array)
+            group.replicas.spread_weights()
 
     def train(self, group: ExecutorGroup, optimizer: Traced) -> None:
         """Forward, backward, the sums and the update in one compiled step."""
@@ -87,13 +95,13 @@ class Learner:
             self._compiled[group] = compiled
         group.ready_to_train(compiled)  # a step that cannot fit makes no state, nor counts
         if self.workers is None:
-            group.train(compiled, compiled.advance())
+            _take_step(group, compiled)
         elif len(names := self._agree(group)) > len(group.learning):
             group.forward_backward()  # its step has no place for the other workers' weights
             self._apply(group, names)
         else:
             with _changing(group.replicas, self.workers):
-                group.train(compiled, compiled.advance())
+                _take_step(group, compiled)
 
     def _names(self, group: ExecutorGroup) -> Sequence[str]:
         return self._in_order(set(group.learning)) if self.workers else group.learning
@@ -107,10 +115,12 @@ class Learner:
         if self.workers is None:
             return group.learning
         doing = f"updating a model with {self.updater._summary()}"
-        news = self.workers.meet(doing, [group.replicas.broadcast, group.learning])
-        if not all(broadcast for broadcast, _ in news):
+        own = [group.replicas.broadcast, group.learning, group.sparse_names]
+        news = self.workers.meet(doing, own)
+        self._sparse = {name for *_, names in news for name in names}
+        if not all(broadcast for broadcast, *_ in news):
             self._broadcast(self.workers, group)
-        return self._in_order({name for _, names in news for name in names})
+        return self._in_order({name for _, names, _ in news for name in names})
 
     def _broadcast(self, workers: Workers, group: ExecutorGroup) -> None:
         replicas, names = group.replicas, {*self._model, *group.param_names}
@@ -125,6 +135,12 @@ class Learner:
                 workers.broadcast(held[name]._tensor)
         replicas.spread()
         replicas.broadcast = True
+
+
+@interrupts_deferred()
+def _take_step(group: ExecutorGroup, compiled: CompiledUpdate) -> None:
+    """The step is counted before it runs, so Ctrl-C waits for the whole of it."""
+    group.train(compiled, compiled.advance())
 
 
 @contextmanager

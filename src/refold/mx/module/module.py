@@ -442,7 +442,8 @@ class Module(BaseModule):
         requests = self._roles.requests
         plain = set(requests.values()) == {"write"} and not self.inputs_need_grad
         watched = self._monitor is not None or self._customised(Module, *STEPS)
-        if plain and not watched and is_compilable(optimizer := self._optimizer):
+        is_dense = not self._group.sparse_names
+        if plain and is_dense and not watched and is_compilable(optimizer := self._optimizer):
             self._learner.train(self._feed(data_batch, to_learn=True), optimizer)
         else:
             super()._learn(data_batch)

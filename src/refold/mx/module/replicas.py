@@ -10,6 +10,7 @@ from refold.errors import Error
 from refold.ir.types import TensorType
 from refold.mx.context import Context, device_of
 from refold.mx.executor import reused
+from refold.mx.imperative.sparse_rows import looked_up, note_lookups
 from refold.mx.imperative.tape import preserve_saved
 from refold.mx.ndarray.ndarray import NDArray
 from refold.runtime.arena import Arena
@@ -24,6 +25,7 @@ HALF_UPDATED = (
 def add_into(total: NDArray, part: NDArray) -> None:
     """Unlike `+=`, it allocates nothing on one device, and takes no GPU's total to the host."""
     preserve_saved(total._storage)
+    rows = looked_up(total._storage)
     if total.context._gpu is None:
         with np.errstate(all="ignore"):
             np.add(total._values, part._values, out=total._values)
@@ -31,6 +33,7 @@ def add_into(total: NDArray, part: NDArray) -> None:
         target = total._as_torch()
         target.add_(part._as_torch().to(target.device))
     total._storage.version += 1
+    note_lookups(total._storage, rows, looked_up(part._storage))
 
 
 class Replica:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 from refold.errors import Error
@@ -11,6 +12,7 @@ from refold.mx.module.base_module import DEFAULT_INITIALIZER, BaseModule
 from refold.mx.module.replicas import HALF_UPDATED
 from refold.mx.monitor import Monitor
 from refold.runtime.collectives import Workers
+from refold.runtime.frame import interrupts_deferred
 
 
 class _Link(NamedTuple):
@@ -134,13 +136,15 @@ class SequentialModule(BaseModule):
 
     def update(self) -> None:
         first, *others = self._modules
-        first.update()
-        try:
-            for module in others:
-                module.update()
-        except Error:
-            self._torn = self._kv_workers is not None
-            raise
+        # Ctrl-C must not come between the modules, but it must end a wait for other workers.
+        with nullcontext() if self._kv_workers else interrupts_deferred():
+            first.update()
+            try:
+                for module in others:
+                    module.update()
+            except Error:
+                self._torn = self._kv_workers is not None
+                raise
 
     @property
     def _kv_workers(self) -> Workers | None:

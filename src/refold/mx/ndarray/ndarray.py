@@ -18,6 +18,7 @@ from refold.mx.imperative.backward import Head, fill_gradients
 from refold.mx.imperative.links import linked
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.operators import routine_for
+from refold.mx.imperative.sparse_rows import RowSparse, looked_up, note_lookups
 from refold.mx.imperative.tape import Leaf, Source, Tracked, preserve_saved
 from refold.mx.messages import require_known
 from refold.mx.operands import Operand
@@ -34,6 +35,13 @@ if TYPE_CHECKING:
 
 # Private in MXNet, but its tests and libraries import it.
 _STORAGE_TYPE_STR_TO_ID = {"undefined": -1, "default": 0, "row_sparse": 1, "csr": 2}
+
+# The operators whose result is row-sparse in MXNet if all their inputs are.
+_ROW_PRESERVING_NAMES = """
+    _MulScalar _DivScalar abs add_n broadcast_add broadcast_mul broadcast_sub clip elemwise_add
+    elemwise_mul elemwise_sub negative sign sqrt square
+"""
+_ROW_PRESERVING = {OPERATORS[name] for name in _ROW_PRESERVING_NAMES.split()}
 
 _IN_PLACE = (
     "an array on the tape cannot take part in a write in place (+=, x[i] = ..., out=) inside "
@@ -106,6 +114,25 @@ class NDArray(Operand):
         """Whether what is done with it now goes on the tape."""
         return self._source is not None and modes.recording and self._source.is_live
 
+    @property
+    def _is_row_sparse(self) -> bool:
+        """Whether it is the whole of a gradient that MXNet would store as `row_sparse`."""
+        storage = self._storage
+        return isinstance(storage, RowSparse) and self.shape[:1] == (storage.row_count,)
+
+    def _make_row_sparse(self) -> NDArray:
+        """Marks a new array, which nothing else shares yet, and returns it."""
+        if self.ndim and not self._is_row_sparse:
+            self._storage = RowSparse(len(self))
+        return self
+
+    def _with_rows_of(self, *sources: NDArray) -> NDArray:
+        """Returns this new array, which is row-sparse if all those that it was made of are."""
+        if all(x._is_row_sparse for x in sources):
+            self._make_row_sparse()
+            note_lookups(self._storage, *[looked_up(x._storage) for x in sources])
+        return self
+
     def _noting(self, name: str, *inputs: NDArray, **attrs: str) -> NDArray:
         """Itself, recorded as what that operator gives, though it was made in a cheaper way."""
         if inputs[0]._is_recorded:
@@ -163,7 +190,10 @@ class NDArray(Operand):
         routine = routine_for(op, label, attrs, [None if x is None else x._type for x in given])
         inputs = [array for array in given if array is not None]
         context = inputs[0]._context if inputs else usable(kwargs.get("ctx"))
-        return hand_over(routine([array._tracked for array in inputs], context), out, inputs)
+        results = routine([array._tracked for array in inputs], context)
+        if op in _ROW_PRESERVING and inputs[0]._is_row_sparse:
+            results = [NDArray(*results[0])._with_rows_of(*inputs)._tracked]
+        return hand_over(results, out, inputs)
 
     @property
     def shape(self) -> Shape:
@@ -233,7 +263,7 @@ class NDArray(Operand):
     def astype(self, dtype: Any, copy: bool = True) -> NDArray:
         if not copy and as_dtype(dtype) == self._array.dtype:
             return self
-        converted = self._holding(self._array, self._context, as_dtype(dtype))
+        converted = self._holding(self._array, self._context, as_dtype(dtype))._with_rows_of(self)
         return converted._noting("Cast", self, dtype=converted._array.dtype.name)
 
     def copy(self) -> NDArray:
@@ -242,7 +272,8 @@ class NDArray(Operand):
     def copyto(self, other: NDArray | Context) -> NDArray:
         """Copies into an array of the same shape, or to a new array in a context."""
         if not isinstance(other, NDArray):
-            return self._holding(self._array, usable(other))._noting("_copy", self)
+            copy = self._holding(self._array, usable(other))._with_rows_of(self)
+            return copy._noting("_copy", self)
         hand_over([(self.copy() if self._is_recorded else self.detach())._tracked], other)
         return other
 
@@ -447,6 +478,8 @@ def hand_over(results: Sequence[Tracked], out: Any, inputs: Sequence[NDArray] = 
             raise Error(_IN_PLACE)
     deliver([result.memory for result in results], results[0].context, out)
     for target, result in zip(targets, results, strict=True):
+        if target._is_row_sparse:
+            note_lookups(target._storage, looked_up(result.storage))
         if result.source:
             target._source = NDArray(*result).astype(target.dtype, copy=False)._source
     return out

@@ -13,6 +13,7 @@ from refold.ir.elementwise import Copy
 from refold.ir.graph import Graph
 from refold.ir.step import Step
 from refold.mx.context import device_of
+from refold.mx.ndarray.lazy import LazyUpdate, stored_rows
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable
@@ -37,9 +38,15 @@ def take_step(
     grad: NDArray,
     states: Sequence[NDArray],
     values: Sequence[float],
+    lazy: bool,
 ) -> None:
-    """Changes the weight and its states in place."""
-    numbers = NDArray._holding(np.array(values, update.numbers.dtype), weight.context)
+    """Changes the weight and its states in place. A `lazy` step passes over the rows that a
+    row-sparse gradient lacks."""
+    host_numbers = np.array(values, update.numbers.dtype)
+    if lazy and grad._is_row_sparse:
+        update = LazyUpdate(**vars(update))
+        host_numbers = np.concatenate([host_numbers, stored_rows(grad)], dtype=host_numbers.dtype)
+    numbers = NDArray._holding(host_numbers, weight.context)
     given = [weight, grad.astype(weight.dtype, copy=False), *states, numbers]
     is_worthwhile = weight.size >= _WORTH_COMPILING or weight.context._gpu is not None
     if is_worthwhile and _suit_native_code(given, _alone(update)):

@@ -21,6 +21,7 @@ from refold.mx.context import cpu
 from refold.mx.imperative.links import without_gradient
 from refold.mx.ndarray.ndarray import NDArray, deliver, require_like
 from refold.mx.ndarray.stepping import require_shapes, take_step
+from refold.runtime.frame import interrupts_deferred
 from refold.runtime.reference import evaluate
 from refold.train import optimizers
 from refold.train.optimizers import Formula, Hyperparameters, unbiasing
@@ -90,6 +91,7 @@ class _UpdateOperator:
     def arrays(self, master: bool) -> list[str]:
         return ["weight", *self.inputs.split(), *["weight32"] * master]
 
+    @interrupts_deferred()
     def step(self, name: str, given: Mapping[str, Any]) -> Any:
         """`given` has the arrays, the settings and `out`."""
         settings, master = dict(given), "weight32" in given
@@ -106,7 +108,8 @@ class _UpdateOperator:
         new = exact if moves and (master or out is weight) else exact.detach().copy()
         # Loss scaling has AdamW skip a step by a scale of 0, or one that is not finite.
         if self.formula is not optimizers.adamw or 0 < abs(numbers["rescale"]) < math.inf:
-            take_step(form, new, grad, states, list(numbers.values()))
+            lazy = bool(numbers.get("lazy_update")) and not master
+            take_step(form, new, grad, states, list(numbers.values()), lazy)
         if out is None:
             out = new.astype(weight.dtype) if master and moves else new
         elif out is not new:
@@ -126,6 +129,7 @@ def _multi(
     keys, trailing = update.arrays(master), last.split()
     counter = "num_tensors" if update.formula is optimizers.lamb else "num_weights"
 
+    @interrupts_deferred()
     def call(*data: NDArray, **kwargs: Any) -> Any:
         _require_arrays(name, data)
         count, spare = divmod(len(data) - len(trailing), len(keys))
@@ -227,7 +231,7 @@ def _reset_arrays(*arrays: NDArray, num_arrays: int | None = None, name: str | N
 _LR, _LRS = {"lr": _NEEDED}, {"lrs": _NEEDED, "wds": _NEEDED}
 _SCALING = {"rescale_grad": 1, "clip_gradient": -1}
 _PLAIN, _MOMENTUM = {**_LR, "wd": 0, **_SCALING}, {**_LR, "momentum": 0, "wd": 0, **_SCALING}
-_LAZY = {"lazy_update": True}  # which matters only to sparse storage
+_LAZY = {"lazy_update": True}  # which matters only to a row-sparse gradient
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 _RMS = {"epsilon": 1e-8, "wd": 0, **_SCALING, "clip_weights": -1}
 _LAMB, _TRUST = {**_ADAM, "epsilon": 1e-6}, {"lower_bound": -1, "upper_bound": -1}

@@ -101,7 +101,12 @@ def synchronized_batch_norm(
     key: str = "",
     run: LoweringContext,
 ) -> list[Value]:
-    """An executor has the whole batch, so there is nothing to synchronise."""
+    """One device's call ends before the next one's begins, so they cannot share statistics."""
+    require(
+        ndev <= 1 or use_global_stats or not run.training,
+        f"SyncBatchNorm cannot share statistics among {ndev} devices in training. Give the whole "
+        "batch to one device, with num_devices=1 (ndev=1) and a memory budget if it must fit",
+    )
     return batch_norm(
         *(data, gamma, beta, moving_mean, moving_var),
         eps=eps,

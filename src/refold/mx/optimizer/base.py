@@ -10,6 +10,7 @@ import numpy as np
 from refold.mx.exceptions import InvalidValue, Misuse
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.registry import Registry
+from refold.runtime.frame import interrupts_deferred
 
 if TYPE_CHECKING:
     from refold.mx.lr_scheduler import LRScheduler
@@ -85,6 +86,7 @@ class Optimizer:
         """Turns (master copy, state) into the order that it keeps them in, and back."""
         return tuple(pair if self._master_first else reversed(pair))
 
+    @interrupts_deferred()
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         """Takes one of each, or a list of each."""
         if isinstance(index, list | tuple):

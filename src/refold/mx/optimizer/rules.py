@@ -10,6 +10,7 @@ from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import OPTIMIZERS, Index, Optimizer
 from refold.mx.optimizer.traced import Traced
 from refold.mx.random import next_key
+from refold.mx.refusals import refuse
 from refold.train import optimizers
 from refold.train.optimizers import Formula, unbiasing
 
@@ -37,6 +38,9 @@ class SGD(Traced):
     def _state_count(self) -> int:
         return int(self.momentum != 0)
 
+    def _is_lazy(self) -> bool:
+        return self.lazy_update
+
 
 @OPTIMIZERS.register
 class ccSGD(SGD):
@@ -48,6 +52,9 @@ class NAG(SGD):
     """Nesterov's momentum, which looks one step ahead."""
 
     _rule = staticmethod(optimizers.nag)
+
+    def _is_lazy(self) -> bool:
+        return False
 
 
 @OPTIMIZERS.register
@@ -62,6 +69,9 @@ class Signum(SGD):
     ) -> None:
         super().__init__(momentum, learning_rate=learning_rate, **kwargs)
         self.wd_lh = wd_lh
+
+    def _is_lazy(self) -> bool:
+        return False
 
 
 @OPTIMIZERS.register
@@ -83,6 +93,9 @@ class Adam(Traced):
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
         self.lazy_update = lazy_update
+
+    def _is_lazy(self) -> bool:
+        return self.lazy_update
 
     def _derive(self, index: Index, step: int) -> Sequence[float]:
         return [math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)]
@@ -149,6 +162,9 @@ class AdaGrad(Traced):
     def __init__(self, eps: float = 1e-7, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.float_stable_eps = eps
+
+    def _is_lazy(self) -> bool:
+        return True
 
     def _derive(self, index: Index, step: int) -> Sequence[float]:
         return [self.float_stable_eps]
@@ -347,6 +363,11 @@ class LBSGD(Traced):
     @property
     def _state_count(self) -> int:
         return 1 + (self.momentum != 0)
+
+    def _is_lazy(self) -> bool:
+        if self.batch_scale > 1:
+            refuse("LBSGD with a row-sparse gradient and batch_scale above 1", "sparse storage")
+        return True
 
     def _derive(self, index: Index, step: int) -> Sequence[float]:
         batches = self.init_updates + step - self.begin_num_update

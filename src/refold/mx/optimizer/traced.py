@@ -9,6 +9,7 @@ from refold.ir.types import TensorType
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.ndarray.stepping import require_shapes, take_step
 from refold.mx.optimizer.base import Index, Optimizer
+from refold.runtime.frame import interrupts_deferred
 from refold.train.optimizers import Formula
 from refold.train.updates import Update
 
@@ -27,6 +28,10 @@ class Traced(Optimizer):
     def _state_count(self) -> int:
         """How many arrays like the weight it keeps."""
         raise NotImplementedError
+
+    def _is_lazy(self) -> bool:
+        """Whether it passes over the rows that a row-sparse gradient lacks."""
+        return False
 
     def _state_shape(self, weight: NDArray) -> tuple[int, ...]:
         return weight.shape
@@ -63,6 +68,7 @@ class Traced(Optimizer):
     def create_state(self, index: Index, weight: NDArray) -> Any:
         return self._first_state(weight)
 
+    @interrupts_deferred()
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         """Takes one of each, or a list of each."""
         if isinstance(index, list | tuple):
@@ -77,7 +83,13 @@ class Traced(Optimizer):
             raise Error(foreign_state(name, self, self._state_count))
         update = self._update_of(index, weight, len(states), master=False)
         require_shapes(f"weight {name!r}", update, grad, states)
-        take_step(update, weight, grad, states, self._advance(index))
+        lazy = updates_lazily(self, grad)
+        take_step(update, weight, grad, states, self._advance(index), lazy)
+
+
+def updates_lazily(optimizer: Optimizer, gradient: NDArray) -> bool:
+    """Whether it passes over the rows that the gradient lacks, which no compiled step does."""
+    return gradient._is_row_sparse and isinstance(optimizer, Traced) and optimizer._is_lazy()
 
 
 def foreign_state(name: Index, optimizer: Traced, count: int) -> str:

@@ -8,6 +8,7 @@ from refold.mx.formats.files import FileName, reading, writing
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import saving
 from refold.mx.optimizer.base import Index, Optimizer
+from refold.runtime.frame import interrupts_deferred
 
 
 class Updater:
@@ -19,6 +20,7 @@ class Updater:
         self.optimizer = optimizer
         self.states: dict[Index, Any] = {}
 
+    @interrupts_deferred()
     def __call__(self, index: Any, grad: Any, weight: Any) -> None:
         if isinstance(index, list | tuple):
             for each in zip(index, grad, weight, strict=True):

@@ -155,6 +155,7 @@ class Embedding(HybridBlock):
     ) -> None:
         super().__init__(**kwargs)
         self._kwargs = {"input_dim": input_dim, "output_dim": output_dim, "dtype": dtype}
+        self._kwargs["sparse_grad"] = sparse_grad
         storage = "row_sparse" if sparse_grad else "default"
         shape = input_dim, output_dim
         self.weight = deferred(

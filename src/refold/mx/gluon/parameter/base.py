@@ -19,7 +19,7 @@ from refold.mx.imperative.modes import ModeScope
 from refold.mx.messages import listing
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray, require_dense
-from refold.mx.refusals import refusal, refuse
+from refold.mx.refusals import refuse
 from refold.mx.symbol.creation import var
 from refold.mx.symbol.symbol import Symbol
 from refold.mx.util import is_np_shape
@@ -96,12 +96,11 @@ class Parameter:
             if kind not in _STORAGE:
                 raise FailedCheck(f"a storage type is one of {listing(_STORAGE)}, not {kind!r}")
         require_dense(stype)
-        if grad_stype != "default":
-            words = refusal(f"the gradient of {name!r} stays dense", "sparse storage")
-            warnings.warn(words, stacklevel=2)
+        if grad_stype != "row_sparse":
+            require_dense(grad_stype)
         self.name, self.lr_mult, self.wd_mult, self.init = name, lr_mult, wd_mult, init
         self._shape = None if shape is None else as_shape(shape, f"the shape of {name!r}")
-        self._dtype, self._stype, self._grad_stype = dtype, "default", "default"
+        self._dtype, self._stype, self._grad_stype = dtype, "default", grad_stype
         self._allow_deferred_init, self._differentiable = allow_deferred_init, differentiable
         self._data: list[NDArray] | None = None
         self._grad: list[NDArray] | None = None
@@ -239,6 +238,8 @@ class Parameter:
             return
         self._grad = gradients or [NDArray._zeros(x._type, x.context) for x in self._data]
         for values, gradient in zip(self._data, self._grad, strict=True):
+            if self._grad_stype == "row_sparse":
+                gradient._make_row_sparse()
             values._mark(gradient, self.grad_req)
 
     def _require_loadable(self, data: NDArray, ctx: Any, cast_dtype: bool) -> None:

@@ -1,11 +1,11 @@
 """The layers of `gluon.contrib.nn`."""
 
 import numbers
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from refold.mx import ndarray
+from refold.mx.context import num_gpus
 from refold.mx.exceptions import FailedCheck
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn import BatchNorm, HybridSequential, Sequential
@@ -57,8 +57,8 @@ class SparseEmbedding(Block):
 
 
 class SyncBatchNorm(BatchNorm):
-    """MXNet's shares its statistics among devices. Here a call ends before the next device's
-    begins, so each has its own."""
+    """A `BatchNorm` whose statistics are those of `num_devices` devices, by default all the GPUs.
+    Refold cannot share them, so training with more than one is an error."""
 
     def __init__(
         self, in_channels: int = 0, num_devices: int | None = None, *args: Any, **kwargs: Any
@@ -66,14 +66,8 @@ class SyncBatchNorm(BatchNorm):
         """The other arguments are those of `BatchNorm` from `momentum` on."""
         kwargs["in_channels"] = in_channels
         super().__init__(1, *args, **kwargs)
-        if (num_devices or 1) > 1:
-            warnings.warn(
-                "SyncBatchNorm normalises each device's share of a batch by itself; for statistics "
-                "of the whole batch, give it to one device with a memory budget",
-                stacklevel=2,
-            )
         del self._kwargs["axis"]
-        self._kwargs |= {"ndev": num_devices or 1, "key": self.prefix}
+        self._kwargs |= {"ndev": num_devices or num_gpus() or 1, "key": self.prefix}
 
     def _operator(self, F: Any) -> Any:
         return F.contrib.SyncBatchNorm
