@@ -207,7 +207,7 @@ a, b, wide = nd.ones(2), nd.ones(2), nd.ones(4)
         (([a, wide],), "'y' must have shape"),
         (([a, b.astype("float64")],), "'y' must have dtype float32"),
         (([a, np.ones(2)],), "argument 'y' must be an NDArray"),
-        (([a, wide[::2]],), "argument 'y' is a view with gaps"),
+        (([a, nd.from_numpy(np.ones(4, "float32")[::2])],), "argument 'y' is a view with gaps"),
         (([a, b], {"z": a}), "no argument 'z'"),
         (([a, b], {"y": wide}), "gradient of 'y' must have shape"),
         (([a, b], {"y": b.astype("int32")}), "gradient of 'y' must have dtype"),

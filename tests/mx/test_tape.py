@@ -218,3 +218,15 @@ def test_calls_without_a_backward_pass_are_freed_with_their_outputs(hybrid):
             tracemalloc.stop()
             gc.enable()
     assert held < 10 * x.size * 4
+
+
+def test_an_executor_takes_a_late_label_but_no_refilled_input():
+    net = mx.sym.LinearRegressionOutput(mx.sym.var("data") / 2, name="out")
+    executor = net.simple_bind(mx.cpu(), data=(1, 1))
+    executor.forward(is_train=True)
+    executor.arg_dict["out_label"][:] = 4
+    executor.backward()
+    assert_array_equal(executor.grad_dict["data"], [[-2]])
+    executor.arg_dict["data"][:] = 1
+    with pytest.raises(refold.Error, match="'data' has changed"):
+        executor.backward()

@@ -17,8 +17,8 @@ from refold.mx.checkpoints import epoch_file, read_params
 from refold.mx.dtypes import as_dtype
 from refold.mx.executor import Executor
 from refold.mx.exporting import without_labels
+from refold.mx.labels import label_names
 from refold.mx.messages import listing, require_known
-from refold.mx.module.executor_group import label_names
 from refold.mx.symbol.creation import load
 from refold.mx.symbol.symbol import Symbol
 from refold.plan import Plan

@@ -30,6 +30,7 @@ from refold.mx.imperative.sparse_rows import (
     sparse_lookups,
 )
 from refold.mx.inference import Inference, infer_all
+from refold.mx.labels import label_names
 from refold.mx.lowering import learning, lower, reads_head_gradient, usual_step
 from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray, require_like
@@ -95,6 +96,7 @@ class Executor(Counterpart):
         self._frames: dict[_Variant, tuple[Frame, Sequence[NDArray]]] = {}
         self._heads: dict[int, NDArray] = {}  # what the last backward was given
         self._training: bool | None = None  # the mode of the last forward
+        self._versions: list[int] = []  # of `_read_again`, as the last pass left them
         self._last: Frame | None = None
         self._monitor: Callable[[bytes, NDArray], object] | None = None
         self._monitors_all = False
@@ -139,6 +141,7 @@ class Executor(Counterpart):
             copy_into(self.arg_dict, kwargs, "argument")
         variant = self._variant(training=True) if is_train else _INFERENCE
         self._begin(variant, fresh=True).forward()
+        self._note_versions()
         self._report()
         return self.outputs
 
@@ -152,6 +155,7 @@ class Executor(Counterpart):
             raise Error("backward needs a forward pass before it")
         if not self._learns:
             return
+        self._require_unchanged()
         self._heads = self._head_gradients(out_grads, self._training)
         frame = self._begin(self._variant(self._training), fresh=False)
         try:
@@ -162,7 +166,27 @@ class Executor(Counterpart):
                 frame.backward()
         finally:
             self._last_states.after_backward()
+            self._note_versions()
         self._report_gradients()
+
+    @cached_property
+    def _read_again(self) -> list[tuple[str, Storage]]:
+        """The arguments that backward may recompute values from. A script may set a label later."""
+        labels = set(label_names(self._net))
+        pairs = zip(names_of(self._net.arguments), self._bound.arguments, strict=True)
+        return [(name, array._storage) for name, array in pairs if name not in labels]
+
+    def _note_versions(self) -> None:
+        if self._learns:
+            self._versions = [storage.version for _, storage in self._read_again]
+
+    def _require_unchanged(self) -> None:
+        for (name, storage), version in zip(self._read_again, self._versions, strict=False):
+            if storage.version != version:
+                raise Error(
+                    f"argument {name!r} has changed since the forward pass, and backward needs it "
+                    "as it was; call forward again"
+                )
 
     def forward_backward(self, out_grads: Any = None, **kwargs: Any) -> list[NDArray]:
         """A training `forward` and its `backward` as one step, which can need less memory."""
@@ -173,6 +197,7 @@ class Executor(Counterpart):
         self._heads = self._head_gradients(out_grads, training=True)
         with self._noting_lookups():
             self._run_whole(self._begin(self._variant(training=True, joint=True), fresh=True))
+        self._note_versions()
         self._report()
         self._report_gradients()
         return self.outputs

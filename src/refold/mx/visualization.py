@@ -6,7 +6,7 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx.inference import Inference
-from refold.mx.module.executor_group import label_names
+from refold.mx.labels import label_names
 from refold.mx.nodes import Output, SymbolNode
 from refold.mx.symbol.symbol import Symbol
 

@@ -47,7 +47,7 @@ def note_lookups(storage: Storage, *rows: Array | Sequence[int]) -> None:
 
 def rows_at(indices: Memory, row_count: int) -> Array:
     """Returns the rows that a sparse embedding reads for these indices."""
-    rows = np.trunc(np.unique(np.asarray(indices)).astype("float64"))
+    rows: Array = np.trunc(np.unique(np.asarray(indices)).astype("float64"))
     if (outside := rows[~((rows >= 0) & (rows < row_count))]).size:
         raise FailedCheck(
             f"an Embedding with sparse_grad=True has {row_count} rows, but got index {outside[0]:g}"

@@ -10,6 +10,7 @@ from refold.mx import binding
 from refold.mx.executor import Executor, copy_into
 from refold.mx.inference import Inference
 from refold.mx.io.batches import DataDesc
+from refold.mx.labels import label_position
 from refold.mx.messages import listing, require_known
 from refold.mx.module import budget
 from refold.mx.module.batch_split import BatchSplit, Cut
@@ -32,23 +33,11 @@ class Roles:
     loads: Sequence[float]  # each context's share of a batch
 
 
-def _label_position(node: SymbolNode) -> int | None:
-    """Where a loss head takes its label. Its output never depends on it."""
-    is_head = node.op is not None and node.op.name.endswith("Output") and "label" in node.op.inputs
-    return node.op.inputs.index("label") if node.op and is_head else None
-
-
-def label_names(net: Net) -> list[str]:
-    """The arguments that are labels by their name or their use."""
-    read = {n.inputs[at].node for n in net.nodes if (at := _label_position(n)) is not None}
-    return [node.name for node in net.arguments if node in read or node.name.endswith("label")]
-
-
 def _with_plain_labels(net: Net) -> Net:
     """A copy in which the labels of loss heads are variables, whose shapes can be inferred."""
     twin = net.copy({})
     for node in twin.nodes:
-        if (at := _label_position(node)) is not None and node.inputs[at].node.op is not None:
+        if (at := label_position(node)) is not None and node.inputs[at].node.op is not None:
             label = Output(SymbolNode(None, f"label of {node.name}", {}))
             node.inputs = (*node.inputs[:at], label, *node.inputs[at + 1 :])
     return Net(twin.heads)

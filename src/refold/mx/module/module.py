@@ -15,8 +15,8 @@ from refold.mx.context import usable
 from refold.mx.executor import copy_into
 from refold.mx.formats.files import FileName, together
 from refold.mx.io.batches import DataDesc, described
+from refold.mx.labels import label_names as labels_of
 from refold.mx.messages import listing, require_known
-from refold.mx.module import executor_group
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule
 from refold.mx.module.batch_split import checked_loads, rejoined
 from refold.mx.module.executor_group import ExecutorGroup, Roles
@@ -68,7 +68,7 @@ class Module(BaseModule):
         arguments = symbol.list_arguments()
         inputs = [*self._data_names, *self._state_names]
         require_known([*inputs, *self._fixed_param_names], arguments, "argument")
-        labels = {*self._label_names, *executor_group.label_names(symbol._net)}
+        labels = {*self._label_names, *labels_of(symbol._net)}
         self._labels = [name for name in arguments if name in labels and name not in inputs]
         self._param_names = [name for name in arguments if name not in (*inputs, *self._labels)]
         self._aux_names, self._output_names = symbol.list_auxiliary_states(), symbol.list_outputs()

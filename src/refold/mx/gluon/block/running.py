@@ -9,8 +9,8 @@ from refold.mx.exceptions import FailedCheck
 from refold.mx.gluon.parameter import ParameterDict
 from refold.mx.imperative.planned import PlannedNet, inputs_of
 from refold.mx.inference import infer_from
+from refold.mx.labels import label_names
 from refold.mx.messages import listing
-from refold.mx.module.executor_group import label_names
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.plan import Plan

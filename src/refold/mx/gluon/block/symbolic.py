@@ -18,8 +18,8 @@ from refold.mx.gluon.block.nesting import flatten, regroup
 from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.gluon.parameter.loading import Loading
 from refold.mx.inference import Inference
+from refold.mx.labels import label_names
 from refold.mx.messages import listing
-from refold.mx.module.executor_group import label_names
 from refold.mx.nodes import Net, Output, SymbolNode
 from refold.mx.symbol.creation import Group, load, var
 from refold.mx.symbol.symbol import Symbol
