@@ -45,7 +45,7 @@ def planned(step, device=None, **options):
 
 
 def kernels_of(step, options, kernels):
-    return map(pickle.loads, recall_or_plan(step, options, kernels).lowered.kernels.values())
+    return map(pickle.loads, recall_or_plan(step, options, kernels).listing.kernels.values())
 
 
 def inference_step(graph):

@@ -7,7 +7,7 @@ import pytest
 from native import assert_close, assert_matches_reference, draw, graph_of, planned, run_step
 
 import refold
-from refold.compiler import driver, pipeline
+from refold.compiler import driver
 from refold.ir.constants import constant
 from refold.ir.contractions import matmul
 from refold.ir.elementwise import tanh
@@ -17,7 +17,8 @@ from refold.ir.loop import Iterations, Loop
 from refold.ir.reductions import reduce_sum
 from refold.ir.scans import RunningSum
 from refold.ir.step import Step
-from refold.passes.streaming.axes import whole_step
+from refold.passes import pipeline
+from refold.passes.streaming.regions import along_the_batch
 from refold.runtime.reference import evaluate
 from refold.train.steps import with_gradients
 
@@ -108,5 +109,5 @@ def test_a_host_primitive_runs_inside_a_loop():
 
 def test_the_hinted_axis_is_sliced():
     graph = wide_then_narrow(tanh, (512, 8))
-    assert [region.extent for region in whole_step(graph, [(2, 0)], ())] == [512]
-    assert [region.extent for region in whole_step(graph, [], ())] == [256]
+    assert [region.extent for region in along_the_batch(graph, [(2, 0)], ())] == [512]
+    assert [region.extent for region in along_the_batch(graph, [], ())] == [256]

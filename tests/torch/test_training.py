@@ -3,12 +3,13 @@
 import gc
 import weakref
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch_memory import compiled, floor_of, gradient_error, peak_of
 
 import refold
@@ -220,6 +221,14 @@ def test_a_gradient_for_the_logits_is_counted_once_one_has_come(x):
     assert refold.torch.plan(ours, x).peak_bytes == without + x.nbytes
 
 
+def test_a_gradient_for_the_logits_that_cannot_fit_is_refused_as_it_comes(x):
+    model = Chain(last=lambda y: (y.square().mean(), y))
+    outputs = compiled(model, floor_of(model, x))(x)
+    with pytest.raises(refold.BudgetError, match="outputs other than the loss"):
+        sum(output.mean() for output in outputs).backward()
+    assert all(p.grad is None for p in model.parameters())
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_cross_entropy_with_weights_and_ignored_rows(x, reduction):
     labels, weights = torch.randint(-1, 32, (512,)), torch.rand(32)
@@ -246,6 +255,75 @@ def test_saved_tensor_hooks_see_what_is_saved(x):
             return step_on(x)(model)
 
     assert_same_training(Chain(), use)
+
+
+SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+
+
+@pytest.mark.parametrize("settings", [{}, {"early_stop": False}, {"context_fn": SELECTIVE}])
+def test_a_checkpoint_may_recompute_under_another_plan(x, settings):
+    def use(model):
+        losses = [checkpoint(model, y, use_reentrant=False, **settings) for y in (x, 2 * x, 3 * x)]
+        if "context_fn" not in settings:  # PyTorch allows a selective one only one backward pass
+            losses[0].backward(retain_graph=True)
+        for loss in losses:  # with `.grad` set, as it was not during the calls
+            loss.backward()
+        return losses
+
+    model = Chain(nn.Sequential(nn.Dropout(), nn.Tanh()))
+    assert_same_training(model, use, floor_of(model, x) + 2 * x.nbytes)
+
+
+def test_a_recomputation_counts_the_gradients_that_are_there_by_then():
+    model, x = Chain(width=128, layers=8), torch.randn(512, 128)
+    budget = floor_of(model, x) + sum(p.nbytes for p in model.parameters())
+    ours = compiled(model, budget)
+
+    def step():
+        call = partial(checkpoint, ours, x, use_reentrant=False, preserve_rng_state=False)
+        for loss in [call(), call()]:
+            loss.backward()
+
+    step()
+    model.zero_grad()
+    assert 0.85 * budget < peak_of(step, model, x) <= budget + 64  # for the other loss
+
+
+def test_a_checkpoint_frees_what_its_first_call_saved(x):
+    ours, losses = compiled(model := Chain(), "keep"), []
+    ours(x)
+
+    def calls():
+        losses.extend(checkpoint(ours, x, use_reentrant=False) for _ in range(4))
+
+    assert peak_of(calls, model, x) < 1.2 * peak_of(lambda: ours(x), model, x)
+
+
+def test_a_checkpoint_may_recompute_under_another_setting(x):
+    model = Chain()
+    reference = deepcopy(model)
+    ours, losses = torch.compile(model, backend="refold", fullgraph=True), []
+    for memory in "keep", "sublinear":
+        with refold.options(memory=memory):
+            losses.append(checkpoint(ours, x, use_reentrant=False))
+    sum(losses).backward()
+    (2 * reference(x)).backward()
+    assert gradient_error(model, reference) < 1e-5
+
+
+def test_hooks_do_not_hide_a_change_to_a_saved_tensor(x):
+    ours = compiled(Chain(last=torch.tanh, layers=1), "keep")  # it saves its output
+
+    def changed(x):
+        return ours(x).mul_(2).sin().sum()
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved):
+        hooked = changed(x)
+    for loss in hooked, checkpoint(changed, x, use_reentrant=False):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        changed(x).backward()  # the copy is intact
 
 
 def test_a_compiled_model_keeps_no_batch_alive():

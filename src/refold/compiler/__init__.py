@@ -1,4 +1,4 @@
-"""From a step to its plan, and on to an executable. `pipeline.py` is the place to start."""
+"""From a step to its plan, and on to an executable. `driver.py` is the place to start."""
 
 from refold.compiler.driver import compile_step, plan_step
 

@@ -1,4 +1,4 @@
-"""Runs the pipeline, or recalls what it gave before, and links the result for a device."""
+"""Plans a step, or recalls its plan from the cache, and compiles its kernels for a device."""
 
 import functools
 from collections.abc import Callable
@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 from refold import cache
 from refold.codegen.kernel_cache import KernelCache
 from refold.collector import collecting_by_hand
+from refold.compiler.candidates import choose
+from refold.compiler.instructions import Listing, list_instructions
+from refold.compiler.lowerings import Lowerings
 from refold.compiler.memo import Memo, foreign_primitives
-from refold.compiler.pipeline import PlannedStep, run_pipeline
+from refold.compiler.summary import summarise
 from refold.errors import BudgetError, Error
-from refold.ir.step import Step
+from refold.ir.step import Signature, Step
 from refold.plan import Plan
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable
@@ -19,6 +22,14 @@ from refold.settings import Options
 from refold.text import format_bytes
 
 WORTH_RELEASING = 100  # kernels
+
+
+class PlannedStep(NamedTuple):
+    """A step that has its plan, but whose kernels are not compiled yet."""
+
+    plan: Plan
+    signature: Signature
+    listing: Listing
 
 
 class DeferredStep(NamedTuple):
@@ -29,26 +40,26 @@ class DeferredStep(NamedTuple):
 
 
 def plan_step(step: Step, options: Options, kernels: KernelCache[Any]) -> Plan:
-    """Allocates no tensor and compiles no kernel. Raises BudgetError."""
+    """Plans a step without allocating a tensor or compiling a kernel. Raises BudgetError."""
     return recall_or_plan(step, options, kernels).plan
 
 
 def compile_step(step: Step | PlannedStep, options: Options, device: Device) -> Executable:
-    """Raises BudgetError."""
+    """Plans the step, unless that is done, and loads its kernels. Raises BudgetError."""
     kernels = device.kernel_cache(options)
     planned = recall_or_plan(step, options, kernels) if isinstance(step, Step) else step
-    plan, signature, lowered = planned
-    _require_room(plan, device)
+    plan, signature, listing = planned
+    _require_memory(plan, device)
     with collecting_by_hand():
-        loaded = device.load(kernels.compile(lowered.kernels, options.threads), options.threads)
+        loaded = device.load(kernels.compile(listing.kernels, options.threads), options.threads)
     release_memory(plan, device)
-    return Executable(plan, signature, lowered.program, loaded, device)
+    return Executable(plan, signature, listing.program, loaded, device)
 
 
 def recall_or_plan(
     step: Step | DeferredStep, options: Options, kernels: KernelCache[Any]
 ) -> PlannedStep:
-    """Raises BudgetError."""
+    """Plans a step, unless the cache has its plan or its refusal. Raises BudgetError."""
     with collecting_by_hand():
         planned = _plan_or_refusal(step, options, kernels)
     if isinstance(planned, BudgetError):
@@ -63,15 +74,30 @@ def _plan_or_refusal(
 
     def work() -> PlannedStep | BudgetError:
         try:
-            return run_pipeline(build, options, kernels, memo)
-        except BudgetError as refusal:  # which takes as long to find
+            return run_pipeline(Lowerings(build, options, kernels, memo), options)
+        except BudgetError as refusal:  # it takes as long to find as a plan, so is cached too
             return BudgetError(str(refusal), refusal.smallest_bytes)
 
     return memo.recall(("plan", options.memory), work, always=True)
 
 
+def run_pipeline(lowerings: Lowerings, options: Options) -> PlannedStep:
+    """Chooses a candidate, checks it, and writes it down for the user and for the device.
+
+    The passes of `passes/pipeline.py` run as the choice asks for lowerings.
+    """
+    chosen = choose(options.memory, lowerings)
+    chosen.check()
+    plan, outline = summarise(chosen, lowerings.baseline, options.memory), lowerings.outline
+    listing = list_instructions(chosen, outline.constants, options.threads)
+    return PlannedStep(plan, outline.signature, listing)
+
+
 def _memo_of(step: Step | DeferredStep, context: object) -> tuple[Callable[[], Step], Memo]:
-    """A deferred step goes by its name, unless it has to be built for its host primitives."""
+    """Returns a function that gives the step, and the step's entries in the cache.
+
+    A deferred step is looked up by its name, unless it has to be built for its host primitives.
+    """
     if isinstance(step, Step):
         return lambda: step, Memo.of(step, context)
     build, key = functools.cache(step.build), cache.key_for(step.name, context)
@@ -81,13 +107,13 @@ def _memo_of(step: Step | DeferredStep, context: object) -> tuple[Callable[[], S
 
 
 def release_memory(plan: Plan, device: Device) -> None:
-    """Gives back what compiling left behind, so that a first run keeps its word too."""
+    """Gives back what compiling left behind, so that a first run stays within its plan too."""
     if len(plan.steps) > WORTH_RELEASING:
         device.release_memory()
 
 
-def _require_room(plan: Plan, device: Device) -> None:
-    """A system may hand the memory out, and kill the process once it is used."""
+def _require_memory(plan: Plan, device: Device) -> None:
+    """Refuses at once, since a system may grant the memory and then kill the process using it."""
     if plan.peak_bytes > (usable := device.usable_bytes()):
         raise Error(
             f"the step needs {format_bytes(plan.peak_bytes)}, but {device.name} has only "

@@ -1,39 +1,33 @@
-"""The ways to turn one step into tasks. None depends on the budget, so each is made when it is
-first wanted, and then remembered. With all that it needs in the cache, a new budget runs no pass.
+"""The lowerings of one step: the task graphs that the passes can make of it.
+
+None depends on the budget, so each is made when it is first wanted, and then remembered. With all
+that it needs in the cache, a new budget runs no pass.
 """
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from refold.codegen.kernel_cache import KernelCache
 from refold.collector import collect_young
 from refold.compiler.memo import Memo
-from refold.compiler.task_maker import TaskMaker
+from refold.compiler.task_maker import KernelMeter, TaskMaker
 from refold.compiler.tasks import Candidate, TaskGraph
 from refold.ir.constants import Constant
 from refold.ir.loop import Loop
 from refold.ir.step import Role, Signature, Step
-from refold.passes.manager import Pass, on_graph, run_passes
-from refold.passes.paging import with_paged_weights
-from refold.passes.streaming.loops import Streaming, ways_to_stream
+from refold.passes.pipeline import CandidatePasses, Strategy, settle_forward_values
+from refold.passes.streaming.tilings import Tiling, find_tilings
+from refold.settings import Options
+
+CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the CPU's cache
 
 _T = TypeVar("_T")
 
 
-class Prepared(NamedTuple):
-    """A step whose forward values are settled, and the ways on from there."""
-
-    step: Step
-    packing: Pass  # for the baseline alone
-    plain: TaskMaker
-    lean: TaskMaker
-    frugal: TaskMaker  # the last resort, which fuses for memory and not for speed
-
-
 class Outline(NamedTuple):
-    """What is needed of the step itself."""
+    """The facts about a step that the compiler needs even when it runs no pass."""
 
     signature: Signature
     constants: tuple[Constant, ...]
@@ -43,117 +37,141 @@ class Outline(NamedTuple):
     mapped_bytes: int
 
 
-class Tiling(NamedTuple):
-    """A way to stream, at one size of slices."""
+class LoopEstimate(NamedTuple):
+    """The sizes of the values that one loop keeps in slices."""
 
-    way: int
-    level: int
+    slice_share: float  # the fraction of each that one slice holds
+    largest_bytes: int  # of the largest, unsliced
+    total_bytes: int  # of them all, unsliced
+
+
+class TilingEstimate(NamedTuple):
+    """What is known of a tiling before it is lowered, which takes far longer."""
+
+    partition: int  # which of the step's partitions into loops it uses
+    level: int  # 0 has the coarsest slices
     overhead_seconds: float
-    is_cached: bool  # every slice stays in the cache
-    regions: tuple[tuple[float, int, int], ...]  # a slice's share; the most and all bytes hidden
+    fits_cache: bool  # every slice stays in the processor's cache
+    loops: tuple[LoopEstimate, ...]
 
 
-@dataclass
 class Lowerings:
-    prepare: Callable[[], Prepared]
-    memo: Memo
-    streams: bool
-    _streamings: list[list[Streaming]] = field(default_factory=list)  # of the ways found so far
+    """With `paged`, a method gives the lowering in which frozen weights stay in their files."""
+
+    def __init__(
+        self, build: Callable[[], Step], options: Options, kernels: KernelCache[Any], memo: Memo
+    ) -> None:
+        self._build, self._options, self._memo = build, options, memo
+        self._target, self._meter = kernels.target, KernelMeter(kernels)
+        self._unstreamed: dict[bool, TaskGraph] = {}
+        self._tilings_found: list[list[Tiling]] = []  # for each partition
 
     @cached_property
     def outline(self) -> Outline:
         def work() -> Outline:
-            step = self._prepared.step
-            nodes = step.graph.nodes
-            hinted = any(node.origin.remat_hint for node in nodes)
-            sizes = step.tensor_bytes, step.bytes_with(Role.MAPPED)
-            return Outline(step.signature, step.constants, len(nodes), hinted, *sizes)
+            step = self._passes.step
+            return Outline(
+                step.signature,
+                step.constants,
+                len(step.graph.nodes),
+                any(node.origin.remat_hint for node in step.graph.nodes),
+                step.tensor_bytes,
+                step.bytes_with(Role.MAPPED),
+            )
 
-        return self.memo.recall("outline", work, always=True)
+        return self._memo.recall("outline", work, always=True)
 
     @cached_property
     def baseline(self) -> Candidate:
-        """It recomputes nothing."""
+        """The candidate that recomputes nothing."""
+        return self._memo.recall("baseline", lambda: self._lower(Strategy()).keeping_all())
 
-        def work() -> Candidate:
-            step = run_passes(self._summed, self._prepared.packing)
-            return self._prepared.plain.fused(step).keeping_all()
-
-        return self.memo.recall("baseline", work)
-
-    def whole(self, paged: bool) -> TaskGraph:
-        """Backward recomputes what is nearly free, and nothing is streamed."""
+    def unstreamed(self, paged: bool) -> TaskGraph:
+        """Returns the lowering in which backward recomputes what is nearly free."""
 
         def work() -> TaskGraph | None:
-            lean = self._prepared.lean
-            step = run_passes(_paging(self._summed, paged), *lean.savings)
-            is_plain = step is self._summed and not any(
-                node.origin.remat_hint is not None or isinstance(node.op, Loop)
-                for node in step.graph.nodes
-            )
-            return None if is_plain and not self.baseline.tasks.ends.packs else lean.fused(step)
+            strategy = Strategy(recomputes=True, pages=paged)
+            step = self._passes.before_fusion(strategy)
+            if self._would_equal_the_baseline(step):
+                return None
+            return TaskMaker(self._meter, self._passes, strategy).tasks(step)
 
-        return self._recall(("whole", paged), work) or self.baseline.tasks
+        if paged not in self._unstreamed:
+            found = self._recall(("unstreamed", paged), work)
+            self._unstreamed[paged] = found or self.baseline.tasks
+        return self._unstreamed[paged]
 
-    def frugal(self, paged: bool) -> TaskGraph:
+    def fused_for_memory(self, paged: bool) -> TaskGraph:
+        """Returns the last resort, whose readers each recompute the largest gradients."""
+        strategy = Strategy(recomputes=True, pages=paged, fuses_for_memory=True)
+        return self._recall(("fused for memory", paged), lambda: self._lower(strategy))
+
+    def streamed(self, estimate: TilingEstimate, paged: bool) -> TaskGraph:
         def work() -> TaskGraph:
-            return self._prepared.frugal.tasks(_paging(self._prepared.step, paged))
+            tiling = self._tilings(estimate.partition)[estimate.level]
+            return self._lower(Strategy(recomputes=True, pages=paged), tiling)
 
-        return self._recall(("frugal", paged), work)
+        return self._recall(("streamed", estimate.partition, estimate.level, paged), work)
 
-    def streamed(self, tiling: Tiling, paged: bool) -> TaskGraph:
-        def work() -> TaskGraph:
-            stream = on_graph(self._way(tiling.way)[tiling.level].stream)
-            return self._prepared.lean.tasks(
-                run_passes(_paging(self._prepared.step, paged), stream)
-            )
-
-        return self._recall(("streamed", tiling.way, tiling.level, paged), work)
-
-    def ways(self) -> Iterator[list[Tiling]]:
-        """For each way to stream, its sizes of slices from coarse to fine."""
-        for way in itertools.count() if self.streams else ():
-            if not (tilings := self.memo.recall(("way", way), partial(self._tilings, way), True)):
+    def partitions(self) -> Iterator[list[TilingEstimate]]:
+        """Yields, for each partition of the step into loops, its tilings from coarse to fine."""
+        if not self._options.stream:
+            return
+        for partition in itertools.count():
+            work = partial(self._estimates, partition)
+            if not (estimates := self._memo.recall(("partition", partition), work, always=True)):
                 return
-            yield tilings
+            yield estimates
+
+    def cost_bound(self, estimate: TilingEstimate, paged: bool) -> float:
+        """Guesses a tiling's time from below, so that most tilings need never be lowered."""
+        return self.unstreamed(paged).cost * (1 - CACHE_GAIN) + estimate.overhead_seconds
+
+    def _lower(self, strategy: Strategy, tiling: Tiling | None = None) -> TaskGraph:
+        step = self._passes.before_fusion(strategy, tiling)
+        return TaskMaker(self._meter, self._passes, strategy).tasks(step)
+
+    def _would_equal_the_baseline(self, step: Step) -> bool:
+        """Whether the passes that save memory found nothing to do, so fusing again is no use."""
+        if step is not self._passes.unstreamed:
+            return False
+        nodes = step.graph.nodes
+        if any(node.origin.remat_hint is not None or isinstance(node.op, Loop) for node in nodes):
+            return False  # the strategy also bears on hints and on the bodies of loops
+        return not self.baseline.tasks.outside.packs
 
     def _recall(self, name: object, work: Callable[[], _T]) -> _T:
-        tasks = self.memo.recall(name, work)
+        tasks = self._memo.recall(name, work)
         collect_young()  # the graphs that it went through
         return tasks
 
     @cached_property
-    def _prepared(self) -> Prepared:
-        prepared = self.prepare()
+    def _passes(self) -> CandidatePasses:
+        step = settle_forward_values(self._build(), self._target)
         collect_young()
-        return prepared
+        return CandidatePasses(step, self._target, self._options.fuse)
 
     @cached_property
-    def _summed(self) -> Step:
-        return run_passes(self._prepared.step, *self._prepared.plain.sums)
+    def _further_tilings(self) -> Iterator[list[Tiling]]:
+        return find_tilings(self._passes.step)
 
-    @cached_property
-    def _more_ways(self) -> Iterator[list[Streaming]]:
-        return ways_to_stream(self._prepared.step)
+    def _tilings(self, partition: int) -> list[Tiling]:
+        """Returns none once the partitions have run out."""
+        while len(self._tilings_found) <= partition:
+            self._tilings_found.append(next(self._further_tilings, []))
+        return self._tilings_found[partition]
 
-    def _way(self, way: int) -> list[Streaming]:
-        while len(self._streamings) <= way:
-            self._streamings.append(next(self._more_ways, []))
-        return self._streamings[way]
-
-    def _tilings(self, way: int) -> list[Tiling]:
-        tilings, target = [], self._prepared.lean.kernels.target
-        for level, streaming in enumerate(self._way(way)):
-            multiply_adds, moved = streaming.overheads
-            regions = tuple(
-                (streaming.slice_size(x) / x.extent, max(x.hidden), sum(x.hidden))
-                for x in streaming.partition.regions
+    def _estimates(self, partition: int) -> list[TilingEstimate]:
+        estimates, target = [], self._target
+        for level, tiling in enumerate(self._tilings(partition)):
+            loops = tuple(
+                LoopEstimate(
+                    tiling.slice_size(x) / x.extent, max(x.saved_sizes), sum(x.saved_sizes)
+                )
+                for x in tiling.partition.loops
             )
-            overhead = target.seconds(multiply_adds, 0, moved)
-            is_cached = all(share * most <= target.cached_bytes for share, most, _ in regions)
-            tilings.append(Tiling(way, level, overhead, is_cached, regions))
-        return tilings
-
-
-def _paging(step: Step, paged: bool) -> Step:
-    return with_paged_weights(step) if paged else step
+            overhead = tiling.overhead
+            seconds = target.seconds(overhead.multiply_adds, 0, overhead.moved_bytes)
+            fits_cache = all(x.slice_share * x.largest_bytes <= target.cached_bytes for x in loops)
+            estimates.append(TilingEstimate(partition, level, seconds, fits_cache, loops))
+        return estimates

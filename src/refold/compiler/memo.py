@@ -15,8 +15,11 @@ _T = TypeVar("_T")
 
 
 class Memo(NamedTuple):
-    """A front end's host primitive may hold a user's function or a connection. The cache therefore
-    refers to those by number, and a later step of the same text provides its own `hosts`."""
+    """The cache's entries for one step.
+
+    A front end's host primitive may hold a user's function or a connection. The cache therefore
+    refers to those by number, and a later step of the same text provides its own `hosts`.
+    """
 
     key: str
     hosts: Sequence[HostPrimitive] = ()

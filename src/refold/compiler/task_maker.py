@@ -6,18 +6,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from refold.codegen.kernel_cache import KernelCache
-from refold.compiler.tasks import Ends, KernelCall, LoopCall, TaskGraph, Work
+from refold.compiler.tasks import (
+    Body,
+    KernelCall,
+    Label,
+    LoopCall,
+    Outside,
+    OutsideArray,
+    TaskGraph,
+    Work,
+)
 from refold.ir.fused import Fused
-from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value
+from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.host import HostPrimitive
 from refold.ir.indexing import Gather
 from refold.ir.loop import Loop
 from refold.ir.step import Role, Step
-from refold.ir.types import TensorType
 from refold.ir.views import Reshape, Slice
 from refold.memory import Buffer, Problem, Repeat, Task
 from refold.passes.fusion.materialise import underlying
-from refold.passes.manager import Pass, run_passes
+from refold.passes.pipeline import CandidatePasses, Strategy
 from refold.passes.streaming.body import body_step
 from refold.report.contents import Use
 from refold.runtime.program import HostCall, LoopOperand
@@ -30,8 +38,8 @@ class _Measured(NamedTuple):
     seconds: float
 
 
-class Kernels:
-    """A block that the model repeats gives equal kernels, which are measured once."""
+class KernelMeter:
+    """Measures each distinct kernel once. A block that the model repeats gives equal kernels."""
 
     def __init__(self, cache: KernelCache[Any]) -> None:
         self.target: Target = cache.target
@@ -53,21 +61,16 @@ class Kernels:
 
 
 class TaskMaker(NamedTuple):
-    """Three runs of passes take a step to kernels. The first changes the order of sums, and the
-    second saves memory. Only with that do nodes' hints to be recomputed, or not, count."""
+    """Makes the task graph of one candidate, and those of the bodies of its loops."""
 
-    kernels: Kernels
-    sums: Sequence[Pass]
-    savings: Sequence[Pass]
-    fusion: Sequence[Pass]
+    meter: KernelMeter
+    passes: CandidatePasses
+    strategy: Strategy
 
     def tasks(self, step: Step) -> TaskGraph:
-        return self.fused(run_passes(step, *self.sums, *self.savings))
-
-    def fused(self, step: Step) -> TaskGraph:
-        """For a step that has been through the first two."""
-        step = run_passes(step, *self.fusion)
-        graph, target = step.graph, self.kernels.target
+        """`step` has been through the passes before fusion."""
+        step = self.passes.fusion(step, self.strategy)
+        graph, target = step.graph, self.meter.target
         nodes = [node for node in graph.nodes if not isinstance(node.op, Reshape)]
         values = (*graph.parameters, *[value for node in nodes for value in node.outputs])
         number = {value: position for position, value in enumerate(values)}
@@ -87,7 +90,7 @@ class TaskMaker(NamedTuple):
                 pairs = tuple((y, x) for y, x in pairs if node.inputs[x] in homes)
             for y, x in _same_home(node, homes) if node in updating else ():
                 assert (y, x) in pairs, f"{node} would write over an array that it is still reading"
-            repeat = _repeat_hint(node, work) if self.savings else Repeat.IF_IT_PAYS
+            repeat = _repeat_hint(node, work) if self.strategy.recomputes else Repeat.IF_IT_PAYS
             if node in updating or (isinstance(node.op, HostPrimitive) and not node.op.repeatable):
                 repeat = Repeat.NEVER
             overwrites = tuple([(writes[output], reads[input]) for output, input in pairs])
@@ -98,51 +101,53 @@ class TaskMaker(NamedTuple):
 
         measured = list(map(self._measure, nodes))
         work = tuple(
-            Work(x.call, node.origin, tuple({n.origin: 0 for n in _workers(node)}))
+            Work(x.call, node.origin, tuple(dict.fromkeys(n.origin for n in _primitives(node))))
             for node, x in zip(nodes, measured, strict=True)
         )
         buffers = tuple([Buffer(aligned(value.type.nbytes), homes.get(value)) for value in values])
-        holds = target.library_bytes and any(
-            worker.op.kind is Kind.CONTRACTION for node in nodes for worker in _workers(node)
+        uses_library = target.library_bytes > 0 and any(
+            inner.op.kind is Kind.CONTRACTION for node in nodes for inner in _primitives(node)
         )
         return TaskGraph(
             Problem(buffers, tuple(map(task, nodes, measured, work)), not step.joint),
             work,
-            tuple([(_origin_of(value), value.type) for value in values]),
+            tuple(map(_label, values)),
+            _outside(step),
             frozenset(position for position, node in enumerate(nodes) if node in updating),
-            _ends(step),
             max([x.resources.working_bytes for x in measured], default=0),
-            target.library_bytes if holds else 0,
+            target.library_bytes if uses_library else 0,
         )
 
     def _measure(self, node: Node) -> _Measured:
-        op, target = node.op, self.kernels.target
+        op, target = node.op, self.meter.target
         if isinstance(op, Fused):
-            return self.kernels.measure(op)
+            return self.meter.measure(op)
         if isinstance(op, Loop):
             return self._measure_loop(op)
         assert isinstance(op, HostPrimitive)
         call = HostCall(op, [x.type for x in node.inputs], [y.type for y in node.outputs])
-        resources = self.kernels.cache.measure_host(op, node)
+        resources = self.meter.cache.measure_host(op, node)
         seconds = _predict_seconds(Graph(node.inputs, node.outputs), resources, target)
         return _Measured(call, resources, seconds)
 
     def _measure_loop(self, loop: Loop) -> _Measured:
-        iterations = [
-            (self.tasks(body_step(body, loop)).keeping_all(), times)
-            for body, times in loop.iterations
-        ]
+        bodies = []
+        for graph, times in loop.iterations:
+            step = self.passes.body_before_fusion(body_step(graph, loop), self.strategy)
+            bodies.append(Body(self.tasks(step).keeping_all(), times))
         operands, inputs = _loop_operands(loop), len(loop.sliced)
         zeroed = sum(x.size for x in operands[inputs:] if not x.rows)
         copied = sum(2 * x.size for x in operands if x.slot_bytes)
-        slicing = self.kernels.target.slicing_seconds(len(operands), loop.slices, zeroed + copied)
-        working = max(body.tasks.working_bytes for body, _ in iterations)
-        call = LoopCall(operands, inputs, iterations, slicing)
+        slicing = self.meter.target.slicing_seconds(len(operands), loop.slices, zeroed + copied)
+        working = max(body.candidate.tasks.working_bytes for body in bodies)
+        call = LoopCall(operands, inputs, bodies, slicing)
         return _Measured(call, Resources(working_bytes=working), 0)
 
 
-def _ends(step: Step) -> Ends:
-    arrays: dict[int, tuple[Origin, TensorType, Use]] = {}
+def _outside(step: Step) -> Outside:
+    arrays: dict[
+        int, OutsideArray
+    ] = {}  # by home, so a parameter hides the result that replaces it
     results, homes = step.results, step.result_positions.filled_with(step.result_homes)
     for use, values, places in (
         (Use.ACTIVATION, results.outputs, homes.outputs),
@@ -150,13 +155,14 @@ def _ends(step: Step) -> Ends:
         (Use.GRADIENT, results.backward, homes.backward),
     ):
         for home, y in zip(places, values, strict=True):
-            arrays[home] = _origin_of(y), y.type, use
+            arrays[home] = OutsideArray(_label(y), use)
     gradients = {*step.arguments.seeds.values(), *step.arguments.accumulators.values()}
     paged = set(step.inputs_with(Role.PAGED))
     for home, x in zip(step.parameter_homes, step.graph.parameters, strict=True):
         if x not in paged:
-            arrays[home] = x.node.origin, x.type, Use.GRADIENT if x in gradients else Use.ARGUMENT
-    return Ends(
+            arrays[home] = OutsideArray(_label(x), Use.GRADIENT if x in gradients else Use.ARGUMENT)
+    return Outside(
+        "Arguments, states, gradients and outputs",
         list(arrays.values()),
         step.tensor_bytes,
         step.bytes_with(Role.PAGED),
@@ -168,6 +174,7 @@ def _ends(step: Step) -> Ends:
 
 
 def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
+    """Lists the (output, input) pairs of a node that lie in the same tensor of the caller's."""
     read = {homes[x]: position for position, x in enumerate(node.inputs) if x in homes}
     return [
         (position, read[homes[y]])
@@ -180,14 +187,15 @@ def _body(op: Fused | Loop) -> Graph:
     return op.body if isinstance(op, Fused) else op.iterations[0].body
 
 
-def _origin_of(value: Value) -> Origin:
-    """Of the primitive that makes it, inside whichever kernels and loops."""
-    while isinstance(op := value.op, (Fused, Loop)):
-        value = _body(op).results[value.node.outputs.index(value)]
-    return value.node.origin
+def _label(value: Value) -> Label:
+    """Names a value after the primitive that makes it, inside whichever kernels and loops."""
+    inner = value
+    while isinstance(op := inner.op, (Fused, Loop)):
+        inner = _body(op).results[inner.node.outputs.index(inner)]
+    return Label(inner.node.origin, value.type)
 
 
-def _workers(node: Node) -> Sequence[Node]:
+def _primitives(node: Node) -> Sequence[Node]:
     """The primitives that do a task's work."""
     op = node.op
     if isinstance(op, HostPrimitive):
@@ -198,9 +206,10 @@ def _workers(node: Node) -> Sequence[Node]:
 
 
 def _repeat_hint(node: Node, work: Work) -> Repeat:
+    """Turns the user's hints on the nodes of a forward task into a rule for the planner."""
     if node.origin.stage is Stage.BACKWARD:
         return Repeat.IF_IT_PAYS
-    origins = [node.origin] if isinstance(node.op, HostPrimitive) else work.workers
+    origins = [node.origin] if isinstance(node.op, HostPrimitive) else work.primitives
     if any(origin.remat_hint is False for origin in origins):
         return Repeat.NEVER
     stored = node.op.body.results if isinstance(node.op, Fused) else node.outputs
@@ -210,13 +219,13 @@ def _repeat_hint(node: Node, work: Work) -> Repeat:
 
 def _predict_seconds(body: Graph, resources: Resources, target: Target) -> float:
     others = sum(n.op.operations(n) for n in _distinct(body))
-    read = sum(_bytes_read(body, x) * _remoteness(x, target) for x in body.parameters)
-    written = sum(y.type.nbytes * _remoteness(y, target) for y in body.results)
+    read = sum(_bytes_read(body, x) * _traffic_share(x, target) for x in body.parameters)
+    written = sum(y.type.nbytes * _traffic_share(y, target) for y in body.results)
     return target.seconds(resources.multiply_adds, others, read + written) + resources.extra_seconds
 
 
 def _distinct(body: Graph) -> Iterable[Node]:
-    """A kernel does equal work once."""
+    """Leaves out the nodes that repeat an earlier one, since a kernel does equal work once."""
     first: dict[tuple[object, ...], Node] = {}
     same: dict[Value, Value] = {}
     for node in body.nodes:
@@ -225,8 +234,8 @@ def _distinct(body: Graph) -> Iterable[Node]:
     return first.values()
 
 
-def _remoteness(value: Value, target: Target) -> float:
-    """A small value that a kernel has just made is likely still in the cache."""
+def _traffic_share(value: Value, target: Target) -> float:
+    """Discounts a small value that a kernel has just made, which is likely still in the cache."""
     return CACHED_COST if value.type.nbytes <= target.cached_bytes and value.node.inputs else 1
 
 
@@ -239,14 +248,15 @@ def _loop_operands(loop: Loop) -> list[LoopOperand]:
             operands.append(LoopOperand(sizes[0], 0, sizes))
         else:
             rows = math.prod(values[0].shape[:axis])
-            whole = sum(
+            total = sum(
                 size * times for size, (_, times) in zip(sizes, loop.iterations, strict=True)
             )
-            operands.append(LoopOperand(whole, rows, [size // rows for size in sizes]))
+            operands.append(LoopOperand(total, rows, [size // rows for size in sizes]))
     return operands
 
 
 def _bytes_read(body: Graph, value: Value) -> int:
+    """A kernel that only slices or gathers from a value reads just that much of it."""
     parts = [
         reader.outputs[0].size if isinstance(reader.op, Slice | Gather) else value.size
         for reader in body.readers[value]

@@ -1,4 +1,4 @@
-"""A fused step as plain data: what the planner is told, and what each task stands for.
+"""A lowering: what the planner is told about a fused step, and what each task stands for.
 
 It holds no graph, so it is small, and the cache can keep it for another budget.
 """
@@ -8,12 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from refold import memory
 from refold.ir.graph import Origin
 from refold.ir.step import DerivedBuffer
-from refold.ir.types import TensorType
 from refold.memory import Problem, Task
 from refold.report.contents import Use
 from refold.runtime.program import HostCall, LoopOperand
@@ -24,61 +23,89 @@ class KernelCall(NamedTuple):
     pickled: bytes  # its `Fused`, which is read only if its code is not in the cache
 
 
+class Body(NamedTuple):
+    """The body of a loop, with its schedule."""
+
+    candidate: Candidate
+    times: int  # how often it runs
+
+
 class LoopCall(NamedTuple):
     operands: list[LoopOperand]
     inputs: int
-    iterations: list[tuple[Candidate, int]]  # each body, and how often it runs
+    bodies: list[Body]  # a second one serves a last slice that is shorter
     slicing_seconds: float
 
     @property
     def slices(self) -> int:
-        return sum(times for _, times in self.iterations)
+        return sum(body.times for body in self.bodies)
 
     @property
     def slot_bytes(self) -> int:
-        """Its scratch begins with these, and the body's arena follows."""
+        """The size of the copies of slices, which precede the body's arena in its scratch."""
         return sum(operand.slot_bytes for operand in self.operands)
 
     def priced(self, task: Task) -> Task:
-        arena = max(body.schedule.arena_bytes for body, _ in self.iterations)
-        seconds = self.slicing_seconds + sum(times * body.cost for body, times in self.iterations)
+        """Returns the loop's task, with the cost and the scratch that these bodies give it."""
+        arena = max(body.candidate.schedule.arena_bytes for body in self.bodies)
+        seconds = self.slicing_seconds + sum(x.times * x.candidate.cost for x in self.bodies)
         return replace(task, cost=seconds, scratch=arena + self.slot_bytes)
 
 
 class Work(NamedTuple):
-    """What a task runs, and for whom."""
+    """What a task runs, and for which of the user's nodes."""
 
-    call: KernelCall | HostCall | LoopCall
+    call: KernelCall | HostCall | LoopCall | None  # None if the front end runs it itself
     origin: Origin
-    workers: tuple[Origin, ...]  # of the primitives that do the work
+    primitives: tuple[Origin, ...]  # the origins of the primitives that do the work
 
 
-class Ends(NamedTuple):
-    """What lies outside the arena. See `Step`."""
+class ShownType(Protocol):
+    """A `TensorType`, or a front end's own. Plans show its size and its `str`."""
 
-    arrays: list[tuple[Origin, TensorType, Use]]
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Label(NamedTuple):
+    """How plans and errors describe a tensor."""
+
+    origin: Origin
+    type: ShownType
+
+
+class OutsideArray(NamedTuple):
+    label: Label
+    use: Use
+
+
+class Outside(NamedTuple):
+    """The tensors that lie outside the arena. `Step` explains the last five fields."""
+
+    description: str  # of them all, to begin a sentence
+    arrays: list[OutsideArray]
     tensor_bytes: int
-    paged_bytes: int
-    result_homes: tuple[int, ...]
-    replaced_homes: frozenset[int]
-    derived: tuple[DerivedBuffer, ...]
-    packs: bool
+    paged_bytes: int = 0
+    result_homes: tuple[int, ...] = ()
+    replaced_homes: frozenset[int] = frozenset()
+    derived: tuple[DerivedBuffer, ...] = ()
+    packs: bool = False
 
 
 @dataclass(frozen=True)
 class TaskGraph:
     problem: Problem
     work: tuple[Work, ...]  # of each task
-    values: tuple[tuple[Origin, TensorType], ...]  # of each buffer
-    updates: frozenset[int]  # the tasks whose effect outlasts the step
-    ends: Ends
-    working_bytes: int  # the most that one task allocates for itself
-    library_bytes: int  # see Target
+    values: tuple[Label, ...]  # of each buffer
+    outside: Outside
+    updates: frozenset[int] = frozenset()  # the tasks whose effect outlasts the step
+    working_bytes: int = 0  # the most that one task allocates for itself
+    library_bytes: int = 0  # see Target
 
     @property
     def outside_bytes(self) -> int:
         """What the step needs beside its arena: its tensors, and what others allocate for it."""
-        return self.ends.tensor_bytes + self.working_bytes + self.library_bytes
+        return self.outside.tensor_bytes + self.working_bytes + self.library_bytes
 
     @cached_property
     def cost(self) -> float:
@@ -86,36 +113,45 @@ class TaskGraph:
 
     @property
     def packing_cost(self) -> float:
-        """Of the tasks that do not run at every step."""
-        return sum(self.problem.tasks[task].cost for task in self.updates) if self.ends.packs else 0
+        """The time to pack weights, which is left out of `cost` since few steps spend it."""
+        if not self.outside.packs:
+            return 0
+        return sum(self.problem.tasks[task].cost for task in self.updates)
 
     @cached_property
     def loops(self) -> Mapping[int, LoopCall]:
-        """By task."""
+        """The loops, by the number of their task."""
         return {at: x.call for at, x in enumerate(self.work) if isinstance(x.call, LoopCall)}
 
     @property
     def bodies(self) -> list[Candidate]:
-        return [body for loop in self.loops.values() for body, _ in loop.iterations]
+        return [body.candidate for loop in self.loops.values() for body in loop.bodies]
+
+    @property
+    def largest_body_bytes(self) -> int:
+        return max(body.schedule.arena_bytes for body in self.bodies)
 
     def keeping_all(self) -> Candidate:
+        """Schedules the tasks with no repeats but forced ones."""
         return Candidate(self, memory.keep(self.problem))
 
     def with_bodies(self, schedule: Callable[[Problem, int], memory.Schedule]) -> TaskGraph:
-        """The same, with each body of a loop scheduled anew, given how often it runs."""
+        """Schedules each body of a loop anew, given its problem and how often it runs."""
         tasks, work = list(self.problem.tasks), list(self.work)
         for at, loop in self.loops.items():
-            iterations = [
-                (Candidate(body.tasks, schedule(body.tasks.problem, times)), times)
-                for body, times in loop.iterations
+            bodies = [
+                Body(Candidate(old.tasks, schedule(old.tasks.problem, times)), times)
+                for old, times in loop.bodies
             ]
-            loop = loop._replace(iterations=iterations)
+            loop = loop._replace(bodies=bodies)
             tasks[at], work[at] = loop.priced(tasks[at]), work[at]._replace(call=loop)
         return replace(self, problem=replace(self.problem, tasks=tuple(tasks)), work=tuple(work))
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A lowering with a schedule, which is all that it takes to run a step."""
+
     tasks: TaskGraph
     schedule: memory.Schedule
 
@@ -128,6 +164,7 @@ class Candidate:
         return self.schedule.cost - self.tasks.packing_cost
 
     def check(self) -> None:
+        """Has the checker, which shares no code with the planner, replay every address."""
         memory.check(self.tasks.problem, self.schedule)
         for body in self.tasks.bodies:
             body.check()

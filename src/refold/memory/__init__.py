@@ -8,6 +8,7 @@ from refold.memory.cut import cheapest_cut
 from refold.memory.live_ranges import Stay, stays
 from refold.memory.problem import ALIGNMENT, Address, Buffer, Problem, Repeat, Run, Schedule, Task
 from refold.memory.scheduling import DoesNotFit, TooDear, fastest, keep, leanest
+from refold.memory.search import Progress
 
 __all__ = [
     "ALIGNMENT",
@@ -15,6 +16,7 @@ __all__ = [
     "Buffer",
     "DoesNotFit",
     "Problem",
+    "Progress",
     "Repeat",
     "Run",
     "Schedule",

@@ -22,7 +22,7 @@ from refold.memory.objective import Assessment, Objective, target_for
 from refold.memory.segments import segmented_plans
 from refold.memory.timeline import Timeline
 
-Progress = Callable[[float], object]
+Progress = Callable[[float], object]  # is told the fraction of a search that is done
 
 # A price is the fraction of time that is worth paying for each fraction of memory.
 FIRST_PRICE, LAST_PRICE = 0.02, 8.0

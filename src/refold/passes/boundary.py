@@ -1,4 +1,4 @@
-"""Passes on the ends of a step: the parameters that it reads, and the tensors that it writes."""
+"""Passes on the boundary of a step: the parameters that it reads, and the results it writes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,7 +39,7 @@ def lift_constants(step: Step) -> Step:
 
 
 def _lift(graph: Graph) -> tuple[Graph, dict[Constant, Value]]:
-    """The graph reads the new parameters, but does not list them yet."""
+    """Returns a graph that reads parameters for constants but does not list them yet, and those."""
     lifted: dict[Constant, Value] = {}
 
     def given(constant: Constant) -> Value:

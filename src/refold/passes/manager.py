@@ -20,7 +20,7 @@ _P = ParamSpec("_P")
 def on_graph(
     transform: Callable[Concatenate[Graph, _P], Graph], *args: _P.args, **kwargs: _P.kwargs
 ) -> Pass:
-    """The pass for a function from graph to graph, which keeps the type of each end."""
+    """Makes a pass of a function on graphs, which must keep the parameters and the result types."""
 
     @wraps(transform)
     def run(step: Step) -> Step:

@@ -1,7 +1,7 @@
 """Chooses which forward values backward reads, and which it computes again in passing.
 
 Only what is nearly free to repeat is considered: elementwise work on a single large value. Among
-those choices, a minimum cut finds the fewest bytes to keep. Anything dearer is left to the
+those choices, a minimum cut finds the fewest bytes to keep. Anything costlier is left to the
 planner, which repeats whole kernels and knows their cost.
 """
 
@@ -23,7 +23,9 @@ def rematerialise(graph: Graph) -> Graph:
         return graph
     hoisted, masks = _hoist_masks(graph)
     stored, needed = _choose(hoisted)
-    repeated = [v for v in _behind(needed, stored) - stored - masks if v.op.kind is not Kind.VIEW]
+    repeated = [
+        v for v in _ancestors(needed, stored) - stored - masks if v.op.kind is not Kind.VIEW
+    ]
     if not repeated and not any(value in masks or _can_pack(value) for value in stored):
         return graph
 
@@ -32,7 +34,7 @@ def rematerialise(graph: Graph) -> Graph:
     again: dict[Value, Value] = {}  # what backward reads for each forward value
 
     def recover(value: Value) -> Value:
-        missing = _behind([value], stored, done=again)
+        missing = _ancestors([value], stored, done=again)
         for old in sorted(missing, key=lambda value: value.node.serial):
             repeats = old not in masks and old not in stored and old.op.kind is not Kind.VIEW
             with origin_scope(old.node.origin._replace(stage=Stage.BACKWARD, recomputed=repeats)):
@@ -59,13 +61,16 @@ def _is_forward(value: Value) -> bool:
     return value.node.origin.stage is Stage.FORWARD
 
 
-def _behind(values: Sequence[Value], stored: set[Value], done: Container[Value] = ()) -> set[Value]:
-    """The values and their ancestors, as far back as the stored ones."""
+def _ancestors(
+    values: Sequence[Value], stored: set[Value], done: Container[Value] = ()
+) -> set[Value]:
+    """Returns the values and their ancestors, as far back as the stored ones."""
     found, pending = set(), list(values)
     while pending:
         if (value := pending.pop()) not in found and value not in done:
             found.add(value)
-            pending += () if value in stored else value.node.inputs
+            if value not in stored:
+                pending += value.node.inputs
     return found
 
 
@@ -75,7 +80,9 @@ def _hoist_masks(graph: Graph) -> tuple[Graph, set[Value]]:
     tests: dict[Node, list[Node]] = {}  # by the node whose first output they test
     for test in graph.nodes:
         if test.origin.stage is Stage.BACKWARD and isinstance(test.op, Elementwise):
-            for x in dict.fromkeys(test.inputs) if test.op.compares else ():
+            if not test.op.compares:
+                continue
+            for x in dict.fromkeys(test.inputs):
                 others = [other.op for other in test.inputs if other is not x]
                 is_tested = _is_forward(x) and x is x.node.outputs[0] and bool(others)
                 if is_tested and x.op.kind is not Kind.PARAMETER and isinstance(others[0], Fill):
@@ -95,7 +102,7 @@ def _hoist_masks(graph: Graph) -> tuple[Graph, set[Value]]:
 
 
 def _choose(graph: Graph) -> tuple[set[Value], list[Value]]:
-    """What to store, and what backward reads."""
+    """Returns the values to store, and the forward values that backward reads."""
     values = [*graph.parameters, *[v for n in graph.nodes for v in n.outputs if _is_forward(v)]]
     number = {value: position for position, value in enumerate(values)}
     needed = [v for v in values if any(r.origin.stage is Stage.BACKWARD for r in graph.readers[v])]
@@ -120,6 +127,7 @@ def _choose(graph: Graph) -> tuple[set[Value], list[Value]]:
 
 
 def _repeatable(graph: Graph, values: list[Value]) -> set[Value]:
+    """Finds the values that are nearly free to compute again, or that the user wants recomputed."""
     repeated_by_view: set[Value] = set()  # small beside its readers, so not worth the trouble
     for value in reversed(values):
         if isinstance(value.op, Broadcast) or (
@@ -150,7 +158,7 @@ def _can_pack(value: Value) -> bool:
 
 
 def _bits(shape: Shape) -> tuple[Shape, Value]:
-    """The mask's shape in groups of eight rows, and the bit that each row of a group takes."""
+    """Returns the mask's shape in groups of eight rows, and the bit for each row of a group."""
     grouped = (math.prod(shape[:-1]) // 8, 8, shape[-1])
     return grouped, broadcast(shift_right(full((8, 1), 128, UINT8), iota((8, 1), UINT8)), grouped)
 

@@ -22,7 +22,7 @@ def pack_weights(step: Step, target: Target) -> Step:
     packed: dict[Value, Value] = {}
 
     def in_panels(weights: Value, original: Value) -> Value:
-        """A view, of the shape of `weights` [columns, ...], of a copy [panels, ..., panel]."""
+        """Copies weights [columns, ...] to [panels, ..., panel], and views that in their shape."""
         panel = target.panel(weights.dtype, weights.shape[0])
         if original not in packed:
             cut = reshape(weights, (weights.shape[0] // panel, panel, *weights.shape[1:]))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from refold.ir.contractions import MatMul
 from refold.ir.elementwise import cast
@@ -18,19 +19,21 @@ LARGEST_PANEL = 32 * 2**20
 FEWEST_ROWS = 64  # in a panel, and it has a multiple of them
 
 
-def with_paged_weights(step: Step) -> Step:
+def mark_paged(step: Step) -> Step:
+    """Decides that every weight that lies in a file stays there."""
     roles = tuple(Role.PAGED if role is Role.MAPPED else role for role in step.roles)
     return replace(step, roles=roles)
 
 
 def panel_bytes(step: Step) -> int:
-    """The most of a weight to read at once: no more than a typical one, unless that is small. It
-    does not follow from the budget, so a floor that is found for one holds for another."""
+    """Returns how much of a weight to read at once: as much as a typical weight, unless that is
+    small. It does not follow from the budget, so a floor found for one holds for another."""
     sizes = sorted(x.type.nbytes for x in step.inputs_with(Role.MAPPED)) or [0]
     return min(max(sizes[len(sizes) * 9 // 10], 2**21), LARGEST_PANEL)
 
 
 def page_in(step: Step, most_bytes: int) -> Step:
+    """Puts a read between each paged weight and its readers."""
     paged = set(step.inputs_with(Role.PAGED))
     copies: dict[Value, Value] = {}
 
@@ -68,36 +71,48 @@ def _passes_through(node: Node, position: int, paged: set[Value]) -> bool:
     return underlying(x) in paged and math.prod(x.shape[: axis or 0]) == 1
 
 
-def _weight_behind(x: Value, paged: set[Value]) -> tuple[Value | None, bool]:
-    """The matrix that x shows, and whether it shows it transposed."""
-    is_turned = False
+class _Matrix(NamedTuple):
+    """A paged weight, as a view shows it."""
+
+    weight: Value
+    is_transposed: bool
+
+
+def _matrix_behind(x: Value, paged: set[Value]) -> _Matrix | None:
+    """Looks through the transpositions and widenings of x for a paged matrix."""
+    is_transposed = False
     while isinstance(x.op, Widen | Transpose):
-        is_turned, x = is_turned ^ isinstance(x.op, Transpose), x.node.inputs[0]
-    is_paged = x.rank == 2 and underlying(x) in paged
-    return reshape(underlying(x), x.shape) if is_paged else None, is_turned
+        is_transposed, x = is_transposed ^ isinstance(x.op, Transpose), x.node.inputs[0]
+    if x.rank != 2 or underlying(x) not in paged:
+        return None
+    return _Matrix(reshape(underlying(x), x.shape), is_transposed)
 
 
 def _rows_of(node: Node, numbers: Value, paged: set[Value]) -> Value | None:
-    table, is_turned = _weight_behind(node.inputs[0], paged)
+    """Turns a lookup in a paged table into a read of just those rows."""
+    table = _matrix_behind(node.inputs[0], paged)
     takes_rows = isinstance(numbers.op, Broadcast) and numbers.node.inputs[0].shape[1:] == (1,)
-    if table is None or is_turned or node.op != Gather(0) or not takes_rows:
+    if table is None or table.is_transposed or node.op != Gather(0) or not takes_rows:
         return None
-    rows = PageRows()(table, broadcast(numbers.node.inputs[0], (numbers.shape[0], 1)))
+    rows = PageRows()(table.weight, broadcast(numbers.node.inputs[0], (numbers.shape[0], 1)))
     return cast(rows, node.outputs[0].dtype)
 
 
 def _in_panels(node: Node, a: Value, paged: set[Value], most_bytes: int) -> Value | None:
-    """A loop over the weight's rows. Cutting the depth would change the bits of a forward value."""
-    weight, is_turned = _weight_behind(node.inputs[1], paged)
-    if weight is None or not (is_turned or node.origin.stage is Stage.BACKWARD):
+    """Turns a product with a large paged weight into a loop over panels of the weight's rows."""
+    if (matrix := _matrix_behind(node.inputs[1], paged)) is None:
         return None
+    weight, is_transposed = matrix
+    if not is_transposed and node.origin.stage is Stage.FORWARD:
+        return None  # the rows are the depth, and cutting that would change a forward value's bits
     rows = max(most_bytes * weight.shape[0] // weight.type.nbytes // FEWEST_ROWS, 1) * FEWEST_ROWS
     if weight.type.nbytes <= most_bytes or weight.shape[0] <= rows:
         return None
 
     def product(a: Value, panel: Value) -> Value:
         wide = panel if panel.dtype == a.dtype else Widen()(panel)
-        return MatMul()(a, transpose(wide, (1, 0)) if is_turned else wide)
+        return MatMul()(a, transpose(wide, (1, 0)) if is_transposed else wide)
 
-    loop = over_slices(product, (a, weight), (None, 0, 1) if is_turned else (1, 0, None), rows)
+    axes = (None, 0, 1) if is_transposed else (1, 0, None)  # of a, the weight and the product
+    loop = over_slices(product, (a, weight), axes, rows)
     return replace(loop, paged=(1,))(a, weight)

@@ -32,7 +32,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.graph import _BoxedCodeGen
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 __all__ = [  # passed on as they are
@@ -240,6 +240,22 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 def retains_graph() -> bool:
     """Whether the backward pass that is running may be run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """Returns the pack and unpack hooks that autograd would use now, if there are any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_in_a_checkpoint() -> bool:
+    """Whether what autograd saves now goes to torch.utils.checkpoint, in a call or its repeat."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
+
+
+def without_dispatch_modes() -> Any:
+    """Returns a block in which no dispatch mode is active, though tensor subclasses still are."""
+    return _disable_current_modes()
 
 
 @contextmanager

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from refold.compiler import compile_step
-from refold.compiler.driver import DeferredStep, recall_or_plan, release_memory
-from refold.compiler.pipeline import PlannedStep
+from refold.compiler.driver import DeferredStep, PlannedStep, recall_or_plan, release_memory
 from refold.errors import BudgetError, Error
 from refold.ir.step import Role, Step
 from refold.plan import Plan

@@ -28,8 +28,8 @@ class Collective(Protocol):
 def in_buckets(
     types: Mapping[_Key, TensorType], device_of: Callable[[_Key], object] = lambda _: None
 ) -> list[list[_Key]]:
-    """The buckets, in the order in which they fill if the arrays are made from last to first,
-    as gradients are. They depend on nothing else, least of all on a plan."""
+    """Groups arrays into buckets, in the order in which those fill if the arrays are made from last
+    to first, as gradients are. No plan bears on them, so all workers find the same."""
     buckets: list[list[_Key]] = []
     filling: dict[tuple[DType, object], tuple[list[_Key], int]] = {}
     position = {key: number for number, key in enumerate(reversed(list(types))) if types[key].size}
@@ -48,7 +48,7 @@ def in_buckets(
 
 
 def summed(workers: Collective, values: Sequence[Value]) -> list[Value]:
-    """Each bucket travels while the next is being filled."""
+    """Returns the sum of each value over the workers. A bucket travels while the next is filled."""
     totals, token = list(values), list[Value]()
     travelling: list[tuple[list[int], Value]] = []
 
@@ -73,7 +73,8 @@ def summed(workers: Collective, values: Sequence[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class _HalfOfSum(HostPrimitive):
-    """Each gives a token last, which the next one reads, so no plan can change their order."""
+    """The start or the end of a sum. Its last output is a token that the next one reads, so that no
+    plan can change their order."""
 
     repeatable = False
     takes_tensors = True
@@ -87,12 +88,13 @@ class _HalfOfSum(HostPrimitive):
     def working_bytes(self, node: Node) -> int:
         size, dtype = sum(part.nbytes for part in self.parts), self.parts[0].dtype
         is_widened = dtype.itemsize == 2 and dtype.kind != "f"
-        return min(GLOO_BYTES, size) + 4 * size * is_widened  # two buckets may be under way
+        widened_bytes = 4 * size if is_widened else 0  # twice the size, for two buckets under way
+        return min(GLOO_BYTES, size) + widened_bytes
 
 
 @dataclass(frozen=True)
 class BeginSum(_HalfOfSum):
-    """Its output changes until `EndSum`, its only reader, has run."""
+    """Starts to sum a bucket. Its output changes until `EndSum`, its only reader, has run."""
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
         return TensorType((sum(part.size for part in self.parts),), self.parts[0].dtype), _TOKEN
@@ -103,6 +105,8 @@ class BeginSum(_HalfOfSum):
 
 @dataclass(frozen=True)
 class EndSum(_HalfOfSum):
+    """Waits for the sum of a bucket, and gives its parts."""
+
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
         return *self.parts, _TOKEN
 

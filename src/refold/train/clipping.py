@@ -11,7 +11,10 @@ from refold.ir.views import reshape
 
 
 def clipping_factor(gradients: Sequence[Value], most_norm: float) -> Value:
-    """The last comes first, as in a backward pass, so none is kept waiting for its turn."""
+    """Returns the factor that brings the gradients' norm down to `most_norm`, or 1.
+
+    It takes the last gradient first, as a backward pass makes them, so none waits for its turn.
+    """
     squares = [sum_products(widen(dx), widen(dx), range(dx.rank)) for dx in reversed(gradients)]
     first, *rest = (cast(reshape(square, ()), FLOAT32) for square in squares)
     return minimum(most_norm / (sqrt(sum(rest, first)) + 1e-6), 1)

@@ -38,7 +38,7 @@ def differentiate(graph: Graph, seeds: Gradients, wanted: Sequence[Value]) -> li
 
 
 def _varying(graph: Graph, wanted: Sequence[Value]) -> set[Value]:
-    """The numbers that depend on a wanted parameter."""
+    """Finds the values, other than booleans, that depend on a wanted parameter."""
     varying = {value for value in wanted if value.dtype != BOOL}
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):
@@ -47,7 +47,7 @@ def _varying(graph: Graph, wanted: Sequence[Value]) -> set[Value]:
 
 
 def _pullback(node: Node, arriving: Gradients) -> Gradients:
-    """A primitive with a graph inside needs that graph's gradient."""
+    """Returns the gradients of a node's inputs. A graph inside the node is differentiated too."""
     if isinstance(node.op, Loop):
         return _through_loop(node.op, node, arriving)
     if isinstance(node.op, Attention):
@@ -78,8 +78,8 @@ def _through_attention(op: Attention, node: Node, dy: Value | None) -> Gradients
 
 
 def _slope(function: Graph, position: int) -> Graph:
-    """The gradient of one parameter of a function of scalars, which comes to take the gradient of
-    its result as its second."""
+    """Differentiates a function of scalars by one parameter. The new function takes the gradient of
+    the old one's result as its second parameter."""
     (first, *terms), seed = function.parameters, parameter("seed", function.results[0].type)
     gradients = differentiate(function, [seed], [function.parameters[position]])
     return simplify(Graph((first, seed, *terms), tuple(gradients)))
@@ -90,7 +90,7 @@ def _through_loop(loop: Loop, node: Node, arriving: Gradients) -> Gradients:
 
     def backward(body: Graph) -> Graph:
         pairs = zip(body.results, arriving, strict=True)
-        seeds = [dy and parameter("seed", y.type) for y, dy in pairs]
+        seeds = [None if dy is None else parameter("seed", y.type) for y, dy in pairs]
         gradients = tuple(differentiate(body, seeds, body.parameters))
         return Graph((*body.parameters, *filter(None, seeds)), gradients).rewrite(_in_one_stage)
 
@@ -106,7 +106,7 @@ def _in_one_stage(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
 
 
 def reached_by_gradients(graph: Graph, wanted: Collection[Value]) -> tuple[set[Value], set[Value]]:
-    """The wanted parameters that get a gradient from some result, and the results that give one."""
+    """Returns the wanted parameters that get a gradient, and the results that give them one."""
 
     def passes(node: Node) -> list[Value]:
         inputs = () if isinstance(node.op, StopGradient) else node.inputs

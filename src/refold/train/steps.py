@@ -7,10 +7,8 @@ from refold.ir.elementwise import Copy, cast, not_equal, select
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.step import Step
 from refold.ir.views import broadcast, full_like
-from refold.passes.attention.recognise import recognise_attention
-from refold.passes.hoist import hoist
-from refold.passes.manager import inspect, on_graph, run_passes
-from refold.passes.simplify import simplify
+from refold.passes.manager import inspect
+from refold.passes.pipeline import after_adding_the_optimizer, before_differentiation
 from refold.train.clipping import scaled
 from refold.train.differentiate import differentiate
 
@@ -28,7 +26,7 @@ def with_gradients(
     The gradient of an output is 1, unless it is `seeded`: the caller then passes it. The gradient
     of an `accumulated` input is added to an accumulator, which the caller passes too.
     """
-    forward = run_passes(forward, on_graph(simplify), on_graph(recognise_attention))
+    forward = before_differentiation(forward)
     inputs, outputs = forward.arguments.inputs, forward.outputs
     seeds = {at: parameter(f"gradient of output {at}", outputs[at].type) for at in seeded}
     accumulators = {
@@ -104,7 +102,7 @@ def with_update(
     # would leave them at the end, and every gradient waiting for them.
     hosts = tuple(node.outputs[0] for node in optimizer.nodes if node.op.kind is Kind.HOST)
     urgent |= {made[node.outputs[0]].node for node in Graph(optimizer.parameters, hosts).nodes}
-    return run_passes(step, on_graph(hoist, urgent)) if urgent else step
+    return after_adding_the_optimizer(step, urgent) if urgent else step
 
 
 def _again(step: Step, weights: Sequence[Value], after: Value) -> list[Value]:

@@ -21,10 +21,10 @@ class Update:
     names: tuple[str, ...]  # of the numbers that it reads
     weight: TensorType
     state_shapes: tuple[tuple[int, ...], ...]
-    master: bool = False  # one more state comes first: the weight, in float32
+    master: bool = False  # one more state comes first: a master copy of the weight, in float32
 
     def __repr__(self) -> str:
-        """The same in every process."""
+        """Names the formula, so that the text is the same in every process and can key a cache."""
         return repr({**vars(self), "formula": self.formula.__qualname__})
 
     @property
@@ -33,18 +33,22 @@ class Update:
 
     @property
     def states(self) -> list[TensorType]:
-        shapes = (self.weight.shape,) * self.master + self.state_shapes
-        return [TensorType(x, FLOAT32 if self.master else self.weight.dtype) for x in shapes]
+        if self.master:
+            return [TensorType(x, FLOAT32) for x in (self.weight.shape, *self.state_shapes)]
+        return [TensorType(x, self.weight.dtype) for x in self.state_shapes]
 
     def apply(
         self, weight: Value, grad: Value, states: Sequence[Value], numbers: Value
     ) -> list[Value]:
-        """The next weight and states. 16-bit floats are worked on in 32 bits."""
+        """Returns the next weight and states. 16-bit floats are worked on in 32 bits."""
         scalars = [reshape(slice_axis(numbers, 0, i, i + 1), ()) for i in range(numbers.size)]
         n = Hyperparameters(**dict(zip(self.names, scalars, strict=True)))
-        first, *rest = (cast(x, numbers.dtype) for x in [weight, *states][self.master :])
+        worked_on = states if self.master else [weight, *states]
+        first, *rest = (cast(x, numbers.dtype) for x in worked_on)
         new = list(self.formula(n, first, cast(grad, numbers.dtype) * n.rescale, *rest))
-        pairs = zip(new[: self.master] + new, [weight, *states], strict=True)
+        if self.master:
+            new = [new[0], *new]  # the weight is its master copy, rounded
+        pairs = zip(new, [weight, *states], strict=True)
         return [cast(value, old.dtype) for value, old in pairs]
 
 

@@ -39,6 +39,8 @@ class _Read(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Member:
+    """A stored value, with the stored values that its computation reads."""
+
     value: Value
     reads: dict[Value, _Read]
     rows: int
@@ -52,7 +54,7 @@ class _Group:
     members: list[_Member]
     rows: int
     position: int
-    apart: bool  # shares no kernel with ordinary work
+    is_update: bool  # it changes a state, so shares no kernel with other work
     floats: bool  # small, and made from parameters alone: it can run wherever it is needed
     sources: set[_Group] = field(default_factory=set)
 
@@ -64,28 +66,33 @@ class _Group:
     def work(self) -> int:
         return max(member.work for member in self.members)
 
-    def suits(self, value: Value, apart: bool) -> bool:
+    def suits(self, value: Value, is_update: bool) -> bool:
+        """Whether the value may share a kernel with this group."""
         same_stage = self.first.node.origin.stage is value.node.origin.stage
-        return same_stage and self.apart == apart and not {self.kind, value.op.kind} & SOLITARY
+        return (
+            same_stage and self.is_update == is_update and not {self.kind, value.op.kind} & SOLITARY
+        )
 
     @property
     def kind(self) -> Kind:
         return self.first.op.kind
 
 
-def fuse(step: Step, target: Target, enabled: bool, frugal: bool = False) -> Step:
-    """Leaves Fused and host nodes, and reshapes between them.
+def fuse(step: Step, target: Target, enabled: bool, for_memory: bool = False) -> Step:
+    """Returns a step of `Fused` and host nodes, with only reshapes between them.
 
     Where a library runs products, a contraction reads only views and its group holds nothing else.
     Updates share their kernels only with each other. A result that is written over a parameter
     stays behind the parameter's other readers.
     """
     graph, into_products = step.graph, not target.library_products
-    stored = choose_stored(graph, enabled, into_products, frugal)
-    alone = set(map(underlying, step.results.updates))
+    stored = choose_stored(graph, enabled, into_products, for_memory)
+    updates = set(map(underlying, step.results.updates))
     members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
-    victims = {underlying(graph.results[r]): graph.parameters[p] for r, p in step.replaced.items()}
-    groups = _group(members, alone, victims, enabled, into_products)
+    overwritten = {
+        underlying(graph.results[r]): graph.parameters[p] for r, p in step.replaced.items()
+    }
+    groups = _group(members, updates, overwritten, enabled, into_products)
     kernels = _gather_kernels(groups) if enabled else [[group] for group in groups]
     if enabled and into_products:
         kernels = _with_their_concatenations(kernels, graph)
@@ -109,8 +116,8 @@ def _member(root: Value, stored: set[Value]) -> _Member:
             elif (source, deeper) not in seen:
                 seen.add((source, deeper))
                 pending.append((source, deeper))
-    whole = isinstance(root.op, Concat | Scatter)  # these write their result in several goes
-    rows = root.op.independent_rows(root.node, 0) if whole else root.size
+    writes_in_parts = isinstance(root.op, Concat | Scatter)
+    rows = root.op.independent_rows(root.node, 0) if writes_in_parts else root.size
     visited = [x.size for x in root.node.inputs if root.op.kind is Kind.LOOP_NEST]
     return _Member(root, reads, rows, max([root.size, *visited]))
 
@@ -123,42 +130,49 @@ def _reads_in_step(node: Node, position: int) -> bool:
 
 def _group(
     members: list[_Member],
-    alone: set[Value],
-    victims: dict[Value, Value],
+    updates: set[Value],
+    overwritten: dict[Value, Value],
     enabled: bool,
     into_products: bool,
 ) -> list[_Group]:
+    """Puts each value into the first group that can take it, or else into a new one.
+
+    `overwritten` maps each result that replaces a parameter to that parameter.
+    """
     groups: list[_Group] = []
     group_of: dict[Value, _Group] = {}
-    reading: dict[Value, set[_Group]] = {victim: set() for victim in victims.values()}
+    reading: dict[Value, set[_Group]] = {parameter: set() for parameter in overwritten.values()}
     for member in members:
-        value, apart = member.value, member.value in alone
+        value, is_update = member.value, member.value in updates
         sources = {group_of[read] for read in member.reads if read in group_of}
         # What replaces a parameter also waits for all that read it.
-        sources |= reading[victims[value]] if value in victims else set()
+        if value in overwritten:
+            sources |= reading[overwritten[value]]
         floats = enabled and member.work <= SMALL and all(source.floats for source in sources)
         floats &= (
-            not apart
-            and value not in victims
+            not is_update
+            and value not in overwritten
             and value.op.kind not in (*SOLITARY, Kind.CONTRACTION)
         )
         for group in _candidates(member, sources, floats, groups) if enabled else ():
-            fits = group.suits(value, apart) and len(group.members) < MOST_VALUES
+            fits = group.suits(value, is_update) and len(group.members) < MOST_VALUES
             fits &= into_products or group.kind is not Kind.CONTRACTION
             # A tile must not be written over what other tiles are yet to read.
             fits &= all(
-                m.reads[x].pointwise for m in group.members if (x := victims.get(value)) in m.reads
+                m.reads[x].pointwise
+                for m in group.members
+                if (x := overwritten.get(value)) in m.reads
             )
             if fits and (rows := _rows_if_joined(group, member)):
                 group.members.append(member)
                 group.rows = rows
                 break
         else:
-            group = _Group([member], member.rows, len(groups), apart, floats)
+            group = _Group([member], member.rows, len(groups), is_update, floats)
             groups.append(group)
         group.sources |= sources - {group}
-        for victim in reading.keys() & member.reads.keys():
-            reading[victim].add(group)
+        for parameter in reading.keys() & member.reads.keys():
+            reading[parameter].add(group)
         group_of.update(dict.fromkeys(value.node.outputs, group))
     return groups
 
@@ -190,14 +204,14 @@ def _candidates(
 
 
 def _rides_along(group: _Group, member: _Member) -> bool:
-    """An activation is recomputed just after the product that gives its gradient, whose epilogue
-    reads the same data and does much the same work."""
+    """Whether the member is an activation that is recomputed just after the product that gives its
+    gradient. That product's epilogue reads the same data, and does much the same work."""
     is_alike = group.kind is Kind.CONTRACTION and group.first.size == member.value.size
     return is_alike and member.value.node.origin.recomputed and len(member.reads) == 1
 
 
 def _shared_reads(group: _Group, member: _Member) -> list[_Read]:
-    """Both sides' reads of the large values that both read."""
+    """Lists how the group and the member each read the large values that both of them read."""
     return [
         read
         for other in group.members
@@ -208,6 +222,7 @@ def _shared_reads(group: _Group, member: _Member) -> list[_Read]:
 
 
 def _rows_if_joined(group: _Group, member: _Member) -> int | None:
+    """Returns the group's independent rows with the member in it, or None if it cannot join."""
     inner = [member.reads[m.value] for m in group.members if m.value in member.reads]
     if group.kind is Kind.CONTRACTION:
         follows = isinstance(member.value.op, Pointwise | Reshape)
@@ -237,7 +252,7 @@ def _gather_kernels(groups: list[_Group]) -> list[list[_Group]]:
     kernels: list[list[_Group]] = []
     for group in sorted(groups, key=lambda g: (place[g], not g.floats, g.position)):
         last = kernels[-1] if kernels else []
-        if last and len(last) < MOST_VALUES and last[-1].suits(group.first, group.apart):
+        if last and len(last) < MOST_VALUES and last[-1].suits(group.first, group.is_update):
             leads = all(other.floats and place[other] == place[group] for other in last)
             trails = (
                 not group.sources.isdisjoint(last)
@@ -256,13 +271,15 @@ def _with_their_concatenations(kernels: list[list[_Group]], graph: Graph) -> lis
 
     def only_feeds(kernel: list[_Group], joined: Value) -> bool:
         last = kernel[-1].members[-1].value
-        is_product = kernel[-1].kind is Kind.CONTRACTION and kernel[-1].suits(joined, apart=False)
+        is_product = kernel[-1].kind is Kind.CONTRACTION and kernel[-1].suits(
+            joined, is_update=False
+        )
         return is_product and graph.has_one_use(last) and graph.readers[last] == [joined.node]
 
     merged: list[list[_Group]] = []
     for kernel in kernels:
         first = kernel[0].first
-        joins = isinstance(first.op, Concat) and not kernel[0].apart
+        joins = isinstance(first.op, Concat) and not kernel[0].is_update
         while joins and merged and len(kernel) < MOST_VALUES and only_feeds(merged[-1], first):
             kernel = merged.pop() + kernel
         merged.append(kernel)
@@ -270,12 +287,13 @@ def _with_their_concatenations(kernels: list[list[_Group]], graph: Graph) -> lis
 
 
 def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:
+    """Returns the graph with one node for each kernel."""
     leaving = set(map(underlying, graph.results))
     inputs_of = []
     for kernel in kernels:
         members = [member for group in kernel for member in group.members]
         own = {member.value for member in members}
-        inputs_of.append(tuple({x: 0 for member in members for x in member.reads if x not in own}))
+        inputs_of.append(tuple(dict.fromkeys(x for m in members for x in m.reads if x not in own)))
         leaving.update(inputs_of[-1])
 
     new = {value: value for value in graph.parameters}

@@ -35,7 +35,7 @@ class _Expression:
         return small and not self.follows_product
 
 
-class _Read(NamedTuple):
+class _Copy(NamedTuple):
     """One copy of a value's computation."""
 
     root: Node  # the stored node that it is inside
@@ -51,21 +51,21 @@ def underlying(value: Value) -> Value:
     return value
 
 
-def choose_stored(graph: Graph, inline: bool, into_products: bool, frugal: bool) -> set[Value]:
+def choose_stored(graph: Graph, inline: bool, into_products: bool, for_memory: bool) -> set[Value]:
     """Without `inline`, only views are left to their readers; without `into_products`, only
-    views are left to contractions. If `frugal`, the largest gradients are computed again by each
-    of their few readers, however dear that is."""
+    views are left to contractions. With `for_memory`, the largest gradients are computed again by
+    each of their few readers, whatever that costs."""
     stored = _required(graph, into_products)
     if not inline:
         stored.update(n.outputs[0] for n in graph.nodes if n.op.kind is Kind.ELEMENTWISE)
     expressions = _expressions(graph, stored, into_products)
     is_product = (node.op.kind is Kind.CONTRACTION for node in graph.nodes)
     products_before = dict(zip(graph.nodes, itertools.accumulate(is_product), strict=True))
-    uses: dict[Value, set[_Read]] = {}
+    uses: dict[Value, set[_Copy]] = {}
     operations: Counter[Node] = Counter()
-    largest = max([x.size for x in stored if x.node.inputs], default=0) if frugal else math.inf
+    largest = max([x.size for x in stored if x.node.inputs], default=0) if for_memory else math.inf
 
-    def worth_storing(value: Value, copies: set[_Read]) -> bool:
+    def worth_storing(value: Value, copies: set[_Copy]) -> bool:
         if any(operations[use.root] > MOST_OPERATIONS for use in copies):
             return bool(value.node.inputs) and (
                 value.op.kind is not Kind.VIEW or any(len(u.path) > MOST_COPIES * 4 for u in copies)
@@ -93,7 +93,7 @@ def choose_stored(graph: Graph, inline: bool, into_products: bool, frugal: bool)
         if value not in stored and worth_storing(value, copies):
             stored.add(value)
         if value in stored:
-            copies = {_Read(node, (), PACKINGS if node.op.kind is Kind.CONTRACTION else 1)}
+            copies = {_Copy(node, (), PACKINGS if node.op.kind is Kind.CONTRACTION else 1)}
         for use in copies:
             operations[use.root] += max(1, round(_operations_each(node)))
         for position, source in enumerate(node.inputs):
@@ -114,8 +114,8 @@ def _required(graph: Graph, into_products: bool) -> set[Value]:
             stored.update(node.outputs)
         if node.op.kind is Kind.HOST:
             stored.update(map(underlying, node.inputs))
-        is_apart = node.op.kind is Kind.CONTRACTION and not into_products
-        if is_apart or isinstance(node.op, TiledAttention | LowRankMatMul):
+        runs_in_library = node.op.kind is Kind.CONTRACTION and not into_products
+        if runs_in_library or isinstance(node.op, TiledAttention | LowRankMatMul):
             stored.update(source for source in sources if source.op.kind is not Kind.VIEW)
         for source in sources:  # whether to repeat forward work is not ours to decide
             if source.node.origin.stage < node.origin.stage and source.op.kind is not Kind.VIEW:
@@ -124,6 +124,7 @@ def _required(graph: Graph, into_products: bool) -> set[Value]:
 
 
 def _expressions(graph: Graph, stored: set[Value], epilogues: bool) -> dict[Value, _Expression]:
+    """Estimates, for each value that need not be stored, the work of computing it in a reader."""
     found: dict[Value, _Expression] = {}
 
     def seen_by(node: Node, value: Value) -> _Expression:
@@ -152,6 +153,7 @@ def _expressions(graph: Graph, stored: set[Value], epilogues: bool) -> dict[Valu
 
 
 def _moves(node: Node) -> bool:
+    """Whether it takes its elements from other offsets of its input."""
     return node.op.kind is Kind.VIEW or isinstance(node.op, Gather)
 
 
@@ -161,11 +163,13 @@ def _operations_each(node: Node) -> float:
     return node.op.operations(node) / max(node.outputs[0].size, 1)
 
 
-def _through(node: Node, position: int, copies: set[_Read]) -> set[_Read]:
+def _through(node: Node, position: int, copies: set[_Copy]) -> set[_Copy]:
     """The copies of an input that the copies of `node` need."""
     if isinstance(node.op, Reshape):
         old, new = ([n for n in x.shape if n > 1] for x in (*node.inputs, *node.outputs))
-        return {u._replace(reshapes=u.reshapes + (old != new and bool(u.path))) for u in copies}
+        if old == new:
+            return copies
+        return {use._replace(reshapes=use.reshapes + 1) if use.path else use for use in copies}
     if not _moves(node) or position > 0:
         return copies
     ratio = 1.0

@@ -25,7 +25,7 @@ def body_step(body: Graph, loop: Loop) -> Step:
 
 def _add_to(graph: Graph, totals: dict[int, Value]) -> Graph:
     """Adds a new parameter to some of the results. Where a result is a chain of sums, it joins
-    the first of them, so that the whole chain can work in its memory."""
+    the first of them, so that all of the chain can work in its memory."""
     results, starts = list(graph.results), {}
     uses = Counter([*graph.results, *[x for node in graph.nodes for x in node.inputs]])
     for position, total in totals.items():

@@ -1,120 +1,56 @@
-"""Turns parts of a graph into loops over slices, so that their values never exist whole."""
+"""The streaming pass, which replaces each loop region of a graph with a loop node."""
 
 import heapq
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 
 from refold.ir.dtypes import INT64, index_type, widened
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.loop import Iterations, Loop
-from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.ir.views import Iota, iota, reshape
-from refold.passes.fusion.materialise import underlying
 from refold.passes.simplify import simplify
-from refold.passes.streaming.axes import (
-    Slicing,
-    around_large_values,
-    is_always_stored,
-    sliced_outputs,
-    whole_step,
-)
-from refold.passes.streaming.partition import LoopRegion, Part, Partition, partition_graph
+from refold.passes.streaming.axes import Slicing, output_slicings
+from refold.passes.streaming.partition import LoopRegion, Part, Partition, input_parts
+from refold.passes.streaming.tilings import Tiling
 
-TIERS = 4, 16  # a value is large if it is within one of these factors of the largest
-FINEST = 8  # halvings of the largest value
+SLICED_AXIS = 1  # a sliced array enters or leaves a loop as [outer, extent, inner]
+
+_Unit = Node | LoopRegion  # what becomes one node of the new graph
 
 
-@dataclass(frozen=True, eq=False)
-class Streaming:
-    """One way to stream a graph: its loops, with slices of at most `slice_bytes` if possible."""
-
-    partition: Partition
-    slice_bytes: int
-
-    def slice_size(self, region: LoopRegion) -> int:
-        slices = max(-(-max(region.hidden) // self.slice_bytes), 2)
-        return -(-region.extent // slices)
-
-    @property
-    def sizes(self) -> list[int]:
-        return [self.slice_size(region) for region in self.partition.regions]
-
-    @cached_property
-    def overheads(self) -> tuple[float, float]:
-        """Roughly, the multiply-adds that are repeated, and the bytes moved again by each slice."""
-        multiply_adds = moved = 0.0
-        for region, size in zip(self.partition.regions, self.sizes, strict=True):
-            for node, slicings in region.work:
-                if node.op.kind in (Kind.CONTRACTION, Kind.ATTENTION):
-                    multiply_adds += node.op.multiply_adds(node) * (node not in region.members)
-                    operands = zip((*node.inputs, *node.outputs), slicings, strict=True)
-                    whole = [x for x, how in operands if not how]
-                    each = sum(x.type.nbytes * (2 if x.node is node else 1) for x in whole)
-                    moved += each * (-(-region.extent // size) - 1)
-        return multiply_adds, moved
-
-    def stream(self, graph: Graph) -> Graph:
-        """`graph` is the one that was partitioned."""
-        units = _in_order(self.partition)
-        forward = set()  # a loop that begins in the forward stage draws all it reads into it
-        for unit in reversed(units):
-            if unit in forward or _stage(unit) is Stage.FORWARD:
-                forward.update([unit, *units[unit]])
-        made = {value: value for value in graph.parameters}
-        for unit in units:
-            stage = Stage.FORWARD if unit in forward else Stage.BACKWARD
-            if isinstance(unit, Node):
-                with origin_scope(unit.origin._replace(stage=stage)):
-                    outputs = unit.again([made[x] for x in unit.inputs])
-                made.update(zip(unit.outputs, outputs, strict=True))
-            else:
-                largest = max(unit.members, key=lambda node: node.outputs[0].size)
-                with origin_scope(Origin(largest.origin.name, stage=stage)):
-                    made.update(_loop(unit, self.slice_size(unit), made))
-        return simplify(Graph(graph.parameters, tuple(made[value] for value in graph.results)))
+def stream(graph: Graph, tiling: Tiling) -> Graph:
+    """`graph` must be the one that the tiling was found for."""
+    sources = _in_order(tiling.partition)
+    forward: set[_Unit] = set()  # a loop that begins in the forward stage draws in all it reads
+    for unit in reversed(sources):
+        if unit in forward or _stage(unit) is Stage.FORWARD:
+            forward.update([unit, *sources[unit]])
+    made = {value: value for value in graph.parameters}
+    for unit in sources:
+        stage = Stage.FORWARD if unit in forward else Stage.BACKWARD
+        if isinstance(unit, Node):
+            with origin_scope(unit.origin._replace(stage=stage)):
+                outputs = unit.again([made[x] for x in unit.inputs])
+            made.update(zip(unit.outputs, outputs, strict=True))
+        else:
+            largest = max(unit.members, key=lambda node: node.outputs[0].size)
+            with origin_scope(Origin(largest.origin.name, stage=stage)):
+                made.update(_build_loop(unit, tiling.slice_size(unit), made))
+    return simplify(Graph(graph.parameters, tuple(made[value] for value in graph.results)))
 
 
-def ways_to_stream(step: Step) -> Iterator[list[Streaming]]:
-    """For each partition of the graph that hides enough, its tile sizes from coarse to fine."""
-    graph = step.graph
-    # What changes state stays outside any loop.
-    lasting = [*step.results.updates, *[graph.results[at] for at in step.replaced]]
-    fixed = {underlying(value).node for value in lasting}
-    makers = list(filter(is_always_stored, graph.nodes))
-    stored = [node.outputs[0].type.nbytes for node in makers]
-    forward = [node.outputs[0].type.nbytes for node in makers if node.origin.stage is Stage.FORWARD]
-    seen: list[list[set[Node]]] = [[]]
-    for tier in (None, *TIERS) if stored else ():
-        regions = (
-            around_large_values(graph, max(stored) // tier, fixed)
-            if tier
-            else whole_step(graph, step.batch_axes, fixed)
-        )
-        partition = partition_graph(graph, regions, pauses=not step.joint)
-        hidden = [size for region in partition.regions for size in region.hidden]
-        if (members := [set(region.members) for region in partition.regions]) in seen:
-            continue
-        seen.append(members)
-        if 5 * sum(hidden) >= sum(stored) or max(hidden) >= max(forward, default=0):
-            sizes = [Streaming(partition, -(-max(hidden) >> n)) for n in range(1, FINEST + 1)]
-            yield list({tuple(streaming.sizes): streaming for streaming in sizes}.values())
-
-
-def _stage(unit: Node | LoopRegion) -> Stage:
+def _stage(unit: _Unit) -> Stage:
     return unit.origin.stage if isinstance(unit, Node) else unit.stage
 
 
-def _in_order(partition: Partition) -> dict[Node | LoopRegion, set[Node | LoopRegion]]:
-    """Nodes and loops, each with those it reads, in an order as near the graph's as works."""
-    unit_of: dict[Node, Node | LoopRegion] = {node: node for node in partition.outside}
-    unit_of.update((node, region) for region in partition.regions for node in region.members)
+def _in_order(partition: Partition) -> dict[_Unit, set[_Unit]]:
+    """Maps each unit to those that it reads, in a topological order near to the graph's own."""
+    unit_of: dict[Node, _Unit] = {node: node for node in partition.outside}
+    unit_of.update((node, loop) for loop in partition.loops for node in loop.members)
     place = {unit_of[n]: number for number, n in enumerate(partition.graph.nodes) if n in unit_of}
-    sources, readers = {}, {unit: list[Node | LoopRegion]() for unit in place}
+    sources, readers = {}, {unit: list[_Unit]() for unit in place}
     for unit in place:
-        inputs = unit.inputs if isinstance(unit, Node) else [value for value, _ in unit.imports]
+        inputs = unit.inputs if isinstance(unit, Node) else [part.value for part in unit.imports]
         sources[unit] = {unit_of[x.node] for x in inputs if x.node in unit_of}
         for source in sources[unit]:
             readers[source].append(unit)
@@ -131,64 +67,76 @@ def _in_order(partition: Partition) -> dict[Node | LoopRegion, set[Node | LoopRe
     return ordered
 
 
-def _loop(region: LoopRegion, size: int, made: dict[Value, Value]) -> dict[Value, Value]:
-    """The loop region's exports. Every sliced array enters or leaves as [outer, extent, inner]."""
-    inputs = [reshape(made[x], how.flat(x.shape)) if how else made[x] for x, how in region.imports]
-    sliced = [1 if how else None for _, how in region.imports]
-    if _counts(region):
-        inputs, sliced = (
-            [*inputs, iota((1, region.extent, 1), index_type(region.extent))],
-            [*sliced, 1],
-        )
-    joined = tuple(1 if region.slicing_of(y) else None for y in region.exports)
-    whole, rest = divmod(region.extent, size)
-    iterations = [
-        Iterations(_body(region, n), times) for n, times in ((size, whole), (rest, 1)) if n
+def _build_loop(loop: LoopRegion, size: int, made: dict[Value, Value]) -> dict[Value, Value]:
+    """Returns the new value of each export. `made` has the new value of each import."""
+    inputs = [
+        reshape(made[x], slicing.flat_shape(x.shape)) if slicing else made[x]
+        for x, slicing in loop.imports
     ]
-    outputs = Loop(tuple(iterations), tuple(sliced), joined).apply(*inputs)
-    pairs = zip(region.exports, outputs, strict=True)
+    sliced = [SLICED_AXIS if part.slicing else None for part in loop.imports]
+    if _needs_indices(loop):
+        inputs.append(iota((1, loop.extent, 1), index_type(loop.extent)))
+        sliced.append(SLICED_AXIS)
+    joined = [SLICED_AXIS if loop.slicing_of(y) else None for y in loop.exports]
+    full_slices, remainder = divmod(loop.extent, size)
+    iterations = [Iterations(_build_body(loop, size), full_slices)]
+    if remainder:
+        iterations.append(Iterations(_build_body(loop, remainder), 1))
+    outputs = Loop(tuple(iterations), tuple(sliced), tuple(joined)).apply(*inputs)
+    pairs = zip(loop.exports, outputs, strict=True)
     return {old: cast(reshape(new, old.shape), old.dtype) for old, new in pairs}
 
 
-def _counts(region: LoopRegion) -> bool:
-    """Whether it must be told which slice it is on."""
-    return any(isinstance(value.op, Iota) and how for value, how in region.copies)
+def _needs_indices(loop: LoopRegion) -> bool:
+    """Whether the body slices an iota, and so must be told which indices its slice covers."""
+    return any(isinstance(part.value.op, Iota) and part.slicing for part in loop.copies)
 
 
-def _body(region: LoopRegion, size: int) -> Graph:
-    def boundary(value: Value, how: Slicing | None) -> TensorType:
-        outer, _, inner = how.flat(value.shape) if how else (0, 0, 0)
-        return TensorType((outer, size, inner), value.dtype) if how else value.type
-
-    parameters = [parameter(x.node.origin.name, boundary(x, how)) for x, how in region.imports]
-    numbers = parameter("slice", TensorType((1, size, 1), index_type(region.extent)))
+def _build_body(loop: LoopRegion, size: int) -> Graph:
+    """Returns the graph that works on one slice of that size."""
+    parameters = [
+        parameter(part.value.node.origin.name, _type_at_the_edge(part, size))
+        for part in loop.imports
+    ]
+    indices = parameter("slice", TensorType((1, size, 1), index_type(loop.extent)))
     made: dict[Part, Value] = {}
     with origin_scope(Origin()):
-        for (x, how), given in zip(region.imports, parameters, strict=True):
-            made[x, how] = reshape(given, how.part(x.shape, size)) if how else given
-    for node, slicings in region.work:
-        parts = sliced_outputs(node, slicings).items()
-        (y, how), *_ = parts
-        again = node.origin.stage < region.stage and node.op.kind is not Kind.VIEW
-        shape = how.part(y.shape, size) if how else y.shape
-        with origin_scope(node.origin._replace(recomputed=again)):
-            if how and isinstance(node.op, Iota):
-                made[y, how] = reshape(_positions(y, how, numbers), shape)
+        for part, given in zip(loop.imports, parameters, strict=True):
+            x, slicing = part
+            made[part] = reshape(given, slicing.slice_shape(x.shape, size)) if slicing else given
+    for node, slicings in loop.work:
+        outputs = [Part(*output) for output in output_slicings(node, slicings).items()]
+        y, slicing = outputs[0]
+        is_recomputed = node.origin.stage < loop.stage and node.op.kind is not Kind.VIEW
+        shape = slicing.slice_shape(y.shape, size) if slicing else y.shape
+        with origin_scope(node.origin._replace(recomputed=is_recomputed)):
+            if slicing and isinstance(node.op, Iota):
+                made[outputs[0]] = reshape(_slice_of_iota(y, slicing, indices), shape)
             else:
-                inputs = [made[part] for part in zip(node.inputs, slicings, strict=False)]
-                made.update(zip(parts, node.op.resized(node, shape).apply(*inputs), strict=True))
+                inputs = [made[part] for part in input_parts(node, slicings)]
+                made.update(zip(outputs, node.op.resized(node, shape).apply(*inputs), strict=True))
     results = []
-    for y in region.exports:
-        how = region.slicing_of(y)
+    for y in loop.exports:
+        part = Part(y, loop.slicing_of(y))
         with origin_scope(y.node.origin):
-            part = reshape(made[y, how], boundary(y, how).shape)
-            results.append(part if how else cast(part, widened(y.dtype)))
-    return simplify(Graph((*parameters, *[numbers] * _counts(region)), tuple(results)))
+            result = reshape(made[part], _type_at_the_edge(part, size).shape)
+            results.append(result if part.slicing else cast(result, widened(y.dtype)))
+    if _needs_indices(loop):
+        parameters.append(indices)
+    return simplify(Graph(tuple(parameters), tuple(results)))
 
 
-def _positions(whole: Value, how: Slicing, numbers: Value) -> Value:
-    """A slice of an iota, so that its random numbers are those of the whole."""
-    outer, extent, inner = how.flat(whole.shape)
-    dtype = whole.dtype if whole.dtype.kind in "iu" else INT64
-    rows = iota((outer, 1, 1), dtype) * extent + cast(numbers, dtype)
-    return cast(rows * inner + iota((1, 1, inner), dtype), whole.dtype)
+def _type_at_the_edge(part: Part, size: int) -> TensorType:
+    """Returns the type in which an import or an export passes between the loop and its body."""
+    if part.slicing is None:
+        return part.value.type
+    outer, _, inner = part.slicing.flat_shape(part.value.shape)
+    return TensorType((outer, size, inner), part.value.dtype)
+
+
+def _slice_of_iota(unsliced: Value, slicing: Slicing, indices: Value) -> Value:
+    """Counts as the unsliced iota does, so that a slice draws the same random numbers."""
+    outer, extent, inner = slicing.flat_shape(unsliced.shape)
+    dtype = unsliced.dtype if unsliced.dtype.kind in "iu" else INT64
+    rows = iota((outer, 1, 1), dtype) * extent + cast(indices, dtype)
+    return cast(rows * inner + iota((1, 1, inner), dtype), unsliced.dtype)

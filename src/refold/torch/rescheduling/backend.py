@@ -1,4 +1,4 @@
-"""What Dynamo calls."""
+"""The entry point that Dynamo calls with each graph."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """For `torch.compile(model, backend="refold", options={"memory": ...})`.
+    """Compiles a graph for `torch.compile(model, backend="refold", options={"memory": ...})`.
 
     `memory` is "keep", "auto", "sublinear", or a size such as "2GiB". A size also needs
     `fullgraph=True` and fixed shapes. Without it, `refold.options` and REFOLD_MEMORY apply.
@@ -31,11 +31,11 @@ def backend(
     with settings.options(memory=options.get("memory")):
         setting = settings.current_options().memory
     pinned = options.get("memory") is not None
-    return CompiledGraph(setting, pinned, _why_not_whole()).compile(graph, example_inputs)
+    return CompiledGraph(setting, pinned, _why_not_entire()).compile(graph, example_inputs)
 
 
-def _why_not_whole() -> str | None:
-    """What the user must change for this graph to be known as the whole step, if anything."""
+def _why_not_entire() -> str | None:
+    """Says what the user must change, if anything, for this graph to be the entire step."""
     if internals.allows_graph_breaks():
         return (
             "fullgraph=True in torch.compile: without it Dynamo may hand over a piece of the step "

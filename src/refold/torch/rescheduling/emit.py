@@ -34,6 +34,7 @@ class EmittedGraphs:
     forward: GraphModule
     backward: GraphModule
     schedule: Schedule
+    saved_tensors: int = 0  # how many, with the tag
 
 
 def emit(tasks: AtenTasks, schedule: Schedule, number: int) -> EmittedGraphs:
@@ -57,7 +58,10 @@ def emit(tasks: AtenTasks, schedule: Schedule, number: int) -> EmittedGraphs:
     gradients = backward.values(joint.gradients)
     saved = forward.values([*backward.saved, *joint.saved_objects, *joint.saved_numbers])
     return EmittedGraphs(
-        forward.finish([*outputs, tag, *saved]), backward.finish(gradients), schedule
+        forward.finish([*outputs, tag, *saved]),
+        backward.finish(gradients),
+        schedule,
+        1 + len(backward.saved),
     )
 
 
@@ -103,13 +107,17 @@ class _FxWriter:
         else:
             made = self._add(node, AtenCall(node.target, *self.values((node.args, node.kwargs))))
         self._latest[node] = made
-        wholes = [node]
-        for whole in wholes:  # taken apart at once, or each part would keep the others alive
-            for part in whole.users:
-                if part.target is operator.getitem and part.args[0] is whole:
-                    picking = AtenCall(operator.getitem, (self._latest[whole], part.args[1]), {})
+        containers = [node]
+        for (
+            container
+        ) in containers:  # taken apart at once, or each part would keep the others alive
+            for part in container.users:
+                if part.target is operator.getitem and part.args[0] is container:
+                    picking = AtenCall(
+                        operator.getitem, (self._latest[container], part.args[1]), {}
+                    )
                     self._latest[part] = self._add(part, picking)
-                    wholes.append(part)
+                    containers.append(part)
 
     def _overwrite(self, node: Node, operand: Node) -> Node:
         call = in_place(node, operand)

@@ -50,15 +50,15 @@ class Footprint(NamedTuple):
 
 
 def find_footprints(nodes: Sequence[Node]) -> dict[Node, Footprint]:
-    room = usable_memory() / 4
-    runnable = {node: _signature(node) for node in nodes if _can_run(node, room)}
+    most_bytes = usable_memory() / 4
+    runnable = {node: _signature(node) for node in nodes if _can_run(node, most_bytes)}
     distinct = {signature: node for node, signature in runnable.items()}
     with ThreadPoolExecutor(1, "refold-footprints") as thread:
         measured = {key: thread.submit(_measure, node).result() for key, node in distinct.items()}
     return {node: measured.get(runnable.get(node)) or _estimate(node) for node in nodes}
 
 
-def _can_run(node: Node, room: float) -> bool:
+def _can_run(node: Node, most_bytes: float) -> bool:
     """Whether running it on made-up operands is possible, and sure to do no harm."""
     operands, results = operands_of(node), tensors_in(value_of(node))
     tensors = (*operands, *results)
@@ -71,7 +71,7 @@ def _can_run(node: Node, room: float) -> bool:
         and all(isinstance(value_of(x), torch.Tensor) for x in node.all_input_nodes)
         and not any(map(is_symbolic, tensors))
         and devices <= ({"cpu", "cuda"} if torch.cuda.is_available() else {"cpu"})
-        and ("cuda" in devices or sum(map(own_bytes, tensors)) <= room)
+        and ("cuda" in devices or sum(map(own_bytes, tensors)) <= most_bytes)
         # Zeros are valid indices, but not counts or pivots, and a traced workspace may be empty.
         and not reads_sizes
         and not any("pivots" in name for name in arguments_of(node))

@@ -25,8 +25,9 @@ BACKWARD_TAGS = ("is_backward", "must_be_in_backward")
 
 
 class JointGraph:
-    """`outputs` counts the forward pass's results, and is None if there is no backward pass.
+    """Sorts the nodes of AOTAutograd's graph by their roles.
 
+    `outputs` counts the forward pass's results, and is None if there is no backward pass.
     The cached properties describe the graph as it is once it has been rewritten.
     """
 
@@ -52,7 +53,7 @@ class JointGraph:
 
     @property
     def gradients(self) -> list[Any]:
-        """One for each primal, or None."""
+        """The gradient of each primal, or None where it has none."""
         return self._results[len(self.outputs) :]
 
     @property
@@ -129,7 +130,7 @@ class JointGraph:
 
 
 def is_view(node: Node) -> bool:
-    """Told by the storages of the traced tensors, since schemas leave some views undeclared."""
+    """Compares the storages of the traced tensors, since schemas leave some views undeclared."""
     if not is_builtin(node) or mutated_by(node):
         return False
     results = {storage_of(tensor) for tensor in tensors_in(value_of(node))}

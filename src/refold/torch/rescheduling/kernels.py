@@ -16,7 +16,7 @@ MOST_SLICES, LEAST_SLICE = 32, 2**16  # the second in bytes
 
 
 def draw_mask(x: Tensor, drop: float) -> Tensor:
-    """Which elements dropout keeps. Takes from the generator what eager dropout does."""
+    """Draws which elements dropout keeps, taking from the generator what eager dropout does."""
     if x.is_cpu:  # where the result, which is not wanted, would cost two more passes
         return torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - drop)
     return torch.native_dropout(x, drop, True)[1]
@@ -36,7 +36,7 @@ def cross_entropy_gradient(
     total_weight: Tensor,
     overwrite: bool = False,
 ) -> Tensor:
-    """Of the logits. PyTorch's two kernels run a few rows at a time, and give the same bits."""
+    """Returns the logits' gradient. PyTorch's two kernels run on a few rows at a time."""
     result = log_probabilities if overwrite else torch.empty_like(log_probabilities)
     slices = min(MOST_SLICES, 1 + result.nbytes // LEAST_SLICE)
     step = max(-(-len(result) // slices), 1)
@@ -73,14 +73,14 @@ def add_if_given(
 
 
 def lstm_layer(*args: Any) -> Any:
-    """oneDNN's, which fills the workspace for its backward pass only while gradients are on."""
+    """Runs oneDNN's LSTM, which fills the workspace for backward only while gradients are on."""
     args = tuple(x.detach() if isinstance(x, Tensor) else x for x in args)
     with torch.enable_grad():
         return aten.mkldnn_rnn_layer.default(*args)
 
 
 def copy_if_retained(saved: Tensor) -> Tensor:
-    """A saved tensor that may be overwritten, even if backward is to run again."""
+    """Returns a saved tensor that may be overwritten: a copy, if backward is to run again."""
     return saved.clone() if retains_graph() else saved
 
 

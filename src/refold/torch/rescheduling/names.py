@@ -12,13 +12,13 @@ _ROOT = re.compile(r"^[LG]\['(?:self|fn)'\]\.?|^[LG]\['([^']*)'\]")
 
 
 def input_names(graph: GraphModule) -> list[str]:
-    """Of the arguments of a graph of Dynamo's."""
+    """Names each argument of a graph of Dynamo's by its path in the model."""
     inputs = graph.graph.find_nodes(op="placeholder")
     return [_path(source_of(node) or node.name) for node in inputs]
 
 
 def name_of(node: Node) -> str:
-    """Such as `layers.0.conv/convolution_3`: the module that it works for, and the operator."""
+    """Names a node by its module and its operator, as in `layers.0.conv/convolution_3`."""
     if "refold_name" in node.meta:
         return str(node.meta["refold_name"])
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}

@@ -37,7 +37,7 @@ def is_builtin(node: Node) -> bool:
 
 
 def family_of(node: Node) -> Any:
-    """The operator, whichever its overload."""
+    """Returns the node's operator, whichever overload of it is called."""
     return getattr(node.target, "overloadpacket", node.target)
 
 
@@ -46,7 +46,7 @@ def has_tag(node: Node, tag: torch.Tag) -> bool:
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
-    """By their names in the schema, with the defaults filled in."""
+    """Returns the node's arguments by their names in the schema, with the defaults filled in."""
     if not isinstance(node.target, OpOverload):
         return {}
     defaults = {x.name: x.default_value for x in schema_of(node.target).arguments}
@@ -115,7 +115,10 @@ def _with_out(op: OpOverload) -> OpOverload | None:
 
 
 def _overload(family: Any, signature: list[tuple[str, str]], outs: int = 0) -> OpOverload | None:
-    """Not a generated one, which computes into a new tensor and then copies, saving nothing."""
+    """Finds the overload with that signature, and that many `out` arguments.
+
+    A generated one is passed over: it computes into a new tensor and then copies, saving nothing.
+    """
     overloads: Iterable[OpOverload] = [getattr(family, name) for name in family.overloads()]
     for op in overloads:
         fits = (

@@ -1,4 +1,4 @@
-"""Edits to the joint graph that free the planner's hands. They are the same under every setting.
+"""Edits to the joint graph that give the planner more freedom, the same under every setting.
 
 A replacement takes over the traced value of its node, so that its views are still known as such.
 """
@@ -47,8 +47,8 @@ def _split_dropout(joint: JointGraph) -> None:
 
 
 def _fuse_cross_entropy(joint: JointGraph) -> None:
-    """Its gradient would otherwise need three tensors the size of the logits, and so set the floor
-    of most language models. This way it needs one."""
+    """Makes the gradient of cross entropy need one tensor the size of the logits. With three, it
+    would set the floor of most language models."""
     for node in _calls(joint, aten._log_softmax_backward_data.default):
         picked, log_probabilities, axis, dtype = node.args
         result = value_of(node)
@@ -67,7 +67,9 @@ def _add_embeddings_by_row(joint: JointGraph) -> None:
     """The gradient of a table that is also the output layer, or is looked up twice, is a sum. Only
     the rows that were looked up need adding, and no second array the size of the table."""
     for node in _calls(joint, aten.add.Tensor):
-        for total, term in (node.args, node.args[::-1]) if not node.kwargs else ():
+        if node.kwargs:
+            continue
+        for total, term in node.args, node.args[::-1]:
             if _is_only_for_one_reader(term, aten.embedding_dense_backward.default):
                 rows, indices, _, padding, by_frequency = term.args
                 result = value_of(node)

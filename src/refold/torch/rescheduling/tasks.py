@@ -6,7 +6,7 @@ The other ends the step, and reads all that the caller may hold until then.
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -18,7 +18,6 @@ from refold.errors import Error
 from refold.memory import ALIGNMENT, Buffer, Problem, Repeat, Task
 from refold.torch.internals import HigherOrderOperator
 from refold.torch.rescheduling import kernels
-from refold.torch.rescheduling.costs import predict_seconds
 from refold.torch.rescheduling.footprints import Footprint, find_footprints
 from refold.torch.rescheduling.joint import JointGraph
 from refold.torch.rescheduling.names import name_of
@@ -33,12 +32,13 @@ from refold.torch.rescheduling.values import (
     tensors_in,
     value_of,
 )
+from refold.torch.rescheduling.workload import predict_seconds
 
 GPU_ALIGNMENT = 512  # to which the caching allocator rounds each block
 
 
 class BufferOwner(NamedTuple):
-    """Where a buffer comes from. One with no tensor takes no room, and only orders tasks."""
+    """Where a buffer comes from. One with no tensor takes no memory, and only orders tasks."""
 
     node: Node | None
     tensor: torch.Tensor | None
@@ -46,6 +46,8 @@ class BufferOwner(NamedTuple):
 
 @dataclass(frozen=True)
 class AtenTasks:
+    """The planner's problem, and what its tasks and buffers stand for in the joint graph."""
+
     problem: Problem
     joint: JointGraph
     nodes: tuple[Node | None, ...]  # of each task; None for the two that stand for autograd
@@ -53,21 +55,6 @@ class AtenTasks:
     overwritten: dict[tuple[int, int], Node]  # by task and buffer, the operand that shows it
     output_buffers: frozenset[int]
     boundary: int | None  # the task that starts the backward pass
-    held_bytes: int = 0  # of gradients from earlier steps
-
-    @property
-    def fixed_bytes(self) -> int:
-        """What is there before the step begins."""
-        return self.held_bytes + sum(b.size for b in self.problem.buffers if b.home is not None)
-
-    def given(self, held_bytes: int, arriving: Collection[Node]) -> "AtenTasks":
-        """The same step with those earlier gradients, and only those optional tangents."""
-        absent = self.joint.optional_tangents.difference(arriving)
-        buffers = tuple(
-            Buffer(0) if source.node in absent else buffer
-            for buffer, source in zip(self.problem.buffers, self.sources, strict=True)
-        )
-        return replace(self, problem=replace(self.problem, buffers=buffers), held_bytes=held_bytes)
 
 
 def describe(joint: JointGraph) -> AtenTasks:
@@ -83,12 +70,12 @@ class _Describer:
         self._nodes: list[Node | None] = []
         self._overwritten: dict[tuple[int, int], Node] = {}
         # What a reader of a node reads: sets of buffers, nested as the node's value is.
-        self._behind: dict[Node, Any] = {}
+        self._buffers_of: dict[Node, Any] = {}
         self._readers: dict[int, list[int]] = defaultdict(list)
         self._pinned: set[int] = set()  # buffers that are neither remade nor overwritten
         self._updates: dict[int, int] = {}  # for a mutated buffer, the mark of that having happened
         self._last_effect: tuple[int, ...] = ()
-        self._turned: set[int] = set()  # read by all that must wait for the backward pass
+        self._after_boundary: set[int] = set()  # read by all that must wait for the backward pass
 
     def tasks(self) -> AtenTasks:
         joint, boundary = self._joint, None
@@ -98,7 +85,7 @@ class _Describer:
             if node not in joint.backward:
                 self._add_kernel(node, footprints[node])
         if joint.trains:
-            boundary = self._add_turn()
+            boundary = self._add_boundary()
         for node in joint.kernels:
             if node in joint.backward:
                 self._add_kernel(node, footprints[node])
@@ -124,7 +111,7 @@ class _Describer:
         constants = self._joint.graph.find_nodes(op="get_attr")
         known: dict[Hashable, int] = {}
         for node in (*self._joint.primals, *constants):
-            self._behind[node] = set()
+            self._buffers_of[node] = set()
             if isinstance(value := value_of(node), torch.Tensor):
                 key = node.target if node.op == "get_attr" else storage_of(value)
                 if key not in known:
@@ -132,7 +119,7 @@ class _Describer:
                 number = known[key]  # inputs may be slices of one storage
                 size = min(self._buffers[number].size + own_bytes(value), storage_bytes(value))
                 self._buffers[number] = Buffer(size, number)
-                self._behind[node] = {number}
+                self._buffers_of[node] = {number}
 
     def _read(self, nodes: Iterable[Node]) -> set[int]:
         return {b for node in nodes for part in leaves_of(self._lookup(node)) for b in part}
@@ -141,37 +128,40 @@ class _Describer:
         waiting = [node]
         while waiting:
             last = waiting[-1]
-            if last in self._behind:
+            if last in self._buffers_of:
                 waiting.pop()
-            elif missing := [x for x in last.all_input_nodes if x not in self._behind]:
+            elif missing := [x for x in last.all_input_nodes if x not in self._buffers_of]:
                 waiting += missing
             elif last in self._joint.views:
-                self._behind[last] = self._read(last.all_input_nodes)
+                self._buffers_of[last] = self._read(last.all_input_nodes)
             else:
                 assert last.target is operator.getitem
-                whole = self._behind[last.all_input_nodes[0]]
-                self._behind[last] = whole if isinstance(whole, set) else whole[last.args[1]]
-        return self._behind[node]
+                parts = self._buffers_of[last.all_input_nodes[0]]
+                self._buffers_of[last] = parts if isinstance(parts, set) else parts[last.args[1]]
+        return self._buffers_of[node]
 
     def _add_results(self, node: Node, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        """Adds an empty buffer that marks the node as done, and one for each new storage."""
         first = len(self._buffers)
         done = self._add_buffer(BufferOwner(node, None))
         leaves = leaves_of(value_of(node))
         taken = {storage_of(x) for x in operands_of(node)}
         fresh: dict[Hashable, int] = {}
-        behind = []
+        leaf_buffers = []
         for leaf, size in zip(leaves, sizes, strict=True):
             if not isinstance(leaf, torch.Tensor):
-                behind.append({done})
+                leaf_buffers.append({done})
             elif (key := storage_of(leaf)) in taken:  # it hands back an operand
                 shown = [x for x in node.all_input_nodes if key in _storages(x)]
-                behind.append({done} | self._read(shown))
-                self._pinned |= behind[-1]
+                leaf_buffers.append({done} | self._read(shown))
+                self._pinned |= leaf_buffers[-1]
             else:
                 if key not in fresh:
                     fresh[key] = self._add_buffer(BufferOwner(node, leaf), size)
-                behind.append({fresh[key]})
-        self._behind[node] = map_aggregate(value_of(node), lambda _: cast(Any, behind.pop(0)))
+                leaf_buffers.append({fresh[key]})
+        self._buffers_of[node] = map_aggregate(
+            value_of(node), lambda _: cast(Any, leaf_buffers.pop(0))
+        )
         return tuple(range(first, len(self._buffers)))
 
     # Tasks
@@ -200,7 +190,7 @@ class _Describer:
         if once and isinstance(node.target, HigherOrderOperator):
             self._pinned |= {*reads, *writes}  # a branch may return what it was given
         task = Task(
-            tuple(sorted(reads | self._turned)),
+            tuple(sorted(reads | self._after_boundary)),
             writes,
             predict_seconds(node, footprint.scratch),
             _rounded(footprint.scratch, self._sources[writes[-1]].tensor),
@@ -212,6 +202,7 @@ class _Describer:
         self._add_task(node, task)
 
     def _overwrites(self, node: Node, written: int) -> tuple[tuple[int, int], ...]:
+        """Finds the operands whose memory the node's result may take."""
         if not isinstance(result := value_of(node), torch.Tensor):
             return ()
         tensors = [x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor)]
@@ -233,12 +224,12 @@ class _Describer:
                     self._overwritten[len(self._tasks), buffer] = operand
         return tuple(pairs)
 
-    def _add_turn(self) -> int:
+    def _add_boundary(self) -> int:
         first = self._add_buffer(BufferOwner(None, None))
-        self._turned = {first}
+        self._after_boundary = {first}
         for node in self._joint.tangents:
             tensor = value_of(node)
-            self._behind[node] = {
+            self._buffers_of[node] = {
                 self._add_buffer(BufferOwner(node, tensor), storage_bytes(tensor))
             }
         writes = tuple(range(first, len(self._buffers)))
@@ -254,7 +245,7 @@ class _Describer:
 
 
 def _leaving_alone(buffers: set[int], task: Task) -> Task:
-    """So that it neither remakes nor overwrites any of them."""
+    """Restricts a task, so that it neither remakes nor overwrites any of those buffers."""
     return replace(
         task,
         repeat=task.repeat if buffers.isdisjoint(task.writes) else Repeat.NEVER,
@@ -263,8 +254,11 @@ def _leaving_alone(buffers: set[int], task: Task) -> Task:
 
 
 def _copied_gradient_bytes(joint: JointGraph) -> int:
-    """Autograd takes over a gradient that is laid out as its tensor is and that nothing else holds.
-    It copies the others, one at a time, and the original then goes unless it is shared."""
+    """Returns the bytes that autograd needs to copy gradients into `.grad`.
+
+    It takes over a gradient that is laid out as its tensor is and that nothing else holds. It
+    copies the others, one at a time, and the original then goes unless it is shared.
+    """
     pairs = [
         (value_of(primal), value_of(gradient))
         for primal, gradient in zip(joint.primals, joint.gradients, strict=False)

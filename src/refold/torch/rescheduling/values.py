@@ -33,7 +33,7 @@ def operands_of(node: Node) -> list[torch.Tensor]:
 
 
 def concrete(size: int | torch.SymInt) -> int:
-    """For a symbolic size, what it was in the call that was traced."""
+    """Returns the value that a symbolic size had in the call that was traced."""
     return optimization_hint(size, fallback=UNKNOWN_EXTENT)
 
 
@@ -43,7 +43,7 @@ def is_symbolic(tensor: torch.Tensor) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for a tensor and its views."""
+    """Returns a key that is equal for a tensor and its views."""
     return tensor.untyped_storage()
 
 
@@ -52,12 +52,12 @@ def storage_bytes(tensor: torch.Tensor) -> int:
 
 
 def own_bytes(tensor: torch.Tensor) -> int:
-    """Of the elements that it shows, which for a slice are fewer than its storage holds."""
+    """Returns the size of the tensor's elements, which for a slice is less than its storage."""
     return min(concrete(tensor.numel()) * tensor.itemsize, storage_bytes(tensor))
 
 
 def layout_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that can stand in for each other. Adds no guard on a symbolic size."""
+    """Returns a key that is equal for interchangeable tensors. It adds no guard on a size."""
     axes = zip(map(str, tensor.shape), map(str, tensor.stride()), strict=True)
     placed = tuple((size, None if size == "1" else stride) for size, stride in axes)
     return tensor.dtype, tensor.device, placed, tensor.is_conj(), tensor.is_neg()
