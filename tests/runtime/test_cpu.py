@@ -17,9 +17,8 @@ from refold import cache, mx
 from refold.codegen import kernel_cache
 from refold.codegen.cpu import llvm
 from refold.collector import NEVER, collecting_by_hand
-from refold.compiler import driver
+from refold.compiler import driver, lowerings
 from refold.memory.search import Search
-from refold.passes import pipeline
 from refold.runtime.cpu.library import Library
 
 
@@ -182,7 +181,7 @@ def test_another_budget_runs_no_pass_and_no_search(compilations, monkeypatch):
     with pytest.raises(refold.BudgetError) as refusal:
         _ = bind(layers=6, memory=1).plan
     budget = refusal.value.smallest_bytes
-    monkeypatch.setattr(pipeline, "run_passes", None)
+    monkeypatch.setattr(lowerings, "settle_forward_values", None)
     monkeypatch.setattr(Search, "_anneal", None)
     assert bind(layers=6, memory=budget).plan.peak_bytes <= budget
 

@@ -40,7 +40,7 @@ def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: 
     return search.result()
 
 
-class _Failure(NamedTuple):
+class _Misfit(NamedTuple):
     """A lowering that the planner could not fit in the budget."""
 
     tasks: TaskGraph
@@ -57,7 +57,7 @@ class BudgetSearch:
     def __init__(self, budget: int, advance: Progress, baseline: Candidate | None = None) -> None:
         self.budget, self._advance, self._baseline = budget, advance, baseline
         self.best = baseline if baseline and baseline.peak_bytes <= budget else None
-        self._failures: list[_Failure] = []
+        self._misfits: list[_Misfit] = []
         self._hopeless: list[TaskGraph] = []  # not searched, since one task alone is too large
 
     @property
@@ -76,9 +76,9 @@ class BudgetSearch:
         if self.best:
             return self.best
         for tasks in sorted(self._hopeless, key=_peak_bound):  # one may still have the lowest floor
-            if all(_peak_bound(tasks) < failure.peak_bytes for failure in self._failures):
+            if all(_peak_bound(tasks) < misfit.peak_bytes for misfit in self._misfits):
                 self._schedule(tasks)
-        lowest = min(self._failures, key=lambda failure: failure.peak_bytes)
+        lowest = min(self._misfits, key=lambda misfit: misfit.peak_bytes)
         smallest = lowest.peak_bytes
         if self._baseline:
             smallest = min(smallest, self._baseline.peak_bytes)
@@ -92,7 +92,7 @@ class BudgetSearch:
         except TooDear:
             return True
         except DoesNotFit as floor:
-            self._failures.append(_Failure(tasks, floor))
+            self._misfits.append(_Misfit(tasks, floor))
             return False
         if (found := Candidate(tasks, schedule)).cost < self.best_cost:
             self.best = found

@@ -18,7 +18,7 @@ from refold.ir.constants import Constant
 from refold.ir.loop import Loop
 from refold.ir.step import Role, Signature, Step
 from refold.passes.pipeline import CandidatePasses, Strategy, settle_forward_values
-from refold.passes.streaming.tilings import Tiling, find_tilings
+from refold.passes.streaming.tilings import LoopTiling, find_tilings
 from refold.settings import Options
 
 CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the CPU's cache
@@ -64,7 +64,7 @@ class Lowerings:
         self._build, self._options, self._memo = build, options, memo
         self._target, self._meter = kernels.target, KernelMeter(kernels)
         self._unstreamed: dict[bool, TaskGraph] = {}
-        self._tilings_found: list[list[Tiling]] = []  # for each partition
+        self._tilings_found: list[list[LoopTiling]] = []  # for each partition
 
     @cached_property
     def outline(self) -> Outline:
@@ -127,7 +127,7 @@ class Lowerings:
         """Guesses a tiling's time from below, so that most tilings need never be lowered."""
         return self.unstreamed(paged).cost * (1 - CACHE_GAIN) + estimate.overhead_seconds
 
-    def _lower(self, strategy: Strategy, tiling: Tiling | None = None) -> TaskGraph:
+    def _lower(self, strategy: Strategy, tiling: LoopTiling | None = None) -> TaskGraph:
         step = self._passes.before_fusion(strategy, tiling)
         return TaskMaker(self._meter, self._passes, strategy).tasks(step)
 
@@ -152,10 +152,10 @@ class Lowerings:
         return CandidatePasses(step, self._target, self._options.fuse)
 
     @cached_property
-    def _further_tilings(self) -> Iterator[list[Tiling]]:
+    def _further_tilings(self) -> Iterator[list[LoopTiling]]:
         return find_tilings(self._passes.step)
 
-    def _tilings(self, partition: int) -> list[Tiling]:
+    def _tilings(self, partition: int) -> list[LoopTiling]:
         """Returns none once the partitions have run out."""
         while len(self._tilings_found) <= partition:
             self._tilings_found.append(next(self._further_tilings, []))

@@ -21,7 +21,7 @@ class Allocation:
 
 
 def in_place(node: Vertex, dying: Collection[Datum]) -> dict[Datum, Datum]:
-    """For each result that can, the dying argument whose place it takes."""
+    """Maps each result that can work in place to the dying argument whose place it takes."""
     taken: dict[Datum, Datum] = {}
     for written, read in node.overwrites:
         if read in dying and written not in taken and read not in taken.values():
@@ -30,7 +30,7 @@ def in_place(node: Vertex, dying: Collection[Datum]) -> dict[Datum, Datum]:
 
 
 def deaths(sequence: Sequence[Vertex]) -> list[list[Datum]]:
-    """For each run, the values it is the last to touch."""
+    """Lists, for each run, the values that it is the last to touch."""
     wanted: set[Datum] = set()
     dying = []
     for node in reversed(sequence):

@@ -27,7 +27,7 @@ from refold.passes.simplify import simplify
 from refold.passes.small_contractions import lower_small_contractions
 from refold.passes.split_reductions import split_reductions
 from refold.passes.streaming.loops import stream
-from refold.passes.streaming.tilings import Tiling
+from refold.passes.streaming.tilings import LoopTiling
 from refold.target import Target
 
 # Part 1 runs only for training, while `refold.train.steps` builds the step.
@@ -83,7 +83,7 @@ class CandidatePasses:
     target: Target
     fuses: bool  # the `fuse` option
 
-    def before_fusion(self, strategy: Strategy, tiling: Tiling | None = None) -> Step:
+    def before_fusion(self, strategy: Strategy, tiling: LoopTiling | None = None) -> Step:
         if tiling is None:
             return self._save_memory(self.unstreamed, strategy)
         streamed = run_passes(self.step, on_graph(stream, tiling))

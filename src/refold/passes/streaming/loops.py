@@ -11,14 +11,14 @@ from refold.ir.views import Iota, iota, reshape
 from refold.passes.simplify import simplify
 from refold.passes.streaming.axes import Slicing, output_slicings
 from refold.passes.streaming.partition import LoopRegion, Part, Partition, input_parts
-from refold.passes.streaming.tilings import Tiling
+from refold.passes.streaming.tilings import LoopTiling
 
 SLICED_AXIS = 1  # a sliced array enters or leaves a loop as [outer, extent, inner]
 
 _Unit = Node | LoopRegion  # what becomes one node of the new graph
 
 
-def stream(graph: Graph, tiling: Tiling) -> Graph:
+def stream(graph: Graph, tiling: LoopTiling) -> Graph:
     """`graph` must be the one that the tiling was found for."""
     sources = _in_order(tiling.partition)
     forward: set[_Unit] = set()  # a loop that begins in the forward stage draws in all it reads

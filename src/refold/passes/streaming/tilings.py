@@ -24,7 +24,7 @@ class Overhead(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Tiling:
+class LoopTiling:
     """A partition into loops, with slices of at most `slice_bytes` where that is possible."""
 
     partition: Partition
@@ -52,7 +52,7 @@ class Tiling:
         return Overhead(multiply_adds, moved)
 
 
-def find_tilings(step: Step) -> Iterator[list[Tiling]]:
+def find_tilings(step: Step) -> Iterator[list[LoopTiling]]:
     """Yields, for each distinct partition that saves enough, its tilings from coarse to fine."""
     stored = list(filter(is_always_stored, step.graph.nodes))
     if not stored:
@@ -82,10 +82,10 @@ def _region_choices(step: Step, largest_bytes: int) -> Iterator[list[Region]]:
         yield around_large_values(graph, largest_bytes // tier, excluded)
 
 
-def _coarse_to_fine(partition: Partition, largest_bytes: int) -> list[Tiling]:
+def _coarse_to_fine(partition: Partition, largest_bytes: int) -> list[LoopTiling]:
     """Halves the slices again and again, and keeps one tiling for each distinct set of sizes."""
     distinct = {}
     for halvings in range(1, FINEST + 1):
-        tiling = Tiling(partition, -(-largest_bytes >> halvings))
+        tiling = LoopTiling(partition, -(-largest_bytes >> halvings))
         distinct[tuple(map(tiling.slice_size, partition.loops))] = tiling
     return list(distinct.values())
