@@ -16,7 +16,7 @@ from refold.settings import cache_folder
 _T = TypeVar("_T")
 
 MOST_BYTES = 512 * 2**20
-TRIMS = 16  # on average, while that many bytes are written
+TRIMS = 16  # how often the folder is trimmed, on average, while MOST_BYTES are written
 WORTH_KEEPING = 0.01  # seconds of work
 _PAGE_BYTES = 4096  # the least that a file takes
 _DIGEST_BYTES = 16
@@ -27,8 +27,10 @@ def _digest(data: bytes) -> bytes:
 
 
 def _version() -> bytes:
-    """Follows the source itself, so that an edited compiler never meets its older output. With
-    no source to read, as in a frozen program, nothing is shared between processes."""
+    """A digest of Refold's source, so that an edited compiler never meets its older output.
+
+    With no source to read, as in a frozen program, it is random, and processes share nothing.
+    """
     files = sorted(Path(__file__).parent.rglob("*.py"))
     source = b"".join(_digest(file.read_bytes()) for file in files) or os.urandom(_DIGEST_BYTES)
     return _digest(sys.version.encode() + source)
@@ -38,6 +40,7 @@ _VERSION = _version()  # now, before an upgrade can change the files under this 
 
 
 def key_for(*parts: object) -> str:
+    """The key of an entry that depends on these parts, each of which needs a stable `repr`."""
     return key_for_text(repr(parts))
 
 
@@ -52,7 +55,10 @@ def recall(
     loads: Callable[[bytes], Any] = pickle.loads,
     always: bool = False,
 ) -> _T:
-    """What `work` gives, or gave for this key before. Quick work is not kept, unless `always`."""
+    """Returns the result stored under `key`, or calls `work` and stores what it returns.
+
+    The result of quick work is stored only with `always`.
+    """
     if stored := fetch(key):
         found: _T = loads(stored)
         return found
@@ -64,6 +70,7 @@ def recall(
 
 
 def fetch(key: str) -> bytes | None:
+    """Returns the entry stored under `key`, or None if it is missing or damaged."""
     content = None
     if folder := cache_folder():
         with suppress(OSError):
@@ -73,7 +80,7 @@ def fetch(key: str) -> bytes | None:
 
 
 def keep(key: str, content: bytes) -> None:
-    """An entry appears whole or not at all, so any number of processes may write."""
+    """Stores an entry atomically, so that any number of processes may write."""
     if folder := cache_folder():
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
@@ -90,8 +97,9 @@ def keep(key: str, content: bytes) -> None:
 
 
 def _read(path: Path) -> bytes | None:
-    whole = path.read_bytes()
-    digest, content = whole[:_DIGEST_BYTES], whole[_DIGEST_BYTES:]
+    """Returns a file's content, or None if its checksum is wrong."""
+    stored = path.read_bytes()
+    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return content if digest == _digest(path.name.encode() + content) else None
 
 

@@ -18,8 +18,11 @@ _users = 0
 
 @contextmanager
 def collecting_by_hand() -> Iterator[None]:
-    """Inside, only `collect_young` collects. What became garbage inside is freed at the end.
-    Blocks may nest, and threads may come and go in any order."""
+    """Suspends automatic collection, so that only `collect_young` collects inside the block.
+
+    What became garbage inside is freed at the end. Blocks may nest, and threads may come and go in
+    any order.
+    """
     global _users
     with _lock:
         if not _users:
@@ -37,7 +40,7 @@ def collecting_by_hand() -> Iterator[None]:
 
 
 def collect_young() -> None:
-    """Frees the garbage among what was made since the last time, if that is much."""
+    """Collects the youngest generation, if many objects were made since the last collection."""
     if gc.get_count()[0] > WORTH_COLLECTING:
         gc.collect(0)
 

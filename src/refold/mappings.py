@@ -26,6 +26,8 @@ Bytes = NDArray[np.uint8]
 
 
 class _Mapping(NamedTuple):
+    """A range of addresses that maps a file: a line of /proc/self/maps."""
+
     start: int
     stop: int
     offset: int  # in the file
@@ -34,6 +36,8 @@ class _Mapping(NamedTuple):
 
 
 class _File:
+    """A file descriptor that is closed when this object is collected."""
+
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
@@ -56,18 +60,23 @@ def in_files(spans: Sequence[tuple[int, int]]) -> list[bool]:
 
     def is_in_file(address: int, size: int) -> bool:
         mapping = _find(address, size) or _open(mappings, address, size)
-        return bool(mapping) and _written(address, size).size <= MOST_WRITTEN
+        return mapping is not None and _written(address, size).size <= MOST_WRITTEN
 
     return [is_in_file(*span) for span in spans]
 
 
 def read(source: Bytes, into: Bytes, ahead: bool = False) -> None:
-    """Copies `source`. With `ahead`, the system then starts on what is likely to be read next."""
+    """Copies `source` into `into`, from its file if it has one.
+
+    With `ahead`, the system then prefetches what is likely to be read next.
+    """
     address = source.ctypes.data
     if (mapping := _find(address, source.size)) is None:
         into[...] = source
         return
-    file, offset, done = _opened[mapping], mapping.offset + address - mapping.start, 0
+    file = _opened[mapping]
+    offset = mapping.offset + address - mapping.start
+    done = 0
     while done < source.size:
         if not (count := os.preadv(file.descriptor, [into[done:].data], offset + done)):
             raise Error(f"{mapping.path}, which holds weights of this model, has been cut short")
@@ -80,11 +89,15 @@ def read(source: Bytes, into: Bytes, ahead: bool = False) -> None:
 
 
 class _ReadAhead:
-    """Steps repeat, so what followed two reads last time will follow them again. The first time,
-    the best guess is what comes next in the file."""
+    """Predicts the next read, and asks the system to prefetch it.
+
+    Steps repeat, so what followed two reads last time will follow them again. The first time, the
+    best guess is what comes next in the file.
+    """
 
     def __init__(self) -> None:
-        self._last_two, self._next = (0, 0), dict[tuple[int, int], tuple[int, int]]()
+        self._last_two = (0, 0)  # the addresses of the latest reads
+        self._next: dict[tuple[int, int], tuple[int, int]] = {}  # the address and size after them
 
     def after(self, address: int, size: int) -> None:
         if len(self._next) > MOST_REMEMBERED:
@@ -101,22 +114,28 @@ _read_ahead = _ReadAhead()
 
 
 def _find(address: int, size: int) -> _Mapping | None:
+    """The opened mapping that holds these bytes, if there is one."""
     return next((x for x in list(_opened) if x.start <= address <= x.stop - size), None)
 
 
 def _open(mappings: Sequence[_Mapping], address: int, size: int) -> _Mapping | None:
-    """Fails if the file has been deleted or replaced since it was mapped."""
+    """Opens the file of the mapping that holds these bytes.
+
+    Returns None if there is none, or if the file has been deleted or replaced since it was mapped.
+    """
     for mapping in [x for x in mappings if x.start <= address <= x.stop - size]:
         with suppress(OSError):
-            if os.fstat((file := _File(mapping.path)).descriptor).st_ino == mapping.inode:
+            file = _File(mapping.path)
+            if os.fstat(file.descriptor).st_ino == mapping.inode:
                 _opened[mapping] = file
                 return mapping
     return None
 
 
 def _mappings() -> list[_Mapping]:
-    """One that is open stays the same mapping when its path changes."""
-    found, known = [], {x[:4]: x for x in list(_opened)}
+    """The process's mappings of data files. An opened one keeps its path if the file is renamed."""
+    found = []
+    known = {(x.start, x.stop, x.offset, x.inode): x for x in list(_opened)}
     for line in kernel_lines(Path("/proc/self/maps")):
         span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
         if path and inode != "0" and "x" not in permissions and not path[0].startswith("/dev/zero"):

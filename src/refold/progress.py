@@ -3,39 +3,62 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 QUIET_SECONDS = 2.0
 
-_hidden = ContextVar("hidden", default=False)
+_suppressed = ContextVar("suppressed", default=False)
 
 
 @contextmanager
-def hidden() -> Iterator[None]:
-    """For a caller that draws progress of its own."""
-    token = _hidden.set(True)
+def suppressed() -> Iterator[None]:
+    """Shows no progress inside the block, for a caller that draws its own."""
+    token = _suppressed.set(True)
     try:
         yield
     finally:
-        _hidden.reset(token)
+        _suppressed.reset(token)
 
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with the fraction done. Short work and pipes get no output."""
-    start, shown = time.monotonic(), ""
+    start = time.monotonic()
+    show: Callable[[float], None] | None = None
 
     def advance(fraction: float) -> None:
-        nonlocal shown
-        line = f"refold: {label} {fraction:4.0%}"
-        late = time.monotonic() - start > QUIET_SECONDS and not _hidden.get()
-        if late and line != shown and sys.stderr and sys.stderr.isatty():
-            shown = line
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        nonlocal show
+        if _suppressed.get() or time.monotonic() - start <= QUIET_SECONDS:
+            return
+        if show is None and sys.stderr is not None and sys.stderr.isatty():
+            show = stack.enter_context(_status_line(label))
+        if show is not None:
+            show(fraction)
 
-    try:
+    with ExitStack() as stack:
         yield advance
-    finally:
-        if shown:
-            print("\r" + " " * len(shown) + "\r", end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _status_line(label: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that redraws one line on stderr. The line is erased at the end."""
+    from rich.console import Console  # imported late, since most work never shows progress
+    from rich.live import Live
+
+    live = Live(
+        console=Console(stderr=True, highlight=False),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+    def show(fraction: float) -> None:
+        line = f"refold: {label} {fraction:4.0%}"
+        if line != live.renderable:
+            live.update(line, refresh=True)
+
+    with live:
+        live.console.show_cursor()  # or a process killed for its memory would leave none
+        yield show

@@ -28,6 +28,8 @@ _chosen: ContextVar[Mapping[str, Any]] = ContextVar("options")
 
 @dataclass(frozen=True)
 class Options:
+    """The settings that a step is compiled with. `options` describes them."""
+
     memory: str | int = "auto"  # one of MEMORY_MODES, or a budget in bytes
     fuse: bool = True
     stream: bool = True
@@ -68,31 +70,34 @@ def options(
 
 
 def current_options(usual_threads: int | None = None) -> Options:
-    """What `options` set, then Refold's variables, then MXNet's, then the defaults."""
+    """The settings in force.
+
+    Each comes from the first that sets it: an `options` block, Refold's environment variables,
+    MXNet's, or the default.
+    """
     chosen = dict(_chosen.get({}))
     if "memory" not in chosen:
         chosen["memory"] = _memory_from_environment()
     if "tf32" not in chosen:
         chosen["tf32"] = os.environ.get("MXNET_CUDA_TENSOR_OP_MATH_ALLOW_CONVERSION") == "1"
     if "threads" not in chosen:
-        threads = os.environ.get("REFOLD_THREADS")
-        chosen["threads"] = (
-            _parse_threads(threads, "REFOLD_THREADS")
-            if threads
-            else usual_threads or _share_of_cpus()
-        )
+        if threads := os.environ.get("REFOLD_THREADS"):
+            chosen["threads"] = _parse_threads(threads, "REFOLD_THREADS")
+        else:
+            chosen["threads"] = usual_threads or _share_of_cpus()
     return Options(**chosen)
 
 
 def _share_of_cpus() -> int:
-    """The workers that torchrun starts on one machine divide its CPUs."""
-    workers = os.environ.get("LOCAL_WORLD_SIZE", "")
-    share = usable_cpus() // max(int(workers) if workers.isdecimal() else 1, 1)
+    """This process's share of the CPUs, which torchrun's workers on one machine divide."""
+    given = os.environ.get("LOCAL_WORLD_SIZE", "")
+    workers = max(int(given), 1) if given.isdecimal() else 1
+    share = usable_cpus() // workers
     return min(max(share, 1), MOST_THREADS)
 
 
 def missing_launch_variables() -> list[str]:
-    """Those that torchrun sets for a worker, and this process lacks."""
+    """The environment variables that torchrun sets for a worker, and this process lacks."""
     needed = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
     return [name for name in needed if not os.environ.get(name)]
 
@@ -107,7 +112,7 @@ def worker_timeout() -> float:
 
 
 def chosen_options() -> Mapping[str, Any]:
-    """What the enclosing `options` blocks set."""
+    """The settings that the enclosing `options` blocks give, by name."""
     return _chosen.get({})
 
 
@@ -137,7 +142,7 @@ def runs_gpu_on_cpu() -> bool:
 
 
 def interprets_gpu() -> bool:
-    """Whether the GPU's runtime does so instead, on CPU tensors under Triton's interpreter."""
+    """Whether Triton's interpreter stands in for every GPU, on CPU tensors."""
     return os.environ.get("REFOLD_GPU_AS_CPU") == "triton"
 
 
@@ -155,9 +160,12 @@ def environment_for(
 
 def widest_vector_bytes() -> float:
     """A limit on the vectors that generated code uses, whatever the processor has."""
-    if (bits := os.environ.get("REFOLD_VECTOR_BITS") or None) not in (None, "128", "256", "512"):
+    bits = os.environ.get("REFOLD_VECTOR_BITS")
+    if not bits:
+        return math.inf
+    if bits not in ("128", "256", "512"):
         raise Error(f"REFOLD_VECTOR_BITS must be 128, 256 or 512, not {bits!r}")
-    return int(bits) // 8 if bits else math.inf
+    return int(bits) // 8
 
 
 def verifies_passes() -> bool:
@@ -167,7 +175,8 @@ def verifies_passes() -> bool:
 
 def prints_after(name: str) -> bool:
     """Whether the graph is printed after the pass of that name."""
-    return not {name, "all"}.isdisjoint(os.environ.get("REFOLD_PRINT", "").split(","))
+    passes = os.environ.get("REFOLD_PRINT", "").split(",")
+    return name in passes or "all" in passes
 
 
 def _memory_from_environment() -> str | int:
@@ -179,14 +188,15 @@ def _memory_from_environment() -> str | int:
 
 
 def _parse_memory(given: Any, name: str) -> str | int:
+    """Returns a mode, or a size in bytes. `name` is the setting's, for the error message."""
     size = math.nan
     if isinstance(given, str):
         text = given.strip().lower()
         if text in MEMORY_MODES:
             return text
-        match = re.fullmatch(r"([\d_.]+(?:e\d+)?)\s*([a-z]*)", text)
-        with suppress(ValueError, KeyError):
-            size = float(match[1]) * _UNITS[match[2]] if match else size
+        if match := re.fullmatch(r"([\d_.]+(?:e\d+)?)\s*([a-z]*)", text):
+            with suppress(ValueError, KeyError):
+                size = float(match[1]) * _UNITS[match[2]]
     elif not isinstance(given, bool):
         with suppress(TypeError, OverflowError):
             size = float(given)

@@ -31,6 +31,7 @@ def usable_cpus() -> int:
 
 @cache
 def _cpu_quota(root: Path) -> float:
+    """The fewest CPUs that any of the process's cgroups allows, or infinity."""
     quotas = [math.inf]
     for group in _cgroups(root, "cpu"):
         for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
@@ -54,7 +55,7 @@ def free_memory() -> float:
 
 
 def _free_in_cgroups(resident: int) -> float:
-    """The least that any of the process's groups has left. It is negative above a limit."""
+    """The fewest bytes that any of the process's cgroups has left: negative above a limit."""
     free = math.inf
     for group in _cgroups(CGROUPS, "memory"):
         # Above `memory.high` a group is not killed, but it is throttled almost to a halt.
@@ -74,6 +75,7 @@ def _held_by(group: Path) -> int:
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
+    """Reads an integer from each of a cgroup's files that holds one."""
     numbers = []
     for file in files:
         with suppress(OSError, ValueError):  # no such file, or "max"
@@ -100,7 +102,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         for line in kernel_lines(PROCESS / "cgroup"):
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                group, mount = Path(path.lstrip("/")), root / (controllers and controller)
+                group = Path(path.lstrip("/"))
+                mount = root / controller if controllers else root
                 yield from (mount / each for each in (group, *group.parents))
 
 
@@ -114,7 +117,7 @@ def resident_bytes() -> int:
 def most_resident_bytes() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
-    if sys.platform == "linux":  # whose `ru_maxrss` begins at that of the parent
+    if sys.platform == "linux":  # whose `ru_maxrss` starts from the parent's peak
         return _kilobytes(PROCESS / "status", "VmHWM")
     import resource
 
@@ -122,6 +125,7 @@ def most_resident_bytes() -> int:
 
 
 def _kilobytes(file: Path, field: str) -> int:
+    """Reads a field in kB from a file of /proc, and returns it in bytes."""
     found = re.search(rf"{field}:\s*(\d+) kB", os.fsdecode(file.read_bytes()))
     return int(found[1]) * 1024 if found else 0
 
@@ -132,6 +136,7 @@ def kernel_lines(file: Path) -> list[str]:
 
 
 def trim_heap() -> None:
+    """Returns the C heap's free memory to the system."""
     with suppress(OSError, AttributeError, TypeError):  # only glibc keeps it, and has this
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -140,17 +145,24 @@ def trim_heap() -> None:
 
 
 def forks() -> bool:
-    """Whether a child can be a copy of this process. The libraries of macOS forbid it."""
+    """Whether child processes can be forked. Windows cannot, and macOS's libraries forbid it."""
     return sys.platform == "linux"
 
 
 def was_killed(status: int | None) -> bool:
-    """As a process is when memory runs out. On Windows its allocation fails instead."""
+    """Whether an exit status is that of SIGKILL, as when memory runs out.
+
+    On Windows the allocation fails instead.
+    """
     return sys.platform != "win32" and status == -signal.SIGKILL
 
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    """On Windows `exec` would return to the shell at once, and split arguments at their spaces."""
+    """Replaces this process with a command.
+
+    On Windows it waits for a child instead, since `exec` there would return to the shell at once,
+    and split arguments at their spaces.
+    """
     if sys.platform != "win32":
         os.execve(command[0], list(command), environment)
     child = subprocess.Popen(command, env=environment)
@@ -173,10 +185,14 @@ def waiting_on(triple: str) -> Waiting:
 
 
 def c_function(name: str) -> int | None:
-    """Its address on Windows, where a search of the process may find an old C library first."""
-    for library in ("ucrtbase", "kernel32", "ntdll") if sys.platform == "win32" else ():
-        if function := getattr(ctypes.CDLL(library), name, None):
-            return ctypes.cast(function, ctypes.c_void_p).value
+    """The address of a C function on Windows, and None elsewhere.
+
+    A search of the whole process may find an old C library first there.
+    """
+    if sys.platform == "win32":
+        for library in ("ucrtbase", "kernel32", "ntdll"):
+            if function := getattr(ctypes.CDLL(library), name, None):
+                return ctypes.cast(function, ctypes.c_void_p).value
     return None
 
 
@@ -189,7 +205,7 @@ def user_number() -> int:
 
 
 def open_held(path: Path) -> BinaryIO:
-    """For writing, and made if it is missing. Waits for whoever holds it."""
+    """Opens a file for writing and locks it, waiting for any other holder. Creates it if needed."""
     flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
     file = os.fdopen(os.open(path, flags, 0o666), "wb")
     with suppress(OSError):  # where there are no locks, nothing is removed as stale either
@@ -208,7 +224,8 @@ def before_moving(file: BinaryIO) -> None:
         file.close()
 
 
-def let_go(file: BinaryIO) -> None:
+def close_held(file: BinaryIO) -> None:
+    """Unlocks and closes a file from `open_held`."""
     with suppress(OSError):  # a process forked meanwhile shares the lock
         _flock(file, "LOCK_UN")
     with suppress(OSError):  # after a failed write, closing would try it again
@@ -217,7 +234,7 @@ def let_go(file: BinaryIO) -> None:
 
 @contextmanager
 def holding(path: Path) -> Iterator[None]:
-    """A file that is there, under any of its names, if nobody else does."""
+    """Holds an existing file, under any of its names, unless another process already does."""
     with path.open("rb") as file:
         with suppress(OSError):
             _flock(file, "LOCK_EX", "LOCK_NB")
@@ -226,6 +243,7 @@ def holding(path: Path) -> Iterator[None]:
 
 
 def remove_unless_held(path: Path) -> None:
+    """Removes a file, unless a living process holds it."""
     with suppress(OSError), path.open("rb") as file:
         if sys.platform == "win32" and time.time() - path.stat().st_mtime < MOVING_SECONDS:
             return

@@ -15,9 +15,10 @@ CYCLES_PER_SECOND = 3.0e9
 BYTES_PER_SECOND_AND_THREAD = 11e9
 MOST_BYTES_PER_SECOND = 90e9
 SECONDS_PER_KERNEL = 1e-6
-SECONDS_PER_ITERATION, SECONDS_PER_OPERAND = 100e-6, 3e-6  # what Python adds to a loop
+SECONDS_PER_ITERATION = 100e-6  # what Python adds to each iteration of a loop
+SECONDS_PER_OPERAND = 3e-6  # and to that, for each operand
 
-# Those of a data-centre GPU, at about two thirds of what its maker states.
+# The rates of a data-centre GPU, at about two thirds of what its maker states.
 GPU_OPERATIONS_PER_SECOND = 22e12
 GPU_BYTES_PER_SECOND = 2.2e12
 TENSOR_CORE_GAIN = {FLOAT32: 6, FLOAT16: 12}
@@ -25,7 +26,7 @@ SECONDS_PER_LAUNCH = 4e-6  # inside a CUDA graph
 
 
 class Resources(NamedTuple):
-    """What only a code generator knows of a kernel."""
+    """The needs of a kernel that only its code generator knows."""
 
     scratch_bytes: int = 0
     multiply_adds: float = 0
@@ -34,18 +35,20 @@ class Resources(NamedTuple):
 
 
 class Target(ABC):
+    """A device as the passes and the planner see it: its sizes, and a model of its speed."""
+
     cached_bytes: ClassVar[int]  # a value this small is still in the cache for the next kernel
     alignment: ClassVar[int]  # of the offsets in the arena, if the planner's own is too little
     library_products: ClassVar[bool]  # another library runs contractions, so nothing fuses there
 
     @property
     def library_bytes(self) -> int:
-        """What that library holds for good, once it has run one."""
+        """The bytes that the library of contractions keeps once it has run one."""
         return 0
 
     @abstractmethod
     def channels_last(self, dtype: DType) -> bool:
-        """Whether its convolutions are faster that way."""
+        """Whether convolutions of this type are faster with the channel axis last."""
 
     @abstractmethod
     def seconds(self, multiply_adds: float, operations: float, moved_bytes: float) -> float:
@@ -53,12 +56,14 @@ class Target(ABC):
 
     @abstractmethod
     def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
-        """What a loop adds to the time of its bodies."""
+        """The time that a streaming loop adds to that of its bodies."""
 
 
 @dataclass(frozen=True)
 class CpuTarget(Target):
-    cached_bytes, alignment, library_products = 4 * 2**20, 1, False
+    cached_bytes = 4 * 2**20
+    alignment = 1
+    library_products = False
 
     triple: str
     cpu: str
@@ -79,21 +84,25 @@ class CpuTarget(Target):
 
     @property
     def converts_halves(self) -> bool:
-        """Whether it has instructions between float16 and float32."""
+        """Whether the processor has instructions that convert between float16 and float32."""
         return self.is_arm or self.vector_bytes == 64 or "+f16c" in self.features
 
     @property
     def panels_bytes(self) -> int:
-        """A packed block that stays in the second-level cache: 1 MiB or more with AVX-512."""
+        """The size of a packed block that stays in the second-level cache, which is 1 MiB or more
+        with AVX-512."""
         return (600 if self.vector_bytes == 64 else 256) * 1024
 
     @property
     def packing_cost(self) -> int:
-        """Of moving an element, in multiply-adds."""
+        """The cost of packing one element, in multiply-adds."""
         return 32 if self.vector_bytes == 64 else 8
 
     def lanes(self, dtype: DType) -> int:
-        """Elements to a vector. Narrow types keep step with float32, with which they mix."""
+        """The number of elements in a vector.
+
+        Narrow types have as many as float32, with which they mix.
+        """
         return self.vector_bytes // max(dtype.itemsize, 4)
 
     def panel(self, dtype: DType, columns: int) -> int:
@@ -119,7 +128,9 @@ class CpuTarget(Target):
 
 @dataclass(frozen=True)
 class GpuTarget(Target):
-    cached_bytes, alignment, library_products = 16 * 2**20, 256, True  # as TensorRT wants
+    cached_bytes = 16 * 2**20
+    alignment = 256  # as TensorRT wants
+    library_products = True
 
     tf32: bool = False
     blas_workspace: int = 0
@@ -129,11 +140,13 @@ class GpuTarget(Target):
         return self.blas_workspace
 
     def product_gain(self, dtype: DType) -> float:
-        """How many times faster than other arithmetic its contractions are."""
-        return TENSOR_CORE_GAIN.get(dtype, 1) if self.tf32 or dtype != FLOAT32 else 1
+        """How many times faster tensor cores make contractions of this type."""
+        if dtype == FLOAT32 and not self.tf32:
+            return 1
+        return TENSOR_CORE_GAIN.get(dtype, 1)
 
     def channels_last(self, dtype: DType) -> bool:
-        """cuDNN wants that for tensor cores, and channels first otherwise."""
+        """cuDNN wants channels last for tensor cores, and channels first otherwise."""
         return self.product_gain(dtype) > 1
 
     def seconds(self, multiply_adds: float, operations: float, moved_bytes: float) -> float:

@@ -2,8 +2,11 @@
 
 
 def some_names(names: tuple[str, ...]) -> str:
+    """Lists the names of up to three nodes, with their count if there are more."""
     first = printable(", ".join(names[:3]))
-    return f"{len(names)} nodes ({first}, ...)" if len(names) > 3 else first or "nothing"
+    if len(names) > 3:
+        return f"{len(names)} nodes ({first}, ...)"
+    return first or "nothing"
 
 
 def format_bytes(count: int) -> str:
@@ -14,5 +17,5 @@ def format_bytes(count: int) -> str:
 
 
 def printable(text: str) -> str:
-    """With control codes spelt out, so that a name from a file cannot drive a terminal."""
+    """Spells out control codes, so that a name from a file cannot drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

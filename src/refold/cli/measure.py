@@ -54,7 +54,7 @@ def in_new_process(work: Callable[[Advance], _T], advance: Advance) -> _T:
 def _serve(work: Callable[[Advance], Any], parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends this process
     try:
-        with progress.hidden():
+        with progress.suppressed():
             parent.send(("result", work(lambda *state: parent.send(("progress", state)))))
     except (Error, MemoryError) as error:
         parent.send(("error", error))

@@ -88,7 +88,7 @@ def progress_bar() -> Iterator[Advance]:
         transient=True,
         refresh_per_second=4,  # drawing takes a core from the work that is being timed
     )
-    with bar if console.is_terminal else nullcontext(), progress.hidden():
+    with bar if console.is_terminal else nullcontext(), progress.suppressed():
         endless, measured = (bar.add_task("", total=total, visible=False) for total in (None, 1))
 
         def advance(label: str, fraction: float | None) -> None:

@@ -19,9 +19,12 @@ from refold.ir.views import Fill, broadcast, full, reshape, transpose
 
 @dataclass(frozen=True)
 class TiledAttention(Composite):
-    """`score` takes a product of a query and a key, and then the terms; the softmax is over what
-    it gives. It is monotonic in the product. `weight` takes a probability, and then the terms, and
-    is linear in the first. Both work in at least 32 bits."""
+    """What the forward and the backward primitive share: two functions of scalars.
+
+    `score` takes a product of a query and a key, and then the terms; the softmax is over what it
+    gives. It is monotonic in the product. `weight` takes a probability, and then the terms, and is
+    linear in the first. Both work in at least 32 bits.
+    """
 
     kind = Kind.ATTENTION
     score: Graph
@@ -29,15 +32,22 @@ class TiledAttention(Composite):
     empty_is_zero: bool  # as in Softmax
 
     def terms(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        """The last of the inputs: the masks, biases and dropout."""
         return inputs[len(inputs) + 1 - len(self.score.parameters) :]
 
     def operations(self, node: Node) -> float:
         each = sum(n.op.operations(n) for n in (*self.score.nodes, *self.weight.nodes))
         return (each + 20) * pair_count(node)
 
-    def _axis_maps(self, node: Node, *queries_at: Sequence[int | None]) -> list[AxisMap]:
-        """Given the queries' axis in each input that is no term, and in each output."""
-        (inputs, outputs), terms = queries_at, self.terms(node.inputs)
+    def _axis_maps(
+        self, node: Node, inputs: Sequence[int | None], outputs: Sequence[int | None]
+    ) -> list[AxisMap]:
+        """The maps of the batch axis and of the queries' axis.
+
+        `inputs` and `outputs` say where the latter lies in each input that is no term, and in each
+        output.
+        """
+        terms = self.terms(node.inputs)
 
         def in_terms(axis: int) -> list[int | None]:
             return [axis if x.shape[axis] > 1 else None for x in terms]
@@ -50,8 +60,11 @@ class TiledAttention(Composite):
 
 @dataclass(frozen=True)
 class Attention(TiledAttention):
-    """Beside the result, it gives each query's largest score (or a kernel's bound on it), and the
-    reciprocal of its sum of exponentials, as [batch, heads, queries, 1]. Those pass no gradient."""
+    """The forward pass.
+
+    Beside the result, it gives each query's largest score (or a kernel's bound on it), and the
+    reciprocal of its sum of exponentials, as [batch, heads, queries, 1]. Those pass no gradient.
+    """
 
     def expand(self, q: Value, k: Value, v: Value, *terms: Value) -> list[Value]:
         require(q.rank == k.rank == 4 and q.shape[2] % k.shape[2] == 0, "has unequal heads")
@@ -69,8 +82,11 @@ class Attention(TiledAttention):
 
 @dataclass(frozen=True)
 class AttentionGradient(TiledAttention):
-    """Gives the gradients of the queries, keys and values, in at least 32 bits. `slope` takes a
-    product, the gradient of its score, and the terms, and gives the gradient of the product."""
+    """The backward pass.
+
+    Gives the gradients of the queries, keys and values, in at least 32 bits. `slope` takes a
+    product, the gradient of its score, and the terms, and gives the gradient of the product.
+    """
 
     slope: Graph
 
@@ -90,8 +106,12 @@ class AttentionGradient(TiledAttention):
         gradient come the two statistics, and the sum of that gradient times the result."""
         q, k, v, dy, largest, share, total, *terms = inputs
         found = products(q, k)
-        chances = exp(elementwise(self.score, found, *terms) - largest) * share
-        return found, chances, chances * (elementwise(self.weight, products(dy, v), *terms) - total)
+        probabilities = exp(elementwise(self.score, found, *terms) - largest) * share
+        return (
+            found,
+            probabilities,
+            probabilities * (elementwise(self.weight, products(dy, v), *terms) - total),
+        )
 
     def multiply_adds(self, node: Node) -> int:
         return pair_count(node) * (3 * node.inputs[1].shape[3] + 2 * node.inputs[2].shape[3])
@@ -101,6 +121,7 @@ class AttentionGradient(TiledAttention):
 
 
 def pairs_shape(q: Value, k: Value) -> Shape:
+    """The shape of the scores: [batch, heads, queries, keys]."""
     return q.shape[0], q.shape[2], q.shape[1], k.shape[1]
 
 
@@ -110,18 +131,21 @@ def pair_count(node: Node) -> int:
 
 
 def products(q: Value, k: Value) -> Value:
+    """The dot product of every query with every key, in at least 32 bits."""
     return widen(matmul(swap_heads(q), swap_last(_for_each_head(k, q))))
 
 
 def swap_heads(x: Value) -> Value:
+    """Swaps the axes of length and heads."""
     return transpose(x, (0, 2, 1, 3))
 
 
 def elementwise(function: Graph, *arguments: Value) -> Value:
-    """A function of scalars, on arrays that broadcast to the shape of the first."""
+    """Applies a function of scalars to arrays that broadcast to the shape of the first."""
     made = dict(zip(function.parameters, arguments, strict=True))
     for node in function.nodes:
-        (y,), op = node.outputs, node.op
+        op = node.op
+        (y,) = node.outputs
         given = [made[x] for x in node.inputs]
         made[y] = full((), op.value, y.dtype) if isinstance(op, Fill) else op(*given)
     return broadcast(made[function.results[0]], arguments[0].shape)
@@ -129,14 +153,14 @@ def elementwise(function: Graph, *arguments: Value) -> Value:
 
 def _for_each_head(x: Value, q: Value) -> Value:
     """Keys or values as [batch, heads of the queries, length, width]."""
-    (batch, length, own, width), heads = x.shape, q.shape[2]
-    spread = reshape(swap_heads(x), (batch, own, 1, length, width))
-    copies = broadcast(spread, (batch, own, heads // own, length, width))
+    (batch, length, kv_heads, width), heads = x.shape, q.shape[2]
+    spread = reshape(swap_heads(x), (batch, kv_heads, 1, length, width))
+    copies = broadcast(spread, (batch, kv_heads, heads // kv_heads, length, width))
     return reshape(copies, (batch, heads, length, width))
 
 
 def _over_each_group(dx: Value, x: Value) -> Value:
     """The gradient of `_for_each_head`."""
-    batch, length, own, width = x.shape
-    groups = reshape(widen(dx), (batch, own, dx.shape[1] // own, length, width))
-    return swap_heads(reshape(reduce_sum(groups, [2]), (batch, own, length, width)))
+    batch, length, kv_heads, width = x.shape
+    groups = reshape(widen(dx), (batch, kv_heads, dx.shape[1] // kv_heads, length, width))
+    return swap_heads(reshape(reduce_sum(groups, [2]), (batch, kv_heads, length, width)))

@@ -1,5 +1,5 @@
 """Operations that stand for several primitives, but carry a better gradient than those would
-give. They stay whole until after differentiation."""
+give. They are not decomposed until after differentiation."""
 
 import itertools
 import math
@@ -26,10 +26,12 @@ from refold.ir.windows import Col2Im, Unfold, Window
 
 @dataclass(frozen=True)
 class Composite(Primitive):
+    """A primitive that `expand` defines in terms of others."""
+
     kind = Kind.COMPOSITE
 
     def expand(self, *inputs: Any, **_: Any) -> Value | Sequence[Value]:
-        """Its outputs, built from other primitives."""
+        """Builds the outputs from other primitives."""
         raise NotImplementedError
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
@@ -38,11 +40,19 @@ class Composite(Primitive):
 
 @lru_cache(maxsize=512)
 def definition(op: Composite, types: tuple[TensorType, ...]) -> Graph:
+    """The graph that a composite expands to, for inputs of these types."""
     return trace(op.expand, *types)
 
 
 def widen(x: Value) -> Value:
+    """Casts 16-bit floats to float32, and leaves other types alone."""
     return cast(x, widened(x.dtype))
+
+
+def gradients_or_zeros(node: Node, arriving: Gradients) -> list[Value]:
+    """The gradient of each of a node's outputs, with zeros where none arrives."""
+    pairs = zip(arriving, node.outputs, strict=True)
+    return [full_like(y, 0) if dy is None else dy for dy, y in pairs]
 
 
 @dataclass(frozen=True)
@@ -108,8 +118,7 @@ class Split(Composite):
         return [slice_axis(x, self.axis, start, stop) for start, stop in itertools.pairwise(edges)]
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        pieces = [dy or full_like(y, 0) for dy, y in zip(arriving, node.outputs, strict=True)]
-        return [concat(pieces, self.axis)]
+        return [concat(gradients_or_zeros(node, arriving), self.axis)]
 
 
 @dataclass(frozen=True)
@@ -127,10 +136,12 @@ class Softmax(Composite):
 
 
 def softmax_parts(x: Value, axis: int, empty_is_zero: bool) -> tuple[Value, Value, Value]:
-    """The exponentials, what was first taken from each, and the reciprocal of their sum."""
+    """Returns exp(x - largest), that largest value, and the reciprocal of the exponentials' sum."""
     largest = reduce_max(x, [axis])
-    largest = maximum(largest, x.dtype.lowest) if empty_is_zero else largest
-    total = reduce_sum(exponentials := exp(x - largest), [axis])
+    if empty_is_zero:
+        largest = maximum(largest, x.dtype.lowest)
+    exponentials = exp(x - largest)
+    total = reduce_sum(exponentials, [axis])
     share = select(equal(total, 0), 0, 1 / total) if empty_is_zero else 1 / total
     return exponentials, largest, share
 
@@ -149,13 +160,17 @@ class LogSoftmax(Composite):
 
 @dataclass(frozen=True)
 class EuclideanNorm(Composite):
-    """Where squares would overflow or vanish, it first scales by a power of two, which is exact."""
+    """The square root of the sum of squares.
+
+    Where squares would overflow or vanish, it first scales by a power of two, which is exact.
+    """
 
     axes: Axes
 
     def expand(self, x: Value) -> Value:
         wide = widen(x)
-        largest, span = reduce_max(absolute(wide), self.axes), math.frexp(wide.dtype.highest)[1]
+        largest = reduce_max(absolute(wide), self.axes)
+        _, span = math.frexp(wide.dtype.highest)  # the largest exponent
         safe, shift = 2.0 ** (span * 5 // 16), 2.0 ** (span * 11 // 16)
         scale = select(largest < 1 / safe, shift, full_like(largest, 1))
         scale = select(largest > safe, 1 / shift, scale)
@@ -193,6 +208,7 @@ class Normalize(Composite):
         return all(gamma.shape[axis] == 1 for axis in self.axes)
 
     def _moments(self, x: Value) -> tuple[Value, Value]:
+        """The mean and the biased variance."""
         if 0 not in self.axes or x.size <= 2**16:  # it stays in the cache for a second pass
             mean = reduce_mean(x, self.axes)
             return mean, reduce_mean((x - mean) * (x - mean), self.axes)
@@ -210,7 +226,8 @@ class Normalize(Composite):
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
         if arriving[0] is None:
             return [None] * 3
-        (x, gamma, beta), (_, mean, _, scale) = node.inputs, node.outputs
+        x, gamma, beta = node.inputs
+        _, mean, _, scale = node.outputs
         dy, centred = widen(arriving[0]), widen(x) - mean
         share = mean.size / max(x.size, 1)
         if self._constant_over_axes(gamma) and self._constant_over_axes(beta):
@@ -225,7 +242,7 @@ class Normalize(Composite):
 
 
 def summed_to(x: Value, like: Value) -> Value:
-    """The gradient of `like`, from that of a broadcast of it."""
+    """Sums the gradient of a broadcast of `like` down to the shape and type of `like`."""
     shape = (1,) * (x.rank - like.rank) + like.shape
     axes = [axis for axis in range(x.rank) if shape[axis] != x.shape[axis]]
     return cast(reshape(reduce_sum(x, axes), like.shape), like.dtype)
@@ -271,8 +288,12 @@ def sum_pool(x: Value, window: Window) -> Value:
 
 @dataclass(frozen=True)
 class WithGradient(Composite):
-    """Its first `count` inputs, with a gradient that the user wrote. `backward` takes theirs and
-    the last inputs, and gives those of the inputs between."""
+    """Passes its first `count` inputs on, with a gradient that the user wrote.
+
+    The inputs are those values, then the values to differentiate by, then the saved values.
+    `backward` takes the outputs' gradients and the saved values, and gives the gradients of the
+    middle group.
+    """
 
     count: int
     backward: Graph
@@ -281,6 +302,6 @@ class WithGradient(Composite):
         return inputs[: self.count]
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        seeds = [dy or full_like(y, 0) for dy, y in zip(arriving, node.outputs, strict=True)]
+        seeds = gradients_or_zeros(node, arriving)
         saved = node.inputs[self.count + len(self.backward.results) :]
         return [*[None] * self.count, *self.backward.inline([*seeds, *saved]), *[None] * len(saved)]

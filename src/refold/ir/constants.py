@@ -12,8 +12,11 @@ from refold.ir.types import TensorType, type_of
 
 @dataclass(frozen=True, repr=False)
 class Constant(Primitive):
-    """The compiler makes it a parameter that the executable provides, so kernels read it as they
-    do a weight."""
+    """An array in the graph.
+
+    The compiler makes it a parameter that the executable provides, so kernels read it as they do a
+    weight.
+    """
 
     kind = Kind.CONSTANT
     data: bytes

@@ -20,9 +20,11 @@ class Contraction(Primitive):
     kind = Kind.CONTRACTION
 
     def shape(self, a: Shape, b: Shape) -> Shape:
+        """The output's shape, given the inputs'. Raises TypeMismatch."""
         raise NotImplementedError
 
     def contract(self, a: Array, b: Array) -> Array:
+        """Computes the output in NumPy, in the type of the inputs."""
         raise NotImplementedError
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
@@ -64,8 +66,8 @@ class MatMul(Contraction):
 
 @dataclass(frozen=True)
 class LowRankMatMul(MatMul):
-    """So shallow that a reader computes each element in passing, as the epilogue of a larger
-    product does. The rows of its second input should lie together."""
+    """A product so shallow that its reader computes each element in passing, as the epilogue of a
+    larger product does. The rows of its second input should be contiguous."""
 
     kind = Kind.ELEMENTWISE
 
@@ -76,7 +78,8 @@ class LowRankMatMul(MatMul):
         return 2 * super().multiply_adds(node)
 
     def independent_rows(self, node: Node, position: int) -> int:
-        return math.prod(node.outputs[0].shape[: -2 if position else -1])
+        shape = node.outputs[0].shape
+        return math.prod(shape[:-1] if position == 0 else shape[:-2])
 
 
 def swap_last(x: Value) -> Value:
@@ -113,12 +116,16 @@ class Convolution(Contraction):
     direct: bool = False  # so few windows that no transform of the filters would pay
 
     def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
-        """Those of the images and the filters, given those of the inputs."""
+        """The shapes of the images and of the filters, given the shapes of the two inputs."""
         raise NotImplementedError
 
     def features(self, images: Shape, filters: Shape) -> Shape:
+        """The shape of the features that these images and filters give. Raises TypeMismatch."""
         spatial = tuple(range(2, len(images)))
-        require(self.window.axes == spatial != (), f"needs {len(self.window.axes) + 2} axes")
+        require(
+            len(spatial) > 0 and self.window.axes == spatial,
+            f"needs {len(self.window.axes) + 2} axes",
+        )
         require(filters[2:] == self.window.size, f"the filters must have taps {self.window.size}")
         require(
             self.groups > 0 and filters[0] % self.groups == 0,
@@ -138,12 +145,15 @@ class Convolution(Contraction):
         return [AxisMap((0, 0, None) if isinstance(self, ConvWeightGradient) else (0, None, 0))]
 
     def _ordered(self, shape: Shape) -> Shape:
+        """The output's shape as stored, given its shape with channels first."""
         return (shape[0], *shape[2:], shape[1]) if self.channels_last else shape
 
     def _stored(self, array: Array) -> Array:
+        """The output as stored, given it with channels first."""
         return np.moveaxis(array, 1, -1) if self.channels_last else array
 
     def _logical(self, dy: Value) -> Value:
+        """The output's gradient with channels first, given it as stored."""
         return move_axis(dy, -1, 1) if self.channels_last else dy
 
     def _grouped(self, array: Array, axis: int) -> Array:
@@ -161,7 +171,7 @@ class Convolution(Contraction):
 
 @dataclass(frozen=True)
 class Conv(Convolution):
-    """Features, from images and filters."""
+    """A convolution: computes features from images and filters."""
 
     def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         return a, b
@@ -183,7 +193,7 @@ class Conv(Convolution):
 
 @dataclass(frozen=True)
 class ConvDataGradient(Convolution):
-    """Images, from features and filters: the data gradient, or transposed convolution."""
+    """The data gradient, or transposed convolution: computes images from features and filters."""
 
     pixels: Shape = ()
 
@@ -212,7 +222,7 @@ class ConvDataGradient(Convolution):
 
 @dataclass(frozen=True)
 class ConvWeightGradient(Convolution):
-    """Filters, from images and features: the weight gradient."""
+    """The weight gradient: computes filters from images and features."""
 
     def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         require(len(a) == len(b) > 2, "the inputs need one rank, of 3 or more")

@@ -14,8 +14,11 @@ _finfo: Any = ml_dtypes.finfo
 
 
 class DType:
-    """There is one of each. NumPy accepts it wherever it takes a dtype, and finds it equal to its
-    own, but only `DType.of` goes the other way."""
+    """An element type, of which there is one instance each.
+
+    NumPy accepts it wherever it takes a dtype, and finds it equal to its own, but only `DType.of`
+    goes the other way.
+    """
 
     def __init__(self, code: str, kind: str, scalar: Any) -> None:
         self.code = code  # as graphs are printed
@@ -28,7 +31,7 @@ class DType:
 
     @staticmethod
     def of(like: Any) -> DType:
-        """From whatever NumPy takes for a dtype. Raises TypeError."""
+        """Converts whatever NumPy takes for a dtype. Raises TypeError."""
         if isinstance(like, DType):
             return like
         if (found := _BY_NUMPY.get(np.dtype(like))) is None:
@@ -37,11 +40,14 @@ class DType:
 
     @property
     def lowest(self) -> float:
-        """Of its finite numbers."""
-        return -self.highest if self.kind == "f" else -self.highest - 1 if self.kind == "i" else 0
+        """The lowest finite number."""
+        if self.kind == "f":
+            return -self.highest
+        return -self.highest - 1 if self.kind == "i" else 0
 
     @property
     def highest(self) -> float:
+        """The highest finite number."""
         return float(self._floats.max) if self._floats else (1 << self.precision) - 1
 
     @property
@@ -49,7 +55,10 @@ class DType:
         """How many bits of a whole number it holds exactly, apart from the sign."""
         if self._floats:
             return int(self._floats.nmant) + 1
-        return 1 if self.kind == "b" else 8 * self.itemsize - (self.kind == "i")
+        if self.kind == "b":
+            return 1
+        bits = 8 * self.itemsize
+        return bits - 1 if self.kind == "i" else bits
 
     def __repr__(self) -> str:
         return self.name
@@ -107,11 +116,12 @@ def converted(x: Array, to: DType) -> Array:
         if BFLOAT16 in (x.dtype, to):  # it is the upper half of a float32, and passes through one
             x = x.astype(FLOAT32)
         if x.dtype.kind == "f" and to.kind in "iu":
-            x, whole = x.astype(widened(dtype_of(x)), copy=False), truncation_type(to)
-            limit = -float(whole.lowest)
+            x = x.astype(widened(dtype_of(x)), copy=False)
+            integer = truncation_type(to)
+            limit = -float(integer.lowest)
             if to == UINT64:
                 x = np.where(x < limit, x, x - 2 * limit)
-            x = np.where(np.abs(x) < limit, x, -limit).astype(whole)
+            x = np.where(np.abs(x) < limit, x, -limit).astype(integer)
         return x.astype(to)
 
 

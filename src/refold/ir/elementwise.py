@@ -41,11 +41,11 @@ class Pointwise(Primitive):
             return None
         # Compute before repeating.
         sources = [x.node.inputs[0] if x.node.inputs else None for x in inputs]
-        small = np.broadcast_shapes(*[x.shape for x in sources if x])
+        small = np.broadcast_shapes(*[x.shape for x in sources if x is not None])
         if small == shape:
             return None
         shrunk = [
-            broadcast(source, small) if source else full(small, _constant(x), x.dtype)
+            full(small, _constant(x), x.dtype) if source is None else broadcast(source, small)
             for x, source in zip(inputs, sources, strict=True)
         ]
         return broadcast(self(*shrunk), shape)
@@ -98,7 +98,7 @@ class Elementwise(Pointwise):
         if self.function == "select":
             require(types[0] == TensorType(last.shape, BOOL), "the condition must be bool")
         require(len(types) == self.arity, f"takes {self.arity} inputs")
-        require(types[-2:][0] == last, "the inputs must have one shape and type")
+        require(len(types) == 1 or types[-2] == last, "the inputs must have one shape and type")
         require(last.dtype.kind in self.kinds, "is not defined on this type")
         return TensorType(last.shape, BOOL) if self.compares else last
 
@@ -125,7 +125,10 @@ class Elementwise(Pointwise):
         return self.cost * node.outputs[0].size
 
     def __call__(self, *operands: Operand) -> Value:
-        """A number takes the type of the last value among the operands."""
+        """Applies the function with broadcasting.
+
+        A number takes the type of the last value given.
+        """
         values = [x for x in operands if isinstance(x, Value)]
         shape, dtype = values[0].shape, values[-1].dtype
         if any(x.shape != shape for x in values):
@@ -171,7 +174,7 @@ OPERATORS["cast"] = cast
 
 @dataclass(frozen=True)
 class Copy(Pointwise):
-    """Its input, stored in a buffer of its own."""
+    """Stores its input in a buffer of its own."""
 
     kind = Kind.LOOP_NEST
 
@@ -197,17 +200,18 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 def _exp(x: Array) -> Any:
-    """In float32, NumPy's is a bit off even for 1."""
+    """Computes in float64, since NumPy's float32 `exp` is a bit off even for 1."""
     return np.exp(x, dtype=np.float64)
 
 
 def _log10(x: Array) -> Any:
-    """NumPy's float32 one misses powers of ten on some processors."""
+    """Computes in float64, since NumPy's float32 `log10` misses powers of ten on some
+    processors."""
     return np.log10(x, dtype="float64")
 
 
 def _extreme(numpy: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    """Of two zeros it is the second. NumPy leaves that to the processor."""
+    """Makes NumPy's maximum or minimum give the second of two zeros, on every processor."""
 
     def extreme(a: Array, b: Array) -> Array:
         y = np.asarray(numpy(a, b))
@@ -224,6 +228,7 @@ def _binary(
 
 
 def _either(first: Value, dy: Value) -> Gradients:
+    """The gradients of two operands, of which the first was chosen where `first` holds."""
     return [select(first, dy, 0), select(first, 0, dy)]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
+from refold.ir.composites import gradients_or_zeros
 from refold.ir.contractions import matmul, swap_last
 from refold.ir.dtypes import FLOAT32, FLOAT64, INT32, Array
 from refold.ir.elementwise import equal, select
@@ -16,7 +17,7 @@ from refold.ir.views import full_like, iota, reshape
 
 
 def diagonal_numbers(rows: int, columns: int) -> Value:
-    """0 on the main diagonal, and positive above it."""
+    """The diagonal that each element of a matrix lies on: 0 for the main one, positive above it."""
     return iota((1, columns), INT32) - iota((rows, 1), INT32)
 
 
@@ -25,6 +26,7 @@ def identity_like(x: Value) -> Value:
 
 
 def triangle(x: Value, lower: bool, offset: int = 0) -> Value:
+    """Zeroes all but the lower or the upper triangle, which ends at the diagonal `offset`."""
     require(x.rank > 1, "needs matrices")
     numbers = diagonal_numbers(*x.shape[-2:])
     return select(numbers <= offset if lower else numbers >= offset, x, 0)
@@ -35,10 +37,6 @@ def _mirrored(x: Value) -> Value:
     return select(diagonal_numbers(*x.shape[-2:]) <= 0, x, swap_last(x))
 
 
-def _or_zeros(node: Node, arriving: Gradients) -> list[Value]:
-    return [dy or full_like(y, 0) for dy, y in zip(arriving, node.outputs, strict=True)]
-
-
 def _require_matrices(x: TensorType, square: bool = True) -> None:
     require(x.dtype in (FLOAT32, FLOAT64), "needs float32 or float64")
     require(x.rank > 1, "needs matrices")
@@ -46,6 +44,7 @@ def _require_matrices(x: TensorType, square: bool = True) -> None:
 
 
 def _lapack(function: Any, x: Array, failure: str) -> Any:
+    """Calls a function of `np.linalg`, and raises Error with the message `failure` if it fails."""
     try:
         with np.errstate(all="ignore"):
             return function(x)
@@ -75,11 +74,12 @@ class SolveTriangular(_OnMatrices):
         return b
 
     def reference(self, a: Array, b: Array) -> Array:
-        """By substitution, as NumPy's only solver would factorize `a` again."""
+        """Solves by substitution, since NumPy's only solver would factorize `a` again."""
         x, size = b.astype(FLOAT64), a.shape[-1]
         with np.errstate(all="ignore"):
             for i in range(size) if self.lower else reversed(range(size)):
-                row, known = slice(i, i + 1), slice(i) if self.lower else slice(i + 1, size)
+                row = slice(i, i + 1)
+                known = slice(i) if self.lower else slice(i + 1, size)
                 x[..., row, :] -= a[..., row, known] @ x[..., known, :]
                 x[..., row, :] /= a[..., row, row]
             return x.astype(b.dtype)
@@ -135,7 +135,7 @@ class LogDeterminant(_OnMatrices):
             return tuple(map(np.asarray, np.linalg.slogdet(x)))
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        (x,), (sign, _) = node.inputs, node.outputs
+        x, sign = node.inputs[0], node.outputs[0]
         if (dy := arriving[1]) is None:
             return [None]
         each = (*sign.shape, 1, 1)
@@ -158,7 +158,8 @@ class FactorLQ(_OnMatrices):
         return tuple(factor.mT for factor in factors)
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        (q, lower), (dq, dl) = node.outputs, _or_zeros(node, arriving)
+        q, lower = node.outputs
+        dq, dl = gradients_or_zeros(node, arriving)
         upper = swap_last(lower)
         middle = _mirrored(matmul(upper, triangle(dl, lower=True)) - matmul(dq, swap_last(q)))
         return [SolveTriangular(lower=False)(upper, dq + matmul(middle, q))]
@@ -180,7 +181,8 @@ class SymmetricEigen(_OnMatrices):
         return np.where(largest < 0, -columns, columns).mT, values
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        (u, values), (du, dvalues) = node.outputs, _or_zeros(node, arriving)
+        u, values = node.outputs
+        du, dvalues = gradients_or_zeros(node, arriving)
         column = reshape(values, (*values.shape, 1))
         gaps, turn = column - swap_last(column), matmul(du, swap_last(u))
         # Within a repeated eigenvalue's space, no turn of the vectors changes the matrix.

@@ -23,6 +23,8 @@ class TiledGroup(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fused(Primitive):
+    """A region of primitives that runs as one kernel."""
+
     kind = Kind.LOOP_NEST
     body: Graph
     tiled_groups: tuple[TiledGroup, ...]
@@ -35,7 +37,7 @@ class Fused(Primitive):
         return tuple(y.type for y in self.body.results)
 
     def __repr__(self) -> str:
-        """Equal for regions that can share their code."""
+        """Gives equal text for regions that can share their code."""
         numbers = {node: number for number, node in enumerate(self.body.nodes)}
         tiled_groups = [
             ([numbers[v.node] for v in tiled_group.values], *tiled_group[1:])
@@ -44,7 +46,7 @@ class Fused(Primitive):
         return f"Fused({self.body!r}, {tiled_groups})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Flat, and without the graph that the body is a region of."""
+        """Pickles the body as flat lists, without the graph that it is a region of."""
         body = self.body
         values = (*body.parameters, *[value for node in body.nodes for value in node.outputs])
         number = {value: position for position, value in enumerate(values)}.__getitem__
@@ -64,6 +66,7 @@ def _restore(
     tiled_groups: list[tuple[list[int], int, bool]],
     overwrites: tuple[tuple[int, int], ...],
 ) -> Fused:
+    """Rebuilds a pickled `Fused`, in which values are given by their numbers."""
     values = [parameter("", type) for type in types]
 
     def pick(numbers: Iterable[int]) -> tuple[Value, ...]:
@@ -73,5 +76,7 @@ def _restore(
         values += op.apply(*pick(inputs))
     body = Graph(pick(range(len(types))), pick(results))
     return Fused(
-        body, tuple(TiledGroup(pick(x), rows, kind) for x, rows, kind in tiled_groups), overwrites
+        body,
+        tuple(TiledGroup(pick(x), rows, is_gradient) for x, rows, is_gradient in tiled_groups),
+        overwrites,
     )

@@ -29,7 +29,7 @@ class Stage(IntEnum):
 
 
 class Origin(NamedTuple):
-    """Whom a node works for."""
+    """Which of the user's nodes a node works for, and in which stage."""
 
     name: str = ""  # of the user's node
     remat_hint: bool | None = None  # the user's demand that it be recomputed, or that it not be
@@ -94,7 +94,7 @@ class Primitive:
         raise NotImplementedError
 
     def reference(self, *arrays: Any, **_: Any) -> Any:
-        """What it computes, in NumPy: an array, or a tuple of them."""
+        """Computes the outputs in NumPy: an array, or a tuple of them."""
         raise NotImplementedError
 
     def gradient(self, *values: Any, **_: Any) -> Gradients:
@@ -102,11 +102,14 @@ class Primitive:
         return [None] * (len(values) - 2)
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        """`gradient`, in the form that suits a primitive with several outputs."""
+        """The gradient of each input, given that of each output, with None for zero.
+
+        A primitive with several outputs overrides this instead of `gradient`.
+        """
         return self.gradient(arriving[0], node.outputs[0], *node.inputs)
 
     def simplified(self, *inputs: Any, **_: Any) -> Value | None:
-        """A cheaper way to the same result, if there is one."""
+        """Builds the same result more cheaply, or returns None if it cannot."""
         return None
 
     def permuted(self, order: Axes) -> Primitive | None:
@@ -118,7 +121,7 @@ class Primitive:
         return 0
 
     def multiply_adds(self, node: Node) -> int:
-        """Those of its matrix products."""
+        """The number of multiply-adds in its matrix products."""
         return 0
 
     def independent_rows(self, node: Node, position: int) -> int:
@@ -127,7 +130,7 @@ class Primitive:
         return 1
 
     def axis_maps(self, node: Node) -> Iterable[AxisMap]:
-        """The axes along which it can work a slice at a time. It needs any other whole."""
+        """The axes along which it can work a slice at a time. No other axis can be sliced."""
         return ()
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
@@ -135,6 +138,10 @@ class Primitive:
         return self
 
     def apply(self, *inputs: Value) -> tuple[Value, ...]:
+        """Makes a node on these inputs, and returns all its outputs.
+
+        A call returns only the first.
+        """
         try:
             types = self.infer(*[value.type for value in inputs])
         except TypeMismatch as error:
@@ -147,6 +154,8 @@ class Primitive:
 
 
 class Node:
+    """A primitive applied to input values."""
+
     __slots__ = ("inputs", "op", "origin", "outputs", "serial")
 
     def __init__(
@@ -154,12 +163,12 @@ class Node:
     ) -> None:
         self.op = op
         self.inputs = inputs
-        self.origin = origin = _origin.get()
-        self.serial = next(_serials[origin.stage])  # ascends by stage, and then by time
+        self.origin = _origin.get()
+        self.serial = next(_serials[self.origin.stage])  # ascends by stage, and then by time
         self.outputs = tuple([Value(self, type) for type in types])
 
     def again(self, inputs: Iterable[Value]) -> tuple[Value, ...]:
-        """The same operation on other inputs of the same types."""
+        """Makes a node of the same operation on other inputs of the same types."""
         return Node(self.op, tuple(inputs), [value.type for value in self.outputs]).outputs
 
     def __repr__(self) -> str:
@@ -228,15 +237,21 @@ Visitor: TypeAlias = Callable[[Node, tuple[Value, ...]], "Value | Sequence[Value
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """What lies between some values and others. With computed parameters, it is a region."""
+    """The nodes that compute `results` from `parameters`.
+
+    If the parameters are themselves computed, it is a region of a larger graph.
+    """
 
     parameters: tuple[Value, ...]
     results: tuple[Value, ...]
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """What the results depend on, parameters aside, stage by stage in the order made."""
-        given, reached, pending = set(self.parameters), set(), list(self.results)
+        """The nodes that the results depend on, parameters aside, by stage and then in the order
+        made."""
+        given = set(self.parameters)
+        reached = set()
+        pending = list(self.results)
         while pending:
             value = pending.pop()
             if value not in given and value.node not in reached:
@@ -246,6 +261,7 @@ class Graph:
 
     @cached_property
     def readers(self) -> dict[Value, list[Node]]:
+        """For each value, the nodes that read it, in order and once each."""
         found: dict[Value, list[Node]] = {value: [] for value in self.parameters}
         for node in self.nodes:
             for value in node.outputs:
@@ -256,7 +272,7 @@ class Graph:
         return found
 
     def has_one_use(self, value: Value) -> bool:
-        """Whether one node reads it, and it is no result."""
+        """Whether exactly one node reads the value, and it is not a result."""
         return len(self.readers[value]) == 1 and value not in self._results
 
     @cached_property
@@ -279,14 +295,15 @@ class Graph:
         return Graph(self.parameters, tuple(new[value] for value in self.results))
 
     def inline(self, arguments: Sequence[Value]) -> list[Value]:
-        """Its results for these values, as new nodes of the current origin."""
+        """Copies the graph onto these arguments, under the current origin, and returns its
+        results."""
         new = dict(zip(self.parameters, arguments, strict=True))
         for node in self.nodes:
             new.update(zip(node.outputs, node.again(new[x] for x in node.inputs), strict=True))
         return [new[value] for value in self.results]
 
     def text(self, origins: bool = True) -> str:
-        """A line for each node. Without `origins`, graphs that compute alike read alike."""
+        """Prints a line for each node. Without `origins`, equal computations give equal text."""
         note = _describe if origins else lambda origin: ""
         names = {value: f"%{number}" for number, value in enumerate(self.parameters)}
         lines = [f"{names[p]}: {p.type}{note(p.node.origin)}" for p in self.parameters]

@@ -24,7 +24,7 @@ class HostPrimitive(Primitive):
 
     @property
     def fallback(self) -> str | None:
-        """The name of the framework's operator that it leaves its work to, if it does."""
+        """The name of the framework's operator that does its work, if one does."""
         return None
 
     def works_for(self, node: Node) -> Sequence[Node]:
@@ -39,12 +39,13 @@ class HostPrimitive(Primitive):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Fills `outputs`. All the arrays are C-contiguous, and valid only during the call."""
         results = self.reference(*inputs)
-        results = results if isinstance(results, tuple) else (results,)
+        if not isinstance(results, tuple):
+            results = (results,)
         for output, result in zip(outputs, results, strict=True):
             output[...] = result
 
     def working_bytes(self, node: Node) -> int:
-        """The most that `run` allocates."""
+        """The most bytes that `run` allocates."""
         raise NotImplementedError
 
 

@@ -78,6 +78,11 @@ def _atom_text(term: tuple[Atom, int]) -> str:
 
 
 class Index:
+    """A constant plus multiples of atoms, between `low` and `high` inclusive.
+
+    Indices with equal `text` are equal.
+    """
+
     __slots__ = ("_terms_text", "constant", "high", "low", "terms", "text", "variables")
 
     def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
@@ -96,7 +101,8 @@ class Index:
         self._terms_text, self.text = text, f"{text}{constant}"
 
     def _shifted(self, by: int) -> Index:
-        """Building indices is much of the time that emitting takes, and this shares the most."""
+        """Adds a constant, sharing the terms: building indices is much of the time that emitting
+        takes."""
         new = object.__new__(Index)
         new.terms, new.variables, new._terms_text = self.terms, self.variables, self._terms_text
         new.constant, new.low, new.high = self.constant + by, self.low + by, self.high + by
@@ -128,20 +134,20 @@ class Index:
     def __floordiv__(self, divisor: int) -> Index:
         if divisor == 1:
             return self
-        whole, rest = self._separate(divisor)
+        quotient, rest = self._separate(divisor)
         if rest.low // divisor == rest.high // divisor:
-            return whole + rest.low // divisor
+            return quotient + rest.low // divisor
         if found := rest._common_factor(divisor):
             factor, coarse, _ = found
-            return whole + coarse // (divisor // factor)
+            return quotient + coarse // (divisor // factor)
         for atom, n in rest.terms.items():  # (x // d + y) // e is (x + y * d) // (d * e)
             if n == 1 and isinstance(atom, FloorDivision) and not atom.is_remainder:
                 dividend = atom.dividend + (rest - atom.index) * atom.divisor
-                return whole + dividend // (atom.divisor * divisor)
+                return quotient + dividend // (atom.divisor * divisor)
         match rest._lone_atom():
             case FloorDivision() as inner if inner.divisor % divisor == 0:
-                return whole + inner.dividend // divisor % (inner.divisor // divisor)
-        return whole + FloorDivision(rest, divisor, is_remainder=False).index
+                return quotient + inner.dividend // divisor % (inner.divisor // divisor)
+        return quotient + FloorDivision(rest, divisor, is_remainder=False).index
 
     def __mod__(self, divisor: int) -> Index:
         rest = self._rest(divisor)
@@ -156,22 +162,26 @@ class Index:
         return FloorDivision(rest, divisor, is_remainder=True).index
 
     def _lone_atom(self) -> Atom | None:
+        """The atom that this index consists of, if it is nothing more."""
         if self.constant or list(self.terms.values()) != [1]:
             return None
         return next(iter(self.terms))
 
     def _separate(self, divisor: int) -> tuple[Index, Index]:
-        """(whole, rest) such that self == whole * divisor + rest."""
-        whole = {atom: n // divisor for atom, n in self.terms.items() if n % divisor == 0}
-        return Index(whole, self.constant // divisor), self._rest(divisor)
+        """Returns (quotient, rest) such that self == quotient * divisor + rest."""
+        quotient = {atom: n // divisor for atom, n in self.terms.items() if n % divisor == 0}
+        return Index(quotient, self.constant // divisor), self._rest(divisor)
 
     def _rest(self, divisor: int) -> Index:
+        """Drops the multiples of `divisor`, which leave the remainder as it is."""
         rest = {atom: n for atom, n in self.terms.items() if n % divisor}
         return Index(rest, self.constant % divisor)
 
     def _common_factor(self, divisor: int) -> tuple[int, Index, Index] | None:
-        """(f, coarse, fine) with self == coarse * f + fine and 0 <= fine < f, for an f > 1 that
-        divides `divisor`."""
+        """Finds a factor f > 1 of `divisor` such that self == coarse * f + fine and 0 <= fine < f.
+
+        Returns (f, coarse, fine).
+        """
         for factor in sorted({math.gcd(n, divisor) for n in self.terms.values()} - {1})[::-1]:
             coarse, fine = self._separate(factor)
             if fine.low >= 0 and fine.high < factor:

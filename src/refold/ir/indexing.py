@@ -49,7 +49,8 @@ class Gather(Primitive):
         return [*alike(node, others), AxisMap((None, self.axis, self.axis))]
 
     def independent_rows(self, node: Node, position: int) -> int:
-        return math.prod(node.outputs[0].shape[: None if position else self.axis])
+        shape = node.outputs[0].shape
+        return math.prod(shape[: self.axis] if position == 0 else shape)
 
 
 @dataclass(frozen=True)

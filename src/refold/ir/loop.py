@@ -12,6 +12,8 @@ from refold.ir.types import TensorType, replaced, require
 
 
 class Iterations(NamedTuple):
+    """A body of a loop, and how many times it runs."""
+
     body: Graph
     times: int
 
@@ -21,7 +23,7 @@ class Loop(Primitive):
     """Runs each body so many times. A second body serves a last slice that is shorter.
 
     An input with an axis in `sliced` is cut into consecutive slices along it; one with None is
-    seen whole. A result with an axis in `joined` is concatenated along it; one with None is summed.
+    not cut. A result with an axis in `joined` is concatenated along it; one with None is summed.
     """
 
     kind = Kind.HOST
@@ -39,11 +41,12 @@ class Loop(Primitive):
         axes = (*self.sliced, *self.joined)
         parts = [[x.type for x in (*body.parameters, *body.results)] for body, _ in self.iterations]
         require(all(len(of_body) == len(axes) for of_body in parts), "needs an axis for each value")
-        wholes = tuple(map(self._whole, axes, zip(*parts, strict=True)))
-        require(types == wholes[: len(self.sliced)], f"takes {wholes[: len(self.sliced)]}")
-        return wholes[len(self.sliced) :]
+        outer = tuple(map(self._outer_type, axes, zip(*parts, strict=True)))
+        require(types == outer[: len(self.sliced)], f"takes {outer[: len(self.sliced)]}")
+        return outer[len(self.sliced) :]
 
-    def _whole(self, axis: int | None, parts: tuple[TensorType, ...]) -> TensorType:
+    def _outer_type(self, axis: int | None, parts: tuple[TensorType, ...]) -> TensorType:
+        """The type of an operand outside the loop, given its type in each body."""
         if axis is not None:
             require(all(0 <= axis < part.rank for part in parts), f"{parts} has no axis {axis}")
             size = sum(p.shape[axis] * n for p, (_, n) in zip(parts, self.iterations, strict=True))
@@ -54,7 +57,7 @@ class Loop(Primitive):
     def iterate(
         self, run: Callable[[Graph, Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
     ) -> list[Array]:
-        """Its results, given a way to run a body."""
+        """Computes the loop's results in NumPy, with `run` to evaluate a body."""
         rests, results = list(inputs), []
         for body in [body for body, times in self.iterations for _ in range(times)]:
             parts = list(rests)

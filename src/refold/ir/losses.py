@@ -17,14 +17,17 @@ Normalization: TypeAlias = Literal["null", "batch", "valid"]
 
 
 def _count(chosen: Value, dtype: DType) -> Value:
-    """How many are true, and at least 1."""
+    """Counts the true elements, and gives at least 1."""
     ones = cast(chosen, index_type(chosen.size))
     return cast(maximum(reduce_sum(ones, range(chosen.rank)), 1), dtype)
 
 
 @dataclass(frozen=True)
 class Loss(Composite):
-    """Its input, whose sum is the loss. The valid elements are those above `threshold`."""
+    """Passes on its input, whose sum is the loss.
+
+    The valid elements are those above `threshold`.
+    """
 
     is_loss = True
     scale: float = 1
@@ -60,7 +63,7 @@ class Regression(Composite):
 
 @dataclass(frozen=True)
 class Hinge(Composite):
-    """Scores [rows, classes], each class judged against the rest by the hinge or its square."""
+    """The hinge loss, or its square, of scores [rows, classes]: each class against the rest."""
 
     is_loss = True
     margin: float
@@ -112,13 +115,15 @@ class CrossEntropy(Composite):
 
 @dataclass(frozen=True)
 class WeightedCrossEntropy(CrossEntropy):
-    """Its gradient is multiplied by the one that arrives, element by element."""
+    """A cross-entropy whose gradient is multiplied, element by element, by the one that arrives."""
 
     is_loss = False
 
     def gradient(self, dy: Value | None, y: Value, x: Value, labels: Value) -> Gradients:
         dx, _ = super().gradient(dy, y, x, labels)
-        return [dx and dy and dx * dy, None]
+        if dx is None or dy is None:
+            return [None, None]
+        return [dx * dy, None]
 
 
 @dataclass(frozen=True)
@@ -150,11 +155,12 @@ class LabelLoss(Composite):
         return [cast(logarithm - (expected - largest), x.dtype), logarithm + largest]
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        (x, labels), dy = node.inputs, arriving[0]
+        x, labels = node.inputs
+        dy = arriving[0]
         if dy is None:
             return [None, None]
-        chances = exp(widen(x) - node.outputs[1])
+        probabilities = exp(widen(x) - node.outputs[1])
         hit = equal(positions_along(x.rank - 1, x.shape, labels.dtype), labels)
         other = self.smoothing / x.shape[-1]
-        wanted = select(hit, 1 - self.smoothing + other, full_like(chances, other))
-        return [cast((chances - wanted) * widen(dy), x.dtype), None]
+        wanted = select(hit, 1 - self.smoothing + other, full_like(probabilities, other))
+        return [cast((probabilities - wanted) * widen(dy), x.dtype), None]

@@ -14,7 +14,7 @@ OPERATIONS_PER_BYTE = 16  # what one thread's copy from the system's cache is wo
 
 @dataclass(frozen=True)
 class PageIn(HostPrimitive):
-    """A copy of its input."""
+    """Copies a weight from its file."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -34,7 +34,7 @@ class PageIn(HostPrimitive):
 
 @dataclass(frozen=True)
 class PageRows(HostPrimitive):
-    """Some rows of a table. A number out of range reads the nearest."""
+    """Reads some rows of a table from its file. A number out of range reads the nearest row."""
 
     def infer(self, table: TensorType, numbers: TensorType) -> TensorType:
         return TensorType((numbers.size, *table.shape[1:]), table.dtype)

@@ -29,7 +29,7 @@ def _scramble(x: Value) -> Value:
 
 
 def uniform(key: Value, stream: int, shape: Sequence[int]) -> Value:
-    """float32 in [0, 1). Each random node of a graph takes its own `stream`."""
+    """Draws float32 in [0, 1). Each random node of a graph takes its own `stream`."""
     first, second = (reshape(slice_axis(key, 0, i, i + 1), ()) for i in range(2))
     first = _scramble(first + stream)
     second = _scramble(second ^ first)
@@ -47,7 +47,7 @@ def normal_from(radius: Value, angle: Value) -> Value:
 
 @dataclass(frozen=True)
 class Draw(HostPrimitive):
-    """float64 from a distribution that is sampled by rejection, one for each element of its
+    """Draws float64 from a distribution that is sampled by rejection, one for each element of its
     parameter: a gamma's shape or a Poisson's rate. A parameter out of range gives NaN."""
 
     distribution: Literal["standard_gamma", "poisson"]

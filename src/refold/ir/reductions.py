@@ -37,6 +37,7 @@ class Reduce(Primitive):
     axes: Axes
 
     def identity(self, dtype: DType) -> Any:
+        """The result of reducing no elements."""
         if self.combine.neutral is not None:
             return int(self.combine.neutral)  # a sum of nothing is +0
         if dtype.kind in "iu":
@@ -58,7 +59,8 @@ class Reduce(Primitive):
     def reference(self, x: Array, *factor: Array) -> Array:
         ufunc = getattr(np, self.combine.function)
         wide = x.astype("float64") if x.dtype.kind == "f" else x
-        wide = wide * factor[0] if factor else wide
+        if factor:
+            wide = wide * factor[0]
         reduced = ufunc.reduce(wide, self.axes, keepdims=True, initial=self.identity(dtype_of(x)))
         return np.asarray(reduced).astype(x.dtype)
 
@@ -95,9 +97,10 @@ class Reduce(Primitive):
     def axis_maps(self, node: Node) -> list[AxisMap]:
         # The last axis decides how vectors run, and so the bits of a sum. It is never carried.
         long = [axis for axis, size in enumerate(node.inputs[0].shape) if size > 1]
-        summed = [AxisMap((*[axis] * len(node.inputs), None)) for axis in self.axes]
-        carried = alike(node, [axis for axis in long[:-1] if axis not in self.axes])
-        return carried + summed * (self.combine == add)
+        maps = alike(node, [axis for axis in long[:-1] if axis not in self.axes])
+        if self.combine == add:
+            maps += [AxisMap((*[axis] * len(node.inputs), None)) for axis in self.axes]
+        return maps
 
     def operations(self, node: Node) -> float:
         return node.inputs[0].size
@@ -132,15 +135,20 @@ def sum_products(a: Value, b: Value, axes: Iterable[int]) -> Value:
 
 
 def reduce_mean(x: Value, axes: Iterable[int]) -> Value:
-    """That of integers rounds towards zero, and is right even if their sum would overflow."""
-    axes, narrow = tuple(axes), x.dtype.kind in "iu" and x.dtype.itemsize < 8
+    """The mean over `axes`.
+
+    For integers it rounds towards zero, and is right even if their sum would overflow.
+    """
+    axes = tuple(axes)
+    narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 8
     total = reduce_sum(cast(x, INT64 if narrow else widened(x.dtype)), axes)
     count = x.size // max(total.size, 1)
     if narrow or x.dtype.kind == "f":
         return cast(total / count, x.dtype)
     shares = x / count
     spare = reduce_sum(x - shares * count, axes)
-    mean, rest = reduce_sum(shares, axes) + spare / count, spare - spare / count * count
+    mean = reduce_sum(shares, axes) + spare / count
+    rest = spare - spare / count * count
     return select(sign(mean) * sign(rest) < 0, mean + sign(rest), mean)
 
 

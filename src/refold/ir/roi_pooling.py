@@ -36,6 +36,7 @@ def _whole_pixels(span: Array, bins: int, size: int) -> tuple[Array, Array]:
 
 
 def _pooled(images: Shape, regions: Shape, bins: Shape, groups: int = 1) -> Shape:
+    """The shape of the pooled output. Raises TypeMismatch."""
     require(len(images) == 4 and regions[1:] == (5,), "needs images, and 5 numbers for each region")
     require(images[1] % groups == 0, f"{images[1]} channels cannot be shared among {groups} bins")
     return (regions[0], images[1] // groups, *bins)
@@ -52,12 +53,13 @@ class Bins:
     groups: Shape = (1, 1)
 
     def weights(self, span: Array, bins: int, size: int) -> Array:
-        """[bins, size]: how much each pixel of one axis counts."""
+        """How much each pixel of one axis counts in each bin, as [bins, size]."""
         if self.samples == "pixels":
             starts, stops = (edge[:, None] for edge in _whole_pixels(span, bins, size))
             pixels = np.arange(size)
             return np.asarray(((starts <= pixels) & (pixels < stops)) / (stops - starts).clip(1))
-        step, weights = (span[1] - span[0]) / bins, np.zeros((bins, size))
+        step = (span[1] - span[0]) / bins
+        weights = np.zeros((bins, size))
         count = int(np.clip(self.samples or np.ceil(step), 0, _MOST_SAMPLES))
         rows = np.arange(bins)[:, None]
         points = span[0] + step * (rows + (np.arange(count) + 0.5) / count)
@@ -68,7 +70,7 @@ class Bins:
         return weights
 
     def parts(self, regions: Array, images: Shape) -> Iterator[tuple[Patch, Patch, Array, Array]]:
-        """(bins, pixels, down, across), such that the bins are down @ pixels @ across.T."""
+        """Yields (bins, pixels, down, across), such that the bins are down @ pixels @ across.T."""
         for number, image, *spans in _usable(regions, images[0] if math.prod(images) else 0):
             down, across = map(self._bands, spans, self.shape, self.groups, images[2:])
             for row, bin_rows, rows, vertical in down:
@@ -98,7 +100,7 @@ class Bins:
 
 @dataclass(frozen=True)
 class _Filling(HostPrimitive):
-    """Defined by `run`, which fills its one output in place."""
+    """A primitive that is defined by its `run`, which fills its one output in place."""
 
     def reference(self, *arrays: Array) -> Array:
         type = self.infer(*[type_of(array) for array in arrays])
@@ -114,6 +116,8 @@ class _Filling(HostPrimitive):
 
 @dataclass(frozen=True)
 class AverageRegions(_Filling):
+    """Averages each bin of each region."""
+
     bins: Bins
 
     def infer(self, images: TensorType, regions: TensorType) -> TensorType:
@@ -182,7 +186,10 @@ class LocateMaxima(_Filling):
 
     @staticmethod
     def _edges(span: Array, bins: int, size: int) -> list[Array]:
-        """Rounds before it shifts, so that a region's bins do not depend on where it lies."""
+        """The pixels at which each bin starts and stops.
+
+        It rounds before it shifts, so that a region's bins do not depend on where it lies.
+        """
         start, extent = int(span[0].clip(-(2**31), 2**31)), span - span[0]
         return [(edge + start).clip(0, size) for edge in _whole_pixels(extent, bins, 2**32)]
 

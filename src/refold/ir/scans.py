@@ -84,7 +84,8 @@ class CTC(HostPrimitive):
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
         dy = arriving[0]
-        return [dy and node.outputs[1] * reshape(dy, (dy.size, 1)), None, None, None]
+        dx = None if dy is None else node.outputs[1] * reshape(dy, (dy.size, 1))
+        return [dx, None, None, None]
 
     def operations(self, node: Node) -> float:
         time, batch, _ = node.inputs[0].shape
@@ -96,7 +97,7 @@ class CTC(HostPrimitive):
 
 
 def _frames_needed(spelling: Array) -> int:
-    """Each label takes a frame, and so does the blank between two equal ones."""
+    """The fewest frames that spell the labels: one each, and a blank between two equal ones."""
     return len(spelling) + int(np.count_nonzero(spelling[1:] == spelling[:-1]))
 
 

@@ -30,12 +30,16 @@ from refold.ir.views import Fill, full_like
 def _unary(
     name: str, numpy: Callable[..., Any], slope: Callable[[Value, Value], Value], cost: int = 70
 ) -> Elementwise:
-    """`slope` is the derivative, given the output and the input."""
+    """Declares a function of one float.
+
+    `slope` is its derivative, given the output and the input.
+    """
     return Elementwise(name, numpy, lambda dy, y, x: [dy * slope(y, x)], cost=cost)
 
 
 def _total(function: Callable[[float], float], at_pole: Callable[[float], float]) -> Any:
-    """Python raises where C returns an infinity or NaN."""
+    """Vectorizes a function of `math`, with `at_pole` where Python raises and C gives an infinity
+    or NaN."""
 
     def each(x: float) -> float:
         try:
@@ -68,7 +72,10 @@ tgamma = _unary(
 
 
 def digamma(x: Value) -> Value:
-    """Reflects to above 1/2, and steps up to where Stirling's series is accurate."""
+    """The derivative of `lgamma`.
+
+    Reflects to above 1/2, and steps up to where Stirling's series is accurate.
+    """
     wide = cast(x, FLOAT64)
     reflected = wide < 0.5
     start = select(reflected, 1 - wide, wide)
@@ -85,8 +92,10 @@ def digamma(x: Value) -> Value:
 
 @dataclass(frozen=True)
 class CubeRoot(Composite):
-    """Exact for a perfect cube, which `cbrt` can miss. Its root has few enough bits that rounding
-    to float32 finds it."""
+    """A cube root that is exact for a perfect cube, which `cbrt` can miss.
+
+    Such a root has few enough bits that rounding to float32 finds it.
+    """
 
     def expand(self, x: Value) -> Value:
         root = cbrt(cast(x, FLOAT64))
@@ -100,7 +109,7 @@ class CubeRoot(Composite):
 
 
 def integer_power(base: Value, exponent: Value) -> Value:
-    """By squaring, once for each bit of the exponent. It wraps, and a negative power divides."""
+    """Raises integers to a power by repeated squaring. It wraps, and a negative power divides."""
     bits = 8 * exponent.dtype.itemsize
     if isinstance(exponent.op, Fill):
         bits = int(exponent.op.value).bit_length()
@@ -118,7 +127,7 @@ def _inverse_erf_slope(y: Value) -> Value:
 
 @dataclass(frozen=True)
 class InverseErf(Composite):
-    """Winitzki's estimate, good to three digits, then Newton's method."""
+    """The inverse of `erf`: Winitzki's estimate, good to three digits, then Newton's method."""
 
     def expand(self, x: Value) -> Value:
         size, a = absolute(cast(x, FLOAT64)), 0.147

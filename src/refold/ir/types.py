@@ -20,6 +20,7 @@ class TypeMismatch(Error):
 
 
 def require(holds: bool, message: str) -> None:
+    """Raises TypeMismatch with the message unless the condition holds."""
     if not holds:
         raise TypeMismatch(message)
 
@@ -55,6 +56,7 @@ def type_of(array: Any) -> TensorType:
 
 
 def replaced(shape: Shape, axis: int, size: int) -> Shape:
+    """The shape with another size on one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -70,10 +72,11 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def power_of_two(least: int) -> int:
+    """The smallest power of two that is at least `least`."""
     return 1 << (least - 1).bit_length()
 
 
 def divisors(number: int) -> list[int]:
-    """In ascending order."""
+    """The divisors of a number, in ascending order."""
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

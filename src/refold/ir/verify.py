@@ -30,6 +30,7 @@ def verify(graph: Graph) -> None:
         for value in node.inputs:
             if value.node.origin.stage > node.origin.stage:
                 raise Error(f"{node} is in the forward stage, but reads the backward {value.node}")
-        for body, _ in node.op.iterations if isinstance(node.op, Loop) else ():
-            verify(body)
+        if isinstance(node.op, Loop):
+            for body, _ in node.op.iterations:
+                verify(body)
         defined.update(node.outputs)

@@ -88,6 +88,7 @@ class View(Primitive):
         return 0
 
     def shape(self, shape: Shape) -> Shape:
+        """The output's shape, given the input's. Raises TypeMismatch."""
         raise NotImplementedError
 
     def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
@@ -143,7 +144,7 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 @dataclass(frozen=True)
 class Widen(View):
-    """16-bit floats, read as float32. Unlike a cast it is a view, so no pass stores it whole."""
+    """16-bit floats, read as float32. Unlike a cast it is a view, so no pass stores the result."""
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.shape, widened(x.dtype))
@@ -200,7 +201,7 @@ class Transpose(View):
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
-    Transpose(tuple(order)).shape(x.shape)
+    Transpose(tuple(order)).shape(x.shape)  # refuses a bad order
     if isinstance(x.op, Transpose):
         order, x = [x.op.order[axis] for axis in order], x.node.inputs[0]
     return x if list(order) == sorted(order) else Transpose(tuple(order))(x)
@@ -305,7 +306,7 @@ class Slice(View):
         return Slice(order.index(self.axis), self.start, self.count, self.step)
 
     def axis_maps(self, node: Node) -> list[AxisMap]:
-        return _links_around(node, self.axis, [self.start] if self.step == 1 else [1])
+        return _axis_maps_around(node, self.axis, [self.start] if self.step == 1 else [1])
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
         count = shape[self.axis]
@@ -315,8 +316,8 @@ class Slice(View):
         return math.prod(node.inputs[0].shape[: self.axis])
 
 
-def _links_around(node: Node, axis: int, edges: Sequence[int]) -> list[AxisMap]:
-    """For a node that cuts or joins one axis, at `edges`, and carries the others."""
+def _axis_maps_around(node: Node, axis: int, edges: Sequence[int]) -> list[AxisMap]:
+    """The axis maps of a node that cuts or joins one axis at `edges`, and carries the others."""
     unit = math.gcd(*edges, *[value.shape[axis] for value in (*node.inputs, *node.outputs)])
     axis_maps = alike(node, range(node.outputs[0].rank))
     axis_maps[axis] = axis_maps[axis]._replace(unit=unit)
@@ -324,8 +325,8 @@ def _links_around(node: Node, axis: int, edges: Sequence[int]) -> list[AxisMap]:
 
 
 def _slice(x: Value, axis: int, start: int, count: int, step: int) -> Value:
-    whole = (start, count, step) == (0, x.shape[axis], 1)
-    return x if whole else Slice(axis, start, count, step)(x)
+    takes_all = (start, count, step) == (0, x.shape[axis], 1)
+    return x if takes_all else Slice(axis, start, count, step)(x)
 
 
 def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
@@ -380,7 +381,7 @@ class Pad(View):
         return Pad(order.index(self.axis), self.before, self.after, self.gap, self.value)
 
     def axis_maps(self, node: Node) -> list[AxisMap]:
-        return _links_around(node, self.axis, [1] if self.gap else [self.before])
+        return _axis_maps_around(node, self.axis, [1] if self.gap else [self.before])
 
     def resized(self, node: Node, shape: Shape) -> Primitive:
         new, old = shape[self.axis], node.outputs[0].shape[self.axis]
@@ -419,12 +420,13 @@ class Concat(Primitive):
         return Concat(order.index(self.axis))
 
     def axis_maps(self, node: Node) -> list[AxisMap]:
-        return _links_around(node, self.axis, [])
+        return _axis_maps_around(node, self.axis, [])
 
     def independent_rows(self, node: Node, position: int) -> int:
         return math.prod(node.outputs[0].shape[: self.axis])
 
 
 def concat(pieces: Sequence[Value], axis: int) -> Value:
-    axis += pieces[0].rank if axis < 0 else 0
+    if axis < 0:
+        axis += pieces[0].rank
     return pieces[0] if len(pieces) == 1 else Concat(axis)(*pieces)

@@ -62,6 +62,7 @@ class Window:
         return replace(self, axes=tuple(order.index(axis) for axis in self.axes))
 
     def padding(self, rank: int) -> list[tuple[int, int]]:
+        """The padding before and after each axis of an array, as `np.pad` takes it."""
         widths = dict(zip(self.axes, zip(self.before, self.after, strict=True), strict=True))
         return [widths.get(axis, (0, 0)) for axis in range(rank)]
 
@@ -137,7 +138,8 @@ class Col2Im(Primitive):
             yield Access((tap, *moved), tuple(guards))
 
     def _choices(self, i: int, index: Index) -> list[tuple[Index, Index, Guard]]:
-        """On one axis: (window, tap, whether there is such a tap)."""
+        """The taps that may lie at `index` on the window's axis `i`, each as (window, tap, the
+        guard that it exists)."""
         size, stride, dilation = self.window.size[i], self.window.stride[i], self.window.dilation[i]
         padded = index + self.window.before[i]
         if dilation == 1:  # only every stride-th tap can lie here

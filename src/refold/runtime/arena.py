@@ -31,7 +31,7 @@ class Arena:
         self.block = block
         self.holder: object = None  # stands for the frame whose forward pass the block holds
         for launcher in self.users:
-            launcher.let_go()
+            launcher.unbind()
 
     def reserve(self, size: int) -> None:
         if size > self.block.size:

@@ -23,16 +23,19 @@ class Launcher(ABC):
     memories: Sequence[Any] = ()
 
     def point_at(self, memories: Sequence[Memory]) -> None:
-        """Takes the memory of each home, and then the arena's."""
+        """Binds the launcher to the memory of each home, followed by the arena's."""
         self.memories = memories
 
-    def let_go(self) -> None:
-        """Of that memory, which may then be freed."""
+    def unbind(self) -> None:
+        """Drops the launcher's references to the buffers, so that they can be freed."""
         self.memories = ()
 
     @abstractmethod
     def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
-        """What runs those instructions in turn. It raises MemoryError if the device is full."""
+        """Returns a function that runs these instructions in turn.
+
+        That function raises MemoryError if the device is full.
+        """
 
 
 # Makes a launcher, given a host step for each instruction that is no kernel.
@@ -40,14 +43,17 @@ Linked: TypeAlias = Callable[[Mapping[str, HostStep]], Launcher]
 
 
 class Device(ABC):
+    """Allocates memory, and loads and runs kernels."""
+
     name: str  # for messages
 
     @abstractmethod
-    def kernel_cache(self, options: Options) -> KernelCache[Any]: ...
+    def kernel_cache(self, options: Options) -> KernelCache[Any]:
+        """Returns the code generator for this device and these options."""
 
     @abstractmethod
     def load(self, compiled: Compiled, threads: int) -> Mapping[str, Any]:
-        """For each key, a kernel that can run."""
+        """Loads compiled code, and returns a kernel that can run for each key."""
 
     @abstractmethod
     def link(self, program: Program, kernels: Mapping[str, Any]) -> Linked:
@@ -55,10 +61,11 @@ class Device(ABC):
 
     @abstractmethod
     def run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """On arrays in its own memory."""
+        """Runs a host primitive on arrays in this device's memory."""
 
     @abstractmethod
-    def usable_bytes(self) -> float: ...
+    def usable_bytes(self) -> float:
+        """The most memory that this process could hold on the device."""
 
     @abstractmethod
     def release_memory(self) -> None:
@@ -68,7 +75,7 @@ class Device(ABC):
     def _allocate(self, size: int) -> Memory: ...
 
     def allocate(self, size: int) -> Memory:
-        """Bytes, aligned as offsets in an arena are."""
+        """Allocates uninitialised bytes, aligned as offsets in an arena are."""
         try:
             return self._allocate(size)
         except (MemoryError, ValueError):

@@ -20,13 +20,16 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:
-    """Triton works on the thread's current device, wherever a launch's arguments are."""
+    """Makes `device` the thread's current one, on which Triton works wherever its arguments are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def upload(source: torch.Tensor, target: torch.Tensor) -> None:
-    """From ordinary memory, a copy would wait for all that the device has yet to do. PyTorch keeps
-    pinned memory for good, so the largest arrays do wait."""
+    """Copies `source` to `target`, through pinned memory if that saves a wait.
+
+    A copy from ordinary memory waits for all that the device has yet to do. PyTorch never frees
+    pinned memory, so the largest arrays do wait.
+    """
     if source.is_cpu and target.is_cuda and target.nbytes <= MOST_PINNED_BYTES and source.ndim:
         staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
         staged[...] = source
@@ -36,7 +39,10 @@ def upload(source: torch.Tensor, target: torch.Tensor) -> None:
 
 
 class DeviceArray:
-    """Integers and forward slices index it in place. Any other index goes through the host."""
+    """A PyTorch tensor with NumPy's interface.
+
+    Integers and forward slices index it in place. Any other index goes through the host.
+    """
 
     __slots__ = ("__weakref__", "tensor")
 
@@ -82,7 +88,7 @@ class DeviceArray:
         return DeviceArray(self.tensor.reshape(*shape))
 
     def view(self, dtype: DType) -> DeviceArray:
-        """Of contiguous elements on one axis."""
+        """Reinterprets the bytes as another type. The array must be contiguous, with one axis."""
         to, flat = getattr(torch, dtype.name), self.tensor
         return DeviceArray(flat.as_strided(flat.shape, [1]).view(to) if self.size else flat.to(to))
 
@@ -116,13 +122,13 @@ class DeviceArray:
         return self.tensor.__dlpack_device__()
 
     def __getitem__(self, key: Any) -> Any:
-        return DeviceArray(self.tensor[key]) if _is_plain(key) else np.asarray(self)[key]
+        return DeviceArray(self.tensor[key]) if _is_basic_index(key) else np.asarray(self)[key]
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        if not _is_plain(key):
-            whole = np.asarray(self)
-            whole[key] = values
-            key, values = ..., whole
+        if not _is_basic_index(key):
+            on_host = np.asarray(self)
+            on_host[key] = values
+            key, values = ..., on_host
         target = self[key]
         if isinstance(values, DeviceArray) and values.dtype == self.dtype:
             source = values.tensor.clone() if target.shares_memory(values) else values.tensor
@@ -138,17 +144,19 @@ class DeviceArray:
             raise ValueError(f"could not broadcast shape {tuple(source.shape)} to it") from None
 
 
-def _is_plain(key: Any) -> bool:
-    def is_whole(part: object) -> bool:
+def _is_basic_index(key: Any) -> bool:
+    """Whether an index has only integers, forward slices, None and `...`, and so gives a view."""
+
+    def is_integer(part: object) -> bool:
         return isinstance(part, int | np.integer) and not isinstance(part, bool)
 
     def is_forward(part: slice) -> bool:
         given = [x for x in (part.start, part.stop, part.step) if x is not None]
-        return all(map(is_whole, given)) and (part.step is None or part.step > 0)
+        return all(map(is_integer, given)) and (part.step is None or part.step > 0)
 
-    return all(
-        is_forward(part)
-        if isinstance(part, slice)
-        else part is None or part is ... or is_whole(part)
-        for part in (key if isinstance(key, tuple) else (key,))
-    )
+    def is_basic(part: object) -> bool:
+        if isinstance(part, slice):
+            return is_forward(part)
+        return part is None or part is ... or is_integer(part)
+
+    return all(map(is_basic, key if isinstance(key, tuple) else (key,)))

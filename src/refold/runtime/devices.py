@@ -23,7 +23,7 @@ def cpu_device() -> Device:
 
 
 def gpu_device(device: str) -> "GpuDevice":
-    """`device` is PyTorch's name for it. On "cpu", Triton's interpreter runs the kernels."""
+    """The GPU that PyTorch calls `device`. On "cpu", Triton's interpreter runs the kernels."""
     if device not in _gpus:
         with needs_extra("gpu", "a GPU"):
             from refold.runtime.gpu.device import GpuDevice
@@ -33,12 +33,14 @@ def gpu_device(device: str) -> "GpuDevice":
 
 
 def find_device(gpu: int | None) -> Device:
-    """By the number of a GPU that is there; None is the CPU."""
-    return cpu_device() if gpu is None else gpu_device("cpu" if interprets_gpu() else f"cuda:{gpu}")
+    """The GPU of this number, which must exist, or the CPU for None."""
+    if gpu is None:
+        return cpu_device()
+    return gpu_device("cpu" if interprets_gpu() else f"cuda:{gpu}")
 
 
 def kernels_for(gpu: int | None, options: Options) -> KernelCache[Any]:
-    """What planning needs. A GPU can be planned for where there is none."""
+    """The code generator to plan with. It needs no device, so a GPU can be planned for anywhere."""
     if gpu is None or runs_gpu_on_cpu():
         return cpu_device().kernel_cache(options)
     from refold.codegen.triton.kernels import TritonKernels
@@ -57,7 +59,7 @@ def has_gpu_libraries() -> bool:
 
 @cache
 def count_gpus() -> int:
-    """Those that can be used."""
+    """The number of GPUs that Refold can use."""
     if not has_gpu_libraries():
         return 0
     import torch

@@ -14,17 +14,27 @@ from refold.runtime.program import HostCall, Program, Section
 from refold.runtime.tensors import Memory, Storage, Tensor, typed
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """One way to call an executable: the instructions that run, and the tensors they write."""
 
-    free: tuple[int, ...]
-    lasting: tuple[int, ...]  # from the first that commits on, which must not be interrupted
+    interruptible: tuple[int, ...]
+    committing: tuple[int, ...]  # from the first that commits onwards; Ctrl-C waits for these
     writes: tuple[int, ...]
 
 
+class Packer(NamedTuple):
+    """An instruction that fills a derived buffer."""
+
+    buffer: int  # its position in `Program.derived`
+    instruction: int
+
+
 class LinkedProgram:
+    """A program joined to its loaded kernels, from which each arena gets a launcher."""
+
     def __init__(self, program: Program, kernels: Mapping[str, Any], device: Device) -> None:
-        self.program, self._linked = program, device.link(program, kernels)
+        self.program = program
+        self._linked = device.link(program, kernels)
         self._hosts = {k: partial(_call_host, x, device) for k, x in program.host_calls.items()}
         self.bodies = {
             key: [LinkedProgram(body, kernels, device) for body, _ in loop.iterations]
@@ -39,7 +49,7 @@ class LinkedProgram:
 
 
 class Executable:
-    """A `Frame` runs it."""
+    """A compiled step with its kernels loaded on a device. A `Frame` runs it."""
 
     def __init__(
         self,
@@ -59,26 +69,29 @@ class Executable:
         self.replay = self._entry(forward, Section.FORWARD)
         self.forward = self._entry(forward, Section.FORWARD, Section.UPDATE)
         self.backward = self._entry(backward, Section.BACKWARD, Section.COMMIT)
-        self.whole = self._entry(forward + backward, *set(Section) - {Section.PACK})
+        self.forward_backward = self._entry(forward + backward, *set(Section) - {Section.PACK})
 
         first = signature.tensor_count + len(program.constants)
-        self.packers = [  # (a derived buffer, an instruction that fills it)
-            (home - first, number)
+        self.packers = [
+            Packer(home - first, number)
             for number, instruction in enumerate(program.instructions)
             if instruction.section is Section.PACK
             for home, _ in instruction.arguments
             if home >= first
         ]
 
-    def _entry(self, writes: tuple[int, ...], *sections: Section) -> Entry:
+    def _entry(self, writes: tuple[int, ...], *sections: Section) -> EntryPoint:
+        """The entry point that runs the instructions of these sections."""
         every = [instruction.section for instruction in self.program.instructions]
         numbers = tuple(number for number, section in enumerate(every) if section in sections)
         commits = (at for at, number in enumerate(numbers) if every[number] is Section.COMMIT)
         first = next(commits, len(numbers))
-        return Entry(numbers[:first], numbers[first:], writes)
+        return EntryPoint(numbers[:first], numbers[first:], writes)
 
 
 def _call_host(call: HostCall, device: Device, blocks: Sequence[Memory]) -> None:
-    arrays, count = list(map(typed, blocks, (*call.inputs, *call.outputs))), len(call.inputs)
+    """Runs a host primitive, given the bytes from each of its arguments on."""
+    arrays = list(map(typed, blocks, (*call.inputs, *call.outputs)))
+    count = len(call.inputs)
     with np.errstate(all="ignore"):
         device.run_host(call.op, arrays[:count], arrays[count:])

@@ -9,7 +9,7 @@ from types import FrameType
 from refold.errors import Error
 from refold.ir.step import Results, TensorSlot
 from refold.runtime.arena import Arena, DerivedCopy
-from refold.runtime.executable import Entry, Executable
+from refold.runtime.executable import EntryPoint, Executable
 from refold.runtime.tensors import Storage, Tensor
 from refold.text import format_bytes
 
@@ -68,20 +68,20 @@ class Frame:
 
     def run(self) -> None:
         """The whole step."""
-        self._run(self.executable.whole)
+        self._run(self.executable.forward_backward)
 
-    def _run(self, entry: Entry) -> None:
+    def _run(self, entry: EntryPoint) -> None:
         self.arena.holder = None
         if self._is_stale or not self.launcher.memories:
             self._point()
         try:
             if self.executable.packers:
                 self._pack()
-            self.launcher.sequence(entry.free)()
-            if entry.lasting:
+            self.launcher.sequence(entry.interruptible)()
+            if entry.committing:
                 with interrupts_deferred():  # half an update would leave the weights unusable
                     self.is_half_done = True
-                    self.launcher.sequence(entry.lasting)()
+                    self.launcher.sequence(entry.committing)()
                     self.is_half_done = False
         except MemoryError as error:
             raise Error(

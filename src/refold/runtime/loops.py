@@ -20,35 +20,38 @@ class _Cursor:
         """The next slice, and the memory that the body sees for it."""
         part = self.rows[:, self.at : self.at + width]
         self.at += width
-        return part, self.slot[: part.size].reshape(part.shape) if self.slot.size else part
+        seen = self.slot[: part.size].reshape(part.shape) if self.slot.size else part
+        return part, seen
 
 
 @dataclass(frozen=True)
 class LoopRunner:
-    """A host step. Its scratch holds the slots, and then the arena of the bodies."""
+    """The host step that runs a loop. Its scratch holds the slots, and then the bodies' arena."""
 
     loop: LoopProgram
     bodies: Sequence[Launcher]
 
     def __call__(self, blocks: Sequence[Memory]) -> None:
         loop, scratch = self.loop, blocks[-1]
-        memories, cursors = list(blocks), {}
+        memories = list(blocks)
+        cursors = {}
         for number, (operand, home) in enumerate(zip(loop.operands, loop.homes, strict=True)):
-            whole = memories[home] = blocks[number][: operand.size]
+            memory = memories[home] = blocks[number][: operand.size]
             if operand.rows:
                 slot, scratch = scratch[: operand.slot_bytes], scratch[operand.slot_bytes :]
-                cursors[number] = _Cursor(whole.reshape(operand.rows, -1), slot)
+                cursors[number] = _Cursor(memory.reshape(operand.rows, -1), slot)
             elif number >= loop.inputs:
-                whole.fill(0)
+                memory.fill(0)
         memories[-1] = scratch
         try:
             for which in range(len(self.bodies)):
                 self._iterate(which, memories, cursors)
         finally:  # keeps no arena alive that its owner has outgrown
             for body in self.bodies:
-                body.let_go()
+                body.unbind()
 
     def _iterate(self, which: int, memories: list[Memory], cursors: dict[int, _Cursor]) -> None:
+        """Runs every iteration of one body, copying scattered slices in and out of their slots."""
         loop, body = self.loop, self.bodies[which]
         program, times = loop.iterations[which]
         run = body.sequence(tuple(range(len(program.instructions))))

@@ -15,6 +15,7 @@ def time_kernels(frame: Frame, repeats: int) -> list[float]:
 
 
 def _time(linked: LinkedProgram, launcher: Launcher, device: Device, repeats: int) -> list[float]:
+    """The least seconds that each kernel of a program takes, those inside its loops included."""
     instructions = linked.program.instructions
     numbers = [n for n, x in enumerate(instructions) if x.section is not Section.PACK]
     runs = [launcher.sequence((number,)) for number in numbers]
@@ -29,8 +30,8 @@ def _time(linked: LinkedProgram, launcher: Launcher, device: Device, repeats: in
     for number, spent in zip(numbers, least, strict=True):
         if loop := linked.program.loops.get(key := instructions[number].key):
             parts = _time_iteration(loop, linked.bodies[key][0], device, repeats)
-            whole = sum(parts)
-            seconds += [spent * part / whole for part in parts]
+            total = sum(parts)
+            seconds += [spent * part / total for part in parts]
         else:
             seconds.append(spent)
     return seconds
@@ -39,10 +40,14 @@ def _time(linked: LinkedProgram, launcher: Launcher, device: Device, repeats: in
 def _time_iteration(
     loop: LoopProgram, body: LinkedProgram, device: Device, repeats: int
 ) -> list[float]:
-    """A loop runs as one instruction. Its time is shared out as an iteration on zeros spends it."""
-    sizes = dict(
-        zip(loop.homes, [x.rows * x.widths[0] or x.size for x in loop.operands], strict=True)
-    )
+    """Times the kernels of a loop's body on zeros.
+
+    A loop runs as one instruction, whose time is shared out in these proportions.
+    """
+    sizes = {
+        home: operand.rows * operand.widths[0] or operand.size  # a slice, or all if not sliced
+        for home, operand in zip(loop.homes, loop.operands, strict=True)
+    }
     memories = [device.allocate(sizes[home]) for home in sorted(sizes)]
     for memory in memories:
         memory.fill(0)

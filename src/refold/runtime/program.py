@@ -35,12 +35,16 @@ class Instruction(NamedTuple):
 
 
 class HostCall(NamedTuple):
+    """A host primitive, with the types as which it sees its arguments' bytes."""
+
     op: HostPrimitive
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
 
 
 class Program(NamedTuple):
+    """What a device runs: instructions, with the address of each argument."""
+
     instructions: Sequence[Instruction]
     host_calls: Mapping[str, HostCall]
     loops: Mapping[str, LoopProgram]
@@ -60,12 +64,17 @@ class LoopOperand(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        """A slice of several rows is scattered, so the body works on a copy."""
-        return -(-self.rows * max(self.widths) // ALIGNMENT) * ALIGNMENT if self.rows > 1 else 0
+        """The scratch for a contiguous copy of one slice, which is scattered if it has several
+        rows."""
+        if self.rows <= 1:
+            return 0
+        return -(-self.rows * max(self.widths) // ALIGNMENT) * ALIGNMENT
 
 
 class LoopProgram(NamedTuple):
+    """A compiled loop node: the program of each body, and how its operands are sliced."""
+
     operands: Sequence[LoopOperand]
     homes: Sequence[int]  # of each operand, in the bodies
-    inputs: int
+    inputs: int  # how many of the operands are inputs
     iterations: Sequence[tuple[Program, int]]

@@ -39,12 +39,15 @@ class Tensor(NamedTuple):
 
     @classmethod
     def of(cls, memory: Memory) -> Tensor:
-        """For memory whose owner keeps no count."""
+        """Wraps memory whose owner does not count its writes, so that it may change at any time."""
         return cls(memory, Storage(exposed=True))
 
 
 def allocate(shape: Shape, dtype: DType) -> Array:
-    """Aligned zeros on the host. The system supplies their pages only when they are written."""
+    """Allocates aligned zeros on the host.
+
+    The system supplies their pages only when they are written.
+    """
     if min(shape, default=0) < 0:
         raise Error(f"shape {shape} has a negative size")
     size = math.prod(shape) * dtype.itemsize

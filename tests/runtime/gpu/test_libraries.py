@@ -73,7 +73,7 @@ def test_a_convolution_writes_straight_into_its_place(tf32, gpu, monkeypatch):
         if not on_a_device:
             library.impl("cudnn_convolution.out", on_the_cpu, "CPU")
             monkeypatch.setattr(aten, "_has_cudnn", lambda _: True)
-            monkeypatch.setattr(aten, "_within_its_room", lambda *given: given[-1]())
+            monkeypatch.setattr(aten, "_run_with_planned_workspace", lambda *given: given[-1]())
         monkeypatch.setattr(torch.ops.aten, "convolution", None)
         slack = 200 if on_a_device and tf32 else 1
         assert_matches_reference(graph, None, slack, device=device_of(gpu), tf32=tf32)
@@ -103,7 +103,9 @@ CONVOLUTION = LibraryProduct([], "Conv", False, working_bytes=78 * MIB)
 def test_cudnn_chooses_its_method_with_no_more_memory_than_was_planned(allocator):
     shares = []
     for _ in range(2):
-        aten._within_its_room(CONVOLUTION, "cuda", lambda: shares.append(allocator.share))
+        aten._run_with_planned_workspace(
+            CONVOLUTION, "cuda", lambda: shares.append(allocator.share)
+        )
     assert (shares, allocator.share) == ([0.2, 0.9], 0.9)
 
 
@@ -115,7 +117,7 @@ def test_a_convolution_that_no_method_fits_runs_with_a_warning(allocator):
 
     ran = []
     with pytest.warns(UserWarning, match="more memory than was planned"):
-        aten._within_its_room(CONVOLUTION, "cuda", hungry)
+        aten._run_with_planned_workspace(CONVOLUTION, "cuda", hungry)
     assert (ran, allocator.share) == ([0.9], 0.9)
 
 

@@ -40,7 +40,7 @@ def claimed(folder: Path, number: int | None = None) -> Iterator[tuple[Path, Bin
         with suppress(OSError):
             system.before_moving(file)
         _quietly_remove(path)
-        system.let_go(file)
+        system.close_held(file)
 
 
 def sweep(folder: Path) -> None:

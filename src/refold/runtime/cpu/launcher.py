@@ -17,13 +17,17 @@ Pieces = Sequence[Table | Instruction]
 
 
 def link(program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
-    """Tables name arguments by their place in one array of pointers, which each launcher fills."""
+    """Prepares a program for the CPU.
+
+    Tables name arguments by their place in one array of pointers, which each launcher fills.
+    """
     instructions = program.instructions
     places = np.array([x for each in instructions for x in each.arguments], INT64).reshape(-1, 2)
     firsts = list(itertools.accumulate([len(x.arguments) for x in instructions], initial=0))
 
     @lru_cache(maxsize=16)
     def pieces(numbers: tuple[int, ...]) -> Pieces:
+        """Joins each run of native kernels into a table, and leaves the host's instructions."""
         found: list[Table | Instruction] = []
         for native, group in itertools.groupby(numbers, lambda n: instructions[n].key in kernels):
             if not native:
@@ -49,7 +53,9 @@ class CpuLauncher(Launcher):
         pieces: Callable[[tuple[int, ...]], Pieces],
         steps: Mapping[str, HostStep],
     ) -> None:
-        self._homes, self._offsets, self._pieces, self._steps = places[0], places[1], pieces, steps
+        self._homes, self._offsets = places[0], places[1]  # of every argument of every instruction
+        self._pieces = pieces
+        self._steps = steps
         self._pointers = np.zeros(len(self._homes), INT64)
         self._first_pointer = address(self._pointers)
 

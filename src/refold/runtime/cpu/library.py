@@ -18,8 +18,11 @@ _ELF_SYMBOL = struct.Struct("=I2xH16x")  # where its name starts, and its sectio
 
 
 def _require_symbols(file: Any) -> None:
-    """The loader would leave a null address for a function that it cannot find, and say nothing.
-    LLVM calls some of its own accord, where the processor lacks an instruction."""
+    """Raises Error if an object file calls a function that this process lacks.
+
+    The loader would leave a null address, and say nothing. LLVM adds such calls of its own accord,
+    where the processor lacks an instruction.
+    """
     tables = {s.name(): s.data() for s in file.sections() if s.name() in (b".symtab", b".strtab")}
     for start, section in _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b"")):
         if start and not section:
@@ -38,7 +41,8 @@ class Library:
         with lock:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(host()))
             for code in objects:
-                _require_symbols(file := llvm.ObjectFileRef.from_data(code))
+                file = llvm.ObjectFileRef.from_data(code)
+                _require_symbols(file)
                 self._engine.add_object_file(file)
             self._engine.finalize_object()
 
@@ -53,7 +57,10 @@ class LoadedKernel(NamedTuple):
 
 
 def load_kernels(compiled: Compiled) -> dict[str, LoadedKernel]:
-    """Lays out the closures in one array, in which each address is 64 bits wide."""
+    """Loads the kernels' machine code.
+
+    Lays out the closures in one array, in which each address is 64 bits wide.
+    """
     library = Library(compiled.functions.values())
     addresses = {name: library.address(symbol(name)) for name in compiled.functions}
     words: list[int] = []
@@ -71,7 +78,8 @@ def load_kernels(compiled: Compiled) -> dict[str, LoadedKernel]:
 
     kernels = {key: [(offset_of(x), n) for x, n in each] for key, each in compiled.kernels.items()}
     closures = np.array(words, UINT64)
-    closures[links] += (start := closures.ctypes.data)
+    start = closures.ctypes.data
+    closures[links] += start
     return {
         key: LoadedKernel([(start + at, chunks) for at, chunks in phases], (library, closures))
         for key, phases in kernels.items()

@@ -35,6 +35,8 @@ _Job = ctypes.c_int64 * (JOB_BYTES // 8)
 
 
 class PhaseRow(NamedTuple):
+    """One phase of a kernel, as a table lists it."""
+
     closure: int  # its address
     arguments: int  # where its pointers begin among the job's, in bytes
     chunks: int
@@ -42,6 +44,8 @@ class PhaseRow(NamedTuple):
 
 
 class Table:
+    """Phases that run one after another, each shared among the threads."""
+
     def __init__(self, entries: Sequence[PhaseRow], threads: int) -> None:
         rows, total = [], 0
         for closure, arguments, chunks, seconds in entries:
@@ -101,6 +105,7 @@ _libraries: list[Library] = []  # never unloaded, even if two threads race to lo
 
 @cache
 def _native() -> tuple[Any, Any]:
+    """Loads the pool's generated functions, `work` and `stop`."""
     host = llvm.host()
     code = disk.recall(
         disk.key_for("pool", host, llvm.VERSION),
@@ -109,7 +114,8 @@ def _native() -> tuple[Any, Any]:
         loads=bytes,
         always=True,
     )
-    _libraries.append(library := Library([code]))
+    library = Library([code])
+    _libraries.append(library)
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     work = ctypes.CFUNCTYPE(integer, pointer, pointer, integer, integer)(library.address("work"))
     stop = ctypes.CFUNCTYPE(None, pointer, pointer)(library.address("stop"))
@@ -117,6 +123,7 @@ def _native() -> tuple[Any, Any]:
 
 
 def pool_module(triple: str) -> str:
+    """The LLVM IR of `work` and `stop`."""
     functions = {"@work": _emit_work(triple), "@stop": _emit_stop(triple)}
     lines = [x for name, code in functions.items() for x in code.replace(NAME, name).splitlines()]
     declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))

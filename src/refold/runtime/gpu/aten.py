@@ -14,9 +14,8 @@ from refold.codegen.triton.stages import LibraryProduct
 
 SORTED = {torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64}  # what ATen can sort
 SORTED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-SEGMENT_BYTES = (
-    22 * 2**20
-)  # the most that the allocator's rounding adds to a result and a workspace
+# The most that the allocator's rounding adds to a result and a workspace.
+SEGMENT_BYTES = 22 * 2**20
 
 # Sums of 16-bit products are kept in float32.
 _WIDE_SUMS = (
@@ -31,8 +30,11 @@ _thread = threading.local()
 
 @contextmanager
 def _settings(wanted: Iterable[tuple[Any, str, object]]) -> Iterator[None]:
-    """They belong to the whole process, in which the user may have PyTorch models too. Some follow
-    a more general one until they are first set, so only those that still differ are touched."""
+    """Sets PyTorch's global settings inside the block, given as (owner, name, value).
+
+    They belong to the whole process, in which the user may have PyTorch models too. Some follow a
+    more general one until they are first set, so only those that differ are touched.
+    """
     with _settings_lock, ExitStack() as undo:
         for owner, name, value in wanted:
             if (before := getattr(owner, name)) != value:
@@ -42,6 +44,7 @@ def _settings(wanted: Iterable[tuple[Any, str, object]]) -> Iterator[None]:
 
 
 def run_product(product: LibraryProduct, tensors: Sequence[Tensor]) -> None:
+    """Runs a matrix product or a convolution on the tensors (a, b, result)."""
     a, b, result = tensors
     blas = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
@@ -50,7 +53,9 @@ def run_product(product: LibraryProduct, tensors: Sequence[Tensor]) -> None:
         (owner, "fp32_precision", "tf32" if product.tf32 else "ieee") for owner in owners
     ]
     if product.kind == "MatMul":
-        with _settings([*wanted, *[(blas, name, False) for name in _WIDE_SUMS if a.itemsize == 2]]):
+        if a.itemsize == 2:
+            wanted += [(blas, name, False) for name in _WIDE_SUMS]
+        with _settings(wanted):
             if len(result) == 1:
                 torch.mm(a[0], b[0], out=result[0])
             else:
@@ -58,19 +63,22 @@ def run_product(product: LibraryProduct, tensors: Sequence[Tensor]) -> None:
         return
     wanted += (cudnn, "benchmark", False), (cudnn, "deterministic", True)  # for a repeat's bits
     with _settings(wanted), torch.autocast(result.device.type, enabled=False):
-        _within_its_room(product, result.device, partial(_convolve_in_parts, product, *tensors))
+        _run_with_planned_workspace(
+            product, result.device, partial(_convolve_in_parts, product, *tensors)
+        )
 
 
 def run_sort(x: Tensor, axis: int, indices: Tensor) -> None:
     torch.sort(x, stable=True, dim=axis, out=(torch.empty_like(x), indices))
 
 
-def _within_its_room(
+def _run_with_planned_workspace(
     product: LibraryProduct, device: torch.device, run: Callable[[], None]
 ) -> None:
-    """cuDNN cannot be told how much workspace it may have. But PyTorch passes over a method whose
-    workspace it cannot allocate, and each thread then keeps to the one that ran. So the first run
-    of each convolution finds the allocator with no more to give than was planned."""
+    """Runs a convolution so that cuDNN picks a method whose workspace fits the plan. cuDNN cannot
+    be told a limit. But PyTorch passes over a method whose workspace it cannot allocate, and each
+    thread then keeps to the one that ran. So the first run of each convolution finds the allocator
+    with no more to give than was planned."""
     settled = vars(_thread).setdefault("settled", set())
     key = device, repr([product[1:], [(x.dtype, x.shape, x.strides) for x in product.places]])
     if key in settled or not _has_cudnn(device) or torch.cuda.is_current_stream_capturing():
@@ -96,17 +104,20 @@ def _has_cudnn(device: torch.device) -> bool:
 
 
 def _convolve_in_parts(product: LibraryProduct, a: Tensor, b: Tensor, result: Tensor) -> None:
+    """Convolves a few samples at a time, which bounds the memory that ATen allocates."""
     for start in range(0, len(a), product.samples):
         _convolve(product, a, b, result, slice(start, start + product.samples))
 
 
 def _writes_in_place(images: Tensor) -> bool:
-    """Only cuDNN's own operator does. With one channel or pixel, ATen may mistake the layout."""
-    is_plain = images.ndim > 3 and images.shape[1] > 1 and images[0, 0].numel() > 1
-    return is_plain and _has_cudnn(images.device) and images.dtype is not torch.bfloat16
+    """Whether cuDNN's own operator, the only one that writes to a given result, can take these
+    images. With one channel or one pixel, ATen may mistake their layout."""
+    has_clear_layout = images.ndim > 3 and images.shape[1] > 1 and images[0, 0].numel() > 1
+    return has_clear_layout and _has_cudnn(images.device) and images.dtype is not torch.bfloat16
 
 
 def _convolve(product: LibraryProduct, a: Tensor, b: Tensor, result: Tensor, part: slice) -> None:
+    """Runs a convolution, or one of its gradients, on the samples in `part`."""
     aten, no_padding = torch.ops.aten, [0] * len(product.stride)
     how = None, product.stride, product.padding, product.dilation, False, no_padding, product.groups
     if product.kind == "Conv" and _writes_in_place(a):
@@ -118,9 +129,13 @@ def _convolve(product: LibraryProduct, a: Tensor, b: Tensor, result: Tensor, par
     elif product.kind == "ConvWeightGradient":
         wanted = [False, True, False]
         _, filters, _ = aten.convolution_backward(b[part], a[part], result, *how, wanted)
-        (result.add_ if part.start else result.copy_)(filters)
+        if part.start == 0:
+            result.copy_(filters)
+        else:
+            result.add_(filters)
     else:
-        like, inside = result[part], [slice(None)] * 2  # ATen reads only its shape and strides
+        like = result[part]  # ATen reads only its shape and strides
+        inside = [slice(None)] * 2
         shape = list(like.shape[:2])
         for size, (before, after) in zip(like.shape[2:], product.margins, strict=True):
             shape.append(before + size + after)

@@ -68,6 +68,7 @@ class GpuDevice(Device):
         torch.cuda.empty_cache()  # blocks that PyTorch keeps for reuse; nothing without CUDA
 
     def wait(self) -> None:
+        """Blocks until the device has finished all its work."""
         if not self._interprets:
             torch.cuda.synchronize(self.device)
 

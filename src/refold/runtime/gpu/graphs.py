@@ -23,11 +23,14 @@ MOST_RECORDINGS = 4 * MOST_GRAPHS  # after which the addresses are taken to wand
 
 
 class Recorder:
-    """For one device. Graphs that replay on one stream never overlap, so they share the pool that
-    ATen allocates from."""
+    """Records CUDA graphs on one device.
+
+    Graphs that replay on one stream never overlap, so they share the pool that ATen allocates from.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._lock = device, threading.Lock()
+        self._device = device
+        self._lock = threading.Lock()
         self._side: Any = None
         self._sharing: dict[Hashable, WeakSet[Any]] = {}
 
@@ -37,18 +40,22 @@ class Recorder:
 
     @property
     def is_recording(self) -> bool:
-        """Whether this thread is, for Refold or for the caller."""
+        """Whether this thread is recording a CUDA graph, for Refold or for the caller."""
         return torch.cuda.is_current_stream_capturing()
 
     def record(self, launches: Launches, working_bytes: int) -> Launches:
+        """Records the launches without running them, and returns a function that replays them."""
         with self._lock:
-            self._side = self._side or torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            if self._side is None:
+                self._side = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
             sharing = self._sharing.setdefault(self.stream, WeakSet())
-            graph, other = torch.cuda.CUDAGraph(), next(iter(sharing), None)
+            graph = torch.cuda.CUDAGraph()
+            other = next(iter(sharing), None)
+            pool = None if other is None else other.pool()
             # Outside the capture, since that does not restore the stream if it fails.
             with (
                 torch.cuda.stream(torch.cuda.current_stream(self._device)),
-                torch.cuda.graph(graph, other and other.pool(), self._side, "thread_local"),
+                torch.cuda.graph(graph, pool, self._side, "thread_local"),
             ):
                 # The pool cannot give memory back meanwhile, so it starts with one block for all.
                 torch.empty(working_bytes, dtype=torch.uint8, device=self._device)
@@ -58,16 +65,19 @@ class Recorder:
 
 
 @dataclass
-class _Met:
+class _Recording:
+    """The graph for one set of addresses, or None while they have come only once."""
+
     replay: Launches | None = None
 
 
 class Replays:
-    """The graphs of one run of launches."""
+    """The CUDA graphs of one sequence of launches, for each set of addresses that recurs."""
 
     def __init__(self, recorder: Recorder, working_bytes: int) -> None:
         self._recorder, self._working_bytes = recorder, working_bytes
-        self._met, self._lock = Recent[_Met](MOST_GRAPHS), threading.Lock()
+        self._recordings = Recent[_Recording](MOST_GRAPHS)
+        self._lock = threading.Lock()
         self._recordings_left = MOST_RECORDINGS
 
     def run(self, launches: Launches, addresses: Hashable) -> None:
@@ -76,13 +86,17 @@ class Replays:
             return
         key = threading.get_ident(), self._recorder.stream, addresses  # libraries warm up by thread
         with self._lock:
-            is_warm, met = self._met.find(key) is not None, self._met.get(key, _Met)
-        if is_warm and not met.replay and self._recordings_left:
+            is_warm = self._recordings.find(key) is not None
+            recording = self._recordings.get(key, _Recording)
+        if is_warm and recording.replay is None and self._recordings_left:
             self._recordings_left -= 1
             try:
-                met.replay = self._recorder.record(launches, self._working_bytes)
+                recording.replay = self._recorder.record(launches, self._working_bytes)
             except (RuntimeError, MemoryError) as error:
                 self._recordings_left = 0
                 message = f"a step cannot be recorded as a CUDA graph, so is slower: {error}"
                 warnings.warn(message, stacklevel=2)
-        (met.replay or launches)()
+        if recording.replay is None:
+            launches()
+        else:
+            recording.replay()

@@ -49,7 +49,10 @@ _interpreting = threading.Lock()  # the interpreter patches `triton.language` wh
 
 
 def compile_ahead(launches: Sequence[Launch], device: torch.device, threads: int = 1) -> list[Any]:
-    """Triton keeps the results in a cache of its own, which is how those of workers get here."""
+    """Compiles the distinct launches, on several processes if there are many.
+
+    The workers' results get here through Triton's own cache.
+    """
     try:
         with made_current(device):
             target = triton.runtime.driver.active.get_current_target()
@@ -71,7 +74,7 @@ def compile_ahead(launches: Sequence[Launch], device: torch.device, threads: int
 
 
 def without_a_device(target: Any) -> Any:
-    """As much of Triton's driver as compiling needs."""
+    """A stand-in for Triton's driver, with as much as compiling needs."""
     return SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: target.arch,
@@ -80,6 +83,7 @@ def without_a_device(target: Any) -> Any:
 
 
 def _compile_for(target: Any, caller: int, launch: Launch) -> None:
+    """Compiles a launch for `target`, in the process `caller` or in one of its workers."""
     if os.getpid() != caller:  # a worker, whose own context would take memory on the device
         triton.runtime.driver.set_active(without_a_device(target))
     _compile(launch)
@@ -91,6 +95,7 @@ def _compile(launch: Launch) -> Any:
 
 
 def launcher(launch: Launch, interpreted: bool) -> Callable[[Sequence[torch.Tensor]], None]:
+    """Returns a function that starts the launch on its tensors."""
     if interpreted:
         return partial(_interpret, _interpreted(launch.source)[(launch.programs,)])
     start = _compiled(launch.source)[(launch.programs,)]
@@ -103,6 +108,7 @@ def _compiled(source: str) -> Any:
 
 
 def _define(source: str, library: object) -> Any:
+    """Executes a kernel's source, with `library` as its libdevice, and returns the function."""
     name = f"<refold {cache.key_for(source)}>"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # Triton reads it
     scope = {"__name__": __name__, "tl": tl, "libdevice": library, **_COMBINING}
@@ -131,6 +137,7 @@ def _interpret(start: Callable[..., None], tensors: Sequence[torch.Tensor]) -> N
 
 def _in_numpy(op: Elementwise, *operands: Any) -> Any:
     """Stands in for libdevice, which the interpreter cannot call."""
-    first, *_ = blocks = tl.broadcast(*operands) if len(operands) > 1 else operands
+    blocks = tl.broadcast(*operands) if len(operands) > 1 else operands
+    first = blocks[0]
     values = op.reference(*[block.handle.data for block in blocks])
     return tl.tensor(type(first.handle)(values, first.handle.dtype), first.type)

@@ -19,11 +19,15 @@ FEWEST_RECORDED = 4  # instructions
 
 
 class LoadedStage(NamedTuple):
+    """One launch or library call of a kernel, with the views that it takes."""
+
     run: Callable[[Sequence[torch.Tensor]], None]
     places: Sequence[Place]
 
 
 class _Segment(NamedTuple):
+    """Consecutive instructions that either all need the host, or can be one CUDA graph."""
+
     numbers: tuple[int, ...]
     homes: tuple[int, ...]  # that it works on
     replays: Replays | None  # unless it needs the host
@@ -46,14 +50,15 @@ class GpuProgram:
         return GpuLauncher(self, steps)
 
     def segments(self, numbers: tuple[int, ...]) -> list[_Segment]:
-        """A graph cannot hold the host's work, so the instructions are cut there."""
+        """Cuts the instructions where the host works, since a CUDA graph cannot hold that."""
         if numbers not in self._segments:
             instructions, found = self.program.instructions, []
             cut = itertools.groupby(
                 numbers, lambda n: _needs_host(self.program, instructions[n].key)
             )
             for needs_host, group in cut:
-                own, replays = tuple(group), None
+                own = tuple(group)
+                replays = None
                 loops = any(instructions[number].key in self.program.loops for number in own)
                 if self._recorder and not needs_host and (loops or len(own) >= FEWEST_RECORDED):
                     replays = Replays(self._recorder, self.program.working_bytes)
@@ -64,6 +69,7 @@ class GpuProgram:
 
 
 def _needs_host(program: Program, key: str) -> bool:
+    """Whether an instruction is a host primitive, or a loop with one inside."""
     bodies = [body for body, _ in program.loops[key].iterations] if key in program.loops else []
     return key in program.host_calls or any(
         _needs_host(body, inner) for body in bodies for inner in (*body.host_calls, *body.loops)
@@ -71,14 +77,17 @@ def _needs_host(program: Program, key: str) -> bool:
 
 
 class GpuLauncher(Launcher):
-    """Making a view takes as long as a launch, so each is kept until its memory is another."""
+    """Launches kernels on views of the memory.
+
+    Making a view takes as long as a launch, so each is kept until its memory moves.
+    """
 
     def __init__(self, shared: GpuProgram, steps: Mapping[str, HostStep]) -> None:
         self._shared, self._steps = shared, steps
-        self.let_go()
+        self.unbind()
 
-    def let_go(self) -> None:
-        super().let_go()
+    def unbind(self) -> None:
+        super().unbind()
         self._addresses: dict[int, int] = {}
         self._ready: dict[int, list[Callable[[], None]]] = {}
 
@@ -87,8 +96,9 @@ class GpuLauncher(Launcher):
         for home, users in self._shared.users.items():
             if self._addresses.get(home) != (address := memories[home].address):
                 self._addresses[home] = address
-                for number in users if self._ready else ():
-                    self._ready.pop(number, None)
+                if self._ready:
+                    for number in users:
+                        self._ready.pop(number, None)
 
     def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
         return partial(self._run, self._shared.segments(numbers))
@@ -111,6 +121,7 @@ class GpuLauncher(Launcher):
                 stage()
 
     def _make_ready(self, number: int) -> list[Callable[[], None]]:
+        """Binds each stage of an instruction to its views, and keeps the result."""
         key, _, _, arguments = self._shared.program.instructions[number]
         blocks = [self.memories[home].reshape(-1).view(UINT8)[at:] for home, at in arguments]
         if key in self._steps:
