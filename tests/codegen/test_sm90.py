@@ -17,7 +17,7 @@ from refold import mx
 from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import Launch, parse_stages
 from refold.mx import binding
-from refold.mx.lowering import usual_step
+from refold.mx.graph.lowering import usual_step
 from refold.settings import Options
 
 triton = pytest.importorskip("triton")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from refold import mx
-from refold.mx.lowering import lower
+from refold.mx.graph.lowering import lower
 
 S = mx.sym
 

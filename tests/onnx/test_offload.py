@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import refold
 from refold import mx
-from refold.mx import backends
-from refold.mx.lowering import lower
+from refold.mx.graph import backends
+from refold.mx.graph.lowering import lower
 from refold.mx.ops.registry import OPERATORS
 from refold.onnx.engine import primitive
 from refold.onnx.engine.primitive import CPU, CUDA, TENSORRT, Engine, EngineOptions

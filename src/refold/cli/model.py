@@ -13,13 +13,13 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.ir.types import Shape
-from refold.mx.checkpoints import epoch_file, read_params
-from refold.mx.dtypes import as_dtype
+from refold.mx.compat.dtypes import as_dtype
+from refold.mx.compat.messages import listing, require_known
 from refold.mx.executor import Executor
-from refold.mx.exporting import without_labels
-from refold.mx.labels import label_names
-from refold.mx.messages import listing, require_known
+from refold.mx.graph.labels import label_names
+from refold.mx.symbol.checkpoints import epoch_file, read_params
 from refold.mx.symbol.creation import load
+from refold.mx.symbol.exporting import without_labels
 from refold.mx.symbol.symbol import Symbol
 from refold.plan import Plan
 

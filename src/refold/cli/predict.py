@@ -11,8 +11,8 @@ from refold.cli.model import Files, Model, Named
 from refold.cli.terminal import Rows, progress_bar, say
 from refold.errors import Error
 from refold.ir.dtypes import Array
+from refold.mx.compat.messages import listing
 from refold.mx.formats.files import reading, writing
-from refold.mx.messages import listing
 
 _MAGIC = b"\x93NUMPY", b"PK"
 

@@ -8,14 +8,15 @@ import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from refold.mx import exporting as _exporting  # noqa: F401 (lets refold.onnx export symbols)
-from refold.mx import importing as _importing
-from refold.mx import loops as _loops  # noqa: F401 (declares an operator)
 from refold.mx import ndarray, symbol
 from refold.mx.attribute import AttrScope
 from refold.mx.base import MXNetError
+from refold.mx.compat import importing as _importing
+from refold.mx.compat.importing import install
 from refold.mx.context import Context, cpu, cpu_pinned, current_context, gpu
-from refold.mx.importing import install
+from refold.mx.graph import loops as _loops  # noqa: F401 (declares an operator)
+from refold.mx.recurrent import packing as _packing
+from refold.mx.symbol import exporting as _exporting  # noqa: F401 (lets refold.onnx export symbols)
 from refold.mx.util import (
     is_np_array,
     is_np_shape,
@@ -49,6 +50,9 @@ __all__ = [
 ]
 
 __version__ = "1.9.1"  # the release whose results are the reference; scripts test it
+
+# Stored pickles of a fused RNN's cell or initializer find the class `Packing` under this name.
+_sys.modules[f"{__name__}.rnn_packing"] = _packing
 
 _importing.explain_missing(_sys.modules[__name__])
 

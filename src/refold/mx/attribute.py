@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from refold.mx.exceptions import InvalidValue
-from refold.mx.scopes import Innermost, Scope
+from refold.mx.compat.exceptions import InvalidValue
+from refold.mx.compat.scopes import Innermost, Scope
 
 __all__ = ["AttrScope"]
 

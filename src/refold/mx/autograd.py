@@ -5,12 +5,12 @@ from itertools import count
 from typing import Any
 
 from refold.errors import Error
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.graph.nodes import Output, SymbolNode
 from refold.mx.imperative.backward import Head, entries_behind, fill_gradients, find_gradients
 from refold.mx.imperative.modes import ModeScope, modes
 from refold.mx.imperative.tape import Entry, Home, Port, Saved, Seeds, Source, Tracked, wanted_among
 from refold.mx.ndarray.ndarray import NDArray, require_like
-from refold.mx.nodes import Output, SymbolNode
 from refold.mx.symbol.symbol import Symbol
 
 __all__ = [

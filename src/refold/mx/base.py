@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error as MXNetError
-from refold.mx.exceptions import NotImplementedForSymbol
+from refold.mx.compat.exceptions import NotImplementedForSymbol
 
 __all__ = [
     "MXNetError",

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from refold.mx.checkpoints import save_checkpoint
 from refold.mx.formats.files import FileName
+from refold.mx.symbol.checkpoints import save_checkpoint
 
 __all__ = [
     "LogValidationMetricsCallback",

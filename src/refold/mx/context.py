@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import ClassVar, Self
 
 from refold.errors import Error
-from refold.mx.exceptions import InvalidType, UnknownKey
-from refold.mx.scopes import Innermost, Scope
+from refold.mx.compat.exceptions import InvalidType, UnknownKey
+from refold.mx.compat.scopes import Innermost, Scope
 from refold.runtime.device import Device
 from refold.runtime.devices import count_gpus, find_device, has_gpu_libraries
 from refold.settings import interprets_gpu, runs_gpu_on_cpu

@@ -19,9 +19,16 @@ from refold.ir.random import KEY
 from refold.ir.step import Arguments, Results, Step
 from refold.ir.types import TensorType
 from refold.mx import binding
+from refold.mx.binding.custom_states import CustomStates
+from refold.mx.binding.taps import tapped
+from refold.mx.compat.exceptions import InvalidType, InvalidValue
+from refold.mx.compat.messages import listing, require_known
+from refold.mx.compat.refusals import Counterpart
 from refold.mx.context import Context, device_of
-from refold.mx.custom_states import CustomStates
-from refold.mx.exceptions import InvalidType, InvalidValue
+from refold.mx.graph.inference import Inference, infer_all
+from refold.mx.graph.labels import label_names
+from refold.mx.graph.lowering import learning, lower, reads_head_gradient, usual_step
+from refold.mx.graph.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.imperative.sparse_rows import (
     NO_ROWS,
     looked_up,
@@ -29,15 +36,8 @@ from refold.mx.imperative.sparse_rows import (
     rows_at,
     sparse_lookups,
 )
-from refold.mx.inference import Inference, infer_all
-from refold.mx.labels import label_names
-from refold.mx.lowering import learning, lower, reads_head_gradient, usual_step
-from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray, require_like
-from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.random import next_key
-from refold.mx.refusals import Counterpart
-from refold.mx.taps import tapped
 from refold.plan import Plan
 from refold.runtime.arena import Arena
 from refold.runtime.devices import kernels_for

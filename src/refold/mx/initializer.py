@@ -16,8 +16,8 @@ from refold.mx.formats.files import FileName
 from refold.mx.ndarray.creation import load
 from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.random import next_key
+from refold.mx.recurrent.packing import Packing
 from refold.mx.registry import Registry
-from refold.mx.rnn_packing import Packing
 
 __all__ = [
     "Bilinear",

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from refold.errors import Error
+from refold.mx.compat.messages import require_known
+from refold.mx.compat.refusals import refuse
 from refold.mx.formats.files import FileName
-from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray, require_like
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.base import Index
 from refold.mx.optimizer.summing import sum_over_workers
-from refold.mx.refusals import refuse
 from refold.runtime.collectives import Workers, joined
 from refold.runtime.frame import interrupts_deferred
 from refold.runtime.tensors import Tensor

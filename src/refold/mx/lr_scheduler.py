@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 
 __all__ = [
     "CosineScheduler",

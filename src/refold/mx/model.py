@@ -10,13 +10,13 @@ import numpy as np
 from refold.errors import Error
 from refold.mx import metric
 from refold.mx.callback import BatchEndParam
-from refold.mx.checkpoints import Params, load_checkpoint, load_params, save_checkpoint
 from refold.mx.formats.files import FileName
 from refold.mx.io.arrays import NDArrayIter
 from refold.mx.io.wrappers import ResizeIter
 from refold.mx.module.base_module import DEFAULT_INITIALIZER
 from refold.mx.module.module import Module
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.symbol.checkpoints import Params, load_checkpoint, load_params, save_checkpoint
 from refold.mx.symbol.symbol import Symbol
 
 __all__ = ["BatchEndParam", "FeedForward", "load_checkpoint", "load_params", "save_checkpoint"]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from refold.mx.scopes import Innermost, Scope
+from refold.mx.compat.scopes import Innermost, Scope
 
 __all__ = ["NameManager", "Prefix"]
 

@@ -6,7 +6,7 @@ from typing import NoReturn as _NoReturn
 
 import numpy as _numpy
 
-from refold.mx import refusals as _refusals
+from refold.mx.compat import refusals as _refusals
 
 _AREA = "the NumPy interface"
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx import ndarray, symbol
-from refold.mx.exporting import as_arrays, without_labels
+from refold.mx.compat.messages import listing
 from refold.mx.formats.files import FileName
-from refold.mx.messages import listing
-from refold.mx.nodes import names_of
+from refold.mx.graph.nodes import names_of
+from refold.mx.symbol.exporting import as_arrays, without_labels
 from refold.onnx import export
 from refold.onnx.exporter.proto import extra
 

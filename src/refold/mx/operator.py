@@ -15,8 +15,8 @@ from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
 from refold.ir.views import full_like
 from refold.mx import ndarray as nd
+from refold.mx.compat.dtypes import as_dtype, as_shape
 from refold.mx.context import cpu
-from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.imperative.late_states import Stateful
 from refold.mx.ops import custom
 from refold.mx.ops.registry import OPERATORS, LoweringContext

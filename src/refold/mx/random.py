@@ -5,8 +5,8 @@ from importlib import import_module
 from random import Random
 from typing import Any
 
+from refold.mx.compat.exceptions import InvalidValue, MissingName
 from refold.mx.context import Context
-from refold.mx.exceptions import InvalidValue, MissingName
 
 __all__ = ["seed"]
 

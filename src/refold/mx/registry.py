@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from refold.errors import Error
-from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue
-from refold.mx.messages import require_known
+from refold.mx.compat.exceptions import FailedCheck, InvalidType, InvalidValue
+from refold.mx.compat.messages import require_known
 
 _T = TypeVar("_T")
 _Class = TypeVar("_Class", bound=type)

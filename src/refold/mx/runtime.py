@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from refold.mx.compat.messages import require_known
 from refold.mx.context import num_gpus
-from refold.mx.messages import require_known
 
 __all__ = ["Feature", "Features", "feature_list"]
 

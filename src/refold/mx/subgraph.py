@@ -1,5 +1,5 @@
 """`mx.subgraph`: backends of your own."""
 
-from refold.mx.backends import register_backend
+from refold.mx.graph.backends import register_backend
 
 __all__ = ["register_backend"]

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 
+from refold.mx.compat.exceptions import InvalidType
+from refold.mx.compat.refusals import refuse
 from refold.mx.context import num_gpus as get_gpu_count
-from refold.mx.exceptions import InvalidType
-from refold.mx.refusals import refuse
 
 __all__ = [
     "get_gpu_count",

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from refold.errors import Error
-from refold.mx.inference import Inference
-from refold.mx.labels import label_names
-from refold.mx.nodes import Output, SymbolNode
+from refold.mx.graph.inference import Inference
+from refold.mx.graph.labels import label_names
+from refold.mx.graph.nodes import Output, SymbolNode
 from refold.mx.symbol.symbol import Symbol
 
 __all__ = ["print_summary"]

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import refold
 from refold import mx
 from refold.mx import context, nd
-from refold.mx.dtypes import CODED
+from refold.mx.compat.dtypes import CODED
 
 VALUES = np.arange(24, dtype="float32").reshape(2, 3, 4)
 KEYS = [

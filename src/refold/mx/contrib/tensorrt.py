@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from refold.errors import Error
-from refold.mx.exporting import as_arrays
-from refold.mx.nodes import names_of
-from refold.mx.partitions import Switches, absorbed
+from refold.mx.graph.nodes import names_of
+from refold.mx.graph.partitions import Switches, absorbed
+from refold.mx.symbol.exporting import as_arrays
 from refold.mx.symbol.symbol import Symbol
 
 __all__ = ["get_use_fp16", "init_tensorrt_params", "set_use_fp16"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from refold.errors import Error
-from refold.mx.exceptions import InvalidType
+from refold.mx.compat.exceptions import InvalidType
 from refold.mx.formats import drafts
 
 FileName: TypeAlias = str | os.PathLike[str]

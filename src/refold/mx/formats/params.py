@@ -13,10 +13,10 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, Array, DType
 from refold.ir.types import Shape
-from refold.mx.dtypes import CODED, as_dtype, from_code
+from refold.mx.compat.dtypes import CODED, as_dtype, from_code
+from refold.mx.compat.messages import listing
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, writing
 from refold.mx.formats.limits import MOST_ARRAYS, MOST_AXES, require_at_most
-from refold.mx.messages import listing
 from refold.mx.util import is_np_shape
 from refold.runtime.tensors import allocate
 

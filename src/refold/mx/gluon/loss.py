@@ -7,9 +7,9 @@ import math
 import numbers
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.messages import listing
 from refold.mx.gluon.block import HybridBlock
-from refold.mx.messages import listing
 
 __all__ = [
     "CTCLoss",

@@ -6,18 +6,18 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx import kvstore as kv
-from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, Misuse
+from refold.mx.compat.exceptions import FailedCheck, InvalidType, InvalidValue, Misuse
+from refold.mx.compat.messages import listing
+from refold.mx.compat.refusals import refuse
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.imperative.modes import ModeScope
 from refold.mx.imperative.sparse_rows import looked_up, note_lookups
-from refold.mx.messages import listing
 from refold.mx.module.replicas import add_into
 from refold.mx.optimizer import Optimizer, Updater, create
 from refold.mx.optimizer.compiled import UpdateStep, Weight
 from refold.mx.optimizer.summing import sum_over_workers
 from refold.mx.optimizer.traced import is_compilable, updates_lazily
-from refold.mx.refusals import refuse
 from refold.runtime.frame import interrupts_deferred
 
 __all__ = ["Trainer"]

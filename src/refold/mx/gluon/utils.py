@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.context import Context
-from refold.mx.downloads import check_sha1, download, replace_file
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.formats.downloads import check_sha1, download, replace_file
 from refold.mx.imperative.sparse_rows import note_lookups
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refold.ir.dtypes import Array
-from refold.mx.exceptions import InvalidType, InvalidValue
+from refold.mx.compat.exceptions import InvalidType, InvalidValue
 from refold.mx.image.augmenters import (
     Augmenter,
     ColorJitterAug,

@@ -9,8 +9,8 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
-from refold.mx.dtypes import as_dtype
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.dtypes import as_dtype
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.formats import lists
 from refold.mx.formats.files import FileName
 from refold.mx.image.augmenters import Augmenter, CreateAugmenter, SequentialAug

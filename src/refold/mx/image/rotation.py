@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.mx.exceptions import InvalidType, InvalidValue
+from refold.mx.compat.exceptions import InvalidType, InvalidValue
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.pictures.geometry import rotations

@@ -10,11 +10,11 @@ from refold.ir.dtypes import Array
 from refold.ir.graph import trace
 from refold.ir.step import Step
 from refold.ir.types import TensorType
+from refold.mx.graph.nodes import post_order
 from refold.mx.imperative.modes import ModeScope
 from refold.mx.imperative.routines import Routine
 from refold.mx.imperative.sparse_rows import NO_ROWS, RowSparse, looked_up, note_lookups
 from refold.mx.imperative.tape import Entry, Home, Leaf, Port, Source, Tracked, preserve_saved
-from refold.mx.nodes import post_order
 from refold.settings import current_options
 from refold.text import format_bytes
 

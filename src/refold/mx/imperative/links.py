@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from refold.errors import Error
+from refold.mx.graph.nodes import Output
 from refold.mx.imperative.tape import Entry, Home, Seeds, Tracked, wanted_among
-from refold.mx.nodes import Output
 
 
 def linked(arrays: Sequence[Tracked], others: Sequence[Tracked] = ()) -> Sequence[Tracked]:

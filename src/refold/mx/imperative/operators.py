@@ -7,10 +7,10 @@ from refold.errors import Error
 from refold.ir.graph import Graph, parameter
 from refold.ir.step import Step
 from refold.ir.types import TensorType
+from refold.mx.graph.inference import checked_graph
+from refold.mx.graph.nodes import SymbolNode
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.routines import Routine
-from refold.mx.inference import checked_graph
-from refold.mx.nodes import SymbolNode
 from refold.mx.ops.registry import LoweringContext, Operator
 from refold.mx.util import is_np_shape
 

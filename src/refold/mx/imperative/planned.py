@@ -18,6 +18,9 @@ from refold.ir.graph import Graph
 from refold.ir.step import Arguments, Results, Step
 from refold.ir.types import TensorType
 from refold.mx.context import Context, device_of
+from refold.mx.graph.inference import infer_from
+from refold.mx.graph.lowering import learning, lower, lower_natively, reads_head_gradient
+from refold.mx.graph.nodes import Net, Output, SymbolNode
 from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.routines import Pullback, has_loss, is_repeatable, with_key
@@ -32,9 +35,6 @@ from refold.mx.imperative.tape import (
     preserve_saved,
     wanted_among,
 )
-from refold.mx.inference import infer_from
-from refold.mx.lowering import learning, lower, lower_natively, reads_head_gradient
-from refold.mx.nodes import Net, Output, SymbolNode
 from refold.plan import Plan
 from refold.recent import Recent
 from refold.runtime.arena import Arena

@@ -20,12 +20,12 @@ from refold.ir.host import HostPrimitive
 from refold.ir.step import Step
 from refold.ir.views import Fill
 from refold.mx.context import Context
+from refold.mx.graph.nodes import Output, SymbolNode
 from refold.mx.imperative.evaluation import Evaluator
 from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.sparse_rows import is_sparse_lookup, rows_at
 from refold.mx.imperative.tape import Entry, Home, Port, Saved, Seeds, Tracked, wanted_among
-from refold.mx.nodes import Output, SymbolNode
 from refold.mx.random import next_key
 from refold.train.differentiate import differentiate
 

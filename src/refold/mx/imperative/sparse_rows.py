@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from refold.ir.dtypes import INT64, Array
-from refold.mx.exceptions import FailedCheck
-from refold.mx.nodes import Net, Output, SymbolNode
+from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.graph.nodes import Net, Output, SymbolNode
 from refold.runtime.tensors import Memory, Storage
 
 NO_ROWS: Array = np.zeros(0, INT64)

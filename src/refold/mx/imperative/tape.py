@@ -14,8 +14,8 @@ from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.ir.types import TensorType, type_of
 from refold.mx.context import Context, device_of
+from refold.mx.graph.nodes import Output
 from refold.mx.imperative.modes import modes
-from refold.mx.nodes import Output
 from refold.runtime.tensors import Memory, Storage, Tensor, typed
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, Array
+from refold.mx.compat.dtypes import as_dtype, as_shape
 from refold.mx.context import cpu
-from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.formats import idx, samples
 from refold.mx.formats.files import FileName
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from refold.errors import Error
-from refold.mx.dtypes import as_shape
+from refold.mx.compat.dtypes import as_shape
 
 
 class DataDesc(namedtuple("DataDesc", ["name", "shape"])):

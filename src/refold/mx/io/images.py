@@ -12,15 +12,15 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.mx import recordio
+from refold.mx.compat.dtypes import as_dtype, as_shape
+from refold.mx.compat.messages import require_known
 from refold.mx.context import cpu
-from refold.mx.dtypes import as_dtype, as_shape
 from refold.mx.formats import lists
 from refold.mx.formats import recordio as records
 from refold.mx.formats.files import FileName, reading
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc
 from refold.mx.io.order import Order, share
 from refold.mx.io.threads import Threads
-from refold.mx.messages import require_known
 from refold.mx.ndarray import creation
 from refold.mx.pictures import codecs, objects
 from refold.mx.pictures.detection_recipe import DetectionRecipe

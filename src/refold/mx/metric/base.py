@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from refold.mx.exceptions import InvalidValue
-from refold.mx.messages import require_known
+from refold.mx.compat.exceptions import InvalidValue
+from refold.mx.compat.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.registry import Registry
 

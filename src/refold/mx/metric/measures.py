@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.errors import Error, OutOfRange
 from refold.ir.dtypes import Array
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.metric.base import EvalMetric, Names, alias, check_label_shapes, register
 from refold.mx.ndarray.ndarray import NDArray
 

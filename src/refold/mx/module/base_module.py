@@ -11,12 +11,12 @@ import numpy as np
 from refold.errors import Error
 from refold.mx import metric
 from refold.mx.callback import BatchEndParam
-from refold.mx.checkpoints import Params, read_params, write_params
 from refold.mx.formats.files import FileName
 from refold.mx.initializer import Uniform
 from refold.mx.io.batches import DataBatch
 from refold.mx.ndarray.creation import concatenate
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.symbol.checkpoints import Params, read_params, write_params
 from refold.runtime.collectives import Workers
 
 DEFAULT_INITIALIZER = Uniform(0.01)

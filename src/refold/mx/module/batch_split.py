@@ -14,10 +14,10 @@ from refold.ir.types import Shape, TensorType, replaced
 from refold.mx import binding
 from refold.mx.context import cpu
 from refold.mx.executor_manager import _shares
-from refold.mx.inference import Inference, infer_all
+from refold.mx.graph.inference import Inference, infer_all
+from refold.mx.graph.nodes import Net, Output, names_of
 from refold.mx.io.batches import DataDesc
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Output, names_of
 
 
 def checked_loads(work_load_list: Any, contexts: int) -> list[float]:

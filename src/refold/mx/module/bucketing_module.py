@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refold.errors import Error
-from refold.mx import checkpoints
-from refold.mx.checkpoints import Params
+from refold.mx.compat.messages import listing
 from refold.mx.formats.files import FileName
-from refold.mx.messages import listing
 from refold.mx.module.base_module import BaseModule
 from refold.mx.module.module import STEPS, Module, Names
 from refold.mx.monitor import Monitor
 from refold.mx.name import NameManager
+from refold.mx.symbol import checkpoints
+from refold.mx.symbol.checkpoints import Params
 from refold.mx.symbol.symbol import Symbol
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from refold.errors import BudgetError, Error
 from refold.mx import binding
+from refold.mx.compat.messages import listing, require_known
 from refold.mx.executor import Executor, copy_into
-from refold.mx.inference import Inference
+from refold.mx.graph.inference import Inference
+from refold.mx.graph.labels import label_position
+from refold.mx.graph.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.io.batches import DataDesc
-from refold.mx.labels import label_position
-from refold.mx.messages import listing, require_known
 from refold.mx.module import budget
 from refold.mx.module.batch_split import BatchSplit, Cut
 from refold.mx.module.replicas import Replica, Replicas, add_into
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.optimizer.compiled import CompiledUpdate
 from refold.plan import Plan
 

@@ -8,15 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from refold.errors import Error
-from refold.mx import binding, checkpoints
+from refold.mx import binding
 from refold.mx import initializer as initializers
-from refold.mx.checkpoints import Params
+from refold.mx.compat.messages import listing, require_known
 from refold.mx.context import usable
 from refold.mx.executor import copy_into
 from refold.mx.formats.files import FileName, together
+from refold.mx.graph.labels import label_names as labels_of
 from refold.mx.io.batches import DataDesc, described
-from refold.mx.labels import label_names as labels_of
-from refold.mx.messages import listing, require_known
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule
 from refold.mx.module.batch_split import checked_loads, rejoined
 from refold.mx.module.executor_group import ExecutorGroup, Roles
@@ -25,6 +24,8 @@ from refold.mx.module.replicas import Replica, Replicas
 from refold.mx.monitor import Monitor
 from refold.mx.optimizer import Optimizer, Updater
 from refold.mx.optimizer.traced import is_compilable
+from refold.mx.symbol import checkpoints
+from refold.mx.symbol.checkpoints import Params
 from refold.mx.symbol.symbol import Symbol
 from refold.plan import Plan
 from refold.recent import Recent

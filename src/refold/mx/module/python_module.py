@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from refold.mx.checkpoints import Params
-from refold.mx.exceptions import FailedCheck, Unimplemented
+from refold.mx.compat.exceptions import FailedCheck, Unimplemented
 from refold.mx.io.batches import described
 from refold.mx.module.base_module import BaseModule
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.symbol.checkpoints import Params
 
 
 class PythonModule(BaseModule):

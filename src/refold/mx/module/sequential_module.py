@@ -6,11 +6,11 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 from refold.errors import Error
-from refold.mx.checkpoints import Params
 from refold.mx.io.batches import DataBatch, DataDesc
 from refold.mx.module.base_module import DEFAULT_INITIALIZER, BaseModule
 from refold.mx.module.replicas import HALF_UPDATED
 from refold.mx.monitor import Monitor
+from refold.mx.symbol.checkpoints import Params
 from refold.runtime.collectives import Workers
 from refold.runtime.frame import interrupts_deferred
 

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from refold.mx import namespaces as _namespaces
-from refold.mx import operands as _operands
+from refold.mx.calls import namespaces as _namespaces
+from refold.mx.calls import operands as _operands
 from refold.mx.ndarray import _internal, contrib, image, linalg, random, sparse  # noqa: F401
 from refold.mx.ndarray import creation as _creation
 from refold.mx.ndarray import eager as _eager

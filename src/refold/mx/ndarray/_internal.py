@@ -1,6 +1,6 @@
 """The operators whose names begin with an underscore."""
 
-from refold.mx import operands as _operands
+from refold.mx.calls import operands as _operands
 from refold.mx.ndarray import updates as _updates
 from refold.mx.ndarray.ndarray import NDArray as _NDArray
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from refold.errors import Error
+from refold.mx.compat.messages import listing
 from refold.mx.context import Context, usable
+from refold.mx.graph.nodes import names_of
 from refold.mx.imperative.planned import PlannedNet, inputs_of
-from refold.mx.messages import listing
 from refold.mx.ndarray.ndarray import NDArray, hand_over
-from refold.mx.nodes import names_of
 from refold.settings import current_options
 
 

@@ -1,6 +1,6 @@
 """`mx.nd.contrib`: the operators for detection, resizing and attention."""
 
-from refold.mx import namespaces as _namespaces
+from refold.mx.calls import namespaces as _namespaces
 from refold.mx.ndarray import eager as _eager
 from refold.mx.ndarray import updates as _updates
 from refold.mx.ndarray.control_flow import foreach as _foreach

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.compat.nested import leaves, nested_like
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nested import leaves, nested_like
 
 
 def foreach(body: Callable[[Any, Any], Any], data: Any, init_states: Any, name: str = "") -> Any:

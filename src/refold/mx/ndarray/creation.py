@@ -7,9 +7,9 @@ import numpy as np
 
 from refold.ir.dtypes import INT64, Array
 from refold.ir.types import TensorType
+from refold.mx.compat.dtypes import as_dtype, as_shape
+from refold.mx.compat.exceptions import FailedCheck, InvalidType, InvalidValue, raising
 from refold.mx.context import Context, cpu, usable
-from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue, raising
 from refold.mx.formats import params
 from refold.mx.formats.files import FileName, reading, reading_bytes
 from refold.mx.ndarray.ndarray import NDArray, require_dense

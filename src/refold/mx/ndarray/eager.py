@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.mx import namespaces
+from refold.mx.calls import namespaces
 from refold.mx.ndarray.ndarray import NDArray
 
 

@@ -1,6 +1,6 @@
 """`mx.nd.image`: preparing images for a network."""
 
-from refold.mx import namespaces as _namespaces
+from refold.mx.calls import namespaces as _namespaces
 from refold.mx.ndarray.ndarray import NDArray as _NDArray
 
 _functions = _namespaces.prefixed(_NDArray, "_image_")

@@ -11,21 +11,27 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import INT64, Array
 from refold.ir.types import Shape, TensorType, type_of
+from refold.mx.calls.operands import Operand
+from refold.mx.compat.dtypes import as_dtype, as_shape
+from refold.mx.compat.exceptions import (
+    FailedCheck,
+    InvalidIndex,
+    InvalidType,
+    InvalidValue,
+    raising,
+)
+from refold.mx.compat.messages import require_known
+from refold.mx.compat.refusals import refuse
 from refold.mx.context import Context, device_of, usable
-from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.exceptions import FailedCheck, InvalidIndex, InvalidType, InvalidValue, raising
 from refold.mx.imperative.backward import Head, fill_gradients
 from refold.mx.imperative.links import linked
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.operators import routine_for
 from refold.mx.imperative.sparse_rows import RowSparse, looked_up, note_lookups
 from refold.mx.imperative.tape import Leaf, Source, Tracked, preserve_saved
-from refold.mx.messages import require_known
-from refold.mx.operands import Operand
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
-from refold.mx.refusals import refuse
 from refold.mx.util import is_np_shape
 from refold.runtime.devices import wait_for_gpus
 from refold.runtime.tensors import Memory, Storage, Tensor, may_share_memory

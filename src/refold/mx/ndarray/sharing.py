@@ -7,8 +7,8 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
+from refold.mx.compat.dtypes import as_dtype
 from refold.mx.context import cpu, gpu, usable
-from refold.mx.dtypes import as_dtype
 from refold.mx.ndarray.ndarray import NDArray
 from refold.runtime.devices import count_gpus
 from refold.runtime.tensors import Storage, address

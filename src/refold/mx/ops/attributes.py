@@ -10,7 +10,7 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import DType
 from refold.ir.types import Count
-from refold.mx.dtypes import CODED
+from refold.mx.compat.dtypes import CODED
 
 Bounds: TypeAlias = tuple[int | None, ...]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from refold.mx.exceptions import InvalidValue, Misuse
+from refold.mx.compat.exceptions import InvalidValue, Misuse
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.registry import Registry
 from refold.runtime.frame import interrupts_deferred

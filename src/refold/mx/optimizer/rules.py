@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any
 
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.refusals import refuse
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import OPTIMIZERS, Index, Optimizer
 from refold.mx.optimizer.traced import Traced
 from refold.mx.random import next_key
-from refold.mx.refusals import refuse
 from refold.train import optimizers
 from refold.train.optimizers import Formula, unbiasing
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.pictures.codecs import pillow
 from refold.ops.images import AREA, CUBIC, LANCZOS, LINEAR, NEAREST, taps
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from refold.mx.callback import every
-from refold.mx.checkpoints import Params, load_checkpoint, save_checkpoint
 from refold.mx.formats.files import FileName
 from refold.mx.rnn.rnn_cell import BaseRNNCell
+from refold.mx.symbol.checkpoints import Params, load_checkpoint, save_checkpoint
 from refold.mx.symbol.symbol import Symbol
 
 Cells = BaseRNNCell | Sequence[BaseRNNCell]

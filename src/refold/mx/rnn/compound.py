@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from refold.mx import symbol as sym
-from refold.mx.checkpoints import Params
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.recurrent.sequences import as_steps
 from refold.mx.rnn.rnn_cell import BaseRNNCell, RNNParams, States, Stepped, arranged
-from refold.mx.rnn_sequences import as_steps
+from refold.mx.symbol.checkpoints import Params
 from refold.mx.symbol.symbol import Symbol
 
 

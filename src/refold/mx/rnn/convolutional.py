@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from refold.mx import symbol as sym
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.rnn.rnn_cell import GatedCell, GRUCell, LSTMCell, RNNCell, RNNParams
 from refold.mx.symbol.symbol import Symbol
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from refold.mx import symbol as sym
-from refold.mx.checkpoints import Params
 from refold.mx.initializer import FusedRNN
 from refold.mx.ndarray.creation import zeros
 from refold.mx.ndarray.ndarray import NDArray, require_like
+from refold.mx.recurrent.packing import Packing
 from refold.mx.rnn.compound import BidirectionalCell, DropoutCell, SequentialRNNCell
 from refold.mx.rnn.rnn_cell import (
     BaseRNNCell,
@@ -20,7 +20,7 @@ from refold.mx.rnn.rnn_cell import (
     arranged,
     taken,
 )
-from refold.mx.rnn_packing import Packing
+from refold.mx.symbol.checkpoints import Params
 from refold.mx.symbol.symbol import Symbol
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx import symbol as sym
-from refold.mx.checkpoints import Params
 from refold.mx.initializer import LSTMBias
 from refold.mx.ndarray.creation import concatenate
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.rnn_packing import GATES
-from refold.mx.rnn_sequences import as_steps
+from refold.mx.recurrent.packing import GATES
+from refold.mx.recurrent.sequences import as_steps
+from refold.mx.symbol.checkpoints import Params
 from refold.mx.symbol.symbol import Symbol
 
 States = list[Symbol]

@@ -1,6 +1,6 @@
 """`mx.sym.contrib`: the operators for detection, resizing and attention."""
 
-from refold.mx import namespaces as _namespaces
+from refold.mx.calls import namespaces as _namespaces
 from refold.mx.symbol.control_flow import foreach as _foreach
 from refold.mx.symbol.symbol import Symbol as _Symbol
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from refold.mx import name as naming
 from refold.mx.attribute import AttrScope, scoped
-from refold.mx.exceptions import FailedCheck
-from refold.mx.formats import graphs
-from refold.mx.nested import leaves, nested_like
-from refold.mx.nodes import Net, Output, SymbolNode, post_order
+from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.compat.nested import leaves, nested_like
+from refold.mx.graph import json_format
+from refold.mx.graph.nodes import Net, Output, SymbolNode, post_order
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.symbol.symbol import Symbol
@@ -42,7 +42,7 @@ def foreach(
     rest = [x for x in boundary if x not in stand_ins]
     places = [net.variables.index(boundary[x].node) for x in (*stand_ins, *rest)]
     settings = {
-        "subgraphs": f"[{graphs.to_json(net)}]",
+        "subgraphs": f"[{json_format.to_json(net)}]",
         "num_args": len(places) + 1,
         "num_outputs": len(heads),
         "num_out_data": len(heads) - carried,

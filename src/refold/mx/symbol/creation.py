@@ -5,11 +5,11 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx.attribute import scoped
-from refold.mx.dtypes import CODED, as_dtype, as_shape
-from refold.mx.exceptions import InvalidType, InvalidValue
-from refold.mx.formats import graphs
+from refold.mx.compat.dtypes import CODED, as_dtype, as_shape
+from refold.mx.compat.exceptions import InvalidType, InvalidValue
 from refold.mx.formats.files import FileName
-from refold.mx.nodes import SymbolNode
+from refold.mx.graph import json_format
+from refold.mx.graph.nodes import SymbolNode
 from refold.mx.ops.attributes import spell
 from refold.mx.symbol.symbol import Symbol
 
@@ -85,13 +85,13 @@ def arange(
 
 def load(fname: FileName) -> Symbol:
     """Reads a symbol file written by any version of MXNet."""
-    return Symbol(graphs.load(fname))
+    return Symbol(json_format.load(fname))
 
 
 def load_json(json_str: str) -> Symbol:
     if not isinstance(json_str, str):
         raise InvalidType(f"load_json takes the JSON as a string, not {type(json_str).__name__}")
-    return Symbol(graphs.from_json(json_str))
+    return Symbol(json_format.from_json(json_str))
 
 
 fromjson = load_json

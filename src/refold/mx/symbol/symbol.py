@@ -13,9 +13,8 @@ from refold.errors import Error
 from refold.mx import binding
 from refold.mx import name as naming
 from refold.mx.attribute import as_text, scoped
-from refold.mx.backends import partitioned
-from refold.mx.context import Context, current_context, usable
-from refold.mx.exceptions import (
+from refold.mx.calls.operands import Operand
+from refold.mx.compat.exceptions import (
     FailedCheck,
     InvalidIndex,
     InvalidType,
@@ -23,21 +22,22 @@ from refold.mx.exceptions import (
     NotImplementedForSymbol,
     Withdrawn,
 )
+from refold.mx.compat.messages import listing, require_known
+from refold.mx.context import Context, current_context, usable
 from refold.mx.executor import Executor
-from refold.mx.formats import graphs
 from refold.mx.formats.files import FileName
-from refold.mx.formats.text import describe
-from refold.mx.inference import Inference, infer_all
-from refold.mx.lowering import usual_step
-from refold.mx.messages import listing, require_known
-from refold.mx.missing import require_operators
+from refold.mx.graph import json_format
+from refold.mx.graph.backends import partitioned
+from refold.mx.graph.inference import Inference, infer_all
+from refold.mx.graph.lowering import usual_step
+from refold.mx.graph.missing import require_operators
+from refold.mx.graph.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, names_of, stored_key
+from refold.mx.graph.partitions import visible_inputs, visible_outputs
+from refold.mx.graph.text import describe
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, names_of, stored_key
-from refold.mx.operands import Operand
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.relations import Slot, written_sizes
-from refold.mx.partitions import visible_inputs, visible_outputs
 from refold.plan import Plan
 from refold.runtime.devices import kernels_for
 from refold.settings import current_options
@@ -359,11 +359,11 @@ class Symbol(Operand):
     # Saving and copying
 
     def tojson(self, remove_amp_cast: bool = True) -> str:
-        return graphs.to_json(self._net)
+        return json_format.to_json(self._net)
 
     def save(self, fname: FileName, remove_amp_cast: bool = True) -> None:
         """Writes its JSON. The file is replaced whole or not at all."""
-        graphs.save(fname, self._net)
+        json_format.save(fname, self._net)
 
     def __copy__(self) -> Symbol:
         return Symbol(self._net.copy({}).heads)
@@ -375,7 +375,7 @@ class Symbol(Operand):
         return {"handle": self.tojson()}
 
     def __setstate__(self, state: dict[str, str]) -> None:
-        self._net = Net(graphs.from_json(state["handle"]))
+        self._net = Net(json_format.from_json(state["handle"]))
 
 
 def _stem(operator: str) -> str:

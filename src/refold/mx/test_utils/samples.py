@@ -7,9 +7,9 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
-from refold.mx import downloads
 from refold.mx.base import data_dir
 from refold.mx.context import Context
+from refold.mx.formats import downloads
 from refold.mx.formats.idx import read_pair
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray, require_dense

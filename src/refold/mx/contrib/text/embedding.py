@@ -11,8 +11,8 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, Array
 from refold.mx.base import data_dir
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue, UnknownKey
 from refold.mx.contrib.text.vocab import Vocabulary
-from refold.mx.exceptions import FailedCheck, InvalidValue, UnknownKey
 from refold.mx.formats.files import FileName, as_path, reading
 from refold.mx.ndarray.creation import array, zeros
 from refold.mx.ndarray.ndarray import NDArray

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 
 
 class Vocabulary:

@@ -12,8 +12,7 @@ from itertools import count
 from typing import Any, Self
 
 from refold.errors import Error
-from refold.mx.checkpoints import read_params
-from refold.mx.exceptions import FailedCheck, InvalidType, Unimplemented
+from refold.mx.compat.exceptions import FailedCheck, InvalidType, Unimplemented
 from refold.mx.formats.files import FileName, reading, together, writing
 from refold.mx.gluon.block import summary
 from refold.mx.gluon.block.naming import NameScope, name_block
@@ -21,6 +20,7 @@ from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.gluon.parameter.loading import Loading
 from refold.mx.gluon.utils import HookHandle, _indent
 from refold.mx.ndarray.creation import save
+from refold.mx.symbol.checkpoints import read_params
 
 
 class Block:

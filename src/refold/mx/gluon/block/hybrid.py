@@ -8,20 +8,20 @@ from typing import Any
 
 from refold.errors import Error
 from refold.mx import ndarray, symbol
-from refold.mx.checkpoints import save_checkpoint
+from refold.mx.compat.exceptions import InvalidValue, Unimplemented, raising
+from refold.mx.compat.messages import listing
+from refold.mx.compat.nested import leaves
 from refold.mx.context import Context
-from refold.mx.exceptions import InvalidValue, Unimplemented, raising
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.block.base import Block
 from refold.mx.gluon.block.nesting import Form, flatten, regroup, trimmed
 from refold.mx.gluon.block.running import OpHook, Runner
 from refold.mx.gluon.parameter import DeferredInitializationError, Parameter
-from refold.mx.inference import Inference
-from refold.mx.messages import listing
+from refold.mx.graph.inference import Inference
+from refold.mx.graph.nodes import Output
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nested import leaves
-from refold.mx.nodes import Output
 from refold.mx.ops.relations import Slot, open_sizes
+from refold.mx.symbol.checkpoints import save_checkpoint
 from refold.mx.symbol.symbol import Symbol
 from refold.plan import Plan
 from refold.settings import chosen_options

@@ -6,8 +6,8 @@ from collections import Counter
 from typing import Any, Self
 
 from refold.mx import name as naming
+from refold.mx.compat.scopes import Scope
 from refold.mx.gluon.parameter import ParameterDict
-from refold.mx.scopes import Scope
 
 
 class NameScope(Scope):

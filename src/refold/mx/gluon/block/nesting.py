@@ -7,7 +7,7 @@ symbol with that many outputs, and a list for a list.
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.symbol.symbol import Symbol
 

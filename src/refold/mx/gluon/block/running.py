@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from refold.ir.types import TensorType
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.compat.messages import listing
 from refold.mx.gluon.parameter import ParameterDict
+from refold.mx.graph.inference import infer_from
+from refold.mx.graph.labels import label_names
+from refold.mx.graph.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.imperative.planned import PlannedNet, inputs_of
-from refold.mx.inference import infer_from
-from refold.mx.labels import label_names
-from refold.mx.messages import listing
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.plan import Plan
 from refold.recent import Recent
 from refold.settings import chosen_options, current_options

@@ -9,18 +9,18 @@ from typing import Any
 
 from refold.errors import Error
 from refold.ir.dtypes import FLOAT16, FLOAT32, DType
-from refold.mx.checkpoints import read_params
-from refold.mx.dtypes import as_dtype
-from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue
+from refold.mx.compat.dtypes import as_dtype
+from refold.mx.compat.exceptions import FailedCheck, InvalidType, InvalidValue
+from refold.mx.compat.messages import listing
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.block.hybrid import HybridBlock
 from refold.mx.gluon.block.nesting import flatten, regroup
 from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.gluon.parameter.loading import Loading
-from refold.mx.inference import Inference
-from refold.mx.labels import label_names
-from refold.mx.messages import listing
-from refold.mx.nodes import Net, Output, SymbolNode
+from refold.mx.graph.inference import Inference
+from refold.mx.graph.labels import label_names
+from refold.mx.graph.nodes import Net, Output, SymbolNode
+from refold.mx.symbol.checkpoints import read_params
 from refold.mx.symbol.creation import Group, load, var
 from refold.mx.symbol.symbol import Symbol
 

@@ -19,8 +19,8 @@ import numpy as np
 from refold import system
 from refold.errors import Error
 from refold.mx import random as mx_random
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.context import Context, cpu, cpu_pinned
-from refold.mx.exceptions import InvalidValue
 from refold.mx.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 from refold.mx.gluon.data.workers import Workers
 from refold.mx.ndarray.creation import array

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from refold.mx.exceptions import FailedCheck, InvalidType
+from refold.mx.compat.exceptions import FailedCheck, InvalidType
 from refold.mx.formats.files import FileName, as_path
 from refold.mx.gluon.data.sampler import FilterSampler, Sampler
 from refold.mx.ndarray.ndarray import NDArray

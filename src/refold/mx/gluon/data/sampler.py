@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 
 _ENDINGS = ("keep", "discard", "rollover")
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from refold.errors import Error
 from refold.mx.base import data_dir
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.formats.files import FileName, as_path
 
 __all__ = ["get_model_file", "purge", "short_hash"]

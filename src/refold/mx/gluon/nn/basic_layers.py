@@ -6,8 +6,8 @@ from typing import Any
 
 from refold.ir.dtypes import FLOAT16
 from refold.mx import ndarray, symbol
-from refold.mx.dtypes import as_dtype
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.dtypes import as_dtype
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn.activations import Activation
 from refold.mx.gluon.parameter import Parameter

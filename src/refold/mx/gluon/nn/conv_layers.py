@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.gluon.block import HybridBlock
 from refold.mx.gluon.nn.basic_layers import activation_of, deferred, mapping
 

@@ -11,15 +11,15 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.types import Shape, TensorType
 from refold.mx import initializer
+from refold.mx.compat.dtypes import CODED, as_dtype, as_shape
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.messages import listing
+from refold.mx.compat.refusals import refuse
 from refold.mx.context import Context, cpu, usable
-from refold.mx.dtypes import CODED, as_dtype, as_shape
-from refold.mx.exceptions import FailedCheck, InvalidValue
 from refold.mx.gluon.utils import shape_is_known
 from refold.mx.imperative.modes import ModeScope
-from refold.mx.messages import listing
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray, require_dense
-from refold.mx.refusals import refuse
 from refold.mx.symbol.creation import var
 from refold.mx.symbol.symbol import Symbol
 from refold.mx.util import is_np_shape

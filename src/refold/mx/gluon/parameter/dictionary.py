@@ -9,15 +9,15 @@ import numpy as np
 
 from refold.errors import Error
 from refold.mx import initializer
-from refold.mx.checkpoints import read_params, untagged
+from refold.mx.compat.dtypes import as_dtype
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue, UnknownKey
+from refold.mx.compat.messages import listing
 from refold.mx.context import Context
-from refold.mx.dtypes import as_dtype
-from refold.mx.exceptions import FailedCheck, InvalidValue, UnknownKey
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.parameter.base import Constant, Parameter
 from refold.mx.gluon.parameter.loading import Loading
-from refold.mx.messages import listing
 from refold.mx.ndarray.creation import save
+from refold.mx.symbol.checkpoints import read_params, untagged
 
 
 class ParameterDict:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.messages import listing
 from refold.mx.gluon.parameter.base import Parameter
-from refold.mx.messages import listing
 from refold.mx.ndarray.ndarray import NDArray
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from refold.mx import ndarray, symbol
-from refold.mx.exceptions import FailedCheck, Unimplemented
+from refold.mx.compat.exceptions import FailedCheck, Unimplemented
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn.activations import LeakyReLU
-from refold.mx.rnn_sequences import (
+from refold.mx.recurrent.sequences import (
     arranged,
     as_steps,
     at_the_end,

@@ -6,9 +6,9 @@ from typing import Any
 
 from refold.mx import ndarray, symbol
 from refold.mx.base import numeric_types
-from refold.mx.exceptions import FailedCheck, Unimplemented
+from refold.mx.compat.exceptions import FailedCheck, Unimplemented
 from refold.mx.gluon.rnn.base import HybridRecurrentCell, RecurrentCell, States, Stepped
-from refold.mx.rnn_sequences import (
+from refold.mx.recurrent.sequences import (
     arranged,
     as_steps,
     backwards,

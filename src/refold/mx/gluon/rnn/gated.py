@@ -5,7 +5,7 @@ from typing import Any
 
 from refold.mx.gluon.nn.basic_layers import deferred, mapping
 from refold.mx.gluon.rnn.base import HybridRecurrentCell, States, Stepped
-from refold.mx.rnn_packing import GATES
+from refold.mx.recurrent.packing import GATES
 
 
 class GatedCell(HybridRecurrentCell):

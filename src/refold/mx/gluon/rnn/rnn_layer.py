@@ -5,7 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from refold.mx import ndarray, symbol
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.calls.operands import Operand
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.messages import require_known
 from refold.mx.gluon.block import HybridBlock
 from refold.mx.gluon.nn.basic_layers import deferred, mapping
 from refold.mx.gluon.parameter import Parameter
@@ -13,11 +15,9 @@ from refold.mx.gluon.rnn.base import RecurrentCell, States
 from refold.mx.gluon.rnn.compound import BidirectionalCell, DropoutCell, HybridSequentialRNNCell
 from refold.mx.gluon.rnn.gated import GRUCell, LSTMCell, RNNCell
 from refold.mx.imperative.links import linked
-from refold.mx.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.operands import Operand
-from refold.mx.rnn_packing import GATES
-from refold.mx.rnn_sequences import turned
+from refold.mx.recurrent.packing import GATES
+from refold.mx.recurrent.sequences import turned
 
 __all__ = ["GRU", "LSTM", "RNN"]
 

@@ -1,6 +1,6 @@
 """Reading samples at a stride."""
 
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.gluon.data.sampler import ListedSampler
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from refold.ir.dtypes import INT32
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.contrib.text.utils import count_tokens_from_str
 from refold.mx.contrib.text.vocab import Vocabulary
-from refold.mx.exceptions import InvalidValue
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.data.public import PublicDataset
 from refold.mx.ndarray.creation import array

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck, InvalidValue
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.formats.files import FileName, as_path
 from refold.mx.gluon.contrib.estimator.events import Counting, is_due
 from refold.mx.gluon.contrib.estimator.metrics import Record

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from refold.mx import metric
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.context import Context, cpu, gpu, num_gpus
-from refold.mx.exceptions import FailedCheck, InvalidValue
 from refold.mx.gluon.contrib.estimator import event_handler as handlers
 from refold.mx.gluon.contrib.estimator.batch_processor import BatchProcessor
 from refold.mx.gluon.contrib.estimator.metrics import flattened

@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.metric import CompositeEvalMetric, EvalMetric
 
 

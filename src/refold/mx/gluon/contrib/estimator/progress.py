@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.gluon.contrib.estimator import events
 from refold.mx.gluon.contrib.estimator.metrics import described, flattened
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from refold.mx import ndarray
+from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.compat.refusals import refuse
 from refold.mx.context import num_gpus
-from refold.mx.exceptions import FailedCheck
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn import BatchNorm, HybridSequential, Sequential
-from refold.mx.refusals import refuse
 
 __all__ = [
     "Concurrent",

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.gluon.nn.basic_layers import deferred, mapping
 from refold.mx.gluon.nn.conv_layers import _each, _layout
 from refold.mx.gluon.rnn.base import RecurrentCell, States
 from refold.mx.gluon.rnn.gated import GatedCell, GRUCell, LSTMCell, RNNCell
-from refold.mx.rnn_packing import GATES
+from refold.mx.recurrent.packing import GATES
 
 __all__ = [
     "Conv1DGRUCell",

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.gluon.nn.basic_layers import deferred, mapping
 from refold.mx.gluon.rnn.base import RecurrentCell, States, Stepped
 from refold.mx.gluon.rnn.compound import BidirectionalCell, ModifierCell
 from refold.mx.gluon.rnn.gated import LSTMCell
-from refold.mx.rnn_sequences import arranged, masked, namespace_of
+from refold.mx.recurrent.sequences import arranged, masked, namespace_of
 
 
 def _dropped_alike(sequence: Any, chance: float, axis: int) -> Any:

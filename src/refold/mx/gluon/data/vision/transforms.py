@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refold.mx import image
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn import Sequential
 from refold.mx.image.functions import RANDOM

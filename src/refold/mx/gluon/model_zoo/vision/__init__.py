@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from refold.mx.exceptions import InvalidValue
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.gluon.model_zoo.model_store import HASHES
 from refold.mx.gluon.model_zoo.vision.alexnet import *  # noqa: F403
 from refold.mx.gluon.model_zoo.vision.densenet import *  # noqa: F403

@@ -7,8 +7,8 @@ which layers were made. So both nesting and order are MXNet's.
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.context import cpu
-from refold.mx.exceptions import FailedCheck
 from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
 from refold.mx.gluon.block import HybridBlock

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from refold.mx.exceptions import FailedCheck
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
 from refold.mx.gluon.model_zoo.vision.parts import Classifier, chain, choose, finished

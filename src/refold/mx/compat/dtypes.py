@@ -9,7 +9,7 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, DType
 from refold.ir.types import Shape
-from refold.mx.exceptions import InvalidType
+from refold.mx.compat.exceptions import InvalidType
 
 # In the order of MXNet's codes.
 CODED: tuple[DType, ...] = tuple(

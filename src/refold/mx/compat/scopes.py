@@ -3,7 +3,7 @@
 import threading
 from typing import Any, ClassVar, Self
 
-from refold.mx.refusals import Counterpart
+from refold.mx.compat.refusals import Counterpart
 
 
 class Innermost:

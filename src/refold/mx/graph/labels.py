@@ -1,6 +1,6 @@
 """Which arguments of a net are labels."""
 
-from refold.mx.nodes import Net, SymbolNode
+from refold.mx.graph.nodes import Net, SymbolNode
 
 
 def label_position(node: SymbolNode) -> int | None:

@@ -10,13 +10,13 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
-from refold.mx.dtypes import as_dtype
+from refold.mx.compat.dtypes import as_dtype
+from refold.mx.compat.messages import listing
 from refold.mx.formats import limits
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
 from refold.mx.formats.limits import require_at_most
-from refold.mx.messages import listing
-from refold.mx.missing import Missing, missing_operator
-from refold.mx.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, post_order, stored_key
+from refold.mx.graph.missing import Missing, missing_operator
+from refold.mx.graph.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, post_order, stored_key
 from refold.mx.ops.attributes import read, spell
 from refold.mx.ops.registry import OPERATORS
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from refold.ir.types import TensorType
-from refold.mx.inference import Inference
-from refold.mx.nodes import Net, Output, SymbolNode
+from refold.mx.graph.inference import Inference
+from refold.mx.graph.nodes import Net, Output, SymbolNode
 from refold.mx.ops.registry import OPERATORS
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from refold.errors import Error
-from refold.mx.exceptions import MissingName
+from refold.mx.compat.exceptions import MissingName
 
 _ADVICE = {
     "sparse storage": "use dense arrays",

@@ -1,6 +1,6 @@
 """A net as text for people, in the layout of MXNet's `debug_str`."""
 
-from refold.mx.nodes import Net, Output, SymbolNode
+from refold.mx.graph.nodes import Net, Output, SymbolNode
 
 
 def describe(net: Net) -> str:

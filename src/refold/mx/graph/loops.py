@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from refold.ir.graph import Value
 from refold.ir.types import Count, Shape, require
-from refold.mx.formats import graphs
-from refold.mx.inference import Inference, infer_from
-from refold.mx.lowering import lower_nodes
-from refold.mx.nodes import Net, Output, SymbolNode
+from refold.mx.graph import json_format
+from refold.mx.graph.inference import Inference, infer_from
+from refold.mx.graph.lowering import lower_nodes
+from refold.mx.graph.nodes import Net, Output, SymbolNode
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import LoweringContext, numbered_outputs, operator
 from refold.mx.ops.relations import Sizes, Slot, Slots, tie_batch, tie_dtypes, tie_shapes
@@ -44,7 +44,7 @@ class _Body(NamedTuple):
 def _parsed(subgraphs: str, data: Shape, states: Shape, rest: Shape, stacked: int) -> _Body:
     nested = json.loads(subgraphs)
     require(isinstance(nested, list) and len(nested) == 1, "needs one subgraph")
-    net, places = Net(graphs.from_json(json.dumps(nested[0]))), (*data, *states, *rest)
+    net, places = Net(json_format.from_json(json.dumps(nested[0]))), (*data, *states, *rest)
     require(
         bool(data) and sorted(places) == list(range(len(net.variables))),
         "needs a sequence, and an input for each variable of its body",

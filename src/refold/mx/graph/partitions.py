@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from refold.ir.dtypes import Array
-from refold.mx.nodes import Net, Output, SymbolNode
+from refold.mx.graph.nodes import Net, Output, SymbolNode
 from refold.mx.ops.attributes import read
 from refold.onnx.engine.primitive import EngineOptions
 from refold.onnx.engine.subgraphs import Subgraph

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
-from refold.mx.exceptions import FailedCheck, InvalidValue
-from refold.mx.operands import Operand, operator_functions
+from refold.mx.calls.operands import Operand, operator_functions
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.util import is_np_shape
 
 Functions = dict[str, Callable[..., Any]]

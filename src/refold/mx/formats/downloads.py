@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
 
 from refold.errors import Error
-from refold.mx.exceptions import FailedCheck, Misuse
+from refold.mx.compat.exceptions import FailedCheck, Misuse
 from refold.mx.formats.files import FileName, writing
 
 _PATIENCE = 60  # seconds without an answer

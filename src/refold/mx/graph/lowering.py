@@ -10,11 +10,11 @@ from refold.ir.graph import Graph, Origin, Value, origin_scope, parameter
 from refold.ir.step import Step
 from refold.ir.views import Reshape
 from refold.mx.context import Context
-from refold.mx.inference import Inference
-from refold.mx.nodes import Output, SymbolNode
+from refold.mx.graph.inference import Inference
+from refold.mx.graph.nodes import Output, SymbolNode
+from refold.mx.graph.partitions import region_of
 from refold.mx.ops.attributes import Settings, read
 from refold.mx.ops.registry import LoweringContext
-from refold.mx.partitions import region_of
 from refold.onnx.engine.subgraphs import Subgraph, with_engines, without_engines
 from refold.train.steps import with_gradients, with_update
 

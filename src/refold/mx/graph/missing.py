@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from refold.errors import Error
 from refold.ir.graph import Value
-from refold.mx.messages import listing
-from refold.mx.nodes import Net
+from refold.mx.compat.messages import listing
+from refold.mx.graph.nodes import Net
 from refold.mx.ops.registry import Operator
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from refold.errors import Error
 from refold.ir.types import Shape
-from refold.mx.messages import require_known
+from refold.mx.compat.messages import require_known
 from refold.mx.ndarray.ndarray import NDArray
 
 GATES = {

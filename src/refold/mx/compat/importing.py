@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from types import FrameType, ModuleType
 from typing import Any
 
-from refold.mx.exceptions import MissingImport, MissingModule, MissingName
+from refold.mx.compat.exceptions import MissingImport, MissingModule, MissingName
 
 ALIASES = {
     "img": "image",

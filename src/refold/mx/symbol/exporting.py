@@ -11,14 +11,14 @@ from refold.ir.dtypes import Array, DType, dtype_of
 from refold.ir.graph import Graph
 from refold.ir.types import Shape, replaced
 from refold.mx import binding
-from refold.mx.dtypes import as_dtype, as_shape
+from refold.mx.compat.dtypes import as_dtype, as_shape
+from refold.mx.compat.messages import listing, require_known
 from refold.mx.formats.files import FileName, together, writing
-from refold.mx.inference import infer_all
-from refold.mx.lowering import lower_natively
-from refold.mx.messages import listing, require_known
-from refold.mx.missing import by_cause, require_operators
+from refold.mx.graph.inference import infer_all
+from refold.mx.graph.lowering import lower_natively
+from refold.mx.graph.missing import by_cause, require_operators
+from refold.mx.graph.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.symbol.symbol import Symbol
 from refold.onnx import write_model
 from refold.onnx.exporter.batch import trial_sizes, with_free_batch

@@ -12,12 +12,12 @@ import numpy as np
 
 import refold.mx.ops  # noqa: F401 (fills OPERATORS)
 from refold.errors import Error
-from refold.mx.exceptions import FailedCheck, InvalidType, InvalidValue
-from refold.mx.messages import require_known
-from refold.mx.nodes import stored_key
+from refold.mx.compat.exceptions import FailedCheck, InvalidType, InvalidValue
+from refold.mx.compat.messages import require_known
+from refold.mx.compat.refusals import Counterpart
+from refold.mx.graph.nodes import stored_key
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS, Operator
-from refold.mx.refusals import Counterpart
 
 _Operand = TypeVar("_Operand", bound="Operand")
 

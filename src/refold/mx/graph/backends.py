@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from refold.errors import Error
-from refold.mx.messages import require_known
-from refold.mx.missing import Missing
-from refold.mx.nodes import Net, SymbolNode
-from refold.mx.ops.attributes import read
-from refold.mx.partitions import (
+from refold.mx.compat.messages import require_known
+from refold.mx.graph.missing import Missing
+from refold.mx.graph.nodes import Net, SymbolNode
+from refold.mx.graph.partitions import (
     BACKEND,
     LEFT_OUT,
     PRECISION,
@@ -18,6 +17,7 @@ from refold.mx.partitions import (
     Precision,
     region_of,
 )
+from refold.mx.ops.attributes import read
 from refold.onnx.engine.partition import partition
 
 # Given an operator's name and its typed attributes: why it is left out, or None to take it.

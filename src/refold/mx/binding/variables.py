@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 from refold.errors import Error
 from refold.ir.dtypes import DType
+from refold.mx.compat.dtypes import as_dtype, as_shape
+from refold.mx.compat.exceptions import InvalidType, InvalidValue, UnknownName
+from refold.mx.compat.messages import listing, require_known
 from refold.mx.context import Context
-from refold.mx.dtypes import as_dtype, as_shape
-from refold.mx.exceptions import InvalidType, InvalidValue, UnknownName
+from refold.mx.graph.inference import Inference, infer_from
+from refold.mx.graph.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.imperative.sparse_rows import sparse_lookups
-from refold.mx.inference import Inference, infer_from
-from refold.mx.messages import listing, require_known
 from refold.mx.ndarray.ndarray import NDArray, require_like
-from refold.mx.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.ops.relations import Sizes, open_sizes
 from refold.runtime.tensors import address
 

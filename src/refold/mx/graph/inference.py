@@ -8,15 +8,15 @@ from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, DType, dtype_of
 from refold.ir.graph import Graph, Value
 from refold.ir.types import Shape, TensorType
-from refold.mx.dtypes import from_code
+from refold.mx.compat.dtypes import from_code
+from refold.mx.compat.messages import listing
 from refold.mx.formats.limits import MOST_AXES
-from refold.mx.messages import listing
-from refold.mx.missing import require_operators
-from refold.mx.nodes import Net, Output, SymbolNode
+from refold.mx.graph.missing import require_operators
+from refold.mx.graph.nodes import Net, Output, SymbolNode
+from refold.mx.graph.partitions import Switches
 from refold.mx.ops.attributes import read
 from refold.mx.ops.registry import graph_of
 from refold.mx.ops.relations import Sizes, Slot, Slots, open_sizes
-from refold.mx.partitions import Switches
 
 _STAND_INS = (720720, 2 * 720720)  # longer than any window, and divisible by 1 to 16
 

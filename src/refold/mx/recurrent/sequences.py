@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from refold.mx import ndarray, symbol
-from refold.mx.exceptions import FailedCheck
-from refold.mx.operands import Operand
+from refold.mx.calls.operands import Operand
+from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.symbol.symbol import Symbol
 
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 
-from refold.mx.exceptions import UnknownName
+from refold.mx.compat.exceptions import UnknownName
 
 _MOST_LISTED = 8
 

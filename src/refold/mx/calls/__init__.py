@@ -1,0 +1,1 @@
+"""Calling an operator, which works alike for `mx.sym` and `mx.nd`."""

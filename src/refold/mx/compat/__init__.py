@@ -1,0 +1,1 @@
+"""MXNet's conventions that every part follows: its errors, type codes, scopes and import names."""

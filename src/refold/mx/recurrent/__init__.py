@@ -1,0 +1,1 @@
+"""What `mx.rnn` and `mx.gluon.rnn` share."""
