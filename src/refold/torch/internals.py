@@ -45,6 +45,8 @@ __all__ = [  # passed on as they are
     "tree_leaves",
 ]
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
 # Dynamo
 
 
@@ -126,8 +128,13 @@ def without_memory(cls: Any, like: torch.Tensor, device: torch.device, requires_
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether PyTorch itself runs it as calls of other operators, which `op.decompose` makes."""
-    return op._can_decompose()
+    """Whether eager PyTorch runs it as calls of other operators, which `run_composite` makes."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+
+def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Runs eager PyTorch's own definition. `op.decompose` would prefer one for compilers."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:

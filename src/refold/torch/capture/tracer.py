@@ -71,7 +71,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             return made
         if internals.is_composite(op):
             with self:
-                return op.decompose(*args, **kwargs)
+                return internals.run_composite(op, args, kwargs)
         if facts.outs or (facts.mutates and facts.name.endswith("_")):
             return self._in_place(op, facts, args, kwargs)
         is_new = op not in self._decomposing
