@@ -116,6 +116,11 @@ def chosen_options() -> Mapping[str, Any]:
     return _chosen.get({})
 
 
+def current_memory() -> str | int:
+    """Returns `current_options().memory`, and takes far less time."""
+    return chosen_memory() or _memory_from_environment()
+
+
 def chosen_memory() -> str | int | None:
     return chosen_options().get("memory")
 

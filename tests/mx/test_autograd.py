@@ -224,11 +224,11 @@ def test_only_large_operators_compile_and_each_only_once(monkeypatch):
     assert len(compiled) == 2
 
 
-def test_a_tape_that_outgrows_the_budget_says_so():
+def test_a_tape_that_outgrows_the_budget_is_refused():
     x = leaf(np.ones(1000))
-    with refold.options(memory="3KB"):
-        with autograd.record():
-            y = x.sin()
-        with pytest.warns(UserWarning, match=r"more than the budget.*hybridize"):
-            y.backward()
+    refused = pytest.raises(refold.BudgetError, match="hybridize")
+    with refused as refusal, refold.options(memory="3KB"), autograd.record():
+        x.sin()
+    with refold.options(memory=refusal.value.smallest_bytes), autograd.record():
+        x.sin().backward()
     assert_allclose(x.grad, np.cos(1), 1e-6)

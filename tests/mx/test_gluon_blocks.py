@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import refold
 from refold import mx
+from refold.compiler.function import Call
 from refold.mx import autograd, gluon, nd
 from refold.mx.gluon import nn, rnn
-from refold.mx.imperative import planned
 
 X = nd.array(np.random.default_rng(0).standard_normal((5, 4)))
 
@@ -165,7 +165,7 @@ def test_what_a_graph_lacks_or_ignores_is_named():
 
 
 def test_calls_that_overlap_give_the_gradients_of_an_unhybridized_block():
-    """With space for one arena, the earlier calls run forwards again, and update no state."""
+    """Calls that lose their arenas run forwards again, and update no state."""
 
     def run(net):
         net[2].weight.grad_req = "add"
@@ -181,10 +181,9 @@ def test_calls_that_overlap_give_the_gradients_of_an_unhybridized_block():
     roomy.hybridize()
     assert_all_close(run(roomy), expected, 1e-4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planned, "_fits_beside", lambda *_: False)
+        patch.setattr(Call, "holds_forward", False)
         tight.hybridize()
         assert_all_close(run(tight), expected, 1e-4)
-    assert [len(net._cached_op._planned._rooms) for net in (roomy, tight)] == [3, 1]
 
 
 def test_a_budget_reaches_a_hybridized_block_and_keeps_its_gradients(monkeypatch):

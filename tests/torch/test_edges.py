@@ -66,6 +66,7 @@ ON_ROWS = {
     "moments": [lambda x: x.std(-1), lambda x: torch.std_mean(x, -1)[0], lambda x: x.var(-1)],
     "extremes": [lambda x: x.amax(-1), lambda x: x.min(), lambda x: x.max(-1).values],
     "products": [lambda x: x.prod(-1), lambda x: x.cumprod(-1), lambda x: x.logsumexp(-1)],
+    "singular values": [lambda x: torch.linalg.norm(x - x.detach(), "nuc")],
     "directions": [F.normalize, lambda x: F.cosine_similarity(x, x.flip(0))],
     "distances": [lambda x: torch.cdist(x, x), lambda x: torch.cdist(*[x.repeat(5, 1)] * 2)],
     "losses": [

@@ -72,7 +72,7 @@ def test_weights_and_states_follow_pytorch(name, monkeypatch):
         for schedule in schedules:
             schedule.step()
         monkeypatch.setattr(
-            "refold.torch.variants.recall_or_plan", None
+            "refold.compiler.function.recall_or_plan", None
         )  # a new rate needs no plan
     assert_same(model, eager)
     states = [each.state_dict()["state"] for each in (ours, theirs)]

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from refold.compiler import compile_step, plan_step
+from refold.compiler import plan_step
+from refold.compiler.function import Call, CompiledFunction
+from refold.compiler.ledger import Ledger
 from refold.errors import Error
 from refold.ir.graph import Graph
 from refold.ir.random import KEY
@@ -41,8 +43,6 @@ from refold.mx.random import next_key
 from refold.plan import Plan
 from refold.runtime.arena import Arena
 from refold.runtime.devices import kernels_for
-from refold.runtime.executable import Executable
-from refold.runtime.frame import Frame
 from refold.runtime.tensors import Storage, Tensor
 from refold.settings import Options, current_options
 
@@ -51,8 +51,8 @@ __all__ = ["Executor"]
 _T = TypeVar("_T")
 
 
-class _Variant(NamedTuple):
-    """Which step runs."""
+class _Mode(NamedTuple):
+    """Which of an executor's steps runs."""
 
     training: bool
     gradients: bool = False
@@ -61,7 +61,34 @@ class _Variant(NamedTuple):
     optimizer: Graph | None = None
 
 
-_INFERENCE = _Variant(training=False)
+_INFERENCE = _Mode(training=False)
+
+
+class _Definition(NamedTuple):
+    forward: Step
+    requests: Sequence[str]
+    mode: _Mode
+
+    def step(self) -> Step:
+        mode = self.mode
+        if not mode.gradients:
+            return self.forward
+        return learning(self.forward, self.requests, mode.heads, mode.joint, mode.optimizer)
+
+
+class _BoundCall(NamedTuple):
+    """A call with its tensors. It stays open, and runs again and again."""
+
+    call: Call
+    arguments: Arguments[Tensor]
+    results: Results[Tensor]
+    further: Sequence[NDArray]  # the optimizer's arrays, or the given gradients of outputs
+
+    def forward(self, update_states: bool = True) -> None:
+        self.call.forward(self.arguments, self.results, update_states)
+
+    def backward(self) -> None:
+        self.call.backward(self.arguments, self.results)
 
 
 class Executor(Counterpart):
@@ -92,12 +119,14 @@ class Executor(Counterpart):
         self._arena = arena or Arena(device_of(context))
         self._forward_steps: dict[bool, Step] = {}
         self._custom_states: dict[bool, CustomStates] = {}  # of each of those
-        self._executables: dict[_Variant, Executable] = {}
-        self._frames: dict[_Variant, tuple[Frame, Sequence[NDArray]]] = {}
+        self._function = CompiledFunction[_Definition]()
+        # The arrays are bound for good, so a size is for each step alone, as its plan counts it.
+        self._ledger = Ledger(self._arena.device, only_arena=self._arena)
+        self._calls: dict[_Mode, _BoundCall] = {}
         self._heads: dict[int, NDArray] = {}  # what the last backward was given
         self._training: bool | None = None  # the mode of the last forward
         self._versions: list[int] = []  # of `_read_again`, as the last pass left them
-        self._last: Frame | None = None
+        self._last: Call | None = None
         self._monitor: Callable[[bytes, NDArray], object] | None = None
         self._monitors_all = False
 
@@ -125,7 +154,7 @@ class Executor(Counterpart):
     def plan(self) -> Plan:
         """The plan of what ran last. Before any run, that of forward then backward, or of
         inference if no gradient is asked for."""
-        return self._first_plan if self._last is None else self._last.executable.plan
+        return self._first_plan if self._last is None else self._last.plan
 
     @cached_property
     def _first_plan(self) -> Plan:
@@ -139,8 +168,8 @@ class Executor(Counterpart):
         """Copies any arguments given by name into the bound arrays, and computes `outputs`."""
         if kwargs:
             copy_into(self.arg_dict, kwargs, "argument")
-        variant = self._variant(training=True) if is_train else _INFERENCE
-        self._begin(variant, fresh=True).forward()
+        mode = self._mode(training=True) if is_train else _INFERENCE
+        self._begin(mode, fresh=True).forward()
         self._note_versions()
         self._report()
         return self.outputs
@@ -157,13 +186,13 @@ class Executor(Counterpart):
             return
         self._require_unchanged()
         self._heads = self._head_gradients(out_grads, self._training)
-        frame = self._begin(self._variant(self._training), fresh=False)
+        bound_call = self._begin(self._mode(self._training), fresh=False)
         try:
-            if not frame.holds_forward:
+            if not bound_call.call.holds_forward:  # a Custom operator needs its states as they were
                 with self._last_states.rewound():
-                    frame.forward(update_states=False)
+                    bound_call.forward(update_states=False)
             with self._noting_lookups():
-                frame.backward()
+                bound_call.backward()
         finally:
             self._last_states.after_backward()
             self._note_versions()
@@ -196,7 +225,7 @@ class Executor(Counterpart):
             copy_into(self.arg_dict, kwargs, "argument")
         self._heads = self._head_gradients(out_grads, training=True)
         with self._noting_lookups():
-            self._run_whole(self._begin(self._variant(training=True, joint=True), fresh=True))
+            self._run_whole(self._begin(self._mode(training=True, joint=True), fresh=True))
         self._note_versions()
         self._report()
         self._report_gradients()
@@ -230,7 +259,7 @@ class Executor(Counterpart):
         values = dict(zip(map(Output, self._net.arguments), self._bound.arguments, strict=True))
         if any(x not in values for indices in self._lookups.values() for x in indices):
             observer = self._index_observer
-            self._replay(observer, _Variant(bool(self._training)))
+            self._replay(observer, _Mode(bool(self._training)))
             values |= zip(observer._net.heads, observer.outputs, strict=True)
         return values
 
@@ -245,79 +274,66 @@ class Executor(Counterpart):
 
     def _ready_to_train(self, optimizer: Graph | None) -> None:
         """Compiles what `_train` will run, or else `forward_backward`. Raises BudgetError."""
-        self._executable(self._variant(training=True, joint=True, optimizer=optimizer))
+        self._new_call(self._mode(training=True, joint=True, optimizer=optimizer)).compile()
 
     def _train(self, optimizer: Graph, arrays: Sequence[NDArray]) -> None:
         """Forward, backward and update as one step. `arrays` are the optimizer's own."""
-        frame = self._begin(self._variant(True, joint=True, optimizer=optimizer), True, arrays)
+        mode = self._mode(training=True, joint=True, optimizer=optimizer)
+        bound_call = self._begin(mode, fresh=True, arrays=arrays)
         self._training = None  # the weights of this forward pass are gone, so it has no backward
-        self._run_whole(frame)
+        self._run_whole(bound_call)
 
-    def _run_whole(self, frame: Frame) -> None:
+    def _run_whole(self, bound_call: _BoundCall) -> None:
         try:
-            frame.run()
+            bound_call.call.run(bound_call.arguments, bound_call.results)
         finally:
             self._last_states.after_backward()
 
-    def _variant(
-        self, training: bool, joint: bool = False, optimizer: Graph | None = None
-    ) -> _Variant:
+    def _mode(self, training: bool, joint: bool = False, optimizer: Graph | None = None) -> _Mode:
         """Expects the heads of the last backward, so that a training loop never replays."""
         heads = () if optimizer else tuple(self._heads)
-        return _Variant(training, self._learns, heads, joint, optimizer)
+        return _Mode(training, self._learns, heads, joint, optimizer)
 
-    def _begin(self, variant: _Variant, fresh: bool, arrays: Sequence[NDArray] = ()) -> Frame:
+    def _begin(self, mode: _Mode, fresh: bool, arrays: Sequence[NDArray] = ()) -> _BoundCall:
         """A `fresh` run is a new step, and any other continues the last one."""
-        frame = self._last = self._frame(
-            variant, tuple(self._heads.values()) if variant.heads else arrays
-        )
+        bound_call = self._bound_call(mode, tuple(self._heads.values()) if mode.heads else arrays)
+        self._last = bound_call.call
         if fresh:
             self._arena.holder = None  # its key and states are about to change
-            self._training = variant.training
-            self._last_states = self._custom_states[variant.training]
+            self._training = mode.training
+            self._last_states = self._custom_states[mode.training]
             self._last_states.before_forward()
-            if self._is_random(variant):
+            if self._is_random(mode):
                 self._key[:] = next_key()
-        return frame
+        return bound_call
 
-    def _frame(self, variant: _Variant, further: Sequence[NDArray]) -> Frame:
-        """`further` are the optimizer's arrays or the given gradients of outputs."""
-        frame, before = self._frames.get(variant, (None, ()))
-        if frame and not any(map(operator.is_not, further, before)):
-            return frame
-        executable, bound = self._executable(variant), self._bound
-        signature = executable.signature
+    def _bound_call(self, mode: _Mode, further: Sequence[NDArray]) -> _BoundCall:
+        known = self._calls.get(mode)
+        if known and not any(map(operator.is_not, further, known.further)):
+            return known
+        call, bound = known.call if known else self._new_call(mode), self._bound
+        call.compile()  # which may refuse, before anything has changed
 
         def gradients(inputs: Iterable[int]) -> dict[int, NDArray]:
             return {at: array for at in inputs if (array := bound.gradients[at]) is not None}
 
         arguments = Arguments(
             [*bound.arguments, *bound.states],
-            key=self._key if self._is_random(variant) else None,
-            seeds=dict(zip(variant.heads, further, strict=False)),
-            accumulators=gradients(signature.arguments.accumulators),
-            optimizer=further if variant.optimizer else (),
+            key=self._key if self._is_random(mode) else None,
+            seeds=dict(zip(mode.heads, further, strict=False)),
+            accumulators=gradients(call.signature.arguments.accumulators),
+            optimizer=further if mode.optimizer else (),
         )
-        if frame:
-            frame.bind(_tensors(arguments))
-        else:
-            results = Results(self._own_outputs, gradients=gradients(signature.results.gradients))
-            frame = Frame(executable, _tensors(arguments), _tensors(results), self._arena)
-        self._frames[variant] = frame, further
-        return frame
+        results = Results(self._own_outputs, gradients=gradients(call.signature.results.gradients))
+        self._calls[mode] = _BoundCall(call, arguments.map(_tensor), results.map(_tensor), further)
+        return self._calls[mode]
 
-    def _executable(self, variant: _Variant) -> Executable:
-        if variant not in self._executables:
-            step = self._forward_step(variant.training)
-            if variant.gradients:
-                step = learning(
-                    step, self._bound.requests, variant.heads, variant.joint, variant.optimizer
-                )
-            self._executables[variant] = compile_step(step, self._options, self._arena.device)
-        return self._executables[variant]
+    def _new_call(self, mode: _Mode) -> Call:
+        definition = _Definition(self._forward_step(mode.training), self._bound.requests, mode)
+        return Call(self._function.variant(mode, lambda: definition), self._options, self._ledger)
 
-    def _is_random(self, variant: _Variant) -> bool:
-        return self._forward_step(variant.training).has_key
+    def _is_random(self, mode: _Mode) -> bool:
+        return self._forward_step(mode.training).has_key
 
     @cached_property
     def _key(self) -> NDArray:
@@ -377,7 +393,7 @@ class Executor(Counterpart):
     def _report(self) -> None:
         if self._monitor is None:
             return
-        self._replay(self._observer, _Variant(bool(self._training)))
+        self._replay(self._observer, _Mode(bool(self._training)))
         values = dict(zip(self._observer._net.heads, self._observer.outputs, strict=True))
         for node in (node for node in self._net.nodes if node.op):
             read = zip(node.read_names, node.inputs, strict=True)
@@ -393,17 +409,17 @@ class Executor(Counterpart):
             return
         observer, gradients = self._gradient_observer
         observer._heads = self._heads
-        self._replay(observer, observer._variant(bool(self._training))).backward()
+        self._replay(observer, observer._mode(bool(self._training))).backward()
         for tap, gradient in gradients.items():
             self._monitor(tap.name.encode(), gradient.copy())
 
-    def _replay(self, observer: Executor, variant: _Variant) -> Frame:
+    def _replay(self, observer: Executor, mode: _Mode) -> _BoundCall:
         """Has an observer repeat the last forward pass."""
         observer._key[:] = self._key
-        frame = observer._begin(variant, fresh=False)
+        bound_call = observer._begin(mode, fresh=False)
         with self._last_states.rewound():
-            frame.forward(update_states=False)
-        return frame
+            bound_call.forward(update_states=False)
+        return bound_call
 
     @cached_property
     def _observer(self) -> Executor:
@@ -494,8 +510,8 @@ class Executor(Counterpart):
         return Executor(inference, bound, self._context, self._options, self._arena, outputs)
 
 
-def _tensors(arrays: Iterable[NDArray]) -> list[Tensor]:
-    return [array._tensor for array in arrays]
+def _tensor(array: NDArray) -> Tensor:
+    return array._tensor
 
 
 def reused(array: NDArray, type: TensorType) -> NDArray:

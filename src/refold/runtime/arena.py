@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from refold.ir.types import TensorType
@@ -23,7 +24,9 @@ class Arena:
         self.device = device
         self.users: WeakSet[Launcher] = WeakSet()
         self._copies: WeakValueDictionary[tuple[int, str], DerivedCopy] = WeakValueDictionary()
-        self._last_used: WeakKeyDictionary[Executable, object] = WeakKeyDictionary()
+        self._last_used: WeakKeyDictionary[Executable, dict[tuple[int, str], Any]] = (
+            WeakKeyDictionary()
+        )
         self._standing: dict[tuple[int, TensorType], Memory] = {}
         self.adopt(device.allocate(0))
 
@@ -33,9 +36,29 @@ class Arena:
         for launcher in self.users:
             launcher.unbind()
 
+    def give_up_block(self) -> Memory:
+        """Returns the block. The derived buffers stay, since a replay reads old states there."""
+        block = self.block
+        self.adopt(self.device.allocate(0))
+        return block
+
+    def trim_to(self, executable: Executable) -> None:
+        """Drops whatever that executable would not use."""
+        if self.block.size > executable.program.arena_bytes:
+            self.give_up_block()
+        for other in [x for x in self._last_used if x is not executable and x.packers]:
+            del self._last_used[other]
+
+    def derived_bytes(self, apart_from: Executable | None = None) -> int:
+        """Returns the size of the derived buffers, but for those that one executable uses."""
+        if not self._copies:
+            return 0
+        used = self._last_used.get(apart_from, {}) if apart_from else {}
+        return sum(copy.memory.size for key, copy in self._copies.items() if key not in used)
+
     def reserve(self, size: int) -> None:
         if size > self.block.size:
-            self.adopt(self.device.allocate(0))  # the old block goes first
+            self.give_up_block()  # the old one goes first
             self.adopt(self.device.allocate(size))
 
     def standing(self, number: int, type: TensorType) -> Memory:

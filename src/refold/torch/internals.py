@@ -129,7 +129,7 @@ def without_memory(cls: Any, like: torch.Tensor, device: torch.device, requires_
 @cache
 def is_composite(op: OpOverload) -> bool:
     """Whether eager PyTorch runs it as calls of other operators, which `run_composite` makes."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op._name, _COMPOSITE)
 
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -242,6 +242,11 @@ def is_marked(autograd_node: object, mark: object) -> bool:
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def running_backward_pass() -> int:
+    """Returns a number that differs for each call of `backward`, or -1 outside any."""
+    return int(torch._C._current_graph_task_id())
 
 
 def retains_graph() -> bool:

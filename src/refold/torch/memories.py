@@ -1,13 +1,14 @@
 """PyTorch's tensors as memory for a step. Nothing is copied that lies together."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from refold import mappings
+from refold.compiler.ledger import Footprint
 from refold.ir.dtypes import BFLOAT16, DType
 from refold.ir.types import Axes, TensorType, inverse
 from refold.runtime.device import Device
@@ -70,6 +71,15 @@ def shared(tensor: torch.Tensor) -> Tensor:
     else:
         memory = np.from_dlpack(tensor)
     return Tensor.of(memory)
+
+
+def footprint_of(tensors: Iterable[torch.Tensor]) -> Footprint:
+    return {x.data_ptr(): x.nbytes for x in tensors if not x.is_meta}
+
+
+def gradient_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Returns the size of the gradients that earlier backward passes have left."""
+    return sum(x.grad.nbytes for x in tensors if x.is_leaf and x.grad is not None)
 
 
 def in_files(tensors: Sequence[torch.Tensor]) -> list[bool]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from refold.compiler.function import Call
 from refold.errors import Error
 from refold.torch import internals
 from refold.torch.calling import (
@@ -23,7 +24,7 @@ from refold.torch.lengths import Padder
 from refold.torch.outputs import CACHES, trimmed
 from refold.torch.plans import stops_at_the_plan, unwrapping
 from refold.torch.rescheduling.backend import backend
-from refold.torch.variants import Choice, Match, Variants
+from refold.torch.variants import Match, Variants
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -91,7 +92,7 @@ class PreparedForward:
             output = self._rescheduled(options.memory, args, padded.arguments if padded else kwargs)
             return padded.crop(output) if padded else output
 
-        def attempt(args: Any, kwargs: Any) -> tuple[Match, Choice]:
+        def attempt(args: Any, kwargs: Any) -> tuple[Match, Call]:
             return (match := self._variants.match(args, kwargs)), match.choose(options)
 
         try:
@@ -119,7 +120,7 @@ class PreparedForward:
 
     @cached_property
     def _variants(self) -> Variants:
-        return Variants(self._model, self._trimmed_call)
+        return Variants(self._model, self._trimmed_call, self._setting.is_pinned)
 
     def _trim(self, output: Any, trains: bool) -> Any:
         return trimmed(output, self._keep) if trains else output

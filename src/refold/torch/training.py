@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from refold import settings
+from refold.compiler.function import Call
 from refold.errors import BudgetError, Error
 from refold.ir.graph import Value
 from refold.ir.step import Step
@@ -23,7 +24,7 @@ from refold.torch.lengths import Padder
 from refold.torch.optimizers import WeightUpdate, bytes_of, groups_by_weight, updates_of
 from refold.torch.plans import stops_at_the_plan
 from refold.torch.running import Invocation
-from refold.torch.variants import Choice, Match, Variants
+from refold.torch.variants import Match, Variants
 from refold.torch.workers import average_gradients, join_with
 from refold.train.buckets import summed
 from refold.train.clipping import clipping_factor, scaled
@@ -97,7 +98,7 @@ class _Way(NamedTuple):
     """How a call will run. Without `updates`, the optimizer does its own work afterwards."""
 
     match: Match
-    choice: Choice
+    choice: Call
     updates: list[WeightUpdate] | None = None
     build: _WithUpdate | None = None
 
@@ -116,7 +117,10 @@ class TrainStep:
         self.plan: Plan | None = None
         self._model, self._optimizer, self._setting = model, optimizer, setting
         self._loss, self._most_norm = loss, most_norm
-        self._variants, self._padder = Variants(model, self._checked_loss), Padder(model)
+        self._variants, self._padder = (
+            Variants(model, self._checked_loss, setting.is_pinned),
+            Padder(model),
+        )
         self._ruin: str | None = None
         self._reserved: dict[tuple[int, ...], int] = {}
 

@@ -1,32 +1,27 @@
 """The steps of one model: which serves a call, and within which budget."""
 
 import itertools
-import math
 import pickle
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 
-from refold.compiler import compile_step
-from refold.compiler.driver import DeferredStep, PlannedStep, recall_or_plan, release_memory
-from refold.errors import BudgetError, Error
+from refold.compiler.driver import DeferredStep
+from refold.compiler.function import Call, CompiledFunction
+from refold.errors import Error
 from refold.ir.step import Role, Step
-from refold.plan import Plan
 from refold.recent import Recent
-from refold.runtime.executable import Executable
 from refold.settings import Options
-from refold.text import format_bytes
 from refold.torch.capture.calls import Captured, capture
 from refold.torch.capture.refusal import Uncapturable, located, refuse
 from refold.torch.capture.state import ModelState, snapshot
 from refold.torch.capture.trees import flatten
-from refold.torch.memories import device_for, in_files
+from refold.torch.memories import device_for, footprint_of, gradient_bytes, in_files
 from refold.torch.plans import Planned, stops_at_the_plan
-from refold.torch.running import Arenas, Invocation
+from refold.torch.running import BackwardPasses, Invocation
 from refold.train.steps import with_gradients
 
 MANY_VARIANTS = 24
@@ -50,116 +45,63 @@ class _WithBackward:
         return with_gradients(forward, learnt, seeded=() if is_loss else varying, joint=is_loss)
 
 
-class _Recipe(NamedTuple):
-    build: Builder
-    options: Options
-    mapped: tuple[int, ...]  # the parameters that lie in files
-
-    def deferred(self, captured: Captured) -> DeferredStep:
-        forward, ends = captured.step, (captured.learnt, captured.varying, captured.faults)
-        name = forward.graph.text(), forward, ends, self.build, self.mapped
-        return DeferredStep(name, partial(self._step, captured))
-
-    def _step(self, captured: Captured) -> Step:
-        return self.build(captured, captured.step.with_role(Role.MAPPED, set(self.mapped)))
-
-
-@dataclass
-class _Variant:
+@dataclass(frozen=True)
+class _Definition:
     captured: Captured
-    plans: dict[_Recipe, Plan | BudgetError] = field(default_factory=dict)
-    uncompiled: dict[_Recipe, PlannedStep] = field(default_factory=dict)
-    executables: dict[_Recipe, Executable] = field(default_factory=dict)
+    build: Builder
+    mapped: tuple[int, ...]  # the inputs that lie in files
 
+    def step(self) -> DeferredStep:
+        forward, captured = self.captured.step, self.captured
+        ends = captured.learnt, captured.varying, captured.faults
+        name = forward.graph.text(), forward, ends, self.build, self.mapped
+        return DeferredStep(name, self._built)
 
-class Choice(NamedTuple):
-    recipe: _Recipe
-    plan: Plan  # whose peak includes what lies outside the step
-    most_arena_bytes: float
+    def _built(self) -> Step:
+        return self.build(
+            self.captured, self.captured.step.with_role(Role.MAPPED, set(self.mapped))
+        )
 
 
 class Match:
     """A call, and the graph that stands for it. Nothing changes until it runs."""
 
     def __init__(
-        self, variant: _Variant, state: ModelState, device: torch.device, arenas: Arenas
+        self, captured: Captured, state: ModelState, device: torch.device, variants: "Variants"
     ) -> None:
-        self._variant, self._state, self._device, self._arenas = variant, state, device, arenas
-        self.captured = captured = variant.captured
+        self.captured, self._state, self._device, self._variants = captured, state, device, variants
         self.tensors = [state.tensors[x] if isinstance(x, int) else x for x in captured.sources]
 
-    def choose(self, options: Options, build: Builder | None = None, reserved: int = 0) -> Choice:
-        """Leaves `reserved` bytes of the budget, and room for the gradients of earlier calls if any
-        plan does. Raises BudgetError."""
-        build = build or _WithBackward()
-        learnt = [self.tensors[position] for position in self.captured.learnt]
-        held = sum(x.grad.nbytes for x in learnt if x.is_leaf and x.grad is not None)
+    def choose(self, options: Options, build: Builder | None = None, reserved: int = 0) -> Call:
+        """Leaves `reserved` bytes of the budget, and space for the gradients of earlier calls.
+        Raises BudgetError."""
         if self.captured.wants_checkpoints and options.memory == "auto":
             options = replace(options, memory="sublinear")
-        if isinstance(options.memory, int):
-            budget: float = options.memory
-            recipe = self._within(_Recipe(build, options, self._mapped()), reserved, held)
-        else:
-            budget, recipe = math.inf, _Recipe(build, options, ())
-        if isinstance(plan := self._planned(recipe), BudgetError):
-            more = f". The optimizer takes {format_bytes(reserved)} more" * bool(reserved)
-            raise BudgetError(f"{plan}{more}", plan.smallest_bytes + reserved)
-        peak = plan.peak_bytes + reserved + held
-        return Choice(
-            recipe, replace(plan, peak_bytes=peak), max(budget - peak, 0) + plan.arena_bytes
-        )
+        function = self._variants.function
+        ledger = function.ledger(options, device_for(self._device), self._variants.has_own_size)
+        mapped = self._mapped() if ledger.has_size else ()
+        definition = _Definition(self.captured, build or _WithBackward(), mapped)
+        resident = [x for at, x in enumerate(self.tensors) if at not in mapped]
+        if ledger.has_size:
+            weights = [x for x in resident if isinstance(x, torch.nn.Parameter)]
+            function.keep_between_calls(ledger, footprint_of(weights))
+        learnt = [self.tensors[position] for position in self.captured.learnt]
+        arrays = footprint_of(resident) if ledger.has_size else {}
+        variant = function.variant(definition, lambda: definition)
+        return Call(variant, options, ledger, arrays, reserved + gradient_bytes(learnt))
 
     def _mapped(self) -> tuple[int, ...]:
         kept = {*self.captured.learnt, *self.captured.step.states}
         frozen = {at: x for at, x in enumerate(self.tensors) if at not in kept}
         return tuple(itertools.compress(frozen, in_files(list(frozen.values()))))
 
-    def _within(self, recipe: _Recipe, reserved: int, held: int) -> _Recipe:
-        budget = int(recipe.options.memory)
-        usual, tighter = (
-            recipe._replace(options=replace(recipe.options, memory=max(budget - less, 1)))
-            for less in (reserved, reserved + held)
-        )
-        known = self._variant.plans.get(usual)
-        if not held or (isinstance(known, Plan) and known.peak_bytes + reserved + held <= budget):
-            return usual
-        if isinstance(plan := self._planned(tighter), Plan):
-            return tighter
-        if isinstance(self._planned(usual), Plan):
-            needed = plan.smallest_bytes + reserved + held
-            warnings.warn(
-                f"the gradients of earlier calls take {format_bytes(held)} beyond the budget. To "
-                f"accumulate within it, allow {format_bytes(needed)}",
-                stacklevel=2,
-            )
-        return usual
-
-    def _planned(self, recipe: _Recipe) -> Plan | BudgetError:
-        plans = self._variant.plans
-        if recipe not in plans:
-            try:
-                kernels = device_for(self._device).kernel_cache(recipe.options)
-                planned = recall_or_plan(recipe.deferred(self.captured), recipe.options, kernels)
-                plans[recipe], self._variant.uncompiled[recipe] = planned.plan, planned
-            except BudgetError as error:
-                plans[recipe] = BudgetError(str(error), error.smallest_bytes)
-        return plans[recipe]
-
-    def invocation(self, choice: Choice) -> Invocation:
+    def invocation(self, call: Call) -> Invocation:
         if stops_at_the_plan():
-            raise Planned(choice.plan)
+            raise Planned(call.plan)
         if any(x.is_meta for x in self.tensors):
             raise Error("a model on the meta device can be planned, but not run")
-        recipe, executables, device = choice.recipe, self._variant.executables, self._device
-        if recipe not in executables:
-            uncompiled = self._variant.uncompiled
-            executables[recipe] = compile_step(
-                uncompiled[recipe], recipe.options, device_for(device)
-            )
-            del uncompiled[recipe]
-            release_memory(choice.plan, device_for(device))
-        arena = self._arenas, choice.most_arena_bytes
-        return Invocation(self.captured, executables[recipe], self.tensors, device, *arena)
+        call.compile()
+        return Invocation(self.captured, call, self.tensors, self._device, self._variants.passes)
 
     def returned(self, outputs: list[torch.Tensor]) -> Any:
         """What the call gives, from the step's outputs."""
@@ -171,10 +113,13 @@ class Match:
 
 
 class Variants:
-    def __init__(self, model: torch.nn.Module, function: Callable[..., Any]) -> None:
-        self._model, self._function = model, function
-        self._variants: Recent[_Variant | Uncapturable] = Recent(MANY_VARIANTS)
-        self._arenas, self._captures = Arenas(), 0
+    def __init__(
+        self, model: torch.nn.Module, function: Callable[..., Any], has_own_size: bool
+    ) -> None:
+        self._model, self._function, self.has_own_size = model, function, has_own_size
+        self._variants: Recent[Captured | Uncapturable] = Recent(MANY_VARIANTS)
+        self.function = CompiledFunction[_Definition](2 * MANY_VARIANTS)
+        self.passes, self._captures = BackwardPasses(), 0
 
     def match(self, args: Sequence[Any], kwargs: Any) -> Match:
         """Raises Uncapturable."""
@@ -202,9 +147,9 @@ class Variants:
         self._variants.get(key, lambda: found)
         if isinstance(found, Uncapturable):
             raise Uncapturable(*found.args)
-        return Match(found, state, device, self._arenas)
+        return Match(found, state, device, self)
 
-    def _capture(self, *call: Any) -> _Variant | Uncapturable | None:
+    def _capture(self, *call: Any) -> Captured | Uncapturable | None:
         try:
             captured = capture(self._model, self._function, *call)
         except Uncapturable as refusal:
@@ -217,7 +162,7 @@ class Variants:
                 "and pass numbers that change as tensors",
                 stacklevel=2,
             )
-        return _Variant(captured) if captured else None
+        return captured
 
 
 def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:

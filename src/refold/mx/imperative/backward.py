@@ -1,6 +1,5 @@
 """Walks the tape from some arrays back to the leaves."""
 
-import warnings
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,8 +14,6 @@ from refold.mx.imperative.modes import ModeScope
 from refold.mx.imperative.routines import Routine
 from refold.mx.imperative.sparse_rows import NO_ROWS, RowSparse, looked_up, note_lookups
 from refold.mx.imperative.tape import Entry, Home, Leaf, Port, Source, Tracked, preserve_saved
-from refold.settings import current_options
-from refold.text import format_bytes
 
 
 class Head(NamedTuple):
@@ -30,7 +27,6 @@ def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
     leaves = [source for source in reached if isinstance(source, Leaf) and source.is_live]
     if not leaves:
         raise Error("backward finds no array with a gradient attached behind these heads")
-    _mind_the_budget(entries)
     for leaf in leaves:
         preserve_saved(leaf.gradient.storage)
     read = {seed.storage for _, seed in heads if seed}
@@ -59,19 +55,6 @@ def _lookups(leaf: Leaf, entries: Sequence[Entry]) -> list[Array]:
                     return []
                 rows.append(entry.lookups[at])
     return rows
-
-
-def _mind_the_budget(entries: Sequence[Entry]) -> None:
-    """Only a planned step can keep to one, and a user who set it should hear of that."""
-    if isinstance(budget := current_options().memory, int):
-        saved = [x for entry in entries if not entry.is_planned for x in entry.saved.values()]
-        kept = {x.storage: x.type.nbytes for x in saved}
-        if sum(kept.values()) > budget:
-            warnings.warn(
-                f"operators outside hybridized blocks keep more than the budget of "
-                f"{format_bytes(budget)} for the backward pass; call hybridize() on the network",
-                stacklevel=4,
-            )
 
 
 def find_gradients(

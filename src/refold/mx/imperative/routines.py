@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refold.compiler.ledger import Claim, Ledger, footprint
 from refold.errors import Error
 from refold.ir.composites import Composite, StopGradient, definition
 from refold.ir.dtypes import BOOL, UINT32
@@ -19,14 +20,24 @@ from refold.ir.graph import Graph, Node, Primitive, Value, parameter
 from refold.ir.host import HostPrimitive
 from refold.ir.step import Step
 from refold.ir.views import Fill
-from refold.mx.context import Context
+from refold.mx.context import Context, device_of
 from refold.mx.graph.nodes import Output, SymbolNode
 from refold.mx.imperative.evaluation import Evaluator
 from refold.mx.imperative.late_states import LateStates, write_late_states
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.sparse_rows import is_sparse_lookup, rows_at
-from refold.mx.imperative.tape import Entry, Home, Port, Saved, Seeds, Tracked, wanted_among
+from refold.mx.imperative.tape import (
+    Entry,
+    Home,
+    Port,
+    Saved,
+    Seeds,
+    Tracked,
+    gradients_of,
+    wanted_among,
+)
 from refold.mx.random import next_key
+from refold.settings import current_memory
 from refold.train.differentiate import differentiate
 
 
@@ -175,6 +186,27 @@ class _RoutineEntry(Entry):
         if routine.node and is_sparse_lookup(routine.node):
             indices, table = arguments
             self.lookups[1] = rows_at(indices.memory, len(table.memory))
+        self._claim: Claim | None = None
+        if isinstance(size := current_memory(), int):
+            self._claim = self._claimed(size, arguments, results)
+
+    def _claimed(
+        self, size: int, arguments: Sequence[Tracked], results: Sequence[Tracked]
+    ) -> Claim:
+        """Counts what the entry keeps against the size. Raises BudgetError."""
+        kept = [*[saved.read() for saved in self.saved.values()], *gradients_of(arguments)]
+        # Its backward pass will need the gradients of its results and of its arguments at once.
+        working = sum(x.memory.nbytes for x in (*results, *[arguments[at] for at in self._wanted]))
+        return Ledger.shared(device_of(self.context), size).admit(
+            footprint(x.memory for x in kept),
+            working,
+            "what the backward pass will read. Operators outside a hybridized block keep all of "
+            "it: put the network in one HybridBlock, and call hybridize()",
+        )
+
+    def release(self) -> None:
+        super().release()
+        self._claim = None
 
     def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
         unused = tuple([at for at, seed in enumerate(seeds) if seed is None])

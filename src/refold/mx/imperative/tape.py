@@ -161,7 +161,6 @@ class Entry:
     """One recorded call. A subclass says how gradients pass through it."""
 
     is_loss = False  # it gives gradients even when it gets none
-    is_planned = False  # it keeps to the budget
     is_spent = False
 
     def __init__(self, inputs: Sequence[Tracked], outputs: Sequence[Tracked]) -> None:
@@ -192,6 +191,11 @@ class Entry:
 
     def release(self) -> None:
         self.is_spent, self.sources, self.saved = True, {}, {}
+
+
+def gradients_of(arrays: Iterable[Tracked]) -> list[Tracked]:
+    """Returns the gradient arrays that are attached to any of these."""
+    return [x.source.gradient for x in arrays if isinstance(x.source, Leaf)]
 
 
 def wanted_among(inputs: Sequence[Tracked]) -> tuple[int, ...]:

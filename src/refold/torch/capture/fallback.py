@@ -14,7 +14,6 @@ from refold.ir.dtypes import Array
 from refold.ir.graph import Gradients, Node
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
-from refold.ir.views import full_like
 from refold.torch import internals
 from refold.torch.capture.trees import Tree
 
@@ -30,7 +29,12 @@ class InPyTorch(HostPrimitive):
     learning: tuple[bool, ...]  # likewise: whether it needs a gradient
     results: tuple[TensorType, ...]
     stream: int | None = None
-    pulls_back: bool = False  # it then also takes the results' gradients, and gives the inputs'
+    # If any results are named here, it also takes their gradients, and gives those of the inputs.
+    seeded: tuple[int, ...] = ()
+
+    @property
+    def pulls_back(self) -> bool:
+        return bool(self.seeded)
 
     @property
     def fallback(self) -> str:
@@ -53,7 +57,7 @@ class InPyTorch(HostPrimitive):
                 torch.default_generator.manual_seed((high << 32 | low) ^ self.stream)
             results = self._call(given)
             if self.pulls_back:
-                results = _pulled_back([y for y in results if y.is_floating_point()], rest, learnt)
+                results = _pulled_back([results[at] for at in self.seeded], rest, learnt)
         return tuple(y.detach().resolve_neg().numpy() for y in results)
 
     def _call(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -66,10 +70,12 @@ class InPyTorch(HostPrimitive):
         ]
 
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        pairs = zip(arriving, node.outputs, strict=True)
-        seeds = [dy or full_like(y, 0) for dy, y in pairs if y.dtype.kind == "f"]
-        backward = replace(self, pulls_back=True)
-        gradients = iter(backward.apply(*node.inputs, *seeds) if any(self.learning) else ())
+        """An unused result gets no gradient, not zeros, which PyTorch might divide by zero."""
+        pairs = enumerate(zip(arriving, node.outputs, strict=True))
+        seeds = {at: dy for at, (dy, y) in pairs if dy is not None and y.dtype.kind == "f"}
+        if not seeds or not any(self.learning):
+            return [None] * len(node.inputs)
+        gradients = iter(replace(self, seeded=tuple(seeds)).apply(*node.inputs, *seeds.values()))
         found = [next(gradients) if learns else None for learns in self.learning]
         return found + [None] * (self.stream is not None)
 

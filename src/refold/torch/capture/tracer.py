@@ -27,8 +27,14 @@ from refold.torch.capture.trees import flatten
 aten = torch.ops.aten
 
 # PyTorch has no decomposition of their derivatives, which would so be left to its kernels. Their
-# own decompositions only pick and weigh pixels, and differentiating that gives the same.
-_RESAMPLING = "upsample_", "_upsample_"
+# own decompositions only pick and weigh elements, and differentiating that gives the same.
+_PIECEWISE_LINEAR = (
+    "upsample_",
+    "_upsample_",
+    "index_fill",
+    "multi_margin_loss",
+    "multilabel_margin",
+)
 _ONLY_ABOUT_METADATA = "_assert_tensor_metadata", "record_stream"
 
 
@@ -169,7 +175,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         _, metas = self._metas_of(op, args, kwargs)
         if any(meta is not None and meta.is_complex() for meta in leaves_of([metas])):
             return NotImplemented
-        is_differentiated = op.is_view or facts_of(op).name.startswith(_RESAMPLING)
+        is_differentiated = op.is_view or facts_of(op).name.startswith(_PIECEWISE_LINEAR)
         self._decomposing.append(op)
         try:
             with self, torch.set_grad_enabled(torch.is_grad_enabled() and is_differentiated):

@@ -41,6 +41,7 @@ class Runner:
         self._variables = inputs_of(self._planned.net)
         others = [name for name in names_of(self._variables) if name not in inputs]
         self.parameters = {name: parameters[name] for name in others if name in parameters}
+        self._weights = [at for at, x in enumerate(self._variables) if x.name in self.parameters]
         self._labels = [name for name in others if name not in parameters]
         if strays := [name for name in self._labels if name not in label_names(net)]:
             raise FailedCheck(
@@ -64,7 +65,8 @@ class Runner:
             key = tuple(types.values()), context
             given |= self._blanks.get(key, lambda: self._blank_labels(types, arrays[0]))
         chosen = replace(current_options(), **{**options, **chosen_options()})
-        results = self._planned([given[x.name]._tracked for x in self._variables], context, chosen)
+        inputs = [given[x.name]._tracked for x in self._variables]
+        results = self._planned(inputs, context, chosen, self._weights)
         outputs, count = [NDArray(*result) for result in results], len(self.net.heads)
         for (name, operator, _), values in zip(self._watched, outputs[count:], strict=True):
             assert self._hook is not None
