@@ -54,12 +54,12 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def _split_exp(x: Scalar) -> tuple[Scalar, Scalar]:
-    """(n, e) such that exp(x) is 2**n * (1 + e)."""
+    """Returns (n, e) such that exp(x) is 2**n * (1 + e)."""
     rounded = fma(x, 1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
-    whole = reinterpret(rounded, INT32) - reinterpret(Immediate(ROUNDER, FLOAT32), INT32)
-    return whole, fma(r * r, _polynomial(r, EXP), r)
+    integer = reinterpret(rounded, INT32) - reinterpret(Immediate(ROUNDER, FLOAT32), INT32)
+    return integer, fma(r * r, _polynomial(r, EXP), r)
 
 
 def _two_to_the(n: Scalar) -> Scalar:
@@ -79,7 +79,7 @@ def exp(x: Scalar) -> Scalar:
 
 
 def exp_of_negative(x: Scalar) -> Scalar:
-    """For x <= 0 or NaN, in fewer steps. What would be subnormal, and slow to multiply, is 0."""
+    """A quicker `exp` for x <= 0 or NaN. What would be subnormal, and slow to multiply, is 0."""
     if x.dtype != FLOAT32:
         return apply("exp", x)
     n, e = _split_exp(x)
@@ -95,7 +95,7 @@ def tanh(x: Scalar) -> Scalar:
 
 
 def _split_binary(x: Scalar) -> tuple[Scalar, Scalar]:
-    """(n, f) such that a positive, finite x is 2**n * (1 + f), with 1 + f near 1."""
+    """Returns (n, f) such that a positive, finite x is 2**n * (1 + f), with 1 + f near 1."""
     subnormal = x < 2.0**-126
     bits = reinterpret(select(subnormal, x * 2.0**23, x), INT32)
     power = apply("shift_right", bits - BITS_OF_ROOT_HALF, 23)
@@ -104,14 +104,14 @@ def _split_binary(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _split_log(x: Scalar) -> tuple[Scalar, Scalar]:
-    """(n, r) such that a positive, finite x is 2**n * exp(r). A power of two has r = 0."""
+    """Returns (n, r) such that a positive, finite x is 2**n * exp(r). A power of two has r = 0."""
     n, f = _split_binary(x)
     s = f / (f + 2)
     return n, fma(-s, fma(-(s * s), _polynomial(s * s, LOG), f), f)
 
 
 def _logarithm(x: Scalar, y: Scalar) -> Scalar:
-    """`y` where x is positive and finite."""
+    """Gives `y` where x is positive and finite, and elsewhere what any logarithm of x is."""
     y = select(x < math.inf, y, x)
     return select(apply("equal", x, 0), -math.inf, select(x < 0, math.nan, y))
 
@@ -165,6 +165,7 @@ def cosh(x: Scalar) -> Scalar:
 
 
 def _if_moderate(root: Scalar, y: Scalar) -> Scalar:
+    """Gives `y`, or exp(|x|) / 2 where x is large. `root` is exp(|x| / 2)."""
     return select(root < 2.0**16, y, root * 0.5 * root)
 
 
@@ -195,6 +196,7 @@ def atanh(x: Scalar) -> Scalar:
 
 
 def _sine(turns: Scalar) -> Scalar:
+    """The sine of an angle that is given in turns, as float64."""
     halves = apply("rint", turns * 2)
     r = convert((turns - halves * 0.5) * math.tau, FLOAT32)
     y = fma(r * r * r, _polynomial(r * r, SINE), r)
@@ -203,7 +205,7 @@ def _sine(turns: Scalar) -> Scalar:
 
 
 def _turns(x: Scalar) -> Scalar:
-    """An angle in whole turns, less a whole number of them. It is exact however large x is."""
+    """Converts radians to turns, less an integer number of them. It is exact however large x is."""
     parts = [convert(x, FLOAT64) * piece for piece in TURNS]
     first, *rest = [part - apply("rint", part) for part in parts[:-2]] + parts[-2:]
     return sum(rest, first)
@@ -224,8 +226,10 @@ def tan(x: Scalar) -> Scalar:
 
 
 def _angle(y: Scalar, x: Scalar) -> Scalar:
-    """Of a point in the first quadrant, in float64. It is measured from the nearest of the axes
-    and the diagonal."""
+    """The angle of a point in the first quadrant, in float64.
+
+    It is measured from the nearest of the axes and the diagonal.
+    """
     eighth = math.tan(math.pi / 8)
     is_low, is_high = y < x * eighth, x < y * eighth
     over = select(is_low, y, select(is_high, -x, y - x))
@@ -240,6 +244,7 @@ def atan(x: Scalar) -> Scalar:
 
 
 def _legs(x: Scalar) -> tuple[Scalar, Scalar]:
+    """The legs |x| and sqrt(1 - x**2) of a right triangle with hypotenuse 1, in float64."""
     size = convert(apply("absolute", x), FLOAT64)
     return size, apply("sqrt", fma(size, -size, 1))
 
@@ -263,16 +268,17 @@ def hypot(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _power_of_size(x: Scalar, exponent: Scalar) -> Scalar:
+    """Raises |x| to a float64 exponent."""
     size = apply("absolute", x)
     n, f = (convert(part, FLOAT64) for part in _split_binary(size))
     s = f / (f + 2)
     logarithm = _logarithm(convert(size, FLOAT64), fma(s, _polynomial(s * s, WIDE_LOG2), n))
     z = apply("minimum", apply("maximum", logarithm * exponent, -200.0), 200.0)
-    whole = apply("rint", z)
-    count = convert(select(apply("equal", z, z), whole, 0), INT32)
+    integer = apply("rint", z)
+    count = convert(select(apply("equal", z, z), integer, 0), INT32)
     half = apply("shift_right", count, 1)
     first, second = (convert(_two_to_the(part), FLOAT64) for part in (half, count - half))
-    return convert(_polynomial(z - whole, WIDE_EXP2) * first * second, FLOAT32)
+    return convert(_polynomial(z - integer, WIDE_EXP2) * first * second, FLOAT32)
 
 
 def cbrt(x: Scalar) -> Scalar:
@@ -280,15 +286,15 @@ def cbrt(x: Scalar) -> Scalar:
 
 
 def power(x: Scalar, exponent: Scalar) -> Scalar:
-    def is_whole(number: Scalar) -> Scalar:
+    def is_integer(number: Scalar) -> Scalar:
         return apply("equal", apply("rint", number), number)
 
     y = _power_of_size(x, convert(exponent, FLOAT64))
     is_one = apply("bit_or", apply("equal", exponent, 0), apply("equal", apply("absolute", x), 1))
     y = select(is_one, 1, y)
-    signed = select(is_whole(exponent * 0.5), y, _with_sign_of(x, y))
+    signed = select(is_integer(exponent * 0.5), y, _with_sign_of(x, y))
     is_undefined = apply("bit_and", x < 0, -x < math.inf)
-    return select(is_whole(exponent), signed, select(is_undefined, math.nan, y))
+    return select(is_integer(exponent), signed, select(is_undefined, math.nan, y))
 
 
 OWN_FUNCTIONS: dict[str, Callable[..., Scalar]] = {

@@ -18,22 +18,29 @@ from refold.target import Resources, Target
 _T = TypeVar("_T", bound=Target)
 
 KERNELS_A_WORKER = 16  # fewer are compiled in the time that it takes to start
-WORKER_BYTES = 2**28  # with room to spare
+WORKER_BYTES = 2**28  # with a margin
 
 
 class Emitted(NamedTuple):
+    """A kernel before compilation, with the source of the functions that it calls."""
+
     kernel: Any  # for `Device.load`. It pickles, and refers to functions by name
     sources: Mapping[str, str]  # of those functions
 
 
 class Compiled(NamedTuple):
+    """The kernels of a step by key, and the machine code of their functions by name."""
+
     kernels: dict[str, Any]
     functions: dict[str, bytes]  # the machine code of each
 
 
 @dataclass
 class KernelCache(ABC, Generic[_T]):
-    """The kernels of one compilation. They share the functions whose source is equal."""
+    """A device's code generator, behind the cache on disk.
+
+    The kernels of one compilation share the functions whose source is equal.
+    """
 
     target: _T
     version: str = ""  # of whatever else decides the code
@@ -46,7 +53,7 @@ class KernelCache(ABC, Generic[_T]):
         return cache.key_for_text(self._context + text)
 
     def compile(self, pickled: Mapping[str, bytes], threads: int = 1) -> Compiled:
-        """Given each kernel's key and its pickled `Fused`."""
+        """Compiles the kernels that the cache lacks, given each one's key and pickled `Fused`."""
         found = Compiled({}, {})
         missing = [item for item in pickled.items() if not _recall(item[0], found)]
         if not missing:
@@ -69,29 +76,37 @@ class KernelCache(ABC, Generic[_T]):
         return found
 
     def _emit_and_keep(self, item: tuple[str, bytes]) -> Emitted:
-        emitted = self.emit(pickle.loads(item[1]))
-        cache.keep(item[0], pickle.dumps((emitted.kernel, list(emitted.sources))))
+        key, pickled = item
+        emitted = self.emit(pickle.loads(pickled))
+        cache.keep(key, pickle.dumps((emitted.kernel, list(emitted.sources))))
         collect_young()
         return emitted
 
     def _build_and_keep(self, item: tuple[str, str]) -> bytes:
-        cache.keep(item[0], code := self.build(*item))
+        name, source = item
+        code = self.build(name, source)
+        cache.keep(name, code)
         return code
 
     def measure_host(self, op: HostPrimitive, node: Node) -> Resources:
+        """What a host primitive needs on this device."""
         return Resources(working_bytes=op.working_bytes(node))
 
     @abstractmethod
-    def measure(self, fused: Fused) -> Resources: ...
+    def measure(self, fused: Fused) -> Resources:
+        """What a kernel needs, for the planner. It emits no code."""
 
     @abstractmethod
-    def emit(self, fused: Fused) -> Emitted: ...
+    def emit(self, fused: Fused) -> Emitted:
+        """Writes a kernel, and the source of its functions."""
 
     @abstractmethod
-    def build(self, name: str, source: str) -> bytes: ...
+    def build(self, name: str, source: str) -> bytes:
+        """Compiles one function to machine code."""
 
 
 def _recall(key: str, into: Compiled) -> bool:
+    """Adds a kernel and its functions from the cache to `into`, and says whether all were there."""
     if stored := cache.fetch(key):
         kernel, names = pickle.loads(stored)
         if all(_recall_function(name, into) for name in names):
@@ -100,6 +115,7 @@ def _recall(key: str, into: Compiled) -> bool:
 
 
 def _recall_function(name: str, into: Compiled) -> bool:
+    """Adds a function from the cache to `into`, and says whether it was there."""
     if name not in into.functions and (code := cache.fetch(name)):
         into.functions[name] = code
     return name in into.functions

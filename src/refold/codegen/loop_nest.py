@@ -14,11 +14,13 @@ CACHE_LINE = 64
 
 
 class Statement:
-    """A code generator may add statements of its own."""
+    """A part of a phase's body. A code generator may add kinds of its own."""
 
 
 @dataclass(frozen=True)
 class Store:
+    """Writes a value to an element of a buffer, or adds it to that element."""
+
     buffer: MemRef
     offset: Index
     value: Scalar
@@ -79,8 +81,11 @@ class Phase:
 
 @dataclass
 class Kernel:
-    """Its arguments are its inputs, its outputs and then its scratch, which holds the shared
-    bytes followed by each thread's private ones."""
+    """The phases of one kernel, and the layout of its scratch.
+
+    The arguments are the inputs, the outputs and then the scratch, which holds the shared bytes
+    followed by each thread's private ones.
+    """
 
     arguments: int
     phases: list[Phase] = field(default_factory=list)
@@ -89,14 +94,15 @@ class Kernel:
     _private_in_phase: int = 0
 
     def shared(self, dtype: DType, size: int) -> MemRef:
+        """Allocates a buffer that all threads and all phases see."""
         buffer = MemRef(Space.SHARED, self.shared_bytes, dtype, size)
-        self.shared_bytes += _whole_lines(buffer)
+        self.shared_bytes += _padded_bytes(buffer)
         return buffer
 
     def private(self, dtype: DType, size: int) -> MemRef:
-        """A buffer for the phase that is being built."""
+        """Allocates a buffer for each thread, in the phase that is being built."""
         buffer = MemRef(Space.PRIVATE, self._private_in_phase, dtype, size)
-        self._private_in_phase += _whole_lines(buffer)
+        self._private_in_phase += _padded_bytes(buffer)
         return buffer
 
     def add_phase(self, grid: Iterable[Variable], body: Iterable[Statement], work: int = 0) -> None:
@@ -111,7 +117,8 @@ class Kernel:
         return self.shared_bytes + threads * self.private_bytes
 
 
-def _whole_lines(buffer: MemRef) -> int:
+def _padded_bytes(buffer: MemRef) -> int:
+    """A buffer's size in bytes, rounded up to a cache line."""
     return -(-buffer.size * buffer.dtype.itemsize // CACHE_LINE) * CACHE_LINE
 
 
@@ -125,14 +132,15 @@ class Counters:
         self.guards: list[Guard] = []
 
     def count(self, name: str, extent: int) -> Index:
-        """A loop of the nest, inside those named before it."""
+        """Adds a loop to the nest, inside those named before it, and returns its counter."""
         if name not in self._outer:
             self._outer.append(name)
         return self.reduction_over(name, extent)[0]
 
     def reduction_over(self, name: str, extent: int) -> tuple[Index, list[Variable]]:
-        """A counter whose loops the caller runs."""
-        digits = self._digits.setdefault(name, [Variable(name, extent)] * (extent > 1))
+        """Returns a counter and its loops, which the caller runs: they are not added to the
+        nest."""
+        digits = self._digits.setdefault(name, [Variable(name, extent)] if extent > 1 else [])
         return flatten([d.index for d in digits], tuple(d.extent for d in digits)), digits
 
     def loops(self, stores: Sequence[Store]) -> Loops:
@@ -159,6 +167,8 @@ class Counters:
 
 
 def _inner_extent(digit: Variable, division: FloorDivision) -> int | None:
+    """The extent of an inner loop to split from `digit` that simplifies the division, if any
+    does."""
     step = division.dividend.terms.get(digit, 0)
     if step <= 0 or division.divisor % step:
         return None

@@ -47,13 +47,18 @@ class BufferMap(NamedTuple):
 
 
 class Reader:
+    """Builds the expressions for single elements of values, and shares those that repeat."""
+
     def __init__(self, storage: Mapping[Value, BufferMap]) -> None:
         self.storage = storage
         self.at_hand: dict[Value, Scalar] = {}  # values whose only wanted element is computed
         self._read: dict[tuple[Value, Place, Guards], Scalar] = {}
 
     def read(self, value: Value, position: Place, guards: Guards = ()) -> Scalar:
-        """One element. Where a guard fails it has any value, but reads no memory."""
+        """Loads one element if the value is stored, and otherwise computes it.
+
+        Where a guard fails it has any value, but reads no memory.
+        """
         if value in self.at_hand:
             return self.at_hand[value]
         key = (value, position, guards)
@@ -76,7 +81,7 @@ class Reader:
         return select(Inside(own), element, outside)
 
     def compute(self, value: Value, position: Place, guards: Guards = ()) -> Scalar:
-        """One element, from the inputs of the value's node."""
+        """Computes one element from the inputs of the value's node."""
         op, inputs = value.op, value.node.inputs
         match op:
             case Fill():
@@ -109,24 +114,28 @@ class Reader:
                 return convert(_sum([convert(t, widened(t.dtype)) for t in terms]), value.dtype)
         operands = [self.read(x, position, guards) for x in inputs]
         if isinstance(op, Cast | Copy):
-            truncates = inputs[0].dtype.kind == "f" and value.dtype.kind in "iu"
-            return (_truncate if truncates else convert)(operands[0], value.dtype)
+            if inputs[0].dtype.kind == "f" and value.dtype.kind in "iu":
+                return _truncate(operands[0], value.dtype)
+            return convert(operands[0], value.dtype)
         assert isinstance(op, Elementwise), f"{op.name} cannot be computed in passing"
         if op.function in OWN_FUNCTIONS and widened(value.dtype) == FLOAT32:
             wide = [convert(x, FLOAT32) for x in operands]
             return convert(OWN_FUNCTIONS[op.function](*wide), value.dtype)
         if op.function in ("add", "subtract", "multiply", "divide") and value.dtype == FLOAT32:
-            return _with_numbers_left_open(op.function, *operands)
+            return _apply_with_varying_constants(op.function, *operands)
         return apply(op.function, *operands)
 
     def look_up(self, found: Scalar, extent: int) -> Index:
-        """An index from data, kept inside its axis."""
+        """Makes an index of a computed integer, clamped to `range(extent)`."""
         inside = apply("minimum", apply("maximum", found, 0), saturated(extent - 1, found.dtype))
         return Lookup(inside, extent, len(self._read)).index
 
 
-def _with_numbers_left_open(function: str, a: Scalar, b: Scalar) -> Scalar:
-    """Knowing a number would gain nothing, but for a division by a power of two."""
+def _apply_with_varying_constants(function: str, a: Scalar, b: Scalar) -> Scalar:
+    """Applies arithmetic with its constants marked as varying, so that more kernels share code.
+
+    Knowing one would gain nothing, except that a division by a power of two is a product.
+    """
     if function == "divide" and isinstance(b, Immediate):
         fraction, exponent = math.frexp(b.value)
         if abs(fraction) == 0.5 and abs(exponent) < 100:
@@ -142,8 +151,9 @@ def _sum(terms: list[Scalar]) -> Scalar:
 
 def _truncate(x: Scalar, to: DType) -> Scalar:
     """A float as an integer, by the rule of `Cast`."""
-    x, whole = convert(x, widened(x.dtype)), truncation_type(to)
-    limit = -float(whole.lowest)
+    x = convert(x, widened(x.dtype))
+    integer = truncation_type(to)
+    limit = -float(integer.lowest)
     if to == UINT64:
         x = select(x < limit, x, x - 2 * limit)
-    return convert(convert(select(apply("absolute", x) < limit, x, -limit), whole), to)
+    return convert(convert(select(apply("absolute", x) < limit, x, -limit), integer), to)

@@ -23,6 +23,8 @@ class Space(Enum):
 
 @dataclass(frozen=True)
 class MemRef:
+    """A flat buffer that a kernel reads or writes."""
+
     space: Space
     at: int  # the argument's position, or the offset in bytes into the scratch
     dtype: DType
@@ -30,6 +32,8 @@ class MemRef:
 
 
 class Scalar:
+    """An expression for one element. Arithmetic on scalars builds further expressions."""
+
     dtype: DType
 
     @property
@@ -61,6 +65,8 @@ class Scalar:
 
 @dataclass(frozen=True, eq=False)
 class Immediate(Scalar):
+    """A constant."""
+
     value: Any
     dtype: DType
     varies: bool = False  # among kernels that are otherwise alike, as the count of a mean does
@@ -148,7 +154,9 @@ class Lookup(Atom):
     MARK = "@"  # in the text of any index that has one
 
     def __init__(self, scalar: Scalar, extent: int, number: int) -> None:
-        self.scalar, self.text, self.low, self.high = scalar, f"{self.MARK}{number}", 0, extent - 1
+        self.scalar = scalar
+        self.text = f"{self.MARK}{number}"
+        self.low, self.high = 0, extent - 1
         parts = [index.variables for part in walk([scalar]) for index in part.indices]
         self.variables = frozenset().union(*parts)
 
@@ -158,8 +166,11 @@ def load(buffer: MemRef, offset: Index, guards: tuple[Guard, ...] = ()) -> Load:
 
 
 def apply(function: str, *operands: Scalar | float) -> Scalar:
-    """A number takes the type of the last scalar. 16-bit floats are computed in 32 bits, and
-    rounded after each function."""
+    """Builds a call of an elementwise function.
+
+    A number takes the type of the last scalar. 16-bit floats are computed in 32 bits, and rounded
+    after each function.
+    """
     dtype = [x for x in operands if isinstance(x, Scalar)][-1].dtype
     arguments = tuple(x if isinstance(x, Scalar) else Immediate(x, dtype) for x in operands)
     result = BOOL if function in COMPARISONS else dtype
@@ -208,7 +219,7 @@ def evaluate(
     leaf: Callable[[Scalar], _T],
     apply: Callable[[str, list[_T], DType], _T],
 ) -> _T:
-    """Works up from the leaves, with no recursion, noting each part's result in `values`."""
+    """Folds an expression from its leaves up, without recursion, noting each result in `values`."""
     pending = [root]
     while pending:
         scalar = pending[-1]
@@ -225,7 +236,7 @@ def evaluate(
 
 
 def atoms(index: Index) -> Iterator[Atom]:
-    """Those of the index, and those inside them."""
+    """Yields the atoms of an index, and the atoms inside its divisions."""
     for atom in index.terms:
         yield atom
         if isinstance(atom, FloorDivision):

@@ -47,7 +47,7 @@ def lay_out_storage(fused: Fused) -> tuple[Kernel, dict[Value, BufferMap]]:
 
 
 def _pieces_in_place(joined: Value, home: BufferMap, fused: Fused) -> dict[Value, BufferMap]:
-    """A product that only a concatenation reads is written straight into that."""
+    """Places inside a concatenation each product that nothing else reads, which saves its copy."""
     assert isinstance(joined.op, Concat)
     groups = [x.values for x in fused.tiled_groups if x.values[0].op.kind is Kind.CONTRACTION]
     stride = math.prod(joined.shape[joined.op.axis + 1 :])
@@ -63,6 +63,8 @@ def _pieces_in_place(joined: Value, home: BufferMap, fused: Fused) -> dict[Value
 
 @dataclass(frozen=True)
 class _Tiling:
+    """Cuts each value of a tiled group into `rows` equal rows, and those into tiles."""
+
     rows: int
     height: int  # rows to a tile
 
@@ -91,9 +93,8 @@ def describe_tiled_group(
         and len(values) == 1
         and tiled_group.rows < first.size // LARGEST_ROW
     ):
-        for piece, start in _pieces(
-            first, outliving
-        ):  # too few rows to share out: each piece on its own
+        # There are too few rows to share out, so each piece gets a phase of its own.
+        for piece, start in _pieces(first, outliving):
             tiling = _tile(piece.shape, piece.size, piece.size, False, tile)
             nest = LoopNest(partial(_place_piece, first, piece, start, tiling, outliving))
             kernel.add_phase([tiling.tile], [nest], piece.size)
@@ -103,8 +104,8 @@ def describe_tiled_group(
     tiling = _tile(
         heaviest.shape, _work(heaviest), tiled_group.rows, _reductions_in_lanes(heaviest), tile
     )
-    tiling = _tile_to_turn(heaviest, tiled_group.rows, {*outliving, *values}) or tiling
-    tiling = _tile_to_slide(heaviest, tiled_group.rows, tile) or tiling
+    tiling = _tiling_for_transpose(heaviest, tiled_group.rows, {*outliving, *values}) or tiling
+    tiling = _tiling_for_windows(heaviest, tiled_group.rows, tile) or tiling
     storage = dict(outliving)
     for value in values:
         if value not in storage:
@@ -116,12 +117,14 @@ def describe_tiled_group(
 
 
 def _work(value: Value) -> int:
-    reductions = isinstance(value.op, Reduce | Scatter)
-    return max(value.size, value.node.inputs[0].size) if reductions else value.size
+    """The number of elements that computing a value visits."""
+    if isinstance(value.op, Reduce | Scatter):
+        return max(value.size, value.node.inputs[0].size)
+    return value.size
 
 
 def _reductions_in_lanes(value: Value) -> bool:
-    """Whether it reduces the axis that is contiguous in its input."""
+    """Whether a value is a reduction of the axis that is contiguous in its input."""
     if not isinstance(value.op, Reduce):
         return False
     long = [axis for axis, size in enumerate(value.node.inputs[0].shape) if size > 1]
@@ -129,26 +132,34 @@ def _reductions_in_lanes(value: Value) -> bool:
 
 
 def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) -> _Tiling:
-    """Rows are whole trailing axes where they can be, so that inner loops need no division."""
+    """Chooses tiles that each take about `tile` of the `work`.
+
+    Rows are full trailing axes where they can be, so that inner loops need no division.
+    """
     size = math.prod(shape)
     widths = [
         w for w in itertools.accumulate((1, *shape[::-1]), lambda a, b: a * b) if w > 1 or in_lanes
     ]
     width = next((w for w in widths if w * work >= SHORTEST_ROW * size), size)
     for wider in widths:  # a short axis joins the row, where its iterations can share their loads
-        width = wider if width < wider <= min(SHORT_AXIS * width, tile) and work > size else width
+        if work > size and width < wider <= min(SHORT_AXIS * width, tile):
+            width = wider
     rows = math.gcd(size // width, most_rows)
     if work // rows > LARGEST_ROW:
         finer = [rows * n for n in divisors(most_rows // rows)]
         wide_enough = [n for n in finer if in_lanes or size // n >= 32 or n == size]
-        rows = next((n for n in wide_enough if work // n <= tile), (wide_enough or [rows])[-1])
+        if wide_enough:
+            rows = next((n for n in wide_enough if work // n <= tile), wide_enough[-1])
     most = min(rows, max(tile * rows // work, 32 if rows == size and not in_lanes else 1))
     even = max(n for n in divisors(rows) if n <= most)
     return _Tiling(rows, even if 2 * even > most else most)
 
 
-def _tile_to_turn(value: Value, most_rows: int, stored: set[Value]) -> _Tiling | None:
-    """A transposing copy needs tiles that hold whole cache lines of its source, too."""
+def _tiling_for_transpose(value: Value, most_rows: int, stored: set[Value]) -> _Tiling | None:
+    """For a transposing copy, tiles that hold full cache lines of its source too.
+
+    Otherwise None.
+    """
     while isinstance(value.op, Pointwise) and value.node.inputs[0] not in stored:
         value = value.node.inputs[0]
     if not isinstance(value.op, Transpose):
@@ -160,8 +171,11 @@ def _tile_to_turn(value: Value, most_rows: int, stored: set[Value]) -> _Tiling |
     return _Tiling(rows, min(rows, LINE if value.shape[axis] % LINE != LINE // 2 else LINE // 2))
 
 
-def _tile_to_slide(value: Value, most_rows: int, tile: int) -> _Tiling | None:
-    """With channels last, neighbouring windows share their loads, and so do neighbouring taps."""
+def _tiling_for_windows(value: Value, most_rows: int, tile: int) -> _Tiling | None:
+    """For sums over windows with channels last, tiles of one row of pixels.
+
+    Otherwise None. Neighbouring windows then share their loads, and so do neighbouring taps.
+    """
     if not (isinstance(value.op, Reduce) and len(value.node.inputs) == 2):
         return None
     windows = value.node.inputs[0]
@@ -174,7 +188,8 @@ def _tile_to_slide(value: Value, most_rows: int, tile: int) -> _Tiling | None:
 
 
 def _runs(values: list[Value], storage: dict[Value, BufferMap]) -> list[list[Value]]:
-    """Neighbouring reductions of one shape share their loops, if neither reads the other."""
+    """Groups the values that share a loop nest: neighbouring reductions of one shape, of which none
+    reads another. Any other value is alone."""
     runs: list[list[Value]] = []
     for value in values:
         if runs and _reduction_alike(runs[-1][0], value) and len(runs[-1]) < 3:
@@ -194,6 +209,7 @@ def _reduction_alike(a: Value, b: Value) -> bool:
 def _nests(
     values: list[Value], tiling: _Tiling, storage: dict[Value, BufferMap], is_gradient: bool
 ) -> list[LoopNest]:
+    """The loop nests that compute one tile of a run of values."""
     first = values[0]
 
     def each_element(compute: Callable[[Reader, Counters, Value, Place], Scalar]) -> LoopNest:
@@ -207,7 +223,9 @@ def _nests(
 
     def scatter(counters: Counters) -> list[Store]:
         assert isinstance(first.op, Scatter)
-        reader, axis, (updates, indices, *_) = Reader(storage), first.op.axis, first.node.inputs
+        reader = Reader(storage)
+        axis = first.op.axis
+        updates, indices = first.node.inputs[:2]
         assert tiling.rows == 1, "an update may land anywhere"
         position = tuple(counters.count(f"axis{n}", size) for n, size in enumerate(updates.shape))
         at = reader.look_up(reader.read(indices, position), first.shape[axis])
@@ -239,7 +257,8 @@ def _store(
 
 
 def _pieces(joined: Value, storage: dict[Value, BufferMap]) -> list[tuple[Value, int]]:
-    """Those that are not in it already, and where each begins."""
+    """The inputs of a concatenation that are not already stored inside it, and where each
+    begins."""
     assert isinstance(joined.op, Concat)
     sizes = [piece.shape[joined.op.axis] for piece in joined.node.inputs]
     pairs = zip(joined.node.inputs, itertools.accumulate(sizes, initial=0), strict=False)
@@ -254,6 +273,7 @@ def _place_piece(
     storage: dict[Value, BufferMap],
     counters: Counters,
 ) -> list[Store]:
+    """The stores that copy one input of a concatenation to its place."""
     assert isinstance(joined.op, Concat)
     axis, position = joined.op.axis, tiling.position(counters, piece.shape)
     target = (*position[:axis], position[axis] + start, *position[axis + 1 :])
@@ -261,16 +281,15 @@ def _place_piece(
 
 
 def _reduction(reader: Reader, counters: Counters, value: Value, position: Place) -> Scalar:
+    """The expression for one element of a `Reduce`."""
     op, inputs = value.op, value.node.inputs
     assert isinstance(op, Reduce)
     shape, in_lanes = inputs[0].shape, _reductions_in_lanes(value)
     axes = [axis for axis in op.axes if shape[axis] > 1]
     start = Immediate(op.identity(value.dtype), value.dtype)
 
-    counted = [
-        counters.reduction_over(f"reduce{axis}", shape[axis])
-        for axis in axes[: -1 if in_lanes else None]
-    ]
+    looped = axes[:-1] if in_lanes else axes
+    counted = [counters.reduction_over(f"reduce{axis}", shape[axis]) for axis in looped]
     if in_lanes:  # never split, for that would change which elements share a lane
         lanes = Variable("lanes", shape[axes[-1]])
         counted.append((lanes.index, [lanes]))

@@ -34,13 +34,14 @@ class Workers:
     def __init__(self, most: int, module: str, bytes_each: int = 1) -> None:
         # This process does a share of the work, and needs as much memory for it as a worker.
         count = int(min(most, free_memory() // bytes_each - 1)) if most else 0
+        if not sys.executable or hasattr(sys, "frozen"):
+            count = 0  # a frozen program is no interpreter, and would start itself again
         self._offers: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         command = [sys.executable, "-c", _START.format(__name__), module, *map(str, sys.path)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with suppress(OSError):
-            # A frozen program is no interpreter, and would start itself again.
-            for _ in range(count if sys.executable and not hasattr(sys, "frozen") else 0):
+            for _ in range(count):
                 process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **pipes)
                 self._processes.append(process)
                 threading.Thread(target=self._feed, args=[process], daemon=True).start()
@@ -55,7 +56,10 @@ class Workers:
             self._offers.put(None)
 
     def map(self, function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[tuple[_T, _R]]:
-        """Each item with its result, in any order. All three must pickle."""
+        """Yields each item with its result, in any order.
+
+        Function, items and results must pickle.
+        """
         job = _Job(function, items, len(self._processes) + 1)
         for _ in self._processes:
             self._offers.put(job)
@@ -67,6 +71,7 @@ class Workers:
                 yield item, found[0] if found else function(item)
 
     def _feed(self, process: "subprocess.Popen[bytes]") -> None:
+        """Passes jobs to one worker, on a thread of its own, until the workers are closed."""
         assert process.stdin
         assert process.stdout
         # Whatever went wrong there shows here too, if it was not the worker's own fault.
@@ -78,11 +83,15 @@ class Workers:
 
 
 class _Job:
+    """One call of `map`: the items that still wait, and the results that have come back."""
+
     def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], sharers: int) -> None:
         self._function, self._waiting, self._sharers = function, deque(items), sharers
         self.results: SimpleQueue[tuple[Any, Sequence[Any]]] = SimpleQueue()  # one, or none
 
     def take(self, most: int) -> list[Any]:
+        """Takes up to `most` of the waiting items: fewer near the end, so that all finish
+        together."""
         taken = []
         with suppress(IndexError):
             for _ in range(min(most, len(self._waiting) // (2 * self._sharers) + 1)):
@@ -90,6 +99,10 @@ class _Job:
         return taken
 
     def serve(self, orders: IO[bytes], replies: IO[bytes]) -> None:
+        """Sends batches to one worker until none is left.
+
+        A failed batch comes back without results.
+        """
         while batch := self.take(LONGEST_BATCH):
             found = []
             try:
@@ -106,7 +119,7 @@ def _send(message: object, pipe: IO[bytes]) -> None:
 
 
 def serve(module: str) -> None:
-    """A worker's whole life, which ends when its pipe is closed."""
+    """Runs in a worker: imports `module`, and then answers batches until its pipe is closed."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing that prints can spoil them
     __import__(module)

@@ -107,11 +107,8 @@ class AttentionGradient(TiledAttention):
         q, k, v, dy, largest, share, total, *terms = inputs
         found = products(q, k)
         probabilities = exp(elementwise(self.score, found, *terms) - largest) * share
-        return (
-            found,
-            probabilities,
-            probabilities * (elementwise(self.weight, products(dy, v), *terms) - total),
-        )
+        weighted = elementwise(self.weight, products(dy, v), *terms)
+        return found, probabilities, probabilities * (weighted - total)
 
     def multiply_adds(self, node: Node) -> int:
         return pair_count(node) * (3 * node.inputs[1].shape[3] + 2 * node.inputs[2].shape[3])

@@ -26,9 +26,13 @@ _REBIAS = (127 - 15) << 23  # from the exponent of a float16 to that of a float3
 
 
 def compute(function: str, operands: list[Register], dtype: DType, target: CpuTarget) -> Register:
-    """The operands have equal lanes, and are 16-bit floats only in a cast or a selection."""
+    """Emits one function of a scalar expression, with a result of type `dtype`.
+
+    The operands have equal lanes, and are 16-bit floats only in a cast or a selection.
+    """
     a, b = operands[0], operands[-1]
-    code, is_float = a.code, b.dtype.kind == "f"
+    code = a.code
+    is_float = b.dtype.kind == "f"
 
     def again(function: str, *operands: Register) -> Register:
         return compute(function, list(operands), b.dtype, target)
@@ -72,13 +76,16 @@ def compute(function: str, operands: list[Register], dtype: DType, target: CpuTa
     if function in _INTRINSICS:
         return code.intrinsic(_INTRINSICS[function], a)
     # What is rare, or float64, goes to the C library a lane at a time.
-    name = _C_NAMES.get(function, function) + "f" * (dtype == FLOAT32)
+    name = _C_NAMES.get(function, function)
+    if dtype == FLOAT32:
+        name += "f"
     lanes = [[code.shuffle(x, x, [lane]) for x in operands] for lane in range(a.lanes)]
     return code.join([code.evaluate(name, *arguments) for arguments in lanes])
 
 
 def _divide_integers(a: Register, b: Register) -> Register:
-    """The processor would trap on a division by zero, and on the lowest number over -1."""
+    """Divides without the processor's traps, on a division by zero and on the lowest number over
+    -1."""
     code = a.code
     zero, one = (code.constant(value, a.dtype, a.lanes) for value in (0, 1))
     by_zero = b.combine("icmp eq", 0)
@@ -91,7 +98,7 @@ def _divide_integers(a: Register, b: Register) -> Register:
 
 
 def cast(x: Register, to: DType, converts_halves: bool = False) -> Register:
-    """Unless the processor `converts_halves`, integer instructions do it."""
+    """Emits a conversion. That of float16 takes integer instructions, unless `converts_halves`."""
     source = x.dtype
     if source == to:
         return x
@@ -123,8 +130,10 @@ def cast(x: Register, to: DType, converts_halves: bool = False) -> Register:
 
 
 def _round_to_odd(x: Register) -> Register:
-    """float64 to float32, such that rounding on to float16 is as good as rounding once. Few
-    processors can go there in one step."""
+    """Rounds float64 to float32 such that rounding on to float16 is as good as rounding once.
+
+    Few processors can go there in one step.
+    """
     code = x.code
     nearest = x.convert("fptrunc", FLOAT32)
     back = nearest.convert("fpext", FLOAT64)
@@ -135,6 +144,7 @@ def _round_to_odd(x: Register) -> Register:
 
 
 def _from_half(x: Register) -> Register:
+    """Converts float16 to float32 with integer instructions."""
     code, bits = x.code, x.convert("zext", INT32)
     size, sign = bits.combine("and", 0x7FFF), bits.combine("and", 0x8000).combine("shl", 16)
     moved = size.combine("shl", 13)
@@ -145,7 +155,7 @@ def _from_half(x: Register) -> Register:
 
 
 def _to_half(x: Register) -> Register:
-    """Rounds to the nearest, and a tie to the even one."""
+    """Converts float32 to float16 with integer instructions, rounding a tie to the even one."""
     code, bits = x.code, x.convert("bitcast", INT32)
     size, sign = bits.combine("and", 0x7FFFFFFF), bits.combine("lshr", 16).combine("and", 0x8000)
     odd = size.combine("lshr", 13).combine("and", 1)

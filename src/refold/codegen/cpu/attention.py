@@ -29,6 +29,7 @@ SUMMING_COST = 1.1  # the time with a phase that sums those gradients, over the 
 def describe_attention(
     node: Node, kernel: Kernel, storage: Mapping[Value, BufferMap], target: CpuTarget
 ) -> None:
+    """Adds the phases of attention, or of its gradient, to the kernel."""
     tiles = Tiles(node, kernel, storage, target)
     live = LiveTiles(tiles)
     if isinstance(node.op, Attention):
@@ -40,13 +41,16 @@ def describe_attention(
 
 
 def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
-    (q, k, v, *_), (y, *statistics) = t.node.inputs, t.node.outputs
+    """Adds the forward phase, in which a chunk is one band of one head's queries."""
+    q, k, v = t.node.inputs[:3]
+    y, *statistics = t.node.outputs
     block, blocks = t.block.index, t.block.extent
     queries, pack_queries = t.packed_queries(q, transposed=True)
-    (keys, pack_keys), (values, pack_values) = t.packed_keys(k), t.packed_keys(v)
+    keys, pack_keys = t.packed_keys(k)
+    values, pack_values = t.packed_keys(v)
     evaluate, pack_terms = t.packed_terms(op.score, op.weight)
     tile, parts = t.private(t.height, t.width), t.private(PARTIALS, t.width)
-    sums, fading = t.private(blocks, v.shape[3], t.width), t.private(t.width)
+    sums, correction = t.private(blocks, v.shape[3], t.width), t.private(t.width)
     largest, total = t.private(blocks, t.width), t.private(blocks, t.width)
 
     def score(row: Index, column: Index) -> list[Store]:
@@ -58,7 +62,7 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         new = t.combined("larger", parts, column, old)
         return [
             # Once a row has met an infinite score, its sums of zeros must stay zeros.
-            fading.set((column,), select(old < new, exp_of_negative(old - new), 1)),
+            correction.set((column,), select(old < new, exp_of_negative(old - new), 1)),
             largest.set((block, column), new),
         ]
 
@@ -68,19 +72,20 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         ]
 
     def add_up(column: Index) -> list[Store]:
-        faded = total[block, column] * fading[column,]
-        return [total.set((block, column), t.combined("add", parts, column, faded))]
+        rescaled = total[block, column] * correction[column,]
+        return [total.set((block, column), t.combined("add", parts, column, rescaled))]
 
     def weigh(row: Index, column: Index) -> list[Store]:
         found = evaluate(op.weight, row, column, tile[row, column])
         return [tile.set((row, column), t.only_inside(row, column, found, 0))]
 
-    def fade(at: Index, column: Index) -> list[Store]:
-        return [sums.set((block, at, column), sums[block, at, column] * fading[column,])]
+    def rescale(at: Index, column: Index) -> list[Store]:
+        return [sums.set((block, at, column), sums[block, at, column] * correction[column,])]
 
     def invert(*place: Index) -> list[Store]:
         share: Scalar = apply("divide", 1, total[place])
-        share = select(apply("equal", total[place], 0), 0, share) if op.empty_is_zero else share
+        if op.empty_is_zero:
+            share = select(apply("equal", total[place], 0), 0, share)
         return [total.set(place, share)]
 
     def keep_statistics(block: Index, column: Index) -> list[Store]:
@@ -88,20 +93,21 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         pairs = zip(statistics, (largest, total), strict=True)
         return [t.write(output, place, own[block, column]) for output, own in pairs]
 
-    first, second = (t.height, k.shape[3], t.width), (v.shape[3], t.height, t.width)
+    scores_sizes = t.height, k.shape[3], t.width
+    sums_sizes = v.shape[3], t.height, t.width
     each_block = [
         *pack_terms,
-        *t.multiply(keys.matrix(), queries.matrix(block), tile.matrix(), first, adds=False),
+        *t.multiply(keys.matrix(), queries.matrix(block), tile.matrix(), scores_sizes, adds=False),
         for_each(tile.shape, score),
         t.reduced("larger", tile, parts),
-        for_each(fading.shape, raise_largest),
+        for_each(correction.shape, raise_largest),
         for_each(tile.shape, exponentiate),
         t.reduced("add", tile, parts),
-        for_each(fading.shape, add_up),
+        for_each(correction.shape, add_up),
         *([for_each(tile.shape, weigh)] if op.weight.nodes else []),
-        for_each(sums.shape[1:], fade),
+        for_each(sums.shape[1:], rescale),
         *t.multiply(
-            values.matrix(transposed=True), tile.matrix(), sums.matrix(block), second, adds=True
+            values.matrix(transposed=True), tile.matrix(), sums.matrix(block), sums_sizes, adds=True
         ),
     ]
     sweep = [filled(sums, 0), filled(total, 0), live.loop([pack_keys, pack_values], each_block)]
@@ -123,7 +129,8 @@ def _again_after_overflow(
     since the exponentials are not yet divided by their total. Such a row starts again from a
     `largest` so high that its exponentials add up to less than 1. Other rows repeat their bits."""
     start, overflows = t.private(*largest.shape), t.private(*largest.shape)
-    pending, headroom = t.private(1), math.log(t.keys) + 1
+    pending = t.private(1)
+    headroom = math.log(t.keys) + 1
 
     def find_overflows(block: Index, column: Index) -> list[Store]:
         zero_or_nan = reduction("add", sums.shape[1:2], lambda at: sums[block, at, column] * 0)
@@ -150,9 +157,12 @@ def _again_after_overflow(
 
 
 def _settle_nan_rows(t: Tiles, shares: Scratch) -> list[Statement]:
-    """The kernel divides by a row's total last, where the graph does so before `op.weight`. That
+    """Gives zeros for a row whose softmax is NaN, if a mask after the softmax replaces all of it.
+
+    The kernel divides by a row's total last, where the graph does so before `op.weight`. That
     matters if the softmax is NaN and `op.weight` replaces every probability of the row by zero.
-    Such a row's sums are already its result, so its share becomes 1."""
+    Such a row's sums are already its result, so its share becomes 1.
+    """
     if not any(node.op == elementwise.select for node in t.op.weight.nodes):
         return []
     evaluate, pack_terms = t.packed_terms(t.op.weight)
@@ -186,18 +196,22 @@ def _settle_nan_rows(t: Tiles, shares: Scratch) -> list[Statement]:
 
 
 def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
-    (q, k, v, dy, *given), (dq, dk, dv) = t.node.inputs[:7], t.node.outputs
+    """Adds the backward phases, which compute the gradients of the queries, keys and values."""
+    q, k, v, dy, *given = t.node.inputs[:7]
+    dq, dk, dv = t.node.outputs
     block, blocks = t.block.index, t.block.extent
-    (queries, pack_queries), (seeds, pack_seeds) = (t.packed_queries(x, False) for x in (q, dy))
-    (queries_t, transpose_queries), (seeds_t, transpose_seeds) = (
-        t.packed_queries(x, True) for x in (q, dy)
-    )
-    (keys, pack_keys), (values, pack_values) = t.packed_keys(k), t.packed_keys(v)
+    queries, pack_queries = t.packed_queries(q, transposed=False)
+    seeds, pack_seeds = t.packed_queries(dy, transposed=False)
+    queries_t, transpose_queries = t.packed_queries(q, transposed=True)
+    seeds_t, transpose_seeds = t.packed_queries(dy, transposed=True)
+    keys, pack_keys = t.packed_keys(k)
+    values, pack_values = t.packed_keys(v)
     evaluate, pack_terms = t.packed_terms(op.score, op.weight)
     weights, slopes = t.private(t.height, t.width), t.private(t.height, t.width)
-    largest, share, total = statistics = [t.private(blocks, t.width) for _ in given]
-    for_queries = t.private(blocks, q.shape[3], t.width)
-    for_keys, for_values = (t.private(t.height, t.padded_width(x)) for x in (k, v))
+    statistics = [t.private(blocks, t.width) for _ in given]
+    largest, share, total = statistics
+    query_sums = t.private(blocks, q.shape[3], t.width)
+    key_sums, value_sums = (t.private(t.height, t.padded_width(x)) for x in (k, v))
 
     def pack_statistics(block: Index, column: Index) -> list[Store]:
         place = t.sample.index, t.head, t.query(column, block), ZERO
@@ -207,11 +221,11 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
     def differentiate(row: Index, column: Index) -> list[Store]:
         at, own = (row, column), (block, column)
         product = weights[at]
-        chance = exp_of_negative(evaluate(op.score, *at, product) - largest[own]) * share[own]
-        arriving = chance * (evaluate(op.weight, *at, slopes[at]) - total[own])
+        probability = exp_of_negative(evaluate(op.score, *at, product) - largest[own]) * share[own]
+        arriving = probability * (evaluate(op.weight, *at, slopes[at]) - total[own])
         return [
             slopes.set(at, t.only_inside(*at, evaluate(op.slope, *at, product, arriving), 0)),
-            weights.set(at, t.only_inside(*at, evaluate(op.weight, *at, chance), 0)),
+            weights.set(at, t.only_inside(*at, evaluate(op.weight, *at, probability), 0)),
         ]
 
     def by_keys(a: Scratch, b: Scratch, c: Scratch, adds: bool) -> list[Multiply]:
@@ -224,34 +238,39 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
         *by_keys(keys, queries_t, weights, adds=False),
         *by_keys(values, seeds_t, slopes, adds=False),
         for_each(weights.shape, differentiate),
-        *by_keys(weights, seeds, for_values, adds=True),
-        *by_keys(slopes, queries, for_keys, adds=True),
+        *by_keys(weights, seeds, value_sums, adds=True),
+        *by_keys(slopes, queries, key_sums, adds=True),
         *t.multiply(
-            keys.matrix(transposed=True), slopes.matrix(), for_queries.matrix(block), sizes, True
+            keys.matrix(transposed=True), slopes.matrix(), query_sums.matrix(block), sizes, True
         ),
     ]
     shared = _SharedGradients(t, (dk, dv))
     band = [
         *(pack_queries, pack_seeds, transpose_queries, transpose_seeds),
         for_each(largest.shape, pack_statistics),
-        filled(for_queries, 0),
+        filled(query_sums, 0),
         live.loop(
-            [pack_keys, pack_values, filled(for_keys, 0), filled(for_values, 0)],
+            [pack_keys, pack_values, filled(key_sums, 0), filled(value_sums, 0)],
             each_block,
-            [shared.adding(dk, for_keys), shared.adding(dv, for_values)],
+            [shared.adding(dk, key_sums), shared.adding(dv, value_sums)],
         ),
-        *t.unpacked_queries(dq, lambda *place: for_queries[place]),
+        *t.unpacked_queries(dq, lambda *place: query_sums[place]),
     ]
     shared.add_phases(band)
 
 
 class _SharedGradients:
-    """Every band adds to the gradients of the keys and values, so a head's bands run in turn.
-    Where that would leave threads idle they are dealt into parts, whose sums are added later."""
+    """The gradients of the keys and values, which several bands share.
+
+    Every band adds to them, so a head's bands run in turn. Where
+    that would leave threads idle they are dealt into parts, whose sums are added later.
+    """
 
     def __init__(self, tiles: Tiles, outputs: tuple[Value, ...]) -> None:
-        self.tiles, heads = tiles, tiles.sample.extent * tiles.key_head.extent
-        threads, bands = tiles.target.threads, tiles.member.extent * tiles.band.extent
+        self.tiles = tiles
+        threads = tiles.target.threads
+        heads = tiles.sample.extent * tiles.key_head.extent
+        bands = tiles.member.extent * tiles.band.extent
 
         def time(parts: int) -> float:
             rounds = ceil_div(heads * parts, threads) * ceil_div(bands, parts)
@@ -261,6 +280,7 @@ class _SharedGradients:
         self.sums = {y: self._sums_for(y) for y in outputs}
 
     def _sums_for(self, y: Value) -> Scratch:
+        """Where the parts of `y` are summed: in `y` itself if there is only one part."""
         t, shape = self.tiles, (self.part.extent, *y.shape)
         is_undivided = self.part.extent == 1
         memory = t.storage[y].buffer if is_undivided else t.kernel.shared(y.dtype, math.prod(shape))
@@ -270,6 +290,7 @@ class _SharedGradients:
         return self.part.index, self.tiles.sample.index, key, self.tiles.key_head.index, element
 
     def adding(self, y: Value, tile: Scratch) -> LoopNest:
+        """The loop nest that adds a tile's contribution to this part's sums for `y`."""
         t, sums = self.tiles, self.sums[y]
 
         def stores(row: Index, element: Index) -> list[Store]:
@@ -279,6 +300,8 @@ class _SharedGradients:
         return for_each((t.height, y.shape[3]), stores, lambda row, _: Guard(t.key(row), t.keys))
 
     def add_phases(self, band: Sequence[Statement]) -> None:
+        """Adds the phase that runs `band` for every band and, if needed, one that sums the
+        parts."""
         t, parts = self.tiles, self.part.extent
         turn = t.member.index * t.band.extent + t.band.index + self.part.index
         bands = repeated(t.member, [repeated(t.band, band, Guard(turn % parts, 1))])
@@ -292,6 +315,7 @@ class _SharedGradients:
         return for_each(shape, lambda key, element: [sums.set(self._place(key, element), 0)])
 
     def _summed(self, y: Value) -> LoopNest:
+        """The loop nest that adds up the parts of `y`, for one tile of keys."""
         t = self.tiles
 
         def stores(row: Index, *rest: Index) -> list[Store]:

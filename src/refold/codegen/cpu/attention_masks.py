@@ -73,6 +73,8 @@ class LiveTiles:
         return repeated(t.tile, [*before, blocks, *after], *self._any_sees(every))
 
     def _any_sees(self, blocks: Sequence[Index]) -> list[Guard]:
+        """The guard that one of these blocks of queries needs the current tile, if there is a
+        mask."""
         if not self._is_masked:
             return []
         t, owner = self.tiles, [loop.index for loop in self._owners]
@@ -81,8 +83,10 @@ class LiveTiles:
         return [holds(_any(apply("less", 0, mark) for mark in marks))]
 
     def _mark_tiles(self) -> None:
-        """A score is monotonic in its product, so the two extreme products bound it. A query
-        ignores a tile whose highest possible score lies far below one that it is sure to reach.
+        """Adds the phase that marks which tiles each block of queries needs.
+
+        A score is monotonic in its product, so the two extreme products bound it. A query ignores a
+        tile whose highest possible score lies far below one that it is sure to reach.
         """
         t = self.tiles
         evaluate, pack = t.packed_terms(*self._functions)
@@ -129,11 +133,16 @@ class LiveTiles:
         t.kernel.add_phase(grid, [filled(assured, -math.inf), repeated(t.tile, each), marks])
 
     def _check_bounds(self) -> None:
-        """Reads a head's data only if the marks would have it skip a tile."""
-        t, (q, k, v) = self.tiles, self.tiles.node.inputs[:3]
+        """Adds the phase that flags each head whose data exceeds the bounds.
+
+        It reads a head's data only if the marks would have it skip a tile.
+        """
+        t = self.tiles
+        q, k, v = t.node.inputs[:3]
         factors = [v, t.node.inputs[3]] if isinstance(t.op, AttentionGradient) else [v]
         sizes = {x: t.private(1) for x in (q, k, *factors)}
-        skips, place = t.private(1), (t.sample.index, t.key_head.index)
+        skips = t.private(1)
+        place = t.sample.index, t.key_head.index
 
         def is_dead(member: Index, block: Index, tile: Index) -> Scalar:
             at = {t.sample: t.sample.index, t.key_head: t.key_head.index, t.member: member}

@@ -34,7 +34,10 @@ PARTIALS = 4  # a column is reduced in so many parts, to hide the latency of eac
 
 
 class Tiles:
-    """A band is some blocks of one head's queries. Each tile of keys meets each block in turn."""
+    """The sizes and loops of one attention kernel, and the packing of its operands.
+
+    A band is some blocks of one head's queries. Each tile of keys meets each block in turn.
+    """
 
     def __init__(
         self, node: Node, kernel: Kernel, storage: Mapping[Value, BufferMap], target: CpuTarget
@@ -42,7 +45,9 @@ class Tiles:
         assert isinstance(node.op, TiledAttention)
         self.op, self.node, self.kernel, self.storage = node.op, node, kernel, storage
         q, k = node.inputs[:2]
-        self.terms, self.dtype, self.target = node.op.terms(node.inputs), widened(q.dtype), target
+        self.terms = node.op.terms(node.inputs)
+        self.dtype = widened(q.dtype)
+        self.target = target
         self.queries, self.keys = q.shape[1], k.shape[1]
 
         def padded(width: int) -> float:
@@ -60,18 +65,21 @@ class Tiles:
         self.head = self.key_head.index * self.member.extent + self.member.index
 
     def private(self, *shape: int, dtype: DType | None = None) -> Scratch:
+        """Allocates an array in each thread's scratch."""
         return Scratch.new(self.kernel.private, dtype or self.dtype, *shape)
 
     def query(self, column: Index, block: Index | None = None) -> Index:
-        blocks = self.band.index * self.block.extent + (
-            self.block.index if block is None else block
-        )
-        return blocks * self.width + column
+        """The number of the query in a column of a block, by default the current one."""
+        if block is None:
+            block = self.block.index
+        return (self.band.index * self.block.extent + block) * self.width + column
 
     def key(self, row: Index) -> Index:
+        """The number of the key in a row of the current tile."""
         return self.tile.index * self.height + row
 
     def only_inside(self, row: Index, column: Index, x: Scalar, outside: float) -> Scalar:
+        """Gives `x` where the tile's key and query both exist, and `outside` in its padding."""
         guards = Guard(self.key(row), self.keys), Guard(self.query(column), self.queries)
         return select(Inside(undecided(guards)), x, outside) if undecided(guards) else x
 
@@ -99,6 +107,7 @@ class Tiles:
         return packed, for_each(packed.shape, stores)
 
     def packed_keys(self, x: Value) -> tuple[Scratch, LoopNest]:
+        """An array for the current tile's keys or values, and the loop nest that fills it."""
         packed = self.private(self.height, x.shape[3])
 
         def stores(row: Index, element: Index) -> list[Store]:
@@ -108,6 +117,7 @@ class Tiles:
         return packed, for_each(packed.shape, stores)
 
     def element(self, x: Value, at: Index, head: Index, element: Index) -> Scalar:
+        """Reads one element of the current sample's queries, keys or values."""
         guards = Guard(at, x.shape[1]), Guard(element, x.shape[3])
         source = Access((self.sample.index, at, head, element), guards)
         return convert(Reader(self.storage).read_or(0, x, source), self.dtype)
@@ -134,9 +144,10 @@ class Tiles:
         ]
 
     def multiply(self, a: Matrix, b: Matrix, c: Matrix, sizes: Shape, adds: bool) -> list[Multiply]:
-        """`sizes` are the rows, the depth and the columns."""
+        """The statements for c = a @ b, or c += a @ b. `sizes` are the rows, depth and columns."""
         rows, depth, columns = sizes
-        found, panel = [], self.target.panel(self.dtype, columns)
+        panel = self.target.panel(self.dtype, columns)
+        found = []
         for at in range(0, columns, panel):
             right, out = (x._replace(offset=x.offset + at) for x in (b, c))
             width = min(panel, columns - at)
@@ -188,6 +199,7 @@ class Tiles:
         return for_each((size,), stores)
 
     def combined(self, function: str, parts: Scratch, column: Index, first: Scalar) -> Scalar:
+        """Reduces `first` and one column of `parts` to a single value."""
         for part in range(PARTIALS):
             first = apply(function, first, parts[ZERO + part, column])
         return first

@@ -1,7 +1,7 @@
 """Cuts a matrix product into blocks that fit the caches and keep the threads busy.
 
 The cut along the depth sets the order of each sum, so it follows from the shape alone, and for a
-forward value from the depth alone, which a slice shares with its whole. The cuts along rows and
+forward value from the depth alone, which slicing leaves as it is. The cuts along rows and
 columns change no bit, and may depend on anything.
 """
 
@@ -22,7 +22,7 @@ ENOUGH_CHUNKS = 8  # a product with a small result and a long depth is split int
 
 @dataclass(frozen=True)
 class Blocking:
-    """Each size is followed by how many of them make up the next."""
+    """How a product is cut into chunks. Each size is followed by how many make up the next."""
 
     strip: int  # rows that meet each panel in turn
     strips: int  # to a band, which is packed at once
@@ -56,10 +56,16 @@ def choose_blocking(
     has_epilogue: bool,
     splits: bool,
 ) -> Blocking:
+    """Chooses the blocking with the least predicted time.
+
+    `rows_contiguous` says that `a` is stored column by column, and `splits` that the depth may be
+    split into parts.
+    """
     depth = _depth(product)
     blocks = ceil_div(product.depth, depth)
     results = product.batch * ceil_div(product.rows, 256) * ceil_div(product.columns, 256)
-    steps = ceil_div(blocks, max(min(ENOUGH_CHUNKS // results, blocks // 4) * splits, 1))
+    most_parts = max(min(ENOUGH_CHUNKS // results, blocks // 4), 1) if splits else 1
+    steps = ceil_div(blocks, most_parts)
     parts = ceil_div(blocks, steps)
 
     lanes = target.lanes(dtype)
@@ -85,9 +91,11 @@ def choose_blocking(
             option.rows + 2 * option.columns
         )
         # A thread that is held up delays the others by a part of its chunk.
-        rounds = ceil_div(chunks, target.threads) + 0.25 * (target.threads > 1)
-        waits = has_epilogue and steps > 1 and parts == 1
-        overflow = max(option.rows * option.columns * dtype.itemsize * waits / SUMS_BYTES, 1)
+        delay = 0.25 if target.threads > 1 else 0
+        rounds = ceil_div(chunks, target.threads) + delay
+        overflow = 1.0
+        if has_epilogue and steps > 1 and parts == 1:  # the sums wait for their epilogue
+            overflow = max(option.rows * option.columns * dtype.itemsize / SUMS_BYTES, 1)
         too_long = max(option.rows * option.columns * depth * steps / 2**31, 1)  # to interrupt
         return rounds * each * overflow * too_long
 
@@ -97,28 +105,30 @@ def choose_blocking(
 
 
 def _counts(least: int, most: int) -> list[int]:
-    """A spread of the ways to cut `most` things."""
+    """Some numbers of blocks worth trying, from `least` to `most`."""
     scaled = {least * n * 2**power for n in (1, 3, 7) for power in range(most.bit_length())}
     return sorted(n for n in {least + 1, most, *scaled} if n <= most)
 
 
 def _depth(product: Product) -> int:
-    """A block's depth keeps in step with the runs, and leaves little over."""
+    """Chooses a block's depth, which keeps in step with the runs and leaves little over."""
     run, total = product.depth_run, product.depth
     if run > DEEPEST:
         size = max(n for n in divisors(run) if n <= DEEPEST)
         return size if size >= 64 else run
     exact = max(n for n in divisors(total // run) if n * run <= DEEPEST) * run
-    whole_vectors = [
+    vector_multiples = [
         n for n in divisors(total) if n % math.lcm(run, 8) == 0 and 128 <= n <= DEEPEST
     ]
-    if total <= DEEPEST or whole_vectors or exact >= 128:
-        return whole_vectors[-1] if whole_vectors else exact
+    if total <= DEEPEST or vector_multiples or exact >= 128:
+        return vector_multiples[-1] if vector_multiples else exact
     unit = 8 if run == 1 else run
     return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
 
 
 def choose_strip(rows: int, panel: int, dtype: DType, target: CpuTarget) -> int:
+    """Chooses how many rows a strip has, so that its register tiles are kept busy."""
+
     def time(strip: int) -> float:
         # A tile needs ten or so sums in flight; those with more spend less on loading `b`.
         vectors = panel // target.lanes(dtype)

@@ -44,16 +44,17 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 def mangled(dtype: DType, lanes: int) -> str:
     """A type, as the names of intrinsics spell it."""
-    return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype in _FLOATS else 'i'}{8 * dtype.itemsize}"
+    element = f"{'f' if dtype in _FLOATS else 'i'}{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"v{lanes}{element}"
 
 
 def _literal(value: Any, dtype: DType) -> str:
-    return _literal_of(value, dtype, value or str(value))
+    return _literal_of(value, dtype, value if value else str(value))
 
 
 @lru_cache(maxsize=1024, typed=True)
 def _literal_of(value: Any, dtype: DType, _: object) -> str:
-    """The last argument tells -0.0 from 0.0."""
+    """Spells a number for LLVM. The last argument only makes the cache tell -0.0 from 0.0."""
     with np.errstate(all="ignore"):
         element = np.asarray(value).astype(dtype)
     if dtype.kind == "b":
@@ -87,6 +88,7 @@ class Register:
         return f"{self.type} {self.name}"
 
     def combine(self, opcode: str, other: Register | float) -> Register:
+        """Emits a binary instruction or comparison."""
         if not isinstance(other, Register):
             other = self.code.constant(other, self.dtype, self.lanes)
         dtype = BOOL if opcode[1:4] == "cmp" else self.dtype
@@ -124,7 +126,7 @@ class Register:
 
 @dataclass(frozen=True)
 class Local:
-    """A variable. It ends up in a register."""
+    """A mutable variable on the stack, which LLVM moves into a register."""
 
     address: Register
     dtype: DType
@@ -140,6 +142,8 @@ class Local:
 
 @dataclass
 class _BasicScope:
+    """The instructions of one open scope, with the results of those that can be reused."""
+
     floor: int  # nothing is lifted out of the scope at this depth
     lines: list[str] = field(default_factory=list)
     known: dict[str, Register] = field(default_factory=dict)
@@ -153,6 +157,8 @@ class Closure(NamedTuple):
 
 
 class Function:
+    """An LLVM function that is being written. Its first parameter is its closure."""
+
     def __init__(self, *parameters: DType, returns: str = "void") -> None:
         self.parameters: list[Register] = []
         for dtype in parameters:
@@ -170,6 +176,7 @@ class Function:
         return self.parameters[-1]
 
     def close(self) -> Closure:
+        """Ends the function, and moves each number that is not a literal into its closure."""
         parameters = ", ".join(["ptr %closure", *map(str, self.parameters)])
         lines = [*self._declarations, f"define {self._returns} {NAME}({parameters}) nounwind {{"]
         lines += self._cells
@@ -203,19 +210,22 @@ class Function:
         self._scopes[-1].lines.append(line)
 
     def effect(self, text: str, dtype: DType, lanes: int = 1) -> Register:
-        """An instruction that stays where it is written."""
+        """Emits an instruction that stays where it is written."""
         result = Register(self, "%" + self._fresh(), dtype, lanes, len(self._scopes) - 1)
         self.write(f"{result.name} = {text}")
         return result
 
     def pure(self, text: str, dtype: DType, lanes: int, *operands: Register) -> Register:
+        """Emits an instruction without effects, once, in the outermost scope that has its
+        operands."""
         depth = self._scopes[-1].floor
         for operand in operands:
             if operand.depth > depth:
                 depth = operand.depth
         scope = self._scopes[depth]
         if (result := scope.known.get(text)) is None:
-            scope.known[text] = result = Register(self, "%" + self._fresh(), dtype, lanes, depth)
+            result = Register(self, "%" + self._fresh(), dtype, lanes, depth)
+            scope.known[text] = result
             scope.lines.append(f"{result.name} = {text}")
         return result
 
@@ -229,6 +239,8 @@ class Function:
         return Register(self, name, dtype, lanes)
 
     def number(self, value: int) -> Register:
+        """A size, stride or offset: a literal in an innermost loop, and elsewhere in the
+        closure."""
         return Register(self, f"#{value}", INT64)
 
     def lifted(self, value: int) -> Register:
@@ -236,6 +248,7 @@ class Function:
         return self.pure(f"add i64 0, #{value}", INT64, 1)
 
     def lifted_float(self, value: float) -> Register:
+        """A float32 that is read from the closure, as `lifted` reads an integer."""
         with np.errstate(all="ignore"):
             bits = np.asarray(value).astype(FLOAT32).view(INT32)
         return self.lifted(int(bits)).convert("trunc", INT32).convert("bitcast", FLOAT32)
@@ -245,6 +258,7 @@ class Function:
         return Register(self, f"<{elements}>", dtype, len(values))
 
     def cell(self, initial: Register) -> Local:
+        """Declares a mutable variable."""
         address = Register(self, "%" + self._fresh(), POINTER)
         self._cells.append(f"{address.name} = alloca {initial.type}")
         cell = Local(address, initial.dtype, initial.lanes)
@@ -252,6 +266,7 @@ class Function:
         return cell
 
     def call_text(self, name: str, returns: str, *arguments: Register) -> str:
+        """Declares an external function, and returns the text of a call to it."""
         types = ", ".join([argument.type for argument in arguments])
         self._declarations[f"declare {returns} @{name}({types})"] = None
         return f"call {returns} @{name}({', '.join(map(str, arguments))})"
@@ -285,6 +300,7 @@ class Function:
     # Vectors
 
     def splat(self, value: Register, lanes: int) -> Register:
+        """Repeats a scalar in every lane."""
         if value.lanes == lanes:
             return value
         if value.is_constant and not value.name.startswith("#"):
@@ -297,6 +313,7 @@ class Function:
         return self.pure(text, vector.dtype, vector.lanes, vector, value)
 
     def join(self, values: Sequence[Register]) -> Register:
+        """Makes a vector of scalars, padded with zeros to a power of two."""
         if len(values) == 1:
             return values[0]
         vector = self.constant(0, values[0].dtype, power_of_two(len(values)))
@@ -305,6 +322,7 @@ class Function:
         return vector
 
     def widen(self, vector: Register, lanes: int, fill: Any) -> Register:
+        """Pads a vector with `fill` to so many lanes."""
         if vector.lanes == lanes:
             return vector
         if vector.lanes == 1:
@@ -323,6 +341,7 @@ class Function:
     # Memory. A bool takes a byte.
 
     def element(self, base: Register, offset: Register | int, dtype: DType) -> Register:
+        """The address that lies `offset` elements after `base`."""
         offset = self.constant(offset) if isinstance(offset, int) else offset
         if offset.name == "0":
             return base
@@ -336,8 +355,11 @@ class Function:
         return Register(self, "@zeros", POINTER)
 
     def load(self, at: Register, dtype: DType, count: int = 1, stable: bool = True) -> Register:
-        """`count` elements, then zeros. `stable` memory is not written earlier in the enclosing
-        region, so the load may be lifted and shared."""
+        """Loads `count` elements, padded with zeros to a power of two.
+
+        `stable` memory is not written earlier in the enclosing region, so the load may be lifted
+        and shared.
+        """
         if dtype == BOOL:
             return self.load(at, UINT8, count, stable).combine("icmp ne", 0)
         text = f"load {type_name(dtype, count)}, {at}, align {dtype.itemsize}"
@@ -345,7 +367,7 @@ class Function:
         return self.widen(loaded, power_of_two(count), 0)
 
     def load_where(self, at: Register, dtype: DType, mask: Register) -> Register:
-        """Lanes outside the mask are zero, and touch no memory."""
+        """Emits a masked load. Lanes outside the mask are zero, and touch no memory."""
         if dtype == BOOL:
             return self.load_where(at, UINT8, mask).combine("icmp ne", 0)
         # LLVM 22 can drop a mask whose used lanes it knows to be off, so it must not know.
@@ -354,14 +376,15 @@ class Function:
         return self.evaluate(name, at, mask, self.constant(0, dtype, mask.lanes))
 
     def store(self, at: Register, value: Register, count: int | None = None) -> None:
-        """The first `count` lanes, or all."""
-        value = value.convert("zext", UINT8) if value.dtype == BOOL else value
+        """Stores the first `count` lanes, or all of them."""
+        if value.dtype == BOOL:
+            value = value.convert("zext", UINT8)
         if count and count < value.lanes:
             value = self.shuffle(value, value, range(count))
         self.write(f"store {value}, {at}, align {value.dtype.itemsize}")
 
     def prefetch(self, at: Register, level: int = 1) -> None:
-        """Into that level of the cache."""
+        """Prefetches an address into that level of the cache."""
         reading, closely, data = (self.constant(flag, INT32) for flag in (0, 4 - level, 1))
         self.call("llvm.prefetch.p0", at, reading, closely, data)
 
@@ -369,7 +392,7 @@ class Function:
 
     @contextmanager
     def region(self, pinned: bool = True) -> Iterator[None]:
-        """A scope. If `pinned`, nothing is lifted out of it."""
+        """Opens a scope. If `pinned`, nothing is lifted out of it."""
         scope = _BasicScope(len(self._scopes) if pinned else self._scopes[-1].floor)
         self._scopes.append(scope)
         yield
@@ -378,6 +401,7 @@ class Function:
 
     @contextmanager
     def when(self, condition: Register) -> Iterator[None]:
+        """Runs the block's instructions only if the condition holds."""
         then, after = self._fresh(), self._fresh()
         with self.region(pinned=False):
             self.write(f"br {condition}, label %{then}, label %{after}\n{then}:")
@@ -386,21 +410,24 @@ class Function:
 
     @contextmanager
     def forever(self) -> Iterator[str]:
-        """An endless loop. It gives the label to `leave` by."""
+        """Opens an endless loop, and gives the label to `leave` it by."""
         top, after = self._fresh(), self._fresh()
-        self._loops = begun = self._loops + 1
+        self._loops += 1
+        begun = self._loops
         with self.region(pinned=False):
             self.write(f"br label %{top}\n{top}:")
             yield after
             self.write(f"br label %{top}\n{after}:")
-            if self._loops == begun:
+            if self._loops == begun:  # an innermost loop, whose numbers become literals
                 self._scopes[-1].lines = ["\n".join(self._scopes[-1].lines).replace("#", "")]
 
     def leave(self, label: str, condition: Register) -> None:
+        """Jumps to the label if the condition holds."""
         onward = self._fresh()
         self.write(f"br {condition}, label %{label}, label %{onward}\n{onward}:")
 
     def finish(self, value: Register) -> None:
+        """Returns the value from the function."""
         self.write(f"ret {value}\n{self._fresh()}:")
 
     @contextmanager
@@ -415,7 +442,9 @@ class Function:
         fixed = isinstance(start, int) and isinstance(stop, int)
         if isinstance(start, int):
             start = self.number(start) if start else self.constant(0)
-        counter, stop = self.cell(start), self.lifted(stop) if isinstance(stop, int) else stop
+        counter = self.cell(start)
+        if isinstance(stop, int):
+            stop = self.lifted(stop)
         with self.forever() as end:
             at = counter.get()
             if not fixed:

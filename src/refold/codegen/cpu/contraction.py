@@ -6,11 +6,12 @@ views and evaluates cheap producers. A factor that already lies as the tile want
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.products import Product, as_products
+from refold.codegen.cpu.scratch import repeated
 from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import BufferMap, Reader
@@ -29,6 +30,7 @@ ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
 def describe_contraction(
     tiled_group: TiledGroup, kernel: Kernel, storage: dict[Value, BufferMap], target: CpuTarget
 ) -> None:
+    """Adds the phases of a tiled group that a contraction leads."""
     for product in as_products(tiled_group.values[0].node):
         _Description(product, tiled_group, kernel, storage, target).add_phases()
 
@@ -40,8 +42,9 @@ def epilogue(
     at: Access,
     total: Scalar,
 ) -> list[Store]:
-    """Stores what follows from one element of the contraction."""
-    first, reader = tiled_group.values[0], Reader(storage)
+    """The stores of the tiled group's values at one element, given the contraction's sum there."""
+    first = tiled_group.values[0]
+    reader = Reader(storage)
     offset = flatten(at.position, first.shape)
     counters.guards += at.guards
     reader.at_hand[first] = convert(total, first.dtype)
@@ -57,6 +60,8 @@ def epilogue(
 
 
 class _Description:
+    """Builds the phases of one product: its blocking, its packing and its epilogue."""
+
     def __init__(
         self,
         product: Product,
@@ -65,13 +70,12 @@ class _Description:
         storage: dict[Value, BufferMap],
         target: CpuTarget,
     ) -> None:
-        self.product, self.tiled_group, self.kernel, self.storage = (
-            product,
-            tiled_group,
-            kernel,
-            storage,
-        )
-        self.target, self.dtype = target, widened(product.a.dtype)
+        self.product = product
+        self.tiled_group = tiled_group
+        self.kernel = kernel
+        self.storage = storage
+        self.target = target
+        self.dtype = widened(product.a.dtype)
 
     def add_phases(self) -> None:
         if not self.product.depth:
@@ -80,7 +84,7 @@ class _Description:
         self._block()
         if self.cut.parts > 1:
             self._multiply_in_parts()
-        elif self.is_plain and (result := self._result_in_place()):
+        elif not self.has_epilogue and (result := self._result_in_place()):
             self._multiply(result)
         else:
             sums, finish = self._result_through_epilogue()
@@ -88,11 +92,18 @@ class _Description:
             self._multiply(sums, SerialLoop((), (finish,), undecided([on_last_step])))
 
     def _block(self) -> None:
-        """Names the loops, and the corner of the block that each stands at."""
+        """Chooses the blocking, and names the loops and the corner of the block that each stands
+        at."""
         product = self.product
-        self.is_plain = len(self.tiled_group.values) == 1 and product.a.dtype == self.dtype
-        traits = self._rows_contiguous, not self.is_plain, self.tiled_group.is_gradient
-        self.cut = cut = choose_blocking(product, self.dtype, self.target, *traits)
+        self.has_epilogue = len(self.tiled_group.values) > 1 or product.a.dtype != self.dtype
+        self.cut = cut = choose_blocking(
+            product,
+            self.dtype,
+            self.target,
+            rows_contiguous=self._rows_contiguous,
+            has_epilogue=self.has_epilogue,
+            splits=self.tiled_group.is_gradient,
+        )
 
         self.batch, self.part = Variable("batch", product.batch), Variable("part", cut.parts)
         self.row_block = Variable("rows", cut.row_blocks)
@@ -107,16 +118,18 @@ class _Description:
         self.panel_column = self.first_column + self.panel.index * cut.panel
 
     def _multiply(self, c: Matrix, *after_strip: Statement) -> None:
+        """Adds the phase that sums the product into `c`, and counts its cost."""
         product, cut = self.product, self.cut
-        (b, pack_b), (a, pack_a) = self._right(), self._left()
+        b, pack_b = self._right()
+        a, pack_a = self._left()
         ahead = self._next_block(b) if not pack_b and b.row_stride == cut.panel else None
         multiply = Multiply(
             a, b, c, cut.strip, cut.panel, cut.depth, Guard(self.step.index, 1), ahead
         )
-        panels = _repeat(self.panel, [multiply], Guard(self.panel_column, product.columns))
-        strips = _repeat(self.strip, [panels, *after_strip], Guard(self.strip_row, product.rows))
-        bands = _repeat(self.band, [*pack_a, strips], Guard(self.band_row, product.rows))
-        steps = _repeat(self.step, [*pack_b, bands], Guard(self.first_k, product.depth))
+        panels = repeated(self.panel, [multiply], Guard(self.panel_column, product.columns))
+        strips = repeated(self.strip, [panels, *after_strip], Guard(self.strip_row, product.rows))
+        bands = repeated(self.band, [*pack_a, strips], Guard(self.band_row, product.rows))
+        steps = repeated(self.step, [*pack_b, bands], Guard(self.first_k, product.depth))
         self.kernel.add_phase([self.batch, self.part, self.row_block, self.column_block], [steps])
 
         packed = len(pack_a) * cut.column_blocks * product.rows / 2
@@ -127,8 +140,11 @@ class _Description:
         self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
 
     def _next_block(self, b: Matrix) -> Prefetch:
-        """Packed weights come from memory, and meet few rows. Each strip therefore fetches a share
-        of the block that this thread is likely to need next."""
+        """The part of `b` to prefetch.
+
+        Packed weights come from memory, and meet few rows. Each strip therefore fetches a share of
+        the block that this thread is likely to need next.
+        """
         cut = self.cut
         pace = ceil_div(cut.panel, cut.strips * cut.bands)
         blocks = 1 if cut.steps > 1 else cut.panels * self.target.threads
@@ -136,7 +152,7 @@ class _Description:
         return Prefetch(b.offset + share + blocks * cut.depth * cut.panel, pace)
 
     def _multiply_in_parts(self) -> None:
-        """Each part of the depth has a result of its own, and a second phase sums them."""
+        """Adds a phase that gives each part of the depth its own result, and one that sums them."""
         cut = self.cut
         rows, columns = cut.row_blocks * cut.rows, cut.column_blocks * cut.columns
         shape = cut.parts, self.product.batch, rows, columns
@@ -154,13 +170,13 @@ class _Description:
         guarded = Access(source.position, (*source.guards, *guards))
         return convert(Reader(self.storage).read_or(0, x, guarded), self.dtype)
 
-    def _of_a(self, row: Index, k: Index) -> Scalar:
+    def _element_of_a(self, row: Index, k: Index) -> Scalar:
         p = self.product
         return self._element(
             p.a, p.in_a(self.batch.index, row, k), Guard(row, p.rows), Guard(k, p.depth)
         )
 
-    def _of_b(self, k: Index, column: Index) -> Scalar:
+    def _element_of_b(self, k: Index, column: Index) -> Scalar:
         p = self.product
         source = p.in_b(self.batch.index, k, column)
         return self._element(p.b, source, Guard(k, p.depth), Guard(column, p.columns))
@@ -179,9 +195,13 @@ class _Description:
         return not is_adjacent(ZERO, next_one.index) and is_adjacent(next_one.index, ZERO)
 
     def _left(self) -> tuple[Matrix, list[LoopNest]]:
+        """The current strip of `a` as a matrix, with the loop nest that packs it if it needs
+        one."""
         cut = self.cut
         i, k = Variable("i", cut.strip), Variable("k", cut.depth)
-        found = _as_matrix(self._of_a(self.strip_row + i.index, self.first_k + k.index), i, k)
+        found = _as_matrix(
+            self._element_of_a(self.strip_row + i.index, self.first_k + k.index), i, k
+        )
         if found and found.column_stride == 1:
             return found, []
 
@@ -196,16 +216,20 @@ class _Description:
             }
             offset = at["s"] * (cut.strip * cut.depth) + at["i"] * strides[0] + at["k"] * strides[1]
             row = self.band_row + at["s"] * cut.strip + at["i"]
-            return [Store(packed, offset, self._of_a(row, self.first_k + at["k"]))]
+            return [Store(packed, offset, self._element_of_a(row, self.first_k + at["k"]))]
 
         start = self.strip.index * (cut.strip * cut.depth)
-        nest = LoopNest(stores, ahead=ROWS_AHEAD * self._rows_contiguous)
+        nest = LoopNest(stores, ahead=ROWS_AHEAD if self._rows_contiguous else 0)
         return Matrix(packed, start, *strides), [nest]
 
     def _right(self) -> tuple[Matrix, list[LoopNest]]:
+        """The current panel of `b` as a matrix, with the loop nest that packs it if it needs
+        one."""
         cut = self.cut
         k, j = Variable("k", cut.depth), Variable("j", cut.panel)
-        found = _as_matrix(self._of_b(self.first_k + k.index, self.panel_column + j.index), k, j)
+        found = _as_matrix(
+            self._element_of_b(self.first_k + k.index, self.panel_column + j.index), k, j
+        )
         if found and found.column_stride == 1 and (found.row_stride == cut.panel or cut.rows <= 18):
             return found, []
 
@@ -221,9 +245,9 @@ class _Description:
             }
             column = self.first_column + at["p"] * cut.panel + at["j"]
             offset = at["p"] * size + at["k"] * cut.panel + at["j"]
-            return [Store(packed, offset, self._of_b(self.first_k + at["k"], column))]
+            return [Store(packed, offset, self._element_of_b(self.first_k + at["k"], column))]
 
-        nest = LoopNest(stores, ahead=ROWS_AHEAD * columns_contiguous)
+        nest = LoopNest(stores, ahead=ROWS_AHEAD if columns_contiguous else 0)
         return Matrix(packed, self.panel.index * size, cut.panel), [nest]
 
     def _result_in_place(self) -> Matrix | None:
@@ -239,11 +263,14 @@ class _Description:
         return found if found and found.column_stride == 1 else None
 
     def _result_through_epilogue(self) -> tuple[Matrix, LoopNest]:
+        """A private matrix for the sums, and the loop nest that runs the epilogue on a strip of
+        it."""
         product, cut = self.product, self.cut
         width = cut.columns + cut.panel  # not a power of two, for the sake of the cache's sets
         waiting = cut.steps > 1  # sums then outlive their strip
         sums = self.kernel.private(self.dtype, (cut.rows if waiting else cut.strip) * width)
-        start = (self.band.index * cut.strips + self.strip.index) * (cut.strip * width * waiting)
+        strip_stride = cut.strip * width if waiting else 0
+        start = (self.band.index * cut.strips + self.strip.index) * strip_stride
 
         def stores(counters: Counters) -> list[Store]:
             i = counters.count("i", cut.strip)
@@ -258,13 +285,11 @@ class _Description:
         return Matrix(sums, start + self.panel.index * cut.panel, width), LoopNest(stores)
 
     def _finish_apart(self, total: Callable[[Index, Index, Index], Scalar]) -> None:
-        """A phase that runs the epilogue on `total(batch, row, column)`."""
+        """Adds a phase that runs the epilogue on `total(batch, row, column)`."""
         product = self.product
         height = min(max(ELEMENTS_TO_FINISH // product.columns, 1), product.rows)
-        batch, block = (
-            Variable("batch", product.batch),
-            Variable("rows", ceil_div(product.rows, height)),
-        )
+        batch = Variable("batch", product.batch)
+        block = Variable("rows", ceil_div(product.rows, height))
 
         def stores(counters: Counters) -> list[Store]:
             row = block.index * height + counters.count("i", height)
@@ -275,10 +300,6 @@ class _Description:
             )
 
         self.kernel.add_phase([batch, block], [LoopNest(stores)])
-
-
-def _repeat(loop: Variable, body: Sequence[Statement], guard: Guard) -> SerialLoop:
-    return SerialLoop((loop,), tuple(body), undecided([guard]))
 
 
 def _as_matrix(element: Scalar, row: Variable, column: Variable) -> Matrix | None:

@@ -18,7 +18,7 @@ from refold.target import CpuTarget
 
 
 def emit_phase(phase: Phase, kernel: Kernel, target: CpuTarget) -> Closure:
-    """A function of (arguments, chunk, thread)."""
+    """Emits a phase as a function of (arguments, chunk, thread)."""
     code = Function(POINTER, INT64, INT64)
     arguments, chunk, thread = code.parameters
 
@@ -53,8 +53,12 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
 
 
 def _call_nest(caller: Point, nest: LoopNest) -> None:
-    """Its function takes the buffers and the outer variables that it turns out to use."""
-    code, arguments = Function(), []
+    """Emits a loop nest as a function of its own, and a call to it.
+
+    The function takes the buffers and the outer variables that it turns out to use.
+    """
+    code = Function()
+    arguments = []
 
     def passed(argument: Register) -> Register:
         arguments.append(argument)
@@ -74,10 +78,13 @@ def _guarded_loops(
     steps: Mapping[Variable, int],
     along: Variable | None = None,
 ) -> Iterator[Point]:
-    """Tests each guard at every level, as far as that level decides it. A load that is lifted
-    out of the inner loops is then never one that only skipped points would have made.
-    The caller runs the loop `along` inside these."""
-    code, inside = point.code, {*loops, along} if along else set(loops)
+    """Opens the loops, and gives the point inside them. The caller runs the loop `along` there.
+
+    Each guard is tested at every level, as far as that level decides it. A load that is lifted out
+    of the inner loops is then never one that only skipped points would have made.
+    """
+    code = point.code
+    inside = set(loops) if along is None else {*loops, along}
     with ExitStack() as stack:
         if tests := _decided(guards, inside):
             stack.enter_context(code.when(point.holds(tests)))
@@ -93,7 +100,7 @@ def _guarded_loops(
 
 
 def _decided(guards: Sequence[Guard], inside: set[Variable]) -> list[Guard]:
-    """For each guard, that some value of the variables `inside` could satisfy it."""
+    """Relaxes each guard to a test that some value of the variables `inside` could satisfy it."""
     tests = []
     for at, bound in guards:
         rest = Index({a: n for a, n in at.terms.items() if a.variables & inside})
@@ -102,6 +109,7 @@ def _decided(guards: Sequence[Guard], inside: set[Variable]) -> list[Guard]:
 
 
 def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
+    """Emits a nest's loops and stores, vectorized and unrolled as `vectorize` chooses."""
     vectors = choose_vectors(nest, point.target)
     if vectors and vectors.stored_along:
         steps = dict.fromkeys((vectors.along, vectors.stored_along), vectors.lanes)
@@ -114,7 +122,8 @@ def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
         vectors = vectors._replace(lanes=min(vectors.lanes, most))
     along = vectors.along if vectors else None
     loops = [loop for loop in nest.loops if loop is not along]
-    with _guarded_loops(point, loops, nest.guards, dict([jam] if jam else []), along) as outer:
+    steps = {} if jam is None else {jam.loop: jam.copies}
+    with _guarded_loops(point, loops, nest.guards, steps, along) as outer:
         for inner in _vector_points(outer, nest, vectors) if vectors else [outer]:
             if ahead and inner.count > 1:
                 _prefetch(inner, nest, ahead)
@@ -122,6 +131,7 @@ def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
 
 
 def _vector_points(point: Point, nest: Loops, vectors: Vectors) -> Iterator[Point]:
+    """Emits the vectorized loop, and yields a point for each version of its body."""
     code, along, lanes = point.code, vectors.along, vectors.lanes
     limits = [guard for guard in nest.guards if along in guard.at.variables]
     if not limits:
@@ -130,14 +140,15 @@ def _vector_points(point: Point, nest: Loops, vectors: Vectors) -> Iterator[Poin
     stop = code.number(along.extent)
     for at, bound in limits:
         stop = code.intrinsic("smin", stop, point.index((at - along.index) * -1 + bound))
-    whole = stop - stop.combine("urem", lanes)
-    with code.loop(0, whole, lanes) as first:
+    vector_stop = stop - stop.combine("urem", lanes)
+    with code.loop(0, vector_stop, lanes) as first:
         yield point.bind(along, first, lanes)
-    with code.loop(whole, stop) as single:
+    with code.loop(vector_stop, stop) as single:
         yield point.bind(along, single)
 
 
 def _prefetch(point: Point, nest: Loops, ahead: int) -> None:
+    """Prefetches what the nest will load `ahead` iterations of its outermost loop later."""
     for x in walk(store.value for store in nest.stores):
         if isinstance(x, Load) and point.stride(x.offset) == 1 and x.offset.stride(nest.loops[0]):
             point.code.prefetch(point.shift(nest.loops[0], ahead).address(x.buffer, x.offset))
@@ -169,7 +180,9 @@ def _emit_store(point: Point, store: Store, value: Register) -> None:
 
 
 def _emit_square(point: Point, stores: Sequence[Store], vectors: Vectors) -> None:
-    code, (along, lanes, stored_along) = point.code, vectors
+    """Computes a square of elements along one loop, and stores it transposed along another."""
+    code = point.code
+    along, lanes, stored_along = vectors
     assert stored_along
     wide = point.bind(along, point.bound[along], lanes)
     lines = [wide.shift(stored_along, row) for row in range(lanes)]
@@ -181,8 +194,10 @@ def _emit_square(point: Point, stores: Sequence[Store], vectors: Vectors) -> Non
 
 
 def _transposed(rows: list[Register]) -> list[Register]:
-    """Swaps the off-diagonal blocks of size 1, 2, 4 and so on."""
-    code, size, block = rows[0].code, len(rows), 1
+    """Transposes a square of vectors, by swapping off-diagonal blocks of size 1, 2, 4 and so on."""
+    code = rows[0].code
+    size = len(rows)
+    block = 1
     while block < size:
         low = [size + lane - block if lane & block else lane for lane in range(size)]
         high = [size + lane if lane & block else lane + block for lane in range(size)]

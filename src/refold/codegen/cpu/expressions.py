@@ -29,15 +29,16 @@ SHORT_STRIDE = 64  # elements. A longer one is likely an extent of the user's, a
 
 @dataclass(frozen=True)
 class Point:
-    """Values for the variables in scope. `count` consecutive values of `along` go together.
+    """A place in a loop nest, at which expressions are emitted: a value for each variable.
 
-    A result that does not vary along the lanes is a scalar.
+    `count` consecutive values of `along` form the lanes of a vector. A result that does not vary
+    along the lanes is a scalar.
     """
 
     code: Function
     target: CpuTarget
     base: Callable[[MemRef], Register]
-    outer: Callable[[Variable], Register]  # the values of those that `bound` lacks
+    outer: Callable[[Variable], Register]  # the value of a variable that `bound` lacks
     bound: dict[Variable, Register] = field(default_factory=dict)
     shifts: dict[Variable, int] = field(default_factory=dict)  # constants added to `bound`
     along: Variable | None = None
@@ -50,6 +51,7 @@ class Point:
         return power_of_two(self.count)
 
     def bind(self, variable: Variable, value: Register, count: int = 1) -> Point:
+        """The point with a value for one more variable. With `count`, vectors run along it."""
         point = replace(self, bound={**self.bound, variable: value})
         return replace(point, along=variable, count=count) if count > 1 else point
 
@@ -60,30 +62,32 @@ class Point:
         return self.bind(variable, self.code.constant(0)).shift(variable, value)
 
     def copies(self, jam: Jam | None) -> list[Point]:
+        """The point of each iteration that an unrolled loop runs side by side."""
         return [self.shift(jam.loop, number) for number in range(jam.copies)] if jam else [self]
 
     def each_lane(self) -> list[Point]:
+        """A scalar point for each lane."""
         if self.along is None:
             return [self]
         single = replace(self, along=None, count=1)
         return [single.shift(self.along, lane) for lane in range(self.count)]
 
     def vectors(self, variable: Variable, lanes: int, body: Sequence[Scalar]) -> Iterator[Point]:
-        """Runs the caller's loop body over whole vectors, then once over what is left. Where
+        """Runs the caller's loop body over full vectors, then once over what is left. Where
         only the ends of the loop can fail the guards in `body`, the middle goes without them."""
-        whole = variable.extent // lanes * lanes
+        vector_stop = variable.extent // lanes * lanes
         guards = {g for x in walk(body) if isinstance(x, Load | Inside) for g in x.guards}
         edges = frozenset(guard for guard in guards if guard.at.stride(variable) == 1)
         rests = [(guard.at - variable.index, guard.bound) for guard in edges]
         first = max([0, *[-(rest.low // lanes) * lanes for rest, _ in rests]])
-        last = min([whole, *[(bound - rest.high) // lanes * lanes for rest, bound in rests]])
+        last = min([vector_stop, *[(bound - rest.high) // lanes * lanes for rest, bound in rests]])
         if first >= last:
             first = last = 0
         for start, stop, count, assured in (
             (0, first, lanes, frozenset()),
             (first, last, lanes, edges),
-            (last, whole, lanes, frozenset()),
-            (whole, variable.extent, variable.extent - whole, frozenset()),
+            (last, vector_stop, lanes, frozenset()),
+            (vector_stop, variable.extent, variable.extent - vector_stop, frozenset()),
         ):
             if start < stop:
                 with self.code.loop(start, stop, count) as at:
@@ -92,6 +96,7 @@ class Point:
     # Indices, which are those of the first lane
 
     def stride(self, index: Index) -> int | None:
+        """How far the index moves from one lane to the next, or None if that varies."""
         return index.stride(self.along) if self.along else 0
 
     def _atom(self, atom: Atom) -> Register:
@@ -115,19 +120,25 @@ class Point:
     def _times(self, x: Register, factor: int) -> Register:
         if factor == 1:
             return x
-        return x * (self.code.number if abs(factor) <= SHORT_STRIDE else self.code.lifted)(factor)
+        if abs(factor) <= SHORT_STRIDE:
+            return x * self.code.number(factor)
+        return x * self.code.lifted(factor)
 
     def _terms(self, index: Index) -> tuple[list[Register], int]:
-        """Outermost first, so that the sum of those that an inner loop leaves alone is lifted."""
+        """Emits the terms of an index, and returns them with its constant.
+
+        The outermost come first, so that the sum of those that an inner loop leaves alone is
+        lifted.
+        """
         terms = [self._times(self._atom(atom), factor) for atom, factor in index.terms.items()]
         shifted = sum(index.terms.get(variable, 0) * by for variable, by in self.shifts.items())
         return sorted(terms, key=lambda term: term.depth), index.constant + shifted
 
     def index(self, index: Index) -> Register:
         terms, constant = self._terms(index)
-        return (
-            self._plus(sum(terms[1:], terms[0]), constant) if terms else self.code.number(constant)
-        )
+        if not terms:
+            return self.code.number(constant)
+        return self._plus(sum(terms[1:], terms[0]), constant)
 
     def address(self, buffer: MemRef, offset: Index) -> Register:
         at = self.base(buffer)
@@ -153,10 +164,11 @@ class Point:
         return at.combine("icmp ult", self.code.splat(bound, at.lanes))
 
     def holds(self, guards: Sequence[Guard]) -> Register:
+        """Emits a test of whether all the guards hold."""
         tests = [self._test(g) for g in guards if g not in self.assured and not g.always]
-        verdict, *rest = sorted(tests, key=lambda t: (t.lanes, t.depth)) or [
-            self.code.constant(True, BOOL)
-        ]
+        if not tests:
+            return self.code.constant(True, BOOL)
+        verdict, *rest = sorted(tests, key=lambda t: (t.lanes, t.depth))
         for test in rest:
             verdict = self.code.splat(verdict, test.lanes) & test
         return verdict
@@ -192,8 +204,9 @@ class Point:
         at = self.address(load.buffer, load.offset)
         if uniform := [guard for guard in guards if guard not in varying]:
             # A row that is outside is read from a row of zeros, which is decided once a row.
-            whole_row = self.along and stride and self.along.extent <= LONGEST_ZEROS
-            step = self.along.index if self.along and whole_row else ZERO
+            step = ZERO
+            if self.along is not None and stride and self.along.extent <= LONGEST_ZEROS:
+                step = self.along.index
             row = self.address(load.buffer, load.offset - step)
             row = code.select(self.holds(uniform), row, code.zeros())
             at = code.element(row, self.index(step), load.dtype)

@@ -17,6 +17,7 @@ from refold.target import CpuTarget, Resources
 
 
 def describe(fused: Fused, target: CpuTarget) -> Kernel:
+    """Describes a fused node as phases of loop nests and register tiles."""
     kernel, storage = lay_out_storage(fused)
     for tiled_group in fused.tiled_groups:
         if suits_winograd(tiled_group.values[0].node):
@@ -31,23 +32,27 @@ def describe(fused: Fused, target: CpuTarget) -> Kernel:
 
 
 class NamedClosure(NamedTuple):
-    """A `Closure`, with the name of its function for the source."""
+    """A `Closure` that holds its function's name in place of the source."""
 
     name: str
     numbers: tuple["int | NamedClosure", ...]
 
 
 class CpuKernels(KernelCache[CpuTarget]):
+    """The code generator for a CPU."""
+
     def measure(self, fused: Fused) -> Resources:
         kernel = describe(fused, self.target)
         return Resources(kernel.scratch_bytes(self.target.threads), kernel.multiply_adds)
 
     def emit(self, fused: Fused) -> Emitted:
-        """A kernel is the closure of each phase, with its number of chunks."""
-        kernel, sources = describe(fused, self.target), {}
+        """Emits a kernel as the closure of each phase, with its number of chunks."""
+        kernel = describe(fused, self.target)
+        sources = {}
 
         def named(closure: Closure) -> NamedClosure:
-            sources[name := self.key(closure.source)] = closure.source
+            name = self.key(closure.source)
+            sources[name] = closure.source
             numbers = [x if isinstance(x, int) else named(x) for x in closure.numbers]
             return NamedClosure(name, tuple(numbers))
 
@@ -59,4 +64,5 @@ class CpuKernels(KernelCache[CpuTarget]):
 
 
 def symbol(name: str) -> str:
+    """The name that a function has in its object file."""
     return f"refold_{name}"

@@ -24,7 +24,8 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway thr
 def host() -> CpuTarget:
     """This processor, with one thread."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    triple += "-elf" * ("windows" in triple)  # there, the loader takes no other format
+    if "windows" in triple:
+        triple += "-elf"  # there, the loader takes no other format
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot tell on some systems
@@ -40,8 +41,9 @@ def host() -> CpuTarget:
 
 
 @cache
-def _leave_copies_whole() -> None:
-    """LLVM 22's pass that splits them aborts the process on a masked load wider than a register."""
+def _disable_copy_splitting() -> None:
+    """Turns off a pass of LLVM 22 that aborts the process on a masked load wider than a
+    register."""
     llvm.set_option("refold", "-x86-disable-avoid-SFB")
 
 
@@ -53,7 +55,7 @@ def new_machine(target: CpuTarget) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     if target.triple.startswith("x86_64"):
-        _leave_copies_whole()
+        _disable_copy_splitting()
     machine = llvm.Target.from_triple(target.triple)
     # The loader may put code and its constants any distance apart, as when an array lies between.
     settings = {"opt": 2, "reloc": "static", "codemodel": "large"}
@@ -64,7 +66,10 @@ _shared_machine = cache(new_machine)  # an engine must own its machine, but comp
 
 
 def compile_module(text: str, target: CpuTarget) -> bytes:
-    """An object file. The text is already optimised, but for its variables."""
+    """Compiles LLVM text to an object file.
+
+    The text needs no pass but the one that moves its variables into registers.
+    """
     with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         machine = _shared_machine(target)
         module.triple, module.data_layout = target.triple, str(machine.target_data)

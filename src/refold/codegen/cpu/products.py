@@ -37,8 +37,9 @@ class Product:
 
 
 def as_products(node: Node) -> list[Product]:
-    """Together they give each element of the result once."""
-    op, (a, b) = node.op, node.inputs
+    """The matrix products of a contraction, which together give each element of its result once."""
+    op = node.op
+    a, b = node.inputs
     if isinstance(op, Conv):
         return [_convolve(op, a, b)]
     if isinstance(op, ConvWeightGradient):
@@ -50,22 +51,26 @@ def as_products(node: Node) -> list[Product]:
     def place(batch: Index, row: Index, column: Index) -> Access:
         return Access((*unflatten(batch, a.shape[:-2]), row, column))
 
-    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    rows, depth = a.shape[-2:]
+    columns = b.shape[-1]
     return [Product(math.prod(a.shape[:-2]), rows, columns, depth, a, b, place, place, place)]
 
 
 def _stored(
     op: Convolution, sample: Index, channel: Index, pixel: list[Index]
 ) -> tuple[Index, ...]:
+    """The position of an element in a convolution's output, in the order in which that is
+    stored."""
     return (sample, *pixel, channel) if op.channels_last else (sample, channel, *pixel)
 
 
 def _run(op: Convolution, channels: int) -> int:
-    """With few channels, a whole row of the window is read in one go."""
+    """How many elements of a patch are contiguous: with few channels, a full row of the window."""
     return channels * (op.window.size[-1] if channels < VECTOR else 1)
 
 
 def _convolve(op: Conv, images: Value, filters: Value) -> Product:
+    """A convolution as a product of patches by filters."""
     samples, _, *windows = op.features(images.shape, filters.shape)
     outputs, inputs = filters.shape[0] // op.groups, filters.shape[1]
 
@@ -88,6 +93,7 @@ def _convolve(op: Conv, images: Value, filters: Value) -> Product:
 
 
 def _correlate(op: ConvWeightGradient, images: Value, features: Value) -> Product:
+    """A weight gradient as a product of features by patches, summed over samples and windows."""
     samples, _, *windows = features.shape
     outputs, inputs = features.shape[1] // op.groups, images.shape[1] // op.groups
     few = inputs < VECTOR
@@ -129,13 +135,10 @@ class _Residues(NamedTuple):
 
 
 def _residues(op: ConvDataGradient, i: int) -> list[_Residues]:
+    """Divides the pixels on the window's axis `i` into classes that the same taps reach."""
     window = op.window
-    size, stride, dilation, before = (
-        window.size[i],
-        window.stride[i],
-        window.dilation[i],
-        window.before[i],
-    )
+    size, stride = window.size[i], window.stride[i]
+    dilation, before = window.dilation[i], window.before[i]
     edges = {0, size % stride, stride} if dilation == 1 else set(range(stride + 1))
     classes = []
     for first, stop in itertools.pairwise(sorted(edges)):
@@ -152,7 +155,8 @@ def _residues(op: ConvDataGradient, i: int) -> list[_Residues]:
 def _convolve_back(
     op: ConvDataGradient, features: Value, filters: Value, classes: tuple[_Residues, ...]
 ) -> Product:
-    """One product for each class of pixels, so that no tap is multiplied only to be dropped."""
+    """The data gradient for one class of pixels, so that no tap is multiplied only to be
+    dropped."""
     window = op.window
     outputs, inputs = filters.shape[0] // op.groups, filters.shape[1]
     batch_shape = (op.groups, *[len(c.residues) for c in classes])

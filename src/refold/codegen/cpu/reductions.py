@@ -1,4 +1,4 @@
-"""Emits reductions. Those of one nest share their loops, and so their loads."""
+"""Emits reductions. The reductions of one nest share their loops, and so their loads."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ MOST_UNROLLED = 9  # terms
 def emit_reductions(
     point: Point, reductions: Sequence[Reduction], jam: Jam | None
 ) -> list[Register]:
-    """The value of each reduction, for each copy in turn."""
+    """Emits the reductions, and returns the value of each, for each unrolled copy in turn."""
     code, loops = point.code, reductions[0].loops
     copies = list(itertools.product(point.copies(jam), reductions))
 
@@ -36,16 +36,18 @@ def emit_reductions(
 
     if not reductions[0].in_lanes:
         totals = begin(point.lanes)
-        is_long = bool(jam and loops) and loops[-1].extent > MOST_UNROLLED
-        for outer in _points(
-            point, loops[: -1 if is_long else None], 1 if is_long else MOST_UNROLLED
-        ):
-            for inner in outer.vectors(loops[-1], 1, reductions) if is_long else [outer]:
+        if jam is not None and loops and loops[-1].extent > MOST_UNROLLED:
+            for outer in _points(point, loops[:-1], 1):
+                for inner in outer.vectors(loops[-1], 1, reductions):
+                    advance(inner, totals)
+        else:
+            for inner in _points(point, loops, MOST_UNROLLED):
                 advance(inner, totals)
         return [total.get() for total in totals]
 
     lanes = FOLD_VECTORS * point.target.vector_bytes // 4
-    counts = [lanes] * (loops[-1].extent >= lanes) + [loops[-1].extent % lanes]
+    length = loops[-1].extent
+    counts = [lanes, length % lanes] if length >= lanes else [length]
     totals_of = {count: begin(power_of_two(count)) for count in counts if count}
     for outer in _points(point, loops[:-1], 1):
         for inner in outer.vectors(loops[-1], lanes, reductions):
@@ -74,7 +76,7 @@ def _points(point: Point, loops: Sequence[Variable], most_unrolled: int) -> Iter
 
 
 def _across_lanes(point: Point, reduction: Reduction, vectors: dict[int, Register]) -> Register:
-    """Combines the first so many lanes of each vector."""
+    """Reduces vectors to one scalar. Each is keyed by the number of its lanes that count."""
     code, lanes = point.code, power_of_two(max(vectors))
     used = [code.shuffle(vector, vector, range(count)) for count, vector in vectors.items()]
     total, *rest = [code.widen(vector, lanes, reduction.start.value) for vector in used]

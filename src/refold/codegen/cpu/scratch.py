@@ -67,6 +67,7 @@ def reduction(
 
 
 def repeated(loop: Variable, body: Sequence[Statement], *guards: Guard) -> SerialLoop:
+    """Runs `body` for each value of `loop` at which the guards hold."""
     return SerialLoop((loop,), tuple(body), undecided(guards))
 
 
@@ -76,4 +77,5 @@ def holds(condition: Scalar) -> Guard:
 
 
 def when(condition: Scalar, body: Sequence[Statement]) -> SerialLoop:
+    """Runs `body` only if a condition on the data holds."""
     return SerialLoop((), tuple(body), (holds(condition),))

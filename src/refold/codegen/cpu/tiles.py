@@ -19,6 +19,8 @@ UNROLL = 4
 
 
 class Matrix(NamedTuple):
+    """A strided matrix inside a buffer. The offset and the strides are in elements."""
+
     buffer: MemRef
     offset: Index
     row_stride: int
@@ -47,6 +49,16 @@ class Multiply(Statement):
     ahead: Prefetch | None = None
 
 
+class _Strides(NamedTuple):
+    """The strides of a register tile's matrices, in elements."""
+
+    a_row: int
+    a_column: int
+    b_row: int
+    c_row: int
+    pace: int  # of the prefetch
+
+
 def tile_heights(rows: int, columns: int, dtype: DType, target: CpuTarget) -> list[int]:
     """A strip's rows, shared evenly among as few tiles as the registers allow."""
     vectors = columns // target.lanes(dtype)
@@ -59,11 +71,13 @@ def tile_heights(rows: int, columns: int, dtype: DType, target: CpuTarget) -> li
 
 
 def emit_multiply(point: Point, statement: Multiply) -> None:
+    """Emits a call of the register tile for each part of the strip."""
     code, a, b, c = point.code, statement.a, statement.b, statement.c
     fresh = point.holds([statement.fresh])
     pace = statement.ahead.pace if statement.ahead else 0
-    strides = a.row_stride, a.column_stride, b.row_stride, c.row_stride, pace
-    row, dtype = 0, c.buffer.dtype
+    strides = _Strides(a.row_stride, a.column_stride, b.row_stride, c.row_stride, pace)
+    dtype = c.buffer.dtype
+    row = 0
     for height in tile_heights(statement.rows, statement.columns, dtype, point.target):
         shape = height, statement.columns, statement.depth
         code.call_closure(
@@ -79,35 +93,34 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
 
 @lru_cache(maxsize=256)
 def _tile(
-    shape: Shape, strides: Shape, dtype: DType, always_fresh: bool, target: CpuTarget
+    shape: Shape, strides: _Strides, dtype: DType, always_fresh: bool, target: CpuTarget
 ) -> Closure:
-    """A function of its own, so that every register is free for it."""
-    (rows, width, depth), (a_row, a_column, b_row, c_row, pace) = shape, strides
-    code, lanes = Function(POINTER, POINTER, POINTER, POINTER, BOOL), target.lanes(dtype)
+    """Emits a register tile, as a function of its own so that every register is free for it."""
+    rows, width, depth = shape
+    a_row, a_column, b_row, c_row, pace = strides
+    lanes = target.lanes(dtype)
+    code = Function(POINTER, POINTER, POINTER, POINTER, BOOL)
     left, right, out, ahead, fresh = code.parameters
     columns = range(0, width, lanes)
     places = list(itertools.product(range(rows), columns))
     sums = {place: code.cell(code.constant(0, dtype, lanes)) for place in places}
 
     def in_c(i: int, j: int) -> Register:
-        return code.element(
-            code.element(out, code.number(i * c_row), dtype) if i else out, j, dtype
-        )
+        row = code.element(out, code.number(i * c_row), dtype) if i else out
+        return code.element(row, j, dtype)
 
     with code.region():
         for i in range(rows):
             code.prefetch(in_c(i, 0))
             code.prefetch(in_c(i, width - 1))
 
-    whole = depth // UNROLL * UNROLL
-    for start, stop, step in (0, whole, UNROLL), (whole, depth, depth - whole):
+    unrolled = depth // UNROLL * UNROLL
+    for start, stop, step in (0, unrolled, UNROLL), (unrolled, depth, depth - unrolled):
         if start == stop:
             continue
         with code.loop(start, stop, step) as k:
-            a_at, b_at = (
-                code.element(left, k * a_column, dtype),
-                code.element(right, k * b_row, dtype),
-            )
+            a_at = code.element(left, k * a_column, dtype)
+            b_at = code.element(right, k * b_row, dtype)
             for line in range(0, step * pace, CACHE_LINE // dtype.itemsize):
                 code.prefetch(
                     code.element(code.element(ahead, k * pace, dtype), line, dtype), level=2

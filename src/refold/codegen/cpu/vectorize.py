@@ -14,6 +14,8 @@ LONG_BODY = 48  # operations, beyond which one vector at a time fills the proces
 
 
 class Vectors(NamedTuple):
+    """The loop of a nest that runs along vectors, and how many iterations go at once."""
+
     along: Variable
     lanes: int
     # If set, squares of `lanes` x `lanes` are computed along `along`, transposed in registers,
@@ -22,6 +24,8 @@ class Vectors(NamedTuple):
 
 
 def choose_vectors(nest: Loops, target: CpuTarget) -> Vectors | None:
+    """Chooses the cheapest loop to vectorize, or None if no loop suits or a reduction has the
+    lanes."""
     scalars = list(walk(store.value for store in nest.stores))
     reductions = [scalar for scalar in scalars if isinstance(scalar, Reduction)]
     if any(reduction.in_lanes for reduction in reductions):
@@ -33,11 +37,11 @@ def choose_vectors(nest: Loops, target: CpuTarget) -> Vectors | None:
     square = min(width, 8)
 
     def cost(loop: Variable, offsets: list[Index], lanes: int) -> float:
-        """Of reaching one element at each offset."""
+        """The cost of reaching one element at each offset, with vectors along `loop`."""
         steps = {0: 0.2 / lanes, 1: 1 / lanes, None: 3}
         return sum(steps.get(offset.stride(loop), 1.5) for offset in offsets)
 
-    def tiles(loop: Variable) -> bool:
+    def divides_into_squares(loop: Variable) -> bool:
         guarded = any(loop in guard.at.variables for guard in nest.guards)
         return loop.extent % square == 0 and not guarded
 
@@ -48,27 +52,35 @@ def choose_vectors(nest: Loops, target: CpuTarget) -> Vectors | None:
             continue
         lanes = min(width, loop.extent)
         reading = cost(loop, loads, lanes) + operations / (2 * lanes)
-        reading += 0 if loop is nest.loops[-1] else 0.25  # the given order suits the cache
+        if loop is not nest.loops[-1]:
+            reading += 0.25  # the given order suits the cache
         if all(offset.stride(loop) in (0, 1) for offset in loads + stores):
-            vectors = FOLD_VECTORS if reductions else 1 if operations > LONG_BODY else 2
+            if reductions:
+                vectors = FOLD_VECTORS
+            elif operations > LONG_BODY:
+                vectors = 1
+            else:
+                vectors = 2
             lanes = min(vectors * width, loop.extent)
         options.append((reading + cost(loop, stores, min(width, lanes)), Vectors(loop, lanes)))
         for other in nest.loops:
             transposes = other is not loop and all(offset.stride(other) == 1 for offset in stores)
             simple = not reductions and operations <= LONG_BODY and not nest.stores[0].adds
-            if transposes and simple and tiles(loop) and tiles(other):
+            if transposes and simple and divides_into_squares(loop) and divides_into_squares(other):
                 options.append((reading + 3 * len(stores) / square, Vectors(loop, square, other)))
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
 class Jam(NamedTuple):
-    """So many iterations of a loop run side by side, since they reduce some of the same data."""
+    """Unroll-and-jam: `copies` iterations of a loop run side by side, to share their loads."""
 
     loop: Variable
     copies: int
 
 
 def choose_jam(nest: Loops, vectors: Vectors | None) -> Jam | None:
+    """Chooses a loop to unroll and jam, if the nest is one reduction whose loads that would
+    share."""
     reduction, *others = [store.value for store in nest.stores]
     if others or not isinstance(reduction, Reduction) or not (vectors or reduction.in_lanes):
         return None

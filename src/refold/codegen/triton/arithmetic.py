@@ -22,14 +22,18 @@ _OPERATORS = {
 _BUILT_IN = {"select": "where", "absolute": "abs"} | {
     name: name for name in ("floor", "ceil", "sqrt", "fma", "maximum", "minimum")
 }
-_EXACT_IN_FLOAT32 = {"divide": "div_rn", "sqrt": "sqrt_rn"}  # the plain ones are approximations
+_EXACT_IN_FLOAT32 = {"divide": "div_rn", "sqrt": "sqrt_rn"}  # the defaults are approximations
 LIBRARY_NAMES = {"power": "pow"}  # where libdevice's differs from the primitive's
 
 
 def compute(code: TritonSource, function: str, operands: list[Term], dtype: DType) -> Term:
-    """The operands are 16-bit floats only in a cast or a selection."""
+    """Emits one function of a scalar expression, with a result of type `dtype`.
+
+    The operands are 16-bit floats only in a cast or a selection.
+    """
     a, b = operands[0], operands[-1]
-    is_float, listed = b.dtype.kind == "f", ", ".join(map(str, operands))
+    is_float = b.dtype.kind == "f"
+    listed = ", ".join(map(str, operands))
 
     def let(expression: str) -> Term:
         return code.let(expression, dtype, *operands)
@@ -37,10 +41,8 @@ def compute(code: TritonSource, function: str, operands: list[Term], dtype: DTyp
     def again(function: str, *operands: Term) -> Term:
         return compute(code, function, list(operands), b.dtype)
 
-    if b.dtype == BOOL and function not in (
-        "select",
-        "cast",
-    ):  # Triton's bools are integers of one bit
+    # Triton's bools are integers of one bit.
+    if b.dtype == BOOL and function not in ("select", "cast"):
         wide = [cast(code, x, UINT8) for x in operands]
         result = BOOL if function in COMPARISONS else UINT8
         return cast(code, compute(code, function, wide, result), dtype)
@@ -72,7 +74,7 @@ def compute(code: TritonSource, function: str, operands: list[Term], dtype: DTyp
 
 
 def _divide_integers(code: TritonSource, a: Term, b: Term) -> Term:
-    """A division by zero, and the lowest number over -1, are undefined on the device."""
+    """Divides, avoiding the divisors 0 and -1, for which the device's result can be undefined."""
     zero, one, minus_one = (code.constant(value, a.dtype) for value in (0, 1, -1))
     special = f"({b} == {zero}) | ({b} == {minus_one})" if a.dtype.kind == "i" else f"{b} == {zero}"
     avoided = code.let(special, BOOL, b)

@@ -35,6 +35,7 @@ class PhaseGroup(NamedTuple):
 
 
 def describe(fused: Fused, target: GpuTarget) -> Kernel:
+    """Describes a fused node as phases of loop nests and library calls."""
     kernel, storage = lay_out_storage(fused)
     for tiled_group in fused.tiled_groups:
         if tiled_group.values[0].op.kind is Kind.CONTRACTION:
@@ -46,10 +47,14 @@ def describe(fused: Fused, target: GpuTarget) -> Kernel:
 
 
 def in_order(kernel: Kernel) -> Iterator[PhaseGroup | LibraryCall]:
-    """Neighbouring phases of one small tile share a launch, which costs more than they do."""
+    """Yields a kernel's launches and library calls.
+
+    Neighbouring phases of one small tile share a launch, which costs more than they do.
+    """
     small: list[Phase] = []
     for phase in kernel.phases:
-        first, is_long = phase.body[0], phase.work > 2 * TILE * phase.chunks
+        first = phase.body[0]
+        is_long = phase.work > 2 * TILE * phase.chunks
         if not isinstance(first, LibraryCall) and phase.chunks == 1 and not is_long:
             small.append(phase)
             continue
@@ -66,6 +71,7 @@ def in_order(kernel: Kernel) -> Iterator[PhaseGroup | LibraryCall]:
 
 
 def needs(kernel: Kernel, target: GpuTarget) -> Resources:
+    """The scratch, working memory and extra time that a kernel needs, for the planner."""
     parts = list(in_order(kernel))
     runs = [part for part in parts if isinstance(part, PhaseGroup)]
     calls = [part for part in parts if isinstance(part, LibraryCall)]

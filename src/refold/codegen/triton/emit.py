@@ -44,7 +44,7 @@ class _TritonFunction:
         self._pointers: dict[Place, str] = {}
 
     def block(self, phase: Phase, owner: Variable) -> PointBlock:
-        """There is private memory for each value of `owner`."""
+        """Starts a block of points in a phase, with private memory for each value of `owner`."""
 
         def base(buffer: MemRef) -> tuple[str, Index]:
             argument, at = locate(buffer, self._kernel.arguments)
@@ -63,7 +63,9 @@ class _TritonFunction:
 
 
 def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
-    function, (first, *_) = _TritonFunction(kernel), phases
+    """One launch in which each program takes its tiles through every nest of the phases."""
+    function = _TritonFunction(kernel)
+    first = phases[0]
     programs = min(first.chunks, MOST_PROGRAMS) if first.private_bytes else first.chunks
     code, owner = function.code, Variable("program", programs)
     rounds = Variable("round", -(-first.chunks // programs))
@@ -81,7 +83,9 @@ def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
 
 
 def _spread(kernel: Kernel, phase: Phase, nest: Loops) -> Launch:
-    function, (tile,) = _TritonFunction(kernel), phase.grid
+    """One launch that deals the points of a single nest, in all tiles, out to programs."""
+    function = _TritonFunction(kernel)
+    (tile,) = phase.grid
     loops, step, shape = _divide(nest, (tile, *nest.loops))
     block = replace(function.block(phase, tile), shape=shape)
     _emit_points(block.bind(step, function.program), nest, loops, step)
@@ -102,13 +106,17 @@ def _divide(
     points = math.prod(loop.extent for loop in parallel)
     lanes = count_lanes(first.value) if isinstance(first.value, Reduction) else 1
     size = min(power_of_two(points), BLOCK // lanes)
-    return parallel, Variable("step", -(-points // size)), (size, lanes) if lanes > 1 else (size,)
+    shape = (size, lanes) if lanes > 1 else (size,)
+    return parallel, Variable("step", -(-points // size)), shape
 
 
 def _emit_points(block: PointBlock, nest: Loops, loops: Sequence[Variable], step: Variable) -> None:
+    """Emits a nest's stores for the block of points numbered `step`."""
     code, size = block.code, block.shape[0]
     point = Variable("point", size)
-    numbers = f"tl.arange(0, {size})" + "[:, None]" * (len(block.shape) - 1)
+    numbers = f"tl.arange(0, {size})"
+    if len(block.shape) > 1:
+        numbers += "[:, None]"
     number = step.index * size + point.index
     block = block.bind(point, code.let(numbers, INT32, axes=POINTS))
     block = block.counting(loops, number)
@@ -137,7 +145,9 @@ def _emit_store(block: PointBlock, store: Store, value: Term, atomic: bool) -> N
     mask = block.holds(block.limits)
     pointer, at = block.address(buffer, offset, POINTS)
     value = cast(block.code, value, stored_type(buffer.dtype))
-    arguments = f"{pointer} + {at}, {value}" + f", {mask}" * bool(mask)
+    arguments = f"{pointer} + {at}, {value}"
+    if mask is not None:
+        arguments += f", {mask}"
     block.code.write(
         f'tl.atomic_add({arguments}, sem="relaxed")' if atomic else f"tl.store({arguments})"
     )

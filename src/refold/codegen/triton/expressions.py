@@ -33,13 +33,17 @@ from refold.ir.index import (
 
 
 def stored_type(dtype: DType) -> DType:
+    """The type that an element has in memory, where a bool takes a byte."""
     return UINT8 if dtype == BOOL else dtype
 
 
 @dataclass(frozen=True)
 class PointBlock:
-    """`meaning` gives a nest's loops in terms of the variables that are `bound` to names. A block
-    is a power of two, so it may reach beyond the loops: that is where one of `limits` fails."""
+    """The points of a loop nest that a program computes at once.
+
+    `meaning` gives a nest's loops in terms of the variables that are `bound` to names. A block is a
+    power of two, so it may reach beyond the loops: that is where one of `limits` fails.
+    """
 
     code: TritonSource
     base: Callable[[MemRef], tuple[str, Index]]  # a pointer, and how far on the buffer starts
@@ -62,7 +66,7 @@ class PointBlock:
     # Indices
 
     def resolve(self, index: Index) -> Index:
-        """In bound variables. Divisions that only split a counter into loops cancel here."""
+        """Rewrites an index in bound variables. Divisions that only split a counter cancel here."""
         parts = [(self._resolve_atom(atom), factor) for atom, factor in index.terms.items()]
         return combine(parts) + index.constant
 
@@ -85,10 +89,11 @@ class PointBlock:
         x = self.index(atom.dividend + lift * atom.divisor)
         if atom.is_remainder:
             return self.code.let(f"{x} % {atom.divisor}", x.dtype, x)
-        return self.code.let(f"{x} // {atom.divisor}" + f" - {lift}" * (lift > 0), x.dtype, x)
+        quotient = f"{x} // {atom.divisor}"
+        return self.code.let(f"{quotient} - {lift}" if lift else quotient, x.dtype, x)
 
     def index(self, index: Index) -> Term:
-        """Of a resolved index, in 32 bits if no part of the sum can outgrow them."""
+        """Emits a resolved index, in 32 bits if no part of the sum can outgrow them."""
         reach = sum(abs(n) * max(-atom.low, atom.high) for atom, n in index.terms.items())
         dtype = index_type(reach + abs(index.constant))
         terms = [(cast(self.code, self._atom(atom), dtype), n) for atom, n in index.terms.items()]
@@ -98,21 +103,30 @@ class PointBlock:
         parts = [f"{term} * {n}" if n != 1 else str(term) for term, n in terms]
         if parts == [str(terms[0][0])] and not index.constant:
             return terms[0][0]
-        text = " + ".join(parts + [str(index.constant)] * bool(index.constant))
-        return self.code.let(text, dtype, *[term for term, _ in terms])
+        if index.constant:
+            parts.append(str(index.constant))
+        return self.code.let(" + ".join(parts), dtype, *[term for term, _ in terms])
 
     def holds(self, guards: Iterable[Guard]) -> Term | None:
-        """Of resolved guards; None if there are none."""
+        """Emits a test of whether all the resolved guards hold. Returns None if none can fail."""
         verdict = None
         for at, bound in guards:
             x = self.index(at)
-            for test in [f"{x} >= 0"] * (at.low < 0) + [f"{x} < {bound}"] * (at.high >= bound):
+            tests = []
+            if at.low < 0:
+                tests.append(f"{x} >= 0")
+            if at.high >= bound:
+                tests.append(f"{x} < {bound}")
+            for test in tests:
                 part = self.code.let(test, BOOL, x)
-                verdict = compute(self.code, "bit_and", [verdict, part], BOOL) if verdict else part
+                if verdict is None:
+                    verdict = part
+                else:
+                    verdict = compute(self.code, "bit_and", [verdict, part], BOOL)
         return verdict
 
     def repeated(self, term: Term, axes: int) -> Term:
-        """The same, made to vary along those axes too."""
+        """Broadcasts a term along these axes of the block too."""
         if not axes & ~term.axes:
             return term
         axes |= term.axes
@@ -122,7 +136,7 @@ class PointBlock:
         return self.code.let(f"tl.broadcast_to({term}, {shape})", term.dtype, axes=axes)
 
     def address(self, buffer: MemRef, offset: Index, axes: int) -> tuple[str, Term]:
-        """A pointer, and what to add to it."""
+        """The name of a buffer's pointer, and the offsets to add to it."""
         pointer, start = self.base(buffer)
         return pointer, self.repeated(self.index(offset + self.resolve(start)), axes)
 
@@ -142,7 +156,7 @@ class PointBlock:
                 return cast(self.code, self.index(self.resolve(scalar.at)), scalar.dtype)
             case Inside():
                 inside = self.holds(self.resolve_guards(scalar.guards))
-                return inside or self.code.constant(True, BOOL)
+                return self.code.constant(True, BOOL) if inside is None else inside
         assert isinstance(scalar, Load)
         return self.load(scalar.buffer, self.resolve(scalar.offset), scalar.guards)
 
@@ -155,7 +169,7 @@ class PointBlock:
         return cast(self.code, loaded, buffer.dtype)
 
     def _limits_on(self, buffer: MemRef, offset: Index, guards: Iterable[Guard]) -> list[Guard]:
-        """Those that keep a load inside its buffer. Beyond the limits any value will do."""
+        """The limits that keep a load inside its buffer. Beyond the limits any value will do."""
         indices = [self.resolve(self.base(buffer)[1])]
         if not Guard(offset, buffer.size).always:
             indices += [offset, *[guard.at for guard in guards]]

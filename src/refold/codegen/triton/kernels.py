@@ -17,8 +17,10 @@ SORTING_COPIES = 4  # of the keys and their indices, which ATen's radix sort pas
 
 
 class TritonKernels(KernelCache[GpuTarget]):
+    """The code generator for a GPU."""
+
     def __init__(self, options: Options, has_cublas: bool = True) -> None:
-        super().__init__(GpuTarget(options.tf32, BLAS_WORKSPACE * has_cublas))
+        super().__init__(GpuTarget(options.tf32, BLAS_WORKSPACE if has_cublas else 0))
 
     def measure(self, fused: Fused) -> Resources:
         return needs(describe(fused, self.target), self.target)

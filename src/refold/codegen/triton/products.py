@@ -12,7 +12,7 @@ from refold.codegen.loop_nest import Kernel, Statement
 from refold.codegen.reader import BufferMap, Reader
 from refold.codegen.scalar import Load, MemRef, Space
 from refold.codegen.tiled_groups import describe_tiled_group
-from refold.codegen.triton.stages import LibraryProduct, Place
+from refold.codegen.triton.stages import LibraryProduct, Place, ProductKind
 from refold.errors import Error
 from refold.ir.contractions import ConvDataGradient, Convolution, ConvWeightGradient, swap_last
 from refold.ir.elementwise import Copy
@@ -34,6 +34,8 @@ PIXEL_WORKSPACE, FILTER_WORKSPACE = 36 / 16, 36 / 9
 
 @dataclass(frozen=True)
 class LibraryCall(Statement):
+    """The statement that calls ATen, with what the cost model needs to know of it."""
+
     product: LibraryProduct
     launches: int = 1
     copied_bytes: int = 0  # read and written in moving its result into place
@@ -42,6 +44,7 @@ class LibraryCall(Statement):
 def describe_product(
     result: Value, kernel: Kernel, storage: dict[Value, BufferMap], target: GpuTarget, tile: int
 ) -> None:
+    """Adds the call for a contraction, after a phase for each input that must be copied first."""
     op, places = result.op, _Places(kernel, storage, tile)
     if isinstance(op, Convolution):
         call = _convolution(result, op, places, target)
@@ -53,18 +56,20 @@ def describe_product(
 
 
 def locate(buffer: MemRef, arguments: int) -> tuple[int, int]:
-    """Which of a kernel's arguments holds a shared buffer or is that buffer, and where."""
+    """The argument that holds a buffer, and the offset in it. Scratch is argument `arguments`."""
     return (buffer.at, 0) if buffer.space is Space.ARGUMENT else (arguments, buffer.at)
 
 
 @dataclass(frozen=True)
 class _Places:
+    """Finds values as strided arrays that ATen accepts, and copies those that lie otherwise."""
+
     kernel: Kernel
     storage: dict[Value, BufferMap]
     tile: int
 
     def stack(self, x: Value) -> Place:
-        """As [count, rows, columns], with either the rows or the columns side by side."""
+        """Finds a value as [count, rows, columns], with either rows or columns contiguous."""
         x = reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
         _, rows, columns = x.shape
         if place := self._strided(x):
@@ -72,12 +77,13 @@ class _Places:
             if (across == 1 and down >= columns) or (down == 1 and across >= rows):
                 return place
         load, variables = self._element(x)
-        if not (load and load.offset.stride(variables[1]) == 1):
+        if load is None or load.offset.stride(variables[1]) != 1:
             return self.dense(x)
         turned = self.dense(swap_last(x))  # which is how its source lies
         return turned._replace(shape=x.shape, strides=(rows * columns, 1, rows))
 
     def images(self, x: Value, channels_last: bool) -> Place:
+        """Finds a value with channels first in its shape, and first or last in memory."""
         if not channels_last:
             return self.dense(x)
         place = self.dense(move_axis(x, 1, -1))
@@ -85,6 +91,7 @@ class _Places:
         return place._replace(shape=x.shape, strides=(first, last, *middle))
 
     def dense(self, x: Value) -> Place:
+        """Finds a value in row-major order."""
         place = self._strided(x)
         if place and place.strides == _row_major(x.shape):
             return place
@@ -96,12 +103,16 @@ class _Places:
         return self.dense(copy)
 
     def _element(self, x: Value) -> tuple[Load | None, list[Variable]]:
+        """The load of a general element, if it is no more than that, and the variable of each
+        axis."""
         variables = [Variable(f"axis{axis}", size) for axis, size in enumerate(x.shape)]
         element = Reader(self.storage).read(x, tuple(variable.index for variable in variables))
-        return element if isinstance(element, Load) and not element.guards else None, variables
+        if isinstance(element, Load) and not element.guards:
+            return element, variables
+        return None, variables
 
     def _strided(self, x: Value) -> Place | None:
-        """Where it lies, if strides can say so."""
+        """Finds a value where it already lies, if strides can describe that."""
         load, variables = self._element(x)
         if load is None or not load.offset.terms.keys() <= set(variables):
             return None
@@ -119,6 +130,7 @@ def _row_major(shape: Shape) -> tuple[int, ...]:
 
 
 def _convolution(result: Value, op: Convolution, places: _Places, target: GpuTarget) -> LibraryCall:
+    """The call for a convolution or one of its gradients, in parts of the batch if it is large."""
     a, b = result.node.inputs
     if result.dtype.kind != "f" or len(op.window.axes) > 3:
         raise Error(
@@ -143,14 +155,17 @@ def _convolution(result: Value, op: Convolution, places: _Places, target: GpuTar
     calls = -(-batch // max(MOST_CONVOLVED_BYTES // (each * size), 1))
     samples = -(-batch // calls)
     # One more of each is for the result.
-    room = (1 + PIXEL_WORKSPACE) * samples * each + (1 + FILTER_WORKSPACE) * math.prod(filters)
+    working_elements = (1 + PIXEL_WORKSPACE) * samples * each + (1 + FILTER_WORKSPACE) * math.prod(
+        filters
+    )
+    kind: ProductKind = "Conv"
+    if is_filters:
+        kind = "ConvWeightGradient"
+    elif isinstance(op, ConvDataGradient):
+        kind = "ConvDataGradient"
     product = LibraryProduct(
         [*inputs, output],
-        "ConvWeightGradient"
-        if is_filters
-        else "ConvDataGradient"
-        if isinstance(op, ConvDataGradient)
-        else "Conv",
+        kind,
         target.tf32,
         window.stride,
         window.before,
@@ -158,7 +173,7 @@ def _convolution(result: Value, op: Convolution, places: _Places, target: GpuTar
         op.groups,
         margins if isinstance(op, ConvDataGradient) else (),
         samples,
-        math.ceil(room * size),
+        math.ceil(working_elements * size),
     )
     copied = 2 * result.type.nbytes * (calls if is_filters else 1)
     return LibraryCall(product, 3 * calls, copied)

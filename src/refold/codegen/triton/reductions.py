@@ -1,4 +1,4 @@
-"""Emits reductions. Those of one nest share their loops, and so their loads.
+"""Emits reductions. The reductions of one nest share their loops, and so their loads.
 
 A reduction's order follows from its length alone: its terms are dealt round so many lanes, and
 neighbouring lanes are then combined in pairs. `tl.sum` would follow the layout that Triton picks,
@@ -23,6 +23,7 @@ TERMS_TO_A_LANE = 8
 
 
 def count_lanes(reduction: Reduction) -> int:
+    """The number of lanes that a reduction's terms are dealt round."""
     terms = math.prod(loop.extent for loop in reduction.loops)
     if reduction.in_lanes:
         return min(power_of_two(terms), MOST_LANES)
@@ -38,16 +39,17 @@ def emit_reductions(block: PointBlock, reductions: Sequence[Reduction]) -> list[
 
     def advance(outer: PointBlock, number: Index, totals: list[Term]) -> list[Term]:
         at = outer.counting(loops, number)
-        counts, advanced = at.holds([Guard(number, terms)]), []
+        exists = at.holds([Guard(number, terms)])
+        advanced = []
         for reduction, total in zip(reductions, totals, strict=True):
             factors = [at.value(factor) for factor in reduction.factors]
             if len(factors) == 2:
                 new = at.apply("fma", [*factors, total], reduction.dtype)
             else:
                 new = at.apply(reduction.function, [total, *factors], reduction.dtype)
-            advanced.append(
-                at.apply("select", [counts, new, total], reduction.dtype) if counts else new
-            )
+            if exists is not None:
+                new = at.apply("select", [exists, new, total], reduction.dtype)
+            advanced.append(new)
         return advanced
 
     if lanes == 1:
@@ -57,15 +59,15 @@ def emit_reductions(block: PointBlock, reductions: Sequence[Reduction]) -> list[
 
     iteration, lane = Variable("iteration", -(-terms // lanes)), Variable("lane", lanes)
     block = block.bind(lane, code.let(f"tl.arange(0, {lanes})[None, :]", INT32, axes=LANES))
-    whole = [block.repeated(start, POINTS | LANES) for start in starts]
-    totals = [code.variable(str(start), start.dtype, start.axes) for start in whole]
+    blocks = [block.repeated(start, POINTS | LANES) for start in starts]
+    totals = [code.variable(str(start), start.dtype, start.axes) for start in blocks]
     with code.loop(iteration.extent) as counter:
         advanced = advance(
             block.bind(iteration, counter), iteration.index * lanes + lane.index, totals
         )
         for total, new in zip(totals, advanced, strict=True):
             code.write(f"{total} = {new}")
-    totals = [code.variable(str(x), x.dtype, x.axes) for x in totals]  # see Source.variable
+    totals = [code.variable(str(x), x.dtype, x.axes) for x in totals]  # see `variable`
     return [
         _across_lanes(block, reduction, total)
         for reduction, total in zip(reductions, totals, strict=True)
@@ -73,13 +75,16 @@ def emit_reductions(block: PointBlock, reductions: Sequence[Reduction]) -> list[
 
 
 def _across_lanes(block: PointBlock, reduction: Reduction, total: Term) -> Term:
-    code, (points, lanes) = block.code, block.shape
+    """Combines the lanes of a reduction into one value for each point."""
+    code = block.code
+    points, lanes = block.shape
 
     def reduced(x: Term, combine: str) -> Term:
         return code.variable(f"tl.reduce({x}, 1, {combine}, keep_dims=True)", x.dtype, POINTS)
 
     if reduction.function in ("maximum", "minimum"):  # any order gives the same
-        combine, x = reduction.function.upper(), cast(code, total, stored_type(reduction.dtype))
+        combine = reduction.function.upper()
+        x = cast(code, total, stored_type(reduction.dtype))
         if reduction.dtype.kind != "f":
             return cast(code, reduced(x, combine), reduction.dtype)
         is_nan = block.apply("not_equal", [x, x], BOOL)  # which Triton's would skip

@@ -29,6 +29,8 @@ def type_name(dtype: DType) -> str:
 
 
 class TritonSource:
+    """A Triton function that is being written, in which equal expressions share a name."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._known: list[dict[str, Term]] = [{}]  # what is already computed, in each open loop
@@ -37,7 +39,11 @@ class TritonSource:
         self._lines.append("    " * len(self._known) + statement)
 
     def variable(self, expression: str, dtype: DType, axes: int) -> Term:
-        """A new name. If it is assigned again, use it no more: `let` would recall old results."""
+        """Assigns an expression to a new name.
+
+        Once that name is assigned again it must not be passed to `let`, which would recall old
+        results.
+        """
         term = Term(f"v{len(self._lines)}", dtype, axes)
         self.write(f"{term} = {expression}")
         return term
@@ -60,20 +66,20 @@ class TritonSource:
         )
         if is_special or dtype == BFLOAT16:
             bits = number.view(f"i{dtype.itemsize}")  # Python's literals would not do
-            whole = self.constant(bits, dtype_of(bits))
-            return self.let(f"{whole}.to({type_name(dtype)}, bitcast=True)", dtype)
+            integer = self.constant(bits, dtype_of(bits))
+            return self.let(f"{integer}.to({type_name(dtype)}, bitcast=True)", dtype)
         return self.let(f"tl.full([], {number.item()!r}, {type_name(dtype)})", dtype)
 
     @contextmanager
     def loop(self, count: int) -> Iterator[Term]:
-        """Gives the counter. A loop of one iteration is no loop."""
+        """Opens a loop, and gives its counter. One iteration needs no loop."""
         if count == 1:
             yield self.constant(0, INT32)
             return
         counter = f"i{len(self._lines)}"
         self.write(f"for {counter} in range({count}):")
         self._known.append({})
-        dtype = index_type(count)  # the interpreter's counter is a plain int
+        dtype = index_type(count)  # the interpreter's counter is a Python int
         yield self.let(f"tl.cast({counter}, {type_name(dtype)})", dtype)
         self._known.pop()
 

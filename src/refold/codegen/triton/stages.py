@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+ProductKind: TypeAlias = Literal["MatMul", "Conv", "ConvDataGradient", "ConvWeightGradient"]
+
 
 class Place(NamedTuple):
     """An array inside one of a kernel's arguments, the last of which is its scratch."""
@@ -16,25 +18,28 @@ class Place(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One launch of a Triton function, on so many programs."""
+
     places: Sequence[Place]  # where its pointers point
     source: str  # of a Triton function
     programs: int
 
 
 class LibraryProduct(NamedTuple):
-    """The places are the two inputs and the result: stacks of matrices, or a convolution's arrays
-    with their axes in PyTorch's order."""
+    """One call of ATen.
+
+    The places are the two inputs and the result: stacks of matrices, or a convolution's arrays with
+    their axes in PyTorch's order.
+    """
 
     places: Sequence[Place]
-    kind: Literal["MatMul", "Conv", "ConvDataGradient", "ConvWeightGradient"]
+    kind: ProductKind
     tf32: bool
     stride: Sequence[int] = ()
     padding: Sequence[int] = ()
     dilation: Sequence[int] = ()
     groups: int = 1
-    margins: Sequence[
-        Sequence[int]
-    ] = ()  # what ConvDataGradient computes round its result, and drops
+    margins: Sequence[Sequence[int]] = ()  # that ConvDataGradient adds round its result, and drops
     samples: int = 0  # to each call of the library
     working_bytes: int = 0  # that the plan leaves it, for its result and its workspace
 

@@ -36,11 +36,14 @@ def bulk_of(planes: Sequence[Scalar], results: Sequence[Scalar]) -> Scalar:
 
 
 def smallest_of(magnitudes: Sequence[Scalar]) -> Scalar:
-    """May pass over a NaN, which shows in the bulk."""
+    """The minimum of the magnitudes. It may pass over a NaN, which shows in the bulk."""
     return functools.reduce(lambda a, b: select(a < b, a, b), magnitudes)
 
 
 def margin(bulk: Scalar, smallest: Scalar) -> Scalar:
-    """A group is accurate unless the sum of its channels' margins is negative. None is NaN."""
+    """How far one channel is from losing accuracy, which is never NaN.
+
+    A group is accurate unless the sum of its channels' margins is negative.
+    """
     is_moderate = bulk * (1 / CHANNEL_RATIO) < apply("larger", smallest, 1)
     return select(is_moderate, fma(bulk, -1 / GROUP_RATIO, smallest), -math.inf)

@@ -10,7 +10,7 @@ from refold.codegen.cpu.scratch import ALWAYS, Scratch, for_each, holds, reducti
 from refold.codegen.cpu.tiles import Multiply
 from refold.codegen.cpu.winograd import toom_cook
 from refold.codegen.cpu.winograd.cancellation import bulk_of, magnitude, margin, smallest_of
-from refold.codegen.cpu.winograd.tiling import PLANES, Offsets, Planes, Tiling, gathered
+from refold.codegen.cpu.winograd.tiling import PLANES, ImageTiles, Offsets, Planes, gathered
 from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, SPAN, TAPS, in_two_dimensions
 from refold.codegen.loop_nest import Counters, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import Reader
@@ -28,12 +28,16 @@ EMPTY_WINDOW = 1 / 16
 FAINT_GRADIENT = 2.0**-10
 
 
-class TiledConvolution(Tiling):
-    """Whichever of the tiles and the filters are fewer are transformed first, for all threads.
-    A chunk then transforms its share of the others, multiplies, and transforms back."""
+class TiledConvolution(ImageTiles):
+    """Builds the phases of one convolution.
+
+    Whichever of the tiles and the filters are fewer are transformed first, for all threads. A chunk
+    then transforms its share of the others, multiplies, and transforms back.
+    """
 
     def add_phases(self) -> None:
-        kernel, panel, all_panels = self.kernel, self.panel, ceil_div(self.outputs, self.panel)
+        kernel, panel = self.kernel, self.panel
+        all_panels = ceil_div(self.outputs, panel)
         by_tiles = self.tiles > self.outputs
         count = ceil_div(self.tiles, ceil_div(self.tiles, TILES)) if by_tiles else self.tiles
         strip = choose_strip(count, panel, FLOAT32, self.target)
@@ -44,14 +48,16 @@ class TiledConvolution(Tiling):
         filters_shape = PLANES, panels.extent * self.inputs, panel
 
         if by_tiles:
-            filters, each = Planes.new(kernel.shared, *filters_shape), Variable("each", all_panels)
+            filters = Planes.new(kernel.shared, *filters_shape)
+            each = Variable("each", all_panels)
             kernel.add_phase([each], [self._spread_filters(filters, each.index, each.index)])
             tiles = own = Planes.new(kernel.private, *tiles_shape)
             block = Variable("block", ceil_div(self.tiles, rows))
             first_tile, first_output = block.index * rows, ZERO
             spread = self.spread_images(tiles, ZERO, first_tile, ZERO, (rows, self.inputs))
         else:
-            tiles, each = Planes.new(kernel.shared, *tiles_shape), Variable("each", rows)
+            tiles = Planes.new(kernel.shared, *tiles_shape)
+            each = Variable("each", rows)
             one_tile = self.spread_images(tiles, each.index, each.index, ZERO, (1, self.inputs))
             kernel.add_phase([each], [one_tile])
             filters = own = Planes.new(kernel.private, *filters_shape)
@@ -59,7 +65,8 @@ class TiledConvolution(Tiling):
             first_tile, first_output = ZERO, block.index * panel
             spread = self._spread_filters(filters, ZERO, block.index)
 
-        sums, plane = Planes.new(kernel.private, PLANES, rows, columns), Variable("plane", PLANES)
+        sums = Planes.new(kernel.private, PLANES, rows, columns)
+        plane = Variable("plane", PLANES)
         a = tiles.matrix(plane.index, strips.index * strip, ZERO)
         b = filters.matrix(plane.index, panels.index * self.inputs, ZERO)
         c = sums.matrix(plane.index, strips.index * strip, panels.index * panel)
@@ -73,12 +80,15 @@ class TiledConvolution(Tiling):
         kernel.add_phase([block], [spread, products, finish])
 
     def weight(self, reader: Reader, output: Index, channel: Index, tap: Offsets) -> Scalar:
+        """Reads one tap of a filter, mirrored for a data gradient."""
         place = (output, channel, *tap)
         if self.backwards:
             place = (channel, output, *[ZERO + (TAPS - 1) - step for step in tap])
         return reader.read_or(0, self.b, Access(place, (Guard(output, self.outputs),)))
 
     def _spread_filters(self, into: Planes, slot: Index, panel: Index) -> LoopNest:
+        """Transforms one panel of the filters, and stores it as the panel `slot` of `into`."""
+
         def stores(channel: Index, column: Index) -> list[Store]:
             reader, output = Reader(self.storage), panel * self.panel + column
 
@@ -135,6 +145,7 @@ class _TileResults:
         return smallest
 
     def _smallest_along(self, axis: int, line: Sequence[Scalar]) -> Scalar:
+        """The smallest of a row or column of the tile, leaving out what lies beyond the image."""
         size = self.tiling.result[2 + axis]
         always_inside = size % OUTPUTS or OUTPUTS
         smallest = smallest_of(line[:always_inside])
@@ -196,7 +207,10 @@ class _TileResults:
         ]
 
     def _sum_directly(self, patches: Scratch) -> list[Statement]:
-        """Vectors run along the tile's pixels, so that the filters are read as they lie."""
+        """Recomputes the current panel as direct sums.
+
+        Vectors run along the tile's pixels, so that the filters are read as they lie.
+        """
         t, square = self.tiling, (OUTPUTS, OUTPUTS)
         inside, totals = self._private(TAPS, TAPS, PIXELS), self._private(self.width, PIXELS)
         first_column = self.panels.index * self.width

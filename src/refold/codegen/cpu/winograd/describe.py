@@ -18,7 +18,10 @@ FEWEST_CHANNELS = 16  # below this the transforms cost more than they save
 
 
 def suits_winograd(node: Node) -> bool:
-    """The batch size has no say, so that slicing a batch changes no bit."""
+    """Whether a node is a convolution that gains by Winograd's method.
+
+    The batch size has no say, so that slicing a batch changes no bit.
+    """
     op = node.op
     if not isinstance(op, Convolution) or node.outputs[0].dtype != FLOAT32:
         return False

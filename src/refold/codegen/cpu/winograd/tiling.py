@@ -58,11 +58,12 @@ class Planes:
 
 
 def gathered(transform: Transform, planes: Sequence[Scalar]) -> list[Scalar]:
+    """Transforms one element of each of the 36 planes back, in both dimensions."""
     return in_two_dimensions(transform, SPAN, lambda i, j: planes[i * SPAN + j])
 
 
 @dataclass
-class Tiling:
+class ImageTiles:
     """The tiles of one convolution, numbered through the batch in row-major order."""
 
     tiled_group: TiledGroup
@@ -73,7 +74,8 @@ class Tiling:
     def __post_init__(self) -> None:
         first = self.tiled_group.values[0]
         assert isinstance(first.op, Convolution)
-        self.op, (self.a, self.b) = first.op, first.node.inputs
+        self.op = first.op
+        self.a, self.b = first.node.inputs
         images, filters = self.op.shapes(self.a.shape, self.b.shape)
         self.backwards = isinstance(self.op, ConvDataGradient)  # then with mirrored filters
         self.result = images if self.backwards else self.op.features(images, filters)
@@ -86,6 +88,7 @@ class Tiling:
         self.kernel.multiply_adds += PLANES * self.tiles * self.inputs * self.outputs + transforms
 
     def locate(self, shape: Shape, tile: Index, channel: Index, offsets: Offsets) -> Access:
+        """Finds the pixel at `offsets` from a tile's corner, in an array of that shape."""
         sample, *corner = unflatten(tile, self.grid)
         at = [start * OUTPUTS + offset for start, offset in zip(corner, offsets, strict=True)]
         guards = Guard(tile, self.tiles), Guard(channel, shape[1]), *map(Guard, at, shape[2:])

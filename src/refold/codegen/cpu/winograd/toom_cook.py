@@ -20,11 +20,15 @@ _Rows = list[list[float]]
 
 
 def _powers(count: int) -> _Rows:
-    """Evaluates a polynomial of `count` coefficients at each point."""
+    """The matrix that evaluates a polynomial of `count` coefficients at each point."""
     return [*np.vander(POINTS, count, increasing=True).tolist(), [0.0] * (count - 1) + [1.0]]
 
 
 def _dot(weights: Sequence[float], xs: Sequence[Scalar]) -> Scalar:
+    """The weighted sum of `xs`.
+
+    It skips zero weights, and starts from a weight of 1 if it has one.
+    """
     terms = sorted(((w, x) for w, x in zip(weights, xs, strict=True) if w), key=lambda t: t[0] != 1)
     total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
     for weight, x in terms[1:]:
@@ -33,7 +37,10 @@ def _dot(weights: Sequence[float], xs: Sequence[Scalar]) -> Scalar:
 
 
 def _to_points(rows: _Rows) -> Transform:
-    """Rows for opposite points differ only in the sign of their odd columns."""
+    """The transform that multiplies by a matrix with a row for each point.
+
+    Rows for opposite points differ only in the sign of their odd columns.
+    """
 
     def transform(xs: Sequence[Scalar]) -> list[Scalar]:
         ys = [_dot(rows[0], xs)]

@@ -9,7 +9,7 @@ from refold.codegen.cpu.scratch import Scratch, for_each, reduction, repeated, w
 from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.cpu.winograd import toom_cook
 from refold.codegen.cpu.winograd.cancellation import bulk_of, magnitude, margin, smallest_of
-from refold.codegen.cpu.winograd.tiling import LINE, PLANES, Planes, Tiling, gathered
+from refold.codegen.cpu.winograd.tiling import LINE, PLANES, ImageTiles, Planes, gathered
 from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, TAPS, in_two_dimensions
 from refold.codegen.loop_nest import Counters, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import Reader
@@ -35,9 +35,12 @@ def _evenly(total: int, most: int, unit: int) -> _Cut:
     return _Cut(size, ceil_div(total, size))
 
 
-class TiledWeightGradient(Tiling):
-    """A chunk sums a block of the gradient over a part of the tiles. The block has a row for each
-    of some input channels, and a column for each of some output channels."""
+class TiledWeightGradient(ImageTiles):
+    """Builds the phases of one weight gradient.
+
+    A chunk sums a block of the gradient over a part of the tiles. The block has a row for each of
+    some input channels, and a column for each of some output channels.
+    """
 
     def add_phases(self) -> None:
         self._block()
@@ -77,6 +80,9 @@ class TiledWeightGradient(Tiling):
         return flatten((part, self.row_block.index, self.column_block.index), shape) * self.height
 
     def _sum_taps(self) -> list[Statement]:
+        """Sums one part of the tiles into the block's taps, and repairs them if they are
+        inaccurate."""
+
         def spread_features(tile: Index, column: Index) -> list[Store]:
             reader = Reader(self.storage)
 
@@ -166,7 +172,8 @@ class TiledWeightGradient(Tiling):
         ]
 
     def _sum_directly(self) -> SerialLoop:
-        """Takes one of the 16 pixels of each tile at a time, with the 9 that its window holds."""
+        """Recomputes the block as direct sums, taking one of the 16 pixels of each tile at a time,
+        with the 9 that its window holds."""
         pixel = Variable("pixel", OUTPUTS * OUTPUTS)
         offsets = unflatten(pixel.index, (OUTPUTS, OUTPUTS))
 
