@@ -62,7 +62,7 @@ def _pieces_in_place(joined: Value, home: BufferMap, fused: Fused) -> dict[Value
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class _RowTiles:
     """Cuts each value of a tiled group into `rows` equal rows, and those into tiles."""
 
     rows: int
@@ -131,7 +131,7 @@ def _reductions_in_lanes(value: Value) -> bool:
     return bool(long) and long[-1] in value.op.axes
 
 
-def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) -> _Tiling:
+def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) -> _RowTiles:
     """Chooses tiles that each take about `tile` of the `work`.
 
     Rows are full trailing axes where they can be, so that inner loops need no division.
@@ -152,13 +152,13 @@ def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) ->
             rows = next((n for n in wide_enough if work // n <= tile), wide_enough[-1])
     most = min(rows, max(tile * rows // work, 32 if rows == size and not in_lanes else 1))
     even = max(n for n in divisors(rows) if n <= most)
-    return _Tiling(rows, even if 2 * even > most else most)
+    return _RowTiles(rows, even if 2 * even > most else most)
 
 
-def _tiling_for_transpose(value: Value, most_rows: int, stored: set[Value]) -> _Tiling | None:
-    """For a transposing copy, tiles that hold full cache lines of its source too.
+def _tiling_for_transpose(value: Value, most_rows: int, stored: set[Value]) -> _RowTiles | None:
+    """Tiles a transposing copy so that each tile holds full cache lines of its source too.
 
-    Otherwise None.
+    Returns None for any other value.
     """
     while isinstance(value.op, Pointwise) and value.node.inputs[0] not in stored:
         value = value.node.inputs[0]
@@ -168,13 +168,13 @@ def _tiling_for_transpose(value: Value, most_rows: int, stored: set[Value]) -> _
     rows = math.prod(value.shape[: axis + 1])
     if value.size // rows * LINE <= TILE or most_rows % rows or axis == value.rank - 1:
         return None
-    return _Tiling(rows, min(rows, LINE if value.shape[axis] % LINE != LINE // 2 else LINE // 2))
+    return _RowTiles(rows, min(rows, LINE if value.shape[axis] % LINE != LINE // 2 else LINE // 2))
 
 
-def _tiling_for_windows(value: Value, most_rows: int, tile: int) -> _Tiling | None:
-    """For sums over windows with channels last, tiles of one row of pixels.
+def _tiling_for_windows(value: Value, most_rows: int, tile: int) -> _RowTiles | None:
+    """Tiles a sum over windows with channels last by rows of pixels, or else returns None.
 
-    Otherwise None. Neighbouring windows then share their loads, and so do neighbouring taps.
+    Neighbouring windows then share their loads, and so do neighbouring taps.
     """
     if not (isinstance(value.op, Reduce) and len(value.node.inputs) == 2):
         return None
@@ -184,7 +184,7 @@ def _tiling_for_windows(value: Value, most_rows: int, tile: int) -> _Tiling | No
     if not isinstance(windows.op, Unfold) or windows.rank - 2 in windows.op.window.axes:
         return None
     rows = math.prod(value.shape[:-2])
-    return _Tiling(rows, 1) if tile == TILE and rows >= 8 and most_rows % rows == 0 else None
+    return _RowTiles(rows, 1) if tile == TILE and rows >= 8 and most_rows % rows == 0 else None
 
 
 def _runs(values: list[Value], storage: dict[Value, BufferMap]) -> list[list[Value]]:
@@ -207,7 +207,7 @@ def _reduction_alike(a: Value, b: Value) -> bool:
 
 
 def _nests(
-    values: list[Value], tiling: _Tiling, storage: dict[Value, BufferMap], is_gradient: bool
+    values: list[Value], tiling: _RowTiles, storage: dict[Value, BufferMap], is_gradient: bool
 ) -> list[LoopNest]:
     """The loop nests that compute one tile of a run of values."""
     first = values[0]
@@ -269,7 +269,7 @@ def _place_piece(
     joined: Value,
     piece: Value,
     start: int,
-    tiling: _Tiling,
+    tiling: _RowTiles,
     storage: dict[Value, BufferMap],
     counters: Counters,
 ) -> list[Store]:

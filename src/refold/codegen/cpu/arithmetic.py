@@ -98,7 +98,7 @@ def _divide_integers(a: Register, b: Register) -> Register:
 
 
 def cast(x: Register, to: DType, converts_halves: bool = False) -> Register:
-    """Emits a conversion. That of float16 takes integer instructions, unless `converts_halves`."""
+    """Emits a conversion. For float16 it uses integer instructions, unless `converts_halves`."""
     source = x.dtype
     if source == to:
         return x

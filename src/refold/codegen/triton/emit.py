@@ -12,7 +12,7 @@ from refold.codegen.triton.expressions import PointBlock, stored_type
 from refold.codegen.triton.products import locate
 from refold.codegen.triton.reductions import count_lanes, emit_reductions
 from refold.codegen.triton.source import POINTS, Term, TritonSource
-from refold.codegen.triton.stages import Launch, Place, Stage
+from refold.codegen.triton.stages import KernelStage, Launch, Place
 from refold.ir.dtypes import INT32
 from refold.ir.index import ZERO, Index, Variable
 from refold.ir.types import power_of_two
@@ -20,7 +20,7 @@ from refold.ir.types import power_of_two
 BLOCK = 1024  # elements that a program's 128 threads work on at once
 
 
-def emit_kernel(kernel: Kernel) -> Iterator[Stage]:
+def emit_kernel(kernel: Kernel) -> Iterator[KernelStage]:
     for part in in_order(kernel):
         if not isinstance(part, PhaseGroup):
             yield part.product

@@ -44,14 +44,14 @@ class LibraryProduct(NamedTuple):
     working_bytes: int = 0  # that the plan leaves it, for its result and its workspace
 
 
-Stage: TypeAlias = Launch | LibraryProduct
+KernelStage: TypeAlias = Launch | LibraryProduct
 
 
-def dump_stages(stages: Sequence[Stage]) -> bytes:
+def dump_stages(stages: Sequence[KernelStage]) -> bytes:
     return json.dumps([[isinstance(stage, Launch), *stage] for stage in stages]).encode()
 
 
-def parse_stages(stored: bytes) -> list[Stage]:
+def parse_stages(stored: bytes) -> list[KernelStage]:
     return [
         (Launch if is_launch else LibraryProduct)([Place(*place) for place in places], *rest)
         for is_launch, places, *rest in json.loads(stored)

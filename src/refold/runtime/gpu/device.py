@@ -9,7 +9,7 @@ import torch
 
 from refold.codegen.kernel_cache import Compiled
 from refold.codegen.triton.kernels import TritonKernels
-from refold.codegen.triton.stages import Launch, Stage, parse_stages
+from refold.codegen.triton.stages import KernelStage, Launch, parse_stages
 from refold.ir.host import ArgSort, HostPrimitive
 from refold.runtime.device import Device, Linked
 from refold.runtime.device_array import DeviceArray
@@ -39,7 +39,7 @@ class GpuDevice(Device):
             jit.compile_ahead([x for x in stages if isinstance(x, Launch)], self.device, threads)
         return {key: list(map(self._load, kernel)) for key, kernel in kernels.items()}
 
-    def _load(self, stage: Stage) -> LoadedStage:
+    def _load(self, stage: KernelStage) -> LoadedStage:
         if isinstance(stage, Launch):
             return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
         return LoadedStage(partial(run_product, stage), stage.places)
