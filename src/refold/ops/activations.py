@@ -35,6 +35,7 @@ def mish(x: Value) -> Value:
 
 
 def gelu_by_tanh(x: Value) -> Value:
+    """The tanh approximation of GELU, written with a sigmoid."""
     return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
@@ -55,7 +56,7 @@ def leaky_relu(x: Value, slope: Operand) -> Value:
 
 
 def randomised_relu(x: Value, low: float, high: float, random: RandomSource | None) -> Value:
-    """Each slope lies between the two: at random, or else halfway."""
+    """A leaky ReLU whose slopes are drawn from `low` to `high`, or halfway without `random`."""
     share = cast(random.uniform(x.shape), x.dtype) if random else 0.5
     return leaky_relu(x, share * (high - low) + low)
 
@@ -74,14 +75,17 @@ def log_softmax(x: Value, axis: int = -1) -> Value:
 
 
 def softmax_of_first(x: Value, lengths: Value, axis: int) -> Value:
-    """Over the first so many of each row. The others give 0."""
+    """A softmax over the first `lengths` elements of each row. The others give 0."""
     lengths = clipped(reshape(lengths, replaced(x.shape, axis, 1)), 0, x.shape[axis])
     inside = positions_along(axis, x.shape, lengths.dtype) < lengths
     return select(inside, softmax(select(inside, x, -math.inf), axis), 0)
 
 
 def masked_softmax(x: Value, inside: Value, axis: int, logarithm: bool = False) -> Value:
-    """What is outside has no probability, even if a whole row is."""
+    """A softmax over the elements where `inside` holds.
+
+    The others have no probability, even if no element of their row is inside.
+    """
     require(x.dtype.kind == "f", "data must hold floats")
     x = select(inside, x, x.dtype.lowest)  # finite, lest an empty row be NaN
     if logarithm:

@@ -17,24 +17,30 @@ WithNumber = Callable[[Value, float], Value]
 
 
 def round_away(x: Value) -> Value:
-    """Halves go away from zero."""
-    whole = ew.trunc(x)
-    return select(ew.absolute(x - whole) >= 0.5, whole + ew.sign(x), whole)
+    """Rounds to the nearest integer, and halves away from zero."""
+    integer = ew.trunc(x)
+    return select(ew.absolute(x - integer) >= 0.5, integer + ew.sign(x), integer)
 
 
 def round_half_down(x: Value) -> Value:
-    """Halves go down, not to the even neighbour."""
+    """Rounds to the nearest integer, and halves downwards."""
     below, above = ew.floor(x), ew.ceil(x)
     return select(x - below <= above - x, below, above)
 
 
 def with_number(function: Binary) -> WithNumber:
-    """The number takes the type of the array, and so can lose its fraction or wrap."""
+    """Makes a binary function take a number as its second operand.
+
+    The number takes the type of the array, and so can lose its fraction or wrap.
+    """
     return lambda x, number: function(x, full_like(x, number))
 
 
 def compared_with_number(holds: Binary) -> WithNumber:
-    """Integers are compared with the number itself, even if their type cannot hold it."""
+    """Makes a comparison take a number as its second operand.
+
+    Integers are compared with the number itself, even if their type cannot hold it.
+    """
 
     def compare(x: Value, number: float) -> Value:
         if x.dtype.kind in "iu":
@@ -48,7 +54,7 @@ def compared_with_number(holds: Binary) -> WithNumber:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """Small whole exponents cost a few multiplications, where others cost hundreds."""
+    """Raises to a power. A small constant integer takes a few multiplications, and not hundreds."""
     known = exponent
     while isinstance(known.op, Broadcast | Reshape):
         known = known.node.inputs[0]
@@ -58,7 +64,9 @@ def power(base: Value, exponent: Value) -> Value:
             return functools.reduce(ew.multiply, [base] * int(number))
         if number in (-1, -2) and base.dtype.kind == "f":
             return 1 / power(base, full_like(base, -number))
-    return (ew.power if base.dtype.kind == "f" else special.integer_power)(base, exponent)
+    if base.dtype.kind == "f":
+        return ew.power(base, exponent)
+    return special.integer_power(base, exponent)
 
 
 def remainder(a: Value, b: Value) -> tuple[Value, Value]:
@@ -68,24 +76,25 @@ def remainder(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def modulo(a: Value, b: Value) -> Value:
-    """Has the sign of `b`, and is 0 where `b` is."""
+    """The remainder with the sign of `b`, or 0 where `b` is 0."""
     by_zero = ew.equal(b, 0)
     rest, further = remainder(a, select(by_zero, 1, b))
     return select(by_zero, 0, select((a < 0) ^ (b < 0), rest + select(further, b, 0), rest))
 
 
 def floor_divide(a: Value, b: Value) -> Value:
-    """Goes with `modulo`, even where `a / b` rounds up to a whole number."""
+    """The quotient that agrees with `modulo`, even where `a / b` rounds up to an integer."""
     rest, further = remainder(a, b)
     if a.dtype.kind != "f":
         return a / b - cast(further & ew.not_equal(b, 0), a.dtype)
-    whole = ew.rint((a - rest) / b) - cast(further, a.dtype)
-    return select(ew.equal(b, 0) | ew.equal(whole, 0), ew.trunc(a / b), whole)
+    integer = ew.rint((a - rest) / b) - cast(further, a.dtype)
+    return select(ew.equal(b, 0) | ew.equal(integer, 0), ew.trunc(a / b), integer)
 
 
 def angle(y: Value, x: Value) -> Value:
-    """Of the point (x, y), from -pi to pi."""
-    steep, is_origin = ew.absolute(y) > ew.absolute(x), ew.equal(x, 0) & ew.equal(y, 0)
+    """The angle of the point (x, y), from -pi to pi: `atan2`."""
+    steep = ew.absolute(y) > ew.absolute(x)
+    is_origin = ew.equal(x, 0) & ew.equal(y, 0)
     is_diagonal = ew.equal(ew.absolute(x), ew.absolute(y))  # which infinities cannot divide to show
     y_sized, x_sized = select(is_diagonal, ew.sign(y), y), select(is_diagonal, ew.sign(x), x)
     slope = special.atan(

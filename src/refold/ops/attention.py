@@ -16,6 +16,7 @@ from refold.ops.shapes import repeated
 
 
 def scaled(queries: Value) -> Value:
+    """Divides the queries by the square root of their width."""
     return queries / math.sqrt(math.prod(queries.shape[-1:]))
 
 
@@ -33,8 +34,11 @@ def attention(
     scale: float | None = None,
     drop: Callable[[Value], Value] | None = None,
 ) -> Value:
-    """If `causal`, no query sees a later key. A `mask` says which it sees, or is added to the
-    scores. A query that sees none gives zeros. Neighbouring heads may share their keys."""
+    """Computes softmax(queries @ keys.T * scale) @ values.
+
+    If `causal`, no query sees a later key. A `mask` says which it sees, or is added to the scores.
+    A query that sees none gives zeros. Neighbouring heads may share their keys.
+    """
     if keys.rank > 2 and 1 < keys.shape[-3] < queries.shape[-3]:
         group = queries.shape[-3] // keys.shape[-3]
         keys, values = (repeated(x, x.rank - 3, group) for x in (keys, values))
@@ -44,7 +48,7 @@ def attention(
     found = matmul(queries, swap_last(keys)) * scale
     if causal:
         found = select(diagonal_numbers(*found.shape[-2:]) <= 0, found, -math.inf)
-    if mask:
+    if mask is not None:
         found = select(mask, found, -math.inf) if mask.dtype == BOOL else found + mask
     weights = Softmax(found.rank - 1, empty_is_zero=True)(found)
     return matmul(drop(weights) if drop else weights, values)

@@ -20,16 +20,19 @@ Format: TypeAlias = Literal["center", "corner"]
 
 
 def columns_of(x: Value, start: int, count: int = 1) -> Value:
+    """Slices `count` columns from the last axis, which stays."""
     require(x.rank > 0 and 0 <= start <= x.shape[-1] - count, f"has no column {start + count - 1}")
     return slice_axis(x, x.rank - 1, start, start + count)
 
 
 def halves(boxes: Value) -> tuple[Value, Value]:
+    """Splits boxes into their first two and their last two numbers."""
     require(boxes.shape[-1:] == (4,), "a box must have 4 numbers")
     return columns_of(boxes, 0, 2), columns_of(boxes, 2, 2)
 
 
 def in_form(boxes: Value, source: Format, target: Format) -> Value:
+    """Converts boxes from one format to another."""
     a, b = halves(boxes)
     if source == target:
         return boxes
@@ -50,35 +53,44 @@ def overlap(a: Value, b: Value) -> Value:
 
 
 def encoded(boxes: Value, anchors: Value) -> Value:
-    """How far each box is from its anchor."""
+    """The offsets of boxes from their anchors: a relative shift, and the log of the size's
+    ratio."""
     centre, size = halves(in_form(boxes, "corner", "center"))
     base, unit = halves(in_form(anchors, "corner", "center"))
     return concat([(centre - base) / unit, log(size / unit)], -1)
 
 
 def decoded(offsets: Value, centred_anchors: Value, most: float = math.inf) -> Value:
-    (shift, growth), (base, unit) = halves(offsets), halves(centred_anchors)
+    """Undoes `encoded`, with the log of each size's ratio limited to `most`."""
+    shift, growth = halves(offsets)
+    base, unit = halves(centred_anchors)
     boxes = concat([shift * unit + base, exp(minimum(growth, most)) * unit], -1)
     return in_form(boxes, "center", "corner")
 
 
 def rows_at(table: Value, order: Value) -> Value:
-    """From [batch, rows, columns], the rows that [batch, count] numbers."""
+    """Gathers from a table [batch, rows, columns] the rows that `order` [batch, count] numbers."""
     return gather(table, expand_dims(order, 2), 1)
 
 
 def best_first(scores: Value, eligible: Value, most: int) -> Value:
-    """The order of the `most` best, or of all if that is not positive."""
-    order = sorting(select(eligible, scores, -math.inf), 1, ascending=False)[1]
+    """The indices of the `most` best eligible scores, best first, or of all if `most` is not
+    positive."""
+    order = sorting(select(eligible, scores, -math.inf), 1, ascending=False).indices
     return slice_axis(order, 1, 0, most if most > 0 else None)
 
 
 def chosen_first(chosen: Value) -> Value:
+    """The order that moves the chosen elements to the front, and is otherwise stable."""
     return ArgSort(1)(1 - cast(chosen, UINT8))
 
 
 def survivors(boxes: Value, classes: Value | None, alive: Value, threshold: float) -> Value:
-    return NonMaxSuppression(threshold)(widen(boxes), classes or full(alive.shape, 0, INT32), alive)
+    """Which boxes survive non-maximum suppression. Without `classes`, all are of one class."""
+    boxes = widen(boxes)
+    if classes is None:
+        classes = full(alive.shape, 0, INT32)
+    return NonMaxSuppression(threshold)(boxes, classes, alive)
 
 
 def box_nms(
@@ -95,6 +107,10 @@ def box_nms(
     in_format: Format = "corner",
     out_format: Format = "corner",
 ) -> Value:
+    """Non-maximum suppression on rows that each hold a box.
+
+    Survivors come first, and then rows of -1.
+    """
     require(data.rank > 1, "data must have a row for each box")
     if topk == 0:
         return data
@@ -123,6 +139,7 @@ def box_nms(
 
 
 def box_iou(lhs: Value, rhs: Value, *, format: Format = "corner") -> Value:
+    """The intersection over union of every box in `lhs` with every box in `rhs`."""
     lhs, rhs = in_form(lhs, format, "corner"), in_form(rhs, format, "corner")
     ratio = overlap(reshape(lhs, lhs.shape[:-1] + (1,) * (rhs.rank - 1) + (4,)), rhs)
     return stop_gradient(reshape(ratio, ratio.shape or (1,)))
@@ -131,9 +148,11 @@ def box_iou(lhs: Value, rhs: Value, *, format: Format = "corner") -> Value:
 def bipartite_matching(
     data: Value, *, is_ascend: bool = False, threshold: float, topk: int = -1
 ) -> list[Value]:
+    """Matches rows to columns greedily. Gives each row's column and each column's row, or -1."""
     require(data.rank > 1, "data must be a matrix of scores, or a batch of them")
     *batch, rows, columns = data.shape
-    scores, sign = reshape(data, (math.prod(batch), rows, columns)), -1 if is_ascend else 1
+    scores = reshape(data, (math.prod(batch), rows, columns))
+    sign = -1 if is_ascend else 1
     found = Match(threshold * sign, topk if topk > 0 else rows).apply(scores * sign)
     return [cast(reshape(x, (*batch, x.shape[1])), data.dtype) for x in found]
 
@@ -141,6 +160,8 @@ def bipartite_matching(
 def box_encode(
     samples: Value, matches: Value, anchors: Value, refs: Value, means: Value, stds: Value
 ) -> list[Value]:
+    """The normalised offsets from each anchor to its matched box, and the mask of positive
+    samples."""
     require(refs.rank == 3 and matches.rank == 2, "needs boxes and matches for each image")
     offsets = (encoded(rows_at(refs, clipped(matches, 0, refs.shape[1])), anchors) - means) / stds
     positive = broadcast(expand_dims(samples, 2) > 0.5, offsets.shape)
@@ -158,8 +179,7 @@ def box_decode(
     clip: float = -1,
     format: Format = "center",
 ) -> Value:
-    offsets, most = (
-        data * vector((std0, std1, std2, std3), data.dtype),
-        clip if clip > 0 else math.inf,
-    )
+    """The corners of the boxes that normalised offsets from the anchors describe."""
+    offsets = data * vector((std0, std1, std2, std3), data.dtype)
+    most = clip if clip > 0 else math.inf
     return stop_gradient(decoded(offsets, in_form(anchors, format, "center"), most))

@@ -12,5 +12,5 @@ def multiply(x: Value, y: Value) -> Value:
 
 
 def from_polar(length: Value, angle: Value) -> Value:
-    """Each has a last axis of size 1."""
+    """Makes complex numbers from lengths and angles, each with a last axis of size 1."""
     return concat([length * cos(angle), length * sin(angle)], -1)

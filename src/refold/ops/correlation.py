@@ -10,6 +10,7 @@ from refold.ir.windows import Unfold, Window
 
 
 def _inner(x: Value, axis: int, margin: int, shift: int = 0) -> Value:
+    """Drops `margin` elements from both ends of an axis, after moving by `shift`."""
     return slice_axis(x, axis, margin + shift, x.shape[axis] - margin + shift)
 
 
@@ -34,7 +35,7 @@ def correlation(
     patches = Window((2, 3), (patch,) * 2, (stride,) * 2, (1, 1), (0, 0), (0, 0))
 
     def compared(shift: int) -> Value:
-        """A row of displacements at a time, so that no value holds the channels of them all."""
+        """Compares one row of displacements, so that no value holds the channels of them all."""
         moved = sideways(_inner(b, 2, reach, shift))
         if multiply:
             sums = sum_products(a, moved, [2])

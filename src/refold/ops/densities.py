@@ -11,7 +11,7 @@ from refold.ir.views import broadcast
 
 
 def _times_log(factor: Value, x: Value) -> Value:
-    """0 to the power 0 is 1."""
+    """Computes factor * log(x), which is 0 where both are 0."""
     return factor * log(select(equal(factor, 0) & equal(x, 0), 1, x))
 
 
@@ -38,10 +38,10 @@ def poisson(x: Value, rate: Value) -> Value:
 
 
 def negative_binomial(x: Value, successes: Value, chance: Value) -> Value:
-    """Of `x` failures before that many successes."""
+    """The log probability of `x` failures before that many successes."""
     x = stop_gradient(x)
-    ways = lgamma(x + successes) - lgamma(x + 1) - lgamma(successes)
-    return ways + successes * log(chance) + _times_log(x, 1 - chance)
+    log_binomial = lgamma(x + successes) - lgamma(x + 1) - lgamma(successes)
+    return log_binomial + successes * log(chance) + _times_log(x, 1 - chance)
 
 
 def generalized_negative_binomial(x: Value, mean: Value, dispersion: Value) -> Value:
@@ -49,6 +49,6 @@ def generalized_negative_binomial(x: Value, mean: Value, dispersion: Value) -> V
 
 
 def dirichlet(x: Value, concentration: Value) -> Value:
-    """Over the last axis, which stays with size 1."""
+    """The log density over the last axis, which stays with size 1."""
     terms = _times_log(concentration - 1, x) - lgamma(concentration)
     return reduce_sum(terms, [-1]) + lgamma(reduce_sum(concentration, [-1]))

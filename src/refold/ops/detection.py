@@ -60,7 +60,7 @@ def _unit_square(boxes: Value) -> Value:
 
 
 def _tiled(shapes: Value, pixels: Shape, steps: Floats, offsets: Floats) -> Value:
-    """[1, pixels * count, 4]: the boxes [count, 4], moved to each pixel."""
+    """Copies the boxes `shapes` [count, 4] to every pixel, as [1, pixels * count, 4]."""
     y, x = (
         (cast(positions_along(axis, (*pixels, 1, 1), INT32), shapes.dtype) + offset) * step
         for axis, step, offset in zip((0, 1), steps, offsets, strict=True)
@@ -78,7 +78,9 @@ def multibox_prior(
     steps: Floats = (-1, -1),
     offsets: Floats = (0.5, 0.5),
 ) -> Value:
-    height, width = pixels = pixels_of(data)
+    """SSD's anchors: boxes of each size and ratio round every pixel, in the unit square."""
+    pixels = pixels_of(data)
+    height, width = pixels
     require(len(steps) == len(offsets) == 2, "steps and offsets must each have 2 numbers")
     require(steps[0] * steps[1] >= 0, f"steps must be given for both axes or neither, not {steps}")
     require(bool(sizes and ratios) and min(*ratios, *pixels) > 0, "needs sizes and positive ratios")
@@ -103,8 +105,10 @@ def multibox_target(
     minimum_negative_samples: int = 0,
     variances: Floats = _VARIANCES,
 ) -> list[Value]:
+    """SSD's training targets for each anchor: its box's offsets, their mask, and its class."""
     require(anchor.rank == label.rank == cls_pred.rank == 3, "each input must have 3 dimensions")
-    (batch, objects, _), count = label.shape, anchor.shape[1]
+    batch, objects, _ = label.shape
+    count = anchor.shape[1]
     require(cls_pred.shape[::2] == (batch, count), "cls_pred must score each anchor of each image")
     classes, boxes = drop_axis(columns_of(label, 0)), columns_of(label, 1, 4)
     places = positions_along(1, classes.shape, INT32)
@@ -152,7 +156,7 @@ def multibox_detection(
     variances: Floats = _VARIANCES,
     nms_topk: int = -1,
 ) -> Value:
-    """Rows of class, score and box. A row that was suppressed keeps all but its class."""
+    """SSD's detections, as rows of class, score and box. A suppressed row has class -1."""
     require(cls_prob.rank == 3, "cls_prob must be [batch, classes, anchors]")
     require(background_id == 0, "the background must be class 0")
     batch, _, count = cls_prob.shape
@@ -179,7 +183,9 @@ def multibox_detection(
 
 
 def _base_anchors(stride: int, scales: Floats, ratios: Floats) -> list[float]:
-    centre, corners = (stride - 1) / 2, []
+    """The corners of Faster R-CNN's anchors at the first pixel, four numbers for each."""
+    centre = (stride - 1) / 2
+    corners = []
     for ratio in ratios:
         width = math.floor(math.sqrt(math.floor(stride * stride / ratio)) + 0.5)
         height = math.floor(width * ratio + 0.5)
@@ -204,17 +210,20 @@ def proposal(
     output_score: bool = False,
     iou_loss: bool = False,
 ) -> list[Value]:
-    """Here the right and bottom of a box are its last pixels, one short of its edges."""
-    pixels, batch, kinds = pixels_of(cls_prob), cls_prob.shape[0], len(scales) * len(ratios)
+    """Faster R-CNN's region proposals, as rows of image and box, and optionally their scores.
+
+    Here the right and bottom of a box are its last pixels, one short of its edges.
+    """
+    pixels = pixels_of(cls_prob)
+    batch = cls_prob.shape[0]
+    kinds = len(scales) * len(ratios)
     fits = cls_prob.shape[1] == 2 * kinds and bbox_pred.shape == (batch, 4 * kinds, *pixels)
     require(fits, f"needs 2 scores and 4 offsets for each of {kinds} anchors at each pixel")
     require(all(0 < ratio < math.inf for ratio in ratios), "ratios must be above 0")
     dtype, count = cls_prob.dtype, kinds * math.prod(pixels)
     shapes = reshape(vector(_base_anchors(feature_stride, scales, ratios), dtype), (kinds, 4))
-    anchors, edge = (
-        _tiled(shapes, pixels, (feature_stride,) * 2, (0, 0)),
-        vector((0, 0, 1, 1), dtype),
-    )
+    anchors = _tiled(shapes, pixels, (feature_stride,) * 2, (0, 0))
+    edge = vector((0, 0, 1, 1), dtype)
     offsets = reshape(transpose(bbox_pred, (0, 2, 3, 1)), (batch, count, 4))
     boxes = anchors + offsets
     if not iou_loss:
@@ -226,7 +235,8 @@ def proposal(
     for axis, size in ((1, height), (2, width)):  # the padding of a batch proposes nothing
         used = cast(expand_dims(size, 3) / feature_stride, INT32)
         scores = select(positions_along(axis, scores.shape, INT32) < used, scores, -1)
-    (low, high), least = halves(boxes), zoom * rpn_min_size
+    low, high = halves(boxes)
+    least = zoom * rpn_min_size
     small = reduce_min(high - low + 1, [2]) < least
     boxes = select(small, boxes + least * (edge - 0.5), boxes)
     table = concat([boxes, select(small, -1, reshape(scores, (batch, count, 1)))], 2)
@@ -241,7 +251,8 @@ def proposal(
     chosen = rows_at(ranked, gather(chosen_first(kept), places - places / found * found, 1))
     images = cast(positions_along(0, (*chosen.shape[:2], 1), INT32), dtype)
     chosen = stop_gradient(reshape(concat([images, chosen], 2), (batch * rpn_post_nms_top_n, 6)))
-    return [columns_of(chosen, 0, 5), columns_of(chosen, 5)][: 1 + output_score]
+    regions, scores = columns_of(chosen, 0, 5), columns_of(chosen, 5)
+    return [regions, scores] if output_score else [regions]
 
 
 def _regions(rois: Value) -> tuple[Value, Value, Value]:
@@ -259,6 +270,7 @@ def _bins(pooled_size: Shape) -> Shape:
 def roi_pooling(
     data: Value, rois: Value, *, pooled_size: tuple[Count, ...], spatial_scale: float
 ) -> Value:
+    """The maximum of each bin of each region of interest."""
     image, low, high = _regions(rois)
     low, high = round_away(low * spatial_scale), round_away(high * spatial_scale)
     regions = concat([image, low, maximum(high, low) + 1], 1)
@@ -276,6 +288,7 @@ def roi_align(
     position_sensitive: bool = False,
     aligned: bool = False,
 ) -> Value:
+    """The mean of bilinear samples in each bin of each region of interest."""
     image, low, high = _regions(rois)
     low, high = low * spatial_scale, high * spatial_scale
     corners = [low - 0.5, high - 0.5] if aligned else [low, maximum(high, low + 1)]
@@ -293,7 +306,8 @@ def position_sensitive_pooling(
     pooled_size: Count,
     group_size: int = 0,
 ) -> Value:
-    side = max(group_size, 0) or pooled_size
+    """R-FCN's pooling: each bin of a region averages a group of channels of its own."""
+    side = group_size if group_size > 0 else pooled_size
     channels = output_dim * side * side
     require(data.shape[1:2] == (channels,), f"data must have {channels} channels")
     image, low, high = _regions(rois)

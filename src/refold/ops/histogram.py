@@ -9,14 +9,18 @@ from refold.ir.views import full, iota, reshape, slice_axis
 
 
 def even_edges(low: float, high: float, bins: int, dtype: DType) -> Value:
-    """As in NumPy, a range of no width is widened to 1."""
-    low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
+    """The edges of equal bins. As in NumPy, a range of no width is widened to 1."""
+    if low == high:
+        low, high = low - 0.5, high + 0.5
     steps = cast(iota((bins + 1,), INT64), FLOAT64)
     return cast(select(steps < bins, steps * ((high - low) / bins) + low, high), dtype)
 
 
 def histogram(x: Value, edges: Value) -> Value:
-    """int64 counts between ascending edges. A bin holds its lower edge, and the last one both."""
+    """Counts values between ascending edges, as int64.
+
+    A bin holds its lower edge, and the last one both.
+    """
     require(edges.rank == 1 and edges.size > 1, "the edges must be a vector of 2 or more")
     x, bins = reshape(x, (x.size,)), edges.size - 1
     found = full(x.shape, 0, INT64)

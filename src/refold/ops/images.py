@@ -35,7 +35,8 @@ def taps(old: int, new: int, method: int) -> tuple[Array, Array]:
         places = starts.astype(int) + np.arange(math.ceil(scale) + 1)[:, None]
         covered = np.minimum(places + 1, starts + scale) - np.maximum(places, starts)
         return places, covered.clip(0) / scale
-    reach, centres = {LINEAR: 1, CUBIC: 2, LANCZOS: 4}[method], starts + (scale - 1) / 2
+    reach = {LINEAR: 1, CUBIC: 2, LANCZOS: 4}[method]
+    centres = starts + (scale - 1) / 2
     places = np.floor(centres).astype(int) + np.arange(1 - reach, 1 + reach)[:, None]
     d = np.abs(places - centres)
     if method == LINEAR:
@@ -48,11 +49,12 @@ def taps(old: int, new: int, method: int) -> tuple[Array, Array]:
 
 
 def _real(x: Value) -> Value:
+    """Casts to a float of at least 32 bits."""
     return cast(x, wider(x.dtype, FLOAT32) if x.dtype.kind == "f" else FLOAT32)
 
 
 def _saturated(x: Value, dtype: DType) -> Value:
-    """Integers drop their fraction, and stop at the ends of their range."""
+    """Casts to `dtype`. Integers drop their fraction, and stop at the ends of their range."""
     if dtype.kind != "f":
         limits = np.iinfo(dtype)
         x = clip(x, limits.min, limits.max)
@@ -86,6 +88,7 @@ def crop(x: Value, left: int, top: int, width: int, height: int) -> Value:
 
 
 def flipped(x: Value, axis: int, condition: Value) -> Value:
+    """Reverses an axis if `condition` holds."""
     return select(condition, reverse(x, axis % x.rank), x)
 
 
@@ -103,6 +106,7 @@ def _luma(x: Value) -> Value:
 
 
 def _blended(x: Value, anchor: Value | float, kept: Value) -> Value:
+    """Computes x * kept + anchor * (1 - kept), in the type of `x`."""
     real = _real(x)
     kept = cast(kept, real.dtype)
     return _saturated(real * kept + (1 - kept) * anchor, x.dtype)
@@ -121,7 +125,7 @@ def scale_saturation(x: Value, factor: Value) -> Value:
 
 
 def turn_hue(x: Value, turns: Value) -> Value:
-    """Round the colour wheel, which keeps each pixel's strongest and weakest level."""
+    """Turns each pixel round the colour wheel, which keeps its strongest and weakest level."""
     if _is_grey(x):
         return x
     red, green, blue = equal_parts(_real(x), 3, x.rank - 1)

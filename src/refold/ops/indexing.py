@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from refold.errors import OutOfRange
 from refold.ir import indexing
@@ -27,17 +28,22 @@ from refold.ops.shapes import axis_of, expand_dims, stack
 
 
 def clipped(indices: Value, low: int, high: int) -> Value:
-    """Clips first, as a float beyond the range of int32 has no defined conversion."""
+    """Converts indices to integers from `low` to `high`.
+
+    It clips first, since a float beyond the range of int32 has no defined conversion.
+    """
     if indices.dtype not in (INT32, INT64):
         indices = widen(indices) if indices.dtype.kind == "f" else cast(indices, INT64)
     return cast(clip(indices, low, high), index_type(high))
 
 
 def positions(indices: Value, size: int, mode: str) -> Value:
+    """Brings indices into `range(size)`, by clipping if `mode` is "clip" and otherwise by
+    wrapping."""
     if mode == "clip":
         return clipped(indices, 0, size - 1)
-    whole = clipped(indices, -(2**62), 2**62)
-    return modulo(whole, full_like(whole, size))
+    integers = clipped(indices, -(2**62), 2**62)
+    return modulo(integers, full_like(integers, size))
 
 
 def checked_indices(indices: Value, low: int, high: int, message: str) -> Value:
@@ -48,7 +54,7 @@ def checked_indices(indices: Value, low: int, high: int, message: str) -> Value:
 
 
 def embedding(table: Value, numbers: Value) -> Value:
-    """A number out of range reads the nearest row."""
+    """Looks up rows of a table. A number out of range reads the nearest row."""
     return indexing.take(table, clipped(numbers, 0, table.shape[0] - 1), 0)
 
 
@@ -59,19 +65,28 @@ def pick(x: Value, numbers: Value, axis: int, mode: str = "clip") -> Value:
 
 
 def one_hot(numbers: Value, depth: int) -> Value:
-    """As bool. A number out of range gives a row that is all false."""
+    """One-hot rows of bools. A number out of range gives a row that is all false."""
     require(depth >= 0, f"depth cannot be negative, but is {depth}")
     chosen = expand_dims(clipped(numbers, -1, depth), -1)
     return equal(chosen, iota((depth,), chosen.dtype))
 
 
-def sorting(x: Value, axis: int | None, ascending: bool) -> tuple[Value, Value, int]:
-    """What is sorted, the indices that sort it, and their axis. Ties keep their order."""
-    x = reshape(x, (x.size,)) if axis is None else x
-    axis = axis_of(axis or 0, x.rank)
+class Sorting(NamedTuple):
+    """The order of a value along one axis."""
+
+    x: Value  # flattened, if no axis was given
+    indices: Value
+    axis: int
+
+
+def sorting(x: Value, axis: int | None, ascending: bool) -> Sorting:
+    """Finds the indices that sort an axis, or all elements for None. Ties keep their order."""
+    if axis is None:
+        x, axis = reshape(x, (x.size,)), 0
+    axis = axis_of(axis, x.rank)
     if ascending:
-        return x, ArgSort(axis)(x), axis
-    return x, x.shape[axis] - 1 - reverse(ArgSort(axis)(reverse(x, axis)), axis), axis
+        return Sorting(x, ArgSort(axis)(x), axis)
+    return Sorting(x, x.shape[axis] - 1 - reverse(ArgSort(axis)(reverse(x, axis)), axis), axis)
 
 
 def flat_offsets(coordinates: Sequence[Value], shape: Shape) -> Value:
@@ -94,7 +109,8 @@ def put(base: Value, offsets: Value, updates: Value, used: int) -> Value:
 def unravel(offsets: Value, shape: Shape) -> Value:
     """Undoes `flat_offsets`. The first size never matters, and so bounds no coordinate."""
     require(bool(shape) and min(shape[1:], default=1) > 0, f"cannot unravel into {shape}")
-    rest, coordinates = cast(offsets, INT64), []
+    rest = cast(offsets, INT64)
+    coordinates = []
     for size in reversed(shape[1:]):
         coordinates.append(rest - rest / size * size)
         rest = rest / size
@@ -102,7 +118,7 @@ def unravel(offsets: Value, shape: Shape) -> Value:
 
 
 def add_along(x: Value, places: Value, updates: Value, axis: int) -> Value:
-    """Adds each update at its place on the axis. A negative place is none."""
+    """Adds each update at its place on the axis. An update at a negative place is dropped."""
     wide = select(places < 0, 0, widen(updates))
     sums = indexing.Scatter(axis, x.shape[axis])(wide, broadcast(places, wide.shape))
     return x + cast(sums, x.dtype)

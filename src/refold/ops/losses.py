@@ -13,7 +13,7 @@ from refold.ops.indexing import checked_indices, clipped
 
 
 def cross_entropy(scores: Value, labels: Value, smoothing: float = 0) -> Value:
-    """For each row of scores along the last axis, which stays with size 1."""
+    """The cross-entropy of each row of scores with its label. The last axis stays, with size 1."""
     numbers = clipped(reshape(labels, (*scores.shape[:-1], 1)), 0, scores.shape[-1] - 1)
     return LabelLoss(smoothing)(scores, numbers)
 
@@ -32,10 +32,17 @@ def ctc(
     blank: int,
     filler: int,
 ) -> Value:
-    """Of scores [time, batch, classes]. Without their lengths, labels end at the first `filler`."""
-    (steps, batch, classes), longest = data.shape, label.shape[1]
+    """The CTC loss of scores [time, batch, classes].
+
+    Without lengths, labels end at the first `filler`.
+    """
+    steps, batch, classes = data.shape
+    longest = label.shape[1]
     labels = clipped(label, -1, classes)
-    frames = clipped(data_lengths, 0, steps) if data_lengths else full((batch,), steps, INT32)
+    if data_lengths is None:
+        frames = full((batch,), steps, INT32)
+    else:
+        frames = clipped(data_lengths, 0, steps)
     if label_lengths is None:
         places = select(equal(labels, filler), positions_along(1, labels.shape, INT32), longest)
         label_lengths = reshape(reduce_min(places, [1]), (batch,))

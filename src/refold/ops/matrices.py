@@ -22,7 +22,8 @@ from refold.ops.shapes import expand_dims
 
 
 def determinant(x: Value) -> Value:
-    """Through float64, since the exponential magnifies the logarithm's rounding."""
+    """The determinant, computed in float64 since the exponential magnifies the logarithm's
+    rounding."""
     require(x.dtype.kind == "f", "needs floats")
     sign, logarithm = LogDeterminant().apply(cast(x, FLOAT64))
     return cast(sign * exp(logarithm), x.dtype)

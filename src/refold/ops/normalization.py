@@ -16,7 +16,7 @@ from refold.ops.shapes import along, axis_of
 
 
 class Normalised(NamedTuple):
-    """The statistics pass no gradient, and are at least 32 bits wide."""
+    """A normalised value, with statistics that pass no gradient and are at least 32 bits wide."""
 
     y: Value
     mean: Value
@@ -25,7 +25,7 @@ class Normalised(NamedTuple):
 
 
 def batch_norm(x: Value, gamma: Value, beta: Value, epsilon: float, axis: int = 1) -> Normalised:
-    """By the batch's own statistics, which are vectors like `gamma`."""
+    """Normalises by the batch's own statistics, which it returns as vectors like `gamma`."""
     others = tuple(number for number in range(x.rank) if number != axis)
     y, *statistics = _normalised(x, gamma, beta, epsilon, axis, others)
     return Normalised(y, *[reshape(value, gamma.shape) for value in statistics])
@@ -34,7 +34,9 @@ def batch_norm(x: Value, gamma: Value, beta: Value, epsilon: float, axis: int = 
 def frozen_batch_norm(
     x: Value, gamma: Value, beta: Value, mean: Value, variance: Value, epsilon: float, axis: int = 1
 ) -> Normalised:
-    deviation, spread = sqrt(variance + epsilon), partial(along, axis=axis, rank=x.rank)
+    """Normalises by given statistics, as in inference."""
+    deviation = sqrt(variance + epsilon)
+    spread = partial(along, axis=axis, rank=x.rank)
     y = (widen(x) - spread(mean)) * spread(gamma / deviation) + spread(beta)
     return Normalised(cast(y, x.dtype), mean, variance, 1 / deviation)
 
@@ -61,7 +63,10 @@ def _normalised(
 
 
 def group_norm(x: Value, gamma: Value, beta: Value, epsilon: float, groups: int) -> Normalised:
-    """`gamma` and `beta` have an element for each group, or for each channel."""
+    """Normalises groups of channels.
+
+    `gamma` and `beta` have an element for each group or channel.
+    """
     require(x.rank > 2, "data must have 3 or more dimensions")
     count, channels, *pixels = x.shape
     require(channels % groups == 0, f"{channels} channels cannot form {groups} groups")
@@ -85,7 +90,8 @@ def unit_length(x: Value, axes: Sequence[int], epsilon: float) -> Value:
 
 def local_response_norm(x: Value, size: int, alpha: float, beta: float, offset: float) -> Value:
     require(size % 2 == 1, f"nsize must be odd, not {size}")
-    wide, window = widen(x), sliding((size,), pad=(size // 2,), first_axis=1)
+    wide = widen(x)
+    window = sliding((size,), pad=(size // 2,), first_axis=1)
     energy = sum_pool(wide * wide, window) * (alpha / size) + offset
     usual = beta == 0.75  # two roots cost far less than a power
     return cast(wide / (sqrt(energy * sqrt(energy)) if usual else power(energy, beta)), x.dtype)

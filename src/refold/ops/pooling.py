@@ -27,9 +27,11 @@ def max_pool(x: Value, window: Window) -> Value:
 
 
 def max_pool_with_places(x: Value, window: Window) -> tuple[Value, Value]:
-    """And where each maximum lies, counted over the window's axes as if they were one."""
+    """Returns each window's maximum, and its offset over the window's axes as if they were one."""
     y, winner = MaxPool(window, always_found=True).apply(x)
-    tap, places, taps = cast(winner, INT64), full((), 0, INT64), window.taps
+    tap = cast(winner, INT64)
+    places = full((), 0, INT64)
+    taps = window.taps
     for i, axis in enumerate(window.axes):
         taps //= window.size[i]
         start = positions_along(axis, y.shape, INT64) * window.stride[i] - window.before[i]
@@ -53,7 +55,7 @@ def average_pool(x: Value, window: Window, counts_padding: bool = True) -> Value
 
 
 def global_max_pool(x: Value, axes: Axes) -> Value:
-    """Picks the first maximum, since a plain reduction would give every tie the gradient."""
+    """Picks the first maximum, since `reduce_max` would give every tie the gradient."""
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
     flat = reshape(x, (*before, math.prod(x.shape[axis] for axis in axes), *after))
     largest = gather(flat, first_largest(flat, axes[0]), axes[0])
@@ -61,7 +63,10 @@ def global_max_pool(x: Value, axes: Axes) -> Value:
 
 
 def _lowest_where_empty(y: Value, shape: Shape, window: Window) -> Value:
-    """The maximum of nothing but padding is the lowest finite number. Integers have it already."""
+    """Gives the lowest finite float for each window that holds only padding.
+
+    Integers have it already.
+    """
     for axis, taps, stride, pad in zip(
         window.axes, window.size, window.stride, window.before, strict=True
     ):
@@ -97,9 +102,9 @@ def extended(window: Window, shape: Shape, convention: Convention) -> Window:
     for axis, taps, stride, pad in zip(
         window.axes, window.size, window.stride, window.before, strict=True
     ):
-        room = shape[axis] + 2 * pad - taps
-        last = -(-room // stride) if convention == "full" else (shape[axis] - 1) // stride
-        after.append(pad + max(last * stride - room, 0))
+        slack = shape[axis] + 2 * pad - taps
+        last = -(-slack // stride) if convention == "full" else (shape[axis] - 1) // stride
+        after.append(pad + max(last * stride - slack, 0))
     return replace(window, after=tuple(after))
 
 
@@ -121,8 +126,9 @@ def _areas(total: Value, shape: Shape, window: Window, counts_padding: bool) -> 
 
 
 def adaptive_average_pool(images: Value, target: Shape) -> Value:
-    """To these sizes of the last axes."""
-    axes, x = range(images.rank - len(target), images.rank), widen(images)
+    """Averages the last axes down to the sizes in `target`."""
+    axes = range(images.rank - len(target), images.rank)
+    x = widen(images)
     pixels = images.shape[axes.start :]
     require(min(pixels) > 0, "needs pixels")
     if set(target) == {1}:

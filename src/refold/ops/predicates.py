@@ -26,7 +26,9 @@ def is_close(a: Value, b: Value, relative: float, margin: float, equal_nan: bool
     """NumPy's `isclose`: the tolerance is relative to `b`, and an infinity is near only itself."""
     x, y = (widen(v) if v.dtype.kind == "f" else cast(v, FLOAT64) for v in (a, b))
     near = (absolute(x - y) <= absolute(y) * relative + margin) & is_finite(y) | equal(x, y)
-    return near | is_nan(x) & is_nan(y) if equal_nan else near
+    if equal_nan:
+        return near | (is_nan(x) & is_nan(y))
+    return near
 
 
 def everywhere(holds: Value) -> Value:

@@ -12,14 +12,14 @@ from refold.ops.shapes import along, as_matrix
 
 
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """On the last axis. The weight has a row for each output."""
+    """A dense layer on the last axis. The weight has a row for each output."""
     y = matmul(as_matrix(x, -1), swap_last(weight))
     y = y if bias is None else y + along(bias, 1, 2)
     return reshape(y, (*x.shape[:-1], weight.shape[0]))
 
 
 def _grouped(x: Value, *groups: Sequence[int]) -> Value:
-    """One axis for each group of x's axes."""
+    """Transposes and reshapes `x` to one axis for each group of its axes."""
     ordered = transpose(x, [axis for group in groups for axis in group])
     return reshape(ordered, [math.prod(x.shape[axis] for axis in group) for group in groups])
 
@@ -27,7 +27,10 @@ def _grouped(x: Value, *groups: Sequence[int]) -> Value:
 def contracted(
     a: Value, b: Value, a_summed: list[int], b_summed: list[int], batch: int = 0
 ) -> Value:
-    """The first `batch` axes are shared. Then come a's other axes, and b's."""
+    """Sums products over pairs of axes, as `tensordot` does.
+
+    The first `batch` axes are shared, and lead the result. Then come a's other axes, and b's.
+    """
     sizes = [a.shape[axis] for axis in a_summed], [b.shape[axis] for axis in b_summed]
     require(sizes[0] == sizes[1], f"cannot sum sizes {sizes[0]} against {sizes[1]}")
     rows = [axis for axis in range(batch, a.rank) if axis not in a_summed]
@@ -52,6 +55,7 @@ def _arranged(term: _Term, letters: str) -> Value:
 
 
 def _multiplied(first: _Term, second: _Term, needed: str) -> _Term:
+    """Contracts two terms of an einsum, keeping the letters that are still `needed`."""
     (_, a), (_, b) = first, second
     shared = "".join(letter for letter in a if letter in b and letter in needed)
     summed = "".join(letter for letter in a if letter in b and letter not in needed)
@@ -64,7 +68,7 @@ def _multiplied(first: _Term, second: _Term, needed: str) -> _Term:
 
 
 def matrix_product(a: Value, b: Value) -> Value:
-    """With NumPy's rules for vectors and for stacks."""
+    """A matrix product, with NumPy's rules for vectors and for stacks."""
     require(a.rank > 0 and b.rank > 0, "cannot multiply by a scalar")
     if b.rank <= 2:
         return contracted(a, b, [a.rank - 1], [0])

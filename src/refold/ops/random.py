@@ -22,17 +22,22 @@ class RandomSource:
         self._streams = 0
 
     def stream(self) -> tuple[Value, int]:
-        self.keys = self.keys or [parameter("random key", random.KEY)]
+        """Returns the key, and the number of a stream that no node has used."""
+        if not self.keys:
+            self.keys = [parameter("random key", random.KEY)]
         self._streams += 1
         return self.keys[0], self._streams - 1
 
     def uniform(self, shape: Shape) -> Value:
-        """float32 in [0, 1)."""
+        """Draws float32 in [0, 1)."""
         return random.uniform(*self.stream(), shape)
 
 
 def dropout(source: RandomSource | None, x: Value, rate: float, shared: Axes = ()) -> Value:
-    """One draw serves all along the `shared` axes. With no source, nothing is dropped."""
+    """Zeroes elements at random, and scales the others up to match.
+
+    One draw serves all along the `shared` axes. With no source, nothing is dropped.
+    """
     require(0 <= rate <= 1, f"p must be from 0 to 1, not {rate}")
     axes = {axis_of(axis, x.rank) for axis in shared}
     if rate == 0 or source is None:
@@ -42,9 +47,11 @@ def dropout(source: RandomSource | None, x: Value, rate: float, shared: Axes = (
 
 
 def _unit(source: RandomSource, shape: Shape, dtype: DType) -> Value:
-    """In [0, 1), with 48 random bits if the type can hold them."""
+    """Draws from [0, 1), with 48 random bits if the type can hold them."""
     coarse = cast(source.uniform(shape), dtype)
-    return coarse + cast(source.uniform(shape), dtype) * 2.0**-24 if dtype == FLOAT64 else coarse
+    if dtype != FLOAT64:
+        return coarse
+    return coarse + cast(source.uniform(shape), dtype) * 2.0**-24
 
 
 def uniform(source: RandomSource, low: Value, high: Value) -> Value:
@@ -56,9 +63,9 @@ def exponential(source: RandomSource, rate: Value) -> Value:
 
 
 def normal(source: RandomSource, mean: Value, deviation: Value) -> Value:
-    return (
-        normal_from(*(_unit(source, mean.shape, mean.dtype) for _ in range(2))) * deviation + mean
-    )
+    radius = _unit(source, mean.shape, mean.dtype)
+    angle = _unit(source, mean.shape, mean.dtype)
+    return normal_from(radius, angle) * deviation + mean
 
 
 def gamma(source: RandomSource, shape: Value, scale: Value) -> Value:
@@ -90,7 +97,7 @@ def integers(source: RandomSource, low: int, high: int, shape: Shape) -> Value:
 
 
 def categorical(source: RandomSource, weights: Value, draws: int) -> Value:
-    """From [rows, classes], the class numbers [rows, draws, 1]."""
+    """Draws class numbers [rows, draws, 1] in proportion to weights [rows, classes]."""
     rows, classes = weights.shape
     bounds = RunningSum(2)(cast(reshape(weights, (rows, 1, classes)), FLOAT64))
     points = _unit(source, (rows, draws, 1), FLOAT64) * slice_axis(bounds, 2, -1, None)

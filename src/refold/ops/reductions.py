@@ -42,7 +42,7 @@ def variance(x: Value, axes: Sequence[int]) -> Value:
 
 
 def norm(x: Value, axes: Sequence[int], order: int) -> Value:
-    """In a float of at least 32 bits."""
+    """The L1 or L2 norm, as a float of at least 32 bits."""
     require(order in (1, 2), f"ord must be 1 or 2, not {order}")
     x = widen(x) if x.dtype.kind == "f" else cast(x, FLOAT64)
     return reduce_sum(ew.absolute(x), axes) if order == 1 else EuclideanNorm(tuple(axes))(x)

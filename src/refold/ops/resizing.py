@@ -13,7 +13,8 @@ from refold.ops.shapes import along, pixels_of, repeated
 
 def _stretched(x: Value, axis: int, new: int, align_corners: bool, factor: float | None) -> Value:
     """Linear interpolation along one axis."""
-    old, places = x.shape[axis], cast(iota((new,), INT32), x.dtype)
+    old = x.shape[axis]
+    places = cast(iota((new,), INT32), x.dtype)
     if new == old:
         return x
     if align_corners:
@@ -45,7 +46,9 @@ def repeat_pixels(images: Value, target: Sequence[int]) -> Value:
 
 
 def depth_to_space(data: Value, *, block_size: Count) -> Value:
-    (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
+    height, width = pixels_of(data)
+    count, channels = data.shape[:2]
+    side = block_size
     require(data.size > 0, "data cannot be empty")
     depth, rest = divmod(channels, side * side)
     require(not rest, f"{channels} channels cannot fill blocks of {side} by {side}")
@@ -54,7 +57,9 @@ def depth_to_space(data: Value, *, block_size: Count) -> Value:
 
 
 def space_to_depth(data: Value, *, block_size: Count) -> Value:
-    (height, width), (count, channels), side = pixels_of(data), data.shape[:2], block_size
+    height, width = pixels_of(data)
+    count, channels = data.shape[:2]
+    side = block_size
     require(data.size > 0, "data cannot be empty")
     require(height % side == width % side == 0, f"the pixels do not fill blocks of {side}")
     rows, columns = height // side, width // side

@@ -29,7 +29,8 @@ class Tap(NamedTuple):
 def interpolated(images: Value, taps: Sequence[Sequence[Tap]]) -> Value:
     """Reads [n, c, *pixels] through the taps of each axis, as [n, c, points]. Outside, it is 0."""
     count, channels, *sizes = images.shape
-    flat, terms = reshape(images, (count, channels, math.prod(sizes))), []
+    flat = reshape(images, (count, channels, math.prod(sizes)))
+    terms = []
     for corner in itertools.product(*taps):
         offset, inside = full((), 0, corner[0].pixel.dtype), full((), True, BOOL)
         for (index, _), size in zip(corner, sizes, strict=True):
@@ -54,7 +55,9 @@ def _sampled(images: Value, y: Value, x: Value) -> Value:
 
 
 def bilinear_sampler(data: Value, grid: Value) -> Value:
-    (height, width), target = pixels_of(data), pixels_of(grid)
+    """Reads images at the places in `grid` [n, 2, h, w], whose x and y run from -1 to 1."""
+    height, width = pixels_of(data)
+    target = pixels_of(grid)
     count, channels = data.shape[:2]
     require(grid.shape[:2] == (count, 2), "grid must have 2 channels for each image")
     x, y = equal_parts(reshape(widen(grid), (count, 2 * math.prod(target))), 2, 1)
@@ -63,23 +66,25 @@ def bilinear_sampler(data: Value, grid: Value) -> Value:
 
 
 def _places(pixels: Shape, dtype: DType) -> Value:
-    """[2, *pixels]: each pixel's column and row."""
+    """Each pixel's column and row, as [2, *pixels]."""
     return cast(stack([positions_along(axis, pixels, INT32) for axis in (1, 0)]), dtype)
 
 
 def _centred(places: Value) -> Value:
-    """From pixels to the range -1 to 1."""
+    """Rescales places from pixels to the range -1 to 1."""
     height, width = places.shape[-2:]
     halves = [full((1, 1, 1), (size - 1) / 2, places.dtype) for size in (width, height)]
     return places / concat(halves, 0) - 1
 
 
 def flow_grid(flow: Value) -> Value:
+    """The grid for `bilinear_sampler` that moves each pixel by an optical flow."""
     require(flow.shape[1:2] == (2,), "a flow must have 2 channels")
     return _centred(flow + _places(pixels_of(flow), flow.dtype))
 
 
 def affine_grid(maps: Value, target_shape: Shape) -> Value:
+    """The grid for `bilinear_sampler` that applies an affine map to each image."""
     require(maps.shape[1:] == (6,), "an affine map must have 6 numbers for each image")
     require(len(target_shape) == 2 and min(target_shape) > 0, "target_shape must have 2 sizes")
     count, points = maps.shape[0], math.prod(target_shape)
@@ -89,14 +94,17 @@ def affine_grid(maps: Value, target_shape: Shape) -> Value:
 
 
 def deformed(data: Value, offset: Value, mask: Value | None, window: Window, groups: int) -> Value:
-    """[n, c * taps, windows]: what each tap sees, once it has been moved."""
-    (count, channels), (height, width) = data.shape[:2], pixels_of(data)
+    """The patches of a deformable convolution, [n, c * taps, windows]: each tap moves by its
+    offset."""
+    count, channels = data.shape[:2]
+    height, width = pixels_of(data)
     target = window.slide(data.shape)[2:]
     for x, name, each in ((offset, "offset", 2), (mask, "mask", 1)):
         shape = (count, groups * window.taps * each, *target)
         require(x is None or x.shape == shape, f"{name} must have shape {shape}")
     require(channels % groups == 0, f"{channels} channels cannot form {groups} deformable groups")
-    grid, points = (*window.size, *target), (count * groups, window.taps * math.prod(target))
+    grid = *window.size, *target
+    points = count * groups, window.taps * math.prod(target)
     shifts = equal_parts(reshape(widen(offset), (count * groups, window.taps, 2, *target)), 2, 2)
     places = []
     for axis, shift in enumerate(shifts):
@@ -104,7 +112,7 @@ def deformed(data: Value, offset: Value, mask: Value | None, window: Window, gro
         still = windows * window.stride[axis] + taps * window.dilation[axis] - window.before[axis]
         places.append(reshape(shift, points) + reshape(cast(still, shift.dtype), points[1:]))
     y, x = places
-    weights = cast(reshape(mask, points), y.dtype) if mask else full(points, 1, y.dtype)
+    weights = full(points, 1, y.dtype) if mask is None else cast(reshape(mask, points), y.dtype)
     if mask is None:  # the first version holds the last pixel, and ends sharply at the first
         weights = select((y >= 0) & (y < height) & (x >= 0) & (x < width), weights, 0)
         y, x = minimum(y, height - 1), minimum(x, width - 1)

@@ -18,6 +18,7 @@ def _times(data: Value, lengths: Value | None, axis: int) -> tuple[Value, Value]
 
 
 def masked(x: Value, lengths: Value, axis: int, filler: float) -> Value:
+    """Replaces what lies past the end of each sequence by `filler`."""
     steps, ends = _times(x, lengths, axis)
     return select(steps < ends, x, filler)
 
@@ -27,7 +28,7 @@ def last_step(x: Value, lengths: Value | None, axis: int) -> Value:
 
 
 def backwards(x: Value, lengths: Value | None, axis: int) -> Value:
-    """What lies past the end of a sequence stays there."""
+    """Reverses each sequence. What lies past its end stays there."""
     if lengths is None:
         return reverse(x, axis)
     steps, ends = _times(x, lengths, axis)

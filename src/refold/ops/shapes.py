@@ -15,7 +15,8 @@ from refold.ir.views import broadcast, concat, full, pad, reshape, reverse, slic
 def axis_of(axis: int, rank: int) -> int:
     """Counts a negative axis from the end."""
     if not -rank <= axis < rank:
-        raise Error(f"axis {axis} is out of range for {rank} dimension{'s' * (rank != 1)}")
+        dimensions = "dimension" if rank == 1 else "dimensions"
+        raise Error(f"axis {axis} is out of range for {rank} {dimensions}")
     return axis % rank
 
 
@@ -25,21 +26,20 @@ def along(vector: Value, axis: int, rank: int) -> Value:
 
 
 def vector(values: Sequence[float], dtype: DType) -> Value:
-    """A few constants."""
-    return (
-        concat([full((1,), value, dtype) for value in values], 0)
-        if values
-        else full((0,), 0, dtype)
-    )
+    """A short vector of constants."""
+    if not values:
+        return full((0,), 0, dtype)
+    return concat([full((1,), value, dtype) for value in values], 0)
 
 
 def pixels_of(images: Value) -> Shape:
+    """The height and width of images [n, c, h, w]."""
     require(images.rank == 4, f"needs images of 4 dimensions, not {images.rank}")
     return images.shape[2:]
 
 
 def as_matrix(x: Value, at: int) -> Value:
-    """The axes before `at` become rows, and the others columns."""
+    """Reshapes to a matrix, in which the axes before `at` are the rows."""
     return reshape(x, (math.prod(x.shape[:at]), math.prod(x.shape[at:])))
 
 
@@ -49,7 +49,7 @@ def expand_dims(x: Value, axis: int) -> Value:
 
 
 def drop_axis(x: Value, axis: int = -1) -> Value:
-    """One of size 1."""
+    """Removes an axis of size 1."""
     axis = axis_of(axis, x.rank)
     return reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
 
@@ -64,9 +64,9 @@ def equal_parts(x: Value, count: int, axis: int) -> Sequence[Value]:
     return Split(axis, (size,) * count).apply(x)
 
 
-def repeated(x: Value, axis: int, count: int, whole: bool = False) -> Value:
-    """Repeats an axis as a whole, or each of its elements."""
-    at = axis if whole else axis + 1
+def repeated(x: Value, axis: int, count: int, tile: bool = False) -> Value:
+    """Repeats each element of an axis or, with `tile`, the axis as one piece."""
+    at = axis if tile else axis + 1
     spread = expand_dims(x, at)
     copies = broadcast(spread, replaced(spread.shape, at, count))
     return reshape(copies, replaced(x.shape, axis, x.shape[axis] * count))

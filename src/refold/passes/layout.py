@@ -19,7 +19,7 @@ from refold.ir.windows import Col2Im, Unfold
 from refold.passes.simplify import simplify
 from refold.target import Target
 
-FEW_CHANNELS = 8  # below this, a window's rows are read whole, and so must be padded in memory
+FEW_CHANNELS = 8  # below this, a window's rows are read in one go, and so must be padded in memory
 FEW_PIXELS = 100
 MOST_DEPTH = 64  # of an expression that is rebuilt in another order
 
@@ -30,16 +30,20 @@ def assign_layouts(graph: Graph, target: Target) -> Graph:
     results = set(graph.results)
 
     def arrange(x: Value, order: Axes) -> Value:
-        """transpose(x, order). What has no layout yet, such as a dropout mask, is made in it."""
+        """Transposes `x`, or rebuilds it in that order if it has no layout yet, like a dropout
+        mask."""
         if (x, order) not in arranged:
-            rebuild = unbound.get(x, 0) > 0
-            inputs = [arrange(value, order) for value in x.node.inputs if rebuild]
-            arranged[x, order] = x.op(*inputs) if rebuild else transpose(x, order)
+            if unbound.get(x, 0) > 0:
+                arranged[x, order] = x.op(*[arrange(value, order) for value in x.node.inputs])
+            else:
+                arranged[x, order] = transpose(x, order)
         return arranged[x, order]
 
     def may_replace(node: Node) -> bool:
-        """A result, such as a sum of gradients, that may be written over an input stays in its
-        order. It would have to be turned back at once, so nothing is lost."""
+        """Whether the node gives a result, such as a sum of gradients, that may overwrite an input.
+
+        That stays in its order: it would have to be transposed back at once, so nothing is lost.
+        """
         given = any(x.op.kind is Kind.PARAMETER for x in node.inputs)
         return given and isinstance(node.op, Pointwise) and node.outputs[0] in results
 
@@ -49,8 +53,8 @@ def assign_layouts(graph: Graph, target: Target) -> Graph:
             return _channels_last(op, *inputs) if target.channels_last(inputs[0].dtype) else None
         if isinstance(op, Transpose):
             return transpose(inputs[0], op.order)
-        leader = max(inputs, key=lambda x: (_weight(x, unbound), _is_turned(x)), default=None)
-        if leader and isinstance(leader.op, Transpose) and not may_replace(node):
+        leader = max(inputs, key=lambda x: (_weight(x, unbound), _is_transposed(x)), default=None)
+        if leader is not None and isinstance(leader.op, Transpose) and not may_replace(node):
             order = inverse(leader.op.order)
             if permuted := op.permuted(order):
                 return transpose(permuted(*[arrange(x, order) for x in inputs]), leader.op.order)
@@ -68,13 +72,13 @@ def assign_layouts(graph: Graph, target: Target) -> Graph:
         return y
 
     def could_change(node: Node) -> bool:
-        reads_turned = any(map(_is_turned, node.inputs)) and not isinstance(node.op, MatMul)
-        return reads_turned or isinstance(node.op, Convolution)
+        reads_transposed = any(map(_is_transposed, node.inputs)) and not isinstance(node.op, MatMul)
+        return reads_transposed or isinstance(node.op, Convolution)
 
     return simplify(graph.rewrite(visit)) if any(map(could_change, graph.nodes)) else graph
 
 
-def _is_turned(x: Value) -> bool:
+def _is_transposed(x: Value) -> bool:
     return isinstance(x.op, Transpose)
 
 
@@ -86,6 +90,7 @@ def _weight(x: Value, unbound: dict[Value, int]) -> int:
 
 
 def _channels_last(op: Convolution, a: Value, b: Value) -> Value | None:
+    """Rebuilds a convolution with its channels stored last. Returns None if they already are."""
     if op.channels_last:
         return None
     if a.shape[1] < FEW_CHANNELS and not isinstance(op, ConvDataGradient):
@@ -100,8 +105,9 @@ def _channels_last(op: Convolution, a: Value, b: Value) -> Value | None:
 
 
 def _stored_channels_last(x: Value) -> Value:
+    """The same value, as a view of a copy with channels last unless it is already stored so."""
     moved = move_axis(x, 1, -1)
-    if not _is_turned(moved) or math.prod(x.shape[2:]) == 1:
+    if not _is_transposed(moved) or math.prod(x.shape[2:]) == 1:
         return x
     return move_axis(Copy()(moved), -1, 1)
 

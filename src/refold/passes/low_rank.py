@@ -14,13 +14,17 @@ THIN = 8  # times smaller than the other sizes
 
 
 def lower_low_rank(graph: Graph, target: Target) -> Graph:
-    """A product of low rank joins the sum that it is a term of. In a gradient, a constant factor of
-    a large input moves to a small result, so that the input can be read as it lies."""
+    """Rewrites thin products so that they cost less memory traffic.
+
+    A product of low rank joins the sum that it is a term of. In a gradient, a constant factor of a
+    large input moves to a small result, so that the input can be read as it lies.
+    """
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if not _is_thin(node):
             return None
-        (a, b), y = inputs, node.outputs[0]
+        a, b = inputs
+        y = node.outputs[0]
         if a.shape[-1] < min(y.shape[-2:]):
             rows = Copy()(b) if isinstance(b.op, Transpose) else b
             return LowRankMatMul()(a, rows) if _is_a_term(y, graph) else None
@@ -36,7 +40,10 @@ def lower_low_rank(graph: Graph, target: Target) -> Graph:
 
 
 def _first_factors(graph: Graph) -> set[Node]:
-    """What a low-rank product needs that comes after a large one, whose epilogue it could be."""
+    """The nodes that a low-rank product needs, and that come after the latest large product.
+
+    Once they are hoisted, the low-rank product can be the large one's epilogue.
+    """
     found: set[Node] = set()
     since: set[Node] = set()
     for node in graph.nodes:
@@ -47,11 +54,15 @@ def _first_factors(graph: Graph) -> set[Node]:
                     found.add(source)
                     pending += source.inputs
         is_large = node.op.kind is Kind.CONTRACTION and not _is_thin(node)
-        since.clear() if is_large else since.add(node)
+        if is_large:
+            since.clear()
+        else:
+            since.add(node)
     return found
 
 
 def _is_thin(node: Node) -> bool:
+    """Whether a node is a product of floats with one size far smaller than the other two."""
     if type(node.op) is not MatMul or (dtype := node.outputs[0].dtype).kind != "f":
         return False
     least, middle, _ = sorted((*node.outputs[0].shape[-2:], node.inputs[0].shape[-1]))
@@ -68,6 +79,7 @@ def _is_a_term(y: Value, graph: Graph) -> bool:
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:
+    """Splits a gradient's constant factor off, and returns the value without it, and the factor."""
     if isinstance(x.op, Reshape | Transpose):
         source, factor = _unscaled(x.node.inputs[0])
         return x.op(source), factor

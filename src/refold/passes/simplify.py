@@ -8,7 +8,11 @@ from refold.ir.views import full_like
 
 
 def simplify(graph: Graph) -> Graph:
-    """Never merges across stages: that would store a value which backward chose to compute."""
+    """Simplifies the graph.
+
+    It never merges across stages, which would store a value that the backward pass chose to
+    recompute.
+    """
     first: dict[tuple[object, ...], list[Value]] = {}
     settled = set(graph.parameters)
 

@@ -38,6 +38,7 @@ def lower_small_contractions(graph: Graph, target: Target) -> Graph:
 
 
 def _is_narrow(node: Node) -> bool:
+    """Whether a node is a depthwise or thin convolution, or a product with a size of 1."""
     op, shapes = node.op, [x.shape for x in node.inputs]
     if isinstance(op, Convolution) and not op.channels_last:
         images, filters = op.shapes(*shapes)
@@ -47,7 +48,7 @@ def _is_narrow(node: Node) -> bool:
 
 
 def _is_integral(node: Node) -> bool:
-    """A library's products take only floats."""
+    """Whether a node is a product of integers, which a library cannot run."""
     return isinstance(node.op, MatMul) and node.outputs[0].dtype.kind != "f"
 
 
@@ -66,15 +67,17 @@ def _taps_first(filters: Value, window: Window) -> Value:
 
 
 def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
+    """A depthwise convolution, or one of its gradients, as a sum of products."""
     window = op.window
     if isinstance(op, ConvWeightGradient):  # [taps, n, c, *windows]
         sums = sum_products(Unfold(window)(a), b, [1, *range(3, a.rank + 1)])
         return move_axis(sums, 0, -1)
-    if mirrored := isinstance(op, ConvDataGradient) and _mirrored(window):
+    mirrored = _mirrored(window) if isinstance(op, ConvDataGradient) else None
+    if mirrored is not None:
         window, b = mirrored, functools.reduce(reverse, window.axes, b)
     weights = Copy()(_taps_first(b, window))  # channels side by side
     weights = reshape(weights, (window.taps, 1, b.shape[0], *[1] * len(window.axes)))
-    if isinstance(op, Conv) or mirrored:
+    if isinstance(op, Conv) or mirrored is not None:
         return sum_products(Unfold(window)(a), weights, [0])
     return Col2Im(window, op.shape(a.shape, b.shape))(a * weights)
 
@@ -91,6 +94,7 @@ def _mirrored(window: Window) -> Window | None:
 
 
 def _thin(op: Convolution, a: Value, b: Value) -> Value:
+    """A convolution of few channels, or one of its gradients, as a sum of products."""
     window = op.window
     if isinstance(op, ConvDataGradient):
         window, a, b = _as_forward(op, a, b)
@@ -107,7 +111,7 @@ def _thin(op: Convolution, a: Value, b: Value) -> Value:
 def _as_forward(
     op: ConvDataGradient, features: Value, filters: Value
 ) -> tuple[Window, Value, Value]:
-    """The plain convolution, of spread-out features with mirrored filters, that equals `op`."""
+    """The forward convolution, of spread-out features with mirrored filters, that equals `op`."""
     window = op.window
     for i, axis in enumerate(window.axes):
         reach = (window.size[i] - 1) * window.dilation[i]

@@ -34,6 +34,10 @@ def split_reductions(graph: Graph, stage: Stage) -> Graph:
 
 
 def _blocked(op: Reduce, factors: tuple[Value, ...], most_rows: int = 0) -> Value:
+    """Reduces block by block, and then the blocks' results.
+
+    Fewer than `most_rows` rows are one block.
+    """
     shape = factors[0].shape
     long = [axis for axis, size in enumerate(shape) if size > 1]
     along = [axis for axis in long[-1:] if axis in op.axes]  # the axis that vectors run along
@@ -59,8 +63,11 @@ def _blocked(op: Reduce, factors: tuple[Value, ...], most_rows: int = 0) -> Valu
 
 
 def _block_size(sizes: list[int], target: int) -> int:
-    """Near `target`. Best is a size that ends where one of the axes does. One that straddles
-    steps of the first axis, which is usually the batch, would keep that from being streamed."""
+    """Chooses a block size near `target`, for axes of these sizes.
+
+    Best is a size that ends where one of the axes does. One that straddles steps of the first axis,
+    which is usually the batch, would keep that from being streamed.
+    """
 
     def misfit(size: int) -> float:
         aligned = all(
@@ -68,7 +75,12 @@ def _block_size(sizes: list[int], target: int) -> int:
             for inner in (math.prod(sizes[axis:]) for axis in range(len(sizes)))
         )
         straddles = len(sizes) > 1 and math.prod(sizes[1:]) % size > 0
-        return abs(math.log2(size / target)) + (not aligned) + 2 * straddles
+        cost = abs(math.log2(size / target))
+        if not aligned:
+            cost += 1
+        if straddles:
+            cost += 2
+        return cost
 
     total = math.prod(sizes)
     best = min(divisors(total), key=misfit)

@@ -183,7 +183,7 @@ def broadcast_like(
 def tile(data: Value, *, reps: tuple[Count, ...]) -> Value:
     data = reshape(data, (1,) * (len(reps) - data.rank) + data.shape)
     for axis, count in enumerate(reps, start=data.rank - len(reps)):
-        data = repeated(data, axis, count, whole=True)
+        data = repeated(data, axis, count, tile=True)
     return data
 
 
@@ -191,4 +191,4 @@ def tile(data: Value, *, reps: tuple[Count, ...]) -> Value:
 def repeat(data: Value, *, repeats: int, axis: int | None = None) -> Value:
     require(repeats >= 0, f"repeats cannot be negative, but is {repeats}")
     data = reshape(data, (data.size,)) if axis is None else data
-    return repeated(data, axis_of(axis or 0, data.rank), repeats, whole=False)
+    return repeated(data, axis_of(axis or 0, data.rank), repeats, tile=False)

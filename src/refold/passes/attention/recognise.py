@@ -23,6 +23,8 @@ Chain = list[Value]  # each an input of the next, and of nothing else
 
 
 class _Found(NamedTuple):
+    """One attention in the graph: the values that lie between its two products."""
+
     scores: Chain  # from the first product to the softmax's input
     weights: Chain  # from the softmax to the second product's input
 
@@ -45,11 +47,14 @@ def recognise_attention(graph: Graph) -> Graph:
 
 
 def _match(node: Node, graph: Graph) -> _Found | None:
+    """The attention whose second product is this node, if there is one."""
     if not isinstance(node.op, MatMul) or not node.outputs[0].size:
         return None
     pair, dtype = node.inputs[0].shape[-2:], node.inputs[0].dtype
 
     def chain(x: Value, first: type, passes: Callable[[Node], Sequence[int]], left: int) -> Chain:
+        """Walks back from `x` to a node of type `first`, in at most `left` steps through the inputs
+        that `passes` allows. Returns an empty chain if it cannot."""
         is_alone = graph.has_one_use(x)
         if not (is_alone and left and x.dtype.kind == "f" and widened(x.dtype) == widened(dtype)):
             return []
@@ -57,31 +62,36 @@ def _match(node: Node, graph: Graph) -> _Found | None:
             return [x]
         inputs = x.node.inputs
         for at in [0] if isinstance(x.op, Reshape | ew.Cast) else passes(x.node):
-            if inputs.count(inputs[at]) == 1 and (
-                rest := chain(inputs[at], first, passes, left - 1)
-            ):
+            if inputs.count(inputs[at]) > 1:
+                continue
+            if rest := chain(inputs[at], first, passes, left - 1):
                 return [*rest, x]
         return []
 
-    if min(pair) < SHORTEST or not (
-        weights := chain(node.inputs[0], Softmax, _linear, LONGEST_CHAIN)
-    ):
+    if min(pair) < SHORTEST:
+        return None
+    weights = chain(node.inputs[0], Softmax, _linear, LONGEST_CHAIN)
+    if not weights:
         return None
     softmax = weights[0]
     assert isinstance(softmax.op, Softmax)
     if (softmax.op.axis, softmax.shape[-1]) != (softmax.rank - 1, pair[1]):
         return None
     scores = chain(softmax.node.inputs[0], MatMul, _shifting, LONGEST_CHAIN)
-    fits = scores and scores[0].shape[-2:] == pair and scores[0].dtype == dtype
-    is_other = node.inputs[0] is not node.inputs[1]
-    return _Found(scores, weights) if fits and is_other and scores[0].node.inputs[0].size else None
+    if not scores or scores[0].shape[-2:] != pair or scores[0].dtype != dtype:
+        return None
+    if node.inputs[0] is node.inputs[1] or not scores[0].node.inputs[0].size:
+        return None
+    return _Found(scores, weights)
 
 
 def _linear(node: Node) -> Sequence[int]:
     """The inputs in which a node is linear."""
     if node.op == ew.select:
         return [3 - at for at in (1, 2) if _constant(node.inputs[at]) == 0]
-    return (0, 1) if node.op == ew.multiply else (0,) if node.op == ew.divide else ()
+    if node.op == ew.multiply:
+        return (0, 1)
+    return (0,) if node.op == ew.divide else ()
 
 
 def _shifting(node: Node) -> Sequence[int]:
@@ -91,7 +101,9 @@ def _shifting(node: Node) -> Sequence[int]:
         return [at for at in _linear(node) if _constant(node.inputs[1 - at]) is not None]
     if node.op in (ew.add, ew.subtract, ew.maximum, ew.minimum):
         return (0, 1)
-    return (1, 2) if node.op == ew.select else (0,) if node.op == ew.tanh else ()
+    if node.op == ew.select:
+        return (1, 2)
+    return (0,) if node.op == ew.tanh else ()
 
 
 def _constant(x: Value) -> float | None:
@@ -99,6 +111,7 @@ def _constant(x: Value) -> float | None:
 
 
 def _attention(found: _Found, values: Value, current: Mapping[Value, Value]) -> Value:
+    """Builds the primitive for a match. `current` maps the old graph's values to the new ones."""
     q, k = (current.get(x, x) for x in found.scores[0].node.inputs)
     pair, wide = found.scores[0].shape[-2:], widened(q.dtype)
     shapes = [x.shape[:-2] for x in (*found.scores, *found.weights) if x.shape[-2:] == pair]
@@ -124,7 +137,7 @@ def _attention(found: _Found, values: Value, current: Mapping[Value, Value]) -> 
 
 
 def _function(chain: Chain, terms: Terms, wide: DType) -> tuple[Value, Value]:
-    """A scalar, and what the chain makes of it."""
+    """Turns a chain into a function of scalars, and returns its parameter and its result."""
     first = y = parameter("element", TensorType((), wide))
     for before, after in itertools.pairwise(chain):
         if isinstance(after.op, ew.Elementwise):

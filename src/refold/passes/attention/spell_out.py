@@ -16,9 +16,10 @@ def spell_out_attention(graph: Graph, target: Target) -> Graph:
             return None
         if pair_count(node) <= MOST_SCORES:
             return op.expand(*inputs)
-        queries, axes = inputs[0].shape[1], [*op.axis_maps(node)][1].axes
+        queries = inputs[0].shape[1]
+        _, along_queries = op.axis_maps(node)
         size = max(queries * MOST_SCORES // pair_count(node), 1)
-        return over_slices(op.expand, inputs, axes, size).apply(*inputs)
+        return over_slices(op.expand, inputs, along_queries.axes, size).apply(*inputs)
 
     has_any = any(isinstance(node.op, TiledAttention) for node in graph.nodes)
     return graph.rewrite(visit) if has_any and target.library_products else graph

@@ -27,7 +27,10 @@ Path = tuple[Callable[[Value], Value], ...]  # what is done to a value on its wa
 
 
 class Terms:
-    """Those of one attention. `current` has what the graph's values have become."""
+    """Collects the terms of one attention.
+
+    `current` maps the old graph's values to the new ones.
+    """
 
     def __init__(self, shape: Shape, current: Mapping[Value, Value]) -> None:
         self.parameters: dict[Value, Value] = {}  # the scalar that stands for each term
@@ -35,12 +38,15 @@ class Terms:
         self._scalars: dict[tuple[Value, Path], Value] = {}
 
     def scalar(self, value: Value, path: Path = ()) -> Value:
-        """Any element of a value that has one for each pair of a query and a key."""
+        """The scalar that stands for an element of `value`, which has one for each query and
+        key."""
         if (value, path) not in self._scalars:
             self._scalars[value, path] = self._traced(value, path)
         return self._scalars[value, path]
 
     def _traced(self, value: Value, path: Path) -> Value:
+        """Follows a value back through views and cheap arithmetic, and makes a term of what is
+        left."""
         op, inputs = value.op, value.node.inputs
         if isinstance(op, Fill):
             return full((), op.value, value.dtype)
@@ -61,7 +67,7 @@ class Terms:
 
 
 def _compact(x: Value) -> Value:
-    """With size 1 on each axis along which it only repeats."""
+    """Shrinks to size 1 each axis along which the value only repeats."""
     varying = _varying_axes(x)
     shape = [size if axis in varying else 1 for axis, size in enumerate(x.shape)]
     source = x
@@ -76,7 +82,8 @@ def _compact(x: Value) -> Value:
 
 def _varying_axes(x: Value) -> Sequence[int]:
     axes = [Variable(f"axis{axis}", size) for axis, size in enumerate(x.shape)]
-    position, guards = tuple(axis.index for axis in axes), []
+    position = tuple(axis.index for axis in axes)
+    guards = []
     while isinstance(x.op, View | StopGradient):
         source = x.node.inputs[0]
         if isinstance(x.op, View):

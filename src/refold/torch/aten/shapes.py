@@ -105,7 +105,7 @@ def rolled(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> 
 def repeat(call: Call, x: Value, counts: Sequence[int]) -> Value:
     x = reshape(x, (1,) * (len(counts) - x.rank) + x.shape)
     for axis, count in enumerate(counts):
-        x = repeated(x, axis, count, whole=True) if count != 1 else x
+        x = repeated(x, axis, count, tile=True) if count != 1 else x
     return x
 
 
