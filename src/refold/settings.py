@@ -54,7 +54,7 @@ def options(
     """
     chosen = dict(_chosen.get({}))
     if memory is not None:
-        chosen["memory"] = _parse_memory(memory, "memory")
+        chosen["memory"] = parse_memory(memory, "memory")
     if threads is not None:
         chosen["threads"] = _parse_threads(threads, "threads")
     for name, switch in (("fuse", fuse), ("stream", stream), ("tf32", tf32)):
@@ -186,13 +186,13 @@ def prints_after(name: str) -> bool:
 
 def _memory_from_environment() -> str | int:
     if memory := os.environ.get("REFOLD_MEMORY"):
-        return _parse_memory(memory, "REFOLD_MEMORY")
+        return parse_memory(memory, "REFOLD_MEMORY")
     if os.environ.get("MXNET_BACKWARD_DO_MIRROR") == "1":
         return "sublinear"
     return "keep" if os.environ.get("MXNET_MEMORY_OPT") == "0" else "auto"
 
 
-def _parse_memory(given: Any, name: str) -> str | int:
+def parse_memory(given: Any, name: str) -> str | int:
     """Returns a mode, or a size in bytes. `name` is the setting's, for the error message."""
     size = math.nan
     if isinstance(given, str):

@@ -306,11 +306,11 @@ def test_no_operator_mixes_half_and_full_precision(variance, monkeypatch):
 def test_an_engine_on_a_gpu_gets_aligned_inputs_that_are_ready(monkeypatch):
     import torch
 
-    events, real = [], primitive._whereabouts
+    events, real = [], primitive._binding_arguments
     monkeypatch.setattr(EngineOptions, "provider", CPU)
     monkeypatch.setattr(Engine, "_providers", lambda _: [(CPU, {})])
     monkeypatch.setattr(primitive, "_wait_for", lambda _: events.append("waits"))
-    monkeypatch.setattr(primitive, "_whereabouts", lambda x: events.append(x) or real(x))
+    monkeypatch.setattr(primitive, "_binding_arguments", lambda x: events.append(x) or real(x))
     block = torch.arange(200.0)
     start = -block.data_ptr() % 256 // 4 + 1
     x, y = block[start : start + 4], block[start + 64 : start + 68]

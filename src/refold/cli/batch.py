@@ -15,7 +15,10 @@ ESTIMATES = 5
 
 
 def with_largest_batch(job: Job, budget: int, advance: Advance) -> tuple[int, Job]:
-    """The batch is the first axis of the first input, and of every other that has its size."""
+    """Returns the largest batch that fits the budget, and the job with that batch.
+
+    The batch is the first axis of the first input, and of every other that has its size.
+    """
     if not job.shapes:
         raise Error("--max-batch needs --shape, whose first size it varies")
     given = next(iter(job.shapes.values()))[0]
@@ -48,10 +51,13 @@ def with_largest_batch(job: Job, budget: int, advance: Advance) -> tuple[int, Jo
 
 
 def _estimate(least: Callable[[int], int], budget: int) -> int:
-    """By secants, since the least budget grows almost in proportion to the batch."""
+    """Guesses the batch by secants, since the least budget grows almost in proportion to it."""
     earlier, later = 1, 16
     for _ in range(ESTIMATES):
-        if earlier == later or (slope := (least(later) - least(earlier)) / (later - earlier)) <= 0:
+        if earlier == later:
+            break
+        slope = (least(later) - least(earlier)) / (later - earlier)
+        if slope <= 0:
             break
         earlier, later = later, min(max(later + int((budget - least(later)) // slope), 1), LARGEST)
     return later

@@ -25,6 +25,8 @@ KERNELS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Trial:
+    """What a measuring process is to run."""
+
     files: Files
     settings: Options
     shapes: Named[Shape]
@@ -62,14 +64,15 @@ def bench(files: Files, as_json: bool, **given: Any) -> None:
     heading(f"The slowest of {result['kernels']} kernels")
     rows = Rows(">time", ">share", "pass", "nodes")
     for kernel in result["slowest"]:
-        nodes = some_names(kernel["nodes"]) + f" in {kernel['slices']} slices" * (
-            kernel["slices"] > 1
-        )
+        nodes = some_names(kernel["nodes"])
+        if kernel["slices"] > 1:
+            nodes += f" in {kernel['slices']} slices"
         rows.add(format_seconds(kernel["seconds"]), f"{kernel['share']:.1%}", kernel["pass"], nodes)
     rows.show()
 
 
 def _measure(trial: Trial, advance: Advance) -> dict[str, Any]:
+    """Runs the trial in this process, and returns its figures as `--json` prints them."""
     meter = Meter()
     with options(**asdict(trial.settings)):
         job = Model(trial.files).job(trial.shapes, trial.dtypes, trial.inference, trial.joint)

@@ -21,6 +21,8 @@ _MODEL_HELP = (
 
 
 class _Mistake(click.ClickException):
+    """A user's mistake, which Click prints as one line."""
+
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(printable(message))
         self.exit_code = exit_code  # type: ignore[misc]
@@ -52,6 +54,8 @@ class _Commands(click.Group):
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Combines several decorators into one."""
+
     def decorate(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -90,7 +94,10 @@ _step = _together(
 
 @contextmanager
 def _opened(given: dict[str, Any]) -> Iterator[Any]:
-    """Takes the model and the settings out of a command's parameters."""
+    """Pops the model and the settings from a command's parameters.
+
+    Gives the model's files, with those settings in force.
+    """
     from refold.cli.model import find_files
     from refold.settings import options
 

@@ -98,33 +98,34 @@ def demo(memory: str | int, steps: int, layers: int, batch: int) -> None:
     label = format_setting(memory)
     say(f"Training a {layers}-layer character model on Python's reference manual:", "bold")
     say(f"{steps} steps of {batch} x {LENGTH} characters, with memory=keep, then memory={label}.")
-    kept, lean = (
+    kept, reduced = (
         _measure(Demonstration(setting, steps, layers, batch)) for setting in ("keep", memory)
     )
 
     heading("Loss")
     rows = Rows(">step", ">keep", f">{label}")
     for step in sorted({round(at) for at in np.linspace(0, steps - 1, LOSSES_SHOWN)}):
-        rows.add(str(step + 1), f"{kept.losses[step]:.3f}", f"{lean.losses[step]:.3f}")
+        rows.add(str(step + 1), f"{kept.losses[step]:.3f}", f"{reduced.losses[step]:.3f}")
     rows.show()
 
     heading("Cost")
     rows = Rows("memory", ">step time", ">planned peak", ">measured peak")
-    for setting, run in (("keep", kept), (label, lean)):
+    for setting, run in (("keep", kept), (label, reduced)):
         sizes = map(format_bytes, (run.planned_bytes, run.measured_bytes))
         rows.add(setting, format_seconds(run.step_seconds), *sizes)
     rows.show()
     say()
     say(
-        f"With memory={label}, training took {lean.measured_bytes / kept.measured_bytes:.0%} of "
-        f"the memory and {lean.step_seconds / kept.step_seconds:.0%} of the time.",
+        f"With memory={label}, training took {reduced.measured_bytes / kept.measured_bytes:.0%} of "
+        f"the memory and {reduced.step_seconds / kept.step_seconds:.0%} of the time.",
         "bold green",
     )
     say("Planned: the tensors. Measured: all that the process gained after its imports.")
 
 
 def _measure(recipe: Demonstration) -> Outcome:
-    """A first process fills the cache, so that the second is measured without the compiler."""
+    """Trains in a new process, after another has filled the cache, so that no compiler is
+    measured."""
     with progress_bar() as advance:
         advance(f"memory={format_setting(recipe.memory)}: planning and compiling", None)
         in_new_process(partial(train, replace(recipe, steps=1)), lambda *_: None)

@@ -27,7 +27,8 @@ def export(
     fp16: bool,
     no_check: bool,
 ) -> None:
-    output = output or Path(f"{files.name}.onnx")
+    if output is None:
+        output = Path(f"{files.name}.onnx")
     files.require_writable(output)
     if output.exists() and not output.is_file():
         raise Error(f"cannot save {output}: it is not a plain file")
@@ -66,6 +67,10 @@ def export(
 
 
 def _check(job: Job, file: Path, fp16: bool) -> list[tuple[str, float]]:
+    """Runs the export on random inputs, and returns each output's name and relative difference.
+
+    Raises Error if one differs too much from the native result.
+    """
     runtime = extra("onnxruntime")
     executor, unset = job.bind()
     inputs = fill_at_random(unset)
@@ -90,6 +95,10 @@ def _check(job: Job, file: Path, fp16: bool) -> list[tuple[str, float]]:
 
 
 def _difference(native: Array, exported: Array) -> float:
+    """The largest difference, relative to the largest native value.
+
+    It is infinite if the shapes differ, or if only one of the two is finite somewhere.
+    """
     native, exported = native.astype(float), exported.astype(float)
     finite = np.isfinite(native)
     if native.shape != exported.shape or (finite != np.isfinite(exported)).any():

@@ -30,17 +30,23 @@ _SUFFIX = "-symbol.json"
 
 
 class Files(NamedTuple):
+    """The files of a checkpoint."""
+
     symbol: Path
     params: Path | None
 
     @property
     def name(self) -> str:
-        """A checkpoint that is only called "model" goes by its folder's name."""
+        """The model's name. A checkpoint that is only called "model" goes by its folder's name."""
         name = self.symbol.name.removesuffix(_SUFFIX).removesuffix(".json")
-        return self.symbol.absolute().parent.name or name if name == "model" else name
+        folder = self.symbol.absolute().parent.name
+        return folder if name == "model" and folder else name
 
     def require_writable(self, output: Path, *also_read: Path) -> None:
-        """Before any long work is done for it."""
+        """Raises Error if `output` has no folder or is read by the command.
+
+        Call it before long work.
+        """
         if not output.parent.is_dir():
             raise Error(f"cannot save {output}: there is no folder {output.parent}")
         if output.resolve() in [path.resolve() for path in (*self, *also_read) if path]:
@@ -48,6 +54,7 @@ class Files(NamedTuple):
 
 
 def find_files(model: str, params: Path | None, epoch: int | None) -> Files:
+    """Finds a model's symbol, and its parameters: those given, an epoch's, or the last epoch's."""
     symbol = _find_symbol(model)
     prefix = str(symbol).removesuffix(_SUFFIX).removesuffix(".json")
     if epoch is not None:
@@ -59,7 +66,9 @@ def find_files(model: str, params: Path | None, epoch: int | None) -> Files:
         for path in symbol.parent.glob(f"{glob.escape(Path(prefix).name)}-*.params")
         if (number := re.fullmatch(r"-(\d+)", path.stem.removeprefix(Path(prefix).name)))
     }
-    return Files(symbol, params or epochs.get(max(epochs, default=0)))
+    if params is None and epochs:
+        params = epochs[max(epochs)]
+    return Files(symbol, params)
 
 
 def _find_symbol(model: str) -> Path:
@@ -98,6 +107,10 @@ class Model:
         return [name for name in unset if re.fullmatch(r"data\d*", name)] or unset[:1]
 
     def by_name(self, given: Named[_T], option: str) -> dict[str, _T]:
+        """Keys an option's values by input.
+
+        A value without a name is for the model's only input.
+        """
         named: dict[str, _T] = {}
         for name, value in given:
             if not name and len(self.inputs) != 1:
@@ -111,7 +124,8 @@ class Model:
         return named
 
     def require_params(self, given: Iterable[str]) -> None:
-        """That every variable has a value: a parameter, or one of the `given` inputs."""
+        """Raises Error unless every variable is a parameter, a label or one of the `given`
+        inputs."""
         known = {*self.params, *self.labels, *given}
         if missing := [name for name in self.variables if name not in known]:
             if not self.files.params:
@@ -148,13 +162,18 @@ class Job:
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{n} {'x'.join(map(str, shape))}" for n, shape in self.shapes.items())
-        kind = "inference" if self.inference else "joint " * self.joint + "training step"
+        if self.inference:
+            kind = "inference"
+        elif self.joint:
+            kind = "joint training step"
+        else:
+            kind = "training step"
         return f"{kind} on {inputs}" if inputs else kind
 
     @cached_property
     def symbol(self) -> Symbol:
-        whole = self.model.symbol
-        return Symbol(without_labels(whole._net).heads) if self.inference else whole
+        symbol = self.model.symbol
+        return Symbol(without_labels(symbol._net).heads) if self.inference else symbol
 
     @property
     def inputs(self) -> set[str]:
@@ -191,14 +210,17 @@ class Job:
         for name, array in zip(names, executor.arg_arrays + executor.aux_arrays, strict=True):
             if name in self.model.params and name not in self.shapes:
                 array[...] = self.model.params[name]
-                self.model.params[name] = array  # lets go of the second copy
+                self.model.params[name] = array  # frees the second copy
             elif name:  # a label that inference does not read has none
                 unset[name] = array
         return executor, unset
 
 
 def fill_at_random(arrays: Mapping[str, Any]) -> dict[str, Array]:
-    """Values from 0 to 1, which serve as pixels, indices and variances alike. Returns them."""
+    """Fills arrays from 0 to 1, which suits pixels, indices and variances alike.
+
+    Returns the values.
+    """
     generator = np.random.default_rng(0)
     for array in arrays.values():
         array[...] = generator.random(array.shape, np.float32)

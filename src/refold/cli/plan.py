@@ -53,9 +53,10 @@ def plan(
         with writing(html) as file:
             file.write(render(findings, files.name, str(job)).encode())
     if as_json:
-        print(
-            json.dumps(_as_data(findings, job) | ({"max_batch": batch} if batch else {}), indent=2)
-        )
+        data = _as_data(findings, job)
+        if batch:
+            data["max_batch"] = batch
+        print(json.dumps(data, indent=2))
         return
     if batch:
         say(f"The largest batch that fits in {findings.chosen.label} is {batch}.", "bold green")
@@ -76,7 +77,11 @@ def _plan(job: Job, setting: str | int, advance: Advance) -> Plan:
 def _others(
     job: Job, findings: Findings, asked: Sequence[str | int] | None, curve: bool, advance: Advance
 ) -> list[Alternative]:
-    """A plan knows its `keep`, so that one is never planned again."""
+    """Plans the settings to compare with: those `asked` for, or else the named modes.
+
+    With `curve`, it adds a few budgets for the report's chart. A plan knows its `keep`, so that one
+    is never planned again.
+    """
 
     def planned(setting: str | int) -> Alternative:
         return Alternative.of(setting, _plan(job, setting, advance))
@@ -98,7 +103,7 @@ def _others(
 
 
 def _rounded(size: float) -> int:
-    """To two digits of its unit."""
+    """Rounds a size to two significant digits of its unit."""
     unit = 1 << (int(size).bit_length() - 1) // 10 * 10
     return int(float(f"{size / unit:.2g}") * unit)
 
@@ -141,8 +146,8 @@ def _show(findings: Findings) -> None:
             f"{other.extra_time:+.1%}",
             str(other.recomputed),
             str(other.loops),
-            "<- shown above" * is_chosen,
-            style="bold" * is_chosen,
+            "<- shown above" if is_chosen else "",
+            style="bold" if is_chosen else "",
         )
     rows.show()
 

@@ -53,7 +53,7 @@ def predict(
 
 
 def _read(name: str, path: Path, model: Model) -> list[tuple[str, Array]]:
-    """An archive gives the arrays that are named like inputs, or else its only one."""
+    """Reads named arrays from a file. An archive gives those named like inputs, or its only one."""
     with reading(path) as file:
         if not file.read(8).startswith(_MAGIC):
             raise Error("it is not an .npy or .npz file")
@@ -78,7 +78,8 @@ def _read(name: str, path: Path, model: Model) -> list[tuple[str, Array]]:
 
 
 def _require_kept(name: str, given: Array, converted: Array) -> None:
-    """A float may be rounded to a narrower one. No other value may change."""
+    """Raises Error if converting an input changed it, other than by rounding to a narrower
+    float."""
     if given.dtype.kind == "f" and converted.dtype.kind == "f":
         changed = np.isfinite(given) & ~np.isfinite(converted)
     else:
@@ -92,7 +93,7 @@ def _require_kept(name: str, given: Array, converted: Array) -> None:
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
-    """Outputs may share a name, and the members of an archive may not."""
+    """Numbers the names that repeat, since the members of an archive need distinct ones."""
     return [name if names.count(name) == 1 else f"{name}_{n}" for n, name in enumerate(names)]
 
 

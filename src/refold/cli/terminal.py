@@ -64,19 +64,29 @@ class Rows:
 
 
 def draw_bar(cells: int) -> str:
+    """A bar of so many cells, or nothing where the output cannot show one."""
     console = _console()
-    return "\N{BLACK SQUARE}" * cells * (console.is_terminal and not console.options.ascii_only)
+    if not console.is_terminal or console.options.ascii_only:
+        return ""
+    return "\N{BLACK SQUARE}" * cells
 
 
 def format_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 3}f} ms"
+    if seconds >= 0.1:
+        return f"{seconds * 1e3:.0f} ms"
+    if seconds >= 0.01:
+        return f"{seconds * 1e3:.1f} ms"
+    return f"{seconds * 1e3:.3f} ms"
 
 
 @contextmanager
 def progress_bar() -> Iterator[Advance]:
-    """One line on standard error, gone at the end. A pipe gets nothing."""
+    """Shows progress on one line of standard error, which is erased at the end.
+
+    A pipe gets nothing.
+    """
     console = _console(sys.stderr)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
     bar = Progress(

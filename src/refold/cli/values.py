@@ -8,10 +8,12 @@ from typing import Any
 import click
 
 from refold.errors import Error
-from refold.settings import _parse_memory
+from refold.settings import parse_memory
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """An option's type, whose text a function parses."""
+
     def __init__(self, form: str, parse: Callable[[str], Any]) -> None:
         self.name, self._parse = form, parse
 
@@ -36,7 +38,7 @@ def _input(text: str) -> tuple[str, Path]:
 
 
 def _memory(text: str) -> str | int:
-    return _parse_memory(text, "it")
+    return parse_memory(text, "it")
 
 
 SHAPE = _Parsed("name=sizes", _shape)

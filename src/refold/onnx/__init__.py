@@ -22,7 +22,7 @@ def export(
 ) -> None:
     """Writes what `symbol` computes outside training as an ONNX model.
 
-    `params` holds the weights, by plain or `arg:`/`aux:` name. `shapes` and `dtypes` describe the
+    `params` holds the weights, by bare or `arg:`/`aux:` name. `shapes` and `dtypes` describe the
     inputs. `dynamic_batch` frees the first axis of every input or, as a dict, the given axis of
     each input that it names. `fp16` runs products and convolutions in half precision. Weights of
     over 2 GB go into a second file, `path` + ".data".
@@ -32,5 +32,5 @@ def export(
 
 @singledispatch
 def write_model(model: object, *arguments: Any) -> None:
-    """A front end registers its kind of model here, so that nothing has to import it."""
+    """Exports a model. A front end registers its kind of model here, so that nothing imports it."""
     raise Error(f"export takes a Symbol, not {type(model).__name__}")

@@ -19,8 +19,12 @@ def partition(
     producers: Callable[[_Node], Iterable[_Node]],
     label: Callable[[_Node], Hashable],
 ) -> list[list[_Node]]:
-    """Every node in one group, with groups and their members in topological order, as `nodes`
-    must be. Neighbours with one label may share a group; a node with a false label is alone."""
+    """Puts every node in one group.
+
+    Neighbours with one label may share a group, and a node with a false label is alone.
+
+    `nodes` must be in topological order. The groups and their members are too.
+    """
     numbers = {node: number for number, node in enumerate(nodes)}
     sources = [{numbers[p] for p in producers(node) if p in numbers} for node in nodes]
     labels = [label(node) for node in nodes]

@@ -40,12 +40,14 @@ class EngineOptions:
 
 
 def draft_of(body: Graph) -> tuple[GraphBuilder, dict[Node, Refusal]]:
+    """Translates an engine's body to ONNX, and returns the model and the nodes that it lacks."""
     inputs = [f"input{number}" for number in range(len(body.parameters))]
     return translate(body, inputs, [f"output{n}" for n in range(len(body.results))], {})
 
 
-def _whereabouts(array: Any) -> tuple[str, int, type, tuple[int, ...], int]:
-    """Its device's kind and number, element type, shape and address."""
+def _binding_arguments(array: Any) -> tuple[str, int, type, tuple[int, ...], int]:
+    """An array as ONNX Runtime binds it: device kind and number, element type, shape and
+    address."""
     if isinstance(array, np.ndarray):
         return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
     dtype = np.dtype(str(array.dtype).removeprefix("torch."))
@@ -59,12 +61,13 @@ def _whereabouts(array: Any) -> tuple[str, int, type, tuple[int, ...], int]:
 
 
 def _aligned(tensor: Any) -> Any:
-    """The arena is. A view of the user's, or a slice in a loop, may not be."""
+    """The tensor, or an aligned copy: a view of the user's, or a slice in a loop, may need one."""
     is_off = not isinstance(tensor, np.ndarray) and tensor.data_ptr() % GpuTarget.alignment
     return tensor.clone() if is_off else tensor
 
 
 def _wait_for(tensor: Any) -> None:
+    """Waits for the work that is queued on a CUDA tensor's stream."""
     if getattr(tensor, "is_cuda", False):
         import torch
 
@@ -73,6 +76,8 @@ def _wait_for(tensor: Any) -> None:
 
 @dataclass(frozen=True, repr=False)
 class Engine(HostPrimitive):
+    """A region of the graph that ONNX Runtime runs as one host primitive."""
+
     takes_tensors = True
     body: Graph
     target: EngineOptions
@@ -93,9 +98,10 @@ class Engine(HostPrimitive):
         return outputs
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """On NumPy's arrays, or PyTorch's."""
+        """Runs the session on NumPy arrays or PyTorch tensors."""
         session, read = self._session
-        binding, targets = session.io_binding(), outputs
+        binding = session.io_binding()
+        targets = outputs
         if self.target.gpu is not None:
             inputs, outputs = (list(map(_aligned, arrays)) for arrays in (inputs, outputs))
             _wait_for(inputs[0] if inputs else outputs[0])  # the provider has a stream of its own
@@ -105,7 +111,7 @@ class Engine(HostPrimitive):
         ):
             for number, array in enumerate(arrays):
                 if (name := f"{prefix}{number}") in read:
-                    bind(name, *_whereabouts(array))
+                    bind(name, *_binding_arguments(array))
         try:
             session.run_with_iobinding(binding)
         except Exception as error:  # its errors have no base of their own
@@ -130,8 +136,10 @@ class Engine(HostPrimitive):
     @cached_property
     def _session(self) -> tuple[Any, set[str]]:
         """The session, and the names of its inputs and outputs."""
-        runtime, (built, _) = extra("onnxruntime"), draft_of(self.body)
-        built = in_half_precision(built) if self.target.half else built
+        runtime = extra("onnxruntime")
+        built, _ = draft_of(self.body)
+        if self.target.half:
+            built = in_half_precision(built)
         provider = self.target.provider
         if provider not in (available := runtime.get_available_providers()):
             raise Error(

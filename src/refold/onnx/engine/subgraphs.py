@@ -13,12 +13,17 @@ _ENGINE_DTYPES = {BOOL, INT32, INT64, FLOAT16, FLOAT32}  # few of an engine's ke
 
 
 class Subgraph(NamedTuple):
+    """A region that the user asked to have run by an engine."""
+
     name: str
     target: EngineOptions
 
 
 def with_engines(graph: Graph, regions: Mapping[Node, Subgraph | None]) -> Graph:
-    """What no engine can run stays as it is, which may cut its region into several engines."""
+    """Replaces each region of nodes by an engine.
+
+    What no engine can run stays as it is, which may cut its region into several engines.
+    """
     _, refused = draft_of(graph)
 
     def region_of(node: Node) -> Subgraph | None:
@@ -28,7 +33,8 @@ def with_engines(graph: Graph, regions: Mapping[Node, Subgraph | None]) -> Graph
         runs = node not in refused and all(x.dtype in _ENGINE_DTYPES and x.size for x in values)
         return regions.get(node) if runs else None
 
-    new, results = {value: value for value in graph.parameters}, set(graph.results)
+    new = {value: value for value in graph.parameters}
+    results = set(graph.results)
     for group in partition(graph.nodes, lambda n: [x.node for x in n.inputs], region_of):
         region, members = region_of(group[0]), set(group)
         inputs = {x: None for node in group for x in node.inputs if x.node not in members}
@@ -48,6 +54,8 @@ def with_engines(graph: Graph, regions: Mapping[Node, Subgraph | None]) -> Graph
 
 
 def without_engines(graph: Graph) -> Graph:
+    """Replaces each engine by the nodes of its body."""
+
     def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
         if not isinstance(node.op, Engine):
             return None
@@ -59,6 +67,8 @@ def without_engines(graph: Graph) -> Graph:
 
 
 def _replay(nodes: Iterable[Node], new: dict[Value, Value]) -> None:
+    """Rebuilds nodes on the values that `new` maps their inputs to, and adds their outputs to
+    it."""
     for node in nodes:
         with origin_scope(node.origin):
             outputs = node.op.apply(*[new[value] for value in node.inputs])

@@ -13,7 +13,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import INT64, Array, dtype_of
-from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
+from refold.onnx.exporter.builder import GraphBuilder, Operation, ValueInfo
 
 BATCH = "batch"
 
@@ -24,20 +24,27 @@ def trial_sizes(batch: int) -> list[int]:
 
 
 def with_free_batch(graphs: Sequence[GraphBuilder], sizes: Sequence[int]) -> GraphBuilder:
+    """Makes one model for any batch size, from its translations for the trial sizes."""
     first = graphs[0]
     for built in graphs[1:]:
         for ours, theirs in zip([*first.operations, None], [*built.operations, None], strict=False):
-            if differing := ours != theirs and (ours or theirs):
+            differing = theirs if ours is None else ours
+            if ours != theirs and differing is not None:
                 raise _fixed(differing.origin)
 
-    def freed(*ports: Port) -> Port:
-        axes = zip(*[port.shape for port in ports], strict=True)
-        shape = [n[0] if len(set(n)) == 1 else BATCH if n == tuple(sizes) else None for n in axes]
+    def freed(*ports: ValueInfo) -> ValueInfo:
+        shape: list[int | str | None] = []
+        for seen in zip(*[port.shape for port in ports], strict=True):
+            if len(set(seen)) == 1:
+                shape.append(seen[0])
+            else:
+                shape.append(BATCH if seen == tuple(sizes) else None)
         return ports[0]._replace(shape=tuple(shape))
 
     inputs = list(map(freed, *[built.inputs for built in graphs]))
     outputs = list(map(freed, *[built.outputs for built in graphs]))
-    constants, prologue = dict(first.constants), list[Operation]()
+    constants = dict(first.constants)
+    prologue: list[Operation] = []
 
     def emit(type: str, *operands: str | Array, name: str = "", **attributes: Any) -> str:
         names = [x if isinstance(x, str) else first.names.claim(f"{BATCH}/c") for x in operands]
@@ -57,11 +64,12 @@ def with_free_batch(graphs: Sequence[GraphBuilder], sizes: Sequence[int]) -> Gra
         if source is None or (line := _line(arrays, sizes)) is None:
             raise _fixed(name.rpartition("/")[0])
         axis = np.array(source.shape.index(BATCH), INT64)
-        batch = batch or emit("Gather", emit("Shape", source.name), axis)
+        if not batch:
+            batch = emit("Gather", emit("Shape", source.name), axis)
         slope, offset, divisor = line
-        whole = emit("Div", emit("Add", emit("Mul", batch, slope), offset), divisor)
+        computed = emit("Div", emit("Add", emit("Mul", batch, slope), offset), divisor)
         del constants[name]
-        emit("Cast", whole, name=name, to=dtype_of(array))
+        emit("Cast", computed, name=name, to=dtype_of(array))
     operations = prologue + first.operations
     return replace(
         first, inputs=inputs, outputs=outputs, operations=operations, constants=constants
@@ -73,7 +81,8 @@ def _same(a: Array, b: Array) -> bool:
 
 
 def _line(arrays: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, Array, Array] | None:
-    """Whole numbers such that each array is (size * slope + offset) / divisor."""
+    """Finds integers (slope, offset, divisor) such that each array is (size * slope + offset) /
+    divisor."""
     if len({a.shape for a in arrays}) > 1 or not all(np.isfinite(a).all() for a in arrays):
         return None
     start, end = (array.astype(INT64) for array in arrays[:2])

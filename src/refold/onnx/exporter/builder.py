@@ -1,4 +1,4 @@
-"""An ONNX model as plain data, which is cheap to make, to compare and to change."""
+"""An ONNX model as simple records, which are cheap to make, to compare and to change."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ from refold.ir.dtypes import Array, DType
 
 
 class Operation(NamedTuple):
+    """One node of the ONNX graph."""
+
     type: str
     inputs: tuple[str, ...]  # "" leaves one out
     outputs: tuple[str, ...]
@@ -15,7 +17,7 @@ class Operation(NamedTuple):
     origin: str  # the name of the user's node
 
 
-class Port(NamedTuple):
+class ValueInfo(NamedTuple):
     """An input or an output. A size may be a name, or None if it varies and has no name."""
 
     name: str
@@ -40,8 +42,10 @@ class Names:
 
 @dataclass
 class GraphBuilder:
-    inputs: list[Port] = field(default_factory=list)
-    outputs: list[Port] = field(default_factory=list)
+    """An ONNX graph in the making."""
+
+    inputs: list[ValueInfo] = field(default_factory=list)
+    outputs: list[ValueInfo] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     constants: dict[str, Array] = field(default_factory=dict)
     names: Names = field(default_factory=Names)

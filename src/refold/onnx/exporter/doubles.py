@@ -31,7 +31,7 @@ _ERF_IS_ONE = 5.925  # from here on, once it is rounded
 
 
 def _odd(function: _Function) -> _Function:
-    """Extends a function of numbers that are not negative."""
+    """Extends a function of numbers that are not negative to an odd function."""
 
     def extended(x: Value) -> Value:
         size = function(absolute(x))
@@ -41,7 +41,7 @@ def _odd(function: _Function) -> _Function:
 
 
 def _atan(x: Value) -> Value:
-    """What float32 leaves of the angle is so small that it equals its tangent."""
+    """Refines the float32 arctangent, whose error is so small that it equals its tangent."""
     x = minimum(x, _HUGE)
     rough = cast(atan(cast(x, FLOAT32)), FLOAT64)
     sine, cosine = sin(rough), cos(rough)

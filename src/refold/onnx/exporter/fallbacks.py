@@ -1,4 +1,4 @@
-"""Other ways to a primitive whose own operator has no kernel for its type."""
+"""Rules for a primitive whose own ONNX operator has no kernel for its type."""
 
 import math
 
@@ -16,6 +16,7 @@ from refold.onnx.exporter.writer import Rule, Writer
 
 
 def _by_formula(w: Writer, node: Node) -> Value | None:
+    """A float64 function, from the functions that ONNX Runtime has in float64."""
     if isinstance(node.op, Elementwise) and node.outputs[0].dtype == FLOAT64:
         formula = IN_FLOAT64.get(node.op.function)
         return formula(*node.inputs) if formula else None
@@ -26,7 +27,8 @@ def _by_products(w: Writer, node: Node) -> Value | None:
     """A convolution as a product of its filters with a matrix of patches, for each group."""
     if not isinstance(op := node.op, Conv | ConvDataGradient):
         return None
-    (x, filters), shape = node.inputs, node.outputs[0].shape
+    x, filters = node.inputs
+    shape = node.outputs[0].shape
     batch, depth = x.shape[0], math.prod(filters.shape[1:])
     rows = reshape(filters, (op.groups, filters.shape[0] // op.groups, depth))
     if isinstance(op, Conv):
@@ -40,11 +42,15 @@ def _by_products(w: Writer, node: Node) -> Value | None:
 
 
 def _by_int64(w: Writer, node: Node) -> Value | None:
-    """For booleans and other integers. Casting back wraps as their own arithmetic would."""
+    """Computes on bools or other integers in int64.
+
+    Casting back wraps as their arithmetic would.
+    """
     op, y = node.op, node.outputs[0]
     if not isinstance(op, Elementwise | Pad | Reduce | MatMul | ArgSort | RunningSum):
         return None
-    own, conditions = node.inputs[-1].dtype, int(op is select)
+    own = node.inputs[-1].dtype
+    conditions = 1 if op is select else 0  # leading inputs that stay bool
     if own.kind == "f" or own == INT64 or op is shift_right:
         return None
     inputs = [cast(x, INT64) for x in node.inputs[conditions:]]

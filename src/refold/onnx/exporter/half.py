@@ -32,7 +32,8 @@ def _fits(array: Array) -> bool:
 
 
 def in_half_precision(built: GraphBuilder) -> GraphBuilder:
-    constants, operations = dict(built.constants), list[Operation]()
+    constants = dict(built.constants)
+    operations: list[Operation] = []
     halves: dict[str, str] = {}  # for a tensor of the built graph, its form in float16
     missing: set[str] = set()  # the tensors that so far exist only in that form
 
@@ -55,7 +56,7 @@ def in_half_precision(built: GraphBuilder) -> GraphBuilder:
         return name
 
     def narrowed(operation: Operation) -> tuple[str, ...]:
-        """The inputs that it takes in float16."""
+        """The inputs that the operation takes in float16."""
         which = _PRODUCTS.get(operation.type) or _FOLLOWERS.get(operation.type)
         if which is None or operation.dtype != FLOAT32:
             return ()
@@ -72,7 +73,8 @@ def in_half_precision(built: GraphBuilder) -> GraphBuilder:
     for operation in built.operations:
         chosen, outputs = narrowed(operation), operation.outputs
         inputs = [
-            (as_half if n in chosen else as_given)(n, operation.origin) for n in operation.inputs
+            as_half(name, operation.origin) if name in chosen else as_given(name, operation.origin)
+            for name in operation.inputs
         ]
         if chosen:
             halves.update((name, built.names.claim(f"{name}/half")) for name in outputs)

@@ -13,7 +13,7 @@ from refold.runtime.reference import evaluate
 
 
 def operands(w: Writer, value: Value, function: Elementwise) -> tuple[Value, ...]:
-    """Those of `function` if it made the value, and otherwise none."""
+    """The inputs of the value's node if that applies `function`, and otherwise an empty tuple."""
     return value.node.inputs if w.maker(value) is function else ()
 
 
@@ -31,7 +31,7 @@ def number(w: Writer, value: Value) -> Any:
 
 
 def unrepeated(w: Writer, value: Value) -> Value:
-    """The least that broadcasts to the value."""
+    """The smallest value that broadcasts to this one."""
     filling = number(w, value)
     return behind(w, value, Broadcast) if filling is None else full((), filling, value.dtype)
 
@@ -54,10 +54,12 @@ def is_stored(w: Writer, value: Value) -> bool:
 
 
 def computed(w: Writer, value: Value) -> Array | None:
-    """Its contents, if it depends on no input and no weight."""
+    """Evaluates the value, or returns None if it depends on an input, a weight or a host
+    primitive."""
     pending, seen = [value], {value}
     while pending:
-        op = w.maker(reached := pending.pop())
+        reached = pending.pop()
+        op = w.maker(reached)
         if op is None or op.kind is Kind.HOST:
             return None
         pending += [source for source in reached.node.inputs if source not in seen]

@@ -32,6 +32,7 @@ from refold.onnx.exporter.writer import Rule, Writer
 
 
 def _biased_product(w: Writer, node: Node) -> Results:
+    """Matches a product or a convolution plus a bias."""
     if node.op is not ew.add:
         return None
     product, bias = node.inputs
@@ -39,19 +40,21 @@ def _biased_product(w: Writer, node: Node) -> Results:
     convolves = isinstance(op, Conv | ConvDataGradient) and not op.channels_last
     if convolves or (isinstance(op, MatMul) and product.rank == 2):
         flat = vector(w, bias, 1)
-        if flat and is_stored(w, bias) and w.is_private(product):
+        if flat is not None and is_stored(w, bias) and w.is_private(product):
             return contract(w, op, *product.node.inputs, flat)
     return None
 
 
 def _batch_normalization(w: Writer, node: Node) -> Results:
-    """(x - mean) * (gamma / sqrt(variance + epsilon)) + beta, along axis 1."""
+    """Matches (x - mean) * (gamma / sqrt(variance + epsilon)) + beta, along axis 1."""
     if node.op is not ew.add or not (scaled := operands(w, node.inputs[0], ew.multiply)):
         return None
     if not (centred := operands(w, scaled[0], ew.subtract)):
         return None
     mean, scale, beta = (vector(w, x, 1) for x in (centred[1], scaled[1], node.inputs[1]))
-    if not (mean and scale and beta) or not (ratio := operands(w, scale, ew.divide)):
+    if mean is None or scale is None or beta is None:
+        return None
+    if not (ratio := operands(w, scale, ew.divide)):
         return None
     if not (root := operands(w, ratio[1], ew.sqrt)) or not (terms := operands(w, root[0], ew.add)):
         return None
@@ -73,7 +76,9 @@ def _normalization(w: Writer, node: Node) -> Results:
         ("InstanceNormalization", 1, tuple(range(2, x.rank))),
     ):
         gamma, beta = (vector(w, value, axis) for value in affine)
-        if op.axes == axes and gamma and beta and gamma.size == beta.size == x.shape[axis]:
+        if op.axes != axes or gamma is None or beta is None:
+            continue
+        if gamma.size == beta.size == x.shape[axis]:
             return w.emit(type, x, gamma, beta, epsilon=float(op.epsilon))
     return None
 
@@ -92,7 +97,9 @@ def _leaky_relu(w: Writer, node: Node) -> Results:
         return None
     positive, x, leak = node.inputs
     test, product = operands(w, positive, ew.less), operands(w, leak, ew.multiply)
-    if not (test and product and number(w, test[0]) == 0 and test[1] is product[0] is x):
+    if not test or not product or number(w, test[0]) != 0:
+        return None
+    if test[1] is not x or product[0] is not x:
         return None
     if (slope := number(w, product[1])) is not None:
         return w.emit("LeakyRelu", x, alpha=float(slope))
@@ -109,7 +116,7 @@ def _reshaped_weight(w: Writer, node: Node) -> Results:
 
 
 def _pools_images(window: Window, x: Value) -> bool:
-    return 1 <= len(window.axes) == x.rank - 2 <= 3
+    return len(window.axes) == x.rank - 2 and 1 <= len(window.axes) <= 3
 
 
 def _is_channels_first(window: Window) -> bool:
@@ -123,8 +130,9 @@ def _channels_first(window: Window, x: Value, pool: Callable[..., Value]) -> Val
 
 
 def _pads_little(window: Window) -> bool:
-    """Engines refuse padding that a window fits in."""
-    return all(map(int.__lt__, window.before + window.after, window.size * 2))
+    """Whether the padding is smaller than the window on every side, as engines demand."""
+    sides = zip(window.before, window.after, window.size, strict=True)
+    return all(max(before, after) < size for before, after, size in sides)
 
 
 def _pool(w: Writer, type: str, window: Window, x: Value, outside: float, **more: Any) -> str:
@@ -146,7 +154,7 @@ def _max_pool(w: Writer, node: Node) -> Results:
 
 
 def _summed_windows(w: Writer, total: Value) -> tuple[Window, Value] | None:
-    """What `sum_pool` was given."""
+    """The window and the input, if `total` is what `sum_pool` makes of them."""
     folded = behind(w, total, Reshape)
     if w.maker(folded) != Reduce(ew.add, (0,)) or len(folded.node.inputs) > 1:
         return None
@@ -170,7 +178,8 @@ def _sum_pool(w: Writer, node: Node) -> Results:
 def _average_pool(w: Writer, node: Node) -> Results:
     if node.op is not ew.divide or not (found := _summed_windows(w, node.inputs[0])):
         return None
-    (window, x), areas = found, unrepeated(w, node.inputs[1])
+    window, x = found
+    areas = unrepeated(w, node.inputs[1])
     if not _is_channels_first(window):
         return None
     if number(w, areas) == window.taps:
@@ -212,9 +221,11 @@ def _searched(w: Writer, index: Value) -> tuple[Value, int] | None:
         return None
     if operands(w, tests[1], ew.equal) != (beaten[0], beaten[0]):
         return None
-    (axis,), x, largest = op.axes, beaten[0], behind(w, beaten[1], Broadcast)
+    (axis,) = op.axes
+    x = beaten[0]
+    largest = behind(w, beaten[1], Broadcast)
     positions = vector(w, choice[2], axis)
-    counts = positions and isinstance(w.maker(behind(w, positions, Reshape)), Iota)
+    counts = positions is not None and isinstance(w.maker(behind(w, positions, Reshape)), Iota)
     if not counts or number(w, choice[1]) != x.shape[axis] or x.dtype.kind != "f":
         return None
     is_maximum = w.maker(largest) == Reduce(ew.maximum, op.axes) and largest.node.inputs == (x,)
@@ -224,22 +235,23 @@ def _searched(w: Writer, index: Value) -> tuple[Value, int] | None:
 def _arg_max(w: Writer, node: Node) -> Results:
     if not (found := _searched(w, node.outputs[0])):
         return None
-    index = w.emit("ArgMax", found[0], axis=found[1])
-    return (
-        index if node.outputs[0].dtype == INT64 else w.emit("Cast", index, to=node.outputs[0].dtype)
-    )
+    x, axis = found
+    index = w.emit("ArgMax", x, axis=axis)
+    dtype = node.outputs[0].dtype
+    return index if dtype == INT64 else w.emit("Cast", index, to=dtype)
 
 
 def _picked_maximum(w: Writer, node: Node) -> Results:
     if not isinstance(node.op, Gather):
         return None
     x, index = node.inputs
-    return (
-        w.emit("ReduceMax", x, [node.op.axis]) if _searched(w, index) == (x, node.op.axis) else None
-    )
+    if _searched(w, index) != (x, node.op.axis):
+        return None
+    return w.emit("ReduceMax", x, [node.op.axis])
 
 
 def _on_floats(rule: Rule) -> Rule:
+    """Limits a rule to nodes that give floats."""
     return lambda w, node: rule(w, node) if node.outputs[0].dtype.kind == "f" else None
 
 

@@ -38,17 +38,17 @@ _REDUCTIONS = {"add": "Sum", "multiply": "Prod", "maximum": "Max", "minimum": "M
 
 
 def _log1p(x: Value) -> Value:
-    """The quotient undoes the rounding of 1 + x."""
+    """Computes log(1 + x), with a quotient that undoes the rounding of 1 + x."""
     rounded = x + 1
     small = ew.select(ew.equal(rounded, 1), x, ew.log(rounded) * (x / (rounded - 1)))
     return ew.select(x > 1, ew.log(rounded), small)
 
 
 def _logarithm(x: Value, base: int) -> Value:
-    """Whole for a power of the base."""
+    """The logarithm to a base, which is exact for a power of that base."""
     estimate = ew.log(x) / math.log(base)
-    whole = ew.rint(estimate)
-    return ew.select(ew.equal(ew.power(base, whole), x), whole, estimate)
+    integer = ew.rint(estimate)
+    return ew.select(ew.equal(ew.power(base, integer), x), integer, estimate)
 
 
 def _hypot(a: Value, b: Value) -> Value:
@@ -70,10 +70,12 @@ _DERIVED: dict[str, Callable[..., Value]] = {
 
 
 def by_primitive(w: Writer, node: Node) -> Results:
+    """The rule that translates a primitive by its own entry below."""
     return _rule(node.op, w, *node.inputs)
 
 
 def by_expansion(w: Writer, node: Node) -> Results:
+    """The rule that replaces a composite by its definition."""
     return node.op.expand(*node.inputs) if isinstance(node.op, composites.Composite) else None
 
 
@@ -149,7 +151,7 @@ def _(op: views.Reshape, w: Writer, x: Value) -> Results:
     x = behind(w, x, views.Reshape)
     if x.shape == op.to:
         return x
-    if len(op.to) == 2 <= x.rank and op.to[0] == x.shape[0]:
+    if len(op.to) == 2 and x.rank >= 2 and op.to[0] == x.shape[0]:
         return w.emit("Flatten", x)
     return w.emit("Reshape", x, list(op.to), allowzero=int(not x.size))
 
@@ -203,10 +205,12 @@ def padded(x: Value, window: windows.Window, value: float) -> Value:
 
 @_rule.register
 def _(op: windows.Unfold, w: Writer, x: Value) -> Results:
-    window, whole, counts = op.window, padded(x, op.window, op.value), op.window.slide(x.shape)
+    window = op.window
+    extended = padded(x, window, op.value)
+    counts = window.slide(x.shape)
     taps = []
     for tap in np.ndindex(window.size):
-        seen = whole
+        seen = extended
         for i, axis in enumerate(window.axes):
             start, step = tap[i] * window.dilation[i], window.stride[i]
             seen = slice_axis(seen, axis, start, start + counts[axis] * step, step)
@@ -216,7 +220,8 @@ def _(op: windows.Unfold, w: Writer, x: Value) -> Results:
 
 @_rule.register
 def _(op: windows.Col2Im, w: Writer, taps: Value) -> Results:
-    window, parts = op.window, []
+    window = op.window
+    parts = []
     for position, tap in enumerate(np.ndindex(window.size)):
         part = reshape(slice_axis(taps, 0, position, position + 1), taps.shape[1:])
         for i, axis in enumerate(window.axes):
@@ -243,7 +248,8 @@ def sliding(window: windows.Window) -> dict[str, Any]:
 
 @_rule.register
 def _(op: Reduce, w: Writer, x: Value, *factor: Value) -> Results:
-    x = x * factor[0] if factor else x
+    if factor:
+        x = x * factor[0]
     if not op.axes or not x.size:
         return op.simplified(x)
     if op.combine is ew.add and x.dtype.kind != "f":  # ReduceSum would add them as floats
@@ -347,7 +353,7 @@ def _(op: RunningSum, w: Writer, x: Value) -> Results:
     return w.emit("CumSum", x, np.array(op.axis, INT64))
 
 
-# Composites that ONNX has whole
+# Composites that are one operator in ONNX
 
 
 @_rule.register

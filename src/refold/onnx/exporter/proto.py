@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.errors import needs_extra
 from refold.ir.dtypes import Array, DType
-from refold.onnx.exporter.builder import GraphBuilder, Port
+from refold.onnx.exporter.builder import GraphBuilder, ValueInfo
 
 OPSET = 21
 IR_VERSION = 10  # the one that came with that opset; runtimes refuse any later than their own
@@ -20,21 +20,22 @@ Store = Callable[[str, Array], Mapping[str, object]]
 
 
 def extra(module: str) -> Any:
-    """`onnx` or `onnxruntime`."""
+    """Imports `onnx` or `onnxruntime`, or raises an Error that says how to install it."""
     with needs_extra("onnx", "ONNX"):
         return importlib.import_module(module)
 
 
 def is_large(built: GraphBuilder) -> bool:
+    """Whether the constants are too large to lie inside the model."""
     return sum(array.nbytes for array in built.constants.values()) > MOST_INLINE_BYTES
 
 
 def to_model(built: GraphBuilder, store: Store | None = None) -> Any:
-    """A ModelProto. With `store`, its weights are external data."""
+    """Converts a built graph to a ModelProto. With `store`, its weights are external data."""
     onnx = extra("onnx")
     helper = onnx.helper
 
-    def described(port: Port) -> Any:
+    def described(port: ValueInfo) -> Any:
         code = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
         return helper.make_tensor_value_info(port.name, code, port.shape)
 

@@ -15,7 +15,10 @@ from refold.onnx.exporter.writer import Writer
 
 
 def _repeats(w: Writer, value: Value) -> tuple[Value, list[int]] | None:
-    """An x of the same rank, and how often each of its elements is repeated along each axis."""
+    """Matches a value that repeats the elements of some x.
+
+    Returns x, and the count on each axis.
+    """
     if not isinstance(w.maker(value), Reshape):
         return None
     copies = behind(w, value, Reshape)
@@ -48,6 +51,8 @@ def nearest_resize(w: Writer, node: Node) -> Results:
 
 
 class _Stretch(NamedTuple):
+    """A linear interpolation of `x` along one axis."""
+
     x: Value
     axis: int
     mode: str  # ONNX's name for where the new pixels lie
@@ -64,7 +69,8 @@ def _stretch(w: Writer, value: Value) -> _Stretch | None:
         return None
     (x, below), (other, above) = (pick.node.inputs for pick in picks)
     tables = [vector(w, table, op.axis) for table in (below, above, terms[0][1], terms[1][1])]
-    known = [array for table in tables if table and (array := computed(w, table)) is not None]
+    arrays = [computed(w, table) for table in tables if table is not None]
+    known = [array for array in arrays if array is not None]
     if x is not other or len(known) < len(tables) or any(p.shape != value.shape for p in picks):
         return None
     low, high, first, second = known

@@ -16,7 +16,10 @@ class NoKernel(Exception):
 
 
 def require_kernel(operator: str, dtype: DType) -> None:
-    """Where it has no kernel for float16, ONNX Runtime itself casts to float32."""
+    """Raises NoKernel if the operator cannot run on this type.
+
+    Where it has no kernel for float16, ONNX Runtime itself casts to float32.
+    """
     name = widened(dtype).name
     if (operator, f"tensor({_SPELLINGS.get(name, name)})") not in _kernels():
         raise NoKernel(dtype)
@@ -28,10 +31,8 @@ def _kernels() -> set[tuple[str, str]]:
     found = set()
     for kernel in extra("onnxruntime.capi.onnxruntime_pybind11_state").get_all_opkernel_def():
         first, last = kernel.version_range
-        if (kernel.provider, kernel.domain) == (
-            "CPUExecutionProvider",
-            "",
-        ) and first <= OPSET <= last:
+        is_standard = kernel.provider == "CPUExecutionProvider" and kernel.domain == ""
+        if is_standard and first <= OPSET <= last:
             # The data's type variable is T, T1 or V; those of indices and results sort after it.
             variables = sorted(name for name in kernel.type_constraints if name[0] in "TV")
             found |= {

@@ -9,7 +9,7 @@ import numpy as np
 from refold.ir.constants import Constant
 from refold.ir.dtypes import INT64, Array, DType, dtype_of
 from refold.ir.graph import Graph, Node, Value, origin_scope
-from refold.onnx.exporter.builder import GraphBuilder, Operation, Port
+from refold.onnx.exporter.builder import GraphBuilder, Operation, ValueInfo
 from refold.onnx.exporter.support import NoKernel, require_kernel
 
 # An operand is a value, the name of a tensor, a constant, or a list of int64 such as a shape.
@@ -20,6 +20,8 @@ Rule: TypeAlias = Callable[["Writer", Node], Result | Sequence[Result] | None]
 
 
 class Refusal(NamedTuple):
+    """Why a node has no translation."""
+
     primitive: str
     dtype: DType | None  # if that is the cause
 
@@ -42,6 +44,7 @@ class Writer:
         self._block: list[Operation] = []  # what has been written for it
 
     def write(self, parameter_names: Sequence[str], result_names: Sequence[str]) -> GraphBuilder:
+        """Translates the graph, with these names for its parameters and results."""
         built, graph = self.built, self._graph
         self._names.update(
             zip(graph.parameters, map(built.names.claim, parameter_names), strict=True)
@@ -50,7 +53,7 @@ class Writer:
         for result, name in zip(graph.results, map(built.names.claim, result_names), strict=True):
             self._node, self._block = result.node, []
             self._deliver(result, name)
-            built.outputs.append(Port(name, result.shape, result.dtype))
+            built.outputs.append(ValueInfo(name, result.shape, result.dtype))
             blocks.append(self._block)
         while self._pending:
             self._node, self._block = heapq.heappop(self._pending)[1], []
@@ -64,18 +67,20 @@ class Writer:
                 if (weight := self.known(value)) is not None:
                     built.constants[name] = weight
                 else:
-                    built.inputs.append(Port(name, value.shape, value.dtype))
+                    built.inputs.append(ValueInfo(name, value.shape, value.dtype))
         return built
 
     # For rules
 
     def emit(self, type: str, *operands: Operand, **attributes: Any) -> str:
+        """Writes an ONNX operator, and returns the name of its output. Raises NoKernel."""
         return self.emit_several(1, type, *operands, **attributes)[0]
 
     def emit_several(
         self, count: int, type: str, *operands: Operand, **attributes: Any
     ) -> tuple[str, ...]:
-        data = [x for x in operands[type == "Where" :] if isinstance(x, Value | np.ndarray)]
+        typed = operands[1:] if type == "Where" else operands  # its condition is always bool
+        data = [x for x in typed if isinstance(x, Value | np.ndarray)]
         if data:
             require_kernel(type, dtype_of(data[0]))
         inputs = tuple(map(self._tensor, operands))
@@ -88,7 +93,7 @@ class Writer:
         return None if value in self._given else value.op
 
     def known(self, value: Value) -> Array | None:
-        """The contents of a weight."""
+        """The contents of a value that is a weight or a constant, and otherwise None."""
         op = self.maker(value)
         return op.reference() if isinstance(op, Constant) else self._weights.get(value)
 
@@ -97,6 +102,7 @@ class Writer:
         return len(self._graph.readers.get(value, ())) <= 1 and value not in self._names
 
     def is_wanted(self, value: Value) -> bool:
+        """Whether the translation so far reads the value."""
         return value in self._names
 
     # The walk
@@ -136,11 +142,13 @@ class Writer:
             self._want(result, name)
 
     def _tensor(self, operand: Operand) -> str:
+        """The name of an operand's tensor. A value that has none yet is queued for translation."""
         if isinstance(operand, str):
             return operand
         if not isinstance(operand, Value):
             array = np.array(operand, INT64) if isinstance(operand, list) else operand
-            self.built.constants[name := self._new_name("constant")] = array
+            name = self._new_name("constant")
+            self.built.constants[name] = array
             return name
         if isinstance(op := self.maker(operand), Constant):  # stored once, however often it is read
             if op not in self._constants:
@@ -152,7 +160,9 @@ class Writer:
         return self._names[operand]
 
     def _want(self, value: Value, name: str) -> None:
-        self._names[value], node = name, value.node
+        """Gives a value its tensor's name, and queues its node for translation."""
+        self._names[value] = name
+        node = value.node
         if node not in self._roots:
             self._roots[node] = node if node in self._own else self._roots[self._node]
             heapq.heappush(self._pending, (-node.serial, node))
