@@ -54,9 +54,13 @@ def _status_line(label: str) -> Iterator[Callable[[float], None]]:
         redirect_stderr=False,
     )
 
+    shown = ""
+
     def show(fraction: float) -> None:
+        nonlocal shown
         line = f"refold: {label} {fraction:4.0%}"
-        if line != live.renderable:
+        if line != shown:
+            shown = line
             live.update(line, refresh=True)
 
     with live:

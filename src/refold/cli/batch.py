@@ -59,7 +59,8 @@ def _estimate(least: Callable[[int], int], budget: int) -> int:
         slope = (least(later) - least(earlier)) / (later - earlier)
         if slope <= 0:
             break
-        earlier, later = later, min(max(later + int((budget - least(later)) // slope), 1), LARGEST)
+        guess = later + int((budget - least(later)) // slope)
+        earlier, later = later, min(max(guess, 1), LARGEST)
     return later
 
 

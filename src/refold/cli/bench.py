@@ -106,7 +106,8 @@ def _measure(trial: Trial, advance: Advance) -> dict[str, Any]:
     advance("Timing each kernel", None)
     assert executor._last is not None
     assert executor._last.frame is not None
-    plan, seconds = executor.plan, time_kernels(executor._last.frame, min(steps, PROFILED_STEPS))
+    plan = executor.plan
+    seconds = time_kernels(executor._last.frame, min(steps, PROFILED_STEPS))
     backward = Detail.unpack(plan._detail).chosen.backward
     slowest = sorted(range(len(seconds)), key=lambda at: -seconds[at])[:KERNELS_SHOWN]
     return {

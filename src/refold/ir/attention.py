@@ -150,7 +150,8 @@ def elementwise(function: Graph, *arguments: Value) -> Value:
 
 def _for_each_head(x: Value, q: Value) -> Value:
     """Keys or values as [batch, heads of the queries, length, width]."""
-    (batch, length, kv_heads, width), heads = x.shape, q.shape[2]
+    batch, length, kv_heads, width = x.shape
+    heads = q.shape[2]
     spread = reshape(swap_heads(x), (batch, kv_heads, 1, length, width))
     copies = broadcast(spread, (batch, kv_heads, heads // kv_heads, length, width))
     return reshape(copies, (batch, heads, length, width))

@@ -56,7 +56,8 @@ def _arranged(term: _Term, letters: str) -> Value:
 
 def _multiplied(first: _Term, second: _Term, needed: str) -> _Term:
     """Contracts two terms of an einsum, keeping the letters that are still `needed`."""
-    (_, a), (_, b) = first, second
+    _, a = first
+    _, b = second
     shared = "".join(letter for letter in a if letter in b and letter in needed)
     summed = "".join(letter for letter in a if letter in b and letter not in needed)
     rows = "".join(letter for letter in a if letter not in b and letter in needed)

@@ -33,7 +33,9 @@ def count_lanes(reduction: Reduction) -> int:
 
 
 def emit_reductions(block: PointBlock, reductions: Sequence[Reduction]) -> list[Term]:
-    code, loops, lanes = block.code, reductions[0].loops, count_lanes(reductions[0])
+    code = block.code
+    loops = reductions[0].loops
+    lanes = count_lanes(reductions[0])
     terms = math.prod(loop.extent for loop in loops)
     starts = [block.value(reduction.start) for reduction in reductions]
 

@@ -105,7 +105,8 @@ class ImageTiles:
         """Transforms `counts` tiles and channels, and stores the first tile in `row`."""
 
         def stores(tile: Index, channel: Index) -> list[Store]:
-            reader, place = Reader(self.storage), (first_tile + tile, first_channel + channel)
+            reader = Reader(self.storage)
+            place = first_tile + tile, first_channel + channel
 
             def pixel(i: int, j: int) -> Scalar:
                 return reader.read_or(0, self.a, self.locate_input(*place, (ZERO + i, ZERO + j)))

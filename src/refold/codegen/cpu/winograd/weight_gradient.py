@@ -126,7 +126,8 @@ class TiledWeightGradient(ImageTiles):
         plane = Variable("plane", planes)
         strips = Variable("strip", self.height // STRIP)
         panels = Variable("panel", self.width // self.panel)
-        row, column, images = strips.index * STRIP, panels.index * self.panel, self.images
+        images = self.images
+        row, column = strips.index * STRIP, panels.index * self.panel
         a = Matrix(images.buffer, images.at(plane.index, ZERO, row), 1, images.row_stride)
         b = self.features.matrix(plane.index, ZERO, column)
         c = into.matrix(plane.index, first_row + row, column)
