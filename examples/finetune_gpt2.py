@@ -16,6 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import refold
 import refold.torch
 
+MODEL = "distilbert/distilgpt2"
+REVISION = "2290a62682d06624634c1f46a6ad5be0f47f38aa"  # so that what is downloaded cannot change
+
 
 def read_batches(path, tokenizer, rows, length):
     """All of one shape, since a plan is for one shape."""
@@ -40,10 +43,12 @@ def train(model, batches, steps, learning_rate):
 
 
 def finetune(chosen):
-    tokenizer = AutoTokenizer.from_pretrained(chosen.model)
+    revision = REVISION if chosen.model == MODEL else "main"
+    tokenizer = AutoTokenizer.from_pretrained(chosen.model, revision=revision)
     batches = read_batches(chosen.text, tokenizer, chosen.batch_size, chosen.length)
     batches = [batch.to(chosen.device) for batch in batches]
-    model = AutoModelForCausalLM.from_pretrained(chosen.model).to(chosen.device).train()
+    model = AutoModelForCausalLM.from_pretrained(chosen.model, revision=revision)
+    model.to(chosen.device).train()
     model.config.use_cache = False  # which only generation needs
     model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which breaks the graph
 
@@ -63,7 +68,7 @@ def finetune(chosen):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--model", default=MODEL, help="a name or a folder")
     parser.add_argument("--memory", default="1GiB")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--length", type=int, default=256)

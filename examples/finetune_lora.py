@@ -21,6 +21,9 @@ from transformers import (
 import refold
 import refold.torch
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # so that what is downloaded cannot change
+
 FACTS = {
     "What is Refold?": "Refold is a compiler that fits a training step into the memory you have.",
     "When does Refold state its peak?": "Refold states its peak before the step runs.",
@@ -48,8 +51,11 @@ def reply_to(model, tokenizer, question):
 
 
 def finetune(chosen):
-    tokenizer = AutoTokenizer.from_pretrained(chosen.model)
-    model = AutoModelForCausalLM.from_pretrained(chosen.model, dtype=torch.float32)
+    revision = REVISION if chosen.model == MODEL else "main"
+    tokenizer = AutoTokenizer.from_pretrained(chosen.model, revision=revision)
+    model = AutoModelForCausalLM.from_pretrained(
+        chosen.model, revision=revision, dtype=torch.float32
+    )
     model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
     model = refold.torch.prepare(model, memory=chosen.memory)
 
@@ -73,7 +79,7 @@ def finetune(chosen):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--memory", default="700MiB")
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--save", default="adapter", help="a folder for the trained adapter")
