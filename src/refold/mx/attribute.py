@@ -17,7 +17,8 @@ class AttrScope(Scope):
         self._attrs = as_text(attrs)
 
     def get(self, attr: Mapping[str, str] | None) -> dict[str, str]:
-        """Its attributes and then `attr`; for the scope in force, on top of the outer ones'."""
+        """Returns this scope's attributes, overridden by `attr`. The scope in force also includes
+        those of the scopes around it."""
         stack = self._stack()
         scopes = stack if self is stack[-1] else [self]
         inherited = {key: text for scope in scopes for key, text in scope._attrs.items()}
@@ -32,5 +33,5 @@ def as_text(attrs: Mapping[str, str]) -> dict[str, str]:
 
 
 def scoped(attrs: Mapping[str, str] | None) -> dict[str, str]:
-    """Those of the enclosing blocks, then `attrs`."""
+    """Returns the attributes of the enclosing scopes, overridden by `attrs`."""
     return AttrScope._stack()[-1].get(attrs)

@@ -41,13 +41,13 @@ def is_training() -> bool:
 
 
 def set_recording(is_recording: bool) -> bool:
-    """For this thread. Returns what it was before."""
+    """Turns recording on or off for this thread, and returns the previous setting."""
     before, modes.recording = modes.recording, bool(is_recording)
     return before
 
 
 def set_training(train_mode: bool) -> bool:
-    """For this thread. Returns what it was before."""
+    """Turns training mode on or off for this thread, and returns the previous setting."""
     before, modes.training = modes.training, bool(train_mode)
     return before
 
@@ -58,7 +58,7 @@ def record(train_mode: bool = True) -> ModeScope:
 
 
 def pause(train_mode: bool = False) -> ModeScope:
-    """A `with` block whose operators do not."""
+    """A `with` block whose operators do not go on the tape."""
     return ModeScope(False, train_mode)
 
 
@@ -103,7 +103,7 @@ def _heads(heads: Any, head_grads: Any) -> list[Head]:
 def backward(
     heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True
 ) -> None:
-    """`NDArray.backward` for several arrays at once."""
+    """Runs `NDArray.backward` for several arrays at once."""
     fill_gradients(_heads(heads, head_grads), retain_graph, train_mode)
 
 
@@ -115,7 +115,7 @@ def grad(
     create_graph: bool = False,
     train_mode: bool = True,
 ) -> list[NDArray]:
-    """The gradients of `variables` as new arrays, leaving each one's `grad` alone. With
+    """Returns the gradients of `variables` as new arrays, leaving each one's `grad` alone. With
     `create_graph` they are on the tape themselves, and can be differentiated in turn."""
     asked = [array._tracked for array in _arrays(variables, "variables")]
     retain = create_graph if retain_graph is None else retain_graph
@@ -124,7 +124,8 @@ def grad(
 
 
 def get_symbol(x: NDArray) -> Symbol:
-    """The recorded calls that led to `x`. Every array that none of them made is a variable."""
+    """Returns the recorded calls that led to `x`, as a symbol. Every array that none of them made
+    is a variable."""
     numbers = count()
     outputs: dict[Source | None, Output] = {}
 
@@ -155,7 +156,7 @@ class Function:
         raise NotImplementedError
 
     def backward(self, *output_grads: Any) -> Any:
-        """The gradient of each input, given that of each output."""
+        """Returns the gradient of each input, given that of each output."""
         raise NotImplementedError
 
     def __call__(self, *inputs: NDArray) -> Any:

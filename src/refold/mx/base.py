@@ -33,5 +33,5 @@ def data_dir() -> str:
 
 
 def _as_list(obj: Any) -> Any:
-    """Private in MXNet, but its examples import it."""
+    """Wraps anything but a list or a tuple in a list. MXNet's examples import this private name."""
     return obj if isinstance(obj, list | tuple) else [obj]

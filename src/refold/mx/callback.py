@@ -30,7 +30,8 @@ class BatchEndParam(NamedTuple):
 
 
 def every(period: int, save: Callable[..., None]) -> Callable[..., None]:
-    """An epoch callback that calls `save` with the number of epochs done, and its own arguments."""
+    """Returns an epoch callback that calls `save` with the number of epochs done, and its own
+    arguments."""
 
     def callback(epoch: int, *model: Any) -> None:
         if (epoch + 1) % max(int(period), 1) == 0:
@@ -74,7 +75,7 @@ def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEn
 
 
 class Speedometer:
-    """Logs samples a second, and the metric, every `frequent` batches."""
+    """Logs the samples per second, and the metric, every `frequent` batches."""
 
     def __init__(self, batch_size: int, frequent: int = 50, auto_reset: bool = True) -> None:
         self.batch_size, self.frequent, self.auto_reset = batch_size, frequent, auto_reset

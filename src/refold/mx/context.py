@@ -41,11 +41,12 @@ class Context(Scope):
 
     @property
     def _gpu(self) -> int | None:
-        """The number of its GPU; None for the host's memory."""
+        """The number of the context's GPU, or None for the host's memory."""
         return self.device_id if self.device_type == "gpu" else None
 
     def empty_cache(self) -> None:
-        """Gives a GPU back the memory of arrays that are gone. The host's goes back by itself."""
+        """Returns to the GPU the memory of deleted arrays. On the host that happens
+        automatically."""
         if self._gpu is not None and num_gpus():
             import torch
 
@@ -70,17 +71,17 @@ def cpu_pinned(device_id: int = 0) -> Context:
 
 
 def gpu(device_id: int = 0) -> Context:
-    """It can always be named. Putting an array there is what needs it to exist."""
+    """Returns the context of a GPU, which need not exist until an array is put there."""
     return Context("gpu", device_id)
 
 
 def num_gpus() -> int:
-    """How many GPUs Refold can use."""
+    """Returns how many GPUs Refold can use."""
     return 0 if runs_gpu_on_cpu() or interprets_gpu() else count_gpus()
 
 
 def gpu_memory_info(device_id: int = 0) -> tuple[int, int]:
-    """Its free bytes, and all its bytes."""
+    """Returns a GPU's free bytes and its total bytes."""
     if device_id not in range(count := num_gpus()):
         raise Error(f"there is no {gpu(device_id)}: Refold can use {count} GPUs here")
     import torch
@@ -93,7 +94,7 @@ def current_context() -> Context:
 
 
 def usable(ctx: Context | None) -> Context:
-    """`ctx` or the default one, if arrays can live there."""
+    """Returns `ctx` or the default context. Raises if arrays cannot be put there."""
     ctx = current_context() if ctx is None else ctx
     if not isinstance(ctx, Context):
         raise InvalidType(f"ctx must be a Context such as mx.cpu(), not {ctx!r}")
@@ -116,5 +117,5 @@ def usable(ctx: Context | None) -> Context:
 
 
 def device_of(ctx: Context) -> Device:
-    """Of a usable context."""
+    """Returns the runtime's device for a context that has passed `usable`."""
     return find_device(ctx._gpu)

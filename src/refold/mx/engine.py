@@ -1,4 +1,5 @@
-"""MXNet's hint on how many operators to queue as one. Refold's run at once, so it is only kept."""
+"""MXNet's hint on how many operators to queue as one. Refold runs operators at once, so it stores
+the hint and ignores it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ _size = 0
 
 
 def set_bulk_size(size: int) -> int:
-    """Returns the previous size."""
+    """Stores the hint, and returns the previous one."""
     global _size
     previous, _size = _size, size
     return previous

@@ -52,7 +52,7 @@ _BY_ENDING = {
 
 
 class InitDesc(str):
-    """A parameter's name, with its attributes and the initializer of the whole model."""
+    """A parameter's name, with its attributes and the initializer of the model."""
 
     attrs: Mapping[str, str]
     global_init: Any
@@ -70,8 +70,8 @@ def _generator() -> np.random.Generator:
 
 
 class Initializer:
-    """Call it with `(name, array)`. A subclass writes `_init_weight`, and passes its keywords
-    on so that `dumps` can describe it."""
+    """Fills an array when called with `(name, array)`. A subclass writes `_init_weight`, and passes
+    its keywords on so that `dumps` can describe it."""
 
     _print_func: Callable[[NDArray], Any] | None = None
 
@@ -149,7 +149,7 @@ class One(Initializer):
 
 @register
 class Constant(Initializer):
-    """A number, or an array that broadcasts."""
+    """Fills with a number, or an array that broadcasts."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value=value)
@@ -167,7 +167,7 @@ class Constant(Initializer):
 
 @register
 class Uniform(Initializer):
-    """Between -`scale` and `scale`."""
+    """Draws uniformly between -`scale` and `scale`."""
 
     def __init__(self, scale: float = 0.07) -> None:
         super().__init__(scale=scale)
@@ -179,7 +179,7 @@ class Uniform(Initializer):
 
 @register
 class Normal(Initializer):
-    """With mean 0 and standard deviation `sigma`."""
+    """Draws from a normal distribution with mean 0 and standard deviation `sigma`."""
 
     def __init__(self, sigma: float = 0.01) -> None:
         super().__init__(sigma=sigma)
@@ -191,7 +191,7 @@ class Normal(Initializer):
 
 @register
 class Orthogonal(Initializer):
-    """Orthogonal rows, or columns if those are fewer, of length `scale`."""
+    """Draws orthogonal rows, or columns if those are fewer, of length `scale`."""
 
     def __init__(self, scale: float = 1.414, rand_type: str = "uniform") -> None:
         super().__init__(scale=scale, rand_type=rand_type)
@@ -214,7 +214,7 @@ def _choice(choices: Mapping[str, Any], chosen: str, what: str) -> Any:
 
 @register
 class Xavier(Initializer):
-    """Uniform or gaussian, with scale sqrt(`magnitude` / fan)."""
+    """Draws from a uniform or gaussian distribution, with scale sqrt(`magnitude` / fan)."""
 
     def __init__(
         self, rnd_type: str = "uniform", factor_type: str = "avg", magnitude: float = 3
@@ -250,7 +250,7 @@ class Bilinear(Initializer):
 
 @register
 class LSTMBias(Initializer):
-    """0, but `forget_bias` for the forget gate."""
+    """Fills an LSTM's bias with 0, and the forget gate's part with `forget_bias`."""
 
     def __init__(self, forget_bias: float = 1.0) -> None:
         super().__init__(forget_bias=forget_bias)

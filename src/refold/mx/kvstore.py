@@ -31,10 +31,11 @@ _Total = tuple[Index, NDArray, NDArray]  # a key, its stored array, and the sum 
 
 
 class KVStore:
-    """Each method takes a key or a list of keys, and for each an array or a list of arrays.
+    """A store of arrays by key. Each method takes a key or a list of keys, and for each an array or
+    a list of arrays.
 
-    If it is distributed, every worker holds all the values, and must make the same calls of
-    `init` and `push` in the same order.
+    If it is distributed, every worker holds all the values, and must make the same calls of `init`
+    and `push` in the same order.
     """
 
     def __init__(self, type: str, workers: Workers | None = None) -> None:
@@ -44,7 +45,7 @@ class KVStore:
         self._updater: Callable[[Any, NDArray, NDArray], object] | None = None
 
     def init(self, key: Any, value: Any) -> None:
-        """All workers get the values of worker 0."""
+        """Stores the first value of each key. All workers get the values of worker 0."""
         new: dict[Index, NDArray] = {}
         for name, arrays in _grouped(key, value):
             if name in self._values or name in new:
@@ -159,8 +160,8 @@ def _described(keys: Sequence[Index], arrays: Sequence[NDArray]) -> dict[str, Te
 
 
 def create(name: str = "local") -> KVStore:
-    """All the local kinds are the same store, and so are all the distributed ones. The first
-    distributed store waits until every worker has made one."""
+    """Creates a store. All the local kinds are the same store, and so are all the distributed ones.
+    The first distributed store waits until every worker has made one."""
     kind = str(name).lower()
     if kind.startswith("dist") and "async" in kind:
         refuse(f"kvstore {name!r}", "asynchronous distributed training")

@@ -16,7 +16,8 @@ __all__ = [
 
 
 class LRScheduler:
-    """Call it with the number of updates. An optimizer sets `base_lr` to its learning rate."""
+    """Gives the learning rate when called with the number of updates. An optimizer sets `base_lr`
+    to its learning rate."""
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class LRScheduler:
         return self.base_lr
 
     def _advance(self, num_update: int) -> None:
-        """Brings `base_lr` up to date. Scripts read it, and some change it on the way."""
+        """Brings `base_lr` up to date. Scripts read it, and some change it during training."""
         raise NotImplementedError
 
 

@@ -105,7 +105,7 @@ class FeedForward:
         return Module(self.symbol, data, labels, logger or logging, self.ctx, loads)
 
     def _predicting(self, batches: Any) -> Module:
-        """Keeps one module, and with it the plans of recent shapes."""
+        """Returns the module that predicts. One is kept, and with it the plans of recent shapes."""
         if self._predictor is None:
             module = self._module(batches)
             module.bind(batches.provide_data, for_training=False)
@@ -124,8 +124,8 @@ class FeedForward:
     def predict(
         self, X: Any, num_batch: int | None = None, return_data: bool = False, reset: bool = True
     ) -> Any:
-        """NumPy outputs, in a list if there are several. With `return_data`, the data and the
-        labels follow them."""
+        """Returns the outputs as NumPy arrays, in a list if there are several. With `return_data`,
+        the data and the labels follow them."""
         batches = self._batches(X)
         outputs, data, labels = [], [], []
         for results, _, batch in self._predicting(batches).iter_predict(batches, num_batch, reset):
@@ -146,7 +146,7 @@ class FeedForward:
         batch_end_callback: Any = None,
         reset: bool = True,
     ) -> Any:
-        """The value of the metric, on an iterator with labels."""
+        """Returns the value of the metric, on an iterator with labels."""
         chosen, batches = metric.create(eval_metric), self._batches(X)
         self._predicting(batches).score(batches, chosen, num_batch, batch_end_callback, reset=reset)
         return chosen.get()[1]
@@ -166,7 +166,8 @@ class FeedForward:
         eval_end_callback: Any = None,
         eval_batch_end_callback: Any = None,
     ) -> None:
-        """Goes on from any parameters that it has. `eval_data` is an iterator or `(X, y)`."""
+        """Trains the model, starting from any parameters that it has. `eval_data` is an iterator or
+        `(X, y)`."""
         batches = self._batches(X, y, training=True)
         if self.epoch_size is not None:
             batches = ResizeIter(batches, self.epoch_size, reset_internal=False)

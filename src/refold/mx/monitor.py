@@ -40,7 +40,8 @@ class Monitor:
         self._activate(self.activated)
 
     def _activate(self, active: bool) -> None:
-        """Watching costs a second step, so executors do it only when it is wanted."""
+        """Turns watching on or off. It costs a second step, so executors do it only when it is
+        wanted."""
         self.activated = active
         for exe in self.exes:
             exe.set_monitor_callback(self._observe if active else None, self.monitor_all)
@@ -53,14 +54,14 @@ class Monitor:
             self.queue.append((self.step, name, self.stat_func(array)))
 
     def tic(self) -> None:
-        """Call it before each forward pass."""
+        """Starts collecting for one batch. Call it before each forward pass."""
         if self.step % self.interval == 0:
             self.queue = []
             self._activate(True)
         self.step += 1
 
     def toc(self) -> list[tuple[int, str, str]]:
-        """The (batch, name, statistic) of all that was seen since `tic`."""
+        """Returns the (batch, name, statistic) of all that was seen since `tic`."""
         if not self.activated:
             return []
         self._activate(False)

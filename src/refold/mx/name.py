@@ -23,7 +23,7 @@ class NameManager(Scope):
 
 
 class Prefix(NameManager):
-    """Also puts `prefix` before the name of every operator."""
+    """A name manager that puts `prefix` before the name of every operator."""
 
     def __init__(self, prefix: str) -> None:
         super().__init__()

@@ -12,7 +12,8 @@ _AREA = "the NumPy interface"
 
 
 class _Refused(type):
-    """Its instances are classes, so that `isinstance(x, mx.np.ndarray)` has an answer."""
+    """The metaclass of refused names. Its instances are classes, so that `isinstance(x,
+    mx.np.ndarray)` has an answer."""
 
     def __call__(cls, *args: _Any, **kwargs: _Any) -> _NoReturn:
         _refusals.refuse(cls.__name__, _AREA)

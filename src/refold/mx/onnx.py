@@ -62,7 +62,8 @@ def export_model(
 
 
 def _input_names(net: symbol.Symbol, weights: Mapping[str, Any], count: int) -> list[str]:
-    """Labels are among them only if there are shapes enough."""
+    """Returns the names of the inputs. Labels are among them only if `count` shapes are enough to
+    cover them."""
     free = [name for name in net.list_arguments() if name not in weights]
     needed = names_of(without_labels(net._net).variables)
     return free if len(free) == count else [name for name in free if name in needed]

@@ -64,7 +64,7 @@ class CustomOpProp:
         return []
 
     def infer_shape(self, in_shape: Any) -> Any:
-        """The shapes of the inputs, outputs and states. An unknown shape comes as []."""
+        """Returns the shapes of the inputs, outputs and states. An unknown shape comes as []."""
         return in_shape, [in_shape[0]] * len(self.list_outputs()), []
 
     def infer_type(self, in_type: Any) -> Any:
@@ -73,7 +73,8 @@ class CustomOpProp:
         return tuple([first] * len(group) for group in groups)
 
     def declare_backward_dependency(self, out_grad: Any, in_data: Any, out_data: Any) -> Any:
-        """Those of the given numbers whose arrays `backward` reads. The others are not kept."""
+        """Returns those of the given numbers whose arrays `backward` reads. The other arrays are
+        not kept."""
         return [*(out_grad if self.need_top_grad_ else ()), *in_data, *out_data]
 
     def create_operator(self, ctx: Any, in_shapes: Any, in_dtypes: Any) -> CustomOp:
@@ -111,8 +112,8 @@ class _PropDefinition:
             raise Error(f"{method} of custom operator {self.name!r} failed: {cause}") from error
 
     def _inferred(self, method: str, given: list[Any], read: Callable[[Any], Any]) -> list[Any]:
-        """What a method of the user's says of each input, each state and each output. `given` is
-        what is known of the inputs and states."""
+        """Calls a user's inference method, and returns what it says of each input, state and
+        output. `given` is what is known of the inputs and states."""
         if len(given) != len(names := [*self.inputs, *self.states]):
             raise Error(f"{self.name!r} takes the inputs {', '.join(names)}")
         with self.calling(method):
@@ -177,7 +178,8 @@ class _Application:
 
     @cached_property
     def dependencies(self) -> tuple[int, ...]:
-        """Positions among the outputs' gradients, the inputs and the outputs."""
+        """The positions of what `backward` reads, among the outputs' gradients, the inputs and the
+        outputs."""
         first, second = len(self.outputs), len(self.outputs) + len(self.inputs)
         groups = map(list, (range(first), range(first, second), range(second, second + first)))
         with self.definition.calling("declare_backward_dependency"):
@@ -188,7 +190,7 @@ class _Application:
 
 
 def _copied(array: Array) -> Any:
-    """The user's code may keep an array, or write to it."""
+    """Copies an array for the user's code, which may keep it or write to it."""
     return nd.array(array, cpu(), array.dtype)
 
 
@@ -205,13 +207,15 @@ class _Call(HostPrimitive):
         return 100 * sum(value.size for value in (*node.inputs, *node.outputs))
 
     def working_bytes(self, node: Node) -> int:
-        """The copies. What the user's code allocates cannot be known."""
+        """Counts the copies that the user's code is given. What that code allocates cannot be
+        known."""
         return sum(value.type.nbytes for value in (*node.inputs, *node.outputs))
 
 
 @dataclass(frozen=True)
 class _Forward(_Call, Stateful):
-    """The states follow the inputs, and their new values follow the outputs."""
+    """The forward pass of a user's operator. The states follow the inputs, and their new values
+    follow the outputs."""
 
     training: bool
 

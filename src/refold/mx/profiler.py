@@ -35,6 +35,6 @@ profiler_set_config = profiler_set_state = dump_profile = _ignore  # their names
 
 
 def dumps(*args: Any, **kwargs: Any) -> str:
-    """An empty table."""
+    """Returns an empty table."""
     _say_once()
     return ""

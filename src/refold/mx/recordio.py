@@ -92,7 +92,7 @@ class MXRecordIO:
             file.write(recordio.encode(memoryview(buf).tobytes()))
 
     def read(self) -> bytes | None:
-        """The next record, or None at the end."""
+        """Returns the next record, or None at the end."""
         with self._using("r") as file:
             return recordio.read(file)
 
@@ -160,7 +160,7 @@ class IRHeader(NamedTuple):
 
 
 def pack(header: Any, s: bytes) -> bytes:
-    """A record of a header, whose label is a number or an array, and any bytes."""
+    """Returns a record of a header, whose label is a number or an array, and any bytes."""
     _, label, *ids = header
     if np.ndim(label) == 0:
         return _HEADER.pack(0, label, *ids) + s
@@ -178,12 +178,14 @@ def unpack(s: bytes) -> tuple[IRHeader, bytes]:
 
 
 def pack_img(header: Any, img: Any, quality: int = 95, img_fmt: str = ".jpg") -> bytes:
-    """`img` is height x width x channels, in OpenCV's order: blue, green, red."""
+    """Encodes a picture, and packs it with its header. `img` is height x width x channels, in
+    OpenCV's order: blue, green, red."""
     return pack(header, codecs.encode(codecs.swap_red_and_blue(np.asarray(img)), img_fmt, quality))
 
 
 def unpack_img(s: bytes, iscolor: int = -1) -> tuple[IRHeader, Array]:
-    """Blue comes first. `iscolor` is 1 for colour, 0 for grey and -1 for the image as stored."""
+    """Returns a record's header and its picture, with blue as the first channel. `iscolor` is 1 for
+    colour, 0 for grey and -1 for the image as stored."""
     header, content = unpack(s)
     pixels = codecs.swap_red_and_blue(codecs.decode(content, codecs.channels_for(iscolor)))
     return header, pixels[..., 0] if pixels.shape[2] == 1 else pixels

@@ -19,12 +19,12 @@ class Registry(Generic[_T]):
         self.classes: dict[str, Any] = {}
 
     def register(self, klass: _Class, name: str | None = None) -> _Class:
-        """A class decorator. Names are not case-sensitive."""
+        """Registers a class, and can decorate it. Names are not case-sensitive."""
         self.classes[(name or klass.__name__).lower()] = klass
         return klass
 
     def alias(self, *names: str) -> Callable[[_Class], _Class]:
-        """A class decorator that gives further names."""
+        """Returns a class decorator that gives further names."""
 
         def add(klass: _Class) -> _Class:
             for name in names:
@@ -34,8 +34,8 @@ class Registry(Generic[_T]):
         return add
 
     def create(self, given: Any, /, *args: Any, **kwargs: Any) -> _T:
-        """From a name, `[name, keywords]` as JSON, or keywords that hold the name under `what`,
-        as a dict or as JSON. An instance is returned as it is."""
+        """Makes an instance from a name, `[name, keywords]` as JSON, or keywords that hold the name
+        under `what`, as a dict or as JSON. An instance is returned as it is."""
         if isinstance(given, self._base):
             return given
         if not isinstance(given, str | Mapping):
@@ -58,7 +58,7 @@ class Registry(Generic[_T]):
         return made
 
     def _described(self, given: Any) -> Any:
-        """The name and the keywords."""
+        """Returns the name and the keywords that a description holds."""
         if isinstance(given, str):
             given = json.loads(given) if given.startswith(("[", "{")) else (given, {})
         if not isinstance(given, Mapping):

@@ -67,7 +67,7 @@ class np_shape:
 
 
 def use_np_shape(func: _Decorated) -> _Decorated:
-    """Has a function, or the methods and properties of a class, run in NumPy's notation."""
+    """Makes a function, or the methods and properties of a class, run in NumPy's notation."""
     return cast(_Decorated, _inside(np_shape, func))
 
 
@@ -95,19 +95,20 @@ def _inside(scope: Callable[[], np_shape], target: Any) -> Any:
 
 
 def is_np_array() -> bool:
-    """Never, since Refold has no `mx.np` arrays."""
+    """Returns False, since Refold has no `mx.np` arrays."""
     return False
 
 
 def np_array(active: bool = True) -> np_shape:
-    """A block that changes nothing. It cannot be active."""
+    """Returns a `with` block that changes nothing. `active=True` is refused."""
     if active:
         refuse("np_array", "the NumPy interface")
     return np_shape(is_np_shape())
 
 
 def use_np_array(func: _Decorated) -> _Decorated:
-    """Refuses only when `func` is called, so that the rest of its module can be used."""
+    """Wraps a function that needs `mx.np` arrays. Only a call of it is refused, so that the rest of
+    its module can be used."""
     return cast(_Decorated, _inside(np_array, func))
 
 
@@ -129,7 +130,7 @@ def getenv(name: str) -> str | None:
 
 
 def setenv(name: str, value: str | None) -> None:
-    """None unsets the variable."""
+    """Sets an environment variable. None unsets it."""
     if value is None:
         os.environ.pop(name, None)
     else:

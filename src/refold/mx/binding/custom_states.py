@@ -25,7 +25,8 @@ class CustomStates:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """For repeating the last forward pass on the states that it saw."""
+        """Restores the states that the last forward pass saw, for a block that repeats that
+        pass."""
         now = self._values()
         self._set(self._before)
         try:

@@ -1,4 +1,4 @@
-"""A net that shows the gradient on each edge of another: a variable of zeros is added there."""
+"""Exposes the gradient on each edge of a net, by adding a variable of zeros to that edge."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Tapped(NamedTuple):
 
 
 def tapped(inference: Inference, learnt: Collection[SymbolNode]) -> Tapped:
-    """Taps the inputs of each operator that a gradient passes on its way to `learnt`."""
+    """Taps the inputs of each operator that a gradient passes through to reach `learnt`."""
     new: dict[Output, Output] = {}
     on_the_way = set(learnt)
     groups: list[dict[SymbolNode, TensorType]] = []

@@ -24,7 +24,7 @@ Requests: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
 @dataclass(frozen=True)
 class Bound:
-    """The caller's side of an executor. All lists but the last follow `Net.arguments`."""
+    """The arrays that an executor is bound to. All lists but the last follow `Net.arguments`."""
 
     arguments: list[NDArray]
     make_gradients: Callable[[], list[NDArray | None]]
@@ -33,7 +33,8 @@ class Bound:
 
     @cached_property
     def gradients(self) -> list[NDArray | None]:
-        """Made on first use, since a step with its optimizer compiled in needs none."""
+        """The gradient arrays are made on first use, since a step with its optimizer compiled in
+        needs none."""
         return self.make_gradients()
 
     @property
@@ -44,7 +45,8 @@ class Bound:
 
 
 def by_variable(net: Net, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[SymbolNode, Any]:
-    """Positions follow the arguments; a name may be that of a state too. None gives nothing."""
+    """Maps positional and keyword values to variables, skipping None. Positions follow the net's
+    arguments, and a keyword may also name an auxiliary state."""
     if args and kwargs:
         raise UnknownName("give the arguments by position or by name, not both")
     if len(args) > len(net.arguments):
@@ -74,7 +76,7 @@ def given_dtypes(
 
 
 def _in_order(given: Any, nodes: Sequence[SymbolNode], what: str) -> list[Any]:
-    """One item for each node, or None, from a list or a dict."""
+    """Returns one item for each node, or None, from a list or a dict."""
     if given is None or isinstance(given, Mapping):
         return [(given or {}).get(node.name) for node in nodes]
     if not isinstance(given, list | tuple):
@@ -87,7 +89,7 @@ def _in_order(given: Any, nodes: Sequence[SymbolNode], what: str) -> list[Any]:
 
 
 def requests_for(net: Net, grad_req: Requests, spare: Collection[str] = ()) -> list[str]:
-    """The request for each argument. A dict may also hold the `spare` names."""
+    """Returns the request for each argument. A dict may also hold the `spare` names."""
     if isinstance(grad_req, Mapping):
         require_known(grad_req, [*names_of(net.variables), *spare], "argument")
     given = [grad_req] * len(net.arguments) if isinstance(grad_req, str) else grad_req
@@ -125,8 +127,9 @@ def with_sparse_marked(net: Net, gradients: list[NDArray | None]) -> list[NDArra
 def collected(
     net: Net, args: Arrays, args_grad: Arrays | None, grad_req: Requests, aux_states: Arrays | None
 ) -> Bound:
-    """`args` and `aux_states` may hold more than the net needs, as when it was cut from a larger
-    one. Any other unknown name is a mistake that would silently cost a gradient."""
+    """Collects the caller's arrays in the net's order. `args` and `aux_states` may hold more than
+    the net needs, as when it was cut from a larger one. Any other unknown name is a mistake that
+    would silently cost a gradient."""
     spare = list(args) if isinstance(args, Mapping) else []
     arguments = _complete(args, net.arguments, "args")
     if isinstance(args_grad, Mapping):
@@ -148,7 +151,8 @@ def _complete(given: Arrays | None, nodes: Sequence[SymbolNode], what: str) -> l
 
 
 def checked(net: Net, bound: Bound, context: Context) -> Inference:
-    """The types that the caller's arrays imply, once they are found fit to be shared."""
+    """Checks that an executor can share the caller's arrays, and returns the types that they
+    imply."""
     arguments = list(zip(net.arguments, bound.arguments, strict=True))
     states = list(zip(net.states, bound.states, strict=True))
     gradients = [
@@ -173,7 +177,7 @@ def checked(net: Net, bound: Bound, context: Context) -> Inference:
 
 
 def _check_memory(arrays: Sequence[tuple[str, NDArray, bool]], context: Context) -> None:
-    """Takes (description, array, whether a step writes it)."""
+    """Raises unless a step can work on each array in place."""
     spans = []
     for what, array, written in arrays:
         if not isinstance(array, NDArray):

@@ -16,14 +16,14 @@ Functions = dict[str, Callable[..., Any]]
 
 
 def plain(kind: type[Operand]) -> Functions:
-    """What `mx.sym` or `mx.nd` holds directly."""
+    """Returns the functions that `mx.sym` or `mx.nd` holds directly."""
     written_here: Functions = {"split_v2": _split_v2, "eye": partial(_eye, kind)}
     written_here["histogram"] = partial(histogram, kind)
     return operator_functions(kind, internal=False) | written_here
 
 
 def prefixed(kind: type[Operand], prefix: str) -> Functions:
-    """The operators whose names have that prefix, without it."""
+    """Returns the operators whose names have `prefix`, by their names without it."""
     return {
         name.removeprefix(prefix): call
         for name, call in operator_functions(kind, internal=True).items()
@@ -38,7 +38,7 @@ def _split_v2(ary: Operand, *args: Any, **kwargs: Any) -> Any:
 
 
 def commutative(kind: type[Operand], name: str) -> Callable[[Any, Any], Any]:
-    """A function of two operands, one of which may be a number."""
+    """Returns a function of two operands, one of which may be a number."""
 
     def call(lhs: Any, rhs: Any) -> Any:
         array, other = (lhs, rhs) if isinstance(lhs, Operand) else (rhs, lhs)
@@ -77,7 +77,8 @@ class Samplers:
         return {name: call for name, call in like.items() if name.endswith("_like")} | own
 
     def _draw(self, name: str, parameters: tuple[Any, ...], /, *rest: Any, **kwargs: Any) -> Any:
-        """`rest` is as much of shape, dtype, ctx and out as was given by position."""
+        """Draws from a distribution. `rest` has whichever of shape, dtype, ctx and out were given
+        by position."""
         kwargs |= dict(zip(("shape", "dtype", "ctx", "out"), rest, strict=False))
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
         arrays = [isinstance(parameter, Operand) for parameter in parameters]

@@ -116,7 +116,8 @@ class Operand(Counterpart):
     def _sort_arguments(
         cls, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[list[Self | None], dict[str, str]]:
-        """The inputs of a call, in order and with None for those left out, and its attributes."""
+        """Returns the inputs of a call, in order and with None for those left out, and its
+        attributes."""
         count = len(args) if op.variadic else len(op.inputs)
         if len(args) > count + len(op.attributes):
             raise Error(f"{op.name} got too many arguments")
@@ -185,7 +186,7 @@ class Operand(Counterpart):
         return self._call("abs", self)
 
     def split_v2(self, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False) -> Any:
-        """Into that many equal parts, or at those indices."""
+        """Splits into the given number of equal parts, or at the given indices."""
         if isinstance(indices_or_sections, tuple | list):
             return self._call("_split_v2", self, (0, *indices_or_sections), axis, squeeze_axis)
         if not isinstance(indices_or_sections, numbers.Integral):
@@ -202,7 +203,7 @@ for _name in _METHODS.split():
 
 
 def operator_functions(kind: type[Operand], internal: bool) -> dict[str, Callable[..., Any]]:
-    """A function for each name of each operator. The internal names begin with `_`."""
+    """Returns a function for each name of each operator. The internal names begin with `_`."""
 
     def function(name: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -215,5 +216,5 @@ def operator_functions(kind: type[Operand], internal: bool) -> dict[str, Callabl
 
 
 def binary_function(kind: type[Operand], function: str) -> Callable[[Any, Any], Any]:
-    """`function` of two operands, either of which may be a number."""
+    """Returns `function` as a callable of two operands, either of which may be a number."""
     return lambda lhs, rhs: kind._binary(function, lhs, rhs)

@@ -18,7 +18,7 @@ CODED: tuple[DType, ...] = tuple(
 
 
 def as_dtype(given: Any) -> DType:
-    """None is float32."""
+    """Converts a user's element type to a `DType`. None means float32."""
     try:
         dtype = np.dtype(FLOAT32 if given is None else given)
     except (TypeError, ValueError, SyntaxError):

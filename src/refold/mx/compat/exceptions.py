@@ -1,6 +1,6 @@
 """Refold's errors that are also what MXNet raises in the same place, since scripts catch that.
 
-A plain `Error` serves where MXNet raises `MXNetError` or `RuntimeError`.
+`Error` itself serves where MXNet raises `MXNetError` or `RuntimeError`.
 """
 
 from collections.abc import Iterator
@@ -18,11 +18,13 @@ class InvalidType(Error, TypeError):
 
 
 class InvalidIndex(OutOfRange, InvalidValue, InvalidType):
-    """MXNet chooses among the three by the form of the index."""
+    """A bad index. MXNet raises an IndexError, a ValueError or a TypeError, by the form of the
+    index."""
 
 
 class UnknownName(InvalidValue, InvalidType):
-    """MXNet raises a TypeError for some keywords, and a ValueError elsewhere."""
+    """A name that is not among those expected. MXNet raises a TypeError for some keywords, and a
+    ValueError elsewhere."""
 
 
 class UnknownKey(Error, KeyError):
@@ -46,7 +48,7 @@ class Withdrawn(Error, DeprecationWarning):
 
 
 class NotImplementedForSymbol(Error):
-    """It needs a value, and a Symbol has none."""
+    """The operation needs a value, and a Symbol has none."""
 
 
 class MissingName(Error, AttributeError):
@@ -63,7 +65,7 @@ class MissingModule(ModuleNotFoundError, MissingImport):
 
 @contextmanager
 def raising(kind: type[Error]) -> Iterator[None]:
-    """An `Error` from the block becomes one of that kind."""
+    """Re-raises any `Error` from the block as `kind`."""
     try:
         yield
     except Error as error:

@@ -42,7 +42,7 @@ _ROOT = "refold.mx"
 
 
 def own_name(path: str) -> str | None:
-    """The module that serves as MXNet's `path`, such as "nd.random", if there is one."""
+    """Returns the module that serves as MXNet's `path`, such as "nd.random", if there is one."""
     first, dot, rest = path.partition(".")
     path = f"{ALIASES.get(first, first)}{dot}{rest}"
     name = f"{_ROOT}.{ALIASES.get(path, path)}".rstrip(".")
@@ -50,7 +50,8 @@ def own_name(path: str) -> str | None:
 
 
 class _Package(ModuleType):
-    """Python sets each submodule on its package once it is imported, which is when it is seen."""
+    """A package that applies `explain_missing` to each submodule, when Python imports it and sets
+    it as an attribute."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, ModuleType) and value.__name__ == f"{self.__name__}.{name}":
@@ -61,7 +62,7 @@ class _Package(ModuleType):
 
 
 def explain_missing(module: ModuleType) -> None:
-    """Has a module, and all below it, import a submodule on first use and refuse any other name
+    """Makes a module, and all below it, import a submodule on first use and refuse any other name
     that it lacks. The module's own `__getattr__`, if it has one, is asked before that."""
     names = vars(module)
     fallback, is_package = names.get("__getattr__"), "__path__" in names
@@ -93,7 +94,8 @@ def explain_missing(module: ModuleType) -> None:
 
 
 def _is_importing(frame: FrameType) -> bool:
-    """Whether it is at a `from ... import`, which would put its own words for an AttributeError."""
+    """Returns whether the frame is running a `from ... import`, which would replace the message of
+    an AttributeError."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_FROM"
 
 
@@ -121,7 +123,8 @@ class _Redirection(MetaPathFinder, Loader):
 
 
 def _excuse_pytorch(gluoncv: ModuleType) -> None:
-    """GluonCV does without PyTorch, but will not load beside the one that our extras install."""
+    """Tells GluonCV that PyTorch is absent. GluonCV works without PyTorch, but refuses to load
+    beside the version that Refold's extras install."""
 
     def absent(*_: object) -> None:
         raise ImportError("GluonCV's models for PyTorch are not checked for")

@@ -25,7 +25,8 @@ def refusal(what: str, area: str) -> str:
 
 
 def refusing(namespace: str, area: str) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for a module that scripts may import, as long as they do not use it."""
+    """Returns a `__getattr__` for a module that scripts may import, as long as they do not use
+    it."""
 
     def lookup(name: str) -> NoReturn:
         raise MissingName(refusal(f"{namespace}.{name}", area))
@@ -34,7 +35,8 @@ def refusing(namespace: str, area: str) -> Callable[[str], NoReturn]:
 
 
 class Counterpart:
-    """Stands for one of MXNet's classes, and says so when it lacks an attribute."""
+    """A base for Refold's versions of MXNet's classes. A missing attribute is reported as one that
+    Refold lacks."""
 
     __slots__ = ()
 

@@ -14,7 +14,8 @@ class Innermost:
 
 
 class Scope(Counterpart):
-    """Each direct subclass has its own stack of entered instances, above a default one."""
+    """A setting that is entered with `with`. Each direct subclass has its own stack of entered
+    instances, above a default one."""
 
     _local: ClassVar[threading.local]
 

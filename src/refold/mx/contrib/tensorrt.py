@@ -13,7 +13,7 @@ __all__ = ["get_use_fp16", "init_tensorrt_params", "set_use_fp16"]
 
 
 def set_use_fp16(status: bool) -> None:
-    """Whether the TensorRT regions of symbols bound from now on run in half precision."""
+    """Sets whether the TensorRT regions of symbols bound from now on run in half precision."""
     if status not in (True, False):
         raise Error(f"set_use_fp16 takes True or False, not {status!r}")
     Switches.use_fp16 = bool(status)

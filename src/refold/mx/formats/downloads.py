@@ -1,4 +1,4 @@
-"""Fetches a file that a script asks for: only with its hash, and never by plain HTTP."""
+"""Fetches a file that a script asks for: only with its hash, and never over unencrypted HTTP."""
 
 import hashlib
 import ssl
@@ -36,7 +36,7 @@ def download(
     """Fetches `url` to a file or into a folder, and returns the file's name.
 
     A file that is there already is kept, unless it has another hash than `sha1_hash`. Fetching
-    needs that hash and an https: or file: address, and replaces the file whole or not at all.
+    needs that hash and an https: or file: address, and replaces the file atomically.
     """
     target = Path(path or ".").expanduser()
     if target.is_dir():

@@ -1,8 +1,6 @@
-"""Hidden files beside those being saved.
-
-The process that makes one keeps it locked. The lock ends with the process, so a hidden file that
-can be locked is what a killed save left behind.
-"""
+"""Drafts: the temporary dot files in which a save is written, beside their targets. The process
+that makes a draft keeps it locked. The lock ends with the process, so a draft that can be locked
+was left behind by a killed save."""
 
 import os
 import re
@@ -30,7 +28,8 @@ def _hidden(folder: Path, number: int | None = None) -> Path:
 
 @contextmanager
 def claimed(folder: Path, number: int | None = None) -> Iterator[tuple[Path, BinaryIO]]:
-    """A hidden file that lasts for the block. Claims of the same `number` take turns."""
+    """Creates and locks a draft for the duration of the block. Claims of the same `number` take
+    turns."""
     path = _hidden(folder, number)
     while not os.fstat((file := system.open_held(path)).fileno()).st_nlink:
         file.close()  # it was removed before the lock was ours
@@ -44,7 +43,7 @@ def claimed(folder: Path, number: int | None = None) -> Iterator[tuple[Path, Bin
 
 
 def sweep(folder: Path) -> None:
-    """Removes the hidden files that no living process holds."""
+    """Removes the drafts that no living process holds."""
     if wait := _saves_until_sweep.pop(folder, 0):
         _saves_until_sweep[folder] = wait - 1
         return
@@ -57,7 +56,7 @@ def sweep(folder: Path) -> None:
 
 
 def publish(drafts: Sequence[Draft]) -> None:
-    """Renames each onto its target. If one fails, the targets are put back as they were."""
+    """Renames each draft onto its target. If one fails, the targets are put back as they were."""
     for draft in drafts:
         system.before_moving(draft.file)
     if len(drafts) == 1:
@@ -77,7 +76,7 @@ def publish(drafts: Sequence[Draft]) -> None:
 
 @contextmanager
 def _linked(target: Path) -> Iterator[Path]:
-    """A second, hidden name for a file."""
+    """Returns a temporary hard link to a file."""
     with system.holding(target):
         (link := _hidden(target.parent)).hardlink_to(target)
         try:

@@ -1,4 +1,4 @@
-"""Opening files so that errors name them, and writing them whole or not at all."""
+"""Opening files so that errors name them, and writing them atomically."""
 
 import gzip
 import io
@@ -40,8 +40,8 @@ def as_path(name: FileName) -> Path:
 
 @contextmanager
 def reading(name: FileName, unzip: bool = False) -> Iterator[BinaryIO]:
-    """A file that can seek. An `Error` raised in the block gains the file's name. With `unzip`,
-    the file may be compressed with gzip."""
+    """Opens a file that can seek. An `Error` raised in the block gains the file's name. With
+    `unzip`, the file may be compressed with gzip."""
     path = as_path(name)
     with _blaming(f"load {path}", Error), path.open("rb") as opened:
         if unzip and opened.peek(2).startswith(_GZIP_MAGIC):
@@ -91,8 +91,8 @@ _SAVE: ContextVar[_Save | None] = ContextVar("save", default=None)
 
 @contextmanager
 def together() -> Iterator[_Save]:
-    """The files that `writing` makes in the block replace the old ones when it ends well: all of
-    them or none. A block inside another is part of it."""
+    """Makes the files that `writing` creates in the block replace the old ones together, if the
+    block succeeds. A nested block is part of the outer one."""
     if outer := _SAVE.get():
         yield outer
         return
@@ -109,7 +109,8 @@ def together() -> Iterator[_Save]:
 
 @contextmanager
 def writing(name: FileName) -> Iterator[BinaryIO]:
-    """A draft that replaces the file when the block, and any `together` round it, ends well."""
+    """Opens a draft, which replaces the file when the block and any enclosing `together`
+    succeed."""
     path = as_path(name).resolve()
     with together() as save, _blaming(f"save {name}"):
         if path.exists() and not path.is_file():  # a pipe or a device, which must stay what it is

@@ -11,7 +11,7 @@ from refold.mx.formats.files import FileName, reading
 
 
 def read_pair(image_file: FileName, label_file: FileName) -> tuple[Array, Array]:
-    """The pictures [count, height, width] and their labels, as bytes."""
+    """Returns the pictures [count, height, width] and their labels, as bytes."""
     images, labels = _read(image_file, rank=3), _read(label_file, rank=1)
     if len(images) != len(labels):
         raise Error(

@@ -30,7 +30,7 @@ class Numerals:
             self._overflow = float(largest) + half_step  # what is less rounds to a finite value
 
     def read(self, rows: Sequence[Row]) -> Array:
-        """All their cells, in one dimension."""
+        """Returns the numbers in all cells of the rows, as a one-dimensional array."""
         cells = list(chain.from_iterable(row.cells for row in rows))
         self._point_seen = self._point_seen or "." in "".join(cells)
         with suppress(ValueError, ArithmeticError), np.errstate(over="raise"):
@@ -69,7 +69,7 @@ class Numerals:
 
 
 def whole(cell: str, line: int, dtype: DType) -> int:
-    """With every digit. It may be written as 3.0 or 3e2."""
+    """Reads an integer without losing a digit. It may be written as 3.0 or 3e2."""
     try:
         value = Decimal(cell)
     except InvalidOperation:

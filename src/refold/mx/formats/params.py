@@ -69,7 +69,7 @@ class _ParamsFile:
 
 
 def read(file: IO[bytes]) -> tuple[list[Array], list[str]]:
-    """The arrays and their names. A list has no names."""
+    """Returns a file's arrays and their names. A saved list has no names."""
     start, size = file.read(8), file.seek(0, io.SEEK_END)
     file.seek(0)
     if PARAMS_MAGIC.startswith(start):

@@ -55,7 +55,7 @@ def _spans(file: BinaryIO) -> list[tuple[int, int]]:
 
 
 def read(file: BinaryIO) -> bytes | None:
-    """The next record, or None at the end."""
+    """Returns the next record, or None at the end."""
     spans, pieces = _spans(file), []
     end = file.tell()
     for start, length in spans:
@@ -66,5 +66,5 @@ def read(file: BinaryIO) -> bytes | None:
 
 
 def offsets(file: BinaryIO) -> list[int]:
-    """Where each record starts."""
+    """Finds the offset at which each record starts."""
     return [spans[0][0] - 8 for spans in iter(lambda: _spans(file), [])]

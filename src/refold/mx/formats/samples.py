@@ -31,7 +31,7 @@ class Samples(NamedTuple):
 
 
 def load(name: FileName, shape: Shape, dtype: DType) -> Samples:
-    """From a file, or from the files of a folder in the order of their names."""
+    """Reads samples from a file, or from the files of a folder in the order of their names."""
     given, width = as_path(name), math.prod(shape)
     blocks, gaps, count = list[Array](), list[Gap](), 0
     for path in sorted(given.iterdir()) if given.is_dir() else [given]:
@@ -59,8 +59,9 @@ def load(name: FileName, shape: Shape, dtype: DType) -> Samples:
 
 
 def require_paired(data: Samples, labels: Samples) -> None:
-    """An empty row may be spacing or a missing value. If both files have some, in different
-    places, leaving them out could give samples the labels of others."""
+    """Raises if the empty rows make it unclear which label belongs to which sample. An empty row
+    may be spacing or a missing value. If both files have some, in different places, leaving them
+    out could give samples the labels of others."""
     count = len(data.values)
     if len(labels.values) != count:
         gaps = data.gaps if count < len(labels.values) else labels.gaps

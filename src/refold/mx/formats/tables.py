@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 def lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
-    """Numbered from 1, without their endings."""
+    """Yields the file's lines without their endings, numbered from 1."""
     number = 0
     try:
         with io.TextIOWrapper(file, "utf-8-sig") as text:
@@ -40,9 +40,11 @@ def lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
 
 
 def rows(file: BinaryIO, *, named: bool = False) -> Iterator[Row]:
-    """All but comments, and the title and header above the first row, which sets the separator.
+    """Yields the rows of a table, skipping comments and any title or header. The first row sets the
+    separator.
 
-    A `named` row ends in a file name, which may hold spaces and `#`."""
+    A `named` row ends in a file name, which may hold spaces and `#`.
+    """
     separator, above, empty = "", list[tuple[int, str]](), list[Row]()
     for number, line in lines(file):
         if "#" in line and _is_comment(line.lstrip()):
@@ -78,7 +80,8 @@ def _without_comment(line: str) -> str:
 
 
 def _is_heading(text: str) -> bool:
-    """Whether it is words, with no cell that is a value or stands for a missing one."""
+    """Returns whether a line is only words, with no cell that is a value or stands for a missing
+    one."""
     cells = [cell for cell in map(str.strip, _CELL.findall(text)) if cell]
     return any(map(str.isalpha, text)) and not any(
         re.match(r"\W*\d", cell)
@@ -91,7 +94,8 @@ def _is_heading(text: str) -> bool:
 def _rows_among(
     headings: list[tuple[int, str]], separator: str, first: Row, name: str
 ) -> Iterator[Row]:
-    """Where spaces separate the cells, "x 2" is a bad row and no title."""
+    """Finds the lines that looked like headings but are rows. Where spaces separate the cells, "x
+    2" is a bad row and not a title."""
     for number, text in headings:
         words = text.split() if separator == " " else []
         if len(words) == len(first.cells) and any(re.match(r"\W*\d", word) for word in words):
@@ -107,7 +111,7 @@ def _separator(text: str) -> str:
 
 
 def _cells(text: str, separator: str, line: int, named: bool) -> list[str]:
-    """Without the empty ones at the end."""
+    """Splits a line into cells, dropping the empty ones at the end."""
     if _EMPTY.fullmatch(text):
         return []
     if '"' not in text and named and separator == " ":

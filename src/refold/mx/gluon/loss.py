@@ -50,7 +50,7 @@ def _softplus(F: Any, x: Any) -> Any:
 
 
 def _logistic(F: Any, score: Any, chance: Any) -> Any:
-    """The cross entropy of the score's sigmoid, in a form that cannot overflow."""
+    """Returns the cross entropy of the score's sigmoid, in a form that cannot overflow."""
     return F.relu(score) - score * chance + _softplus(F, -F.abs(score))
 
 
@@ -125,7 +125,7 @@ class _WithMargin(Loss):
 
 
 class HingeLoss(_WithMargin, _Elementwise):
-    """For labels of -1 and 1."""
+    """The hinge loss, for labels of -1 and 1."""
 
     def _between(self, F: Any, pred: Any, label: Any) -> Any:
         return F.relu(self._margin - pred * label)
@@ -137,7 +137,8 @@ class SquaredHingeLoss(HingeLoss):
 
 
 class TripletLoss(_WithMargin):
-    """Wants `positive` nearer than `negative` by `margin`, in squared distance."""
+    """Penalises a `positive` that is not nearer than `negative` by `margin`, in squared
+    distance."""
 
     def hybrid_forward(self, F: Any, pred: Any, positive: Any, negative: Any) -> Any:
         near, far = (F.square(_reshape_like(F, x, pred) - pred) for x in (positive, negative))
@@ -146,7 +147,7 @@ class TripletLoss(_WithMargin):
 
 
 class LogisticLoss(_Elementwise):
-    """Labels are "signed", -1 and 1, or "binary", 0 and 1."""
+    """The logistic loss. Labels are "signed", -1 and 1, or "binary", 0 and 1."""
 
     def __init__(
         self,
@@ -164,8 +165,8 @@ class LogisticLoss(_Elementwise):
 
 
 class SigmoidBinaryCrossEntropyLoss(Loss):
-    """Takes scores or, with `from_sigmoid`, probabilities. `pos_weight` scales the part that is
-    due to positive labels."""
+    """Binary cross entropy. It takes scores or, with `from_sigmoid`, probabilities. `pos_weight`
+    scales the part that is due to positive labels."""
 
     def __init__(
         self,
@@ -193,8 +194,8 @@ class SigmoidBinaryCrossEntropyLoss(Loss):
 
 
 class SoftmaxCrossEntropyLoss(Loss):
-    """Labels are classes or, without `sparse_label`, distributions. With `from_logits`, the
-    predictions are logarithms of probabilities already."""
+    """The cross entropy of a softmax. Labels are classes or, without `sparse_label`, distributions.
+    With `from_logits`, the predictions are logarithms of probabilities already."""
 
     def __init__(
         self,
@@ -277,8 +278,9 @@ class CTCLoss(Loss):
 
 
 class PoissonNLLLoss(Loss):
-    """One mean for the whole batch. With `from_logits`, predictions are logarithms of rates.
-    `compute_full` adds Stirling's estimate of the term that no prediction changes."""
+    """The Poisson negative log likelihood, as one mean over the batch. With `from_logits`,
+    predictions are logarithms of rates. `compute_full` adds Stirling's estimate of the term that no
+    prediction changes."""
 
     def __init__(
         self,
@@ -304,7 +306,8 @@ class PoissonNLLLoss(Loss):
 
 
 class CosineEmbeddingLoss(Loss):
-    """Wants a pair's cosine to be 1 for the label 1, and at most `margin` for the label -1."""
+    """A loss that drives a pair's cosine to 1 for the label 1, and to at most `margin` for the
+    label -1."""
 
     def __init__(
         self, weight: float | None = None, batch_axis: int = 0, margin: float = 0, **kwargs: Any

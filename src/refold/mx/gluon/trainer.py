@@ -24,9 +24,9 @@ __all__ = ["Trainer"]
 
 
 class Trainer:
-    """The first context's weights are updated, with one set of states, and copied to the others.
-    Every worker does the same, so none is a server. With `kvstore=None`, each context learns
-    from its own gradients alone."""
+    """Updates parameters with an optimizer. The first context's weights are updated, with one set
+    of states, and copied to the others. Every worker does the same, so none is a server. With
+    `kvstore=None`, each context learns from its own gradients alone."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Trainer:
         self._optimizer.set_learning_rate(lr)
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """`allreduce_grads` and then `update`."""
+        """Runs `allreduce_grads` and then `update`."""
         self._rescale(batch_size)
         self._require_fresh(ignore_stale_grad)
         with self._uninterrupted():
@@ -102,12 +102,14 @@ class Trainer:
             self._allreduce_grads()
 
     def _uninterrupted(self) -> AbstractContextManager[None]:
-        """A repeated sum would count gradients twice, but Ctrl-C must end a wait for workers."""
+        """Defers Ctrl-C, since a repeated sum would count gradients twice. With workers it does
+        not, so that Ctrl-C can end a wait for them."""
         return nullcontext() if self._workers else interrupts_deferred()
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """One step, on the gradients over `batch_size`. A gradient that no backward pass has
-        reached since the last step is an error or, with `ignore_stale_grad`, passed over."""
+        """Takes one step, on the gradients divided by `batch_size`. A gradient that no backward
+        pass has reached since the last step is an error or, with `ignore_stale_grad`, passed
+        over."""
         self._rescale(batch_size)
         self._require_fresh(ignore_stale_grad)
         self._update(ignore_stale_grad)
@@ -137,7 +139,8 @@ class Trainer:
             )
 
     def _allreduce_grads(self) -> None:
-        """A context or a worker that has no new gradient adds nothing to those that have."""
+        """Sums the gradients. A context or a worker that has no new gradient adds nothing to those
+        that have."""
         ready = {index: x for index, x in self._learning if x._data is not None}
         has_copies = any(len(x.list_data()) > 1 for x in ready.values())
         if self._kvstore is None or not (has_copies or self._workers):
@@ -161,7 +164,7 @@ class Trainer:
 
     def _agree(self, learning: int, fresh: set[int]) -> set[int]:
         """Gives all contexts and workers the first one's value of each parameter that any has set
-        since the last step. Returns those for which any has a new gradient."""
+        since the last step. Returns the parameters for which any has a new gradient."""
         held = {index: x for index, x in enumerate(self._params) if x._data is not None}
         due = [index for index, x in held.items() if self._shared.get(index) != x._writes]
         if workers := self._workers:
@@ -211,7 +214,8 @@ class Trainer:
                 x._fresh_grad = False
 
     def _step_for(self, number: int, weights: Sequence[Weight]) -> UpdateStep | None:
-        """None if the optimizer does more than its rule, or its states are not the usual ones."""
+        """Returns one compiled update for all the weights, or None if the optimizer does more than
+        its rule or has unusual states."""
         if not is_compilable(optimizer := (updater := self._updaters[number]).optimizer):
             return None
         key = [id(weight.array) for weight in weights]
@@ -222,7 +226,7 @@ class Trainer:
         return self._steps[number][1]
 
     def save_states(self, fname: FileName) -> None:
-        """The optimizer with its states, in Refold's own format."""
+        """Saves the optimizer with its states, in Refold's own format."""
         self._updaters[0]._save(fname, dump_optimizer=True)
 
     def load_states(self, fname: FileName) -> None:

@@ -51,7 +51,8 @@ def clip_global_norm(
 def split_data(
     data: NDArray, num_slice: int, batch_axis: int = 0, even_split: bool = True
 ) -> list[NDArray]:
-    """Where the parts cannot be equal, the first ones are longer."""
+    """Splits an array along `batch_axis`. If the parts cannot be equal, the first ones are
+    longer."""
     size, extra = divmod(data.shape[batch_axis], num_slice)
     if even_split and extra:
         raise InvalidValue(
@@ -107,7 +108,7 @@ class HookHandle:
 
 
 def _indent(text: str, spaces: int) -> str:
-    """All but the first line."""
+    """Indents all lines but the first."""
     return text.replace("\n", "\n" + " " * spaces)
 
 

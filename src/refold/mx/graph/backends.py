@@ -39,7 +39,8 @@ _NEVER_EXPORTED = (
 
 
 def _tensorrt_refusal(operator: str, attributes: Mapping[str, Any]) -> str | None:
-    """The operators that MXNet gives to TensorRT."""
+    """Returns why TensorRT does not take a node, or None for the operators that MXNet gives to
+    it."""
     get = attributes.get
     needs: dict[str, bool] = {}
     channels_first = {"channels first": not (get("layout") or "").endswith("C")}
@@ -88,7 +89,7 @@ def register_backend(name: str, refusal: Refusal) -> None:
 
 
 def partitioned(net: Net, backend: str, options: Mapping[str, str]) -> Net:
-    """A copy with new regions. Nodes that are in a region already stay there."""
+    """Returns a copy of the net with new regions. Nodes that are in a region already stay there."""
     require_known([backend], _BACKENDS, "backend")
     require_known(options, ["all_operators", "precision"], "backend option")
     marks = {BACKEND: backend}

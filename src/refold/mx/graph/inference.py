@@ -63,7 +63,7 @@ class Inference:
     def solve(
         self, shapes: Mapping[SymbolNode, Sizes | None], dtypes: Mapping[SymbolNode, DType]
     ) -> None:
-        """Finds the shapes too. A type that nothing decides is float32."""
+        """Infers both shapes and element types. A type that nothing decides is float32."""
         self.solve_dtypes(dtypes)
         for node in (*self.net.variables, *self.net.nodes):
             for slot in self._slots[node]:
@@ -77,14 +77,16 @@ class Inference:
         self._drain(_relate_shapes)
 
     def unknown_shapes(self) -> list[str]:
-        """The variables whose shapes are still open or, if there is none, the other values."""
+        """Returns the variables whose shapes are still open or, if there is none, the other
+        values."""
         for nodes in (self.net.variables, self.net.nodes):
             if found := [s.name for node in nodes for s in self._slots[node] if not s.complete]:
                 return found
         return []
 
     def _drain(self, relate: Callable[[SymbolNode, Slots, Slots], bool]) -> None:
-        """`relate` returns whether its node is settled, with nothing more to learn or teach."""
+        """Visits nodes until nothing new is learnt. `relate` returns whether its node is settled,
+        with nothing more to learn or teach."""
         settled: set[int] = set()
         while (number := self._worklist.take()) is not None:
             node, inputs, outputs = self._uses[number]
@@ -96,7 +98,7 @@ class Inference:
 
 
 class _Worklist:
-    """SymbolNode numbers, first in and first out, each at most once."""
+    """A first-in, first-out queue of node numbers, which holds each at most once."""
 
     def __init__(self) -> None:
         self._queue: deque[int] = deque()
@@ -121,7 +123,7 @@ class _Worklist:
 def infer_all(
     net: Net, shapes: Mapping[SymbolNode, Sizes | None], dtypes: Mapping[SymbolNode, DType]
 ) -> Inference:
-    """The type of every value, or an error that names those left open."""
+    """Infers the type of every value, or raises an error that names those left open."""
     inference = Inference(net)
     inference.solve(shapes, dtypes)
     if unknown := inference.unknown_shapes():
@@ -135,7 +137,8 @@ def infer_from(net: Net, types: Mapping[SymbolNode, TensorType]) -> Inference:
 
 
 def checked_graph(node: SymbolNode, types: Sequence[TensorType]) -> Graph:
-    """The graph of one unconnected node on inputs of these types, which its relations accept."""
+    """Returns the graph of one unconnected node on inputs of these types, which its relations
+    accept."""
     assert node.op is not None
     names = node.op.inputs or [f"input {number}" for number in range(len(types))]
     inputs = [Slot(name, lambda slot: None) for name in names[: len(types)]]

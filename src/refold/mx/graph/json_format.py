@@ -137,7 +137,8 @@ def _edges(edges: Any, count: int, what: str) -> list[_Edge]:
 
 
 def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> SymbolNode:
-    """`ports` is the number of outputs that the file shows it to have at least."""
+    """Builds a node from its record. `ports` is the least number of outputs that the file shows it
+    to have."""
     if record.op == "null":
         attrs = {key: text for key, text in record.attrs.items() if key != _VALUE}
         return SymbolNode(
@@ -181,7 +182,8 @@ def _stand_in(record: _Record, inputs: list[Output], ports: int) -> SymbolNode:
 
 
 def _number(text: str) -> int:
-    """0 if it is none, for the operator to refuse in its own words."""
+    """Reads a number. Anything else gives 0, so that the operator refuses it with its own
+    message."""
     try:
         return int(read(int, text, ""))
     except Error:
@@ -207,7 +209,7 @@ def _encoded(array: Array) -> str:
 
 
 def to_json(net: Net) -> str:
-    """The dialect of MXNet 1.9.1, a line for each node."""
+    """Writes the net in the dialect of MXNet 1.9.1, a line for each node."""
     numbers = {node: number for number, node in enumerate(net.nodes)}
 
     def describe(node: SymbolNode) -> str:

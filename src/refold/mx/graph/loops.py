@@ -33,7 +33,8 @@ class _Body(NamedTuple):
     def beside(
         self, inside: Inference, inputs: Slots, outputs: Slots
     ) -> Iterator[tuple[Slot, Slot, bool]]:
-        """Each slot of the operator, the body's slot for it, and whether it has an axis of time."""
+        """Yields each slot of the operator, the body's slot for it, and whether it has an axis of
+        time."""
         for place, (slot, variable) in enumerate(zip(inputs, self.variables, strict=True)):
             yield slot, inside.slot(Output(variable)), place < self.sequences
         for place, (slot, head) in enumerate(zip(outputs, self.net.heads, strict=True)):

@@ -20,8 +20,8 @@ from refold.train.steps import with_gradients, with_update
 
 
 def lower(inference: Inference, training: bool, context: Context | None = None) -> Step:
-    """The forward pass. Its parameters are the arguments, the auxiliary states and, if a node is
-    random, the key. Outside training, engines for `context` run the net's regions."""
+    """Lowers the forward pass. Its parameters are the arguments, the auxiliary states and, if a
+    node is random, the key. Outside training, engines for `context` run the net's regions."""
     step, values = _lowered(inference, training)
     if training or not any(map(region_of, inference.net.nodes)):
         return step
@@ -62,12 +62,14 @@ def _lowered(
 def lower_nodes(
     inference: Inference, values: dict[SymbolNode, Sequence[Value]], run: LoweringContext
 ) -> list[Value]:
-    """The net's outputs. `values` has those of its variables, and gains those of its operators."""
+    """Lowers every node, and returns the net's outputs. `values` has the values of the variables,
+    and gains those of the operators."""
     net = inference.net
     constants = {node: _constant(node, inference) for node in net.constants}
 
     def value_of(source: SymbolNode, port: int) -> Value:
-        """Each reader of a constant gets its own node for it, which so lies in its region."""
+        """Returns an output's value. Each reader of a constant gets its own node for it, so that
+        the constant lies in the reader's region."""
         return constants[source]() if source in constants else values[source][port]
 
     for node in net.nodes:
@@ -100,7 +102,8 @@ def learning(
     joint: bool = False,
     optimizer: Graph | None = None,
 ) -> Step:
-    """`requests` holds "write", "add" or "null" for each argument."""
+    """Adds the backward pass, and any optimizer, to a forward step. `requests` holds "write", "add"
+    or "null" for each argument."""
     wanted = [position for position, request in enumerate(requests) if request != "null"]
     added = {position for position in wanted if requests[position] == "add"}
     forward = replace(forward, graph=without_engines(forward.graph))  # they have no gradients
@@ -115,14 +118,14 @@ def usual_step(
     joint: bool = False,
     context: Context | None = None,
 ) -> Step:
-    """Training if a gradient is wanted, and otherwise inference."""
+    """Returns a training step if a gradient is wanted, and otherwise an inference step."""
     if all(request == "null" for request in requests):
         return lower(inference, training=False, context=context)
     return learning(lower(inference, training=True), requests, joint=joint)
 
 
 def reads_head_gradient(output: Value) -> bool:
-    """Whether the gradient that the caller gives for this output can change anything."""
+    """Returns whether the gradient that the caller gives for this output can change anything."""
     while isinstance(output.op, Reshape):
         output = output.node.inputs[0]
     stops = output.op.is_loss or isinstance(output.op, StopGradient)

@@ -41,5 +41,5 @@ def require_operators(net: Net) -> None:
 
 
 def by_cause(nodes: Mapping[str, Collection[str]]) -> str:
-    """Every cause, with the names of some of its nodes."""
+    """Describes every cause, with the names of some of its nodes."""
     return "; ".join(f"{cause} (at {listing(names)})" for cause, names in sorted(nodes.items()))

@@ -81,13 +81,13 @@ class SymbolNode:
 
     @property
     def is_unregistered(self) -> bool:
-        """Whether it is a Custom operator whose type has not been registered yet."""
+        """Whether the node is a Custom operator whose type has not been registered yet."""
         is_custom = self.op is not None and self.op.name == "Custom"
         return is_custom and not custom.is_defined(self.settings.op_type)
 
     @property
     def input_names(self) -> Sequence[str]:
-        """Empty for an operator that takes any number."""
+        """The names of the operator's inputs. There are none if it takes any number."""
         if self.op is None or self.is_unregistered:
             return ()
         if self.op.variadic and self.op.named_inputs:
@@ -96,7 +96,7 @@ class SymbolNode:
 
     @property
     def read_names(self) -> list[str]:
-        """What a monitor calls each of its inputs."""
+        """The names that a monitor gives to the node's inputs."""
         roles = self.input_names or [f"arg{place}" for place in range(len(self.inputs))]
         return [f"{self.name}_{role}" for role in roles]
 
@@ -113,7 +113,7 @@ class SymbolNode:
 
     @property
     def states(self) -> list[Output]:
-        """The inputs that it updates."""
+        """The inputs that the node updates."""
         if self.op is None or not (states := self.op.states(self.settings)):
             return []
         return [x for name, x in zip(self.input_names, self.inputs, strict=False) if name in states]
@@ -128,7 +128,8 @@ class Output(NamedTuple):
 
 
 def post_order(roots: Iterable[_T], children: Callable[[_T], Iterable[_T]]) -> list[_T]:
-    """Depth first, children before their parent: the order in which MXNet lists arguments."""
+    """Lists nodes depth first, children before their parent, which is the order in which MXNet
+    lists arguments."""
     order: list[_T] = []
     seen: set[_T] = set()
     path: list[_T] = []
@@ -182,7 +183,7 @@ class Net:
         return [names[node][port] for node, port in self.heads]
 
     def copy(self, replaced: Mapping[SymbolNode, Output]) -> Net:
-        """A net of new nodes, in which other outputs stand for some variables."""
+        """Returns a net of new nodes, in which other outputs stand for some variables."""
         new = {Output(node): output for node, output in replaced.items()}
         for node in self.nodes:
             if node not in replaced:

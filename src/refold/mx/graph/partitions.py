@@ -1,8 +1,8 @@
 """Offloaded regions of a net.
 
-A region is a name that its nodes carry as an attribute. The net underneath stays whole, so it has
+A region is a name that its nodes carry as an attribute. The net underneath is unchanged, so it has
 the same arguments, infers the same shapes, trains, and saves to a file that MXNet can load. Only
-the ways of looking inside a symbol, and lowering for inference, treat a region as one node.
+the methods that look inside a symbol, and lowering for inference, treat a region as one node.
 """
 
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ def region_of(node: SymbolNode) -> str | None:
 
 
 def visible_outputs(net: Net) -> list[Output]:
-    """All but absorbed weights and the values that stay inside a region."""
+    """Returns all outputs except absorbed weights and the values that stay inside a region."""
     leaving = set(net.heads)
     for node in net.nodes:
         leaving.update(x for x in node.inputs if region_of(x.node) != region_of(node))
@@ -39,7 +39,7 @@ def visible_outputs(net: Net) -> list[Output]:
 
 
 def visible_inputs(net: Net, nodes: Iterable[SymbolNode]) -> list[Output]:
-    """What the nodes read. For a node of a region, that is what the region reads."""
+    """Returns what the nodes read. For a node of a region, that is what the region reads."""
     found: list[Output] = []
     regions = set()
     for node in nodes:
@@ -53,7 +53,8 @@ def visible_inputs(net: Net, nodes: Iterable[SymbolNode]) -> list[Output]:
 
 
 def absorbed(net: Net, arrays: Mapping[str, Array]) -> Net:
-    """A copy in which the variables that only TensorRT reads are constants, if they have arrays."""
+    """Returns a copy in which the variables that only TensorRT reads are constants, if they have
+    arrays."""
     shared = {head.node for head in net.heads}
     for node in net.nodes:
         if not region_of(node) or node.attrs.get(BACKEND) != TENSORRT:

@@ -22,7 +22,8 @@ class Described:
         self._kwargs = kwargs
 
     def dumps(self) -> Any:
-        """Its name and its settings as JSON, or a list of its name and what it is made of."""
+        """Returns the augmenter's name and settings as JSON, or a list of its name and its
+        parts."""
         name = type(self).__name__.lower()
         settings = getattr(self, "_kwargs", None) or vars(self)
         for value in settings.values():
@@ -187,7 +188,7 @@ def CreateAugmenter(
     rand_gray: float = 0,
     inter_method: int = CUBIC,
 ) -> list[Augmenter]:
-    """The usual steps for classification. True for `mean` or `std` gives ImageNet's."""
+    """Returns the usual steps for classification. True for `mean` or `std` gives ImageNet's."""
     size = data_shape[2], data_shape[1]
     steps: list[Augmenter] = [ResizeAug(resize, inter_method)] if resize > 0 else []
     if rand_resize:

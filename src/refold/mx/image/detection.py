@@ -48,7 +48,7 @@ class DetBorrowAug(DetAugmenter):
 
 
 class DetRandomSelectAug(DetAugmenter):
-    """One of several steps, or with the chance `skip_prob` none."""
+    """Applies one of several steps at random, or none with the probability `skip_prob`."""
 
     def __init__(self, aug_list: Any, skip_prob: float = 0) -> None:
         self.aug_list = list(aug_list) if isinstance(aug_list, list | tuple) else [aug_list]
@@ -78,7 +78,8 @@ def _wrapped(pixels: Array, found: Array) -> Labelled:
 
 
 def _random_sizes(within: Size, aspects: Any, areas: Any, count: int) -> Iterator[Size]:
-    """Each range is a pair or one number. Areas are multiples of that of `within`."""
+    """Draws `count` sizes. Each range is a pair or one number. Areas are multiples of that of
+    `within`."""
     for _ in range(count):
         aspect, share = (RANDOM.uniform(*np.broadcast_to(ends, 2)) for ends in (aspects, areas))
         if aspect > 0 and (area := share * math.prod(within)) >= 1:
@@ -134,7 +135,7 @@ def CreateMultiRandCropAugmenter(
     max_attempts: Any = 50,
     skip_prob: float = 0,
 ) -> DetRandomSelectAug:
-    """A choice among crops. A setting that is a list has an item for each."""
+    """Returns a choice among crops. A setting that is a list has an item for each."""
     given = min_object_covered, aspect_ratio_range, area_range, min_eject_coverage, max_attempts
     columns = [setting if isinstance(setting, list) else [setting] for setting in given]
     if len(lengths := {len(column) for column in columns} | {1}) > 2 or 0 in lengths:
@@ -165,7 +166,8 @@ def CreateDetAugmenter(
     max_attempts: Any = 50,
     pad_val: Any = (127, 127, 127),
 ) -> list[DetAugmenter]:
-    """The usual steps for detection. `rand_crop`, `rand_pad` and `rand_gray` are chances."""
+    """Returns the usual steps for detection. `rand_crop`, `rand_pad` and `rand_gray` are
+    chances."""
     steps: list[Any] = [ResizeAug(resize, inter_method)] if resize > 0 else []
     if rand_crop > 0:
         limits = min_object_covered, aspect_ratio_range, area_range, min_eject_coverage

@@ -25,7 +25,7 @@ def wrapped(pixels: Array, out: NDArray | None = None) -> NDArray:
 
 
 def imdecode(buf: Any, flag: int = 1, to_rgb: bool = True, out: NDArray | None = None) -> NDArray:
-    """From bytes or an array of them. `flag` is 1 for colour and 0 for grey."""
+    """Decodes a picture from bytes or an array of them. `flag` is 1 for colour and 0 for grey."""
     if isinstance(buf, str):
         raise Error("imdecode takes the bytes of an image; for a file name, use imread")
     content = np.asarray(buf, np.uint8).tobytes() if hasattr(buf, "shape") else bytes(buf)
@@ -43,13 +43,14 @@ def imread(
 def imresize(
     src: NDArray, w: int, h: int, interp: int = LINEAR, out: NDArray | None = None
 ) -> NDArray:
-    """`interp` is OpenCV's: 0 nearest, 1 linear, 2 cubic, 3 area, 4 Lanczos. 9 chooses by whether
-    the picture grows, and 10 at random."""
+    """Resizes a picture. `interp` is OpenCV's: 0 nearest, 1 linear, 2 cubic, 3 area, 4 Lanczos. 9
+    chooses by whether the picture grows, and 10 at random."""
     return wrapped(geometry.resize(np.asarray(src), (w, h), interp, RANDOM), out)
 
 
 def _get_interp_method(interp: int, sizes: Sequence[int] = ()) -> int:
-    """Private in MXNet, but GluonCV imports it. `sizes` is (height, width), old and then new."""
+    """Resolves `interp` to one method. `sizes` is (height, width), old and then new. GluonCV
+    imports this private name of MXNet's."""
     height, width, new_height, new_width = sizes or (0, 0, 1, 1)  # with none, as if it grew
     return geometry.chosen_method(interp, (width, height), (new_width, new_height), RANDOM)
 
@@ -70,7 +71,8 @@ def fixed_crop(
 
 
 def center_crop(src: NDArray, size: Size, interp: int = CUBIC) -> tuple[NDArray, Box]:
-    """The crop and its (x, y, width, height). A picture that is too small is enlarged."""
+    """Crops the centre, and returns the crop and its (x, y, width, height). A picture that is too
+    small is enlarged."""
     box = geometry.placed(geometry.scale_down(_size(src), size), _size(src), None)
     return fixed_crop(src, *box, size, interp), box
 
@@ -84,7 +86,8 @@ def random_crop(src: NDArray, size: Size, interp: int = CUBIC) -> tuple[NDArray,
 def random_size_crop(
     src: NDArray, size: Size, area: Any, ratio: tuple[float, float], interp: int = CUBIC
 ) -> tuple[NDArray, Box]:
-    """A crop of random area and aspect ratio, resized. `area` is the least share, or a range."""
+    """Returns a crop of random area and aspect ratio, resized. `area` is the least share, or a
+    range."""
     within, shares = _size(src), area if isinstance(area, tuple | list) else (area, 1)
     for _ in range(10):
         pixels = RANDOM.uniform(*shares) * math.prod(within)
@@ -97,7 +100,7 @@ def random_size_crop(
 
 
 def color_normalize(src: NDArray, mean: Any, std: Any = None) -> NDArray:
-    """A new array of floats."""
+    """Subtracts `mean` and divides by `std`, into a new array of floats."""
     pixels = np.asarray(src)
     dtype = pixels.dtype if pixels.dtype.kind == "f" else np.float32
     centre, spread = (
@@ -116,7 +119,8 @@ def copyMakeBorder(
     value: float = 0,
     values: Any = None,
 ) -> NDArray:
-    """`type` is OpenCV's: 0 constant, 1 replicate, 2 reflect, 3 wrap, 4 reflect about the edge."""
+    """Pads a picture. `type` is OpenCV's: 0 constant, 1 replicate, 2 reflect, 3 wrap, 4 reflect
+    about the edge."""
     modes = ("constant", "edge", "symmetric", "wrap", "reflect")
     if type not in range(len(modes)) or min(top, bot, left, right) < 0:
         raise Error("a border has a type from 0 to 4, and no negative width")

@@ -73,7 +73,7 @@ class ImageIter(BatchIter):
         self._order.restart()
 
     def hard_reset(self) -> None:
-        """Also forgets the samples that "roll_over" holds for the next epoch."""
+        """Resets, and also forgets the samples that "roll_over" holds for the next epoch."""
         self._order.restart()
         self.reset()
 
@@ -162,7 +162,8 @@ class ImageDetIter(ImageIter):
         return data, label
 
     def reshape(self, data_shape: Any = None, label_shape: Any = None) -> None:
-        """Labels can only gain rows. A new `data_shape` needs augmenters that give it."""
+        """Changes the shapes of batches. Labels can only gain rows. A new `data_shape` needs
+        augmenters that give it."""
         if data_shape is not None:
             self.data_shape = checked_shape(data_shape)
             name = self.provide_data[0].name

@@ -13,8 +13,8 @@ from refold.mx.pictures.geometry import rotations
 def imrotate(
     src: NDArray, rotation_degrees: Any, zoom_in: bool = False, zoom_out: bool = False
 ) -> Any:
-    """One picture, or a batch with one angle for all or for each. `zoom_in` leaves no empty corner,
-    and `zoom_out` cuts nothing off."""
+    """Rotates one picture, or a batch with one angle for all or for each. `zoom_in` leaves no empty
+    corner, and `zoom_out` cuts nothing off."""
     if zoom_in and zoom_out:
         raise InvalidValue("a rotation can zoom in or zoom out, but not both")
     if src.dtype != np.float32:
@@ -36,6 +36,6 @@ def imrotate(
 def random_rotate(
     src: NDArray, angle_limits: tuple[float, float], zoom_in: bool = False, zoom_out: bool = False
 ) -> Any:
-    """Each picture of a batch gets an angle of its own."""
+    """Rotates each picture of a batch by a random angle of its own."""
     degrees = np.random.uniform(*angle_limits, size=src.shape[:-3])
     return imrotate(src, degrees, zoom_in, zoom_out)

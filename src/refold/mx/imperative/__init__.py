@@ -1,1 +1,1 @@
-"""Running operators and whole symbols at once, and the tape that differentiates them."""
+"""Running operators and symbols eagerly, and the tape that differentiates them."""

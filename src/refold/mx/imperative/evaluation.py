@@ -32,7 +32,8 @@ FEW_PASSES = 3  # over the data, which NumPy makes about as fast as a kernel wou
 
 
 class _Arenas(threading.local):
-    """Nothing stays in an arena between calls, so a thread needs only one on each device."""
+    """Each thread's arenas. Nothing stays in an arena between calls, so a thread needs only one on
+    each device."""
 
     def __init__(self) -> None:
         self.on: dict[Device, Arena] = {}
@@ -49,7 +50,8 @@ class Evaluator:
     def __call__(
         self, arguments: Sequence[Tracked], context: Context, homes: Mapping[int, Tracked] = {}
     ) -> list[Tracked]:
-        """New arrays, but for the results that it can leave in `homes` at no cost."""
+        """Evaluates the graph. The results are new arrays, except those that compiled code can
+        write straight into `homes`."""
         if self.is_compiled:
             return self._natively(arguments, context, homes)
         values = [np.asarray(x.memory) for x in arguments]
@@ -89,7 +91,8 @@ def _is_worth_compiling(graph: Graph) -> bool:
 
 
 def _is_slow_in_numpy(op: Primitive) -> bool:
-    """It takes a branch for each element that it selects."""
+    """Returns whether NumPy runs the primitive slowly, as it does when it takes a branch for each
+    element."""
     return op.kind is Kind.COMPOSITE or op == select
 
 
@@ -98,7 +101,8 @@ def _owner(array: Array) -> int:
 
 
 def _adopted(result: Array, context: Context, taken: set[int]) -> Tracked:
-    """Copies it, unless it is the whole of a block that no other array has `taken`."""
+    """Wraps a NumPy result as an array. It is copied unless it fills a block of memory that is not
+    among those `taken`."""
     block, flags = result if result.base is None else result.base, result.flags
     is_whole = isinstance(block, np.ndarray) and block.flags.owndata and block.size == result.size
     is_free = flags.writeable and flags.c_contiguous and id(block) not in taken

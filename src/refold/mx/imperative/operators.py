@@ -18,7 +18,8 @@ from refold.mx.util import is_np_shape
 def routine_for(
     op: Operator, label: str, attrs: Mapping[str, str], types: Sequence[TensorType | None]
 ) -> Routine:
-    """None stands for an input that was left out."""
+    """Returns the routine for an operator on these types. A type of None stands for an input that
+    was left out."""
     key = op, label, tuple(attrs.items()), tuple(types), modes.training, is_np_shape()
     routine = _lowered(*key)
     # An operator written in Python may remember its forward pass, so each call has its own.

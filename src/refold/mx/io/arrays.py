@@ -61,7 +61,7 @@ class NDArrayIter(BatchIter):
 
     @property
     def data(self) -> Named:
-        """`(name, NDArray)` pairs, with the samples in this epoch's order. So is `label`."""
+        """The `(name, NDArray)` pairs of the data, with the samples in this epoch's order."""
         return self._arrays("data")
 
     @data.setter
@@ -81,7 +81,8 @@ class NDArrayIter(BatchIter):
         return [array for _, array in self.data + self.label]
 
     def _arrays(self, kind: str) -> Named:
-        """Made only when asked for, since they are copies of NumPy's arrays."""
+        """Returns the data or the labels as NDArrays. These are copies, so they are made only when
+        asked for."""
         named: Named = self._sources[kind]
         if self._whole and not self.shuffle:  # batches then come from them, and show any change
             named[:] = [(name, _as_ndarray(source)) for name, source in named]
@@ -92,7 +93,7 @@ class NDArrayIter(BatchIter):
         return self._ordered[kind]
 
     def hard_reset(self) -> None:
-        """`reset`, forgetting any samples rolled over."""
+        """Resets, and also forgets any samples rolled over."""
         self._order = Order(self.num_data, self.batch_size, self.last_batch_handle)
         self.idx = np.arange(self.num_data)
         self.reset()

@@ -34,13 +34,13 @@ class DataDesc(namedtuple("DataDesc", ["name", "shape"])):
 
     @staticmethod
     def get_list(shapes: Iterable[Any], types: Iterable[Any] | None) -> list[DataDesc]:
-        """From lists of `(name, shape)` and of `(name, dtype)`."""
+        """Makes descriptions from lists of `(name, shape)` and of `(name, dtype)`."""
         dtypes = dict(types or ())
         return [DataDesc(name, shape, dtypes.get(name, np.float32)) for name, shape in shapes]
 
 
 def described(shapes: Any) -> list[DataDesc]:
-    """From descriptions, `(name, shape)` pairs or a dict."""
+    """Makes a list of `DataDesc` from descriptions, `(name, shape)` pairs or a dict."""
     descs = []
     for given in shapes.items() if isinstance(shapes, Mapping) else shapes or ():
         if not isinstance(given, tuple | list) or len(given) < 2 or not isinstance(given[0], str):
@@ -105,7 +105,7 @@ class DataIter:
         """Moves on one batch, and says whether there was one."""
 
     def getdata(self) -> Any:
-        """Of the current batch, as are the label, the index and the pad."""
+        """Returns the data of the current batch."""
 
     def getlabel(self) -> Any: ...
 
@@ -115,12 +115,12 @@ class DataIter:
 
 
 class BatchIter(DataIter):
-    """An iterator that makes whole batches, and serves both protocols from them."""
+    """An iterator that makes a `DataBatch` at a time, and serves both protocols from them."""
 
     current_batch: DataBatch
 
     def _fetch(self) -> DataBatch | None:
-        """The next batch, or None from the end of an epoch until `reset`."""
+        """Returns the next batch, or None from the end of an epoch until `reset`."""
         raise NotImplementedError
 
     def iter_next(self) -> bool:

@@ -136,8 +136,8 @@ class _RecordIter(BatchIter):
         self.reset()
 
     def _mean_image(self, path: FileName) -> Array:
-        """From the file, which is first made if there is none: of all parts, since the workers
-        share it."""
+        """Reads the mean picture from a file. If there is none, it is first computed from all parts
+        of the data, since the workers share it."""
         if not Path(path).exists():
             count = len(self._file)
             total = np.zeros(self._shape)
@@ -157,7 +157,7 @@ class _RecordIter(BatchIter):
         self._order.restart()
 
     def _sample(self, number: int, random: Random) -> tuple[Array, Any, int]:
-        """Its augmented pixels with channels first, its label and its id."""
+        """Returns a picture's augmented pixels with channels first, its label and its id."""
         header, content = self._file[number]
         channels, height, width = self._shape
         with self._blaming(number):
@@ -203,7 +203,7 @@ class _RecordIter(BatchIter):
 
 
 def _extent(pixels: Array) -> tuple[slice, ...]:
-    """A picture that is smaller than a sample goes at its top left."""
+    """Returns the part of a sample that a picture fills. A smaller picture goes at the top left."""
     return tuple(map(slice, pixels.shape))
 
 

@@ -11,9 +11,9 @@ ENDINGS = ("pad", "discard", "roll_over")
 
 
 class Order:
-    """`ending` says what becomes of a last batch that is not full. "pad" fills it from the start,
-    "discard" drops it, and "roll_over" has it open the next epoch. "round" is like "pad", but the
-    next epoch goes on from there."""
+    """The order of the samples in each epoch. `ending` says what becomes of a last batch that is
+    not full. "pad" fills it from the start, "discard" drops it, and "roll_over" has it open the
+    next epoch. "round" is like "pad", but the next epoch goes on from there."""
 
     def __init__(self, count: int, batch_size: int, ending: str) -> None:
         if batch_size < 1 or count < 1:
@@ -29,7 +29,7 @@ class Order:
         self._carried, self._skipped = self.samples[:0], 0
 
     def take(self) -> tuple[Array, int] | None:
-        """The samples of the next batch, and how many of them belong to another epoch."""
+        """Returns the samples of the next batch, and how many of them belong to another epoch."""
         chosen, self._waiting = np.split(self._waiting, [self._batch_size])
         missing = self._batch_size - len(chosen)
         if not missing:
@@ -50,7 +50,7 @@ def checked_ending(last_batch_handle: str) -> str:
 
 
 def share(count: int, part_index: int, num_parts: int) -> slice:
-    """One worker's part of the samples."""
+    """Returns one worker's part of the samples."""
     if not 0 <= part_index < num_parts:
         raise Error(f"part_index must be from 0 to {num_parts - 1}, not {part_index}")
     return slice(*[math.ceil(count * part / num_parts) for part in (part_index, part_index + 1)])

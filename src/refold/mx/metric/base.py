@@ -17,7 +17,8 @@ Names = Sequence[str] | None
 def check_label_shapes(
     labels: Any, preds: Any, wrap: bool = False, shape: bool = False
 ) -> tuple[Any, Any]:
-    """Compares their lengths or, with `shape`, their shapes. `wrap` puts a lone array in a list."""
+    """Compares the lengths of labels and predictions or, with `shape`, their shapes. `wrap` puts a
+    lone array in a list."""
     if wrap:
         labels, preds = ([x] if isinstance(x, NDArray) else x for x in (labels, preds))
     ours, theirs = (x.shape if shape else len(x) for x in (labels, preds))
@@ -50,12 +51,12 @@ class EvalMetric:
         return f"EvalMetric: {dict(self.get_name_value())}"
 
     def get_config(self) -> dict[str, Any]:
-        """What `create` needs to make another."""
+        """Returns what `create` needs to make another."""
         names = {"output_names": self.output_names, "label_names": self.label_names}
         return {**self._kwargs, "metric": type(self).__name__, "name": self.name, **names}
 
     def update_dict(self, label: Mapping[str, Any], pred: Mapping[str, Any]) -> None:
-        """`update` on the labels and outputs that it was told to watch."""
+        """Calls `update` on the labels and outputs that the metric was told to watch."""
         labels, preds = self._watched(label, pred)
         self.update(list(labels.values()), list(preds.values()))
 
@@ -88,7 +89,7 @@ class EvalMetric:
             self.reset()
 
     def get(self) -> tuple[Any, Any]:
-        """Its name and its local value."""
+        """Returns the metric's name and its local value."""
         count = self.num_inst
         return self.name, self._summary(self.sum_metric, count) if count else math.nan
 
@@ -115,7 +116,8 @@ register, alias = _METRICS.register, _METRICS.alias
 
 
 def create(metric: Any, *args: Any, **kwargs: Any) -> EvalMetric:
-    """From a name, a function of (label, prediction), a metric, or a list of those."""
+    """Makes a metric from a name, a function of (label, prediction), a metric, or a list of
+    those."""
     if isinstance(metric, list | tuple):
         return CompositeEvalMetric([create(member, *args, **kwargs) for member in metric])
     if callable(metric) and not isinstance(metric, EvalMetric):
@@ -178,7 +180,8 @@ def _columns(pairs: Sequence[tuple[str, Any]]) -> tuple[list[str], list[Any]]:
 
 @register
 class CustomMetric(EvalMetric):
-    """`feval(label, prediction)` takes NumPy arrays, and gives a value or `(sum, count)`."""
+    """A metric made from a function. `feval(label, prediction)` takes NumPy arrays, and gives a
+    value or `(sum, count)`."""
 
     def __init__(
         self,

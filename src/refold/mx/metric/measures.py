@@ -33,7 +33,7 @@ class _Pairwise(EvalMetric):
             self._add(*self._measure(np.asarray(label), np.asarray(pred)))
 
     def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
-        """What to add to the sum and to the count."""
+        """Returns what to add to the sum and to the count."""
         raise NotImplementedError
 
 
@@ -46,7 +46,8 @@ def _classes(label: Array, count: int) -> Array:
 @register
 @alias("acc")
 class Accuracy(_Pairwise):
-    """Predictions are scores along `axis`, or class numbers if they have the labels' shape."""
+    """How often the prediction is the label. Predictions are scores along `axis`, or class numbers
+    if they have the labels' shape."""
 
     def __init__(
         self,
@@ -127,7 +128,8 @@ class _Pooled(_Pairwise):
         return sum(label.size for label in labels)
 
     def _sums(self, label: Array, pred: Array) -> Array:
-        """By default the confusion of two classes, indexed by 2 * label + prediction."""
+        """Returns the counts of one batch: by default the confusion of two classes, indexed by 2 *
+        label + prediction."""
         truth, guess = _classes(label, len(pred)), pred.argmax(1)
         if len(np.unique(truth)) > 2:
             raise Error(f"{self.name} is defined for two classes only")
@@ -175,7 +177,7 @@ class PCC(_Pooled):
         self._kwargs, self._has_global_stats = {}, has_global_stats
 
     def _sums(self, label: Array, pred: Array) -> Array:
-        """How often each class is the label, is predicted, and is both."""
+        """Returns how often each class is the label, is predicted, and is both."""
         guess = _classes(pred if pred.shape == label.shape else pred.argmax(1), label.size)
         truth = _classes(label, label.size)
         if min(truth.min(initial=0), guess.min(initial=0)) < 0:

@@ -63,29 +63,30 @@ class BaseModule:
                 raise Error(f"this module is not ready: call {call} first")
 
     def _customised(self, owner: type, *methods: str) -> bool:
-        """Whether a subclass or the instance replaces any of the methods that `owner` has."""
+        """Returns whether a subclass or the instance replaces any of the methods that `owner`
+        has."""
         found = ((getattr(self, name), getattr(owner, name)) for name in methods)
         return any(getattr(mine, "__func__", None) is not theirs for mine, theirs in found)
 
     def prepare(self, data_batch: Any, sparse_row_id_fn: Any = None) -> None:
-        """Called with each batch before it is used."""
+        """A hook that is called with each batch before the batch is used."""
 
     def forward_backward(self, data_batch: Any) -> None:
         self.forward(data_batch, is_train=True)
         self.backward()
 
     def _learn(self, data_batch: Any) -> None:
-        """One step of `fit`."""
+        """Takes one step of `fit`."""
         self.forward_backward(data_batch)
         self.update()
 
     @property
     def _kv_workers(self) -> Workers | None:
-        """Those that it trains with, if its kvstore is distributed."""
+        """The workers that the module trains with, if its kvstore is distributed."""
         return None
 
     def _end_epoch(self) -> None:
-        """Where the contexts' auxiliary states come together."""
+        """Ends an epoch. A module with several contexts averages their auxiliary states here."""
 
     def _update_metric_with(self, eval_metric: Any, batch: Any) -> None:
         if isinstance(batch, list):
@@ -94,7 +95,7 @@ class BaseModule:
             self.update_metric(eval_metric, batch.label)
 
     def _current_params(self) -> tuple[Params, Params]:
-        """`get_params` for a reader that will not keep them, and so needs no copy."""
+        """Like `get_params`, but without a copy, for a caller that will not keep the arrays."""
         arguments, states = self.get_params()
         return arguments, states
 
@@ -124,7 +125,7 @@ class BaseModule:
     def _evaluated(
         self, eval_data: Any, num_batch: int | None, reset: bool
     ) -> Iterator[tuple[int, Any]]:
-        """Each batch and its number, once its outputs are ready."""
+        """Yields each batch and its number, once its outputs are ready."""
         self._require(parameters=True)
         if reset:
             eval_data.reset()
@@ -144,7 +145,7 @@ class BaseModule:
         epoch: int = 0,
         sparse_row_id_fn: Any = None,
     ) -> list[tuple[str, Any]]:
-        """The metric's names and values. Samples that pad the last batch count too."""
+        """Returns the metric's names and values. Samples that pad the last batch count too."""
         eval_metric = metric.create(eval_metric)
         eval_metric.reset()
         nbatch = -1
@@ -161,7 +162,8 @@ class BaseModule:
         reset: bool = True,
         sparse_row_id_fn: Any = None,
     ) -> Iterator[tuple[list[NDArray], int, Any]]:
-        """For each batch: its outputs without the padding, its number, and the batch."""
+        """Yields, for each batch, its outputs without the padding, its number, and the batch
+        itself."""
         for nbatch, batch in self._evaluated(eval_data, num_batch, reset):
             pad = getattr(batch, "pad", None) or 0
             yield [out[: len(out) - pad].copy() for out in self.get_outputs()], nbatch, batch
@@ -175,7 +177,7 @@ class BaseModule:
         always_output_list: bool = False,
         sparse_row_id_fn: Any = None,
     ) -> Any:
-        """The outputs for an iterator, or the first output for one array."""
+        """Returns the outputs for an iterator, or the first output for one array."""
         if isinstance(eval_data, NDArray | np.ndarray):
             self.forward(DataBatch([eval_data]), is_train=False)
             return self.get_outputs()[0].copy()
@@ -248,7 +250,8 @@ class BaseModule:
             train_data.reset()
 
     def _common_batches(self, train_data: Any, epoch: int) -> Iterator[Any]:
-        """Every worker must take every step, so the epoch ends when any runs out of batches."""
+        """Yields an epoch's batches. Every worker must take every step, so the epoch ends when any
+        runs out."""
         if (workers := self._kv_workers) is None:
             yield from train_data
             return

@@ -34,7 +34,7 @@ def checked_loads(work_load_list: Any, contexts: int) -> list[float]:
 
 
 class Cut(NamedTuple):
-    """How an array is made of the contexts' parts. With no axis, each part is the whole."""
+    """How an array is made of the contexts' parts. With no axis, each part is the full array."""
 
     axis: int | None
     sizes: Sequence[int]
@@ -43,7 +43,7 @@ class Cut(NamedTuple):
         return part if self.axis is None else replaced(part or (1,), self.axis, sum(self.sizes))
 
     def fits(self, array: Any) -> bool:
-        """Whether it can be split."""
+        """Returns whether the array can be split."""
         shape = getattr(array, "shape", ())
         return self.axis is None or shape[self.axis : self.axis + 1] == (sum(self.sizes),)
 
@@ -75,8 +75,8 @@ def batch_axis(layout: str | None) -> int | None:
 class BatchSplit:
     """Which contexts get how many samples, and the types of the net on each.
 
-    A context whose share rounds to nothing sits the batch out. A batch that the net cannot take
-    in parts goes whole to the first context, and `obstacle` says why.
+    A context whose share rounds to nothing sits the batch out. A batch that the net cannot take in
+    parts goes unsplit to the first context, and `obstacle` says why.
     """
 
     def __init__(self, net: Net, inputs: Sequence[DataDesc], loads: Sequence[float]) -> None:
@@ -135,8 +135,8 @@ class BatchSplit:
         return Cut(axis, list(self.rows.values()))
 
     def of_value(self, value: Output) -> Cut:
-        """Along the N of its `__layout__`, else the axis that grows with the batch, else the
-        first."""
+        """Returns how a value is cut: along the N of its `__layout__`, else the axis that grows
+        with the batch, else the first."""
         shapes = [inference.type_of(value).shape or (1,) for inference in self.inferences]
         axis: int | None = 0
         if len(shapes) == 1:
@@ -161,7 +161,7 @@ def _inferred(net: Net, inputs: Sequence[DataDesc]) -> Inference:
 
 
 def rejoined(parts: Sequence[Sequence[Any]], descs: Sequence[DataDesc]) -> list[Any]:
-    """Whole inputs, from a list of them for each context."""
+    """Joins a list of inputs for each context into the inputs of the full batch."""
     axes = chain((batch_axis(desc.layout) for desc in descs), repeat(0))
     return [
         Cut(axis, [array.shape[axis or 0] for array in arrays]).joined(

@@ -17,13 +17,13 @@ from refold.mx.symbol.symbol import Symbol
 
 
 def _of_current(name: str) -> Any:
-    """What the module of the current bucket has by that name."""
+    """Returns a property that reads an attribute of the current bucket's module."""
     return property(lambda self: getattr(self._curr_module, name))
 
 
 class BucketingModule(BaseModule):
-    """`sym_gen(key)` gives a bucket's symbol, data names and label names. All buckets share
-    the parameters of the default one, one optimizer and one arena."""
+    """A module for each bucket. `sym_gen(key)` gives a bucket's symbol, data names and label names.
+    All buckets share the parameters of the default one, one optimizer and one arena."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class BucketingModule(BaseModule):
         self.optimizer_initialized = True
 
     def save_checkpoint(self, prefix: FileName, epoch: int, remove_amp_cast: bool = False) -> None:
-        """The parameters, with the symbol of the default bucket."""
+        """Saves the parameters, with the symbol of the default bucket."""
         self._default.save_checkpoint(prefix, epoch, remove_amp_cast=remove_amp_cast)
 
     @staticmethod
@@ -141,7 +141,7 @@ class BucketingModule(BaseModule):
         default_bucket_key: Any = None,
         **kwargs: Any,
     ) -> "BucketingModule":
-        """From a checkpoint's parameters. It still has to be bound."""
+        """Makes a module from a checkpoint's parameters. It still has to be bound."""
         params = checkpoints.load_params(prefix, epoch)
         return BucketingModule.load_dict(None, sym_gen, default_bucket_key, *params, **kwargs)
 
@@ -154,7 +154,8 @@ class BucketingModule(BaseModule):
         aux_params: Any = None,
         **kwargs: Any,
     ) -> "BucketingModule":
-        """`sym_dict` has the symbols of some buckets, which replace those of `sym_gen`."""
+        """Makes a module from parameters in memory. `sym_dict` has the symbols of some buckets,
+        which replace those of `sym_gen`."""
 
         def generate(key: Any) -> tuple[Symbol, Names, Names]:
             symbol, data_names, label_names = sym_gen(key)

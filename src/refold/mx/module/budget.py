@@ -25,7 +25,7 @@ class DeviceBudget(NamedTuple):
         return self.held + (allowance - self.counted[executor]) * len(self.counted)
 
     def plan(self) -> Plan:
-        """The kernels are those of the first."""
+        """Returns one plan for all the executors. Its kernels are those of the first."""
         plans = [executor.plan for executor in self.counted]
         return replace(
             plans[0],
@@ -40,7 +40,7 @@ class DeviceBudget(NamedTuple):
 def within(
     memory: str | int, devices: Sequence[DeviceBudget], action: Callable[[Executor], object]
 ) -> None:
-    """Does something with each executor, whose new steps are planned for its share of `memory`."""
+    """Calls `action` on each executor, whose new steps are planned for its share of `memory`."""
     refusals: list[tuple[int, BudgetError]] = []
     for device_budget in devices:
         for executor in device_budget.counted:

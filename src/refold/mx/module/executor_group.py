@@ -34,7 +34,8 @@ class Roles:
 
 
 def _with_plain_labels(net: Net) -> Net:
-    """A copy in which the labels of loss heads are variables, whose shapes can be inferred."""
+    """Returns a copy of the net in which the labels of loss heads are variables, whose shapes can
+    be inferred."""
     twin = net.copy({})
     for node in twin.nodes:
         if (at := label_position(node)) is not None and node.inputs[at].node.op is not None:
@@ -115,7 +116,7 @@ class ExecutorGroup:
 
     @cached_property
     def _bytes(self) -> tuple[int, int]:
-        """Of the weights, and of their gradients."""
+        """The bytes of the weights, and the bytes of their gradients."""
         arrays = self.replicas.first.arguments
         sizes = {name: arrays[name]._type.nbytes for name in self.param_names}
         return sum(sizes.values()), sum(sizes[name] for name in self.learning)
@@ -123,7 +124,8 @@ class ExecutorGroup:
     def _device_budget(
         self, gradients: bool, update: CompiledUpdate | None = None
     ) -> list[budget.DeviceBudget]:
-        """With an `update`, the first executor has its state, and reads the carrier's gradients."""
+        """Returns the budget of each device. With an `update`, the first executor has its state,
+        and reads the carrier's gradients."""
         weights, gradient_bytes = self._bytes
         devices: dict[int | None, dict[Executor, int]] = {}
         for executor, store in zip(self.execs, self._stores, strict=True):
@@ -153,8 +155,8 @@ class ExecutorGroup:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether it divides one CPU budget into shares that may be too small. The optimizer is
-        not yet known, so room is left for Adam's states."""
+        """Returns whether the contexts divide one CPU budget into shares that may be too small. The
+        optimizer is not yet known, so this allows for Adam's states."""
         memory = self.replicas.first.options.memory
         on_cpus = all(store.context._gpu is None for store in self._stores)
         if len(self.execs) == 1 or not on_cpus or not isinstance(memory, int):
@@ -167,7 +169,7 @@ class ExecutorGroup:
 
     @property
     def plan(self) -> Plan:
-        """That of the device that needs the most."""
+        """Returns the plan of the device that needs the most memory."""
         if len(self.execs) == 1:
             return self.executor.plan
         budget.within(self.replicas.first.options.memory, self._devices, lambda each: each.plan)
@@ -189,7 +191,8 @@ class ExecutorGroup:
         return [self.division.of_value(head) for head in self._net.heads]
 
     def load(self, arrays: Mapping[str, Any], what: str) -> None:
-        """Each is a whole array, or a list with a part for each context."""
+        """Copies arrays into the executors. Each is one array, or a list with a part for each
+        context."""
         parts = {}
         for name, given in arrays.items():
             found = given if isinstance(given, list) else [given]
@@ -202,7 +205,8 @@ class ExecutorGroup:
             copy_into(executor.arg_dict, {name: x[number] for name, x in parts.items()}, what)
 
     def _parts(self, cut: Cut, array: Any) -> list[Any]:
-        """What cannot be split goes whole to each executor, which will take it or refuse it."""
+        """Splits an array among the executors. If it cannot be split, each gets all of it, and may
+        refuse it."""
         return cut.split(array) if cut.fits(array) else [array] * len(self.execs)
 
     def outputs(self, merged: bool) -> list[Any]:
@@ -222,7 +226,8 @@ class ExecutorGroup:
         return sum((part.as_in_context(parts[0].context) for part in parts[1:]), parts[0])
 
     def update_metric(self, metric: Any, labels: Mapping[str, Any], names: Sequence[str]) -> None:
-        """Context by context, so the order of a flattened output's rows is that of its labels."""
+        """Updates the metric context by context, so that a flattened output's rows are in the order
+        of its labels."""
         cuts = [self._cuts.get(n) or self.division.of_input(DataDesc(n, ())) for n in labels]
         if not all(map(Cut.fits, cuts, labels.values())):
             metric.update_dict(dict(labels), dict(zip(names, self.outputs(True), strict=True)))
@@ -245,7 +250,7 @@ class ExecutorGroup:
         self._settle_idle_contexts()
 
     def _head_gradients(self, out_grads: Any) -> list[Any]:
-        """For each executor."""
+        """Returns the gradients of the outputs, for each executor."""
         if out_grads is None or len(self.execs) == 1:
             return [out_grads] * len(self.execs)
         names = self._net.output_names
@@ -264,12 +269,14 @@ class ExecutorGroup:
         self._settle_idle_contexts()
 
     def _settle_idle_contexts(self) -> None:
-        """The next update may come through a binding that has them, so they keep no gradient."""
+        """Clears the gradients of the contexts that sat this batch out, since the next update may
+        come through a binding that uses them."""
         idle = [store for store in self.replicas.stores if store not in self._stores]
         self._empty(idle, {name for name in self.learning if self._requests[name] == "add"})
 
     def _empty(self, stores: Sequence[Replica], counted: Collection[str]) -> None:
-        """Zeroes their gradients, having added those `counted` to the first context's."""
+        """Zeroes the stores' gradients, after adding those that are `counted` to the first
+        context's."""
         for store in stores:
             for name in store.gradients.keys() & self.learning:
                 if name in counted:
@@ -287,7 +294,8 @@ class ExecutorGroup:
 
     @cached_property
     def _carrier(self) -> Executor:
-        """Whose arrays hold the sum of the other contexts' gradients, on the first one's device."""
+        """The store whose arrays hold the sum of the other contexts' gradients, on the first
+        context's device."""
         home = self._stores[0].context._gpu
         pairs = list(zip(self.execs, self._stores, strict=True))[1:]
         return next((e for e, store in pairs if store.context._gpu == home), self.executor)
@@ -301,7 +309,8 @@ class ExecutorGroup:
         self._each(ready, update=update)
 
     def train(self, update: CompiledUpdate, arrays: Sequence[NDArray]) -> None:
-        """The first context goes last, and its step adds the others' gradients and updates."""
+        """Takes one training step. The first context goes last, and its step adds the others'
+        gradients and updates."""
         others = sorted(self.execs[1:], key=lambda executor: executor is not self._carrier)
         terms = [_gradient(self._carrier, name) for name in update.names] if others else []
         for executor in others:

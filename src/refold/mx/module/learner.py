@@ -22,7 +22,8 @@ from refold.train import buckets
 
 
 class Learner:
-    """Every worker applies the same summed gradients to the same weights, so none is a server."""
+    """Applies a module's optimizer. Every worker applies the same summed gradients to the same
+    weights, so none is a server."""
 
     def __init__(
         self,
@@ -63,11 +64,12 @@ class Learner:
         return [Weight(self._indices.get(name, name), name, arrays[name]) for name in names]
 
     def update(self, group: ExecutorGroup) -> None:
-        """From the gradients of the last backward pass."""
+        """Updates the weights from the gradients of the last backward pass."""
         self._apply(group, self._agree(group))
 
     def _apply(self, group: ExecutorGroup, names: Sequence[str]) -> None:
-        """No weight changes until every sum is complete."""
+        """Sums the gradients of the named weights, and applies them. No weight changes until every
+        sum is complete."""
         with interrupts_deferred():  # or a repeat would add a context's gradient twice
             weights, found = self._weights(group, names), group.summed_gradients()
         gradients = [
@@ -85,7 +87,7 @@ class Learner:
             group.replicas.spread_weights()
 
     def train(self, group: ExecutorGroup, optimizer: Traced) -> None:
-        """Forward, backward, the sums and the update in one compiled step."""
+        """Runs forward, backward, the sums and the update in one compiled step."""
         if (compiled := self._compiled.get(group)) is None or compiled.optimizer is not optimizer:
             weights = self._weights(group, self._names(group))
             combine = partial(buckets.summed, self.workers) if self.workers else None
@@ -107,11 +109,12 @@ class Learner:
         return self._in_order(set(group.learning)) if self.workers else group.learning
 
     def _in_order(self, names: set[str]) -> list[str]:
-        """The order of the default bucket, which is the same for workers in any other."""
+        """Sorts names in the order of the default bucket, on which workers in different buckets
+        agree."""
         return sorted(names, key=lambda name: (self._indices.get(name, len(self._indices)), name))
 
     def _agree(self, group: ExecutorGroup) -> Sequence[str]:
-        """The weights to update: those for which any worker has a gradient."""
+        """Returns the weights to update: those for which any worker has a gradient."""
         if self.workers is None:
             return group.learning
         doing = f"updating a model with {self.updater._summary()}"
@@ -139,14 +142,15 @@ class Learner:
 
 @interrupts_deferred()
 def _take_step(group: ExecutorGroup, compiled: CompiledUpdate) -> None:
-    """The step is counted before it runs, so Ctrl-C waits for the whole of it."""
+    """Counts a step and runs it. Ctrl-C waits for both, so that the count stays right."""
     group.train(compiled, compiled.advance())
 
 
 @contextmanager
 def _changing(replicas: Replicas, workers: Workers, at_once: bool = False) -> Iterator[None]:
-    """Goes round changes to the weights, which begin `at_once` or after the first collective.
-    Ctrl-C never comes between a step's updates, but a failure can."""
+    """Marks the replicas as half updated if the block fails after it has begun to change weights,
+    which is `at_once` or after the first collective. Ctrl-C never comes between a step's updates,
+    but a failure can."""
     with workers.in_step():
         before = workers.completed
         try:

@@ -36,7 +36,8 @@ STEPS = ("forward", "backward", "forward_backward", "update")
 
 
 class Module(BaseModule):
-    """Every argument that is not data, a label or a state is a parameter.
+    """A symbol with its parameters and its optimizer. Every argument that is not data, a label or a
+    state is a parameter.
 
     Given several contexts, it splits each batch among them in proportion to `work_load_list`.
     """
@@ -82,7 +83,7 @@ class Module(BaseModule):
     def load(
         cls, prefix: FileName, epoch: int, load_optimizer_states: bool = False, **kwargs: Any
     ) -> Self:
-        """From a checkpoint. It still has to be bound."""
+        """Makes a module from a checkpoint. It still has to be bound."""
         symbol, arguments, states = checkpoints.load_checkpoint(prefix, epoch)
         module = cls(symbol=symbol, **kwargs)
         module._loaded, module.params_initialized = (arguments, states), True
@@ -204,7 +205,8 @@ class Module(BaseModule):
         return {name: request for name, request in requests if name in wanted and request != "null"}
 
     def reshape(self, data_shapes: Any, label_shapes: Any = None) -> None:
-        """`forward` does this by itself. The plans of the last few shapes are kept."""
+        """Binds the module for other shapes, as `forward` does by itself. The plans of the last few
+        shapes are kept."""
         self._require()
         self._switch(
             self._roles,
@@ -222,7 +224,7 @@ class Module(BaseModule):
         data: list[DataDesc],
         labels: list[DataDesc],
     ) -> None:
-        """Changes nothing if the shapes are refused."""
+        """Switches to the binding for these shapes. Nothing changes if the shapes are refused."""
         if sorted(names := [desc.name for desc in data]) != sorted(self._data_names):
             raise Error(
                 f"the data are named {listing(names)}, "
@@ -276,7 +278,8 @@ class Module(BaseModule):
         )
 
     def get_params(self) -> tuple[Params, Params]:
-        """Copies of the arguments, and of the auxiliary states averaged over the contexts."""
+        """Returns copies of the arguments, and of the auxiliary states averaged over the
+        contexts."""
         arguments, states = (
             {n: a.copy() for n, a in group.items()} for group in self._current_params()
         )
@@ -329,7 +332,8 @@ class Module(BaseModule):
         force_init: bool = True,
         allow_extra: bool = False,
     ) -> None:
-        """With `allow_missing`, a misspelt name would pass unseen, so it needs `allow_extra`."""
+        """Sets the parameters to the given values. With `allow_missing`, a misspelt name would pass
+        unseen, so it needs `allow_extra`."""
         if allow_missing and not allow_extra:
             require_known(
                 [*(arg_params or ()), *(aux_params or ())], self._symbol.list_inputs(), "parameter"
@@ -345,9 +349,9 @@ class Module(BaseModule):
         optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
         force_init: bool = False,
     ) -> None:
-        """An optimizer given by name averages over the batches of all workers, and follows the
-        symbol's `lr_mult` and `wd_mult`. A distributed `kvstore` gives all the parameters of
-        worker 0."""
+        """Sets up the optimizer. An optimizer given by name averages over the batches of all
+        workers, and follows the symbol's `lr_mult` and `wd_mult`. A distributed `kvstore` gives all
+        the parameters of worker 0."""
         self._require(parameters=True)
         if self.optimizer_initialized and not force_init:
             self.logger.warning(
@@ -419,7 +423,8 @@ class Module(BaseModule):
             )
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
-        """The batch may have any shapes that the parameters allow, and needs no label."""
+        """Runs the forward pass. The batch may have any shapes that the parameters allow, and needs
+        no label."""
         training = self.for_training if is_train is None else is_train
         self._feed(data_batch).forward(training)
 
@@ -429,7 +434,7 @@ class Module(BaseModule):
         self._group.backward(out_grads)
 
     def forward_backward(self, data_batch: Any) -> None:
-        """One joint step, which can need less memory than `forward` and then `backward`."""
+        """Runs one joint step, which can need less memory than `forward` and then `backward`."""
         if self._customised(Module, "forward", "backward"):
             super().forward_backward(data_batch)
         else:
@@ -457,7 +462,7 @@ class Module(BaseModule):
         self._exec_group.update_metric(eval_metric, given, self._output_names)
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
-        """The next `forward` overwrites them."""
+        """Returns the outputs, which the next `forward` overwrites."""
         return self._exec_group.outputs(merge_multi_context)
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
@@ -484,7 +489,7 @@ class Module(BaseModule):
 
 
 def _fitted(descs: Sequence[DataDesc], arrays: Sequence[Any], what: str) -> list[DataDesc]:
-    """The descriptions, with the shapes of these arrays."""
+    """Returns the descriptions, with the shapes of these arrays."""
     if len(arrays) != len(descs) or not all(hasattr(array, "shape") for array in arrays):
         raise Error(
             f"the {what} of a batch must be one array each for {listing([d.name for d in descs])}"

@@ -13,8 +13,8 @@ from refold.mx.symbol.checkpoints import Params
 
 
 class PythonModule(BaseModule):
-    """Has no parameters. A subclass writes `_compute_output_shapes`, `forward`, `get_outputs`
-    and, to train, `backward` and `get_input_grads`."""
+    """A module with no parameters. A subclass writes `_compute_output_shapes`, `forward`,
+    `get_outputs` and, to train, `backward` and `get_input_grads`."""
 
     def __init__(
         self,
@@ -69,10 +69,10 @@ class PythonModule(BaseModule):
         self.optimizer_initialized = True
 
     def install_monitor(self, mon: Any) -> None:
-        """It has no inner values to show."""
+        """Does nothing, since the module has no inner values to show."""
 
     def update(self) -> None:
-        """There is nothing to learn."""
+        """Does nothing, since the module has no parameters."""
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         if self._label_shapes is not None:

@@ -23,7 +23,8 @@ HALF_UPDATED = (
 
 
 def add_into(total: NDArray, part: NDArray) -> None:
-    """Unlike `+=`, it allocates nothing on one device, and takes no GPU's total to the host."""
+    """Adds `part` to `total` in place. Unlike `+=`, it allocates nothing on one device, and takes
+    no GPU's total to the host."""
     preserve_saved(total._storage)
     rows = looked_up(total._storage)
     if total.context._gpu is None:
@@ -49,7 +50,7 @@ class Replica:
         self._buffers: dict[object, NDArray] = {}
 
     def kept(self, group: dict[str, NDArray], name: str, type: TensorType) -> NDArray:
-        """The one array of that name in `group`."""
+        """Returns the one array of that name in `group`."""
         if name not in group:
             group[name] = NDArray._zeros(type, self.context)
         if (held := group[name]._type) != type:
@@ -57,7 +58,8 @@ class Replica:
         return group[name]
 
     def buffer(self, role: object, type: TensorType) -> NDArray:
-        """An input or an output. Those of one role overlap, since one binding runs at a time."""
+        """Returns the array for an input or an output. Arrays of one role overlap, since one
+        binding runs at a time."""
         largest = self._buffers.get((role, type.dtype))
         if largest is None or largest.size < type.size:
             largest = self._buffers[role, type.dtype] = NDArray._zeros(type, self.context)
@@ -106,7 +108,7 @@ class Replicas:
                 array[...] = self.first.arguments[name]
 
     def mean_states(self) -> dict[str, NDArray]:
-        """The auxiliary states, averaged over the contexts that have trained."""
+        """Returns the auxiliary states, averaged over the contexts that have trained."""
         trained = [store.states for store in self.stores if store.trained]
         if not any(store.trained for store in self.stores[1:]):
             return self.first.states
@@ -118,7 +120,7 @@ class Replicas:
         return means
 
     def unify_states(self) -> None:
-        """Gives every context the mean."""
+        """Gives every context the mean of the auxiliary states."""
         means = self.mean_states()
         for store in self.stores:
             for name, array in store.states.items():
@@ -127,7 +129,7 @@ class Replicas:
             store.trained = False
 
     def spread(self) -> None:
-        """After new values have been written to the first store."""
+        """Copies the first store's values to the others."""
         for store in self.stores:
             store.trained = False
         self.spread_weights()

@@ -22,12 +22,13 @@ class _Link(NamedTuple):
 
 
 def _of_link(position: int, name: str) -> Any:
-    """What one of the modules has by that name."""
+    """Returns a property that reads an attribute of the module at `position`."""
     return property(lambda self: getattr(self._modules[position], name))
 
 
 class SequentialModule(BaseModule):
-    """Each module is planned alone, so a memory budget holds for each and not for their sum."""
+    """A chain of modules. Each module is planned alone, so a memory budget holds for each and not
+    for their sum."""
 
     def __init__(self, logger: Any = logging) -> None:
         super().__init__(logger)
@@ -35,7 +36,8 @@ class SequentialModule(BaseModule):
         self._torn = False  # an update reached only some of the modules
 
     def add(self, module: BaseModule, take_labels: bool = False, auto_wiring: bool = False) -> Self:
-        """With `auto_wiring`, the outputs before it are its data, whatever their names."""
+        """Appends a module. With `auto_wiring`, the outputs before it are its data, whatever their
+        names."""
         self._links.append(_Link(module, take_labels, auto_wiring))
         self.binded = self.params_initialized = self.optimizer_initialized = False
         return self

@@ -26,7 +26,8 @@ class CachedOp:
         default_ctx: Context | None = None,
         default_device: Context | None = None,
     ) -> Any:
-        """Takes the inputs in the order of `list_inputs`, or a lone None if there are none."""
+        """Runs the symbol. It takes the inputs in the order of `list_inputs`, or a lone None if
+        there are none."""
         net, inputs = self._planned.net, [array for array in args if array is not None]
         if len(inputs) != len(net.variables) or not all(isinstance(a, NDArray) for a in inputs):
             raise Error(f"this CachedOp takes an NDArray for {listing(names_of(net.variables))}")

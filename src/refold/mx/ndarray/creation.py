@@ -43,7 +43,8 @@ __all__ = [
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    """A copy. It is float32, unless `dtype` is given or the source is an NDArray."""
+    """Copies the source to a new array, which is float32 unless `dtype` is given or the source is
+    an NDArray."""
     if isinstance(source_array, NDArray):
         copy = NDArray._holding(source_array._array, usable(ctx), dtype)
         return copy._noting("Cast", source_array, dtype=copy._array.dtype.name)
@@ -68,7 +69,8 @@ def zeros(
     name: str | None = None,
     __layout__: str | None = None,
 ) -> NDArray:
-    """The last two mean nothing to an array. Recurrent cells give them for their states."""
+    """Returns an array of zeros. `name` and `__layout__` are ignored: recurrent cells pass them for
+    their states."""
     require_dense(stype)
     result = NDArray._zeros(TensorType(as_shape(shape), as_dtype(dtype)), usable(ctx))
     return result if out is None else result.copyto(out)
@@ -141,12 +143,13 @@ def moveaxis(tensor: NDArray, source: Any, destination: Any) -> Any:
 
 
 def waitall() -> None:
-    """Only a GPU can still be at work when a call returns."""
+    """Waits for the GPUs. Work on the CPU has always finished when its call returns."""
     wait_for_gpus()
 
 
 def load(fname: FileName) -> Any:
-    """The arrays of a parameter file, on the CPU: a dict if they have names, otherwise a list."""
+    """Returns the arrays of a parameter file, on the CPU: a dict if they have names, otherwise a
+    list."""
     with reading(fname) as file:
         return _loaded(*params.read(file))
 
@@ -165,7 +168,7 @@ def _loaded(arrays: Sequence[Array], names: Sequence[str]) -> Any:
 
 
 def save(fname: FileName, data: NDArray | Sequence[NDArray] | Mapping[str, NDArray]) -> None:
-    """Writes an array, a list or a dict of them. The file is replaced whole or not at all."""
+    """Writes an array, a list or a dict of them. The file is replaced atomically."""
     if not isinstance(data, NDArray | Mapping | list | tuple):
         raise InvalidValue(f"save takes an NDArray, a list or a dict, not {type(data).__name__}")
     names = list(data) if isinstance(data, Mapping) else []

@@ -18,7 +18,8 @@ def _require_arrays(function: str, **given: Any) -> None:
 
 
 def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> Any:
-    """The counts and the edges. Without a range, the bins span the data and both are float32."""
+    """Returns the counts and the edges. Without a range, the bins span the data and both are
+    float32."""
     if range is not None or isinstance(bins, NDArray):
         return namespaces.histogram(NDArray, a, bins, range)
     _require_arrays("histogram", a=a)
@@ -49,7 +50,7 @@ def _finiteness(name: str) -> Callable[..., Any]:
 def boolean_mask(
     data: NDArray, index: NDArray, axis: int = 0, out: Any = None, name: str | None = None
 ) -> Any:
-    """The slices of `data` at which `index` is not 0."""
+    """Returns the slices of `data` at which `index` is not 0."""
     _require_arrays("boolean_mask", data=data, index=index)
     if not -data.ndim <= axis < data.ndim or index.shape != (data.shape[axis],):
         raise Error(
@@ -62,7 +63,7 @@ def boolean_mask(
 
 
 def _test(name: str) -> Callable[[NDArray], Any]:
-    """The answers are 0 and 1 in the type of the data."""
+    """Returns a function that tests each element, and gives 0 or 1 in the type of the data."""
     return lambda data: NDArray._call(f"_npi_{name}", data).astype(data.dtype)
 
 

@@ -17,7 +17,8 @@ from refold.train.updates import Update
 
 @dataclass(frozen=True, repr=False)
 class LazyUpdate(Update):
-    """Its numbers are followed by a flag for each row, which is 0 if the row stays as it is."""
+    """An update whose numbers are followed by a flag for each row, which is 0 if the row stays as
+    it is."""
 
     @property
     def numbers(self) -> TensorType:

@@ -64,7 +64,7 @@ def _in_place(function: str) -> Callable[[NDArray, Any], NDArray]:
 
 
 def _view_if_asked(name: str) -> Callable[..., Any]:
-    """The method for an operator that changes only the shape."""
+    """Returns the method for an operator that changes only the shape."""
 
     def method(self: NDArray, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
         if not inplace:
@@ -101,7 +101,7 @@ class NDArray(Operand):
 
     @classmethod
     def _holding(cls, values: Memory, context: Context, dtype: Any = None) -> NDArray:
-        """A new array with a copy of `values`."""
+        """Returns a new array with a copy of `values`."""
         dtype = values.dtype if dtype is None else as_dtype(dtype)
         array = cls._zeros(TensorType(values.shape, dtype), usable(context))
         array._write(..., values)
@@ -117,12 +117,13 @@ class NDArray(Operand):
 
     @property
     def _is_recorded(self) -> bool:
-        """Whether what is done with it now goes on the tape."""
+        """Whether an operator on this array would now go on the tape."""
         return self._source is not None and modes.recording and self._source.is_live
 
     @property
     def _is_row_sparse(self) -> bool:
-        """Whether it is the whole of a gradient that MXNet would store as `row_sparse`."""
+        """Whether the array covers all rows of a gradient that MXNet would store as
+        `row_sparse`."""
         storage = self._storage
         return isinstance(storage, RowSparse) and self.shape[:1] == (storage.row_count,)
 
@@ -140,7 +141,8 @@ class NDArray(Operand):
         return self
 
     def _noting(self, name: str, *inputs: NDArray, **attrs: str) -> NDArray:
-        """Itself, recorded as what that operator gives, though it was made in a cheaper way."""
+        """Returns this array, recorded as the result of the operator `name`, although it was
+        computed more cheaply."""
         if inputs[0]._is_recorded:
             routine = routine_for(OPERATORS[name], name, attrs, [x._type for x in inputs])
             result = self._tracked._replace(context=inputs[0]._context, source=None)
@@ -157,18 +159,19 @@ class NDArray(Operand):
 
     @property
     def _values(self) -> Array:
-        """For reading on the host: its own memory, or a copy of a GPU's."""
+        """The values for reading on the host: the array's own memory, or a copy of a GPU's."""
         return np.asarray(self._array)
 
     def _suits(self, context: Context) -> bool:
-        """Whether a step in that context can work on it where it lies."""
+        """Returns whether a step in `context` can work on the array in place."""
         return self._tracked.suits(context)
 
     def _view(self, array: Memory) -> NDArray:
         return NDArray(array, self._context, self._storage)
 
     def _as_torch(self) -> torch.Tensor:
-        """Its memory, on whichever device. Whoever writes to it counts that in `_storage`."""
+        """Returns a PyTorch tensor on the array's memory. A caller that writes to it must raise the
+        version of `_storage`."""
         if not isinstance(self._array, np.ndarray):
             return self._array.tensor
         import torch
@@ -233,11 +236,12 @@ class NDArray(Operand):
         return self if self.ndim < 2 else self._call("transpose", self)
 
     def asnumpy(self) -> Array:
-        """A copy."""
+        """Returns a copy as a NumPy array."""
         return np.array(self._array, order="C")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        """Read-only unless it is a copy, since a write through it would go unseen."""
+        """Returns the values for NumPy. Unless they are a copy they are read-only, since a write
+        would go unseen."""
         if self._context._gpu is not None:
             return np.array(self._array, dtype, copy=copy)
         view = self._values.view()
@@ -245,7 +249,8 @@ class NDArray(Operand):
         return np.array(view, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        """Shares its memory. Few libraries honour a read-only export, so none is trusted."""
+        """Shares the array's memory. Few libraries honour a read-only export, so none is
+        trusted."""
         capsule = self._array.__dlpack__(**options)
         preserve_saved(self._storage)
         self._storage.exposed = True
@@ -262,7 +267,7 @@ class NDArray(Operand):
         return self._values.flat[0]
 
     def wait_to_read(self) -> None:
-        """Only a GPU can still be at work when a call returns."""
+        """Waits for the array's GPU. Work on the CPU has always finished when its call returns."""
         if self._context._gpu is not None:
             wait_for_gpus()
 
@@ -302,7 +307,7 @@ class NDArray(Operand):
         return self._view(self._array)
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
-        """Makes it a leaf of the tape, whose `grad` a backward pass fills."""
+        """Makes the array a leaf of the tape, whose `grad` a backward pass fills."""
         require_dense(stype)
         self._mark(self._zeros(self._type, self._context), grad_req)
 
@@ -328,7 +333,8 @@ class NDArray(Operand):
     def backward(
         self, out_grad: NDArray | None = None, retain_graph: bool = False, train_mode: bool = True
     ) -> None:
-        """Fills the gradient of each leaf that it depends on. `out_grad` defaults to ones."""
+        """Fills the gradient of each leaf that the array depends on. `out_grad` defaults to
+        ones."""
         fill_gradients([self._head(out_grad)], retain_graph, train_mode)
 
     def _head(self, gradient: NDArray | None) -> Head:
@@ -342,7 +348,8 @@ class NDArray(Operand):
         return Head(self._tracked, shaped.astype(self.dtype, copy=False)._tracked)
 
     def broadcast_to(self, shape: Any) -> Any:
-        """Unlike the operator, it adds axes in front where `shape` has more."""
+        """Broadcasts to `shape`. Unlike the operator, it adds axes in front where `shape` has
+        more."""
         missing = len(as_shape(shape)) - self.ndim
         with raising(InvalidValue):
             return self._call("broadcast_to", self._reshaped((1,) * missing + self.shape), shape)
@@ -351,7 +358,8 @@ class NDArray(Operand):
     squeeze = _view_if_asked("squeeze")
 
     def reshape(self, *shape: Any, **options: Any) -> NDArray:
-        """A view where the layout allows one. Takes the codes of `Reshape`, and `reverse`."""
+        """Returns a reshaped view, or a copy if the layout allows no view. It takes the codes of
+        `Reshape`, and `reverse`."""
         reverse, sizes = options.pop("reverse", False), options.pop("shape", shape)
         if options:
             raise InvalidType(f"reshape takes shape and reverse, not {', '.join(options)}")
@@ -385,13 +393,13 @@ class NDArray(Operand):
         return self._part(found)._depending_on(self, *indices)
 
     def _depending_on(self, *others: NDArray) -> NDArray:
-        """Returns itself, recorded as depending on arrays that get no gradient from it."""
+        """Returns this array, recorded as depending on arrays that get no gradient from it."""
         if any(x._is_recorded for x in others):
             self._source = linked([self._tracked], [x._tracked for x in others])[0].source
         return self
 
     def _selected(self, index: tuple[Any, ...]) -> NDArray:
-        """The elements of `self[index]` in order, by an operator that has a gradient."""
+        """Selects the elements of `self[index]` in order, by an operator that has a gradient."""
         if cuts := _as_slices(index, self.shape):
             begin, end, step = zip(*((x.start, x.stop, x.step) for x in cuts), strict=True)
             part = self._part(self._array[tuple(cuts)])
@@ -414,7 +422,7 @@ class NDArray(Operand):
         self._write(_index(key), value._array if isinstance(value, NDArray) else value)
 
     def slice_assign(self, rhs: NDArray | float, begin: Any, end: Any, step: Any) -> NDArray:
-        """Writes to what the operator `slice` would read, and returns itself."""
+        """Writes to what the operator `slice` would read, and returns this array."""
         self[tuple(starmap(slice, zip_longest(begin, end, step)))] = rhs
         return self
 
@@ -444,13 +452,14 @@ class NDArray(Operand):
 
 
 def _index(key: Any) -> tuple[Any, ...]:
-    """NumPy's form of an index. It has an ellipsis, so that even one element comes as an array."""
+    """Returns numPy's form of an index. It has an ellipsis, so that even one element comes as an
+    array."""
     parts = [_positions(part) for part in (key if isinstance(key, tuple) else (key,))]
     return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
 
 
 def _as_slices(index: tuple[Any, ...], shape: Shape) -> list[slice] | None:
-    """A slice for each axis, if the index has only integers and slices."""
+    """Returns a slice for each axis, if the index has only integers and slices."""
     parts = [part for part in index if part is not None]
     if not all(part is ... or type(part) in (int, slice) for part in parts):
         return None

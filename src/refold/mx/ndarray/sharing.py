@@ -15,7 +15,7 @@ from refold.runtime.tensors import Storage, address
 
 
 def to_dlpack_for_write(data: NDArray) -> Any:
-    """A DLPack capsule on the array's own memory."""
+    """Returns a DLPack capsule on the array's own memory."""
     return data.__dlpack__()
 
 
@@ -23,7 +23,7 @@ to_dlpack_for_read = to_dlpack_for_write
 
 
 def from_dlpack(dlpack: Any) -> NDArray:
-    """An array on the memory of a DLPack capsule, or of any object that can make one."""
+    """Returns an array on the memory of a DLPack capsule, or of any object that can make one."""
     try:
         try:
             values = np.from_dlpack(dlpack) if hasattr(dlpack, "__dlpack__") else _opened(dlpack)
@@ -48,7 +48,8 @@ def _on_gpu(dlpack: Any) -> NDArray:
 
 
 def _opened(capsule: Any) -> Array:
-    """NumPy takes no bare capsule, and calls one read-only because it has no flag to say."""
+    """Wraps a DLPack capsule as a writable NumPy array. NumPy itself takes no bare capsule, and
+    assumes that its memory is read-only."""
     exporter = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
     values = np.from_dlpack(exporter)
     interface = values.__array_interface__ | {"data": (address(values), False)}
@@ -56,7 +57,8 @@ def _opened(capsule: Any) -> Array:
 
 
 def from_numpy(ndarray: Array, zero_copy: bool = True) -> NDArray:
-    """Keeps the element type. Memory that is read-only or misaligned is copied all the same."""
+    """Wraps a NumPy array, keeping its element type. Memory that is read-only or misaligned is
+    copied all the same."""
     as_dtype(ndarray.dtype)
     if zero_copy and ndarray.flags.writeable and ndarray.flags.aligned:
         return NDArray(ndarray.view(), cpu(), Storage(exposed=True))

@@ -50,7 +50,7 @@ def _arguments(name: str, defaults: Mapping[str, Any], args: Any, kwargs: Any) -
 
 
 def _numbers(name: str, settings: Mapping[str, Any]) -> dict[str, float]:
-    """The settings as the formulas know them. A negative bound is none."""
+    """Returns the settings as the formulas know them. A negative bound is none."""
     numbers = {"rescale": 1.0, "correction": 1.0}  # the caller corrects Adam's bias
     for key, setting in settings.items():
         try:
@@ -93,7 +93,7 @@ class _UpdateOperator:
 
     @interrupts_deferred()
     def step(self, name: str, given: Mapping[str, Any]) -> Any:
-        """`given` has the arrays, the settings and `out`."""
+        """Takes one step. `given` has the arrays, the settings and `out`."""
         settings, master = dict(given), "weight32" in given
         out, arrays = settings.pop("out"), {key: settings.pop(key) for key in self.arrays(master)}
         _require_arrays(name, [*arrays.values(), *[out] * (out is not None)])
@@ -125,7 +125,8 @@ def _single(name: str, update: _UpdateOperator, master: bool = False) -> Callabl
 def _multi(
     name: str, update: _UpdateOperator, master: bool = False, last: str = ""
 ) -> Callable[..., Any]:
-    """`last` names the settings that come as arrays, after those of all the weights."""
+    """Builds the `multi_` form of an operator. `last` names the settings that come as arrays, after
+    those of all the weights."""
     keys, trailing = update.arrays(master), last.split()
     counter = "num_tensors" if update.formula is optimizers.lamb else "num_weights"
 
@@ -161,7 +162,7 @@ def _listed(setting: Any) -> Any:
 
 
 def _by_lists(name: str, lists: Sequence[str], settings: Sequence[str]) -> Callable[..., Any]:
-    """A `multi_` form as `mx.nd.contrib` has it, with a list for each kind of array."""
+    """Builds a `multi_` form as `mx.nd.contrib` has it, with a list for each kind of array."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         own = {key: kwargs.pop(key) for key in (*lists, *settings, "out", "name") if key in kwargs}
@@ -191,7 +192,8 @@ def _lamb_phase2(n: Hyperparameters, weight: Value, direction: Value) -> Sequenc
 
 
 def _multi_lars(*args: Any, **kwargs: Any) -> Any:
-    """LARS's rate for each layer, from the sums of the squares of its weight and its gradient."""
+    """Returns lARS's rate for each layer, from the sums of the squares of its weight and its
+    gradient."""
     keys = "lrs", "weights_sum_sq", "grads_sum_sq", "wds"
     defaults = {**dict.fromkeys((*keys, "eta", "eps"), _NEEDED), "rescale_grad": 1}
     given = _arguments("multi_lars", defaults, args, kwargs)
@@ -215,7 +217,7 @@ def _counted(name: str, arrays: Sequence[NDArray], num_arrays: int | None) -> No
 def _multi_sum_sq(
     *arrays: NDArray, num_arrays: int | None = None, out: Any = None, name: str | None = None
 ) -> Any:
-    """The sum of the squares of each array, in float32."""
+    """Returns the sum of the squares of each array, in float32."""
     _counted("multi_sum_sq", arrays, num_arrays)
     with np.errstate(over="ignore"):
         sums = np.array([np.square(x._values, dtype=float).sum() for x in arrays], np.float32)
@@ -288,7 +290,7 @@ INTERNAL: Functions = {}
 
 
 def _add_family(mp: str) -> None:
-    """Those that come with and without the prefix "mp_"."""
+    """Declares the operators that come both with and without the prefix "mp_"."""
 
     def add(table: Functions, name: str, make: Callable[..., Any], *rest: Any) -> None:
         table[name] = make(name, *rest)

@@ -47,7 +47,7 @@ def _whole(rounding: Unary) -> Unary:
 
 
 def _real(function: Unary) -> Unary:
-    """On integers, the result loses its fraction."""
+    """Wraps a function of real numbers. On integers, the result loses its fraction."""
     return lambda x: (
         function(x) if x.dtype.kind == "f" else cast(function(cast(x, FLOAT64)), x.dtype)
     )
@@ -137,7 +137,8 @@ def _broadcasting(function: Binary, *names: str) -> None:
 
 
 def _beside_scalar(dtype: DType, is_int: bool) -> DType:
-    """Integers become float64 beside a number that is declared not to be one."""
+    """Returns the type of an array combined with a number. Integers become float64 beside a number
+    that is declared not to be one."""
     return dtype if is_int or dtype.kind == "f" else FLOAT64
 
 
@@ -161,7 +162,7 @@ def _binary(
     reflected: bool = False,
     scalar: WithNumber | None = None,
 ) -> None:
-    """The three forms of a function whose names follow the usual pattern."""
+    """Declares the three forms of a function whose names follow the usual pattern."""
     _elementwise(function, f"_{name}", f"_{old_name}")
     _broadcasting(function, f"broadcast_{name}")
     _scalar_forms(function, name, old_name.replace("_", ""), reflected, scalar)
@@ -185,7 +186,7 @@ def _extreme(function: ew.Elementwise, name: str, old_name: str) -> None:
 
 
 def _test(holds: Binary, name: str, old_name: str) -> None:
-    """Truth is 1 or 0 in the type of the inputs."""
+    """Declares a comparison or a logical function, which gives 1 or 0 in the type of its inputs."""
     _binary(
         lambda a, b: cast(holds(a, b), a.dtype),
         name,
@@ -243,7 +244,7 @@ def mixed_cast(data: Value, *, dtype: DType) -> Value:
 
 
 def _mixed(given: DType, wanted: DType) -> DType:
-    """Mixed precision leaves integers as they are."""
+    """Returns the type that a cast for mixed precision gives. Integers stay as they are."""
     return wanted if given.kind == "f" else given
 
 

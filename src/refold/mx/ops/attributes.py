@@ -20,7 +20,7 @@ _INNER = re.compile(r"[(\[][^()\[\]]*[)\]]")  # a tuple within a tuple
 
 
 def spell(value: Any) -> str:
-    """The text of a Python or NumPy value."""
+    """Returns the text of a Python or NumPy value."""
     if isinstance(value, str):
         return value
     if isinstance(value, np.ndarray):
@@ -32,7 +32,7 @@ def spell(value: Any) -> str:
 
 
 def read(kind: Any, text: str, name: str) -> Any:
-    """The value of type `kind` that `text` spells. `name` is for the error."""
+    """Returns the value of type `kind` that `text` spells. `name` is for the error."""
     description, reader = _reader(kind)
     try:
         return reader(text.strip())
@@ -70,7 +70,7 @@ def _whole(text: str) -> int:
 
 
 def _number(text: str) -> float:
-    """A 64-bit integer that a float would round stays an integer."""
+    """Reads a number. A 64-bit integer that a float would round stays an integer."""
     number = float(_TRUTH.get(text.lower(), text))
     if re.fullmatch(r"[+-]?\d{16,20}", text) and -(2**63) <= int(text) < 2**64:
         return number if number == int(text) else int(text)

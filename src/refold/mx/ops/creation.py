@@ -60,7 +60,8 @@ def arange(
 
 
 def _progression(steps: Value, start: float, step: float, dtype: DType) -> Value:
-    """For an integer type, `start` and `step` lose their fractions first, as in MXNet."""
+    """Computes `start + steps * step`. For an integer type, `start` and `step` lose their fractions
+    first, as in MXNet."""
     return cast(cast(steps, dtype if dtype.kind in "iu" else FLOAT64) * step + start, dtype)
 
 

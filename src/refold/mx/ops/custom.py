@@ -53,7 +53,8 @@ def _defined(settings: Settings) -> Definition:
 
 
 def _outputs(settings: Settings) -> Sequence[str]:
-    """A graph loads before its operators are registered, so that they can be cut off."""
+    """Names the outputs, even of an operator that is not registered yet, so that its graph can load
+    and be cut."""
     return _defined(settings).outputs if is_defined(settings.op_type) else ["output"]
 
 

@@ -96,7 +96,8 @@ def color_jitter(
     hue: float,
     run: LoweringContext,
 ) -> Value:
-    """A graph has one order for the four changes, where MXNet draws one."""
+    """Makes four random changes of colour. A graph has one order for them, where MXNet draws
+    one."""
     data = _pictures(data)
     for change, usual, reach in (
         (images.scale_brightness, 1, brightness),

@@ -38,7 +38,8 @@ def _coordinates(indices: Value, shape: Shape) -> list[Value]:
 
 
 def _checked_offsets(name: str, indices: Value, shape: Shape) -> Value:
-    """A negative coordinate counts from the end, and one that is out of range raises an error."""
+    """Turns coordinates into flat offsets. A negative coordinate counts from the end, and one that
+    is out of range raises an error."""
     coordinates = [
         positions(_inside(name, row, axis, shape[axis], -shape[axis]), shape[axis], "wrap")
         for axis, row in enumerate(_coordinates(indices, shape))

@@ -96,7 +96,7 @@ def channel_axis(layout: str | None, rank: int) -> int:
 
 
 def _laid_out(settings: Settings, first: int | None, channels: int | None, rest: Sizes) -> Sizes:
-    """Filters follow the layout of the images."""
+    """Orders sizes by the layout of the images, which filters follow too."""
     last = channel_axis(settings.layout, len(rest) + 2) > 1
     return (first, *rest, channels) if last else (first, channels, *rest)
 
@@ -127,7 +127,8 @@ def convolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> Non
 
 
 def _pixels(settings: Settings, convolved: Sizes) -> Sizes:
-    """The sizes of the image that gave this result. A stride leaves several to choose from."""
+    """Returns the sizes of the image that gave this result. A stride leaves several to choose
+    from."""
     window = sliding(settings.kernel, settings.stride, settings.dilate, settings.pad)
     counts = (
         convolved[2:] if channel_axis(settings.layout, len(convolved)) == 1 else convolved[1:-1]

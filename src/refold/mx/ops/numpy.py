@@ -37,7 +37,8 @@ Typing = Callable[[DType], DType]
 
 
 def promoted(*dtypes: DType) -> DType:
-    """As in MXNet, any float outranks any integer. Mixed signs need room for both."""
+    """Returns the common type. As in MXNet, any float outranks any integer, and mixed signs need a
+    type that holds both."""
     if {dtype.kind for dtype in dtypes} == {"i", "u"}:
         common = DType.of(np.result_type(*dtypes))
         return common if common.kind == "i" else INT64

@@ -19,7 +19,7 @@ _GATES = {"gru": 3, "lstm": 4, "rnn_relu": 1, "rnn_tanh": 1}
 
 
 def _parameter_shapes(settings: Settings, features: int) -> list[tuple[int, str, Shape]]:
-    """(cell, field, shape) in the order of the flat vector: all weights, then all biases."""
+    """Lists the parameters in the order of the flat vector: all weights, then all biases."""
     size, projected = settings.state_size, settings.projection_size
     rows, width, ways = _GATES[settings.mode] * size, projected or size, 1 + settings.bidirectional
     weights: list[tuple[int, str, Shape]] = []

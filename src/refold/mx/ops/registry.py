@@ -79,7 +79,7 @@ class Operator:
 
     @cached_property
     def open_ended(self) -> bool:
-        """Whether it takes any other attribute too, as text."""
+        """Whether the operator also takes any other attribute, as text."""
         return any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
     def accepts_none(self, attribute: str) -> bool:
@@ -87,7 +87,7 @@ class Operator:
         return declared is not None and type(None) in get_args(declared.annotation)
 
     def input_names(self, settings: Settings) -> tuple[str, ...]:
-        """The inputs that it takes with these settings."""
+        """Returns the inputs that the operator takes with these settings."""
         if self.named_inputs and not self.variadic:
             return tuple(self.named_inputs(settings))
         if self.takes_optional(settings):
@@ -95,7 +95,8 @@ class Operator:
         return tuple(name for name in self.inputs if self._parameters[name].default is not None)
 
     def parse(self, attrs: Mapping[str, str]) -> Settings:
-        """Equal attributes usually give the same object, so it can key a cache."""
+        """Reads the attributes. Equal attributes usually give the same object, so the result can
+        key a cache."""
         if not self.attributes:  # MXNet then accepts any
             return _parse(self, ())
         ignored = (*_IGNORED, "num_args") if self.variadic else _IGNORED
@@ -130,7 +131,8 @@ def _parse(op: Operator, attrs: tuple[tuple[str, str], ...]) -> Settings:
 
 @lru_cache(maxsize=1024)
 def graph_of(op: Operator, settings: Settings, types: tuple[TensorType, ...]) -> Graph:
-    """One operator alone, outside training. If it is random, the key is its last parameter."""
+    """Returns the graph of one operator alone, outside training. If it is random, the key is its
+    last parameter."""
     run, inputs = LoweringContext(training=False), [parameter("input", type) for type in types]
     results = op.lower(settings, inputs, run)
     return Graph((*inputs, *run.keys), tuple(results))

@@ -71,14 +71,14 @@ def open_sizes(shape: Iterable[int]) -> Sizes | None:
 
 
 def written_sizes(shape: Sizes | None) -> tuple[int, ...] | None:
-    """The inverse of `open_sizes`."""
+    """Undoes `open_sizes`."""
     if is_np_shape():
         return None if shape is None else tuple(-1 if size is None else size for size in shape)
     return tuple(size or 0 for size in shape or ())
 
 
 def tie_shapes(*slots: Slot, but: int | None = None) -> None:
-    """They have one shape, except on the axis `but`."""
+    """Gives the slots one shape, except on the axis `but`."""
 
     def shared(shape: Sizes | None) -> Sizes | None:
         if shape is None or but is None:
@@ -95,7 +95,7 @@ def tie_shapes(*slots: Slot, but: int | None = None) -> None:
 
 
 def tie_batch(*slots: Slot) -> None:
-    """Their first axes have one size."""
+    """Gives the slots' first axes one size."""
     shapes = [(slot, slot.shape) for slot in slots if slot.shape]
     batch = next((shape[0] for _, shape in shapes if shape[0] is not None), None)
     for slot, shape in shapes:
@@ -109,7 +109,7 @@ def tie_dtypes(*slots: Slot) -> None:
 
 
 def unrelated(settings: Settings, inputs: Slots, outputs: Slots) -> None:
-    """Shapes flow forwards only."""
+    """Relates nothing, for an operator whose shapes flow forwards only."""
 
 
 def same_shape(settings: Settings, inputs: Slots, outputs: Slots) -> None:
@@ -121,7 +121,8 @@ def shape_of_first(settings: Settings, inputs: Slots, outputs: Slots) -> None:
 
 
 def permuted_shape(order_of: Callable[[Settings, int], Sequence[int]]) -> Relation:
-    """The output has the input's axes, in the order that `order_of` gives for their number."""
+    """Returns a relation in which the output has the input's axes, in the order that `order_of`
+    gives for their number."""
 
     def relation(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         data, result = inputs[0], outputs[0]
@@ -147,7 +148,8 @@ def dtype_of_first(settings: Settings, inputs: Slots, outputs: Slots) -> None:
 
 
 def chosen_dtype(attribute: str = "dtype") -> Relation:
-    """The output has the type that an attribute names, or else that of the first input."""
+    """Returns a relation in which the output has the type that an attribute names, or else that of
+    the first input."""
 
     def relation(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         if (dtype := getattr(settings, attribute)) is None:
@@ -158,7 +160,8 @@ def chosen_dtype(attribute: str = "dtype") -> Relation:
 
 
 def derived_dtype(derive: Callable[..., DType]) -> Relation:
-    """The outputs have the type that `derive` gives for the settings and the inputs' types."""
+    """Returns a relation in which the outputs have the type that `derive` gives for the settings
+    and the inputs' types."""
 
     def relation(settings: Settings, inputs: Slots, outputs: Slots) -> None:
         if all(slot.dtype is not None for slot in inputs):

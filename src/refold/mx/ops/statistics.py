@@ -1,4 +1,4 @@
-"""Operators that sum up whole arrays, for tests and for watching over training."""
+"""Operators that summarise arrays, for tests and for watching over training."""
 
 import functools
 import math

@@ -67,7 +67,7 @@ class Optimizer:
         return OPTIMIZERS.create(name, **kwargs)
 
     def create_state(self, index: Index, weight: NDArray) -> Any:
-        """What `update` remembers about one weight."""
+        """Returns what `update` remembers about one weight."""
 
     def update(self, index: Index, weight: NDArray, grad: NDArray, state: Any) -> None:
         """Changes `weight` and `state` in place."""
@@ -83,12 +83,13 @@ class Optimizer:
         return self._ordered((master, self.create_state(index, master)))
 
     def _ordered(self, pair: Sequence[Any]) -> tuple[Any, ...]:
-        """Turns (master copy, state) into the order that it keeps them in, and back."""
+        """Turns (master copy, state) into the order that this optimizer keeps them in, and back."""
         return tuple(pair if self._master_first else reversed(pair))
 
     @interrupts_deferred()
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        """Takes one of each, or a list of each."""
+        """Updates a weight, through its float32 master copy if it has one. Each argument may be a
+        list."""
         if isinstance(index, list | tuple):
             for each in zip(index, weight, grad, state, strict=True):
                 self.update_multi_precision(*each)
@@ -100,7 +101,8 @@ class Optimizer:
             self.update(index, weight, grad, state)
 
     def _join(self, workers: Workers) -> None:
-        """Each worker updates its own copy of the weights, so they must agree on any chance."""
+        """Agrees with the other workers on any random state, since each updates its own copy of the
+        weights."""
 
     @property
     def learning_rate(self) -> float:
@@ -112,7 +114,8 @@ class Optimizer:
         self.lr = lr
 
     def set_lr_mult(self, args_lr_mult: Mapping[Any, float]) -> None:
-        """By name or index, over those that the symbol declares."""
+        """Sets multipliers of the learning rate, by name or index. They override those that the
+        symbol declares."""
         self.lr_mult = {**self._declared("__lr_mult__"), **args_lr_mult}
 
     def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:

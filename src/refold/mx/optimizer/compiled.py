@@ -23,7 +23,8 @@ class Weight(NamedTuple):
 
 
 class CompiledUpdate:
-    """Works on the updater's own states, so steps taken here and by hand can be mixed."""
+    """An optimizer's update as a graph. It works on the updater's own states, so steps taken here
+    and by hand can be mixed."""
 
     def __init__(
         self,
@@ -33,7 +34,7 @@ class CompiledUpdate:
         adds: bool,
         combine: Combine | None,
     ) -> None:
-        """The last two are for `update_graph`."""
+        """`adds` and `combine` are passed to `update_graph`."""
         self.optimizer, self._updater, self._weights = optimizer, updater, weights
         self._updates = [self._update_of(weight) for weight in weights]
         pairs = list(zip(weights, self._updates, strict=True))
@@ -65,7 +66,8 @@ class CompiledUpdate:
         return [*flat, *self._numbers]
 
     def _check(self, states: Sequence[Sequence[NDArray]]) -> None:
-        """States may come from a file, and native code trusts their sizes."""
+        """Checks the states' types, since they may come from a file and native code trusts their
+        sizes."""
         for weight, update, group in zip(self._weights, self._updates, states, strict=True):
             if [getattr(array, "_type", None) for array in group] != update.states:
                 needs = foreign_state(weight.name, self.optimizer, len(update.states))

@@ -44,7 +44,7 @@ class SGD(Traced):
 
 @OPTIMIZERS.register
 class ccSGD(SGD):
-    """An old name."""
+    """MXNet's deprecated name for `SGD`."""
 
 
 @OPTIMIZERS.register

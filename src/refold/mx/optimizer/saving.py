@@ -27,7 +27,8 @@ _ELSEWHERE = ("lr_scheduler", "param_dict")
 
 
 def dumps(states: States, optimizer: Optimizer, whole: bool) -> bytes:
-    """With the optimizer's progress, or the `whole` of it."""
+    """Serialises the states with the optimizer's progress or, with `with_settings`, all its
+    attributes."""
     arrays: dict[str, Any] = {}
 
     def described(owner: object, names: Iterable[str]) -> dict[str, Any]:
@@ -48,8 +49,8 @@ def dumps(states: States, optimizer: Optimizer, whole: bool) -> bytes:
 
 
 def loads(saved: bytes, optimizer: Optimizer) -> tuple[States, Optimizer]:
-    """The states, and the optimizer to go on with: this one, brought to where the saved one was,
-    unless the whole of another kind was saved."""
+    """Returns the states and the optimizer to go on with. That is `optimizer`, brought to where the
+    saved one was, unless one of another class was saved with its settings."""
     try:
         with np.load(io.BytesIO(saved), allow_pickle=False) as archive:
             layout = json.loads(str(archive["layout"]))
@@ -101,7 +102,8 @@ def _schedule_like(name: str, present: Any) -> Any:
 
 
 def _resume_earliest(states: States, layout: list[Any], optimizer: Optimizer) -> States:
-    """These files have counts only if the optimizer was dumped, and any master copy first."""
+    """Resumes from the earliest format, which has counts only if the optimizer was dumped, and puts
+    any master copy first."""
     if counts := {index: count for index, _, count in layout if count is not None}:
         optimizer._index_update_count, optimizer.num_update = counts, max(counts.values())
     return {
@@ -111,7 +113,7 @@ def _resume_earliest(states: States, layout: list[Any], optimizer: Optimizer) ->
 
 
 def _encoded(part: Any, arrays: dict[str, Any]) -> Any:
-    """As JSON, with its arrays added to `arrays`."""
+    """Returns a part of a state as JSON data, and adds its arrays to `arrays`."""
     if isinstance(part, NDArray) or (isinstance(part, np.ndarray) and not part.dtype.hasobject):
         arrays[name := f"array{len(arrays)}"] = part._values if isinstance(part, NDArray) else part
         return {"array" if isinstance(part, NDArray) else "numpy": name}

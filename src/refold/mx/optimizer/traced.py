@@ -15,8 +15,8 @@ from refold.train.updates import Update
 
 
 class Traced(Optimizer):
-    """Every number that the rule reads is an input of its graph, so any may change between steps
-    at no cost."""
+    """An optimizer whose rule is a graph. Every number that the rule reads is an input of its
+    graph, so any may change between steps at no cost."""
 
     _rule: Formula
     _clips_at_zero = False  # MXNet's optimizers differ on whether clip_gradient=0 means none
@@ -26,11 +26,11 @@ class Traced(Optimizer):
 
     @property
     def _state_count(self) -> int:
-        """How many arrays like the weight it keeps."""
+        """How many arrays like the weight the optimizer keeps."""
         raise NotImplementedError
 
     def _is_lazy(self) -> bool:
-        """Whether it passes over the rows that a row-sparse gradient lacks."""
+        """Returns whether the optimizer skips the rows that a row-sparse gradient lacks."""
         return False
 
     def _state_shape(self, weight: NDArray) -> tuple[int, ...]:
@@ -70,7 +70,7 @@ class Traced(Optimizer):
 
     @interrupts_deferred()
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        """Takes one of each, or a list of each."""
+        """Updates a weight and its state in place. Each argument may be a list."""
         if isinstance(index, list | tuple):
             for each in zip(index, weight, grad, state, strict=True):
                 Traced.update(self, *each)
@@ -88,7 +88,8 @@ class Traced(Optimizer):
 
 
 def updates_lazily(optimizer: Optimizer, gradient: NDArray) -> bool:
-    """Whether it passes over the rows that the gradient lacks, which no compiled step does."""
+    """Returns whether the optimizer skips the rows that this gradient lacks, which no compiled step
+    does."""
     return gradient._is_row_sparse and isinstance(optimizer, Traced) and optimizer._is_lazy()
 
 
@@ -100,7 +101,7 @@ def foreign_state(name: Index, optimizer: Traced, count: int) -> str:
 
 
 def is_compilable(optimizer: Optimizer) -> TypeGuard[Traced]:
-    """Whether its rule is all that it does to a weight."""
+    """Returns whether the optimizer's rule is all that it does to a weight."""
     hooks = "update", "update_multi_precision", "create_state", "create_state_multi_precision"
     return isinstance(optimizer, Traced) and all(
         getattr(getattr(optimizer, name), "__func__", None) is getattr(Traced, name)

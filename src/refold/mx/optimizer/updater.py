@@ -12,7 +12,7 @@ from refold.runtime.frame import interrupts_deferred
 
 
 class Updater:
-    """Call it with `(index, grad, weight)` to update a weight, or with a list of each."""
+    """Updates a weight when called with `(index, grad, weight)`, or with a list of each."""
 
     _unplaced: frozenset[Index] = frozenset()  # loaded, and not yet moved to their weight's context
 
@@ -37,7 +37,7 @@ class Updater:
         return self.states[index]
 
     def sync_state_context(self, state: Any, context: Context) -> Any:
-        """The state with its arrays on that context."""
+        """Returns the state with its arrays on that context."""
         if isinstance(state, tuple | list):
             parts = [self.sync_state_context(part, context) for part in state]
             return tuple(parts) if isinstance(state, tuple) else parts
@@ -46,7 +46,8 @@ class Updater:
         return state.as_in_context(context) if isinstance(state, NDArray) else state
 
     def _summary(self) -> str:
-        """What workers compare, since each updates its own copy of the weights."""
+        """Describes the optimizer for workers to compare, since each updates its own copy of the
+        weights."""
         optimizer = self.optimizer
         names = "learning_rate", "rescale_grad", "wd", "clip_gradient", "num_update"
         own = *getattr(optimizer, "_settings", ()), *getattr(optimizer, "_sources", ())
@@ -59,8 +60,8 @@ class Updater:
         )
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
-        """The states and how far the optimizer has come; with `dump_optimizer`, its kind, its
-        settings and its schedule too."""
+        """Returns the states and how far the optimizer has come; with `dump_optimizer`, its kind,
+        its settings and its schedule too."""
         return saving.dumps(self.states, self.optimizer, dump_optimizer)
 
     def set_states(self, states: bytes) -> None:

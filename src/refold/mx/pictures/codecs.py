@@ -20,12 +20,12 @@ def pillow() -> Any:
 
 
 def channels_for(flag: int) -> int | None:
-    """What OpenCV's flag asks for: colour, grey, or the image as stored."""
+    """Returns the channels that OpenCV's flag asks for: colour, grey, or the image as stored."""
     return 3 if flag > 0 else 1 if flag == 0 else None
 
 
 def decode(content: bytes, channels: int | None) -> Array:
-    """Red comes first."""
+    """Decodes a picture, with red as its first channel."""
     pil = pillow()
     try:
         with pil.Image.open(io.BytesIO(content), formats=_FORMATS) as image:
@@ -48,7 +48,8 @@ def _pixels(image: Any, channels: int) -> Array:
 
 
 def encode(pixels: Array, extension: str, quality: int) -> bytes:
-    """`quality` is from 1 to 100 for a JPEG, and the compression from 0 to 9 for a PNG."""
+    """Encodes a picture. `quality` is from 1 to 100 for a JPEG, and the compression from 0 to 9 for
+    a PNG."""
     pil, content = pillow(), io.BytesIO()
     if (format := pil.Image.registered_extensions().get(extension.lower())) not in _FORMATS:
         raise Error(f"cannot encode an image as {extension!r}; try '.jpg' or '.png'")

@@ -37,14 +37,14 @@ def rotate_hue(pixels: Array, half_turns: float) -> Array:
 
 
 def greyed(pixels: Array) -> Array:
-    """Still with three channels."""
+    """Returns the picture in grey, still with three channels."""
     return np.repeat((pixels @ _LUMINANCE)[..., None], 3, axis=2)
 
 
 def lighting(
     deviation: float, random: Random, values: Array = EIGENVALUES, vectors: Array = EIGENVECTORS
 ) -> Array:
-    """A colour to add to every pixel."""
+    """Draws a colour to add to every pixel."""
     draws = [random.gauss(0, deviation) for _ in values]
     return np.asarray(vectors @ (values * draws), np.float32)
 

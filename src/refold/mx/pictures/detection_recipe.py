@@ -21,7 +21,8 @@ _CHOICES = {"crop_emit_mode": ("center", "overlap"), "resize_mode": ("force", "s
 
 @dataclass(frozen=True, kw_only=True)
 class DetectionRecipe:
-    """The steps are in the order of these settings, which have MXNet's names."""
+    """The augmentation of a picture with its objects. The steps are in the order of these settings,
+    which have MXNet's names."""
 
     resize: int = -1  # of the shorter side
     inter_method: int = LINEAR
@@ -79,13 +80,15 @@ class DetectionRecipe:
 
     @cached_property
     def _samplers(self) -> list[tuple[int, Array]]:
-        """How often each tries, and its least and most for each of `_RANGES`."""
+        """Lists each crop sampler's number of trials, and its least and most for each of
+        `_RANGES`."""
         ends = [[self._for_each_sampler(f"{e}_crop_{r}") for e in ("min", "max")] for r in _RANGES]
         trials = map(int, self._for_each_sampler("max_crop_trials"))
         return list(zip(trials, np.moveaxis(np.array(ends), 2, 0), strict=True))
 
     def apply(self, pixels: Array, found: Array, size: Size, random: Random) -> tuple[Array, Array]:
-        """The picture may come out smaller than `size`, unless `resize_mode` is "force"."""
+        """Augments a picture and its objects. The picture may come out smaller than `size`, unless
+        `resize_mode` is "force"."""
         if self.resize > 0:
             short = geometry.with_short_side(size_of(pixels), self.resize)
             pixels = geometry.resize(pixels, short, self.inter_method, random)
@@ -115,7 +118,7 @@ class DetectionRecipe:
         return like(pixels, changed * (1.0 + contrast)) if contrast or any(shifts) else pixels
 
     def _cropped(self, pixels: Array, found: Array, random: Random) -> tuple[Array, Array]:
-        """By the first sampler to succeed, in a random order."""
+        """Crops by the first sampler to succeed, in a random order."""
         width, height = within = size_of(pixels)
         for trials, ranges in random.sample(self._samplers, len(self._samplers)):
             for _ in range(trials):
@@ -145,7 +148,8 @@ class DetectionRecipe:
 
 
 def _satisfies(found: Array, window: Array, ranges: Array) -> bool:
-    """Whether some object has its overlap, its share of the window and its coverage in range."""
+    """Returns whether some object has its overlap, its share of the window and its coverage in
+    range."""
     shared, own = objects.shared_area(found, window), objects.area(found[:, objects.CORNERS])
     whole = objects.area(window)
     shares = [shared / (own + whole - shared), shared / whole, objects.coverage(found, window)]

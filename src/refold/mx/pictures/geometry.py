@@ -61,7 +61,7 @@ def resize(pixels: Array, size: Size, method: int, random: Random) -> Array:
 
 
 def like(pixels: Array, values: Array) -> Array:
-    """`values` in the type of `pixels`, rounded and saturated if that is an integer."""
+    """Converts `values` to the type of `pixels`, rounded and saturated if that is an integer."""
     if pixels.dtype.kind != "f":
         limits = np.iinfo(pixels.dtype)
         values = np.floor(values + 0.5).clip(limits.min, limits.max)
@@ -73,7 +73,7 @@ def with_short_side(size: Size, short: int) -> Size:
 
 
 def scale_down(src_size: Size, size: Size) -> Size:
-    """`size`, shrunk in proportion until it fits inside `src_size`."""
+    """Shrinks `size` in proportion until it fits inside `src_size`."""
     width, height = map(float, size)
     if src_size[1] < height:
         width, height = width * src_size[1] / height, src_size[1]
@@ -83,7 +83,7 @@ def scale_down(src_size: Size, size: Size) -> Size:
 
 
 def placed(size: Size, within: Size, random: Random | None) -> Box:
-    """A box at a random place, or else in the centre."""
+    """Returns a box at a random place, or else in the centre."""
     slack = within[0] - size[0], within[1] - size[1]
     x, y = (random.randint(0, room) if random else room // 2 for room in slack)
     return Box(x, y, *size)
@@ -107,8 +107,8 @@ def warp(pixels: Array, matrix: Array, size: Size, fill: int) -> Array:
 
 
 def rotations(degrees: Array, size: Size, zoom: int) -> Array:
-    """For each angle, the affine map that `GridGenerator` takes. With a `zoom` of 1 the turned
-    picture fits the frame, and with -1 it fills it."""
+    """Returns, for each angle, the affine map that `GridGenerator` takes. With a `zoom` of 1 the
+    turned picture fits the frame, and with -1 it fills it."""
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     scale = (abs(cos) + abs(sin) * max(size) / min(size)) ** zoom
     aspect = max(size[0] - 1, 1) / max(size[1] - 1, 1)  # the grid runs from -1 to 1 both ways

@@ -16,7 +16,8 @@ CORNERS = slice(1, 5)
 
 
 def parse(label: Any) -> tuple[Array, Array]:
-    """The header and the objects. The header starts with its own length and that of an object."""
+    """Splits a label into the header and the objects. The header starts with its own length and
+    that of an object."""
     numbers = np.array(label, np.float32).ravel()
     if len(numbers) < 2 or not (2 <= numbers[0] <= len(numbers) and 5 <= numbers[1] < 2**31):
         raise Error(
@@ -38,7 +39,7 @@ def shared_area(objects: Array, window: Array) -> Array:
 
 
 def coverage(objects: Array, window: Array) -> Array:
-    """The share of each object that the window holds."""
+    """Returns the share of each object that the window holds."""
     return np.asarray(shared_area(objects, window) / area(objects[:, CORNERS]).clip(1e-12))
 
 
@@ -48,7 +49,7 @@ def window_of(box: Box, within: Size) -> Array:
 
 
 def seen_through(objects: Array, window: Array) -> Array:
-    """In shares of the window, and cut off at its edges."""
+    """Returns the objects with their corners as shares of the window, cut off at its edges."""
     start, extent = np.tile(window[:2], 2), np.tile(window[2:] - window[:2], 2)
     moved = objects.copy()
     moved[:, CORNERS] = ((objects[:, CORNERS] - start) / extent).clip(0, 1)
@@ -60,7 +61,8 @@ def cropped(pixels: Array, objects: Array, box: Box) -> tuple[Array, Array]:
 
 
 def padded(pixels: Array, objects: Array, canvas: Box, fill: Any) -> tuple[Array, Array]:
-    """The canvas's x and y say where on it the picture goes."""
+    """Puts a picture and its objects on a larger canvas. The canvas's x and y say where on it the
+    picture goes."""
     (width, height), (x, y, *_) = size_of(pixels), canvas
     framed = np.empty((canvas.height, canvas.width, pixels.shape[2]), pixels.dtype)
     framed[...] = np.resize(fill, pixels.shape[2])

@@ -15,7 +15,8 @@ from refold.ops.images import LINEAR
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The steps are in the order of these settings, which have MXNet's names."""
+    """The augmentation of a picture. The steps are in the order of these settings, which have
+    MXNet's names."""
 
     resize: int = -1  # of the shorter side
     inter_method: int = LINEAR

@@ -33,7 +33,8 @@ class Packing:
         return "lr" if self.bidirectional else "l"
 
     def parts(self, inputs: int) -> Iterator[tuple[str, Shape]]:
-        """Names and shapes, in order, when the first layer has `inputs` features."""
+        """Lists the parameters' names and shapes, in order, when the first layer has `inputs`
+        features."""
         for kind in ("weight", "bias"):
             for layer in range(self.layers):
                 below = self.hidden * len(self.directions) if layer else inputs

@@ -14,7 +14,7 @@ def is_merged(sequence: Any) -> bool:
 
 
 def namespace_of(sequence: Any) -> Any:
-    """`mx.sym` or `mx.nd`."""
+    """Returns `mx.sym` for a sequence of symbols, and `mx.nd` for one of arrays."""
     first = sequence if is_merged(sequence) else sequence[0]
     return symbol if isinstance(first, Symbol) else ndarray
 
@@ -38,7 +38,8 @@ def _require_length(found: int, length: int) -> None:
 
 
 def arranged(sequence: Any, length: int, layout: str, merge: bool | None) -> Any:
-    """As one if `merge`, as a list if it is False, and unchanged if it is None."""
+    """Returns the sequence merged along its time axis if `merge` is True, as a list of steps if it
+    is False, and unchanged if it is None."""
     if merge is None or (merge and is_merged(sequence)):
         return sequence
     steps = as_steps(sequence, length, layout)
@@ -46,7 +47,7 @@ def arranged(sequence: Any, length: int, layout: str, merge: bool | None) -> Any
 
 
 def masked(sequence: Any, length: int, layout: str, valid_length: Any) -> Any:
-    """In the same form, with zeros past the end of each sample."""
+    """Returns the sequence in the same form, with zeros past the end of each sample."""
     if valid_length is None:
         return sequence
     whole = arranged(sequence, length, layout, merge=True)
@@ -57,19 +58,20 @@ def masked(sequence: Any, length: int, layout: str, valid_length: Any) -> Any:
 
 
 def turned(whole: Any, valid_length: Any) -> Any:
-    """Reversed along its first axis. What lies past the end of a sample stays where it is."""
+    """Reverses a merged sequence along its first axis. What lies past the end of a sample stays
+    where it is."""
     has_lengths = valid_length is not None
     return namespace_of(whole).SequenceReverse(whole, valid_length, use_sequence_length=has_lengths)
 
 
 def backwards(steps: Sequence[Any], valid_length: Any) -> list[Any]:
-    """`turned`, for a list."""
+    """Reverses a list of steps, as `turned` does a merged sequence."""
     if valid_length is None:
         return list(steps[::-1])
     return as_steps(turned(arranged(steps, len(steps), "TN", True), valid_length), len(steps), "TN")
 
 
 def at_the_end(steps: Sequence[Any], valid_length: Any) -> Any:
-    """The last valid step of each sample."""
+    """Returns the last valid step of each sample."""
     whole = arranged(steps, len(steps), "TN", merge=True)
     return namespace_of(whole).SequenceLast(whole, valid_length, use_sequence_length=True)

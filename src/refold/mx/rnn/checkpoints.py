@@ -1,4 +1,4 @@
-"""Checkpoints with an array for each gate, which fused and plain cells can both load."""
+"""Checkpoints with an array for each gate, which fused and unfused cells can both load."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,5 +39,5 @@ def load_rnn_checkpoint(
 
 
 def do_rnn_checkpoint(cells: Cells, prefix: FileName, period: int = 1) -> Callable[..., None]:
-    """An epoch callback for `fit`."""
+    """Returns an epoch callback for `fit`, which saves a checkpoint every `period` epochs."""
     return every(period, partial(save_rnn_checkpoint, cells, prefix))

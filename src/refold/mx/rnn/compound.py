@@ -12,7 +12,7 @@ from refold.mx.symbol.symbol import Symbol
 
 
 class _Compound(BaseRNNCell):
-    """Its states are those of its cells, one after the other."""
+    """A cell made of other cells, whose states it lists one after the other."""
 
     def __init__(self, *cells: BaseRNNCell, params: RNNParams | None = None) -> None:
         super().__init__("", params)
@@ -36,7 +36,7 @@ class _Compound(BaseRNNCell):
         return [state for cell in self._cells for state in cell.begin_state(func, **kwargs)]
 
     def _shares(self, states: States | None) -> Iterator[tuple[BaseRNNCell, Any]]:
-        """Each cell with its own states, or with None."""
+        """Pairs each cell with its own states, or with None."""
         start = 0
         for cell in self._cells:
             stop = start + len(cell.state_info)
@@ -106,7 +106,7 @@ class BidirectionalCell(_Compound):
         layout: str = "NTC",
         merge_outputs: bool | None = None,
     ) -> tuple[Any, Any]:
-        """Its final states are a list for each direction."""
+        """Runs both directions. The final states are a list for each."""
         steps, outputs, states = as_steps(inputs, length, layout), [], []
         for (cell, own), direction in zip(self._shares(begin_state), (1, -1), strict=True):
             read, last = cell.unroll(length, steps[::direction], own, layout, merge_outputs=False)

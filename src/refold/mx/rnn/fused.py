@@ -1,4 +1,4 @@
-"""A whole stack of recurrent layers as one operator."""
+"""A stack of recurrent layers as one operator."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,8 @@ from refold.mx.symbol.symbol import Symbol
 
 
 class FusedRNNCell(BaseRNNCell):
-    """`mode` is "rnn_relu", "rnn_tanh", "lstm" or "gru". It can only be unrolled."""
+    """Recurrent layers that run as one operator. `mode` is "rnn_relu", "rnn_tanh", "lstm" or "gru".
+    It can only be unrolled."""
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class FusedRNNCell(BaseRNNCell):
         return packed | {str(self._parameter.name): whole}
 
     def unfuse(self) -> SequentialRNNCell:
-        """The same layers as plain cells, which can take single steps."""
+        """Returns the same layers as unfused cells, which can take single steps."""
         packing, stack = self._packing, SequentialRNNCell()
         for layer in range(packing.layers):
             cells = [self._plain(f"{self._prefix}{way}{layer}_") for way in packing.directions]

@@ -34,7 +34,8 @@ class RNNParams:
 
 
 def arranged(sequence: Any, length: int, layout: str, merge: bool | None) -> Any:
-    """Like Gluon's, but it merges with the operators that MXNet's graphs have here."""
+    """Like `recurrent.sequences.arranged`, but merges with the operators that MXNet's `mx.rnn` puts
+    in its graphs."""
     if merge is None or (merge and isinstance(sequence, Symbol)):
         return sequence
     steps, axis = as_steps(sequence, length, layout), layout.index("T")
@@ -63,7 +64,7 @@ class BaseRNNCell:
 
     @property
     def state_info(self) -> list[dict[str, Any]]:
-        """The shape and layout of each state, with 0 for the batch size."""
+        """Returns the shape and layout of each state, with 0 for the batch size."""
         raise NotImplementedError
 
     @property
@@ -71,7 +72,7 @@ class BaseRNNCell:
         return [info["shape"] for info in self.state_info]
 
     def begin_state(self, func: Callable[..., Symbol] = sym.zeros, **kwargs: Any) -> States:
-        """The states before the first step. `func=mx.sym.var` makes them inputs."""
+        """Returns the states before the first step. `func=mx.sym.var` makes them inputs."""
         states = []
         for info in self.state_info:
             self._init_counter += 1
@@ -87,7 +88,7 @@ class BaseRNNCell:
         layout: str = "NTC",
         merge_outputs: bool | None = None,
     ) -> Stepped:
-        """`length` steps, on a list of inputs or on one symbol with a time axis."""
+        """Runs `length` steps, on a list of inputs or on one symbol with a time axis."""
         self.reset()
         steps, outputs = as_steps(inputs, length, layout), []
         states = self.begin_state() if begin_state is None else begin_state
@@ -97,14 +98,15 @@ class BaseRNNCell:
         return arranged(outputs, length, layout, merge_outputs), states
 
     def _stacked_names(self) -> Iterator[tuple[str, list[str]]]:
-        """Each parameter that stacks the gates, with the names of its parts."""
+        """Lists each parameter that stacks the gates, with the names of its parts."""
         for source in ("i2h", "h2h") if self._gate_names else ():
             for kind in ("weight", "bias"):
                 stem = self._prefix + source
                 yield f"{stem}_{kind}", [f"{stem}{gate}_{kind}" for gate in self._gate_names]
 
     def unpack_weights(self, args: Mapping[str, NDArray]) -> Params:
-        """With an array for each gate: the form in which fused and plain cells agree."""
+        """Returns the parameters with an array for each gate, the form in which fused and unfused
+        cells agree."""
         unpacked = dict(args)
         for whole, parts in self._stacked_names():
             stacked = taken(unpacked, whole)
@@ -159,7 +161,7 @@ class GatedCell(BaseRNNCell):
         return sym.SliceChannel(stacked, num_outputs=len(self._gate_names), name=name, **axis)
 
     def _project(self, inputs: Symbol, states: States) -> tuple[str, Symbol, Symbol]:
-        """The prefix of this step's names, and both projections."""
+        """Returns the prefix of this step's names, and both projections."""
         self._counter += 1
         step, width = f"{self._prefix}t{self._counter}_", self._num_hidden * len(self._gate_names)
         i2h, h2h = (
@@ -176,7 +178,7 @@ def _activated(x: Symbol, activation: Any, name: str | None) -> Any:
 
 
 class RNNCell(GatedCell):
-    """A plain recurrence through `activation`, a name or a function."""
+    """An Elman cell. `activation` is a name or a function."""
 
     _gate_names = GATES["rnn_tanh"]
 
@@ -197,7 +199,7 @@ class RNNCell(GatedCell):
 
 
 class LSTMCell(GatedCell):
-    """Its states are the output and the memory."""
+    """An LSTM cell, whose states are the hidden state and the cell state."""
 
     _gate_names, _state_count = GATES["lstm"], 2
 
@@ -225,7 +227,7 @@ class LSTMCell(GatedCell):
 
 
 class GRUCell(GatedCell):
-    """The reset gate applies after the state is projected, as in the fused operator."""
+    """A GRU cell. The reset gate applies after the state is projected, as in the fused operator."""
 
     _gate_names = GATES["gru"]
 

@@ -29,7 +29,8 @@ def untagged(name: str) -> str:
 
 
 def read_params(fname: FileName) -> tuple[Params, Params]:
-    """The arguments and the auxiliary states. A name with no tag counts as an argument's."""
+    """Returns the arguments and the auxiliary states. A name with no tag counts as an
+    argument's."""
     loaded = creation.load(fname) or {}
     if not isinstance(loaded, dict):
         raise Error(f"cannot load {fname}: its arrays have no names, so it is not a checkpoint")
@@ -61,5 +62,5 @@ def load_params(prefix: FileName, epoch: int) -> tuple[Params, Params]:
 
 
 def load_checkpoint(prefix: FileName, epoch: int) -> tuple[Symbol, Params, Params]:
-    """The symbol, its arguments and its auxiliary states."""
+    """Returns the symbol, its arguments and its auxiliary states."""
     return load_symbol(f"{prefix}-symbol.json"), *load_params(prefix, epoch)

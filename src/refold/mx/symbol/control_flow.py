@@ -64,7 +64,7 @@ def _outputs_of(nested: Any) -> list[Output]:
 
 
 def _cut(heads: Sequence[Output], owner: str) -> tuple[Net, dict[Output, Output]]:
-    """A copy of the body's own nodes, and its variable for each value from outside."""
+    """Returns a copy of the body's own nodes, and its variable for each value from outside."""
 
     def is_inside(node: SymbolNode) -> bool:
         return node.op is not None and node.attrs.get(_OWNER) == owner

@@ -25,8 +25,8 @@ def var(
     stype: str | None = None,
     **kwargs: Any,
 ) -> Symbol:
-    """An input or a parameter. A size of 0 in `shape` is left to inference. Other keywords are
-    attributes, and must be spelt `__key__`."""
+    """Creates an input or a parameter. A size of 0 in `shape` is left to inference. Other keywords
+    are attributes, and must be spelt `__key__`."""
     if not isinstance(name, str):
         raise InvalidType(f"the name of a variable must be a string, not {name!r}")
     if stype not in (None, "default"):
@@ -50,7 +50,7 @@ Variable = var
 
 
 def Group(symbols: Iterable[Symbol]) -> Symbol:
-    """One symbol with the outputs of them all."""
+    """Returns one symbol with the outputs of them all."""
     members = list(symbols)
     if not members or not all(isinstance(member, Symbol) for member in members):
         raise InvalidType("Group takes a list of one or more Symbols")
@@ -58,7 +58,8 @@ def Group(symbols: Iterable[Symbol]) -> Symbol:
 
 
 def zeros(shape: Any, dtype: Any = None, **kwargs: Any) -> Any:
-    """A size of 0 is left to inference, here and in `ones` and `full`."""
+    """Returns a symbol of zeros. A size of 0 is left to inference, here and in `ones` and
+    `full`."""
     return Symbol._call("_zeros", shape=shape, dtype=as_dtype(dtype), **kwargs)
 
 

@@ -59,7 +59,8 @@ def _export(
 
 
 def without_labels(net: Net) -> Net:
-    """A copy whose loss heads, which predict without their labels, read nameless ones."""
+    """Returns a copy of the net whose loss heads, which predict without their labels, read nameless
+    ones."""
     net = net.copy({})
     for node in net.nodes:
         if node.op and node.op.name.endswith("Output") and node.op.inputs[1:] == ("label",):
@@ -68,7 +69,7 @@ def without_labels(net: Net) -> Net:
 
 
 def as_arrays(params: Mapping[str, Any]) -> dict[str, Array]:
-    """The caller's parameters by plain name, not copied."""
+    """Returns the caller's parameters, not copied, by their names without "arg:" or "aux:"."""
     if not isinstance(params, Mapping):
         raise Error(f"parameters must be a dict by name, not {type(params).__name__}")
     arrays = {}

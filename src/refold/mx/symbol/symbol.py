@@ -46,7 +46,8 @@ Inferred = tuple[Any, Any, Any]  # lists for the arguments, the outputs and the 
 
 
 def _never_a_view(name: str) -> Callable[..., Any]:
-    """A `hybrid_forward` may pass `inplace`, which means something only to an array."""
+    """Returns an operator's method that ignores `inplace`. A `hybrid_forward` may pass that
+    keyword, which means something only to an array."""
     return lambda self, *args, inplace=False, **kwargs: self._call(name, self, *args, **kwargs)
 
 
@@ -78,7 +79,7 @@ class Symbol(Operand):
         return self._net.heads[0]
 
     def __call__(self, *args: Symbol, name: str | None = None, **kwargs: Symbol) -> Symbol:
-        """A copy in which symbols replace arguments, by position or by name."""
+        """Returns a copy in which symbols replace arguments, by position or by name."""
         given = binding.by_variable(self._net, args, kwargs)
         if not all(isinstance(symbol, Symbol) for symbol in given.values()):
             raise InvalidType("only Symbols can replace the arguments of a Symbol")
@@ -100,13 +101,13 @@ class Symbol(Operand):
 
     @property
     def _node(self) -> SymbolNode | None:
-        """The node that makes all its outputs, if one does."""
+        """The node that makes all the symbol's outputs, if one does."""
         first = self._net.heads[0].node
         return first if all(head.node is first for head in self._net.heads) else None
 
     @property
     def name(self) -> str | None:
-        """None for a group."""
+        """The name of the symbol's node, or None for a group."""
         return self._node.name if self._node else None
 
     def __repr__(self) -> str:
@@ -125,7 +126,7 @@ class Symbol(Operand):
         )
 
     def __getitem__(self, index: int | str | slice) -> Symbol:
-        """An output by number or by name, or a group of them by slice."""
+        """Returns an output by number or by name, or a group of them by slice."""
         heads = self._net.heads
         if isinstance(index, str):
             names = self.list_outputs()
@@ -144,16 +145,18 @@ class Symbol(Operand):
         return Symbol(chosen)
 
     def get_internals(self) -> Symbol:
-        """A group of every variable and every output. An offloaded region counts as one node."""
+        """Returns a group of every variable and every output. An offloaded region counts as one
+        node."""
         return Symbol(visible_outputs(self._net))
 
     def get_children(self) -> Symbol | None:
-        """A group of the inputs of its outputs' nodes, or None if there are none."""
+        """Returns a group of the inputs of the nodes that make the outputs, or None if there are
+        none."""
         children = visible_inputs(self._net, dict.fromkeys(head.node for head in self._net.heads))
         return Symbol(children) if children else None
 
     def get_inputs(self) -> Symbol:
-        """A group of its variables."""
+        """Returns a group of the symbol's variables."""
         return Symbol(map(Output, self._net.variables))
 
     def list_arguments(self) -> list[str]:
@@ -179,11 +182,11 @@ class Symbol(Operand):
         return _both_spellings(self._node.attrs) if self._node else {}
 
     def attr_dict(self) -> dict[str, dict[str, str]]:
-        """The attributes of every node that has any, by name."""
+        """Returns the attributes of every node that has any, by name."""
         return {node.name: _both_spellings(node.attrs) for node in self._net.nodes if node.attrs}
 
     def _set_attr(self, **attrs: str) -> None:
-        """Changes its node, for every symbol that shares it."""
+        """Sets attributes of the symbol's node, for every symbol that shares the node."""
         if (node := self._node) is None:
             raise Error("a group has no attributes to set")
         if fixed := [key for key in attrs if node.op and key in node.op.attributes]:
@@ -204,8 +207,8 @@ class Symbol(Operand):
         return inference
 
     def infer_shape(self, *args: Any, **kwargs: Any) -> Inferred:
-        """The shapes of the arguments, the outputs and the auxiliary states, given those of some
-        arguments. If any stays unknown, it warns and returns three Nones."""
+        """Returns the shapes of the arguments, the outputs and the auxiliary states, given those of
+        some arguments. If any stays unknown, it warns and returns three Nones."""
         inference = self._solve_shapes(args, kwargs)
         if unknown := inference.unknown_shapes():
             warnings.warn(f"cannot infer the shape of {listing(unknown)}", stacklevel=2)
@@ -237,8 +240,8 @@ class Symbol(Operand):
     # Offloading
 
     def get_backend_symbol(self, backend: str) -> Symbol:
-        """A copy in which an engine runs each region of two or more nodes that `backend` takes.
-        Every other operator has the reason as its attribute `__left_out__`."""
+        """Returns a copy in which an engine runs each region of two or more nodes that `backend`
+        takes. Every other operator has the reason as its attribute `__left_out__`."""
         return self.optimize_for(backend)
 
     def optimize_for(
@@ -283,7 +286,7 @@ class Symbol(Operand):
         type_dict: Mapping[str, Any] | None = None,
         **shapes: Any,
     ) -> Plan:
-        """The plan that `simple_bind` would give, with nothing allocated or compiled. With
+        """Returns the plan that `simple_bind` would give, with nothing allocated or compiled. With
         `joint`, that of `forward_backward`. It is for the current context, which may be a GPU that
         this machine does not have."""
         requests = binding.requests_for(self._net, grad_req)
@@ -303,8 +306,9 @@ class Symbol(Operand):
         shared_buffer: object = None,
         **shapes: Any,
     ) -> Executor:
-        """An executor on new arrays of zeros, given the shapes of the inputs. With `shared_exec`,
-        it uses that one's arena and auxiliary states, and its arrays for `shared_arg_names`."""
+        """Returns an executor on new arrays of zeros, given the shapes of the inputs. With
+        `shared_exec`, it uses that one's arena and auxiliary states, and its arrays for
+        `shared_arg_names`."""
         _require_dense(stype_dict)
         # MXNet passes over this keyword of Module.bind, and its own examples give it.
         if "force_rebind" not in self.list_inputs():
@@ -335,9 +339,9 @@ class Symbol(Operand):
         group2ctx: Mapping[str, Context] | None = None,
         shared_exec: Executor | None = None,
     ) -> Executor:
-        """An executor on the caller's arrays, given as lists or by name. They are shared, not
-        copied. An argument with no array in `args_grad` gets no gradient. It shares the arena of
-        `shared_exec`, so the two may not run at the same time."""
+        """Returns an executor on the caller's arrays, given as lists or by name. They are shared,
+        not copied. An argument with no array in `args_grad` gets no gradient. It shares the arena
+        of `shared_exec`, so the two may not run at the same time."""
         require_operators(self._net)  # before any complaint about their arguments
         context = _context(ctx, group2ctx)
         bound = binding.collected(self._net, args, args_grad, grad_req, aux_states)
@@ -349,11 +353,11 @@ class Symbol(Operand):
     _bind, _simple_bind = bind, simple_bind  # their names in MXNet 2
 
     def eval(self, ctx: Context | None = None, **kwargs: NDArray) -> list[NDArray]:
-        """Its outputs for the arguments given by name."""
+        """Computes the outputs, for the arguments given by name."""
         return self.bind(ctx, kwargs).forward()
 
     def debug_str(self) -> str:
-        """Its outputs, and then every node with its inputs and attributes."""
+        """Describes the outputs, and then every node with its inputs and attributes."""
         return describe(self._net)
 
     # Saving and copying
@@ -362,7 +366,7 @@ class Symbol(Operand):
         return json_format.to_json(self._net)
 
     def save(self, fname: FileName, remove_amp_cast: bool = True) -> None:
-        """Writes its JSON. The file is replaced whole or not at all."""
+        """Writes the symbol as JSON. The file is replaced atomically."""
         json_format.save(fname, self._net)
 
     def __copy__(self) -> Symbol:
@@ -379,7 +383,7 @@ class Symbol(Operand):
 
 
 def _stem(operator: str) -> str:
-    """What an automatic name begins with: the name of MXNet's function for the operator."""
+    """Returns what an automatic name begins with: the name of MXNet's function for the operator."""
     return re.sub("^_(contrib|image|linalg|random(?=.*_like$))_", "", operator).lower()
 
 

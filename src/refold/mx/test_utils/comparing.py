@@ -34,7 +34,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def same_array(array1: NDArray, array2: NDArray) -> bool:
-    """Whether they are the same memory."""
+    """Returns whether two arrays are the same memory."""
     return array1.shape == array2.shape and may_share_memory(array1._array, array2._array)
 
 
@@ -46,7 +46,7 @@ def almost_equal(
     equal_nan: bool = False,
     use_broadcast: bool = True,
 ) -> bool:
-    """A tolerance left out follows from the element types."""
+    """Returns whether two arrays are close. A tolerance left out follows from the element types."""
     if not use_broadcast and np.shape(a) != np.shape(b):
         raise AssertionError(f"the shapes {np.shape(a)} and {np.shape(b)} differ")
     return np.allclose(np.asarray(a), np.asarray(b), *_tolerances(a, b, rtol, atol), equal_nan)
@@ -84,7 +84,7 @@ def assert_almost_equal_with_err(
     equal_nan: bool = False,
     mismatches: object = None,
 ) -> None:
-    """The share `etol` of the elements may differ."""
+    """Asserts that two arrays are close, except for the share `etol` of their elements."""
     close = np.isclose(np.asarray(a), np.asarray(b), *_tolerances(a, b, rtol, atol), equal_nan)
     if np.count_nonzero(~close) > (etol or 0) * close.size:
         assert_almost_equal(a, b, rtol, atol, names, equal_nan)
@@ -97,7 +97,7 @@ def assert_almost_equal_ignore_nan(
     atol: float | None = None,
     names: tuple[str, str] = ("a", "b"),
 ) -> None:
-    """Wherever either is NaN, neither counts."""
+    """Asserts that two arrays are close wherever neither is NaN."""
     a, b = np.broadcast_arrays(np.asarray(a), np.asarray(b))
     counts = ~(np.isnan(a) | np.isnan(b))
     assert_almost_equal(a[counts], b[counts], rtol, atol, names)

@@ -30,7 +30,8 @@ def _named(given: Any, names: Sequence[str]) -> dict[str, Any]:
 def _bound(
     sym: Symbol, location: Any, aux_states: Any, ctx: Context | None, dtype: Any, grad_req: Any
 ) -> Executor:
-    """On copies. An NDArray keeps its type, and so does any array if `dtype` is "asnumpy"."""
+    """Binds the symbol to copies of the arrays. An NDArray keeps its type, and so does any array if
+    `dtype` is "asnumpy"."""
 
     def copied(values: Any) -> NDArray:
         keeps_type = isinstance(values, NDArray) or dtype == "asnumpy"
@@ -52,7 +53,7 @@ def _bound(
 def simple_forward(
     sym: Symbol, ctx: Context | None = None, is_train: bool = False, **inputs: Any
 ) -> Any:
-    """Its output in NumPy, or a list of them."""
+    """Runs the symbol, and returns its output as a NumPy array, or a list of them."""
     outputs = [y.asnumpy() for y in _bound(sym, inputs, None, ctx, None, "null").forward(is_train)]
     return outputs[0] if len(outputs) == 1 else outputs
 
@@ -92,7 +93,8 @@ def check_symbolic_backward(
     equal_nan: bool = False,
     dtype: Any = np.float32,
 ) -> list[NDArray | None]:
-    """Gradients start at 1, so that "add" and "null" show in them too."""
+    """Compares a symbol's gradients with those expected. Gradients start at 1, so that "add" and
+    "null" show in them too."""
     executor, names = _bound(sym, location, aux_states, ctx, dtype, grad_req), sym.list_arguments()
     for gradient in executor.grad_arrays:
         assert gradient is not None

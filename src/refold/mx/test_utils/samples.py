@@ -44,7 +44,7 @@ def rand_shape_nd(num_dim: int, dim: int = 10, allow_zero_size: bool = False) ->
 
 
 def random_arrays(*shapes: Any) -> Any:
-    """Normal draws in NumPy: an array for one shape, and a list for several."""
+    """Returns normal draws in NumPy: an array for one shape, and a list for several."""
     arrays = [np.asarray(np.random.standard_normal(shape), np.float32) for shape in shapes]
     return arrays[0] if len(arrays) == 1 else arrays
 
@@ -56,7 +56,8 @@ def rand_ndarray(
     dtype: Any = None,
     ctx: Context | None = None,
 ) -> NDArray:
-    """Uniform between 0 and 1, in the share `density` of its rows; the others are 0."""
+    """Returns an array that is uniform between 0 and 1 in the share `density` of its rows, and 0 in
+    the others."""
     require_dense(stype)
     values = np.random.random_sample(shape)
     if density is not None:

@@ -22,7 +22,7 @@ __all__ = [
 
 
 def set_default_context(ctx: Context) -> None:
-    """For this thread, outside any `with` block of a context."""
+    """Sets the default context for this thread, outside any `with` block of a context."""
     Context._stack()[0] = ctx
 
 

@@ -39,7 +39,8 @@ class _TokenEmbedding(Vocabulary):
         self._number(vocabulary.idx_to_token)
 
     def get_vecs_by_tokens(self, tokens: Any, lower_case_backup: bool = False) -> Any:
-        """With `lower_case_backup`, an unknown word is tried again in lower case."""
+        """Returns the vectors of one word or a list of words. With `lower_case_backup`, an unknown
+        word is tried again in lower case."""
         if not isinstance(tokens, list):
             return self.get_vecs_by_tokens([tokens], lower_case_backup)[0]
         if lower_case_backup:
@@ -83,7 +84,7 @@ def _read(path: FileName, separator: str, encoding: str) -> dict[str, Array]:
 
 
 class CustomEmbedding(_TokenEmbedding):
-    """The words of any file or, if there is a `vocabulary`, those of that."""
+    """Word vectors from any file. With a `vocabulary`, only its words are kept."""
 
     def __init__(
         self,

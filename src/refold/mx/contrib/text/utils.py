@@ -11,7 +11,7 @@ def count_tokens_from_str(
     to_lower: bool = False,
     counter_to_update: Counter[str] | None = None,
 ) -> Counter[str]:
-    """Both delimiters are regular expressions."""
+    """Counts the words of a text. Both delimiters are regular expressions."""
     counts: Counter[str] = Counter() if counter_to_update is None else counter_to_update
     words = re.split(f"{token_delim}|{seq_delim}", source_str)
     counts.update(word.lower() if to_lower else word for word in words if word)

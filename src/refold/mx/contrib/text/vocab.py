@@ -9,8 +9,9 @@ from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 
 
 class Vocabulary:
-    """Number 0 is any unknown word. The reserved words follow, and then the counter's, the most
-    frequent first: at most `most_freq_count`, and none that is rarer than `min_freq`."""
+    """Maps words to numbers and back. Number 0 is any unknown word. The reserved words follow, and
+    then the counter's, the most frequent first: at most `most_freq_count`, and none that is rarer
+    than `min_freq`."""
 
     def __init__(
         self,
@@ -45,13 +46,13 @@ class Vocabulary:
         return len(self.idx_to_token)
 
     def to_indices(self, tokens: Any) -> Any:
-        """Of one word, or of a list."""
+        """Returns the number of a word, or a list of numbers for a list of words."""
         if isinstance(tokens, list):
             return [self.token_to_idx.get(word, 0) for word in tokens]
         return self.token_to_idx.get(tokens, 0)
 
     def to_tokens(self, indices: Any) -> Any:
-        """Of one number, or of a list."""
+        """Returns the word with a number, or a list of words for a list of numbers."""
         if isinstance(indices, list):
             return list(map(self.to_tokens, indices))
         if not isinstance(indices, Integral) or not -len(self) <= int(indices) < len(self):

@@ -39,7 +39,7 @@ class Block:
         self._forward_pre_hooks: dict[int, Callable[..., Any]] = OrderedDict()
 
     def _alias(self) -> str:
-        """What an automatic prefix begins with."""
+        """Returns the word that an automatic prefix begins with."""
         return type(self).__name__.lower()
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class Block:
 
     @property
     def params(self) -> ParameterDict:
-        """Its own, without its children's."""
+        """The block's own parameters, without its children's."""
         return self._params
 
     def name_scope(self) -> NameScope:
@@ -90,14 +90,15 @@ class Block:
         self._children[str(len(self._children)) if name is None else name] = block
 
     def apply(self, fn: Callable[[Any], object]) -> Self:
-        """Calls `fn` on each block below it, and then on itself."""
+        """Calls `fn` on each descendant, and then on this block."""
         for child in self._children.values():
             child.apply(fn)
         fn(self)
         return self
 
     def collect_params(self, select: str | None = None) -> ParameterDict:
-        """Its own and those below it; with `select`, those whose names begin with that pattern."""
+        """Returns the parameters of this block and its descendants. `select` is a pattern that
+        their names must begin with."""
         self._warn_of_strays()
         found = ParameterDict(self._params.prefix)
         found.update({name: x for name, x in self.params.items() if re.match(select or "", name)})
@@ -122,7 +123,7 @@ class Block:
                 )
 
     def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
-        """By their paths of attributes, such as "features.0.weight"."""
+        """Returns the parameters by their paths of attributes, such as "features.0.weight"."""
         path = f"{prefix}." if prefix else ""
         found = {path + key: parameter for key, parameter in self._reg_params.items()}
         for key, child in self._children.items():
@@ -135,7 +136,7 @@ class Block:
         self.collect_params().initialize(init, ctx, verbose, force_reinit)
 
     def hybridize(self, active: bool = True, **kwargs: Any) -> None:
-        """Hybridizes the blocks below it that can be."""
+        """Hybridizes every descendant that is a `HybridBlock`."""
         for child in self._children.values():
             child.hybridize(active, **kwargs)
 
@@ -168,12 +169,12 @@ class Block:
         return HookHandle().attach(self._forward_hooks, hook)
 
     def register_op_hook(self, callback: Callable[..., Any], monitor_all: bool = False) -> None:
-        """For the hybridized blocks below it."""
+        """Registers the callback with every hybridized descendant."""
         for child in self._children.values():
             child.register_op_hook(callback, monitor_all)
 
     def summary(self, *inputs: Any) -> None:
-        """Runs it, and prints the shapes and the number of parameters of each layer."""
+        """Runs the block, and prints the shapes and the number of parameters of each layer."""
         rows: list[summary.Row] = []
 
         def note(block: Block, inputs: Any, outputs: Any) -> None:
@@ -194,8 +195,8 @@ class Block:
     # Files
 
     def save_parameters(self, filename: FileName, deduplicate: bool = False) -> None:
-        """By their paths, so any block of the same structure can load them. With `deduplicate`,
-        a shared parameter is saved under only one."""
+        """Saves the parameters by their paths of attributes, so any block of the same structure can
+        load them. With `deduplicate`, a shared parameter is saved under only one path."""
         named = self._collect_params_with_prefix()
         if deduplicate:
             named = {path: x for x, path in {x: path for path, x in named.items()}.items()}
@@ -210,7 +211,8 @@ class Block:
         cast_dtype: bool = False,
         dtype_source: str = "current",
     ) -> None:
-        """Reads a file that names them by path, by full name, or by name less its own prefix."""
+        """Loads a file that names the parameters by path, by full name, or by name without the
+        block's prefix."""
         arrays, states = read_params(filename)
         arrays |= states
         named = dict(self.collect_params().items())
@@ -224,7 +226,7 @@ class Block:
         how.fill(targets, arrays, filename)
 
     def save_params(self, filename: FileName) -> None:
-        """By their names, less its own prefix."""
+        """Saves the parameters by name, without the block's prefix."""
         warnings.warn("save_params is deprecated; use save_parameters", stacklevel=2)
         self.collect_params().save(filename, strip_prefix=self.prefix)
 
@@ -239,7 +241,8 @@ class Block:
         self.load_parameters(filename, ctx, allow_missing, ignore_extra)
 
     def save(self, prefix: FileName) -> None:
-        """Writes its structure to `PREFIX-model.json`, and its values to `PREFIX-model.params`."""
+        """Writes the block's structure to `PREFIX-model.json`, and its values to
+        `PREFIX-model.params`."""
         with together():
             with writing(f"{prefix}-model.json") as file:
                 file.write(json.dumps(self._structure(count())).encode())
@@ -266,7 +269,8 @@ class Block:
         self.load_parameters(f"{prefix}-model.params")
 
     def _adopt_structure(self, parent: Mapping[str, Any], numbers: Iterator[int]) -> str:
-        """Files its children under the keys that the saved ones had. Gives the saved name."""
+        """Gives the block's children the keys that they had in the saved model. Returns the block's
+        saved name."""
         record = parent[f"{type(self).__name__.lower()}{next(numbers)}"]
         names = [child._adopt_structure(record, numbers) for child in self._children.values()]
         if len(set(names)) == len(names):  # or the file cannot tell them apart

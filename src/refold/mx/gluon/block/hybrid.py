@@ -54,7 +54,7 @@ class HybridBlock(Block):
         self._out_format: Form = []
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy compiles for itself."""
+        """Leaves the compiled graph out, so that a copy compiles its own."""
         return vars(self) | {"_cached_op": None}
 
     def hybrid_forward(self, F: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,8 +68,9 @@ class HybridBlock(Block):
         *_: Any,
         **flags: Any,
     ) -> None:
-        """From its next call on it is one planned step, under the `refold.options` in force there
-        or else here. Other keywords are the options of `backend`."""
+        """Makes the block run as one planned step from its next call on. The `refold.options` in
+        force at the call override those in force here. Other keywords are the options of
+        `backend`."""
         own = {name: x for name, x in flags.items() if name not in _IGNORED_FLAGS}
         self._active, self._options = active, chosen_options()
         self._backend = (backend, own) if backend else None
@@ -86,7 +87,7 @@ class HybridBlock(Block):
     def optimize_for(
         self, x: Any, *args: Any, backend: str | None = None, clear: bool = False, **flags: Any
     ) -> None:
-        """Hybridizes it for inputs like these, with the regions of `Symbol.optimize_for`."""
+        """Hybridizes the block for inputs like these, with the regions of `Symbol.optimize_for`."""
         if not backend:
             raise InvalidValue("optimize_for needs a backend")
         self.hybridize(True, backend, clear, **flags)
@@ -109,13 +110,13 @@ class HybridBlock(Block):
         super().cast(dtype)
 
     def register_op_hook(self, callback: Callable[..., Any], monitor_all: bool = False) -> None:
-        """While it is hybridized, `callback(name, operator, array)` gets each operator's outputs,
-        and with `monitor_all` its inputs. All of them are then kept."""
+        """While the block is hybridized, `callback(name, operator, array)` gets each operator's
+        outputs, and with `monitor_all` its inputs. All of them are then kept."""
         self._op_hook, self._cached_op = OpHook(callback, monitor_all), None
         super().register_op_hook(callback, monitor_all)
 
     def last_plan(self) -> Plan:
-        """That of its last hybridized call."""
+        """The plan of the block's last hybridized call."""
         if self._cached_op is None or self._cached_op.plan is None:
             raise Error(f"{self.name!r} has no plan until it is hybridized and called")
         return self._cached_op.plan
@@ -137,7 +138,7 @@ class HybridBlock(Block):
             return self.hybrid_forward(ndarray, *inputs, **own)
 
     def _context_of(self, inputs: Sequence[Any]) -> Context | None:
-        """That of the first array, or None for symbols."""
+        """Returns the context of the first input array, or None if the inputs are symbols."""
         given = [x for x in leaves(inputs) if isinstance(x, NDArray | Symbol)]
         if len({isinstance(x, Symbol) for x in given}) != 1:
             found = "both" if given else listing([type(x).__name__ for x in leaves(inputs)])
@@ -180,7 +181,8 @@ class HybridBlock(Block):
     # Its graph
 
     def _get_graph(self, *inputs: Any) -> Graph:
-        """It is traced once, and kept until `hybridize` is called again."""
+        """Returns the block's graph, which is traced once and kept until `hybridize` is called
+        again."""
         if self._cached_graph:
             return self._cached_graph
         flat, in_format = flatten(inputs, "input")
@@ -225,13 +227,13 @@ class HybridBlock(Block):
         return [(parameter, inference.slot(Output(node))) for node, parameter in held.items()]
 
     def infer_shape(self, *args: Any) -> None:
-        """Completes its parameters' shapes from those of the inputs."""
+        """Completes the parameters' shapes from those of the inputs."""
         for parameter, slot in self._inferred(args, shapes=True):
             if slot.complete:
                 parameter.shape = slot.shape
 
     def infer_type(self, *args: Any) -> None:
-        """Casts its parameters to the types that these inputs need."""
+        """Casts the parameters to the types that these inputs need."""
         for parameter, slot in self._inferred(args, shapes=False):
             if slot.dtype is not None:
                 parameter.cast(slot.dtype.type)

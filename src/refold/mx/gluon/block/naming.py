@@ -11,8 +11,8 @@ from refold.mx.gluon.parameter import ParameterDict
 
 
 class NameScope(Scope):
-    """Inside its `with` block, new blocks and symbols get a block's prefix before their own. With
-    an empty one it changes nothing. The default one belongs to no block."""
+    """Inside its `with` block, new blocks and symbols get a block's prefix before their own. An
+    empty prefix changes nothing. The default scope belongs to no block."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class NameScope(Scope):
 
 
 def name_block(prefix: str | None, shared: Any, kind: str) -> tuple[str, ParameterDict]:
-    """A new block's whole prefix, and the dict for its own parameters."""
+    """Returns a new block's full prefix, and the dict for its own parameters."""
     scope = NameScope._stack()[-1]
     own = scope._numbered(kind) if prefix is None else prefix
     if shared is None:

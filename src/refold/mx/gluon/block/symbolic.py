@@ -26,8 +26,8 @@ from refold.mx.symbol.symbol import Symbol
 
 
 class SymbolBlock(HybridBlock):
-    """The variables of `outputs` that are not `inputs` are its parameters: those of the same
-    names in `params`, or new ones. It is always hybridized."""
+    """A block that runs a symbol. The variables of `outputs` that are not `inputs` are its
+    parameters: those of the same names in `params`, or new ones. It is always hybridized."""
 
     def __init__(self, outputs: Any, inputs: Any, params: Any = None) -> None:
         super().__init__()
@@ -46,7 +46,8 @@ class SymbolBlock(HybridBlock):
         self._reg_params = {name[common:]: x for name, x in self._params.items()}
 
     def _with_parameters(self, net: Net, inputs: Sequence[Symbol]) -> Net:
-        """A copy that reads the variable of each parameter, so that all its uses share those."""
+        """Returns a copy of the net that reads each parameter's own variable, so that all uses of a
+        parameter share one."""
         given = {x.name for x in inputs} | set(label_names(net))
         dtypes, states = _dtypes(net, inputs), set(net.states)
         replaced = {}
@@ -72,8 +73,8 @@ class SymbolBlock(HybridBlock):
         allow_missing: bool = False,
         ignore_extra: bool = False,
     ) -> SymbolBlock:
-        """From what `export` or a Module's checkpoint wrote. The parameter file may always hold
-        more than the graph needs."""
+        """Makes a block from what `export` or a Module's checkpoint wrote. The parameter file may
+        always hold more than the graph needs."""
         names = [input_names] if isinstance(input_names, str) else input_names
         block = SymbolBlock(load(symbol_file), list(map(var, names)))
         if param_file is not None:
@@ -95,7 +96,8 @@ class SymbolBlock(HybridBlock):
         self._cached_op = None
 
     def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
-        """Alone, it saves them under their full names, which MXNet can read back."""
+        """Returns the parameters by the names to save them under. An outermost SymbolBlock uses
+        their full names, which MXNet can read back."""
         return super()._collect_params_with_prefix(prefix) if prefix else dict(self.params.items())
 
     def load_parameters(
@@ -107,13 +109,15 @@ class SymbolBlock(HybridBlock):
         cast_dtype: bool = True,
         dtype_source: str | None = None,
     ) -> None:
-        """Its graph may be a part of the file's. Unless it has values, it takes the saved types."""
+        """Loads parameters from a file, which may hold more than the graph needs. A block that has
+        no values yet takes the saved types."""
         has_values = any(parameter._data for parameter in self.params.values())
         source = dtype_source or ("current" if has_values else "saved")
         super().load_parameters(filename, ctx, allow_missing, ignore_extra, cast_dtype, source)
 
     def cast(self, dtype: Any) -> None:
-        """BatchNorm keeps its parameters in float32 for float16."""
+        """Converts the parameters to `dtype`. BatchNorm keeps its parameters in float32 for
+        float16."""
         _, outputs = self._graph
         kept = _batch_norm_parameters(outputs._net) if as_dtype(dtype) == FLOAT16 else ()
         for name, parameter in self.params.items():
@@ -138,7 +142,7 @@ class SymbolBlock(HybridBlock):
 
 
 def _dtypes(net: Net, inputs: Sequence[Symbol]) -> dict[SymbolNode, DType]:
-    """Those that follow from what the variables and the inputs declare."""
+    """Infers element types from those that the variables and the inputs declare."""
     with suppress(Error):  # it is raised again, if the block is called
         declared = {x.name: x.infer_type_partial()[1][0] for x in inputs}
         inference = Inference(net)

@@ -61,7 +61,8 @@ def _thread_worker_fn(samples: Sequence[int], batchify_fn: Batchify, dataset: An
 
 
 def _read_in_process(dataset: Any, batchify_fn: Batchify, samples: Sequence[int], seed: int) -> Any:
-    """Each batch has a seed, so workers neither repeat each other nor depend on their timing."""
+    """Reads one batch in a worker process. Each batch has a seed, so workers neither repeat each
+    other nor depend on their timing."""
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
     mx_random.seed(seed + 1)  # it is a generator of the same kind as `random`
@@ -70,7 +71,8 @@ def _read_in_process(dataset: Any, batchify_fn: Batchify, samples: Sequence[int]
 
 
 class _MultiWorkerIter:
-    """One pass, in order. Without a `dataset`, the jobs of `worker_pool` give pickled batches."""
+    """Iterates over batches that workers read ahead. It makes one pass, in order. Without a
+    `dataset`, the jobs of `worker_pool` give pickled batches."""
 
     def __init__(
         self,
@@ -132,7 +134,7 @@ class _MultiWorkerIter:
 
 
 class _ProcessIter(_MultiWorkerIter):
-    """The processes have had the data set since they started."""
+    """Reads batches in worker processes, which were given the data set when they started."""
 
     def _job(self, samples: Sequence[int]) -> tuple[Any, ...]:
         high, low = mx_random.next_key()
@@ -185,7 +187,7 @@ class DataLoader:
             self.refresh()
 
     def _start_workers(self) -> None:
-        """A thread does each job, or waits for the process that does."""
+        """Starts the workers. A thread does each job, or waits for the process that does."""
         self._worker_fn: Callable[..., Any] = _thread_worker_fn
         if not self._thread_pool:
             read = partial(_read_in_process, self._dataset, self._batchify_fn)

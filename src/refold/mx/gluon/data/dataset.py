@@ -30,7 +30,8 @@ class Dataset:
         return self.sample(FilterSampler(fn, self))
 
     def shard(self, num_shards: int, index: int) -> Dataset:
-        """One of so many consecutive parts. Where they cannot be equal, the first are longer."""
+        """Returns one of `num_shards` consecutive parts. If they cannot be equal, the first are
+        longer."""
         if not 0 <= index < num_shards:
             raise FailedCheck(f"there is no shard {index} among {num_shards}")
         size, extra = divmod(len(self), num_shards)
@@ -38,18 +39,18 @@ class Dataset:
         return _Selection(self, range(start, stop))
 
     def take(self, count: int | None) -> Dataset:
-        """At most the first `count` samples."""
+        """Returns at most the first `count` samples."""
         return _Selection(self, range(len(self))[:count])
 
     def sample(self, sampler: Sampler) -> Dataset:
-        """The samples of one pass of `sampler`."""
+        """Returns the samples of one pass of `sampler`."""
         if not isinstance(sampler, Sampler):
             raise InvalidType(f"sample takes a Sampler, not {type(sampler).__name__}")
         return _Selection(self, list(iter(sampler)))
 
     def transform(self, fn: Callable[..., Any], lazy: bool = True) -> Dataset:
-        """`fn` gets the parts of a sample as its arguments: each time that the sample is read, or
-        if not `lazy`, once and now."""
+        """Returns a data set of transformed samples. `fn` gets the parts of a sample as its
+        arguments: each time that the sample is read, or if not `lazy`, once and now."""
         changed = _LazyTransformDataset(self, fn)
         return changed if lazy else SimpleDataset([changed[index] for index in range(len(self))])
 
@@ -137,7 +138,8 @@ def labelled(data: Any, label: Any, transform: Transform) -> Any:
 
 
 class _DownloadedDataset(Dataset):
-    """Private in MXNet, but scripts subclass it. Their `_get_data` sets `_data` and `_label`."""
+    """A data set whose `_get_data` sets `_data` and `_label`. Scripts subclass this private name of
+    MXNet's."""
 
     _data: Any
     _label: Any

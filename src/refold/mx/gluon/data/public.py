@@ -28,7 +28,7 @@ class PublicDataset(_DownloadedDataset):
         )
 
     def _content(self, member: str, archive: str) -> bytes:
-        """A file of an archive, which may have been unpacked, with or without its folder."""
+        """Reads a file of an archive, which may have been unpacked, with or without its folder."""
         path = self._find(Path(member).name, member, archive)
         if path.name != archive:
             return path.read_bytes()

@@ -60,8 +60,8 @@ class RandomSampler(Sampler):
 
 
 class BatchSampler(Sampler):
-    """Lists of indices. Those too few for a last batch are kept as a short one, discarded, or
-    rolled over to begin the next pass."""
+    """Groups a sampler's indices into batches. Indices too few for a last batch are kept as a short
+    one, discarded, or rolled over to begin the next pass."""
 
     def __init__(self, sampler: Any, batch_size: int, last_batch: str = "keep") -> None:
         if last_batch not in _ENDINGS:

@@ -94,7 +94,7 @@ def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
 
 
 def _portable(error: Exception) -> BaseException:
-    """Not every exception survives pickling."""
+    """Returns the error, or a stand-in if it does not survive pickling."""
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -59,7 +59,8 @@ def _folder(root: FileName | None) -> Path:
 
 
 def get_model_file(name: str, root: FileName | None = None) -> str:
-    """The published file, or else `name`.params, which may hold any weights."""
+    """Returns the path of the published file, or else of `name`.params, which may hold any
+    weights."""
     names = [f"{name}-{HASHES[name]}.params"] if name in HASHES else []
     names.append(f"{name}.params")
     for path in (_folder(root) / each for each in names):

@@ -12,7 +12,7 @@ _USUAL_SLOPE = initializer.Constant(0.25)
 
 
 class Activation(HybridBlock):
-    """One that the operator `Activation` has: "relu", "sigmoid", "tanh" and so on."""
+    """Applies a function of the operator `Activation`: "relu", "sigmoid", "tanh" and so on."""
 
     def __init__(self, activation: str, **kwargs: Any) -> None:
         self._act_type = activation
@@ -29,7 +29,7 @@ class Activation(HybridBlock):
 
 
 class LeakyReLU(HybridBlock):
-    """Its negative side has the slope `alpha`."""
+    """A rectifier whose negative side has the slope `alpha`."""
 
     def __init__(self, alpha: float, **kwargs: Any) -> None:
         if alpha < 0:
@@ -45,7 +45,8 @@ class LeakyReLU(HybridBlock):
 
 
 class PReLU(HybridBlock):
-    """Learns the slope of its negative side: one for all, or one for each of `in_channels`."""
+    """A rectifier that learns the slope of its negative side: one for all, or one for each of
+    `in_channels`."""
 
     def __init__(
         self, alpha_initializer: Any = _USUAL_SLOPE, in_channels: int = 1, **kwargs: Any
@@ -58,7 +59,7 @@ class PReLU(HybridBlock):
 
 
 class ELU(HybridBlock):
-    """Its negative side falls exponentially towards -`alpha`."""
+    """A rectifier whose negative side falls exponentially towards -`alpha`."""
 
     def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -30,7 +30,8 @@ __all__ = [
 
 
 class _Chain(Block):
-    """Its children in the order that they were added. A slice is a chain of the same children."""
+    """A container that keeps its children in the order that they were added. A slice is a chain of
+    the same children."""
 
     _is_container = True
 
@@ -72,14 +73,14 @@ class Sequential(_Chain):
 
 
 class HybridSequential(_Chain, HybridBlock):
-    """A `Sequential` that can be hybridized as a whole."""
+    """A `Sequential` that can be hybridized into one graph."""
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return self._through(x)
 
 
 def deferred(block: Block, name: str, shape: Any, init: Any, **settings: Any) -> Parameter:
-    """A parameter of the block, whose unknown sizes its first call will give."""
+    """Creates a parameter of the block, whose unknown sizes the block's first call will give."""
     return block.params.get(name, shape=shape, init=init, allow_deferred_init=True, **settings)
 
 
@@ -93,7 +94,8 @@ def mapping(inputs: int, outputs: int) -> str:
 
 
 class Dense(HybridBlock):
-    """`units` outputs, from all the axes after the first or, without `flatten`, from the last."""
+    """A fully connected layer with `units` outputs. It reads all the axes after the first or,
+    without `flatten`, only the last."""
 
     def __init__(
         self,
@@ -126,7 +128,7 @@ class Dense(HybridBlock):
 
 
 class Dropout(HybridBlock):
-    """In training, drops that share of its input. One draw serves all along each of `axes`."""
+    """In training, drops the share `rate` of its input. The mask is shared along each of `axes`."""
 
     def __init__(self, rate: float, axes: Any = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -186,14 +188,16 @@ class Flatten(HybridBlock):
 
 
 class _Norm(HybridBlock):
-    """It has a factor `gamma` and an offset `beta`, each of which may be kept from learning."""
+    """A normalisation with a factor `gamma` and an offset `beta`, each of which may be kept from
+    learning."""
 
     _kwargs: dict[str, Any]
 
     def _make_affine(
         self, size: int, scale: bool, center: bool, gamma: Any, beta: Any, for_good: bool = False
     ) -> None:
-        """`for_good`: not even a change of `grad_req` lets them learn."""
+        """Creates `gamma` and `beta`. With `for_good`, one that does not learn cannot be made to by
+        a change of `grad_req`."""
         self.gamma, self.beta = (
             deferred(
                 self,
@@ -247,7 +251,7 @@ class BatchNorm(_Norm):
         )
 
     def cast(self, dtype: Any) -> None:
-        """Its parameters stay float32 for float16."""
+        """Converts the parameters to `dtype`, except that they stay float32 for float16."""
         super().cast("float32" if as_dtype(dtype) == FLOAT16 else dtype)
 
     def _operator(self, F: Any) -> Any:
@@ -362,7 +366,7 @@ class _Wrapper(Block):
 
 
 class Lambda(_Wrapper):
-    """`function(*inputs)`, or the function of that name in `mx.nd`."""
+    """A layer that calls `function(*inputs)`, or the function of that name in `mx.nd`."""
 
     def forward(self, *args: Any) -> Any:
         function = self._function
@@ -370,7 +374,7 @@ class Lambda(_Wrapper):
 
 
 class HybridLambda(_Wrapper, HybridBlock):
-    """`function(F, *inputs)`, or the function of that name in `F`."""
+    """A layer that calls `function(F, *inputs)`, or the function of that name in `F`."""
 
     _namespaces = (ndarray, symbol)
 

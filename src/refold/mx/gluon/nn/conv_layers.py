@@ -31,7 +31,7 @@ __all__ = [
 
 
 def _each(given: Any, count: int, what: str) -> tuple[Any, ...]:
-    """A number for each axis, from that many or from one for all."""
+    """Returns a number for each of `count` axes. A single number stands for all of them."""
     sizes = (given,) * count if isinstance(given, numbers.Number) else tuple(given)
     if len(sizes) != count:
         raise FailedCheck(f"{what} must be a number or {count} of them, not {given!r}")
@@ -39,14 +39,14 @@ def _each(given: Any, count: int, what: str) -> tuple[Any, ...]:
 
 
 def _layout(given: str | None, axes: str) -> str:
-    """Channels come first unless it says that they come last."""
+    """Checks a layout. The default has the channels first."""
     if given not in (None, *(known := (f"NC{axes}", f"N{axes}C"))):
         raise FailedCheck(f"layout must be {' or '.join(known)}, not {given!r}")
     return given or known[0]
 
 
 class _Conv(HybridBlock):
-    """Private in MXNet, but libraries subclass it."""
+    """The base of the convolutions. Libraries subclass this private name of MXNet's."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class _Forward(_Conv):
 
 
 class _Transposed(_Forward):
-    """`output_padding` adds to the far end of each axis."""
+    """A transposed convolution. `output_padding` adds to the far end of each axis."""
 
     def __init__(
         self,
@@ -179,8 +179,8 @@ class Conv3DTranspose(_Transposed):
 
 
 class _Pooling(HybridBlock):
-    """The stride is the window's size, unless it is given. `ceil_mode` keeps a last window that
-    reaches past the edge."""
+    """The base of the pooling layers. The stride is the window's size, unless it is given.
+    `ceil_mode` keeps a last window that reaches past the edge."""
 
     _axes: str
     _kind: str
@@ -225,7 +225,7 @@ class _Pooling(HybridBlock):
 
 
 class _CeilModeFirst(_Pooling):
-    """Some of MXNet's layers have `layout` and `ceil_mode` the other way round."""
+    """A pooling layer that takes `ceil_mode` before `layout`, as some of MXNet's do."""
 
     def __init__(
         self,

@@ -46,12 +46,12 @@ def _contexts(given: Any) -> list[Context]:
 
 
 def _place(context: Context) -> tuple[int | None, int]:
-    """Pinned and shared memory count as the CPU's."""
+    """Returns the device of a context. Pinned and shared memory count as the CPU's."""
     return context._gpu, context.device_id
 
 
 def _merged(first: Shape, second: Shape) -> Shape | None:
-    """The sizes that either knows, or None if they disagree."""
+    """Returns the sizes that either shape knows, or None if the two disagree."""
     pairs = list(zip(first, second, strict=False))
     if len(first) != len(second) or any(a != b and min(a, b) > 0 for a, b in pairs):
         return None
@@ -59,8 +59,8 @@ def _merged(first: Shape, second: Shape) -> Shape | None:
 
 
 def _fill(values: NDArray, name: str, own: Any, default: Any) -> None:
-    """An `Initializer` fills it as a weight, whatever its name ends in. `Mixed` and `Load` go by
-    the name."""
+    """Initializes a parameter's values. An `Initializer` fills them as a weight, whatever the name
+    ends in. `Mixed` and `Load` go by the name."""
     default = default if callable(default) else initializer.create(default)
     chosen = default if own is None else own
     if isinstance(chosen, str | initializer.Initializer):
@@ -114,7 +114,8 @@ class Parameter:
         return f"{type(self).__name__} {self.name} (shape={self.shape}, dtype={self.dtype})"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Copied arrays are not on the tape."""
+        """Restores a copy and attaches its gradients again, since copied arrays are not on the
+        tape."""
         vars(self).update(state)
         self._attach(self._grad)
 
@@ -149,14 +150,14 @@ class Parameter:
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        """Only the unknown sizes can change."""
+        """Fills in the unknown sizes. The known ones cannot change."""
         given = as_shape(shape, f"the shape of {self.name!r}")
         if (merged := _merged(self._shape, given) if self._shape else given) is None:
             raise FailedCheck(f"parameter {self.name!r} has shape {self.shape}, not {given}")
         self._shape = merged
 
     def cast(self, dtype: Any) -> None:
-        """Converts its values and its gradients."""
+        """Converts the values and the gradients to `dtype`."""
         target = as_dtype(dtype)
         self._dtype = dtype
         if self._var is not None:
@@ -166,7 +167,7 @@ class Parameter:
             self._attach(self._grad and [x.astype(target) for x in self._grad])
 
     def var(self) -> Symbol:
-        """The variable that stands for it in every graph."""
+        """Returns the variable that stands for the parameter in every graph."""
         if self._var is None:
             notes = self.shape, self.lr_mult, self.wd_mult, self.dtype, self._described_init
             self._var = var(self.name, None, *notes)
@@ -185,8 +186,8 @@ class Parameter:
         default_init: Any = None,
         force_reinit: bool = False,
     ) -> None:
-        """With `init`, or else its own initializer, or else `default_init`. If its shape is not
-        known, that happens in the first forward pass."""
+        """Fills the parameter with `init`, or else its own initializer, or else `default_init`. If
+        its shape is not known, that happens in the first forward pass."""
         if self._data is not None and not force_reinit:
             warnings.warn(
                 f"parameter {self.name!r} keeps the value that it has; "
@@ -230,7 +231,7 @@ class Parameter:
         self._attach()
 
     def _attach(self, gradients: list[NDArray] | None = None) -> None:
-        """Makes its values leaves of the tape, unless they need no gradient."""
+        """Makes the parameter's values leaves of the tape, unless they need no gradient."""
         if self._data is None:
             return
         if self.grad_req == "null":
@@ -262,7 +263,7 @@ class Parameter:
     def _load_init(
         self, data: NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current"
     ) -> None:
-        """Like `set_data`, but it need not have been initialized."""
+        """Like `set_data`, but the parameter need not have been initialized."""
         if dtype_source not in ("current", "saved"):
             raise FailedCheck(f"dtype_source is 'current' or 'saved', not {dtype_source!r}")
         self._require_loadable(data, ctx, cast_dtype)
@@ -277,7 +278,7 @@ class Parameter:
             self.set_data(data)
 
     def set_data(self, data: Any) -> None:
-        """Copies the values to each of its contexts."""
+        """Copies the values to each of the parameter's contexts."""
         if self._data is None and not self._deferred_init:
             raise FailedCheck(self._uninitialized)
         given = data.detach() if isinstance(data, NDArray) else array(data, dtype=self.dtype)
@@ -290,7 +291,7 @@ class Parameter:
             values._write(..., given._array)
 
     def reset_ctx(self, ctx: Any) -> None:
-        """Moves it to a context, or to several."""
+        """Moves the parameter to a context, or to several."""
         if self._data is not None:
             self._init_impl(self._reduce(), _contexts(ctx))
         elif self._deferred_init:
@@ -329,7 +330,8 @@ class Parameter:
         return [x.context for x in self.list_data()]
 
     def data(self, ctx: Context | None = None) -> NDArray:
-        """Its own array, not a copy. Among several, the default is that of the current context."""
+        """Returns the parameter's own array, not a copy. If it is on several contexts, the default
+        is the current one."""
         return self._on(self.list_data(), ctx)
 
     def grad(self, ctx: Context | None = None) -> NDArray:
@@ -345,7 +347,8 @@ class Parameter:
         raise Error(f"parameter {self.name!r} is on {self.list_ctx()}, not on {wanted}")
 
     def _reduce(self) -> NDArray:
-        """The mean over its contexts, in which states such as BatchNorm's go their own ways."""
+        """Returns the mean over the contexts, since states such as BatchNorm's differ between
+        them."""
         first, *others = (x.detach().as_in_context(cpu()) for x in self.list_data())
         if all(np.array_equal(first._values, x._values) for x in others):
             return first
@@ -378,4 +381,4 @@ class Constant(Parameter):
 
     @property
     def _described_init(self) -> None:
-        """The value belongs in the parameter file, not in the graph's."""
+        """Keeps the value out of the graph's file, since it belongs in the parameter file."""

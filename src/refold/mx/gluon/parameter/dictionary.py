@@ -46,7 +46,7 @@ class ParameterDict:
         return len(self._params)
 
     def __bool__(self) -> bool:
-        """Scripts test one against None this way."""
+        """Is true even when empty, since scripts write `if params:` to test for None."""
         return True
 
     def keys(self) -> KeysView[str]:
@@ -68,7 +68,8 @@ class ParameterDict:
         return self._params.get(name)
 
     def get(self, name: str, **kwargs: Any) -> Parameter:
-        """The parameter `prefix + name`, made with these settings or found to agree with them."""
+        """Returns the parameter `prefix + name`, made with these settings or found to agree with
+        them."""
         name = self._prefix + name
         if (found := self._find(name)) is None:
             found = self._params[name] = Parameter(name, **kwargs)
@@ -107,7 +108,8 @@ class ParameterDict:
     def initialize(
         self, init: Any = None, ctx: Any = None, verbose: bool = False, force_reinit: bool = False
     ) -> None:
-        """`init` is for those that have no initializer of their own; the default is `Uniform`."""
+        """Initializes every parameter. `init` is for those that have no initializer of their own,
+        and defaults to `Uniform`."""
         if verbose:
             init = initializer.create("uniform" if init is None else init).set_verbosity(True)
         for parameter in self.values():
@@ -125,7 +127,7 @@ class ParameterDict:
         return list(dict.fromkeys(x for parameter in self.values() for x in parameter.list_ctx()))
 
     def setattr(self, name: str, value: Any) -> None:
-        """Sets an attribute, such as `grad_req` or `lr_mult`, of them all."""
+        """Sets an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
         for parameter in self.values():
             setattr(parameter, name, value)
 

@@ -12,7 +12,8 @@ from refold.mx.ndarray.ndarray import NDArray
 
 
 class _Surplus(FailedCheck, InvalidValue):
-    """MXNet raises one or the other, by the kind of file."""
+    """A file has arrays that the network lacks. MXNet raises either base class, by the kind of
+    file."""
 
 
 class Loading(NamedTuple):
@@ -27,8 +28,9 @@ class Loading(NamedTuple):
     def fill(
         self, targets: Mapping[str, Parameter], arrays: dict[str, NDArray], source: object
     ) -> None:
-        """Checks all before it changes any. A parameter with several names needs only one.
-        `arrays` is emptied on the way, so that a file's copy goes as the parameter's comes."""
+        """Loads the arrays into the parameters, after checking all of them. A parameter with
+        several names needs only one. Each array leaves `arrays` as it is loaded, so that memory
+        does not hold both copies."""
         found = {targets[name] for name in arrays if name in targets}
         missing = [name for name, parameter in targets.items() if parameter not in found]
         if missing and not self.allow_missing:

@@ -30,14 +30,14 @@ class RecurrentCell(Block):
         self.reset()
 
     def reset(self) -> None:
-        """Readies it for another sequence."""
+        """Readies the cell for another sequence."""
         self._counter = self._init_counter = -1
         for child in self._children.values():
             if isinstance(child, RecurrentCell):
                 child.reset()
 
     def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
-        """The shape and the layout of each state."""
+        """Returns the shape and the layout of each state."""
         raise Unimplemented(f"{type(self).__name__} has no state_info method")
 
     def _require_unmodified(self) -> None:
@@ -47,7 +47,8 @@ class RecurrentCell(Block):
     def begin_state(
         self, batch_size: int = 0, func: Callable[..., Any] = ndarray.zeros, **kwargs: Any
     ) -> States:
-        """The states before the first step. `func` makes each, and gets the keywords too."""
+        """Returns the states before the first step. `func` makes each, and gets the keywords
+        too."""
         self._require_unmodified()
         states = []
         for info in self.state_info(batch_size):
@@ -57,7 +58,7 @@ class RecurrentCell(Block):
         return states
 
     def _first_states(self, given: States | None, inputs: Any, layout: str) -> States:
-        """Those given, or zeros that suit the sequence."""
+        """Returns the given states, or zeros that suit the sequence."""
         if given is not None:
             return given
         if namespace_of(inputs) is symbol:
@@ -77,7 +78,8 @@ class RecurrentCell(Block):
         merge_outputs: bool | None = None,
         valid_length: Any = None,
     ) -> Stepped:
-        """`length` steps. Past its `valid_length`, a sample's outputs are 0 and its states stay."""
+        """Runs `length` steps. Past its `valid_length`, a sample's outputs are 0 and its states
+        stay."""
         self.reset()
         steps = as_steps(inputs, length, layout)
         states = self._first_states(begin_state, steps, layout)
@@ -93,7 +95,7 @@ class RecurrentCell(Block):
         return arranged(outputs, length, layout, merge_outputs), states
 
     def _get_activation(self, F: Any, inputs: Any, activation: Any, **kwargs: Any) -> Any:
-        """`activation` is a name, a block or a function."""
+        """Applies `activation`, which is a name, a block or a function."""
         if isinstance(activation, str):
             return F.Activation(inputs, act_type=activation, **kwargs)
         if isinstance(activation, LeakyReLU):

@@ -19,7 +19,7 @@ from refold.mx.recurrent.sequences import (
 
 
 class _Compound(RecurrentCell):
-    """Its states are those of its children, one after the other."""
+    """A cell made of child cells, whose states it lists one after the other."""
 
     def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
         return [info for cell in self._children.values() for info in cell.state_info(batch_size)]
@@ -32,7 +32,7 @@ class _Compound(RecurrentCell):
         return [state for cell in self._children.values() for state in cell.begin_state(**kwargs)]
 
     def _shares(self, states: States) -> Iterator[tuple[Any, States]]:
-        """Each child with its own states."""
+        """Pairs each child with its own states."""
         if len(states) != (count := len(self.state_info())):
             raise FailedCheck(f"{self.name or 'the cell'} has {count} states, not {len(states)}")
         rest = list(states)
@@ -197,7 +197,7 @@ class ModifierCell(HybridRecurrentCell):
             self.base_cell._modified = True
 
     def begin_state(self, func: Any = None, **kwargs: Any) -> States:  # type: ignore[override]
-        """Symbols, unless there is a `batch_size`."""
+        """Returns the first states: symbols, unless there is a `batch_size`."""
         self._require_unmodified()
         func = func or (ndarray.zeros if kwargs.get("batch_size") else symbol.zeros)
         with self._unmodified() as cell:

@@ -1,4 +1,4 @@
-"""The plain, LSTM and GRU cells."""
+"""The Elman, LSTM and GRU cells."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,16 +62,17 @@ class GatedCell(HybridRecurrentCell):
         return following[0], following
 
     def _project(self, F: Any, side: int, *inputs: Any, name: str) -> Any:
-        """`side` is 0 for the input, and 1 for the state."""
+        """Projects onto the gates. `side` is 0 for the input, and 1 for the state."""
         return F.FullyConnected(*inputs, num_hidden=self._width, name=name)
 
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
-        """The next states, from both projections. The names of its symbols begin with `step`."""
+        """Returns the next states, from both projections. The names of new symbols begin with
+        `step`."""
         raise NotImplementedError
 
 
 class RNNCell(GatedCell):
-    """A plain recurrence through `activation`."""
+    """An Elman cell: `activation` of the sum of both projections."""
 
     _mode = "rnn_tanh"
 
@@ -90,7 +91,8 @@ class RNNCell(GatedCell):
 
 
 class LSTMCell(GatedCell):
-    """Its states are the output and the memory. `recurrent_activation` is that of the gates."""
+    """An LSTM cell, whose states are the hidden state and the cell state. The gates use
+    `recurrent_activation`."""
 
     _mode, _state_count = "lstm", 2
 
@@ -121,7 +123,7 @@ class LSTMCell(GatedCell):
 
 
 class GRUCell(GatedCell):
-    """The reset gate applies after the state is projected, as in the layer."""
+    """A GRU cell. The reset gate applies after the state is projected, as in the layer."""
 
     _mode = "gru"
 

@@ -1,4 +1,4 @@
-"""Layers that run the operator `RNN` over a whole sequence."""
+"""Layers that run the operator `RNN` over an entire sequence."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -78,7 +78,8 @@ class _RNNLayer(HybridBlock):
                 setattr(self, cell + part, deferred(self, cell + part, shape, init, dtype=dtype))
 
     def _cells(self) -> Iterator[tuple[int, str]]:
-        """The layer of each direction of each layer, and what its parameters' names begin with."""
+        """Yields, for each direction of each layer, the layer's number and the prefix of its
+        parameters' names."""
         for layer in range(self._num_layers):
             yield from ((layer, f"{way}{layer}_") for way in "lr"[: self._dir])
 
@@ -93,7 +94,8 @@ class _RNNLayer(HybridBlock):
         return f"{type(self).__name__}({', '.join(parts)})"
 
     def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
-        """MXNet's files have the paths that they would have in a stack of cells."""
+        """Returns the parameters by the paths that they would have in a stack of cells, as in
+        MXNet's files."""
         stem, found = f"{prefix}._unfused".lstrip("."), super()._collect_params_with_prefix(prefix)
         for layer, cell in self._cells():
             path = f"{stem}.{layer}." + f"{cell[0]}_cell." * (self._dir - 1)
@@ -102,7 +104,7 @@ class _RNNLayer(HybridBlock):
         return found
 
     def _unfuse(self) -> HybridSequentialRNNCell:
-        """A stack of cells on the same parameters."""
+        """Returns a stack of cells on the same parameters."""
         if self._projection_size or any(self._clipping.values()):
             raise FailedCheck("no cell has a projection or clips its state")
 
@@ -134,7 +136,8 @@ class _RNNLayer(HybridBlock):
     def begin_state(
         self, batch_size: int = 0, func: Callable[..., Any] = ndarray.zeros, **kwargs: Any
     ) -> States:
-        """The states before the first step. `func` makes each, and gets the keywords too."""
+        """Returns the states before the first step. `func` makes each, and gets the keywords
+        too."""
         described = enumerate(self.state_info(batch_size))
         return [func(name=f"{self.prefix}h0_{n}", **info | kwargs) for n, info in described]
 
@@ -178,7 +181,7 @@ class _RNNLayer(HybridBlock):
         return time_first(outputs) if self.skip_states else (time_first(outputs), last)
 
     def _packed(self, F: Any, own: Mapping[str, Any], cell: str) -> Any:
-        """The parameters whose names begin with `cell`, as the operator takes them."""
+        """Returns the parameters whose names begin with `cell`, as the operator takes them."""
         names = sorted(self._reg_params, key=lambda name: name.endswith("bias"))
         flat = [own[name].reshape((-1,)) for name in names if name.startswith(cell)]
         return F._internal._rnn_param_concat(*flat, dim=0)
@@ -200,8 +203,9 @@ class _RNNLayer(HybridBlock):
         )
 
     def _cell_by_cell(self, x: Any, own: Mapping[str, Any], states: States, lengths: Any) -> Any:
-        """What the operator gives. That is unrolled, and would be compiled for each length of
-        sequence, so here it runs on one cell and on pieces of a few lengths."""
+        """Computes what the operator `RNN` does, one cell at a time and in pieces of a few fixed
+        lengths. The operator itself is unrolled, so it would be compiled for each length of
+        sequence."""
         lasts: list[States] = []
         for layer, cells in groupby(self._cells(), key=lambda cell: cell[0]):
             x, ways = ndarray.Dropout(x, p=self._dropout) if layer and self._dropout else x, []
@@ -239,7 +243,7 @@ def _listed(states: Any) -> States:
 
 
 class RNN(_RNNLayer):
-    """Plain recurrences through "relu" or "tanh"."""
+    """Elman layers, with "relu" or "tanh"."""
 
     def __init__(
         self,
@@ -264,7 +268,7 @@ class RNN(_RNNLayer):
 
 
 class LSTM(_RNNLayer):
-    """Its states are the output and the memory."""
+    """LSTM layers, whose states are the hidden state and the cell state."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("lstm", *args, **kwargs)

@@ -10,8 +10,9 @@ Results = tuple[list[Any], list[Any], list[Any], list[Any]]
 
 
 class BatchProcessor:
-    """Both methods give the data, labels, predictions and losses, as lists with one for each
-    context. Subclass it for batches that are not (data, label)."""
+    """Runs the network and the loss on one batch. Both methods give the data, labels, predictions
+    and losses, as lists with one for each context. Subclass it for batches that are not (data,
+    label)."""
 
     def _get_data_and_label(self, batch: Any, ctx: Any, batch_axis: int = 0) -> tuple[Any, Any]:
         return split_and_load(batch[0], ctx, batch_axis), split_and_load(batch[1], ctx, batch_axis)

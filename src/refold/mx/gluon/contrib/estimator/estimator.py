@@ -120,7 +120,7 @@ class Estimator:
         self._tell(team, "train_end")
 
     def evaluate(self, val_data: Any, batch_axis: int = 0, event_handlers: Any = None) -> None:
-        """Leaves its findings in `val_metrics`."""
+        """Evaluates the network, and leaves the results in `val_metrics`."""
         _checked("val_data", val_data, DataLoader)
         for each in self.val_metrics:
             each.reset()
@@ -128,7 +128,7 @@ class Estimator:
         self._epoch(team, val_data, self.batch_processor.evaluate_batch, batch_axis)
 
     def _team(self, given: Any, metrics: list[Any], usual: list[Any]) -> list[Any]:
-        """The user's handlers, and each usual one for which the user has none of its class."""
+        """Returns the user's handlers, and each default handler whose class is not among them."""
         team = _listed("an event handler", given, handlers.EventHandler)
         for handler in team:
             for each in _listed_metrics(handler):
@@ -142,7 +142,7 @@ class Estimator:
         return sorted(team, key=lambda handler: handler.priority)
 
     def _tell(self, team: list[Any], event: str, **facts: Any) -> bool:
-        """Whether any of them asks to stop."""
+        """Sends an event to the handlers, and returns whether any of them asks to stop."""
         listeners = [handler for handler in team if isinstance(handler, _LISTENERS[event])]
         answers = [getattr(handler, event)(self, **facts) for handler in listeners]
         return any(answers)

@@ -35,7 +35,8 @@ class BatchBegin(EventHandler):
 
 
 class BatchEnd(EventHandler):
-    """It is given the `batch`, and lists of each context's `pred`, `label` and `loss`."""
+    """A handler of the end of a batch. It is given the `batch`, and lists of each context's `pred`,
+    `label` and `loss`."""
 
     def batch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> Any:
         return False

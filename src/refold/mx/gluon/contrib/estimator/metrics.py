@@ -44,7 +44,8 @@ class Record:
         self.best = -self._sign * math.inf if baseline is None else baseline
 
     def is_beaten(self, margin: float = 0) -> bool | None:
-        """Takes the metric's value if it is better. None says that it has no value yet."""
+        """Returns whether the metric beats the best value by `margin`, and if so records it.
+        Returns None if the metric has no value yet."""
         name, value = self._metric.get()
         if math.isnan(value):
             warnings.warn(f"nothing has updated the metric {name!r}", RuntimeWarning, stacklevel=2)

@@ -24,7 +24,8 @@ __all__ = [
 
 
 class _Convolutional(GatedCell):
-    """`input_shape` is that of one sample at one step, where 0 channels are found from the data."""
+    """A cell that projects by convolution. `input_shape` is the shape of one sample at one step. If
+    it has 0 channels, their number comes from the data."""
 
     _axes: str
 
@@ -103,7 +104,7 @@ def _window(rank: int, side: str, **given: Any) -> dict[str, tuple[int, ...]]:
 
 
 def _reaches(window: dict[str, tuple[int, ...]]) -> list[int]:
-    """From the first tap to the last."""
+    """Returns the distance from the window's first tap to its last, on each axis."""
     return [(size - 1) * gap for size, gap in zip(window["kernel"], window["dilate"], strict=True)]
 
 

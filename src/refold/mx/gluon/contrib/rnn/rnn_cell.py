@@ -12,7 +12,7 @@ from refold.mx.recurrent.sequences import arranged, masked, namespace_of
 
 
 def _dropped_alike(sequence: Any, chance: float, axis: int) -> Any:
-    """With one mask for all of its steps."""
+    """Applies dropout to a sequence, with one mask for all of its steps."""
     return namespace_of(sequence).Dropout(sequence, p=chance, axes=(axis,)) if chance else sequence
 
 

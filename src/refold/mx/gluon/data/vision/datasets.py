@@ -39,7 +39,7 @@ class FashionMNIST(MNIST):
 
 
 class CIFAR10(PublicDataset):
-    """From the binary edition: its archive, or the files in that."""
+    """CIFAR-10, read from the archive of its binary edition or from the files in that archive."""
 
     _folder, _archive, _inner = "cifar10", "cifar-10-binary.tar.gz", "cifar-10-batches-bin"
     _labels, _chosen_label = 1, 0  # a record is its labels, then the planes of its picture
@@ -67,7 +67,7 @@ class CIFAR10(PublicDataset):
 
 
 class CIFAR100(CIFAR10):
-    """The labels are of 20 classes, or with `fine_label` of 100."""
+    """CIFAR-100. The labels are of 20 classes, or with `fine_label` of 100."""
 
     _folder, _archive, _inner = "cifar100", "cifar-100-binary.tar.gz", "cifar-100-binary"
     _labels = 2

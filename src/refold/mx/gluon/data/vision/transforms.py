@@ -42,7 +42,8 @@ def _pair(size: int | Size) -> Size:
 
 
 class Compose(Sequential):
-    """One transform after another. It hybridizes none, since each new size would compile."""
+    """Applies one transform after another. It hybridizes none, since each new size would
+    compile."""
 
     def __init__(self, transforms: Sequence[Block]) -> None:
         super().__init__()
@@ -80,21 +81,22 @@ class _ImageOperator(HybridBlock):
 
 
 class ToTensor(_ImageOperator):
-    """From 0 to 255 with the channels last, to float32 from 0 to 1 with the channels first."""
+    """Converts a picture from 0 to 255 with the channels last, to float32 from 0 to 1 with the
+    channels first."""
 
     def __init__(self) -> None:
         super().__init__("to_tensor")
 
 
 class Normalize(_ImageOperator):
-    """`mean` and `std` are one number, or one for each channel."""
+    """Subtracts `mean` and divides by `std`. Each is one number, or one for each channel."""
 
     def __init__(self, mean: Any = 0.0, std: Any = 1.0) -> None:
         super().__init__("normalize", mean, std)
 
 
 class Resize(_ImageOperator):
-    """With `keep_ratio`, one number is the size of the shorter side."""
+    """Resizes a picture. With `keep_ratio`, one number is the size of the shorter side."""
 
     def __init__(
         self, size: int | Size, keep_ratio: bool = False, interpolation: int = LINEAR
@@ -103,7 +105,7 @@ class Resize(_ImageOperator):
 
 
 class CropResize(_ImageOperator):
-    """The given box, resized if there is a `size`."""
+    """Crops the given box, and resizes it if there is a `size`."""
 
     def __init__(
         self,
@@ -123,7 +125,7 @@ class CropResize(_ImageOperator):
 
 
 class CenterCrop(Block):
-    """A picture that is too small is enlarged."""
+    """Crops the centre of a picture. A picture that is too small is enlarged."""
 
     def __init__(self, size: int | Size, interpolation: int = LINEAR) -> None:
         super().__init__()
@@ -134,7 +136,8 @@ class CenterCrop(Block):
 
 
 class RandomResizedCrop(Block):
-    """A part whose share of the area is within `scale` and whose aspect is within `ratio`."""
+    """Crops and resizes a part whose share of the area is within `scale` and whose aspect is within
+    `ratio`."""
 
     def __init__(
         self,
@@ -151,7 +154,8 @@ class RandomResizedCrop(Block):
 
 
 class Rotate(Block):
-    """Comes after `ToTensor`. The settings are those of `mx.image.imrotate`."""
+    """Rotates a picture that has been through `ToTensor`. The settings are those of
+    `mx.image.imrotate`."""
 
     def __init__(
         self, rotation_degrees: Any, zoom_in: bool = False, zoom_out: bool = False
@@ -214,7 +218,7 @@ class RandomSaturation(_ImageOperator):
 
 
 class RandomHue(_ImageOperator):
-    """`hue` is in turns of the colour wheel, either way."""
+    """Shifts the hue at random, by up to `hue` turns of the colour wheel in either direction."""
 
     def __init__(self, hue: float) -> None:
         super().__init__("random_hue", *_around_one(hue))

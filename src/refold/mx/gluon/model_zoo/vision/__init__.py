@@ -14,7 +14,7 @@ from refold.mx.gluon.model_zoo.vision.vgg import *  # noqa: F403
 
 
 def get_model(name: str, **kwargs: Any) -> Any:
-    """A network by the name of its weights, such as "resnet50_v1" or "mobilenetv2_0.5"."""
+    """Builds a network by the name of its weights, such as "resnet50_v1" or "mobilenetv2_0.5"."""
     if name.lower() not in HASHES:
         raise InvalidValue(f"the model zoo has no {name!r}; it has {', '.join(HASHES)}")
     function = name.lower().replace(".", "_").replace("netv2", "net_v2").replace("nv3", "n_v3")

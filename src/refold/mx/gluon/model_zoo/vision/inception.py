@@ -24,7 +24,7 @@ def _unpadded(channels: int, kernel: Any = 1, stride: int = 1, pad: Any = 0) -> 
 
 
 def _same(channels: int, kernel: tuple[int, int] = (1, 1)) -> Any:
-    """It keeps the picture's size."""
+    """Returns a convolution that keeps the picture's size."""
     return _unpadded(channels, kernel, pad=(kernel[0] // 2, kernel[1] // 2))
 
 
@@ -83,7 +83,7 @@ def _features() -> Iterator[Any]:
 
 
 def make_aux(classes: int) -> Any:
-    """The paper's second classifier, which reads the maps of 17 x 17."""
+    """Builds the paper's second classifier, which reads the maps of 17 x 17."""
     return chain(
         [nn.AvgPool2D(5, 3), _same(128), _unpadded(768, 5), nn.Flatten(), nn.Dense(classes)]
     )

@@ -42,7 +42,7 @@ def _normalized(channels: int, kernel: int = 1, stride: int = 1, groups: int = 1
 def _units(
     stages: tuple[tuple[int, int, int], ...], multiplier: float
 ) -> Iterator[tuple[int, int, int]]:
-    """The channels before and after each unit, and its stride."""
+    """Yields the channels before and after each unit, and its stride."""
     before = int(32 * multiplier)
     for channels, count, stride in stages:
         for place in range(count):

@@ -19,7 +19,8 @@ _Row = TypeVar("_Row")
 
 
 class Classifier(HybridBlock):
-    """`features`, which fine-tuning keeps, and then `output`, which it replaces."""
+    """A network of two parts: `features`, which fine-tuning keeps, and `output`, which it
+    replaces."""
 
     features: Any
     output: Any
@@ -35,7 +36,7 @@ def _filled(container: Any, layers: Iterable[Any]) -> Any:
 
 
 def chain(layers: Iterable[Any], prefix: str | None = "") -> Any:
-    """Layers that a generator makes get the prefix."""
+    """Puts layers in sequence. If a generator makes them, their names get the prefix."""
     return _filled(nn.HybridSequential(prefix=prefix), layers)
 
 
@@ -45,7 +46,7 @@ def branches(layers: Iterable[Any], prefix: str = "") -> Any:
 
 
 def convolution(channels: int, kernel: Any, stride: int = 1, pad: Any = 0, **more: Any) -> Any:
-    """It has no bias, since a BatchNorm follows."""
+    """Returns a convolution with no bias, since a BatchNorm follows."""
     return nn.Conv2D(channels, kernel, stride, pad, use_bias=False, **more)
 
 
@@ -54,7 +55,7 @@ def norm_and_relu(**settings: Any) -> list[Any]:
 
 
 def stem(channels: int) -> list[Any]:
-    """Shrinks a picture to a quarter each way."""
+    """Returns the first layers, which shrink a picture to a quarter of its height and width."""
     return [convolution(channels, 7, 2, 3), *norm_and_relu(), nn.MaxPool2D(3, 2, 1)]
 
 

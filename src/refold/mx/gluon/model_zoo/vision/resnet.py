@@ -53,7 +53,8 @@ def _conv3x3(channels: int, stride: int, in_channels: int) -> Any:
 
 
 class _Unit(HybridBlock):
-    """Convolutions, and a shortcut round them that has one of its own if `downsample`."""
+    """Convolutions, and a shortcut round them. With `downsample`, the shortcut has a convolution
+    too."""
 
     def __init__(
         self,
@@ -124,8 +125,8 @@ class BottleneckV2(BasicBlockV2):
 
 
 class _ResNet(Classifier):
-    """Each stage has so many `layers` of `block`. `channels` has the stem's, and then each
-    stage's. With `thumbnail` the stem keeps the picture's size."""
+    """A residual network, whose stage i has `layers[i]` units of `block`. `channels` has the
+    stem's, and then each stage's. With `thumbnail` the stem keeps the picture's size."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ def _features(layers: Sequence[int], filters: Sequence[int], batch_norm: bool) -
 
 
 class VGG(Classifier):
-    """Each stage has so many `layers` of so many `filters`."""
+    """A network whose stage i has `layers[i]` convolutions of `filters[i]` channels."""
 
     def __init__(
         self,
