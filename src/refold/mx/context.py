@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 
 from refold.errors import Error
 from refold.mx.compat.exceptions import InvalidType, UnknownKey
+from refold.mx.compat.messages import require_one_of
 from refold.mx.compat.scopes import Innermost, Scope
 from refold.runtime.device import Device
 from refold.runtime.devices import count_gpus, find_device, has_gpu_libraries
@@ -26,8 +27,7 @@ class Context(Scope):
     def __init__(self, device_type: str | Context, device_id: int = 0) -> None:
         if isinstance(device_type, Context):
             device_id, device_type = device_type.device_id, device_type.device_type
-        if device_type not in _TYPE_IDS:
-            raise UnknownKey(f"a device type is one of {', '.join(_TYPE_IDS)}, not {device_type!r}")
+        require_one_of(device_type, _TYPE_IDS, "a device type", UnknownKey)
         self.device_type: str = device_type
         self.device_id: int = device_id
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from refold.errors import Error
+from refold.mx.compat.messages import require_one_of
 from refold.mx.formats.files import FileName
 from refold.mx.ndarray.creation import load
 from refold.mx.ndarray.ndarray import NDArray, require_like
@@ -207,8 +208,7 @@ class Orthogonal(Initializer):
 
 
 def _choice(choices: Mapping[str, Any], chosen: str, what: str) -> Any:
-    if chosen not in choices:
-        raise Error(f"{what} must be one of {', '.join(choices)}, not {chosen!r}")
+    require_one_of(chosen, choices, what, Error)
     return choices[chosen]
 
 

@@ -52,10 +52,8 @@ class KVStore:
                 raise Error(f"the kvstore already has the key {name!r}")
             new[name] = arrays[0].copy()
         if self._workers:
-            self._workers.compare("initialising keys", _described(list(new), list(new.values())))
-            with self._workers.in_step():
-                for array in new.values():
-                    self._workers.broadcast(array._tensor)
+            arrays_by_key = _described(list(new), list(new.values()))
+            self._workers.broadcast_all("initialising keys", arrays_by_key)
         self._values |= new
 
     def _entries(self, key: Any, value: Any) -> Iterator[tuple[Index, NDArray, list[NDArray]]]:

@@ -10,11 +10,11 @@ import atexit
 import hashlib
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,19 @@ if TYPE_CHECKING:
     import torch
 
 
+class Agreement(NamedTuple):
+    """Names or numbers of weights. Each set is the union of what the workers said."""
+
+    with_gradient: set[Any]
+    changed: set[Any]  # set since the workers last had the same values
+    sparse: set[Any]  # whose gradient is row-sparse
+
+
 class Workers:
-    """It has process groups of its own, so a script's collectives cannot come between ours."""
+    """This process's connection to the others.
+
+    It has process groups of its own, so a script's collectives cannot come between ours.
+    """
 
     def __init__(self) -> None:
         with needs_extra("torch", "distributed training"):
@@ -81,6 +92,18 @@ class Workers:
                 )
         return [told for _, told in said]
 
+    def agree(
+        self,
+        doing: str,
+        with_gradient: Iterable[Any],
+        changed: Iterable[Any] = (),
+        sparse: Iterable[Any] = (),
+    ) -> Agreement:
+        """Meets before an update, so that all sum and broadcast the same weights although their
+        batches may have used different ones. Each passes its own part of the `Agreement`."""
+        said = self.meet(doing, [sorted(with_gradient), sorted(changed), sorted(sparse)])
+        return Agreement(*(set().union(*lists) for lists in zip(*said, strict=True)))
+
     def compare(self, doing: str, arrays: Mapping[str, Tensor]) -> None:
         """Meets, and raises unless all have arrays of the same names and types, in one order."""
         kinds = {name: _describe(array.memory) for name, array in arrays.items()}
@@ -96,44 +119,59 @@ class Workers:
                 if name != another:
                     raise Error(f"worker 0 has {name} where worker {rank} has {another}")
 
+    def broadcast_all(
+        self,
+        doing: str,
+        arrays: Mapping[str, Tensor],
+        while_writing: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """Checks that the workers' arrays match, and gives each the values of worker 0.
+        `while_writing` is entered once the check has passed."""
+        self.compare(doing, arrays)
+        with self.in_step(), while_writing or nullcontext():
+            for array in arrays.values():
+                self.broadcast(array)
+
     def broadcast(self, array: Tensor) -> None:
-        """Gives it the values that worker 0 has."""
+        """Gives the array the values that worker 0 has."""
         try:
             self._run(self._dist.broadcast, self._flat(array.memory).view(self._torch.uint8), src=0)
         finally:
             array.storage.version += 1
 
     def begin_sum(self, parts: Sequence[Any], flat: Any) -> None:
-        """Of tensors or NumPy arrays. A lone part may be in `flat` already."""
+        """Packs tensors or NumPy arrays into `flat`, and starts to sum that over the workers. A
+        lone part may be in `flat` already."""
         sources = [self._flat(part) for part in parts]
-        if sources[0].data_ptr() != (whole := self._flat(flat)).data_ptr():
-            self._torch.cat(sources, out=whole)
-        self._begin(self._dist.all_reduce, summed := self._summable(whole))
-        self._widened.append(summed if summed.itemsize > whole.itemsize else None)
+        if sources[0].data_ptr() != (packed := self._flat(flat)).data_ptr():
+            self._torch.cat(sources, out=packed)
+        self._begin(self._dist.all_reduce, summed := self._summable(packed))
+        self._widened.append(summed if summed.itemsize > packed.itemsize else None)
 
     def end_sum(self, flat: Any, totals: Sequence[Any]) -> None:
         self._end()
-        targets, whole = [self._flat(total) for total in totals], self._flat(flat)
+        targets, packed = [self._flat(total) for total in totals], self._flat(flat)
         if (widened := self._widened.popleft()) is not None:
-            whole.copy_(widened)
-        if targets[0].data_ptr() != whole.data_ptr():
-            pieces = whole.split_with_sizes([len(target) for target in targets])
+            packed.copy_(widened)
+        if targets[0].data_ptr() != packed.data_ptr():
+            pieces = packed.split_with_sizes([len(target) for target in targets])
             for target, total in zip(targets, pieces, strict=True):
                 target.copy_(total)
 
     def _flat(self, array: Any) -> torch.Tensor:
-        """gloo has no unsigned type but bytes. Signed ones add to the same bits."""
+        """Returns a flat view that gloo can sum. It has no unsigned type but bytes, and signed ones
+        add to the same bits."""
         torch, flat = self._torch, self._as_torch(array).view(-1)
         signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
         return flat.view(signed.get(flat.dtype, flat.dtype))
 
     def _summable(self, flat: torch.Tensor) -> torch.Tensor:
-        """Neither gloo nor NCCL has integers of 16 bits."""
+        """Widens integers of 16 bits, which neither gloo nor NCCL has."""
         return flat.int() if flat.dtype is self._torch.int16 else flat
 
     def sum_in_place(self, arrays: Sequence[Tensor]) -> None:
-        """Makes the same collectives in the same order as `buckets.summed` does in a step, so
-        workers need not take the same way."""
+        """Sums each array over the workers. It makes the same collectives in the same order as
+        `buckets.summed` does in a compiled step, so each worker may use either."""
         with self.in_step():
             for array in arrays:
                 array.storage.version += 1
@@ -155,7 +193,7 @@ class Workers:
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """Goes round collectives that must all run. A worker that fails among them leaves for
+        """Encloses collectives that must all run. A worker that fails among them leaves for
         good, so that the others need not wait for it."""
         if self._parted is not None:
             raise Error(self._parted)
@@ -166,7 +204,7 @@ class Workers:
             raise
 
     def _gather(self, message: bytes) -> list[bytes]:
-        """All messages must be of one length."""
+        """Returns every worker's message. All must be of one length."""
         mine = self._torch.frombuffer(bytearray(message), dtype=self._torch.uint8)
         rows = mine.new_empty(self.count, len(message))
         self._run(lambda x, **options: self._dist.all_gather(list(rows), x, **options), mine)
@@ -180,7 +218,7 @@ class Workers:
         def begin() -> None:
             work = collective(tensor, group=self._group_for(tensor), async_op=True, **options)
             # NCCL waits, and so notices a failure, only if it is given a limit.
-            self._waits.append(partial(work.wait, *[self._timeout] * tensor.is_cuda))
+            self._waits.append(partial(work.wait, self._timeout) if tensor.is_cuda else work.wait)
 
         self._attempt(begin)
 
@@ -232,7 +270,8 @@ _joined: Workers | None = None
 
 
 def joined() -> Workers:
-    """Waits for every worker, the first time and after the script has replaced its group."""
+    """Returns the connection to the workers. It waits for all of them the first time, and after
+    the script has replaced its process group."""
     global _joined
     if _joined is None or _joined._world is not _joined._dist.group.WORLD:
         _joined = Workers()
@@ -245,5 +284,5 @@ def _describe(memory: Memory) -> str:
 
 
 def _gist(error: Exception) -> str:
-    """Without the C++ source position before it, and the advice after."""
+    """Returns PyTorch's message without the C++ source position before it and the advice after."""
     return str(error).partition("\n")[0].split("] ", 1)[-1].partition(". ")[0]

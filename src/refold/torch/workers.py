@@ -26,17 +26,18 @@ def join_with(model: torch.nn.Module) -> Workers | None:
     learning = {name: x for name, x in model.named_parameters() if x.requires_grad}
     views = {name: in_order(x) for name, x in (learning | dict(model.named_buffers())).items()}
     copies = {name: view.contiguous() for name, view in views.items()}
-    workers.compare("starting to train", {name: shared(x) for name, x in copies.items()})
+    workers.broadcast_all("starting to train", {name: shared(x) for name, x in copies.items()})
     for name, copy in copies.items():
-        workers.broadcast(shared(copy.reshape(-1).view(torch.uint8)))
         views[name].copy_(copy)
     return workers
 
 
 def average_gradients(workers: Workers, weights: Sequence[torch.Tensor]) -> None:
-    """A weight that only some workers have used counts as a zero in the others."""
-    said = workers.meet("averaging gradients", [x.grad is not None for x in weights])
-    used = [x for x, *has in zip(weights, *said, strict=True) if any(has)]
+    """Averages each gradient over the workers. A weight that only some have used counts as a zero
+    in the others."""
+    own = [number for number, weight in enumerate(weights) if weight.grad is not None]
+    agreed = workers.agree(f"averaging the gradients of {len(weights)} weights", own)
+    used = [weights[number] for number in sorted(agreed.with_gradient)]
     for weight in used:
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
     views = [in_order(weight.grad) for weight in used if weight.grad is not None]

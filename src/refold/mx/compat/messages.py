@@ -2,7 +2,9 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from typing import Any
 
+from refold.errors import Error
 from refold.mx.compat.exceptions import UnknownName
 
 _MOST_LISTED = 8
@@ -10,10 +12,20 @@ _MOST_LISTED = 8
 
 def listing(names: Collection[str]) -> str:
     shown = ", ".join(repr(name) for name in list(names)[:_MOST_LISTED]) or "none"
-    return shown + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    if len(names) > _MOST_LISTED:
+        return f"{shown} and {len(names) - _MOST_LISTED} more"
+    return shown
+
+
+def require_one_of(given: object, choices: Collection[Any], what: str, kind: type[Error]) -> None:
+    """Checks a setting that has a few fixed values. `kind` is the error that scripts written for
+    MXNet catch there."""
+    if given not in choices:
+        raise kind(f"{what} is one of {listing(choices)}, not {given!r}")
 
 
 def require_known(names: Iterable[str], known: Collection[str], what: str) -> None:
+    """Checks names that a user may misspell, and suggests the nearest."""
     allowed = set(known)
     for name in names:
         if name not in allowed:

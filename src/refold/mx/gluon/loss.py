@@ -8,7 +8,7 @@ import numbers
 from typing import Any
 
 from refold.mx.compat.exceptions import FailedCheck, InvalidValue
-from refold.mx.compat.messages import listing
+from refold.mx.compat.messages import require_one_of
 from refold.mx.gluon.block import HybridBlock
 
 __all__ = [
@@ -52,12 +52,6 @@ def _softplus(F: Any, x: Any) -> Any:
 def _logistic(F: Any, score: Any, chance: Any) -> Any:
     """Returns the cross entropy of the score's sigmoid, in a form that cannot overflow."""
     return F.relu(score) - score * chance + _softplus(F, -F.abs(score))
-
-
-def _choice(given: str, known: tuple[str, ...], what: str, kind: type[Exception]) -> str:
-    if given not in known:
-        raise kind(f"{what} is one of {listing(known)}, not {given!r}")
-    return given
 
 
 class Loss(HybridBlock):
@@ -158,7 +152,8 @@ class LogisticLoss(_Elementwise):
     ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         formats = "signed", "binary"
-        self._label_format = _choice(label_format, formats, "label_format", InvalidValue)
+        require_one_of(label_format, formats, "label_format", InvalidValue)
+        self._label_format = label_format
 
     def _between(self, F: Any, pred: Any, label: Any) -> Any:
         return _logistic(F, pred, (label + 1) / 2 if self._label_format == "signed" else label)
@@ -252,8 +247,9 @@ class CTCLoss(Loss):
         weight: float | None = None,
         **kwargs: Any,
     ) -> None:
-        self._layout = _choice(layout, ("NTC", "TNC"), "layout", FailedCheck)
-        self._label_layout = _choice(label_layout, ("NT", "TN"), "label_layout", FailedCheck)
+        require_one_of(layout, ("NTC", "TNC"), "layout", FailedCheck)
+        require_one_of(label_layout, ("NT", "TN"), "label_layout", FailedCheck)
+        self._layout, self._label_layout = layout, label_layout
         super().__init__(weight, label_layout.index("N"), **kwargs)
 
     def hybrid_forward(

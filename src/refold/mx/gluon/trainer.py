@@ -170,13 +170,10 @@ class Trainer:
         if workers := self._workers:
             counts = f"{learning} of {len(held)} parameters"
             doing = f"updating {counts} with {self._updaters[0]._summary()}"
-            news = workers.meet(doing, [due, sorted(fresh)])
-            due, fresh = sorted({i for x, _ in news for i in x}), {i for _, x in news for i in x}
+            agreed = workers.agree(doing, with_gradient=fresh, changed=due)
+            due, fresh = sorted(agreed.changed), agreed.with_gradient
             if tensors := {f"parameter {i}": self._params[i].list_data()[0]._tensor for i in due}:
-                workers.compare("broadcasting a model", tensors)
-                with workers.in_step():
-                    for tensor in tensors.values():
-                        workers.broadcast(tensor)
+                workers.broadcast_all("broadcasting a model", tensors)
         for index in due:
             _spread(held[index].list_data())
             self._shared[index] = held[index]._writes

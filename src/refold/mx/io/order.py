@@ -6,6 +6,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
+from refold.mx.compat.messages import require_one_of
 
 ENDINGS = ("pad", "discard", "roll_over")
 
@@ -44,8 +45,7 @@ class Order:
 
 
 def checked_ending(last_batch_handle: str) -> str:
-    if last_batch_handle not in ENDINGS:
-        raise Error(f"last_batch_handle is one of {', '.join(ENDINGS)}, not {last_batch_handle!r}")
+    require_one_of(last_batch_handle, ENDINGS, "last_batch_handle", Error)
     return last_batch_handle
 
 

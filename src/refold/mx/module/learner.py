@@ -118,24 +118,23 @@ class Learner:
         if self.workers is None:
             return group.learning
         doing = f"updating a model with {self.updater._summary()}"
-        own = [group.replicas.broadcast, group.learning, group.sparse_names]
-        news = self.workers.meet(doing, own)
-        self._sparse = {name for *_, names in news for name in names}
-        if not all(broadcast for broadcast, *_ in news):
+        changed = () if group.replicas.broadcast else {*self._model, *group.param_names}
+        agreed = self.workers.agree(doing, group.learning, changed, group.sparse_names)
+        self._sparse = agreed.sparse
+        if agreed.changed:
             self._broadcast(self.workers, group)
-        return self._in_order({name for _, names, _ in news for name in names})
+        return self._in_order(agreed.with_gradient)
 
     def _broadcast(self, workers: Workers, group: ExecutorGroup) -> None:
         replicas, names = group.replicas, {*self._model, *group.param_names}
         replicas.unify_states()
         held = replicas.first.arguments | replicas.first.states
         ordered = self._in_order(names & held.keys())
-        workers.compare(
-            "broadcasting a model", {f"parameter {name!r}": held[name]._tensor for name in ordered}
+        workers.broadcast_all(
+            "broadcasting a model",
+            {f"parameter {name!r}": held[name]._tensor for name in ordered},
+            while_writing=_changing(replicas, workers, at_once=True),
         )
-        with _changing(replicas, workers, at_once=True):
-            for name in ordered:
-                workers.broadcast(held[name]._tensor)
         replicas.spread()
         replicas.broadcast = True
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refold.mx.compat.exceptions import FailedCheck
-from refold.mx.compat.nested import leaves, nested_like
+from refold.mx.compat.nested import form_of, leaves, regroup
 from refold.mx.ndarray.ndarray import NDArray
 
 
@@ -17,7 +17,7 @@ def foreach(body: Callable[[Any, Any], Any], data: Any, init_states: Any, name: 
     if len(lengths := set(map(len, sequences))) != 1 or 0 in lengths:
         raise FailedCheck(f"foreach needs sequences of one length above 0, not {sorted(lengths)}")
     for step in zip(*sequences, strict=True):
-        outputs, states = body(nested_like(data, step), states)
+        outputs, states = body(regroup(step, form_of(data)), states)
         rows.append(list(leaves(outputs)))
     stacked = [NDArray._call("stack", *column) for column in zip(*rows, strict=True)]
-    return nested_like(outputs, stacked), states
+    return regroup(stacked, form_of(outputs)), states

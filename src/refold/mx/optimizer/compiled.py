@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from refold.errors import Error
+from refold.mx.compat.nested import present_leaves
 from refold.mx.context import device_of
+from refold.mx.imperative.evaluation import compile_update
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.ndarray.stepping import compile_update
 from refold.mx.optimizer.base import Index
-from refold.mx.optimizer.traced import Traced, arrays_in, foreign_state
+from refold.mx.optimizer.traced import Traced, foreign_state
 from refold.mx.optimizer.updater import Updater
 from refold.runtime.frame import Frame
 from refold.settings import current_options
@@ -52,7 +53,7 @@ class CompiledUpdate:
     def _arrays(self, weight: Weight, update: Update) -> list[NDArray]:
         state = self._updater._state(weight.key, weight.array)
         is_pair = update.master and isinstance(state, tuple)
-        return arrays_in(self.optimizer._ordered(state) if is_pair else state)
+        return present_leaves(self.optimizer._ordered(state) if is_pair else state)
 
     def advance(self) -> list[NDArray]:
         """Counts a step, and gives the states and the numbers for it."""

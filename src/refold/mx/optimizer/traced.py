@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 from refold.errors import Error
 from refold.ir.types import TensorType
+from refold.mx.compat.nested import present_leaves
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.ndarray.stepping import require_shapes, take_step
 from refold.mx.optimizer.base import Index, Optimizer
@@ -75,7 +76,7 @@ class Traced(Optimizer):
             for each in zip(index, weight, grad, state, strict=True):
                 Traced.update(self, *each)
             return
-        name, states = self.idx2name.get(index, index), arrays_in(state)
+        name, states = self.idx2name.get(index, index), present_leaves(state)
         # The one state that may come and go is that of a momentum which a script changes.
         if len(states) != self._state_count and (
             abs(len(states) - self._state_count) > 1 or not hasattr(self, "momentum")
@@ -107,9 +108,3 @@ def is_compilable(optimizer: Optimizer) -> TypeGuard[Traced]:
         getattr(getattr(optimizer, name), "__func__", None) is getattr(Traced, name)
         for name in hooks
     )
-
-
-def arrays_in(state: Any) -> list[NDArray]:
-    if isinstance(state, tuple | list):
-        return [array for part in state for array in arrays_in(part)]
-    return [] if state is None else [state]

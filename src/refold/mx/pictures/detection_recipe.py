@@ -11,6 +11,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import Array
+from refold.mx.compat.messages import require_one_of
 from refold.mx.pictures import colour, geometry, objects
 from refold.mx.pictures.geometry import Box, Size, like, size_of
 from refold.ops.images import LINEAR
@@ -62,8 +63,7 @@ class DetectionRecipe:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if (chosen := getattr(self, name)) not in choices:
-                raise Error(f"{name} is one of {', '.join(choices)}, not {chosen!r}")
+            require_one_of(getattr(self, name), choices, name, Error)
         for _, ranges in self._samplers:
             for name, (least, most) in zip(_RANGES, ranges, strict=True):
                 if not 0 <= least <= most or (name == "aspect_ratios" and not least):

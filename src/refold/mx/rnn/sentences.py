@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from refold.errors import Error
+from refold.mx.compat.messages import require_one_of
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc
 from refold.mx.ndarray.creation import array
 
@@ -57,8 +58,7 @@ class BucketSentenceIter(BatchIter):
         layout: str = "NT",
     ) -> None:
         super().__init__(batch_size)
-        if layout not in ("NT", "TN"):
-            raise Error(f"layout must be 'NT' or 'TN', not {layout!r}")
+        require_one_of(layout, ("NT", "TN"), "layout", Error)
         lengths = Counter(map(len, sentences))
         sizes = sorted(buckets or [n for n, count in lengths.items() if n and count >= batch_size])
         rows: dict[int, list[list[int]]] = {size: [] for size in sizes}

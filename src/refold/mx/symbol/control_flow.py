@@ -7,7 +7,7 @@ from typing import Any
 from refold.mx import name as naming
 from refold.mx.attribute import AttrScope, scoped
 from refold.mx.compat.exceptions import FailedCheck
-from refold.mx.compat.nested import leaves, nested_like
+from refold.mx.compat.nested import form_of, leaves, regroup
 from refold.mx.graph import json_format
 from refold.mx.graph.nodes import Net, Output, SymbolNode, post_order
 from refold.mx.ops.attributes import spell
@@ -26,7 +26,8 @@ def foreach(
     label, owner = str(naming.current().get(None, name)), f"{name}{next(_loops)}"
     stand_ins = [Output(SymbolNode(None, label, {})) for _ in (*sequences, *first)]
     with AttrScope(**{_OWNER: owner}):
-        outputs, states = body(*nested_like([data, init_states], (Symbol([x]) for x in stand_ins)))
+        arguments = regroup((Symbol([x]) for x in stand_ins), form_of([data, init_states]))
+        outputs, states = body(*arguments)
         # MXNet wants each result to have a node of its own.
         heads = [
             Symbol._call("_copy", Symbol([y]))._only_output()
@@ -54,7 +55,7 @@ def foreach(
         OPERATORS["_foreach"], label, scoped({k: spell(v) for k, v in settings.items()})
     )
     node.connect([*sequences, *first, *rest])
-    return tuple(nested_like([outputs, states], Symbol(node.outputs)))
+    return tuple(regroup(Symbol(node.outputs), form_of([outputs, states])))
 
 
 def _outputs_of(nested: Any) -> list[Output]:

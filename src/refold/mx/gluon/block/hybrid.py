@@ -10,11 +10,10 @@ from refold.errors import Error
 from refold.mx import ndarray, symbol
 from refold.mx.compat.exceptions import InvalidValue, Unimplemented, raising
 from refold.mx.compat.messages import listing
-from refold.mx.compat.nested import leaves
+from refold.mx.compat.nested import Form, form_of, leaves, regroup, trimmed
 from refold.mx.context import Context
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.block.base import Block
-from refold.mx.gluon.block.nesting import Form, flatten, regroup, trimmed
 from refold.mx.gluon.block.running import OpHook, Runner
 from refold.mx.gluon.parameter import DeferredInitializationError, Parameter
 from refold.mx.graph.inference import Inference
@@ -36,6 +35,20 @@ _IGNORED_FLAGS = (
     "forward_bulk_size",
     "backward_bulk_size",
 )
+
+
+def flatten(nested: Any, what: str) -> tuple[list[Any], Form]:
+    """Checks a block's inputs or outputs, and returns them as a flat list and a form. A symbol
+    with several outputs gives an item for each."""
+    flat: list[Any] = []
+    for leaf in leaves(nested):
+        if leaf is not None and not isinstance(leaf, NDArray | Symbol):
+            raise InvalidValue(
+                f"an {what} of a hybridized block is an NDArray, None or a list of those, "
+                f"not {type(leaf).__name__}"
+            )
+        flat.extend(leaf if isinstance(leaf, Symbol) and len(leaf) > 1 else [leaf])
+    return flat, form_of(nested, lambda leaf: len(leaf) if isinstance(leaf, Symbol) else 1)
 
 
 class HybridBlock(Block):

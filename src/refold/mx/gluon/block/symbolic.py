@@ -12,9 +12,9 @@ from refold.ir.dtypes import FLOAT16, FLOAT32, DType
 from refold.mx.compat.dtypes import as_dtype
 from refold.mx.compat.exceptions import FailedCheck, InvalidType, InvalidValue
 from refold.mx.compat.messages import listing
+from refold.mx.compat.nested import regroup
 from refold.mx.formats.files import FileName
-from refold.mx.gluon.block.hybrid import HybridBlock
-from refold.mx.gluon.block.nesting import flatten, regroup
+from refold.mx.gluon.block.hybrid import HybridBlock, flatten
 from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.gluon.parameter.loading import Loading
 from refold.mx.graph.inference import Inference

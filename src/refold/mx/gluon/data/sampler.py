@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refold.mx.compat.exceptions import InvalidValue
+from refold.mx.compat.messages import require_one_of
 
 _ENDINGS = ("keep", "discard", "rollover")
 
@@ -64,8 +65,7 @@ class BatchSampler(Sampler):
     one, discarded, or rolled over to begin the next pass."""
 
     def __init__(self, sampler: Any, batch_size: int, last_batch: str = "keep") -> None:
-        if last_batch not in _ENDINGS:
-            raise InvalidValue(f"last_batch is one of {', '.join(_ENDINGS)}, not {last_batch!r}")
+        require_one_of(last_batch, _ENDINGS, "last_batch", InvalidValue)
         if batch_size < 1:
             raise InvalidValue(f"batch_size must be at least 1, not {batch_size}")
         self._sampler, self._batch_size, self._last_batch = sampler, batch_size, last_batch

@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.compat.messages import require_one_of
 from refold.mx.gluon.block import HybridBlock
 from refold.mx.gluon.nn.basic_layers import activation_of, deferred, mapping
 
@@ -40,9 +41,9 @@ def _each(given: Any, count: int, what: str) -> tuple[Any, ...]:
 
 def _layout(given: str | None, axes: str) -> str:
     """Checks a layout. The default has the channels first."""
-    if given not in (None, *(known := (f"NC{axes}", f"N{axes}C"))):
-        raise FailedCheck(f"layout must be {' or '.join(known)}, not {given!r}")
-    return given or known[0]
+    layout = f"NC{axes}" if given is None else given
+    require_one_of(layout, (f"NC{axes}", f"N{axes}C"), "layout", FailedCheck)
+    return layout
 
 
 class _Conv(HybridBlock):

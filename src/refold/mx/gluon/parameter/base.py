@@ -13,7 +13,7 @@ from refold.ir.types import Shape, TensorType
 from refold.mx import initializer
 from refold.mx.compat.dtypes import CODED, as_dtype, as_shape
 from refold.mx.compat.exceptions import FailedCheck, InvalidValue
-from refold.mx.compat.messages import listing
+from refold.mx.compat.messages import require_one_of
 from refold.mx.compat.refusals import refuse
 from refold.mx.context import Context, cpu, usable
 from refold.mx.gluon.utils import shape_is_known
@@ -93,8 +93,7 @@ class Parameter:
         grad_stype: str = "default",
     ) -> None:
         for kind in (stype, grad_stype):
-            if kind not in _STORAGE:
-                raise FailedCheck(f"a storage type is one of {listing(_STORAGE)}, not {kind!r}")
+            require_one_of(kind, _STORAGE, "a storage type", FailedCheck)
         require_dense(stype)
         if grad_stype != "row_sparse":
             require_dense(grad_stype)
@@ -127,8 +126,7 @@ class Parameter:
 
     @grad_req.setter
     def grad_req(self, request: str) -> None:
-        if request not in _REQUESTS:
-            raise FailedCheck(f"grad_req is one of {listing(_REQUESTS)}, not {request!r}")
+        require_one_of(request, _REQUESTS, "grad_req", FailedCheck)
         request = request if self._differentiable else "null"
         if request != self._grad_req:
             self._grad_req = request
@@ -264,8 +262,7 @@ class Parameter:
         self, data: NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current"
     ) -> None:
         """Like `set_data`, but the parameter need not have been initialized."""
-        if dtype_source not in ("current", "saved"):
-            raise FailedCheck(f"dtype_source is 'current' or 'saved', not {dtype_source!r}")
+        require_one_of(dtype_source, ("current", "saved"), "dtype_source", FailedCheck)
         self._require_loadable(data, ctx, cast_dtype)
         if self.dtype is None or (
             dtype_source == "saved" and as_dtype(self.dtype) != data._type.dtype

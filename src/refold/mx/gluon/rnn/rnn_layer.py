@@ -7,7 +7,7 @@ from typing import Any
 from refold.mx import ndarray, symbol
 from refold.mx.calls.operands import Operand
 from refold.mx.compat.exceptions import FailedCheck, InvalidValue
-from refold.mx.compat.messages import require_known
+from refold.mx.compat.messages import require_known, require_one_of
 from refold.mx.gluon.block import HybridBlock
 from refold.mx.gluon.nn.basic_layers import deferred, mapping
 from refold.mx.gluon.parameter import Parameter
@@ -51,8 +51,7 @@ class _RNNLayer(HybridBlock):
     ) -> None:
         super().__init__(**kwargs)
         require_known([mode], GATES, "RNN mode")
-        if layout not in ("TNC", "NTC"):
-            raise FailedCheck(f"layout must be TNC or NTC, not {layout!r}")
+        require_one_of(layout, ("TNC", "NTC"), "layout", FailedCheck)
         self._mode, self._hidden_size, self._num_layers = mode, hidden_size, num_layers
         self._layout, self._dropout, self._dir = layout, dropout, 1 + bool(bidirectional)
         self._input_size, self._projection_size = input_size, projection_size or None

@@ -5,6 +5,7 @@ from typing import Any
 
 from refold.ir.dtypes import INT32
 from refold.mx.compat.exceptions import InvalidValue
+from refold.mx.compat.messages import require_one_of
 from refold.mx.contrib.text.utils import count_tokens_from_str
 from refold.mx.contrib.text.vocab import Vocabulary
 from refold.mx.formats.files import FileName
@@ -31,8 +32,7 @@ class WikiText2(PublicDataset):
         vocab: Any = None,
         seq_len: int = 35,
     ) -> None:
-        if segment not in _SEGMENTS:
-            raise InvalidValue(f"segment is one of {', '.join(_SEGMENTS)}, not {segment!r}")
+        require_one_of(segment, _SEGMENTS, "segment", InvalidValue)
         if seq_len < 1:
             raise InvalidValue(f"seq_len must be at least 1, not {seq_len}")
         self._segment, self.vocabulary, self._seq_len = segment, vocab, seq_len

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from refold.mx.compat.exceptions import InvalidValue
+from refold.mx.compat.messages import require_one_of
 from refold.mx.metric import CompositeEvalMetric, EvalMetric
 
 
@@ -33,8 +34,7 @@ class Record:
                 "monitor must be one of the estimator's train_metrics or val_metrics, "
                 f"not {metric!r}"
             )
-        if mode not in ("auto", "min", "max"):
-            raise InvalidValue(f"mode is auto, min or max, not {mode!r}")
+        require_one_of(mode, ("auto", "min", "max"), "mode", InvalidValue)
         should_rise = any(word in metric.name.lower() for word in ("acc", "f1"))
         self._metric = metric
         self._sign = 1 if mode == "max" or (mode == "auto" and should_rise) else -1

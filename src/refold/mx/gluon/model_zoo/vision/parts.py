@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from refold.mx.compat.exceptions import FailedCheck
+from refold.mx.compat.messages import require_one_of
 from refold.mx.context import cpu
 from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
@@ -60,8 +61,7 @@ def stem(channels: int) -> list[Any]:
 
 
 def choose(table: Mapping[Any, _Row], key: Any, what: str) -> _Row:
-    if key not in table:
-        raise FailedCheck(f"{what} is one of {', '.join(map(repr, table))}, not {key!r}")
+    require_one_of(key, table, what, FailedCheck)
     return table[key]
 
 
