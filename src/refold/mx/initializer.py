@@ -279,7 +279,7 @@ class FusedRNN(Initializer):
         self._packing = Packing("", mode, num_hidden, num_layers, bidirectional)
         self._forget_bias = forget_bias
         super().__init__(
-            init=self._init and self._init.dumps(),
+            init=self._init.dumps() if self._init else None,
             num_hidden=num_hidden,
             num_layers=num_layers,
             mode=mode,

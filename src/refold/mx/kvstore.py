@@ -1,7 +1,7 @@
 """`mx.kv`: a store of arrays by key, in one process or alike in several."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from refold.errors import Error
 from refold.mx.compat.messages import require_known
@@ -27,7 +27,11 @@ _LOCAL = (
 )
 _DISTRIBUTED = ("dist_sync", "dist_device_sync", "dist_sync_device", "dist_device", "dist")
 
-_Total = tuple[Index, NDArray, NDArray]  # a key, its stored array, and the sum of what was pushed
+
+class _Total(NamedTuple):
+    key: Index
+    stored: NDArray
+    pushed: NDArray  # the sum of what was pushed
 
 
 class KVStore:
@@ -68,7 +72,7 @@ class KVStore:
         """The sum of the arrays, over all workers, replaces the stored one or, with an optimizer,
         is its gradient."""
         totals = (
-            (name, stored, _total(arrays, stored))
+            _Total(name, stored, _total(arrays, stored))
             for name, stored, arrays in self._entries(key, value)
         )
         summed = self._over_workers(totals)
@@ -82,14 +86,15 @@ class KVStore:
     def _over_workers(self, totals: Iterable[_Total]) -> Iterable[_Total]:
         if self._workers is None:
             return totals
-        copies = [(name, stored, total.copy()) for name, stored, total in totals]
+        copies = [_Total(name, stored, total.copy()) for name, stored, total in totals]
         if isinstance(self._updater, Updater):
             doing = f"pushing to {self._updater._summary()}"
         else:
             doing = "pushing" if self._updater is None else "pushing to an updater"
-        names = [name for name, _, _ in copies]
-        self._workers.compare(doing, _described(names, [total for _, _, total in copies]))
-        sum_over_workers(self._workers, [total for _, _, total in copies])
+        names = [copy.key for copy in copies]
+        sums = [copy.pushed for copy in copies]
+        self._workers.compare(doing, _described(names, sums))
+        sum_over_workers(self._workers, sums)
         return copies
 
     def pull(

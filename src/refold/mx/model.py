@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,19 @@ _FIT_ONLY = (
 )
 
 
+class _Copied(NamedTuple):
+    """A parameter, as it was when the predictor copied it."""
+
+    name: str
+    array: NDArray
+    version: int | None  # None if writes to the array cannot be seen
+
+    def is_same_as(self, other: _Copied) -> bool:
+        if self.version is None or self.array is not other.array:
+            return False
+        return self.name == other.name and self.version == other.version
+
+
 class FeedForward:
     """Trains and predicts on NumPy arrays or iterators. Other keywords go to the optimizer."""
 
@@ -57,7 +70,7 @@ class FeedForward:
         self.optimizer, self.initializer, self.kwargs = optimizer, initializer, kwargs
         self.arg_params, self.aux_params = arg_params, aux_params
         self._predictor: Module | None = None
-        self._given: list[tuple[str, NDArray, int | None]] = []  # what the predictor last copied
+        self._given: list[_Copied] = []  # what the predictor last copied
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_predictor": None, "_given": []}
@@ -111,10 +124,9 @@ class FeedForward:
             module.bind(batches.provide_data, for_training=False)
             self._predictor = module
         arrays = self._trained() | (self.aux_params or {})
-        given = [(name, array, array._version) for name, array in arrays.items()]
+        given = [_Copied(name, array, array._version) for name, array in arrays.items()]
         unchanged = len(given) == len(self._given) and all(
-            new[1] is old[1] and new[::2] == old[::2] and new[2] is not None
-            for new, old in zip(given, self._given, strict=True)
+            new.is_same_as(old) for new, old in zip(given, self._given, strict=True)
         )
         if not unchanged or not self._predictor.params_initialized:
             self._predictor.set_params(self.arg_params, self.aux_params)

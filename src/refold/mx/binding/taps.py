@@ -19,15 +19,15 @@ class Tapped(NamedTuple):
 def tapped(inference: Inference, learnt: Collection[SymbolNode]) -> Tapped:
     """Taps the inputs of each operator that a gradient passes through to reach `learnt`."""
     new: dict[Output, Output] = {}
-    on_the_way = set(learnt)
+    downstream = set(learnt)
     groups: list[dict[SymbolNode, TensorType]] = []
     for node in inference.net.nodes:
         if node.op is None:
             new[Output(node)] = Output(node)
             continue
         inputs = [new[source] for source in node.inputs]
-        if any(source in on_the_way for source, _ in node.inputs):
-            on_the_way.add(node)
+        if any(source in downstream for source, _ in node.inputs):
+            downstream.add(node)
             groups.append({})
             for place, source in enumerate(node.inputs):
                 type = inference.type_of(source)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from refold.errors import Error
 from refold.ir.dtypes import DType
@@ -150,6 +150,12 @@ def _complete(given: Arrays | None, nodes: Sequence[SymbolNode], what: str) -> l
     return arrays
 
 
+class _Use(NamedTuple):
+    what: str  # for an error's message
+    array: NDArray
+    written: bool  # by a step
+
+
 def checked(net: Net, bound: Bound, context: Context) -> Inference:
     """Checks that an executor can share the caller's arrays, and returns the types that they
     imply."""
@@ -163,9 +169,12 @@ def checked(net: Net, bound: Bound, context: Context) -> Inference:
         if gradient is not None and request != "null"
     ]
     _check_memory(
-        [(f"argument {node.name!r}", array, False) for node, array in arguments]
-        + [(f"auxiliary state {node.name!r}", array, True) for node, array in states]
-        + [(f"the gradient of {node.name!r}", array, True) for node, _, array in gradients],
+        [_Use(f"argument {node.name!r}", array, written=False) for node, array in arguments]
+        + [_Use(f"auxiliary state {node.name!r}", array, written=True) for node, array in states]
+        + [
+            _Use(f"the gradient of {node.name!r}", array, written=True)
+            for node, _, array in gradients
+        ],
         context,
     )
     for node, argument, gradient in gradients:
@@ -176,7 +185,7 @@ def checked(net: Net, bound: Bound, context: Context) -> Inference:
     return infer_from(net, {node: array._type for node, array in arguments + states})
 
 
-def _check_memory(arrays: Sequence[tuple[str, NDArray, bool]], context: Context) -> None:
+def _check_memory(arrays: Sequence[_Use], context: Context) -> None:
     """Raises unless a step can work on each array in place."""
     spans = []
     for what, array, written in arrays:

@@ -15,7 +15,7 @@ from refold.mx.util import is_np_shape
 Functions = dict[str, Callable[..., Any]]
 
 
-def plain(kind: type[Operand]) -> Functions:
+def top_level(kind: type[Operand]) -> Functions:
     """Returns the functions that `mx.sym` or `mx.nd` holds directly."""
     written_here: Functions = {"split_v2": _split_v2, "eye": partial(_eye, kind)}
     written_here["histogram"] = partial(histogram, kind)

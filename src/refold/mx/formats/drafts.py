@@ -22,7 +22,7 @@ class Draft(NamedTuple):
     file: BinaryIO
 
 
-def _hidden(folder: Path, number: int | None = None) -> Path:
+def _draft_path(folder: Path, number: int | None = None) -> Path:
     return folder / f".refold-{int.from_bytes(os.urandom(8)) if number is None else number:016x}"
 
 
@@ -30,7 +30,7 @@ def _hidden(folder: Path, number: int | None = None) -> Path:
 def claimed(folder: Path, number: int | None = None) -> Iterator[tuple[Path, BinaryIO]]:
     """Creates and locks a draft for the duration of the block. Claims of the same `number` take
     turns."""
-    path = _hidden(folder, number)
+    path = _draft_path(folder, number)
     while not os.fstat((file := system.open_held(path)).fileno()).st_nlink:
         file.close()  # it was removed before the lock was ours
     try:
@@ -78,7 +78,7 @@ def publish(drafts: Sequence[Draft]) -> None:
 def _linked(target: Path) -> Iterator[Path]:
     """Returns a temporary hard link to a file."""
     with system.holding(target):
-        (link := _hidden(target.parent)).hardlink_to(target)
+        (link := _draft_path(target.parent)).hardlink_to(target)
         try:
             yield link
         finally:

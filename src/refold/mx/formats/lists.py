@@ -10,7 +10,7 @@ from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, INT64, UINT64, Array, DType
 from refold.mx.formats import tables
 from refold.mx.formats.files import FileName, as_path, reading, writing
-from refold.mx.formats.numerals import Numerals, whole
+from refold.mx.formats.numerals import Numerals, integer
 from refold.mx.formats.tables import Row
 
 
@@ -45,7 +45,7 @@ def read_list(path: FileName, dtype: DType = FLOAT32) -> list[Listed]:
 
 
 def _id(cell: str, line: int) -> int:
-    return whole(cell, line, INT64 if re.match(r"\s*-", cell) else UINT64)
+    return integer(cell, line, INT64 if re.match(r"\s*-", cell) else UINT64)
 
 
 def labels_by_id(listed: Sequence[Listed], source: FileName) -> dict[int, Array]:
@@ -78,7 +78,7 @@ def _indexed(row: Row, key_type: Callable[[Any], Any]) -> Indexed:
         raise Error(f"line {row.line}: {error}") from None
     if len(row.cells) != 2:
         raise Error(f"line {row.line} must be a key, a tab and an offset")
-    if (offset := whole(row.cells[1], row.line, INT64)) < 0:
+    if (offset := integer(row.cells[1], row.line, INT64)) < 0:
         raise Error(f"line {row.line}: the offset {offset} is negative")
     return Indexed(row.line, key, offset)
 

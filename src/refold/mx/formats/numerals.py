@@ -51,7 +51,7 @@ class Numerals:
             self._comma_proved |= not _THOUSANDS.fullmatch(text)
             text = text.replace(",", ".")
         if self._dtype.kind != "f":
-            return whole(text, line, self._dtype)
+            return integer(text, line, self._dtype)
         try:
             value = float(text)
         except ValueError:
@@ -68,7 +68,7 @@ class Numerals:
             )
 
 
-def whole(cell: str, line: int, dtype: DType) -> int:
+def integer(cell: str, line: int, dtype: DType) -> int:
     """Reads an integer without losing a digit. It may be written as 3.0 or 3e2."""
     try:
         value = Decimal(cell)

@@ -13,7 +13,7 @@ from refold.errors import Error
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _LENGTH_BITS = 29
-_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_ONLY, _FIRST, _MIDDLE, _LAST = range(4)
 
 
 def encode(record: bytes) -> bytes:
@@ -24,7 +24,7 @@ def encode(record: bytes) -> bytes:
         if found % 4 == 0:
             pieces.append(record[start:found])
             start = found + 4
-    places = [_FIRST, *[_MIDDLE] * (len(pieces) - 1), _LAST] if pieces else [_WHOLE]
+    places = [_FIRST, *[_MIDDLE] * (len(pieces) - 1), _LAST] if pieces else [_ONLY]
     return b"".join(
         _MAGIC
         + struct.pack("<I", place << _LENGTH_BITS | len(piece))
@@ -43,14 +43,14 @@ def _spans(file: BinaryIO) -> list[tuple[int, int]]:
         if not (head := file.read(8)) and not spans:
             return spans
         place, length = divmod(int.from_bytes(head[4:], "little"), 1 << _LENGTH_BITS)
-        expected = (_MIDDLE, _LAST) if spans else (_WHOLE, _FIRST)
+        expected = (_MIDDLE, _LAST) if spans else (_ONLY, _FIRST)
         if len(head) == 8 and (head[:4] != _MAGIC or place not in expected):
             raise Error(f"there is no RecordIO record at byte {start}")
         if start + 8 + length > size:
             raise Error(f"it is cut short, in the record at byte {start}")
         spans.append((start + 8, length))
         file.seek(length + -length % 4, os.SEEK_CUR)
-        if place in (_WHOLE, _LAST):
+        if place in (_ONLY, _LAST):
             return spans
 
 

@@ -94,8 +94,8 @@ def _is_heading(text: str) -> bool:
 def _rows_among(
     headings: list[tuple[int, str]], separator: str, first: Row, name: str
 ) -> Iterator[Row]:
-    """Finds the lines that looked like headings but are rows. Where spaces separate the cells, "x
-    2" is a bad row and not a title."""
+    """Finds the lines that looked like headings but are rows. Where spaces separate the cells,
+    "x 2" is a bad row and not a title."""
     for number, text in headings:
         words = text.split() if separator == " " else []
         if len(words) == len(first.cells) and any(re.match(r"\W*\d", word) for word in words):

@@ -71,8 +71,8 @@ def split_data(
 def split_and_load(
     data: Any, ctx_list: Sequence[Context], batch_axis: int = 0, even_split: bool = True
 ) -> list[NDArray]:
-    whole = data if isinstance(data, NDArray) else array(data, ctx_list[0])
-    parts = split_data(whole, len(ctx_list), batch_axis, even_split) if ctx_list[1:] else [whole]
+    batch = data if isinstance(data, NDArray) else array(data, ctx_list[0])
+    parts = split_data(batch, len(ctx_list), batch_axis, even_split) if ctx_list[1:] else [batch]
     return [part.as_in_context(ctx) for part, ctx in zip(parts, ctx_list, strict=True)]
 
 

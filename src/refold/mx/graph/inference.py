@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from refold.errors import Error
 from refold.ir.dtypes import FLOAT32, DType, dtype_of
@@ -21,6 +21,14 @@ from refold.mx.ops.relations import Sizes, Slot, Slots, open_sizes
 _STAND_INS = (720720, 2 * 720720)  # longer than any window, and divisible by 1 to 16
 
 
+class _Use(NamedTuple):
+    """An operator's node, with what is known of its inputs and outputs."""
+
+    node: SymbolNode
+    inputs: Slots
+    outputs: Slots
+
+
 class Inference:
     """What is known about every value of a net. What the caller gives for a variable overrides
     what the variable declares."""
@@ -31,7 +39,7 @@ class Inference:
         self.switches = Switches()
         self._worklist = _Worklist()
         self._slots: dict[SymbolNode, list[Slot]] = {}
-        self._uses: list[tuple[SymbolNode, Slots, Slots]] = []
+        self._uses: list[_Use] = []
         for node in net.nodes:
             outputs = [Slot(name, self._worklist.wake) for name in node.output_names]
             self._slots[node] = outputs
@@ -39,7 +47,7 @@ class Inference:
                 inputs = [self._slots[source][port] for source, port in node.inputs]
                 for slot in (*inputs, *outputs):
                     slot.users.append(len(self._uses))
-                self._uses.append((node, inputs, outputs))
+                self._uses.append(_Use(node, inputs, outputs))
 
     def slot(self, output: Output) -> Slot:
         return self._slots[output.node][output.port]

@@ -16,7 +16,7 @@ from refold.mx.formats import limits
 from refold.mx.formats.files import PARAMS_MAGIC, FileName, reading, writing
 from refold.mx.formats.limits import require_at_most
 from refold.mx.graph.missing import Missing, missing_operator
-from refold.mx.graph.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, post_order, stored_key
+from refold.mx.graph.nodes import UNDERSCORED_KEYS, Net, Output, SymbolNode, post_order, stored_key
 from refold.mx.ops.attributes import read, spell
 from refold.mx.ops.registry import OPERATORS
 
@@ -153,7 +153,7 @@ def _node(record: _Record, inputs: list[Output], ports: int, version: int) -> Sy
     # MXNet itself refuses the hints that some vendors' builds wrote.
     attrs = {key: text for key, text in record.attrs.items() if not key.startswith("cublas_")}
     for name, (source, _) in zip(op.inputs, inputs, strict=False):
-        for key in HIDDEN_KEYS:  # weight_lr_mult is the lr_mult of the input called weight
+        for key in UNDERSCORED_KEYS:  # weight_lr_mult is the lr_mult of the input called weight
             if (text := attrs.pop(f"{name}_{key}", None)) is not None and source.op is None:
                 source.attrs[stored_key(key)] = text
     if _SUBGRAPHS in op.attributes and record.subgraphs is not None:

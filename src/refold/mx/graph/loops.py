@@ -21,6 +21,12 @@ from refold.mx.ops.relations import Sizes, Slot, Slots, tie_batch, tie_dtypes, t
 from refold.ops.shapes import drop_axis, equal_parts, stack
 
 
+class _SlotPair(NamedTuple):
+    outer: Slot
+    inner: Slot
+    has_time: bool  # whether the outer one has an axis of time before the inner one's axes
+
+
 class _Body(NamedTuple):
     net: Net
     variables: list[SymbolNode]  # in the order of the operator's inputs
@@ -30,15 +36,12 @@ class _Body(NamedTuple):
     def carried(self, inputs: Slots, outputs: Slots) -> Iterator[tuple[Slot, Slot]]:
         return zip(inputs[self.sequences :], outputs[self.stacked :], strict=False)
 
-    def beside(
-        self, inside: Inference, inputs: Slots, outputs: Slots
-    ) -> Iterator[tuple[Slot, Slot, bool]]:
-        """Yields each slot of the operator, the body's slot for it, and whether it has an axis of
-        time."""
+    def slot_pairs(self, inside: Inference, inputs: Slots, outputs: Slots) -> Iterator[_SlotPair]:
+        """Pairs each slot of the operator with the body's slot for it."""
         for place, (slot, variable) in enumerate(zip(inputs, self.variables, strict=True)):
-            yield slot, inside.slot(Output(variable)), place < self.sequences
+            yield _SlotPair(slot, inside.slot(Output(variable)), place < self.sequences)
         for place, (slot, head) in enumerate(zip(outputs, self.net.heads, strict=True)):
-            yield slot, inside.slot(head), place < self.stacked
+            yield _SlotPair(slot, inside.slot(head), place < self.stacked)
 
 
 @lru_cache(maxsize=64)
@@ -78,7 +81,7 @@ def _dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     body = _body(settings)
     inside, pairs = Inference(body.net), zip(body.variables, inputs, strict=True)
     inside.solve_dtypes({variable: x.dtype for variable, x in pairs if x.dtype is not None})
-    for outer, inner, _ in body.beside(inside, inputs, outputs):
+    for outer, inner, _ in body.slot_pairs(inside, inputs, outputs):
         outer.learn_dtype(inner.dtype)
     for first, last in body.carried(inputs, outputs):
         tie_dtypes(first, last)
@@ -94,7 +97,7 @@ def _shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     shapes = {variable: x.shape for variable, x in pairs}
     shapes |= {variable: _one_step(x.shape) for variable, x in pairs[: body.sequences]}
     inside.solve(shapes, {variable: x.dtype for variable, x in pairs if x.dtype is not None})
-    for outer, inner, has_time in body.beside(inside, inputs, outputs):
+    for outer, inner, has_time in body.slot_pairs(inside, inputs, outputs):
         if not has_time:
             outer.learn_shape(inner.shape)
         elif inner.shape is not None and outer not in inputs:

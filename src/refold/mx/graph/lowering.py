@@ -1,4 +1,4 @@
-"""From a net whose types are known to the step that the compiler takes."""
+"""Lowers a net whose types are known to the step that the compiler takes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,9 +54,9 @@ def _lowered(
     states = tuple(position for position in positions if parameters[position] in run.updates)
     updates = [run.updates[parameters[position]] for position in states]
     # A symbol does not tell weights from data, and marking data as constant costs nothing.
-    whole = Graph((*parameters, *run.keys), (*outputs, *updates))
+    full_graph = Graph((*parameters, *run.keys), (*outputs, *updates))
     weights = range(len(parameters))
-    return Step.forward(whole, weights=weights, states=states, has_key=bool(run.keys)), values
+    return Step.forward(full_graph, weights=weights, states=states, has_key=bool(run.keys)), values
 
 
 def lower_nodes(

@@ -31,13 +31,13 @@ def require_operators(net: Net) -> None:
             kind = node.attrs.get("op_type")
             users.setdefault(node.op.name + (f" {kind!r}" if kind else ""), []).append(node.name)
     if users:
-        custom = any(cause.startswith("Custom") for cause in users)
-        raise Error(
+        message = (
             f"the graph uses operators that Refold does not have: {by_cause(users)}. To run the "
             "part before them, choose an output of get_internals()"
-            + ". A Custom operator needs mx.operator.register first"
-            * custom
         )
+        if any(cause.startswith("Custom") for cause in users):
+            message += ". A Custom operator needs mx.operator.register first"
+        raise Error(message)
 
 
 def by_cause(nodes: Mapping[str, Collection[str]]) -> str:

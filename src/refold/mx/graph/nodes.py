@@ -15,7 +15,7 @@ from refold.mx.ops.registry import Operator
 _T = TypeVar("_T")
 
 # Users write these bare. They are stored as __key__, apart from the operator's own attributes.
-HIDDEN_KEYS = (
+UNDERSCORED_KEYS = (
     "ctx_group",
     "lr_mult",
     "wd_mult",
@@ -28,7 +28,7 @@ _NO_SETTINGS = Settings({})
 
 
 def stored_key(key: str) -> str:
-    return f"__{key}__" if key in HIDDEN_KEYS else key
+    return f"__{key}__" if key in UNDERSCORED_KEYS else key
 
 
 class SymbolNode:

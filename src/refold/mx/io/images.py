@@ -245,7 +245,7 @@ class ImageDetRecordIter(_RecordIter):
         **settings: Any,
     ) -> None:
         require_known([aug_seq], ["det_aug_default"], "aug_seq")
-        self._filler, self._room = label_pad_value, 0
+        self._filler, self._padded_width = label_pad_value, 0
         super().__init__(**settings)
         for number in range(len(self._file)):  # of all parts, so that the workers agree
             label = self._file[number][0].label
@@ -253,14 +253,14 @@ class ImageDetRecordIter(_RecordIter):
                 objects.parse(checked_label(label, label_width) if label_width > 0 else label)
                 if 0 < label_pad_width < len(label):
                     raise Error(f"it has {len(label)} labels; label_pad_width is {label_pad_width}")
-            self._room = max(self._room, len(label), label_pad_width)
-        self.provide_label = [DataDesc(label_name, (self.batch_size, 4 + self._room))]
+            self._padded_width = max(self._padded_width, len(label), label_pad_width)
+        self.provide_label = [DataDesc(label_name, (self.batch_size, 4 + self._padded_width))]
 
     def _augmented(self, pixels: Array, label: Any, size: Size, random: Random) -> tuple[Any, Any]:
         header, found = objects.parse(label)
         pixels, found = self._recipe.apply(pixels, found, size, random)
         (height, width, channels), length = pixels.shape, header.size + found.size
-        filler = np.full(max(self._room - length, 0), self._filler)
+        filler = np.full(max(self._padded_width - length, 0), self._filler)
         return pixels, np.r_[channels, height, width, length, header, found.ravel(), filler]
 
 

@@ -39,7 +39,7 @@ class Cut(NamedTuple):
     axis: int | None
     sizes: Sequence[int]
 
-    def whole(self, part: Shape) -> Shape:
+    def joined_shape(self, part: Shape) -> Shape:
         return part if self.axis is None else replaced(part or (1,), self.axis, sum(self.sizes))
 
     def fits(self, array: Any) -> bool:
@@ -60,12 +60,12 @@ class Cut(NamedTuple):
         first = parts[0]
         if self.axis is None:
             return first
-        whole = NDArray._zeros(
-            TensorType(self.whole(first.shape), first._type.dtype), first.context
+        full = NDArray._zeros(
+            TensorType(self.joined_shape(first.shape), first._type.dtype), first.context
         )
         for index, part in zip(self._indices(self.axis), parts, strict=True):
-            whole[index] = part
-        return whole
+            full[index] = part
+        return full
 
 
 def batch_axis(layout: str | None) -> int | None:
@@ -81,7 +81,7 @@ class BatchSplit:
 
     def __init__(self, net: Net, inputs: Sequence[DataDesc], loads: Sequence[float]) -> None:
         self._net, self._inputs = net, inputs
-        self._whole: Inference | None = None
+        self._unsplit: Inference | None = None
         self.obstacle: str | None = None
         first = inputs[0] if inputs else DataDesc("", ())
         axis = batch_axis(first.layout) or 0
@@ -90,16 +90,16 @@ class BatchSplit:
         if len(self.rows) > 1:
             self.rows = {0: self.rows.pop(min(self.rows)), **self.rows}  # it has the weights
             with suppress(Error):  # the net may be written for one context's share
-                self._whole = _inferred(net, inputs)
+                self._unsplit = _inferred(net, inputs)
             try:
                 self.inferences = self._parts()
                 return
             except Error as error:
-                if self._whole is None:
+                if self._unsplit is None:
                     raise
                 self.obstacle = str(error)
         self.rows = {0: self.batch_size}
-        self.inferences = [self._whole or _inferred(net, inputs)]
+        self.inferences = [self._unsplit or _inferred(net, inputs)]
 
     def _parts(self) -> list[Inference]:
         for desc in self._inputs:
@@ -109,15 +109,15 @@ class BatchSplit:
                     f"{self.batch_size} samples"
                 )
         by_rows = {rows: self._part(rows) for rows in set(self.rows.values())}
-        if self._whole is not None:
-            # A Reshape to the whole batch's size passes a part off as samples with fewer features.
+        if self._unsplit is not None:
+            # A Reshape to the full batch's size passes a part off as samples with fewer features.
             rows, head = self.rows[0], self._net.heads[0]
-            whole, part = self._whole.type_of(head).shape, by_rows[rows].type_of(head).shape
-            follows = (self.batch_size, rows) in zip(whole, part, strict=False)
-            if whole[:1] == part[:1] == (self.batch_size,) and not follows:
+            full, part = self._unsplit.type_of(head).shape, by_rows[rows].type_of(head).shape
+            follows = (self.batch_size, rows) in zip(full, part, strict=False)
+            if full[:1] == part[:1] == (self.batch_size,) and not follows:
                 raise Error("the network fixes the size of the batch")
             for head in self._net.heads:
-                shapes = self._whole.type_of(head).shape, by_rows[rows].type_of(head).shape
+                shapes = self._unsplit.type_of(head).shape, by_rows[rows].type_of(head).shape
                 if sum(a != b for a, b in zip(*shapes, strict=False)) > 1:
                     raise Error(f"{head.node.name!r} pairs the samples of the batch")
         return [by_rows[rows] for rows in self.rows.values()]
@@ -143,9 +143,9 @@ class BatchSplit:
             axis = None
         elif len(layout := value.node.attrs.get("__layout__", "")) == len(shapes[0]):
             axis = batch_axis(layout)
-        elif self._whole is not None:
-            pairs = zip(self._whole.type_of(value).shape, shapes[0], strict=False)
-            axis = next((i for i, (whole, part) in enumerate(pairs) if whole != part), 0)
+        elif self._unsplit is not None:
+            pairs = zip(self._unsplit.type_of(value).shape, shapes[0], strict=False)
+            axis = next((i for i, (full, part) in enumerate(pairs) if full != part), 0)
         if axis is not None and len({replaced(shape, axis, 0) for shape in shapes}) > 1:
             raise Error(
                 f"the contexts' parts of {value.node.name!r}, of shapes {shapes}, cannot be "

@@ -33,7 +33,7 @@ class Roles:
     loads: Sequence[float]  # each context's share of a batch
 
 
-def _with_plain_labels(net: Net) -> Net:
+def _with_variable_labels(net: Net) -> Net:
     """Returns a copy of the net in which the labels of loss heads are variables, whose shapes can
     be inferred."""
     twin = net.copy({})
@@ -83,7 +83,7 @@ class ExecutorGroup:
     ) -> None:
         self.data_shapes, self.label_shapes = list(data), list(labels)
         self.missing_labels = [n for n in roles.labels if all(n != desc.name for desc in labels)]
-        net = _with_plain_labels(roles.net) if self.missing_labels else roles.net
+        net = _with_variable_labels(roles.net) if self.missing_labels else roles.net
         self._net, self._requests, self.replicas = net, roles.requests, replicas
         self.division = division = BatchSplit(net, [*data, *labels], roles.loads if splits else [1])
         self.batch_size = division.batch_size
@@ -129,7 +129,7 @@ class ExecutorGroup:
         weights, gradient_bytes = self._bytes
         devices: dict[int | None, dict[Executor, int]] = {}
         for executor, store in zip(self.execs, self._stores, strict=True):
-            own = gradient_bytes * gradients
+            own = gradient_bytes if gradients else 0
             own += update.state_bytes if update and executor is self.executor else 0
             devices.setdefault(store.context._gpu, {})[executor] = weights + own
         device_budget = []
@@ -294,7 +294,7 @@ class ExecutorGroup:
 
     @cached_property
     def _carrier(self) -> Executor:
-        """The store whose arrays hold the sum of the other contexts' gradients, on the first
+        """The executor whose arrays hold the sum of the other contexts' gradients, on the first
         context's device."""
         home = self._stores[0].context._gpu
         pairs = list(zip(self.execs, self._stores, strict=True))[1:]

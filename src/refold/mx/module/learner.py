@@ -14,7 +14,7 @@ from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer import Optimizer, Updater, create
 from refold.mx.optimizer.compiled import CompiledUpdate, Weight
 from refold.mx.optimizer.summing import sum_over_workers
-from refold.mx.optimizer.traced import Traced
+from refold.mx.optimizer.traced import TracedOptimizer
 from refold.mx.symbol.symbol import Symbol
 from refold.runtime.collectives import Workers
 from refold.runtime.frame import interrupts_deferred
@@ -86,7 +86,7 @@ class Learner:
                 self.updater(index, gradient, array)
             group.replicas.spread_weights()
 
-    def train(self, group: ExecutorGroup, optimizer: Traced) -> None:
+    def train(self, group: ExecutorGroup, optimizer: TracedOptimizer) -> None:
         """Runs forward, backward, the sums and the update in one compiled step."""
         if (compiled := self._compiled.get(group)) is None or compiled.optimizer is not optimizer:
             weights = self._weights(group, self._names(group))
@@ -155,5 +155,5 @@ def _changing(replicas: Replicas, workers: Workers, at_once: bool = False) -> It
         try:
             yield
         except Exception:
-            replicas.torn |= at_once or workers.completed > before
+            replicas.half_updated |= at_once or workers.completed > before
             raise

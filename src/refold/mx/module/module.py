@@ -130,7 +130,7 @@ class Module(BaseModule):
     def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
         group = self._exec_group
         outputs = zip(self._output_names, group.output_cuts, group.executor.outputs, strict=True)
-        return [(name, cut.whole(array.shape)) for name, cut, array in outputs]
+        return [(name, cut.joined_shape(array.shape)) for name, cut, array in outputs]
 
     # MXNet's tutorials read these, though they are private.
     _data_shapes = property(lambda self: self.data_shapes if self.binded else None)
@@ -263,7 +263,7 @@ class Module(BaseModule):
         if self._loaded is not None:
             return self._loaded
         self._require(parameters=True)
-        self._replicas.require_whole()
+        self._replicas.require_consistent()
         (arguments, states), means = self._arrays(), self._replicas.mean_states()
         return arguments, {name: means[name] for name in states}
 
@@ -321,7 +321,7 @@ class Module(BaseModule):
                     fill(initializers.InitDesc(name, attrs.get(name)), targets[name])
         self._replicas.spread()
         self._replicas.broadcast = False
-        self._replicas.torn &= initializer is None and not targets.keys() <= offered.keys()
+        self._replicas.half_updated &= initializer is None and not targets.keys() <= offered.keys()
         self.params_initialized = True
 
     def set_params(
@@ -382,7 +382,7 @@ class Module(BaseModule):
 
     def save_optimizer_states(self, fname: FileName) -> None:
         self._require(optimizer=True)
-        self._replicas.require_whole()
+        self._replicas.require_consistent()
         self._updater._save(fname)
 
     def load_optimizer_states(self, fname: FileName) -> None:
@@ -446,10 +446,10 @@ class Module(BaseModule):
 
     def _learn(self, data_batch: Any) -> None:
         requests = self._roles.requests
-        plain = set(requests.values()) == {"write"} and not self.inputs_need_grad
+        only_writes = set(requests.values()) == {"write"} and not self.inputs_need_grad
         watched = self._monitor is not None or self._customised(Module, *STEPS)
         is_dense = not self._group.sparse_names
-        if plain and is_dense and not watched and is_compilable(optimizer := self._optimizer):
+        if only_writes and is_dense and not watched and is_compilable(optimizer := self._optimizer):
             self._learner.train(self._feed(data_batch, to_learn=True), optimizer)
         else:
             super()._learn(data_batch)

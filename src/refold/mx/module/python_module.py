@@ -49,7 +49,8 @@ class PythonModule(BaseModule):
         if grad_req != "write":
             raise FailedCheck(f"a PythonModule can only write its gradients, not {grad_req!r}")
         data, labels = described(data_shapes), described(label_shapes)
-        for descs, names in ((data, self._data_names), (labels, labels and self._label_names)):
+        label_names = self._label_names if labels else []
+        for descs, names in ((data, self._data_names), (labels, label_names)):
             if (given := [desc.name for desc in descs]) != names:
                 raise FailedCheck(f"this module takes {names}, not {given}")
         self._data_shapes, self._label_shapes = data, labels or None

@@ -46,7 +46,7 @@ class Replica:
         self.arguments: dict[str, NDArray] = {}
         self.states: dict[str, NDArray] = {}
         self.gradients: dict[str, NDArray] = {}
-        self.trained = False  # whether its auxiliary states have gone their own way
+        self.trained = False  # whether its auxiliary states may differ from the other contexts'
         self._buffers: dict[object, NDArray] = {}
 
     def kept(self, group: dict[str, NDArray], name: str, type: TensorType) -> NDArray:
@@ -74,7 +74,7 @@ class Replicas:
         self.stores = [Replica(context) for context in contexts]
         self.first = self.stores[0]
         self.broadcast = False  # whether other workers have had the values that were last set
-        self.torn = False  # an update stopped part way
+        self.half_updated = False  # an update stopped part way
         self._owners: dict[int | None, Replica] = {}  # of each device's weights
         for store in self.stores:
             self._owners.setdefault(store.context._gpu, store)
@@ -82,10 +82,10 @@ class Replicas:
     def take_over(self, old: Replicas) -> None:
         old.unify_states()
         self.first.arguments, self.first.states = old.first.arguments, old.first.states
-        self.torn = old.torn
+        self.half_updated = old.half_updated
 
-    def require_whole(self) -> None:
-        if self.torn:
+    def require_consistent(self) -> None:
+        if self.half_updated:
             raise Error(HALF_UPDATED)
 
     def furnish(self, store: Replica) -> None:

@@ -16,9 +16,9 @@ from refold.mx.ndarray.ndarray import NDArray
 __all__ = ["CachedOp", "NDArray", "contrib", "image", "linalg", "random", "sparse"]
 __all__ += _creation.__all__
 
-_functions = _namespaces.plain(NDArray)
+_functions = _namespaces.top_level(NDArray)
 _functions |= {name: _operands.binary_function(NDArray, name) for name in _operands.BINARY}
-_functions |= _eager.PLAIN | _updates.PLAIN
+_functions |= _eager.TOP_LEVEL | _updates.TOP_LEVEL
 _functions["true_divide"] = _functions["divide"]
 for _name in ("logical_and", "logical_or", "logical_xor"):
     _functions[_name] = _namespaces.commutative(NDArray, _name)

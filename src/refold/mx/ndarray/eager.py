@@ -67,7 +67,7 @@ def _test(name: str) -> Callable[[NDArray], Any]:
     return lambda data: NDArray._call(f"_npi_{name}", data).astype(data.dtype)
 
 
-PLAIN: namespaces.Functions = {"histogram": histogram, "onehot_encode": onehot_encode}
-PLAIN |= {name: _finiteness(name) for name in ("all_finite", "multi_all_finite")}
+TOP_LEVEL: namespaces.Functions = {"histogram": histogram, "onehot_encode": onehot_encode}
+TOP_LEVEL |= {name: _finiteness(name) for name in ("all_finite", "multi_all_finite")}
 CONTRIB: namespaces.Functions = {"boolean_mask": boolean_mask}
 CONTRIB |= {name: _test(name) for name in ("isnan", "isinf", "isfinite")}

@@ -410,15 +410,15 @@ class NDArray(Operand):
         return taken
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_whole = key is ... or (isinstance(key, slice) and key == slice(None))
+        selects_all = key is ... or (isinstance(key, slice) and key == slice(None))
         if isinstance(value, NDArray) and value._is_recorded:
-            if not is_whole:
+            if not selects_all:
                 raise Error(_IN_PLACE)
             (value if value.shape == self.shape else value.broadcast_to(self.shape)).copyto(self)
             return
         if self._is_recorded:
             raise Error(_IN_PLACE)
-        key = ... if is_whole else key
+        key = ... if selects_all else key
         self._write(_index(key), value._array if isinstance(value, NDArray) else value)
 
     def slice_assign(self, rhs: NDArray | float, begin: Any, end: Any, step: Any) -> NDArray:
@@ -507,7 +507,8 @@ def deliver(results: Sequence[Memory], context: Context, out: Any) -> Any:
         return arrays[0] if len(arrays) == 1 else arrays
     targets = out if isinstance(out, list | tuple) else [out]
     if len(targets) != len(results) or not all(isinstance(t, NDArray) for t in targets):
-        raise Error(f"out must be {len(results)} NDArray{'s' * (len(results) != 1)}")
+        noun = "NDArray" if len(results) == 1 else "NDArrays"
+        raise Error(f"out must be {len(results)} {noun}")
     for target, result in zip(targets, results, strict=True):
         if target.shape != result.shape:
             raise Error(f"cannot write shape {result.shape} to an NDArray of shape {target.shape}")

@@ -89,14 +89,17 @@ class _UpdateOperator:
     settings: Mapping[str, Any]  # in MXNet's order, with their defaults
 
     def arrays(self, master: bool) -> list[str]:
-        return ["weight", *self.inputs.split(), *["weight32"] * master]
+        names = ["weight", *self.inputs.split()]
+        return [*names, "weight32"] if master else names
 
     @interrupts_deferred()
     def step(self, name: str, given: Mapping[str, Any]) -> Any:
         """Takes one step. `given` has the arrays, the settings and `out`."""
         settings, master = dict(given), "weight32" in given
         out, arrays = settings.pop("out"), {key: settings.pop(key) for key in self.arrays(master)}
-        _require_arrays(name, [*arrays.values(), *[out] * (out is not None)])
+        _require_arrays(name, list(arrays.values()))
+        if out is not None:
+            _require_arrays(name, [out])
         settings |= {key: arrays.pop(key) for key in _SCALARS if key in arrays}
         numbers, weight = _numbers(name, settings), arrays.pop("weight")
         exact, (grad, *states) = arrays.pop("weight32", weight), arrays.values()
@@ -135,7 +138,7 @@ def _multi(
         _require_arrays(name, data)
         count, spare = divmod(len(data) - len(trailing), len(keys))
         if count < 1 or spare or int(kwargs.pop(counter, count)) != count:
-            then = f", then {' and '.join(trailing)}" * bool(trailing)
+            then = f", then {' and '.join(trailing)}" if trailing else ""
             raise Error(f"{name} takes {', '.join(keys)} for each of {counter}{then}")
         kwargs |= zip(trailing, data[count * len(keys) :], strict=True)
         given = _arguments(name, update.settings, (), kwargs)
@@ -232,14 +235,14 @@ def _reset_arrays(*arrays: NDArray, num_arrays: int | None = None, name: str | N
 
 _LR, _LRS = {"lr": _NEEDED}, {"lrs": _NEEDED, "wds": _NEEDED}
 _SCALING = {"rescale_grad": 1, "clip_gradient": -1}
-_PLAIN, _MOMENTUM = {**_LR, "wd": 0, **_SCALING}, {**_LR, "momentum": 0, "wd": 0, **_SCALING}
+_COMMON, _MOMENTUM = {**_LR, "wd": 0, **_SCALING}, {**_LR, "momentum": 0, "wd": 0, **_SCALING}
 _LAZY = {"lazy_update": True}  # which matters only to a row-sparse gradient
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 _RMS = {"epsilon": 1e-8, "wd": 0, **_SCALING, "clip_weights": -1}
 _LAMB, _TRUST = {**_ADAM, "epsilon": 1e-6}, {"lower_bound": -1, "upper_bound": -1}
 
 _WITH_MP = {
-    "sgd_update": _UpdateOperator(optimizers.sgd, "grad", _PLAIN | _LAZY),
+    "sgd_update": _UpdateOperator(optimizers.sgd, "grad", _COMMON | _LAZY),
     "sgd_mom_update": _UpdateOperator(optimizers.sgd, "grad mom", _MOMENTUM | _LAZY),
     "nag_mom_update": _UpdateOperator(optimizers.nag, "grad mom", _MOMENTUM),
     "lamb_update_phase1": _UpdateOperator(
@@ -250,10 +253,10 @@ _WITH_MP = {
     "lamb_update_phase2": _UpdateOperator(_lamb_phase2, "g r1 r2", _LR | _TRUST),
 }
 _WITHOUT_MP = {
-    "signsgd_update": _UpdateOperator(optimizers.signum, "grad", _PLAIN),
+    "signsgd_update": _UpdateOperator(optimizers.signum, "grad", _COMMON),
     "signum_update": _UpdateOperator(optimizers.signum, "grad mom", {**_MOMENTUM, "wd_lh": 0}),
     "adam_update": _UpdateOperator(
-        optimizers.adam, "grad mean var", {**_LR, **_ADAM, **_PLAIN, **_LAZY}
+        optimizers.adam, "grad mean var", {**_LR, **_ADAM, **_COMMON, **_LAZY}
     ),
     "rmsprop_update": _UpdateOperator(
         optimizers.rmsprop, "grad n", {**_LR, "gamma1": 0.95, **_RMS}
@@ -262,7 +265,7 @@ _WITHOUT_MP = {
         optimizers.rmsprop, "grad n g delta", {**_LR, "gamma1": 0.95, "gamma2": 0.9, **_RMS}
     ),
     "ftrl_update": _UpdateOperator(
-        optimizers.ftrl, "grad z n", {**_LR, "lamda1": 0.01, "beta": 1, **_PLAIN}
+        optimizers.ftrl, "grad z n", {**_LR, "lamda1": 0.01, "beta": 1, **_COMMON}
     ),
     "ftml_update": _UpdateOperator(
         optimizers.ftml,
@@ -283,8 +286,12 @@ _MULTI_LAMB = {
     **{"bias_correction": True, **_LAMB, **_TRUST, **_SCALING},
 }
 
-PLAIN: Functions = {name: _single(name, update) for name, update in _WITHOUT_MP.items()}
-PLAIN |= {"multi_lars": _multi_lars, "multi_sum_sq": _multi_sum_sq, "reset_arrays": _reset_arrays}
+TOP_LEVEL: Functions = {name: _single(name, update) for name, update in _WITHOUT_MP.items()}
+TOP_LEVEL |= {
+    "multi_lars": _multi_lars,
+    "multi_sum_sq": _multi_sum_sq,
+    "reset_arrays": _reset_arrays,
+}
 CONTRIB: Functions = {}
 INTERNAL: Functions = {}
 
@@ -297,10 +304,10 @@ def _add_family(mp: str) -> None:
 
     master, moments = bool(mp), "grad mean var"
     for name, update in _WITH_MP.items():
-        add(PLAIN, mp + name, _single, update, master)
+        add(TOP_LEVEL, mp + name, _single, update, master)
     for name, update in _MULTI_SGD.items():
-        add(PLAIN, f"multi_{mp}{name}", _multi, update, master)
-        add(PLAIN, f"preloaded_multi_{mp}{name}", _multi, update, master, "lrs wds")
+        add(TOP_LEVEL, f"multi_{mp}{name}", _multi, update, master)
+        add(TOP_LEVEL, f"preloaded_multi_{mp}{name}", _multi, update, master, "lrs wds")
     add(
         CONTRIB,
         f"{mp}adamw_update",
@@ -313,7 +320,9 @@ def _add_family(mp: str) -> None:
     add(INTERNAL, f"_multi_{mp}adamw_update", _multi, adamw, master, "rescale_grad")
     lamb = _UpdateOperator(optimizers.lamb, moments, _MULTI_LAMB)
     add(INTERNAL, f"_multi_{mp}lamb_update", _multi, lamb, master)
-    lists = ["weights", "grads", "mean", "var", *["weights32"] * master]
+    lists = ["weights", "grads", "mean", "var"]
+    if master:
+        lists.append("weights32")
     add(CONTRIB, f"multi_{mp}adamw_update", _by_lists, lists, ["rescale_grad", *_LRS, "etas"])
     add(CONTRIB, f"multi_{mp}lamb_update", _by_lists, lists, ["step_count", *_LRS])
 

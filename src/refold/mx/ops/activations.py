@@ -73,7 +73,7 @@ def leaky_relu(
     if act_type == "rrelu":
         source = run if run.training else None
         return activations.randomised_relu(data, lower_bound, upper_bound, source)
-    if gamma is not None and gamma.rank == 1 < data.rank:
+    if gamma is not None and gamma.rank == 1 and data.rank > 1:
         gamma = along(gamma, 1, data.rank)
     return activations.leaky_relu(data, gamma or slope)
 

@@ -42,7 +42,7 @@ def _unary(function: Unary, *names: str) -> None:
     operator(*names, shapes=same_shape)(lambda data: function(data))
 
 
-def _whole(rounding: Unary) -> Unary:
+def _rounding(rounding: Unary) -> Unary:
     return lambda x: rounding(x) if x.dtype.kind == "f" else x
 
 
@@ -70,12 +70,12 @@ _unary(lambda x: Surrogate()(round_away(x), x), "_contrib_round_ste")
 _unary(lambda x: Surrogate()(ew.sign(x), x), "_contrib_sign_ste")
 
 ROUNDINGS: dict[str, Unary] = {
-    "ceil": _whole(ew.ceil),
-    "fix": _whole(ew.trunc),
-    "floor": _whole(ew.floor),
-    "rint": _whole(round_half_down),
-    "round": _whole(round_away),
-    "trunc": _whole(ew.trunc),
+    "ceil": _rounding(ew.ceil),
+    "fix": _rounding(ew.trunc),
+    "floor": _rounding(ew.floor),
+    "rint": _rounding(round_half_down),
+    "round": _rounding(round_away),
+    "trunc": _rounding(ew.trunc),
 }
 REAL_FUNCTIONS: dict[str, Unary] = {
     "arccos": special.acos,

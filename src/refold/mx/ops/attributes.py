@@ -15,7 +15,7 @@ from refold.mx.compat.dtypes import CODED
 Bounds: TypeAlias = tuple[int | None, ...]
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
-_WHOLE = re.compile(r"([+-]?\d{1,19})(?:L|\.0*)?")  # Python 2 wrote 3L
+_INTEGER = re.compile(r"([+-]?\d{1,19})(?:L|\.0*)?")  # Python 2 wrote 3L
 _INNER = re.compile(r"[(\[][^()\[\]]*[)\]]")  # a tuple within a tuple
 
 
@@ -27,7 +27,9 @@ def spell(value: Any) -> str:
         return spell(value.tolist())
     if isinstance(value, tuple | list | range):
         items = ", ".join(map(spell, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return np.dtype(value).name if isinstance(value, type) else str(value)
 
 
@@ -63,8 +65,8 @@ def _items(text: str) -> list[str]:
     return [item.strip() for item in text.removesuffix(",").split(",")] if text else []
 
 
-def _whole(text: str) -> int:
-    if not (match := _WHOLE.fullmatch(text)):
+def _integer(text: str) -> int:
+    if not (match := _INTEGER.fullmatch(text)):
         raise ValueError(text)
     return int(match[1])
 
@@ -78,14 +80,14 @@ def _number(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    if (count := _whole(text)) < 1:
+    if (count := _integer(text)) < 1:
         raise ValueError(text)
     return count
 
 
 _DTYPES = {dtype.name: dtype for dtype in sorted(CODED, key=lambda t: (t.kind, t.itemsize))}
 _SIMPLE: dict[Any, tuple[str, Callable[[str], Any]]] = {
-    int: ("a whole number", _whole),
+    int: ("a whole number", _integer),
     Count: ("a whole number above 0", _count),
     float: ("a number", _number),
     bool: ("True or False", lambda text: _TRUTH[text.lower()]),

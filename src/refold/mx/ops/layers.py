@@ -120,7 +120,7 @@ def convolution_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> Non
     if inputs[0].shape is None:
         return
     channels = _image_shapes(settings, inputs, outputs)
-    in_group = channels and channels // settings.num_group
+    in_group = None if channels is None else channels // settings.num_group
     inputs[1].learn_shape(_laid_out(settings, settings.num_filter, in_group, settings.kernel))
     if not inputs[0].complete and outputs[0].shape:
         inputs[0].learn_shape(_laid_out(settings, None, None, _pixels(settings, outputs[0].shape)))

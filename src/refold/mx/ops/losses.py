@@ -104,7 +104,7 @@ _regression("LogisticRegressionOutput", "logistic")
 
 def _row_labels(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     data, label = inputs
-    label.learn_shape(data.shape and data.shape[:1])
+    label.learn_shape(None if data.shape is None else data.shape[:1])
 
 
 @operator("SVMOutput", shapes=_row_labels)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 from refold.ir.composites import Split
 from refold.ir.graph import Value
@@ -18,22 +19,36 @@ _MOST_LAYERS = 10_000  # so that a damaged file cannot ask for endless work
 _GATES = {"gru": 3, "lstm": 4, "rnn_relu": 1, "rnn_tanh": 1}
 
 
-def _parameter_shapes(settings: Settings, features: int) -> list[tuple[int, str, Shape]]:
+class _Piece(NamedTuple):
+    """A weight or a bias in the flat vector of parameters."""
+
+    cell: int
+    field: str  # of `Cell`
+    shape: Shape
+
+
+def _directions(settings: Settings) -> int:
+    return 2 if settings.bidirectional else 1
+
+
+def _parameter_shapes(settings: Settings, features: int) -> list[_Piece]:
     """Lists the parameters in the order of the flat vector: all weights, then all biases."""
     size, projected = settings.state_size, settings.projection_size
-    rows, width, ways = _GATES[settings.mode] * size, projected or size, 1 + settings.bidirectional
-    weights: list[tuple[int, str, Shape]] = []
-    biases: list[tuple[int, str, Shape]] = []
-    for cell in range(settings.num_layers * ways):
-        weights.append((cell, "input_weight", (rows, features if cell < ways else ways * width)))
-        weights.append((cell, "state_weight", (rows, width)))
-        weights += [(cell, "projection", (width, size))] if projected else []
-        biases += [(cell, "input_bias", (rows,)), (cell, "state_bias", (rows,))]
+    rows, width, directions = _GATES[settings.mode] * size, projected or size, _directions(settings)
+    weights: list[_Piece] = []
+    biases: list[_Piece] = []
+    for cell in range(settings.num_layers * directions):
+        columns = features if cell < directions else directions * width
+        weights.append(_Piece(cell, "input_weight", (rows, columns)))
+        weights.append(_Piece(cell, "state_weight", (rows, width)))
+        if projected:
+            weights.append(_Piece(cell, "projection", (width, size)))
+        biases += [_Piece(cell, "input_bias", (rows,)), _Piece(cell, "state_bias", (rows,))]
     return weights + biases
 
 
-def _cells(parameters: Value, layout: list[tuple[int, str, Shape]]) -> list[Cell]:
-    pieces = Split(0, tuple(math.prod(shape) for *_, shape in layout)).apply(parameters)
+def _cells(parameters: Value, layout: list[_Piece]) -> list[Cell]:
+    pieces = Split(0, tuple(math.prod(piece.shape) for piece in layout)).apply(parameters)
     cells: dict[int, dict[str, Value]] = {}
     for (cell, name, shape), piece in zip(layout, pieces, strict=True):
         cells.setdefault(cell, {})[name] = reshape(piece, shape)
@@ -41,38 +56,45 @@ def _cells(parameters: Value, layout: list[tuple[int, str, Shape]]) -> list[Cell
 
 
 def _rnn_inputs(settings: Settings) -> list[str]:
-    names = ["data", "parameters", "state"] + ["state_cell"] * (settings.mode == "lstm")
-    return names + ["sequence_length"] * settings.use_sequence_length
+    names = ["data", "parameters", "state"]
+    if settings.mode == "lstm":
+        names.append("state_cell")
+    if settings.use_sequence_length:
+        names.append("sequence_length")
+    return names
 
 
 def _rnn_outputs(settings: Settings) -> list[str]:
-    states = ["state_output", "statecell_output"][: 1 + (settings.mode == "lstm")]
-    return ["output", *(states if settings.state_outputs else ())]
+    if not settings.state_outputs:
+        return ["output"]
+    if settings.mode == "lstm":
+        return ["output", "state_output", "statecell_output"]
+    return ["output", "state_output"]
 
 
 def _rnn_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     require(settings.num_layers <= _MOST_LAYERS, f"at most {_MOST_LAYERS} layers are allowed")
     data, parameters, *states = inputs
     lengths = [states.pop()] if settings.use_sequence_length else []
-    ways, width = 1 + settings.bidirectional, settings.projection_size or settings.state_size
+    directions, width = _directions(settings), settings.projection_size or settings.state_size
     data.learn_shape((None, None, None))
-    outputs[0].learn_shape((None, None, ways * width))
+    outputs[0].learn_shape((None, None, directions * width))
     tie_shapes(data, outputs[0], but=2)
     assert data.shape
     _, batch, features = data.shape
     for state, size in zip(states, (width, settings.state_size), strict=False):
-        state.learn_shape((settings.num_layers * ways, batch, size))
+        state.learn_shape((settings.num_layers * directions, batch, size))
     for state, final in zip(states, outputs[1:], strict=False):
         tie_shapes(state, final)
     for slot in lengths:
         slot.learn_shape((batch,))
     if features is not None:
         layout = _parameter_shapes(settings, features)
-        parameters.learn_shape((sum(math.prod(shape) for *_, shape in layout),))
+        parameters.learn_shape((sum(math.prod(piece.shape) for piece in layout),))
 
 
 def _rnn_dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
-    tie_dtypes(*inputs[: len(inputs) - settings.use_sequence_length], *outputs)
+    tie_dtypes(*(inputs[:-1] if settings.use_sequence_length else inputs), *outputs)
 
 
 @operator(
@@ -101,14 +123,15 @@ def rnn(
     require(mode == "lstm" or projection_size is None, "only an LSTM can have a projection")
     sizes = {"state_size": state_size, "projection_size": projection_size, "num_layers": num_layers}
     layout = Settings({"mode": mode, "bidirectional": bidirectional, **sizes})
-    cells, ways = _cells(parameters, _parameter_shapes(layout, data.shape[2])), 1 + bidirectional
+    cells = _cells(parameters, _parameter_shapes(layout, data.shape[2]))
+    directions = _directions(layout)
 
-    def limit(memory: Value) -> Value:
+    def limit(cell_state: Value) -> Value:
         if lstm_state_clip_min is None or lstm_state_clip_max is None:
-            return memory
-        return bounded(memory, lstm_state_clip_min, lstm_state_clip_max, lstm_state_clip_nan)
+            return cell_state
+        return bounded(cell_state, lstm_state_clip_min, lstm_state_clip_max, lstm_state_clip_nan)
 
-    layers = [cells[first : first + ways] for first in range(0, len(cells), ways)]
+    layers = [cells[first : first + directions] for first in range(0, len(cells), directions)]
     states = [state, state_cell] if state_cell else [state]
     between = partial(dropout, run if run.training else None, rate=p)
     if sequence_length is not None:  # or a NaN past the end would reach the weights' gradients

@@ -45,9 +45,8 @@ def _deformable_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> Non
 
 def _deformable(name: str, modulated: bool) -> None:
     def inputs(settings: Settings) -> list[str]:
-        return ["data", "offset", *["mask"] * modulated, "weight"] + ["bias"] * (
-            not settings.no_bias
-        )
+        names = ["data", "offset", "mask", "weight"] if modulated else ["data", "offset", "weight"]
+        return names if settings.no_bias else [*names, "bias"]
 
     old, new = f"_contrib_{name.title().replace('_', '')}", f"_npx_{name}"
 

@@ -61,14 +61,16 @@ def _split_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     if data.shape:
         axis = axis_of(settings.axis, len(data.shape))
         before, size, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
-        kept = () if settings.squeeze_axis else (size and size // count,)
+        piece_size = None if size is None else size // count
+        kept = () if settings.squeeze_axis else (piece_size,)
         piece.learn_shape(before + kept + after or (1,))
     if not (shape := piece.shape):
         return
     if not settings.squeeze_axis:
         axis = axis_of(settings.axis, len(shape))
         size = shape[axis]
-        data.learn_shape((*shape[:axis], size and size * count, *shape[axis + 1 :]))
+        total = None if size is None else size * count
+        data.learn_shape((*shape[:axis], total, *shape[axis + 1 :]))
     elif data.shape:  # without its rank, pieces of shape (1,) could come from a vector or not
         others = shape if len(data.shape) > 1 else ()
         data.learn_shape((*others[:axis], count, *others[axis:]))
@@ -97,11 +99,12 @@ def split_at(
 ) -> list[Value]:
     """`indices` are where the pieces start. Of unequal `sections`, the first are the longer."""
     axis = axis_of(axis, data.rank)
-    whole = data.shape[axis]
+    length = data.shape[axis]
     if sections:
-        sizes = tuple(whole // sections + (at < whole % sections) for at in range(sections))
+        short, extra = divmod(length, sections)
+        sizes = tuple(short + 1 if at < extra else short for at in range(sections))
     else:
-        edges = [slice(at).indices(whole)[1] for at in (*indices, whole)]
+        edges = [slice(at).indices(length)[1] for at in (*indices, length)]
         sizes = tuple(stop - start for start, stop in itertools.pairwise(edges))
     require(min(sizes, default=-1) >= 0, "needs sections, or indices that ascend")
     pieces = Split(axis, sizes).apply(data)
@@ -111,8 +114,11 @@ def split_at(
 def _cut(data: Slot, result: Slot, cuts: Mapping[int, slice]) -> None:
     """An axis of unknown size stays unknown, since a slice is clipped to it."""
     if data.shape and not data.complete:
-        sizes = enumerate(data.shape)
-        result.learn_shape(tuple(n and len(range(n)[cuts.get(a, slice(n))]) for a, n in sizes))
+        sizes = [
+            None if size is None else len(range(size)[cuts.get(axis, slice(size))])
+            for axis, size in enumerate(data.shape)
+        ]
+        result.learn_shape(tuple(sizes))
 
 
 def _slice_shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:

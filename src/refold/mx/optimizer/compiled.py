@@ -10,7 +10,7 @@ from refold.mx.context import device_of
 from refold.mx.imperative.evaluation import compile_update
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import Index
-from refold.mx.optimizer.traced import Traced, foreign_state
+from refold.mx.optimizer.traced import TracedOptimizer, foreign_state
 from refold.mx.optimizer.updater import Updater
 from refold.runtime.frame import Frame
 from refold.settings import current_options
@@ -29,7 +29,7 @@ class CompiledUpdate:
 
     def __init__(
         self,
-        optimizer: Traced,
+        optimizer: TracedOptimizer,
         updater: Updater,
         weights: Sequence[Weight],
         adds: bool,
@@ -78,7 +78,9 @@ class CompiledUpdate:
 class UpdateStep:
     """Updates weights of one context in a single call, from gradients that exist already."""
 
-    def __init__(self, optimizer: Traced, updater: Updater, weights: Sequence[Weight]) -> None:
+    def __init__(
+        self, optimizer: TracedOptimizer, updater: Updater, weights: Sequence[Weight]
+    ) -> None:
         """Raises if the updater has states that the optimizer would not make now."""
         self._update = update = CompiledUpdate(optimizer, updater, weights, False, None)
         update._check(list(map(update._arrays, weights, update._updates)))

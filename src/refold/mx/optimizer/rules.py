@@ -9,7 +9,7 @@ from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.compat.refusals import refuse
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.optimizer.base import OPTIMIZERS, Index, Optimizer
-from refold.mx.optimizer.traced import Traced
+from refold.mx.optimizer.traced import TracedOptimizer
 from refold.mx.random import next_key
 from refold.train import optimizers
 from refold.train.optimizers import Formula, unbiasing
@@ -23,7 +23,7 @@ def _bound(setting: float | None) -> float:
 
 
 @OPTIMIZERS.register
-class SGD(Traced):
+class SGD(TracedOptimizer):
     """Gradient descent, with momentum if it is not 0."""
 
     _rule = staticmethod(optimizers.sgd)
@@ -75,7 +75,7 @@ class Signum(SGD):
 
 
 @OPTIMIZERS.register
-class Adam(Traced):
+class Adam(TracedOptimizer):
     """Scales the mean gradient by the root of its mean square."""
 
     _rule = staticmethod(optimizers.adam)
@@ -102,7 +102,7 @@ class Adam(Traced):
 
 
 @OPTIMIZERS.register
-class Adamax(Traced):
+class Adamax(TracedOptimizer):
     """Adam with a decaying maximum for the root mean square."""
 
     _rule = staticmethod(optimizers.adamax)
@@ -120,7 +120,7 @@ class Adamax(Traced):
 
 
 @OPTIMIZERS.register
-class Nadam(Traced):
+class Nadam(TracedOptimizer):
     """Adam with Nesterov's momentum, which grows on a schedule."""
 
     _rule = staticmethod(optimizers.nadam)
@@ -152,7 +152,7 @@ class Nadam(Traced):
 
 
 @OPTIMIZERS.register
-class AdaGrad(Traced):
+class AdaGrad(TracedOptimizer):
     """Scales the gradient by the root of the sum of all its squares so far."""
 
     _rule = staticmethod(optimizers.adagrad)
@@ -189,7 +189,7 @@ class GroupAdaGrad(AdaGrad):
 
 
 @OPTIMIZERS.register
-class RMSProp(Traced):
+class RMSProp(TracedOptimizer):
     """Scales the gradient by its root mean square or, if `centered`, by its standard deviation
     and with momentum `gamma2`."""
 
@@ -224,7 +224,7 @@ class RMSProp(Traced):
 
 
 @OPTIMIZERS.register
-class AdaDelta(Traced):
+class AdaDelta(TracedOptimizer):
     """Takes its step size from its earlier steps, and ignores the learning rate."""
 
     _rule = staticmethod(optimizers.adadelta)
@@ -237,7 +237,7 @@ class AdaDelta(Traced):
 
 
 @OPTIMIZERS.register
-class Ftrl(Traced):
+class Ftrl(TracedOptimizer):
     """Follows the regularised leader. `lamda1` is the L1 penalty, which drives weights to 0."""
 
     _rule = staticmethod(optimizers.ftrl)
@@ -251,7 +251,7 @@ class Ftrl(Traced):
 
 
 @OPTIMIZERS.register
-class FTML(Traced):
+class FTML(TracedOptimizer):
     """Follows the moving leader: as Ftrl, but recent gradients count for more."""
 
     _rule = staticmethod(optimizers.ftml)
@@ -268,7 +268,7 @@ class FTML(Traced):
 
 
 @OPTIMIZERS.register
-class LAMB(Traced):
+class LAMB(TracedOptimizer):
     """Adam's direction, scaled to the norm of the weight, which is taken within the bounds."""
 
     _rule = staticmethod(optimizers.lamb)
@@ -331,7 +331,7 @@ class LARS(SGD):
 
 
 @OPTIMIZERS.register
-class LBSGD(Traced):
+class LBSGD(TracedOptimizer):
     """Takes one step for `batch_scale` batches, at a rate that warms up to as many times the
     usual one, or that follows each layer's norms if `warmup_strategy` is "lars"."""
 
@@ -362,7 +362,7 @@ class LBSGD(Traced):
 
     @property
     def _state_count(self) -> int:
-        return 1 + (self.momentum != 0)
+        return 2 if self.momentum != 0 else 1
 
     def _is_lazy(self) -> bool:
         if self.batch_scale > 1:
@@ -383,7 +383,7 @@ class LBSGD(Traced):
 
 
 @OPTIMIZERS.register
-class DCASGD(Traced):
+class DCASGD(TracedOptimizer):
     """Gradient descent that makes up, by `lamda`, for gradients that come a step late."""
 
     _rule = staticmethod(optimizers.dcasgd)
@@ -395,7 +395,7 @@ class DCASGD(Traced):
 
     @property
     def _state_count(self) -> int:
-        return 1 + (self.momentum != 0)
+        return 2 if self.momentum != 0 else 1
 
     def _first_state(self, weight: NDArray) -> Any:
         velocity = NDArray._zeros(weight._type, weight.context) if self.momentum else None
@@ -403,7 +403,7 @@ class DCASGD(Traced):
 
 
 @OPTIMIZERS.register
-class SGLD(Traced):
+class SGLD(TracedOptimizer):
     """Langevin dynamics: half a step of descent, and noise whose variance is the rate.
 
     Only the first key comes from `mx.random`. Each gives the next, so a saved run can go on.

@@ -26,7 +26,7 @@ _PROGRESS = ("_index_update_count", "num_update", "begin_num_update")
 _ELSEWHERE = ("lr_scheduler", "param_dict")
 
 
-def dumps(states: States, optimizer: Optimizer, whole: bool) -> bytes:
+def dumps(states: States, optimizer: Optimizer, with_settings: bool) -> bytes:
     """Serialises the states with the optimizer's progress or, with `with_settings`, all its
     attributes."""
     arrays: dict[str, Any] = {}
@@ -39,11 +39,13 @@ def dumps(states: States, optimizer: Optimizer, whole: bool) -> bytes:
         return {"class": type(owner).__name__, "attributes": attributes}
 
     layout = [[_encoded(i, arrays), _encoded(state, arrays), None] for i, state in states.items()]
-    names = vars(optimizer) if whole else (*_PROGRESS, *optimizer._progress)
+    names = vars(optimizer) if with_settings else (*_PROGRESS, *optimizer._progress)
     record = described(optimizer, [name for name in names if name not in _ELSEWHERE])
     schedule = optimizer.lr_scheduler
-    record["schedule"] = schedule and described(schedule, getattr(schedule, "__dict__", ()))
-    record["whole"], archive = whole, io.BytesIO()
+    record["schedule"] = None
+    if schedule is not None:
+        record["schedule"] = described(schedule, getattr(schedule, "__dict__", ()))
+    record["whole"], archive = with_settings, io.BytesIO()
     np.savez(archive, layout=json.dumps(layout), optimizer=json.dumps(record), **arrays)
     return archive.getvalue()
 
@@ -78,7 +80,7 @@ _DAMAGE = ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.Bad
 def _resume(record: Mapping[str, Any], optimizer: Optimizer) -> Optimizer:
     schedule, saved = optimizer.lr_scheduler, record["schedule"]
     if record["whole"]:
-        schedule = saved and _schedule_like(saved["class"], schedule)
+        schedule = _schedule_like(saved["class"], schedule) if saved else None
         if not _is_named(optimizer, record["class"]):
             optimizer = OPTIMIZERS.create(record["class"])
     # A new schedule catches up with the counts by itself, but one that has run cannot go back.

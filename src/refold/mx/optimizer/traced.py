@@ -15,7 +15,7 @@ from refold.train.optimizers import Formula
 from refold.train.updates import Update
 
 
-class Traced(Optimizer):
+class TracedOptimizer(Optimizer):
     """An optimizer whose rule is a graph. Every number that the rule reads is an input of its
     graph, so any may change between steps at no cost."""
 
@@ -74,7 +74,7 @@ class Traced(Optimizer):
         """Updates a weight and its state in place. Each argument may be a list."""
         if isinstance(index, list | tuple):
             for each in zip(index, weight, grad, state, strict=True):
-                Traced.update(self, *each)
+                TracedOptimizer.update(self, *each)
             return
         name, states = self.idx2name.get(index, index), present_leaves(state)
         # The one state that may come and go is that of a momentum which a script changes.
@@ -91,20 +91,22 @@ class Traced(Optimizer):
 def updates_lazily(optimizer: Optimizer, gradient: NDArray) -> bool:
     """Returns whether the optimizer skips the rows that this gradient lacks, which no compiled step
     does."""
-    return gradient._is_row_sparse and isinstance(optimizer, Traced) and optimizer._is_lazy()
+    return (
+        gradient._is_row_sparse and isinstance(optimizer, TracedOptimizer) and optimizer._is_lazy()
+    )
 
 
-def foreign_state(name: Index, optimizer: Traced, count: int) -> str:
+def foreign_state(name: Index, optimizer: TracedOptimizer, count: int) -> str:
     return (
         f"the optimizer state of {name!r} was made for another weight or optimizer: "
         f"{type(optimizer).__name__} needs {count} arrays"
     )
 
 
-def is_compilable(optimizer: Optimizer) -> TypeGuard[Traced]:
+def is_compilable(optimizer: Optimizer) -> TypeGuard[TracedOptimizer]:
     """Returns whether the optimizer's rule is all that it does to a weight."""
     hooks = "update", "update_multi_precision", "create_state", "create_state_multi_precision"
-    return isinstance(optimizer, Traced) and all(
-        getattr(getattr(optimizer, name), "__func__", None) is getattr(Traced, name)
+    return isinstance(optimizer, TracedOptimizer) and all(
+        getattr(getattr(optimizer, name), "__func__", None) is getattr(TracedOptimizer, name)
         for name in hooks
     )

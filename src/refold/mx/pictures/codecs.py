@@ -56,8 +56,8 @@ def encode(pixels: Array, extension: str, quality: int) -> bytes:
     values = np.rint(pixels).clip(0, 255).astype(np.uint8)
     settings = {"compress_level": min(quality, 9)} if format == "PNG" else {"quality": quality}
     try:
-        plain = values[..., 0] if values.shape[2:] == (1,) else values
-        pil.Image.fromarray(plain).save(content, format, **settings)
+        squeezed = values[..., 0] if values.shape[2:] == (1,) else values
+        pil.Image.fromarray(squeezed).save(content, format, **settings)
     except (OSError, TypeError, ValueError) as error:
         raise Error(f"cannot encode an image of shape {pixels.shape}: {error}") from None
     return content.getvalue()

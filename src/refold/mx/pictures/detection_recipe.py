@@ -99,9 +99,9 @@ class DetectionRecipe:
         if random.random() < self.rand_pad_prob:
             scale = random.uniform(1, max(self.max_pad_scale, 1))
             width, height = within = size_of(pixels)
-            room = int(width * scale), int(height * scale)
-            x, y, *_ = geometry.placed(within, room, random)
-            pixels, found = objects.padded(pixels, found, Box(x, y, *room), self.fill_value)
+            canvas = int(width * scale), int(height * scale)
+            x, y, *_ = geometry.placed(within, canvas, random)
+            pixels, found = objects.padded(pixels, found, Box(x, y, *canvas), self.fill_value)
         if random.random() < self.rand_crop_prob:
             pixels, found = self._cropped(pixels, found, random)
         final = self._final_size(size_of(pixels), size)
@@ -151,7 +151,11 @@ def _satisfies(found: Array, window: Array, ranges: Array) -> bool:
     """Returns whether some object has its overlap, its share of the window and its coverage in
     range."""
     shared, own = objects.shared_area(found, window), objects.area(found[:, objects.CORNERS])
-    whole = objects.area(window)
-    shares = [shared / (own + whole - shared), shared / whole, objects.coverage(found, window)]
+    window_area = objects.area(window)
+    shares = [
+        shared / (own + window_area - shared),
+        shared / window_area,
+        objects.coverage(found, window),
+    ]
     measures = np.array(shares).clip(0, 1)
     return bool(((ranges[:, :1] <= measures) & (measures <= ranges[:, 1:])).all(0).any())

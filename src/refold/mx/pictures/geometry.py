@@ -85,7 +85,7 @@ def scale_down(src_size: Size, size: Size) -> Size:
 def placed(size: Size, within: Size, random: Random | None) -> Box:
     """Returns a box at a random place, or else in the centre."""
     slack = within[0] - size[0], within[1] - size[1]
-    x, y = (random.randint(0, room) if random else room // 2 for room in slack)
+    x, y = (random.randint(0, spare) if random else spare // 2 for spare in slack)
     return Box(x, y, *size)
 
 

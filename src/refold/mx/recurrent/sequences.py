@@ -50,18 +50,20 @@ def masked(sequence: Any, length: int, layout: str, valid_length: Any) -> Any:
     """Returns the sequence in the same form, with zeros past the end of each sample."""
     if valid_length is None:
         return sequence
-    whole = arranged(sequence, length, layout, merge=True)
-    cut = namespace_of(whole).SequenceMask(
-        whole, valid_length, use_sequence_length=True, axis=layout.index("T")
+    merged = arranged(sequence, length, layout, merge=True)
+    cut = namespace_of(merged).SequenceMask(
+        merged, valid_length, use_sequence_length=True, axis=layout.index("T")
     )
     return arranged(cut, length, layout, is_merged(sequence))
 
 
-def turned(whole: Any, valid_length: Any) -> Any:
+def turned(merged: Any, valid_length: Any) -> Any:
     """Reverses a merged sequence along its first axis. What lies past the end of a sample stays
     where it is."""
     has_lengths = valid_length is not None
-    return namespace_of(whole).SequenceReverse(whole, valid_length, use_sequence_length=has_lengths)
+    return namespace_of(merged).SequenceReverse(
+        merged, valid_length, use_sequence_length=has_lengths
+    )
 
 
 def backwards(steps: Sequence[Any], valid_length: Any) -> list[Any]:
@@ -73,5 +75,5 @@ def backwards(steps: Sequence[Any], valid_length: Any) -> list[Any]:
 
 def at_the_end(steps: Sequence[Any], valid_length: Any) -> Any:
     """Returns the last valid step of each sample."""
-    whole = arranged(steps, len(steps), "TN", merge=True)
-    return namespace_of(whole).SequenceLast(whole, valid_length, use_sequence_length=True)
+    merged = arranged(steps, len(steps), "TN", merge=True)
+    return namespace_of(merged).SequenceLast(merged, valid_length, use_sequence_length=True)

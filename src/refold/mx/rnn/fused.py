@@ -50,7 +50,8 @@ class FusedRNNCell(BaseRNNCell):
     def state_info(self) -> list[dict[str, Any]]:
         packing = self._packing
         shape = (packing.layers * len(packing.directions), 0, packing.hidden)
-        return [{"shape": shape, "__layout__": "LNC"} for _ in range(1 + (packing.mode == "lstm"))]
+        count = 2 if packing.mode == "lstm" else 1
+        return [{"shape": shape, "__layout__": "LNC"} for _ in range(count)]
 
     def unroll(
         self,
@@ -90,17 +91,20 @@ class FusedRNNCell(BaseRNNCell):
         packed = dict(args)
         parts = {name: taken(packed, name) for name, _ in self._packing.parts(inputs=1)}
         first = next(iter(parts.values()))
-        whole = zeros(self._packing.size(first.shape[-1]), first.context, first.dtype)
-        for name, view in self._packing.views(whole).items():
+        vector = zeros(self._packing.size(first.shape[-1]), first.context, first.dtype)
+        for name, view in self._packing.views(vector).items():
             require_like(view, parts[name].shape, f"parameter {name!r}")
             view[...] = parts[name]
-        return packed | {str(self._parameter.name): whole}
+        return packed | {str(self._parameter.name): vector}
 
     def unfuse(self) -> SequentialRNNCell:
         """Returns the same layers as unfused cells, which can take single steps."""
         packing, stack = self._packing, SequentialRNNCell()
         for layer in range(packing.layers):
-            cells = [self._plain(f"{self._prefix}{way}{layer}_") for way in packing.directions]
+            cells = [
+                self._unfused_cell(f"{self._prefix}{direction}{layer}_")
+                for direction in packing.directions
+            ]
             if packing.bidirectional:
                 joined = f"{self._prefix}bi_l{layer}_"
                 cells = [BidirectionalCell(cells[0], cells[1], output_prefix=joined)]
@@ -109,7 +113,7 @@ class FusedRNNCell(BaseRNNCell):
                 stack.add(DropoutCell(self._dropout, f"{self._prefix}_dropout{layer}_"))
         return stack
 
-    def _plain(self, prefix: str) -> BaseRNNCell:
+    def _unfused_cell(self, prefix: str) -> BaseRNNCell:
         mode, hidden = self._packing.mode, self._packing.hidden
         if mode.startswith("rnn_"):
             return RNNCell(hidden, mode.removeprefix("rnn_"), prefix)

@@ -108,8 +108,8 @@ class BaseRNNCell:
         """Returns the parameters with an array for each gate, the form in which fused and unfused
         cells agree."""
         unpacked = dict(args)
-        for whole, parts in self._stacked_names():
-            stacked = taken(unpacked, whole)
+        for stacked_name, parts in self._stacked_names():
+            stacked = taken(unpacked, stacked_name)
             rows = len(stacked) // len(parts)
             unpacked |= {n: stacked[i * rows : (i + 1) * rows].copy() for i, n in enumerate(parts)}
         return unpacked
@@ -117,8 +117,8 @@ class BaseRNNCell:
     def pack_weights(self, args: Mapping[str, NDArray]) -> Params:
         """Undoes `unpack_weights`."""
         packed = dict(args)
-        for whole, parts in self._stacked_names():
-            packed[whole] = concatenate([taken(packed, name) for name in parts])
+        for stacked_name, parts in self._stacked_names():
+            packed[stacked_name] = concatenate([taken(packed, name) for name in parts])
         return packed
 
 
@@ -215,15 +215,17 @@ class LSTMCell(GatedCell):
     def __call__(self, inputs: Symbol, states: States) -> Stepped:
         step, i2h, h2h = self._project(inputs, states)
         gates = self._gates(i2h + h2h, f"{step}slice")
-        admit, keep, candidate, show = (
+        input_gate, forget_gate, candidate, output_gate = (
             _activated(gate, self._activation if letter == "c" else "sigmoid", step + letter)
             for letter, gate in zip("ifco", gates, strict=True)
         )
-        memory = sym.elemwise_add(keep * states[1], admit * candidate, name=f"{step}state")
-        output = sym.elemwise_mul(
-            show, _activated(memory, self._activation, None), name=f"{step}out"
+        cell_state = sym.elemwise_add(
+            forget_gate * states[1], input_gate * candidate, name=f"{step}state"
         )
-        return output, [output, memory]
+        output = sym.elemwise_mul(
+            output_gate, _activated(cell_state, self._activation, None), name=f"{step}out"
+        )
+        return output, [output, cell_state]
 
 
 class GRUCell(GatedCell):
@@ -238,10 +240,14 @@ class GRUCell(GatedCell):
 
     def __call__(self, inputs: Symbol, states: States) -> Stepped:
         step, i2h, h2h = self._project(inputs, states)
-        new = self._gates(i2h, f"{step}_i2h_slice")
-        old = self._gates(h2h, f"{step}_h2h_slice")
-        reset = _activated(new[0] + old[0], "sigmoid", f"{step}_r_act")
-        keep = _activated(new[1] + old[1], "sigmoid", f"{step}_z_act")
-        candidate = _activated(new[2] + reset * old[2], self._activation, f"{step}_h_act")
-        output = sym.elemwise_add((1.0 - keep) * candidate, keep * states[0], name=f"{step}out")
+        from_input = self._gates(i2h, f"{step}_i2h_slice")
+        from_state = self._gates(h2h, f"{step}_h2h_slice")
+        reset_gate = _activated(from_input[0] + from_state[0], "sigmoid", f"{step}_r_act")
+        update_gate = _activated(from_input[1] + from_state[1], "sigmoid", f"{step}_z_act")
+        candidate = _activated(
+            from_input[2] + reset_gate * from_state[2], self._activation, f"{step}_h_act"
+        )
+        output = sym.elemwise_add(
+            (1.0 - update_gate) * candidate, update_gate * states[0], name=f"{step}out"
+        )
         return output, [output]

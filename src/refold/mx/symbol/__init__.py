@@ -38,7 +38,7 @@ __all__ = [
     "zeros",
 ]
 
-_functions = _namespaces.plain(Symbol)
+_functions = _namespaces.top_level(Symbol)
 _functions |= {n: _operands.binary_function(Symbol, n) for n in ("maximum", "minimum", "power")}
 _functions["pow"] = _functions["power"]
 _functions["hypot"] = _namespaces.commutative(Symbol, "hypot")

@@ -21,7 +21,7 @@ _loops = itertools.count()
 def foreach(
     body: Callable[[Any, Any], Any], data: Any, init_states: Any, name: str = "foreach"
 ) -> Any:
-    """As `nd.contrib.foreach`, for sequences whose length need not be known yet."""
+    """Builds the loop of `nd.contrib.foreach`, over sequences whose length may be unknown."""
     sequences, first = _outputs_of(data), _outputs_of(init_states)
     label, owner = str(naming.current().get(None, name)), f"{name}{next(_loops)}"
     stand_ins = [Output(SymbolNode(None, label, {})) for _ in (*sequences, *first)]

@@ -1,4 +1,4 @@
-"""From a symbol and its parameters to an ONNX file."""
+"""Exports a symbol and its parameters to an ONNX file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -104,7 +104,9 @@ def _translated(
         {given[node]: array for node, array in weights.items()},
     )
     reasons = {
-        node.origin.name: f" on {dtype}, for which ONNX Runtime has no kernel" * (dtype is not None)
+        node.origin.name: ""
+        if dtype is None
+        else f" on {dtype}, for which ONNX Runtime has no kernel"
         for node, (_, dtype) in refused.items()
     } | {node.origin.name: ", which is random" for key in keys for node in graph.readers[key]}
     if reasons:

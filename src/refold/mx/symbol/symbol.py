@@ -31,7 +31,7 @@ from refold.mx.graph.backends import partitioned
 from refold.mx.graph.inference import Inference, infer_all
 from refold.mx.graph.lowering import usual_step
 from refold.mx.graph.missing import require_operators
-from refold.mx.graph.nodes import HIDDEN_KEYS, Net, Output, SymbolNode, names_of, stored_key
+from refold.mx.graph.nodes import UNDERSCORED_KEYS, Net, Output, SymbolNode, names_of, stored_key
 from refold.mx.graph.partitions import visible_inputs, visible_outputs
 from refold.mx.graph.text import describe
 from refold.mx.ndarray.ndarray import NDArray
@@ -388,7 +388,7 @@ def _stem(operator: str) -> str:
 
 
 def _both_spellings(attrs: Mapping[str, str]) -> dict[str, str]:
-    bare = {key: attrs[stored_key(key)] for key in HIDDEN_KEYS if stored_key(key) in attrs}
+    bare = {key: attrs[stored_key(key)] for key in UNDERSCORED_KEYS if stored_key(key) in attrs}
     return {**attrs, **bare}
 
 

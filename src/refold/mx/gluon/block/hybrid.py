@@ -224,7 +224,7 @@ class HybridBlock(Block):
     def _inferred(self, inputs: Sequence[Any], shapes: bool) -> list[tuple[Parameter, Slot]]:
         was_traced = bool(self._cached_graph)
         variables, outputs = self._get_graph(*inputs)
-        if not (was_traced or self._active):  # its next call may take another way
+        if not (was_traced or self._active):  # its next call may take another branch
             self._cached_graph = ()
         arrays = (x for x in leaves(inputs) if x is not None)
         given = {x.name: array._type for x, array in zip(variables, arrays, strict=False)}

@@ -18,17 +18,23 @@ from refold.recent import Recent
 from refold.settings import chosen_options, current_options
 
 
+class Watched(NamedTuple):
+    name: str
+    operator: str  # the name of the operator that reads or makes the value
+    value: Output
+
+
 class OpHook(NamedTuple):
     callback: Callable[[bytes, bytes, NDArray], object]  # MXNet gives the names as bytes
     monitor_all: bool
 
-    def watched(self, net: Net) -> Iterator[tuple[str, str, Output]]:
-        """The name of each value that it gets, and of the operator."""
+    def watched(self, net: Net) -> Iterator[Watched]:
+        """Yields each value of the net that the callback is given."""
         for node in net.nodes:
             if node.op is not None:
                 read = zip(node.read_names, node.inputs, strict=True) if self.monitor_all else ()
                 for name, value in (*read, *zip(node.output_names, node.outputs, strict=True)):
-                    yield name, node.op.name, value
+                    yield Watched(name, node.op.name, value)
 
 
 class Runner:
@@ -56,7 +62,7 @@ class Runner:
         return self._planned.plan
 
     def __call__(self, arrays: Sequence[NDArray], options: Mapping[str, Any]) -> list[NDArray]:
-        """`options` hold where the caller has chosen none."""
+        """Runs the graph. `options` hold where the caller has chosen none."""
         context = arrays[0]._context
         given = {name: parameter.data(context) for name, parameter in self.parameters.items()}
         given.update(zip(self._inputs, arrays, strict=True))
@@ -76,7 +82,8 @@ class Runner:
     def _blank_labels(
         self, types: Mapping[SymbolNode, TensorType], like: NDArray
     ) -> dict[str, NDArray]:
-        """A checkpoint of a Module ends in a loss head, whose predictions need no label."""
+        """Returns stand-ins for the labels. A checkpoint of a Module ends in a loss head, whose
+        predictions need no label."""
         inference = infer_from(self.net, types)
         return {
             node.name: NDArray._zeros(inference.type_of(Output(node)), like.context)

@@ -22,7 +22,7 @@ from refold.mx import random as mx_random
 from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.context import Context, cpu, cpu_pinned
 from refold.mx.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler
-from refold.mx.gluon.data.workers import Workers
+from refold.mx.gluon.data.workers import ProcessPool
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.util import is_np_shape, set_np_shape
@@ -191,7 +191,7 @@ class DataLoader:
         self._worker_fn: Callable[..., Any] = _thread_worker_fn
         if not self._thread_pool:
             read = partial(_read_in_process, self._dataset, self._batchify_fn)
-            self._worker_fn = workers = Workers(read, self._num_workers)
+            self._worker_fn = workers = ProcessPool(read, self._num_workers)
             Finalize(self, workers.stop, exitpriority=0)  # unlike weakref's, not in a forked child
         self._worker_pool = ThreadPool(self._num_workers, set_np_shape, [is_np_shape()])
         Finalize(self, self._worker_pool.terminate, exitpriority=1)

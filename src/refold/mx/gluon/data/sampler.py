@@ -84,5 +84,5 @@ class BatchSampler(Sampler):
             yield batch
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self._carried) + len(self._sampler), self._batch_size)
-        return whole + (rest > 0 and self._last_batch == "keep")
+        full, rest = divmod(len(self._carried) + len(self._sampler), self._batch_size)
+        return full + 1 if rest and self._last_batch == "keep" else full

@@ -49,7 +49,7 @@ class _Worker:
         self._process.join(5)
         if (status := self._process.exitcode) is None or status >= 0:
             return f"ended with status {status}"
-        hint = ", as when memory runs out" * was_killed(status)
+        hint = ", as when memory runs out" if was_killed(status) else ""
         return f"was killed by {signal.Signals(-status).name}{hint}"
 
     def stop(self) -> None:
@@ -57,7 +57,7 @@ class _Worker:
         self._process.join()
 
 
-class Workers:
+class ProcessPool:
     """Calls `function` in whichever process is idle. Several threads may call at once."""
 
     def __init__(self, function: Callable[..., Any], count: int) -> None:

@@ -105,13 +105,18 @@ class _Conv(HybridBlock):
         parts = [
             mapping(columns, rows),
             f"kernel_size={settings['kernel']}, stride={settings['stride']}",
-            any(settings["pad"]) and f"padding={settings['pad']}",
-            set(settings["dilate"]) != {1} and f"dilation={settings['dilate']}",
-            settings["num_group"] != 1 and f"groups={settings['num_group']}",
-            self.bias is None and "bias=False",
-            self.act and repr(self.act),
         ]
-        return f"{type(self).__name__}({', '.join(str(part) for part in parts if part)})"
+        if any(settings["pad"]):
+            parts.append(f"padding={settings['pad']}")
+        if set(settings["dilate"]) != {1}:
+            parts.append(f"dilation={settings['dilate']}")
+        if settings["num_group"] != 1:
+            parts.append(f"groups={settings['num_group']}")
+        if self.bias is None:
+            parts.append("bias=False")
+        if self.act:
+            parts.append(repr(self.act))
+        return f"{type(self).__name__}({', '.join(parts)})"
 
 
 class _Forward(_Conv):

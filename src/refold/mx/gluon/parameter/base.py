@@ -162,7 +162,7 @@ class Parameter:
             self._var._set_attr(__dtype__=str(CODED.index(target)))
         if self._data is not None and self._data[0]._type.dtype != target:
             self._data = [x.detach().astype(target) for x in self._data]
-            self._attach(self._grad and [x.astype(target) for x in self._grad])
+            self._attach(None if self._grad is None else [x.astype(target) for x in self._grad])
 
     def var(self) -> Symbol:
         """Returns the variable that stands for the parameter in every graph."""

@@ -58,8 +58,8 @@ class GatedCell(HybridRecurrentCell):
         step = f"t{self._counter}_"
         i2h = self._project(F, 0, inputs, i2h_weight, i2h_bias, name=f"{step}i2h")
         h2h = self._project(F, 1, states[0], h2h_weight, h2h_bias, name=f"{step}h2h")
-        following = self._advance(F, i2h, h2h, states, step)
-        return following[0], following
+        next_states = self._advance(F, i2h, h2h, states, step)
+        return next_states[0], next_states
 
     def _project(self, F: Any, side: int, *inputs: Any, name: str) -> Any:
         """Projects onto the gates. `side` is 0 for the input, and 1 for the state."""
@@ -109,17 +109,17 @@ class LSTMCell(GatedCell):
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
         total = F.elemwise_add(i2h, h2h, name=f"{step}plus0")
         gates = F.SliceChannel(total, num_outputs=4, name=f"{step}slice")
-        admit, keep, candidate, show = (
+        input_gate, forget_gate, candidate, output_gate = (
             self._get_activation(
                 F, gate, self._activation if x == "c" else self._recurrent_activation, name=step + x
             )
             for x, gate in zip("ifco", gates, strict=True)
         )
-        kept = F.elemwise_mul(keep, states[1], name=f"{step}mul0")
-        admitted = F.elemwise_mul(admit, candidate, name=f"{step}mul1")
-        memory = F.elemwise_add(kept, admitted, name=f"{step}state")
-        shown = self._get_activation(F, memory, self._activation, name=f"{step}activation0")
-        return [F.elemwise_mul(show, shown, name=f"{step}out"), memory]
+        kept = F.elemwise_mul(forget_gate, states[1], name=f"{step}mul0")
+        added = F.elemwise_mul(input_gate, candidate, name=f"{step}mul1")
+        cell_state = F.elemwise_add(kept, added, name=f"{step}state")
+        activated = self._get_activation(F, cell_state, self._activation, name=f"{step}activation0")
+        return [F.elemwise_mul(output_gate, activated, name=f"{step}out"), cell_state]
 
 
 class GRUCell(GatedCell):
@@ -128,10 +128,11 @@ class GRUCell(GatedCell):
     _mode = "gru"
 
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
-        new = F.SliceChannel(i2h, num_outputs=3, name=f"{step}i2h_slice")
-        old = F.SliceChannel(h2h, num_outputs=3, name=f"{step}h2h_slice")
-        reset = F.sigmoid(new[0] + old[0], name=f"{step}r_act")
-        keep = F.sigmoid(new[1] + old[1], name=f"{step}z_act")
-        total = new[2] + reset * old[2]
+        from_input = F.SliceChannel(i2h, num_outputs=3, name=f"{step}i2h_slice")
+        from_state = F.SliceChannel(h2h, num_outputs=3, name=f"{step}h2h_slice")
+        reset_gate = F.sigmoid(from_input[0] + from_state[0], name=f"{step}r_act")
+        update_gate = F.sigmoid(from_input[1] + from_state[1], name=f"{step}z_act")
+        total = from_input[2] + reset_gate * from_state[2]
         candidate = self._get_activation(F, total, self._activation, name=f"{step}h_act")
-        return [F.elemwise_add((1 - keep) * candidate, keep * states[0], name=f"{step}out")]
+        added, kept = (1 - update_gate) * candidate, update_gate * states[0]
+        return [F.elemwise_add(added, kept, name=f"{step}out")]

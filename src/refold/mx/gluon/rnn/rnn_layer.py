@@ -80,16 +80,19 @@ class _RNNLayer(HybridBlock):
         """Yields, for each direction of each layer, the layer's number and the prefix of its
         parameters' names."""
         for layer in range(self._num_layers):
-            yield from ((layer, f"{way}{layer}_") for way in "lr"[: self._dir])
+            yield from ((layer, f"{direction}{layer}_") for direction in "lr"[: self._dir])
 
     def __repr__(self) -> str:
         parts = [
             mapping(self._reg_params["l0_i2h_weight"].shape[1], self._hidden_size),
             self._layout,
-            *[f"num_layers={self._num_layers}"] * (self._num_layers != 1),
-            *[f"dropout={self._dropout}"] * (self._dropout != 0),
-            *["bidirectional"] * (self._dir - 1),
         ]
+        if self._num_layers != 1:
+            parts.append(f"num_layers={self._num_layers}")
+        if self._dropout != 0:
+            parts.append(f"dropout={self._dropout}")
+        if self._dir == 2:
+            parts.append("bidirectional")
         return f"{type(self).__name__}({', '.join(parts)})"
 
     def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
@@ -128,7 +131,8 @@ class _RNNLayer(HybridBlock):
 
     def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
         widths = [self._projection_size or self._hidden_size]
-        widths += [self._hidden_size] * (self._mode == "lstm")
+        if self._mode == "lstm":
+            widths.append(self._hidden_size)
         rows = self._num_layers * self._dir, batch_size
         return [{"shape": (*rows, n), "__layout__": "LNC", "dtype": self._dtype} for n in widths]
 
@@ -150,7 +154,7 @@ class _RNNLayer(HybridBlock):
             states = self.begin_state(0, symbol.zeros)
         if self._use_sequence_length and sequence_length is None:
             raise InvalidValue(f"{self.name!r} was made to take a sequence_length")
-        lengths = [sequence_length] * self._use_sequence_length
+        lengths = [sequence_length] if self._use_sequence_length else []
         return super().__call__(inputs, _listed(states), *lengths)
 
     def _suited(self, inputs: NDArray, states: Any) -> Any:
@@ -207,16 +211,18 @@ class _RNNLayer(HybridBlock):
         sequence."""
         lasts: list[States] = []
         for layer, cells in groupby(self._cells(), key=lambda cell: cell[0]):
-            x, ways = ndarray.Dropout(x, p=self._dropout) if layer and self._dropout else x, []
+            if layer and self._dropout:
+                x = ndarray.Dropout(x, p=self._dropout)
+            by_direction = []
             for _, cell in cells:
                 is_backwards = cell.startswith("r")
                 first = [state[len(lasts) : len(lasts) + 1] for state in states]
                 packed = self._packed(ndarray, own, cell)
                 read = turned(x, lengths) if is_backwards else x
                 outputs, last = self._in_pieces(read, packed, first, lengths)
-                ways.append(turned(outputs, lengths) if is_backwards else outputs)
+                by_direction.append(turned(outputs, lengths) if is_backwards else outputs)
                 lasts.append(last)
-            x = _joined(ways, axis=2)
+            x = _joined(by_direction, axis=2)
         results = x, *[_joined(each, axis=0) for each in zip(*lasts, strict=True)]
         # A backward pass through the outputs frees the states too, as it does for the operator.
         return [NDArray(*y) for y in linked([y._tracked for y in results])]

@@ -34,7 +34,9 @@ def _checked(name: str, value: Any, kind: type) -> Any:
 
 
 def _listed(name: str, given: Any, kind: type) -> list[Any]:
-    values = given if isinstance(given, list | tuple) else [given] * (given is not None)
+    if given is None:
+        return []
+    values = given if isinstance(given, list | tuple) else [given]
     return [_checked(name, value, kind) for value in values]
 
 
@@ -89,7 +91,10 @@ class Estimator:
             for parameter in self.net.collect_params().values():
                 parameter.list_ctx()
         except RuntimeError:
-            self.net.initialize(*[initializer] * (initializer is not None), ctx=self.context)
+            if initializer is None:
+                self.net.initialize(ctx=self.context)
+            else:
+                self.net.initialize(initializer, ctx=self.context)
         else:
             if initializer is not None:
                 warnings.warn("the net has its weights, so initializer is not used", stacklevel=3)

@@ -63,7 +63,7 @@ class _Convolutional(GatedCell):
         self._windows = i2h, h2h
         spans = zip(sizes, i2h["pad"], _reaches(i2h), strict=True)
         self._state_shape = self._placed(
-            hidden_channels, [n and n + 2 * pad - reach for n, pad, reach in spans]
+            hidden_channels, [n + 2 * pad - reach if n else 0 for n, pad, reach in spans]
         )
         for name, shape, init in (
             ("i2h_weight", self._placed(channels, i2h["kernel"]), i2h_weight_initializer),

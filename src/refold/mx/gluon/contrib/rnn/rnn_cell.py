@@ -68,11 +68,11 @@ class VariationalDropoutCell(ModifierCell):
         if self.drop_states:
             return super().unroll(length, inputs, begin_state, layout, merge_outputs, valid_length)
         self.reset()
-        whole = _dropped_alike(
+        merged = _dropped_alike(
             arranged(inputs, length, layout, True), self.drop_inputs, axis := layout.index("T")
         )
         with self._unmodified() as cell:  # which may not be able to take single steps
-            outputs, states = cell.unroll(length, whole, begin_state, layout, True, valid_length)
+            outputs, states = cell.unroll(length, merged, begin_state, layout, True, valid_length)
         outputs = _dropped_alike(outputs, self.drop_outputs, axis)
         return arranged(outputs, length, layout, merge_outputs), states
 
@@ -114,8 +114,8 @@ class LSTMPCell(LSTMCell):
         return f"{type(self).__name__}({sizes} -> {self._projection_size})"
 
     def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
-        output, memory = super().state_info(batch_size)
-        return [output | {"shape": (batch_size, self._projection_size)}, memory]
+        output, cell_state = super().state_info(batch_size)
+        return [output | {"shape": (batch_size, self._projection_size)}, cell_state]
 
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
         return super()._advance(F, i2h, h2h, states, f"{step}lstm_")  # "out" names the projection
@@ -123,12 +123,12 @@ class LSTMPCell(LSTMCell):
     def hybrid_forward(  # type: ignore[override]
         self, F: Any, inputs: Any, states: States, h2r_weight: Any, **weights: Any
     ) -> Stepped:
-        _, (hidden, memory) = super().hybrid_forward(F, inputs, states, **weights)
+        _, (hidden, cell_state) = super().hybrid_forward(F, inputs, states, **weights)
         size, step = self._projection_size, f"t{self._counter}_"
         output = F.FullyConnected(
             hidden, h2r_weight, num_hidden=size, no_bias=True, name=f"{step}out"
         )
-        return output, [output, memory]
+        return output, [output, cell_state]
 
 
 def dynamic_unroll(
@@ -141,9 +141,9 @@ def dynamic_unroll(
     valid_length: Any = None,
 ) -> Stepped:
     """Like `cell.unroll` with merged outputs, but a hybridized block need not know the length."""
-    whole, axis = arranged(inputs, len(inputs), layout, merge=True), layout.index("T")
-    F = namespace_of(whole)
-    sequences = [_dropped_alike(F.swapaxes(whole, 0, axis), drop_inputs, 0)]
+    merged, axis = arranged(inputs, len(inputs), layout, merge=True), layout.index("T")
+    F = namespace_of(merged)
+    sequences = [_dropped_alike(F.swapaxes(merged, 0, axis), drop_inputs, 0)]
     if valid_length is not None:  # a flag for each step and sample
         times = F.contrib.arange_like(sequences[0], axis=0).reshape((-1, 1))
         ends = F.cast(valid_length, "float32").reshape((1, -1))

@@ -3,7 +3,7 @@ scales the channels of every layer."""
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
@@ -39,15 +39,19 @@ def _normalized(channels: int, kernel: int = 1, stride: int = 1, groups: int = 1
     return [convolution(channels, kernel, stride, kernel // 2, groups=groups), nn.BatchNorm()]
 
 
-def _units(
-    stages: tuple[tuple[int, int, int], ...], multiplier: float
-) -> Iterator[tuple[int, int, int]]:
-    """Yields the channels before and after each unit, and its stride."""
+class _Unit(NamedTuple):
+    in_channels: int
+    out_channels: int
+    stride: int
+
+
+def _units(stages: tuple[tuple[int, int, int], ...], multiplier: float) -> Iterator[_Unit]:
+    """Yields the units of stages that are given as (channels, number of units, first stride)."""
     before = int(32 * multiplier)
     for channels, count, stride in stages:
         for place in range(count):
             after = int(channels * multiplier)
-            yield before, after, 1 if place else stride
+            yield _Unit(before, after, 1 if place else stride)
             before = after
 
 
