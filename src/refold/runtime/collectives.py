@@ -130,7 +130,8 @@ class Workers:
         self.compare(doing, arrays)
         with self.in_step(), while_writing or nullcontext():
             for array in arrays.values():
-                self.broadcast(array)
+                if type_of(array.memory).size:  # PyTorch cannot view an empty one as bytes
+                    self.broadcast(array)
 
     def broadcast(self, array: Tensor) -> None:
         """Gives the array the values that worker 0 has."""

@@ -21,7 +21,9 @@ def require_one_of(given: object, choices: Collection[Any], what: str, kind: typ
     """Checks a setting that has a few fixed values. `kind` is the error that scripts written for
     MXNet catch there."""
     if given not in choices:
-        raise kind(f"{what} is one of {listing(choices)}, not {given!r}")
+        # Quotes show that a choice is text, where the caller gave a number that reads the same.
+        shown = ", ".join(map(str if isinstance(given, str) else repr, choices))
+        raise kind(f"{what} is one of {shown}, not {given!r}")
 
 
 def require_known(names: Iterable[str], known: Collection[str], what: str) -> None:
