@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from refold import progress
+from refold.support import progress
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -10,9 +10,10 @@ import numpy as np
 import psutil
 import pytest
 
-from refold import mappings, mx, system
+from refold import mx, system
 from refold.mx.formats.files import together, writing
 from refold.settings import current_options
+from refold.support import mappings
 
 MIB = 2**20
 CONTAINERS = {

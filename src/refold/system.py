@@ -1,4 +1,4 @@
-"""All that differs between Linux, macOS and Windows, but for `mappings`, which is Linux's alone."""
+"""All that differs between Linux, macOS and Windows, but for paging in `support.mappings`."""
 
 import ctypes
 import math

@@ -7,7 +7,7 @@ from mx.networks import assert_same_values, convnet, perceptron, samples, starte
 
 import refold
 from refold import mx
-from refold.recent import MOST_KEPT
+from refold.support.recent import MOST_KEPT
 
 MOMENTUM = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
 

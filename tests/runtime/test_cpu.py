@@ -16,10 +16,10 @@ import refold
 from refold import cache, mx
 from refold.codegen import kernel_cache
 from refold.codegen.cpu import llvm
-from refold.collector import NEVER, collecting_by_hand
 from refold.compiler import driver, lowerings
 from refold.memory.search import Search
 from refold.runtime.cpu.library import Library
+from refold.support.collector import NEVER, collecting_by_hand
 
 
 def bind(units=96, batch=256, grad_req="write", layers=3, **options):

@@ -8,7 +8,7 @@ from refold.cli.model import Job
 from refold.cli.terminal import Advance
 from refold.errors import BudgetError, Error
 from refold.settings import options
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 LARGEST = 2**30
 ESTIMATES = 5

@@ -16,7 +16,7 @@ from refold.report.contents import Detail
 from refold.report.findings import format_setting
 from refold.runtime.profile import time_kernels
 from refold.settings import Options, current_options, options
-from refold.text import format_bytes, some_names
+from refold.support.text import format_bytes, some_names
 
 SECONDS, LEAST_STEPS, MOST_STEPS = 3.0, 3, 1000  # unless the user gives a number of steps
 PROFILED_STEPS = 3

@@ -10,7 +10,7 @@ import click
 from refold.cli.values import INPUT, MEMORY, SETTINGS, SHAPE, TYPE
 from refold.errors import Error
 from refold.settings import MOST_THREADS
-from refold.text import printable
+from refold.support.text import printable
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)

@@ -16,7 +16,7 @@ from refold.mx import initializer, io, metric, module, random, symbol
 from refold.mx.model import BatchEndParam
 from refold.mx.symbol.symbol import Symbol
 from refold.report.findings import format_setting
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 ALPHABET = 128  # ASCII
 LENGTH = 128  # of a sample, in characters

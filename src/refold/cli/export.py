@@ -13,7 +13,7 @@ from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.ir.types import Shape
 from refold.onnx.exporter.proto import extra
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2  # of an output's largest magnitude
 

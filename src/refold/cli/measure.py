@@ -6,10 +6,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
-from refold import progress, system
+from refold import system
 from refold.cli.terminal import Advance
 from refold.errors import Error
 from refold.runtime.devices import cpu_device
+from refold.support import progress
 
 _T = TypeVar("_T")
 

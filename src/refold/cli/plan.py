@@ -15,7 +15,7 @@ from refold.plan import Plan
 from refold.report.findings import USES, Alternative, Findings, format_setting, share
 from refold.report.page import render
 from refold.settings import MEMORY_MODES, current_options, options
-from refold.text import format_bytes, some_names
+from refold.support.text import format_bytes, some_names
 
 MOST_COMPARED = 5000  # kernels; with more, other settings are planned only if they are asked for
 BUDGETS_ON_CURVE = 3

@@ -10,8 +10,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
-from refold import progress
-from refold.text import printable
+from refold.support import progress
+from refold.support.text import printable
 
 Advance = Callable[[str, float | None], None]  # what is being done, and the fraction done of it
 

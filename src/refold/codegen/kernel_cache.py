@@ -8,11 +8,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from refold import cache
 from refold.codegen.workers import Workers
-from refold.collector import collect_young
 from refold.ir.fused import Fused
 from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
-from refold.progress import progress
+from refold.support.collector import collect_young
+from refold.support.progress import progress
 from refold.target import Resources, Target
 
 _T = TypeVar("_T", bound=Target)

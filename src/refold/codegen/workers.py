@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from typing import IO, Any, Self, TypeVar
 
 from refold import cache
-from refold.collector import collecting_by_hand
+from refold.support.collector import collecting_by_hand
 from refold.system import free_memory
 
 _T = TypeVar("_T")

@@ -17,7 +17,7 @@ from refold.compiler.lowerings import Lowerings
 from refold.compiler.tasks import Candidate, TaskGraph
 from refold.errors import BudgetError
 from refold.memory import Progress
-from refold.progress import progress
+from refold.support.progress import progress
 
 AUTO_EXTRA_TIME = 0.03
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from refold import cache
 from refold.codegen.kernel_cache import KernelCache
-from refold.collector import collecting_by_hand
 from refold.compiler.candidates import choose
 from refold.compiler.instructions import Listing, list_instructions
 from refold.compiler.lowerings import Lowerings
@@ -19,7 +18,8 @@ from refold.plan import Plan
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable
 from refold.settings import Options
-from refold.text import format_bytes
+from refold.support.collector import collecting_by_hand
+from refold.support.text import format_bytes
 
 WORTH_RELEASING = 100  # kernels
 

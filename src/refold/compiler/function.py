@@ -25,14 +25,14 @@ from refold.compiler.ledger import Claim, Footprint, Lease, Ledger, footprint
 from refold.errors import BudgetError
 from refold.ir.step import Arguments, Results, Signature, Step
 from refold.plan import Plan
-from refold.recent import Recent
 from refold.runtime.arena import Arena
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable
 from refold.runtime.frame import Frame
 from refold.runtime.tensors import Storage, Tensor
 from refold.settings import Options
-from refold.text import format_bytes
+from refold.support.recent import Recent
+from refold.support.text import format_bytes
 
 MOST_VARIANTS = 64  # training and inference, on a few dozen lengths
 # A plan that was made for this much less than a call may use is good enough. It keeps the number

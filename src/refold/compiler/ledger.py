@@ -22,7 +22,7 @@ from refold.runtime.arena import Arena
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable
 from refold.runtime.tensors import Memory, address
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 # The size of each array by its address, so that one which several calls share counts once.
 Footprint: TypeAlias = Mapping[int, int]

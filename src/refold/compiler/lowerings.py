@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from refold.codegen.kernel_cache import KernelCache
-from refold.collector import collect_young
 from refold.compiler.memo import Memo
 from refold.compiler.task_maker import KernelMeter, TaskMaker
 from refold.compiler.tasks import Candidate, TaskGraph
@@ -20,6 +19,7 @@ from refold.ir.step import Role, Signature, Step
 from refold.passes.pipeline import CandidatePasses, Strategy, settle_forward_values
 from refold.passes.streaming.tilings import LoopTiling, find_tilings
 from refold.settings import Options
+from refold.support.collector import collect_young
 
 CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the CPU's cache
 

@@ -3,7 +3,7 @@
 from refold.compiler.tasks import TaskGraph
 from refold.errors import BudgetError
 from refold.memory import DoesNotFit
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 MOST_NAMED = 3  # tensors
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refold import mappings
 from refold.ir.dtypes import UINT8, Array
 from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
+from refold.support import mappings
 
 OPERATIONS_PER_BYTE = 16  # what one thread's copy from the system's cache is worth
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from refold.text import format_bytes, some_names
+from refold.support.text import format_bytes, some_names
 
 LOOPS_SHOWN = 4
 

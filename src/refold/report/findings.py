@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from refold.report.contents import Detail, PlanContents, PlannedTensor, Trace, Use
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 LARGEST_SHOWN = 10
 

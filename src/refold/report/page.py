@@ -10,7 +10,7 @@ from string import Template
 
 from refold.report.contents import PlanContents
 from refold.report.findings import USES, Findings, levels, share
-from refold.text import format_bytes, printable, some_names
+from refold.support.text import format_bytes, printable, some_names
 
 NAMES_LISTED = 200
 LOOPS_LISTED = 12

@@ -11,7 +11,7 @@ from refold.ir.types import TensorType
 from refold.runtime.program import Program
 from refold.runtime.tensors import Memory, typed
 from refold.settings import Options
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 # An instruction that runs in Python. It is given the bytes from each of its arguments on.
 HostStep: TypeAlias = Callable[[Sequence[Any]], None]

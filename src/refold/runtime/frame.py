@@ -11,7 +11,7 @@ from refold.ir.step import Results, TensorSlot
 from refold.runtime.arena import Arena, DerivedCopy
 from refold.runtime.executable import EntryPoint, Executable
 from refold.runtime.tensors import Storage, Tensor
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 
 class Frame:

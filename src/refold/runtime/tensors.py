@@ -12,7 +12,7 @@ from refold.errors import Error
 from refold.ir.dtypes import Array, DType
 from refold.ir.types import Shape, TensorType
 from refold.memory import ALIGNMENT
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 if TYPE_CHECKING:
     from refold.runtime.device_array import DeviceArray

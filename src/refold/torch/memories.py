@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from refold import mappings
 from refold.compiler.ledger import Footprint
 from refold.ir.dtypes import BFLOAT16, DType
 from refold.ir.types import Axes, TensorType, inverse
@@ -15,6 +14,7 @@ from refold.runtime.device import Device
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.devices import cpu_device, gpu_device
 from refold.runtime.tensors import Tensor
+from refold.support import mappings
 
 FEWEST_PAGED_BYTES = 2**16
 

@@ -13,8 +13,8 @@ from refold.compiler.driver import DeferredStep
 from refold.compiler.function import Call, CompiledFunction
 from refold.errors import Error
 from refold.ir.step import Role, Step
-from refold.recent import Recent
 from refold.settings import Options
+from refold.support.recent import Recent
 from refold.torch.capture.calls import Captured, capture
 from refold.torch.capture.refusal import Uncapturable, located, refuse
 from refold.torch.capture.state import ModelState, snapshot

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from refold.errors import BudgetError
 from refold.mx.executor import Executor
 from refold.plan import Plan
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 
 
 class DeviceBudget(NamedTuple):

@@ -28,8 +28,8 @@ from refold.mx.symbol import checkpoints
 from refold.mx.symbol.checkpoints import Params
 from refold.mx.symbol.symbol import Symbol
 from refold.plan import Plan
-from refold.recent import Recent
 from refold.runtime.collectives import Workers
+from refold.support.recent import Recent
 
 Names = Sequence[str] | None
 STEPS = ("forward", "backward", "forward_backward", "update")

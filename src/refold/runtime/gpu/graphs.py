@@ -14,7 +14,7 @@ from weakref import WeakSet
 
 import torch
 
-from refold.recent import Recent
+from refold.support.recent import Recent
 
 Launches: TypeAlias = Callable[[], None]
 

@@ -26,8 +26,8 @@ from refold.errors import Error
 from refold.ir import special  # noqa: F401  (declares its functions)
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import OPERATORS
-from refold.progress import progress
 from refold.runtime.device_array import made_current
+from refold.support.progress import progress
 
 OPTIONS = {
     "num_warps": 4,

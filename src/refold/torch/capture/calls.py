@@ -13,13 +13,13 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from refold.collector import collecting_by_hand
 from refold.ir.dtypes import INT32
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Graph, Origin, Value, origin_scope
 from refold.ir.step import Step
 from refold.ir.views import full, transpose
-from refold.progress import progress
+from refold.support.collector import collecting_by_hand
+from refold.support.progress import progress
 from refold.torch import internals
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.state import ModelState, snapshot

@@ -14,7 +14,7 @@ from refold.ir.graph import Origin, Stage
 from refold.memory import Buffer, Schedule
 from refold.plan import Plan
 from refold.report.contents import Use
-from refold.text import format_bytes
+from refold.support.text import format_bytes
 from refold.torch.rescheduling.names import name_of
 from refold.torch.rescheduling.tasks import AtenTasks
 from refold.torch.rescheduling.values import type_text, value_of

@@ -14,8 +14,8 @@ from refold.mx.graph.nodes import Net, Output, SymbolNode, names_of
 from refold.mx.imperative.planned import PlannedNet, inputs_of
 from refold.mx.ndarray.ndarray import NDArray
 from refold.plan import Plan
-from refold.recent import Recent
 from refold.settings import chosen_options, current_options
+from refold.support.recent import Recent
 
 
 class Watched(NamedTuple):
