@@ -1,6 +1,7 @@
 """One size for several blocks, several calls, and gradients that accumulate."""
 
 import copy
+import gc
 import threading
 import tracemalloc
 
@@ -13,6 +14,7 @@ import refold.torch
 from refold import mx
 from refold.compiler.ledger import Ledger
 from refold.mx import autograd, gluon
+from refold.runtime.arena import Arena
 from refold.runtime.devices import cpu_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:each layer of")
@@ -87,6 +89,82 @@ def test_arrays_that_claims_share_count_once():
     assert ledger.fixed_bytes({}) == 60
     del second
     assert ledger.fixed_bytes({}) == 0
+
+
+def peak_of(step, memory):
+    """Returns the most that a step held, of what was allocated after it had been compiled."""
+    with refold.options(memory=memory):
+        step()
+        step()
+    with refold.options(memory=2**40):
+        step()  # under another size, which lets go of the arenas
+    gc.collect()
+    tracemalloc.start()
+    try:
+        with refold.options(memory=memory):
+            step()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_gradients_between_calls_and_results_of_operators_count():
+    cell = blocks(count=1, depth=1)[0]
+
+    def step():
+        with autograd.record():
+            states = [X]
+            for _ in range(10):
+                states.append(cell(states[-1]))
+            loss = mx.nd.stack(*states[1:]).mean()
+        del states
+        loss.backward()
+
+    assert peak_of(step, 20 * MIB) < 20.5 * MIB  # Python's own objects are not counted
+
+
+def test_a_weight_of_several_calls_sums_its_gradients_in_place():
+    (layer := gluon.nn.Dense(512, in_units=1024)).initialize()  # 2 MiB
+    layer.hybridize()
+    x = mx.nd.ones((2, 1024))
+
+    def step():
+        with autograd.record():
+            y = layer(x) + layer(2 * x)
+        y.backward()
+
+    assert peak_of(step, 7 * MIB) < 3 * MIB  # beside the weight and its gradient
+    assert (layer.weight.grad().asnumpy() == 6).all()
+
+
+def test_a_call_takes_no_longer_for_those_that_are_open(monkeypatch):
+    (cell := gluon.nn.Dense(4, in_units=4)).initialize()
+    cell.hybridize()
+    looks, derived_bytes = [], Arena.derived_bytes
+    monkeypatch.setattr(
+        Arena, "derived_bytes", lambda *x, **named: looks.append(1) or derived_bytes(*x, **named)
+    )
+
+    def cost(length):
+        looks.clear()
+        with refold.options(memory="3MiB"), autograd.record():
+            state = mx.nd.ones((2, 4))
+            for _ in range(length):
+                state = cell(state)
+        state.backward()
+        return len(looks)
+
+    assert cost(100) < 11 * cost(10)
+
+
+def test_a_refusal_says_how_many_calls_are_open():
+    (cell := gluon.nn.Dense(64, in_units=64)).initialize()
+    cell.hybridize()
+    unrolled = gluon.nn.Sequential()
+    unrolled.add(*[cell] * 20)
+    refusal = pytest.raises(refold.BudgetError, match=r"^the budget of 5.0 MiB .* call \d+ since")
+    with refusal, refold.options(memory="5MiB"), autograd.record():
+        unrolled(X)
 
 
 def test_threads_take_turns_under_a_size():

@@ -291,12 +291,17 @@ class Call:
         if not self._taken:
             return refusal
         smallest = refusal.smallest_bytes + self._taken
-        return BudgetError(
-            f"{refusal}. That is for this call alone: {format_bytes(self._taken)} of the budget of "
-            f"{format_bytes(int(self.ledger.size))} are taken by earlier gradients, an optimizer, "
-            f"or other calls and their weights. Allow at least {smallest} bytes in all",
-            smallest,
+        message = (
+            f"the budget of {format_bytes(int(self.ledger.size))} is too small. Allow at least "
+            f"{smallest} bytes in all, since {format_bytes(self._taken)} are taken by earlier "
+            "gradients, an optimizer, or other calls and their weights"
         )
+        if not self._lease and (waiting := self.ledger.open_calls):
+            message += (
+                f". This is call {waiting + 1} since a backward pass, and each keeps its inputs "
+                "and outputs until then, so allow more in proportion if more calls follow"
+            )
+        return BudgetError(f"{message}. For this call alone, {refusal}", smallest)
 
     # Running
 
@@ -337,8 +342,8 @@ class Call:
             elif self._bound[0] is not arguments or self._bound[1] is not results:
                 self.frame.bind(arguments, results)
             self._bound = arguments, results
-            lease.is_pinned = True  # an operator written in Python may make calls of its own
+            ledger.pin(lease, True)  # an operator written in Python may make calls of its own
             try:
                 yield self.frame
             finally:
-                lease.is_pinned = not self._can_replay
+                ledger.pin(lease, not self._can_replay)

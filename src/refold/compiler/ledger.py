@@ -3,19 +3,21 @@
 A ledger knows two kinds of memory. A *claim* is on arrays that must stay: weights, gradients, and
 the inputs and outputs of a call that awaits its backward pass. A *lease* is on an arena. To make
 space, the ledger may take an arena's block back; its call then repeats its forward pass.
+
+A recurrent cell has thousands of calls open at once, so the ledger keeps running totals, and what
+it does for one call takes no longer for the others.
 """
 
 from __future__ import annotations
 
 import gc
-import itertools
 import math
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, TypeAlias
-from weakref import WeakValueDictionary
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary, ref
 
 from refold.errors import BudgetError
 from refold.runtime.arena import Arena
@@ -43,6 +45,17 @@ class Claim:
         self._ledger.dropped_claims.append(self._arrays)
 
 
+class _Share(NamedTuple):
+    """The bytes that one lease, or all of them, add to a ledger's totals."""
+
+    fixed: int = 0
+    evictable: int = 0
+    planned: int = 0
+
+    def exchanged(self, old: _Share, new: _Share) -> _Share:
+        return _Share(*[total - was + now for total, was, now in zip(self, old, new, strict=True)])
+
+
 class Lease:
     """One call's hold on an arena. It ends with `Ledger.end`, or when nothing refers to it."""
 
@@ -50,12 +63,58 @@ class Lease:
         self._ledger, self.arena = ledger, arena
         self.is_open = True
         self.is_pinned = False  # its block may not be taken, since the call could not fill it again
-        self.planned_bytes = 0  # what the call would keep in its arena if it could
+        self.executable: Executable | None = None  # what last had space made for it
+        self.share = _Share()  # as the ledger last counted it
+        self.key = ref(self)
+
+    @property
+    def planned_bytes(self) -> int:
+        """What the call would keep in its arena if it could."""
+        return self.executable.plan.arena_bytes if self.executable else 0
+
+    def measure(self) -> _Share:
+        """A replay needs the call's own derived buffers, but not those that others left there."""
+        block, derived = self.arena.block.size, self.arena.derived_bytes()
+        if self.is_pinned:
+            return _Share(max(block, self.planned_bytes) + derived, 0, self.planned_bytes)
+        left = self.arena.derived_bytes(apart_from=self.executable)
+        return _Share(derived - left, block + left, self.planned_bytes)
 
     def __del__(self) -> None:
-        # Of calls that never go back, one arena is enough to keep for the next.
-        if self.is_open and not self._ledger.idle_arenas:
-            self._ledger.idle_arenas.append(self.arena)
+        if self.is_open:
+            self._ledger.note_dropped(self)
+
+
+class _IdleArenas:
+    """The arenas that no call holds, grouped by the sizes of their blocks."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._bytes: OrderedDict[Arena, int] = OrderedDict()  # oldest first
+        self._by_size: dict[int, dict[Arena, None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._bytes)
+
+    def add(self, arena: Arena) -> None:
+        self._bytes[arena] = arena.block.size + arena.derived_bytes()
+        self._by_size.setdefault(arena.block.size, {})[arena] = None
+        self.nbytes += self._bytes[arena]
+
+    def take(self, wanted_bytes: int) -> Arena:
+        """Returns the newest of the smallest that are large enough, or else of the largest."""
+        best = min(self._by_size, key=lambda size: (size < wanted_bytes, abs(size - wanted_bytes)))
+        self._remove(arena := next(reversed(self._by_size[best])))
+        return arena
+
+    def drop_oldest(self) -> None:
+        self._remove(next(iter(self._bytes)))
+
+    def _remove(self, arena: Arena) -> None:
+        self.nbytes -= self._bytes.pop(arena)
+        del self._by_size[arena.block.size][arena]
+        if not self._by_size[arena.block.size]:
+            del self._by_size[arena.block.size]
 
 
 class Ledger:
@@ -67,15 +126,17 @@ class Ledger:
         self, device: Device, size: float = math.inf, only_arena: Arena | None = None
     ) -> None:
         self.device, self.size, self.has_size = device, size, size < math.inf
-        self.idle_arenas: list[Arena] = []
         self.dropped_claims: deque[Footprint] = deque()
+        self._dropped_leases: deque[tuple[ref[Lease], _Share]] = deque()
+        self._orphan: Arena | None = None
         self.most_wanted = 0  # by claims and leases at once, since there last was no lease
         self._only_arena = only_arena
         self._lock = threading.RLock()
         self._sizes: dict[int, list[int]] = {}  # by address, with an item for each claim
         self._claimed = 0
-        self._leases: WeakValueDictionary[int, Lease] = WeakValueDictionary()  # oldest first
-        self._numbers = itertools.count()
+        self._idle = _IdleArenas()
+        self._lease_count, self._leased = 0, _Share()
+        self._evictable: OrderedDict[ref[Lease], None] = OrderedDict()  # by when they last ran
 
     @classmethod
     def shared(cls, device: Device, size: int) -> Ledger:
@@ -87,6 +148,27 @@ class Ledger:
     def turn(self) -> AbstractContextManager[Any]:
         """A block in which no other thread runs a step under this size."""
         return self._lock if self.has_size else nullcontext()
+
+    @property
+    def open_calls(self) -> int:
+        """How many calls hold a lease."""
+        with self._lock:
+            self._forget_dropped()
+            return self._lease_count
+
+    def note_dropped(self, lease: Lease) -> None:
+        """Takes no lock, since the collector may run it anywhere. The sums are done later."""
+        self._dropped_leases.append((lease.key, lease.share))
+        if not self._idle:  # of calls that never go back, one arena is enough to keep for the next
+            self._orphan = lease.arena
+
+    def _forget_dropped(self) -> None:
+        self._forget_dropped_claims()
+        while self._dropped_leases:
+            self._forget_lease(*self._dropped_leases.popleft())
+        orphan, self._orphan = self._orphan, None
+        if orphan and not (self._idle or self._only_arena):
+            self._idle.add(orphan)
 
     # Arrays
 
@@ -111,16 +193,13 @@ class Ledger:
     def fixed_bytes(self, apart_from: Footprint, lease: Lease | None = None) -> int:
         """Returns the memory that cannot be freed, apart from some arrays and one lease's arena."""
         with self._lock:
-            self._forget_dropped_claims()
+            self._forget_dropped()
             shared = sum(
                 min(size, max(self._sizes[start]))
                 for start, size in apart_from.items()
                 if start in self._sizes
             )
-            others = [other for other in self._leases.values() if other is not lease]
-            pinned = sum(other.arena.block.size for other in others if other.is_pinned)
-            copies = sum(other.arena.derived_bytes() for other in others)
-            return self._claimed - shared + pinned + copies
+            return self._claimed - shared + self._leased.fixed - (lease.share.fixed if lease else 0)
 
     def admit(self, arrays: Footprint, working_bytes: int, what: str) -> Claim:
         """Claims arrays for work that has no plan, and frees `working_bytes` beside them.
@@ -138,31 +217,46 @@ class Ledger:
                     f"needed so far for {what}",
                     needed,
                 )
-            self._note_demand(working_bytes)
-            self._shrink(self.size - needed)
+            self.set_aside(working_bytes)
             return claim
+
+    def set_aside(self, new_bytes: int, arrays: Footprint | None = None) -> None:
+        """Frees what it can for arrays that are about to be allocated, beside existing `arrays`."""
+        if not self.has_size:
+            return
+        with self._lock:
+            arrays = arrays or {}
+            working = new_bytes + sum(arrays.values())
+            fixed = self.fixed_bytes(arrays)
+            self._note_demand(fixed + working - self.fixed_bytes({}))
+            self._shrink(self.size - fixed - working)
 
     # Arenas
 
     def lease(self, arena_bytes: int) -> Lease:
         """Lends the idle arena that suits that size best, or else a new one with no block yet."""
         with self._lock:
-            if not self._leases:
+            if not self.open_calls:
                 self.most_wanted = 0
-            if self._only_arena or not self.idle_arenas:
-                arena = self._only_arena or Arena(self.device)
-            else:
-                arena = min(reversed(self.idle_arenas), key=lambda x: _misfit(x, arena_bytes))
-                self.idle_arenas.remove(arena)
-            lease = self._leases[next(self._numbers)] = Lease(self, arena)
+            arena = self._idle.take(arena_bytes) if self._idle else self._only_arena
+            lease = Lease(self, arena or Arena(self.device))
+            self._lease_count += 1
+            self._count(lease)
             return lease
 
     def end(self, lease: Lease) -> None:
         with self._lock:
-            number = next(number for number, x in self._leases.items() if x is lease)
-            del self._leases[number]
+            self._forget_dropped()
+            self._forget_lease(lease.key, lease.share)
             lease.is_open = False
-            self.idle_arenas.append(lease.arena)
+            if not self._only_arena:
+                self._idle.add(lease.arena)
+
+    def pin(self, lease: Lease, is_pinned: bool) -> None:
+        """Says whether a lease's block must stay, and counts what its arena holds now."""
+        with self._lock:
+            lease.is_pinned = is_pinned
+            self._count(lease)
 
     def make_space(self, lease: Lease, executable: Executable, spare_bytes: float) -> None:
         """Frees memory until at most `spare_bytes` that could be freed lie beside a plan's own.
@@ -171,40 +265,54 @@ class Ledger:
         """
         arena, needed = lease.arena, executable.plan.arena_bytes
         with self._lock:
-            lease.planned_bytes = needed
-            self._note_demand(0)
+            self._forget_dropped()
+            lease.executable = executable
             excess = max(arena.block.size - needed, 0) + arena.derived_bytes(apart_from=executable)
             if excess > spare_bytes - self._evictable_bytes(lease):
                 arena.trim_to(executable)
                 excess = 0
             self._shrink(spare_bytes - excess, lease)
+            self._count(lease)
+            self._note_demand(0)
+
+    def _count(self, lease: Lease) -> None:
+        """Brings the totals up to date with one lease. Without a size they are not needed."""
+        if not self.has_size:
+            return
+        share = lease.measure()
+        self._leased, lease.share = self._leased.exchanged(lease.share, share), share
+        if share.evictable:
+            self._evictable[lease.key] = None
+        else:
+            self._evictable.pop(lease.key, None)
+
+    def _forget_lease(self, key: ref[Lease], share: _Share) -> None:
+        self._lease_count -= 1
+        if self.has_size:
+            self._leased = self._leased.exchanged(share, _Share())
+        if share.evictable:
+            self._evictable.pop(key, None)
 
     def _evictable_bytes(self, apart_from: Lease | None) -> int:
-        return sum(lease.arena.block.size for lease in self._evictable(apart_from))
-
-    def _evictable(self, apart_from: Lease | None) -> list[Lease]:
-        return [x for x in self._leases.values() if x is not apart_from and not x.is_pinned]
+        return self._leased.evictable - (apart_from.share.evictable if apart_from else 0)
 
     def _shrink(self, most_bytes: float, taker: Lease | None = None) -> None:
         """Leaves at most so many bytes in idle arenas and in blocks that can be filled again."""
-        idle = [arena.block.size + arena.derived_bytes() for arena in self.idle_arenas]
-        held = sum(idle) + self._evictable_bytes(taker)
-        while held > most_bytes and idle:
-            held -= idle.pop(0)
-            del self.idle_arenas[0]
-        for lease in self._evictable(taker):  # the oldest call goes back last
-            if held <= most_bytes:
+        while self._idle and self._idle.nbytes + self._evictable_bytes(taker) > most_bytes:
+            self._idle.drop_oldest()
+        while self._evictable_bytes(taker) > most_bytes:
+            # The oldest call goes back last.
+            leases = (key() for key in self._evictable)
+            if not (lease := next((x for x in leases if x and x is not taker), None)):
                 break
             block = lease.arena.give_up_block()
-            held -= block.size
+            if lease.executable:
+                lease.arena.trim_to(lease.executable)
+            self._count(lease)
+            self._evictable.pop(lease.key, None)  # even if something could not be dropped
             if taker and taker.arena.block.size < taker.planned_bytes == block.size:
                 taker.arena.adopt(block)  # whose pages the system need not supply again
 
     def _note_demand(self, working_bytes: int) -> None:
-        arenas = sum(lease.planned_bytes for lease in self._leases.values())
-        self.most_wanted = max(self.most_wanted, self._claimed + arenas + working_bytes)
-
-
-def _misfit(arena: Arena, size: int) -> tuple[bool, int]:
-    """Orders arenas: the smallest that is large enough, or else the largest."""
-    return arena.block.size < size, abs(arena.block.size - size)
+        wanted = self._claimed + self._leased.planned + working_bytes
+        self.most_wanted = max(self.most_wanted, wanted)

@@ -4,6 +4,9 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
+from refold.compiler.ledger import Claim, Ledger, footprint
 from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.ir.graph import trace
@@ -114,9 +117,21 @@ class _Sums:
     ) -> None:
         self.totals: dict[Source | None, Tracked] = {}
         self._housed, self._asked = housed, asked
+        self._claims: dict[Source | None, Claim] = {}
 
     def take(self, port: Port) -> Tracked | None:
         return self.totals.get(port) if port in self._asked else self.totals.pop(port, None)
+
+    def count(self, source: Source | None, ledger: Ledger | None) -> None:
+        """Counts a source's gradient against a size, while it waits for its entry."""
+        if ledger and source not in self._housed and (total := self.totals.get(source)):
+            self._claims[source] = ledger.claim(footprint([total.memory]))
+
+    def forget(self, entry: Entry) -> None:
+        """Stops counting the gradients that an entry has used up."""
+        for number in range(len(entry.types)):
+            if (port := Port(entry, number)) not in self._asked:
+                self._claims.pop(port, None)
 
     def homes(self, entry: Entry) -> dict[int, Home]:
         firsts = {source: position for position, source in reversed(entry.sources.items())}
@@ -131,6 +146,9 @@ class _Sums:
     def add(self, source: Source | None, term: Tracked) -> None:
         home = source.gradient if isinstance(source, Leaf) and source in self._housed else None
         if term is not home and (total := self.totals.get(source)):
+            if total is home and isinstance(home.memory, np.ndarray) and term.suits(home.context):
+                _add_in_place(home, term)
+                return
             (term,) = _adder(total.type)([total, term], total.context)
         if home and term is not home:
             home.write(term.memory)
@@ -142,16 +160,31 @@ def _adder(type: TensorType) -> Routine:
     return Routine(Step.forward(trace(lambda total, term: total + term, type, type)))
 
 
+def _add_in_place(total: Tracked, term: Tracked) -> None:
+    """Adds without a third array, which for a shared weight could be the largest of the step."""
+    memory = np.asarray(total.memory)
+    with np.errstate(all="ignore"):
+        memory += np.asarray(term.memory)
+    total.storage.version += 1
+
+
 def _walk(heads: Sequence[Head], entries: Sequence[Entry], sums: _Sums, retain: bool) -> None:
     for array, seed in heads:
         if seed is None:
             (seed := Tracked.empty(array.type, array.context)).write(1)
         sums.add(array.source, seed)
     for entry in reversed(entries):
-        arriving = [sums.take(Port(entry, number)) for number in range(len(entry.types))]
-        if entry.is_loss or any(arriving):
-            # A gradient in its home goes first, since the same leaf may get another.
-            for position, term in sorted(entry.pull_back(arriving, sums.homes(entry)).items()):
-                sums.add(entry.sources[position], term)
+        _pull_back(entry, sums)
         if not retain:
             entry.release()
+
+
+def _pull_back(entry: Entry, sums: _Sums) -> None:
+    """Passes the gradients of an entry's outputs on to its inputs, and keeps none of them."""
+    arriving = [sums.take(Port(entry, number)) for number in range(len(entry.types))]
+    if entry.is_loss or any(arriving):
+        # A gradient in its home goes first, since the same leaf may get another.
+        for position, term in sorted(entry.pull_back(arriving, sums.homes(entry)).items()):
+            sums.add(entry.sources[position], term)
+            sums.count(entry.sources[position], entry.ledger)
+    sums.forget(entry)

@@ -183,7 +183,9 @@ class PlannedNet:
             self._function.keep_between_calls(ledger, footprint(x.memory for x in lasting))
             counted = [*arguments, *gradients_of(arguments[at] for at in definition.wanted)]
         arrays = footprint(x.memory for x in counted)
-        return Call(variant, options, ledger, arrays, can_replay=definition.is_repeatable)
+        call = Call(variant, options, ledger, arrays, can_replay=definition.is_repeatable)
+        ledger.set_aside(sum(type.nbytes for type in definition.output_types), arrays)
+        return call
 
 
 class _PlannedEntry(Entry):
@@ -197,6 +199,7 @@ class _PlannedEntry(Entry):
         super().__init__(arguments, outputs)
         definition: _Definition = call.variant.definition
         self._planned, self._call, self.is_loss = planned, call, definition.is_loss
+        self.ledger = call.ledger if call.ledger.has_size else None
         # Every training call changes the running statistics, and no gradient depends on them.
         self._states = {at: arguments[at] for at in definition.states}
         arrays = enumerate([*arguments, *outputs])
@@ -234,13 +237,16 @@ class _PlannedEntry(Entry):
         inputs, outputs = arrays[: self.input_count], arrays[self.input_count :]
         if not (definition.is_repeatable or self._call.holds_forward):
             outputs = [Tracked.empty(y.type, context) for y in outputs]  # a replay may give others
+        if self.ledger:
+            homeless = [at for at in definition.wanted if not _is_home(homes, definition, at)]
+            self.ledger.set_aside(sum(inputs[at].type.nbytes for at in homeless))
         gradients: dict[int, Tracked] = {}
         added: dict[int, Tensor] = {}
         written: dict[int, Tensor] = {}
         for at in definition.wanted:
-            adds, home = definition.kind.requests[at] == "add", homes.get(at)
-            if home and home.adds == adds:
-                gradients[at] = home.array
+            adds = definition.kind.requests[at] == "add"
+            if _is_home(homes, definition, at):
+                gradients[at] = homes[at].array
             else:
                 gradients[at] = (Tracked.zeros if adds else Tracked.empty)(inputs[at].type, context)
             (added if adds else written)[at] = gradients[at].tensor
@@ -259,6 +265,11 @@ class _PlannedEntry(Entry):
         super().release()
         self._states = {}
         self._call.close()
+
+
+def _is_home(homes: Mapping[int, Home], definition: _Definition, at: int) -> bool:
+    """Returns whether the step can leave that input's gradient where it belongs."""
+    return at in homes and homes[at].adds == (definition.kind.requests[at] == "add")
 
 
 def _require_no_nan(gradients: Iterable[Tracked], unused: Sequence[int]) -> None:

@@ -49,11 +49,14 @@ class Routine:
         self.step, self.node, self.evaluate = step, node, Evaluator(step.graph, may_compile)
         self.is_loss, self.is_repeatable = has_loss(step), is_repeatable(step)
         self.late_states = LateStates(step.graph)
+        self._result_bytes = sum(y.type.nbytes for y in step.graph.results)
         self._pullbacks: dict[tuple[tuple[int, ...], tuple[int, ...]], Pullback] = {}
 
     def __call__(self, inputs: Sequence[Tracked], context: Context) -> list[Tracked]:
         """Updates the inputs that are states, and gives the outputs."""
         arguments = with_key(inputs, self.step.has_key, context)
+        if modes.recording and isinstance(size := current_memory(), int):
+            Ledger.shared(device_of(context), size).set_aside(self._result_bytes)
         results = self.evaluate(arguments, context)
         for state, result in self.step.result_positions.states.items():
             inputs[state].write(results[result].memory)
@@ -196,8 +199,10 @@ class _RoutineEntry(Entry):
         """Counts what the entry keeps against the size. Raises BudgetError."""
         kept = [*[saved.read() for saved in self.saved.values()], *gradients_of(arguments)]
         # Its backward pass will need the gradients of its results and of its arguments at once.
-        working = sum(x.memory.nbytes for x in (*results, *[arguments[at] for at in self._wanted]))
-        return Ledger.shared(device_of(self.context), size).admit(
+        self._gradient_bytes = sum(arguments[at].memory.nbytes for at in self._wanted)
+        working = self._gradient_bytes + sum(x.memory.nbytes for x in results)
+        self.ledger = Ledger.shared(device_of(self.context), size)
+        return self.ledger.admit(
             footprint(x.memory for x in kept),
             working,
             "what the backward pass will read. Operators outside a hybridized block keep all of "
@@ -211,6 +216,8 @@ class _RoutineEntry(Entry):
     def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
         unused = tuple([at for at, seed in enumerate(seeds) if seed is None])
         pullback = self._routine.pullback(self._wanted, unused)
+        if self.ledger:
+            self.ledger.set_aside(self._gradient_bytes)
         gradients = pullback(self, [self.saved[at].read() for at in pullback.needs], seeds, homes)
         write_late_states(self._late_states)
         return gradients

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 from weakref import ref
 
+from refold.compiler.ledger import Ledger
 from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.ir.types import TensorType, type_of
@@ -162,6 +163,7 @@ class Entry:
 
     is_loss = False  # it gives gradients even when it gets none
     is_spent = False
+    ledger: Ledger | None = None  # that of the size which it was recorded under
 
     def __init__(self, inputs: Sequence[Tracked], outputs: Sequence[Tracked]) -> None:
         self.context, self.types = outputs[0].context, [y.type for y in outputs]
