@@ -30,13 +30,18 @@ from refold.ir.types import Shape
 from refold.ir.views import Fill, Iota, View, Widen
 from refold.ir.windows import Col2Im
 
-Place = tuple[Index, ...]
+Place = tuple[Index, ...]  # an element's position: one index for each axis
 Guards = tuple[Guard, ...]
 
 
 class BufferMap(NamedTuple):
-    """Where a stored value is. A buffer that holds one tile of it begins at offset `start`. One
-    that holds more has the shape `within`, and the value begins at `-start`."""
+    """Where a stored value lies in a buffer.
+
+    An element's offset is its row-major number less `start`. If the buffer holds one tile of the
+    value, `start` is the number of the tile's first element. If the value is a piece of a
+    concatenation, elements are numbered in `within`, the shape of the whole, and the piece begins
+    at offset `-start`.
+    """
 
     buffer: MemRef
     start: Index = ZERO
@@ -51,34 +56,36 @@ class Reader:
 
     def __init__(self, storage: Mapping[Value, BufferMap]) -> None:
         self.storage = storage
-        self.at_hand: dict[Value, Scalar] = {}  # values whose only wanted element is computed
+        # Set by the caller: what `read` gives for these values, whatever position is asked for.
+        self.at_hand: dict[Value, Scalar] = {}
         self._read: dict[tuple[Value, Place, Guards], Scalar] = {}
 
     def read(self, value: Value, position: Place, guards: Guards = ()) -> Scalar:
         """Loads one element if the value is stored, and otherwise computes it.
 
-        Where a guard fails it has any value, but reads no memory.
+        Where a guard fails, no memory is read and the result is unspecified.
         """
         if value in self.at_hand:
             return self.at_hand[value]
         key = (value, position, guards)
         if key not in self._read:
             if value in self.storage:
-                home = self.storage[value]
-                self._read[key] = load(home.buffer, home.offset(position, value.shape), guards)
+                stored = self.storage[value]
+                self._read[key] = load(stored.buffer, stored.offset(position, value.shape), guards)
             else:
                 self._read[key] = self.compute(value, position, guards)
         return self._read[key]
 
     def read_or(self, outside: float, value: Value, source: Access, guards: Guards = ()) -> Scalar:
-        """The element at `source`, or `outside` where one of the source's guards fails."""
-        own = undecided(source.guards)
-        if any(guard.never for guard in own):
+        """The element at `source`, or the number `outside` where one of the source's guards fails.
+        Where one of `guards` fails the result is unspecified, as in `read`."""
+        source_guards = undecided(source.guards)
+        if any(guard.never for guard in source_guards):
             return Immediate(outside, value.dtype)
-        element = self.read(value, source.position, undecided(guards + own))
-        if not own or (outside == 0 and isinstance(element, Load)):
-            return element
-        return select(Inside(own), element, outside)
+        element = self.read(value, source.position, undecided(guards + source_guards))
+        if not source_guards or (outside == 0 and isinstance(element, Load)):
+            return element  # no guard can fail, or the load itself gives 0 where one does
+        return select(Inside(source_guards), element, outside)
 
     def compute(self, value: Value, position: Place, guards: Guards = ()) -> Scalar:
         """Computes one element from the inputs of the value's node."""
@@ -118,6 +125,7 @@ class Reader:
                 return _truncate(operands[0], value.dtype)
             return convert(operands[0], value.dtype)
         assert isinstance(op, Elementwise), f"{op.name} cannot be computed in passing"
+        # Refold writes these functions (exp, log and others) out as float32 arithmetic.
         if op.function in OWN_FUNCTIONS and widened(value.dtype) == FLOAT32:
             wide = [convert(x, FLOAT32) for x in operands]
             return convert(OWN_FUNCTIONS[op.function](*wide), value.dtype)
@@ -128,13 +136,16 @@ class Reader:
     def look_up(self, found: Scalar, extent: int) -> Index:
         """Makes an index of a computed integer, clamped to `range(extent)`."""
         inside = apply("minimum", apply("maximum", found, 0), saturated(extent - 1, found.dtype))
+        # The count of reads only serves to give the index a name.
         return Lookup(inside, extent, len(self._read)).index
 
 
 def _apply_with_varying_constants(function: str, a: Scalar, b: Scalar) -> Scalar:
-    """Applies arithmetic with its constants marked as varying, so that more kernels share code.
+    """Applies arithmetic with its constants marked as varying, so that kernels which differ only in
+    those constants share machine code.
 
-    Knowing one would gain nothing, except that a division by a power of two is a product.
+    Code gains nothing from a fixed constant, except that a division by a power of two can be a
+    multiplication. That change is made here first.
     """
     if function == "divide" and isinstance(b, Immediate):
         fraction, exponent = math.frexp(b.value)
@@ -150,7 +161,8 @@ def _sum(terms: list[Scalar]) -> Scalar:
 
 
 def _truncate(x: Scalar, to: DType) -> Scalar:
-    """A float as an integer, by the rule of `Cast`."""
+    """A float as an integer, by the rule of `Cast`: the fraction is dropped on the way to an int32
+    or int64, which wraps to `to`. NaN, or what does not fit, gives the lowest of those."""
     x = convert(x, widened(x.dtype))
     integer = truncation_type(to)
     limit = -float(integer.lowest)

@@ -29,9 +29,9 @@ class _Content:
     """What one write left in memory."""
 
     buffer: int | None  # None for scratch
-    size: int  # in the arena
+    size: int  # bytes that it takes in the arena, so 0 in a home
     first_counted: int  # the run from which it adds to the live bytes
-    last_used: int
+    last_used: int  # the latest run that wrote or read it
     off_limits_after: int | None = None  # tasks of a later stage than this may not read it
 
     def __str__(self) -> str:
@@ -39,6 +39,12 @@ class _Content:
 
 
 class _Replay:
+    """Simulates memory through a schedule, and raises an `Error` at the first fault.
+
+    `time` is a run's position in the schedule. A *home* is one of the caller's arrays. It holds an
+    input, which no task writes, or a result, or first one and then the other.
+    """
+
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
         self.problem = problem
         self.schedule = schedule
@@ -48,15 +54,17 @@ class _Replay:
         self.results = {home: buffer for buffer, home in homes.items() if buffer in written}
         self.memory = {Address(home, 0): _Content(b, 0, 0, -1) for home, b in self.inputs.items()}
         self.offsets: list[int] = []  # of what is intact in the arena, ascending
-        self.history: list[_Content] = []
-        self.made = set(self.inputs.values())
+        self.history: list[_Content] = []  # all that has ever been in the arena
+        self.made = set(self.inputs.values())  # the inputs, and the buffers written so far
         self.lost: dict[tuple[int | None, Address], str] = {}  # how each content was destroyed
-        self.runs: Counter[int] = Counter()
-        self.closed: dict[int, int] = {}  # a task that may not run again, and the one that says so
-        self.unstarted = Counter(task.stage for task in problem.tasks)
+        self.run_counts: Counter[int] = Counter()  # by task
+        # For each task that may no longer run, the task that has run and lists it in `after`.
+        self.closed: dict[int, int] = {}
+        self.unstarted = Counter(task.stage for task in problem.tasks)  # tasks yet to run, by stage
         self.stage = 0
 
     def step(self, time: int, run: Run) -> None:
+        """Checks one run and applies it to memory. `check` puts the subject before each message."""
         if not 0 <= run.task < len(self.problem.tasks):
             raise Error("is of a task that does not exist")
         task = self.problem.tasks[run.task]
@@ -72,11 +80,12 @@ class _Replay:
             self._store(time, scratch, Address(None, run.scratch))
         for buffer, address in zip(task.writes, run.writes, strict=True):
             self._write(time, run, buffer, address)
-        self.runs[run.task] += 1
+        self.run_counts[run.task] += 1
 
     def finish(self) -> None:
+        """Checks that every task has run, and that the schedule states its bytes and cost truly."""
         for task in range(len(self.problem.tasks)):
-            if not self.runs[task]:
+            if not self.run_counts[task]:
                 raise Error(f"task {task} never runs, so its results are missing")
         changes = [0] * (len(self.schedule.runs) + 1)
         for content in self.history:
@@ -92,15 +101,17 @@ class _Replay:
 
     def _check_order(self, run: Run) -> None:
         task = self.problem.tasks[run.task]
-        if self.runs[run.task] and task.repeat is Repeat.NEVER:
+        if self.run_counts[run.task] and task.repeat is Repeat.NEVER:
             raise Error("repeats a task that must run only once")
-        if self.runs[run.task] and self._updates_state(run):
+        if self.run_counts[run.task] and self._updates_state(run):
             raise Error("repeats a state update")
         if run.task in self.closed:
             raise Error(f"is out of order: it may not run after task {self.closed[run.task]}")
         self.closed.update(dict.fromkeys(task.after, run.task))
 
     def _updates_state(self, run: Run) -> bool:
+        """Whether the task writes a result into the home of an input, and so replaces that
+        input."""
         writes = self.problem.tasks[run.task].writes
         return any(self.problem.buffers[buffer].home in self.inputs for buffer in writes)
 
@@ -113,7 +124,7 @@ class _Replay:
         if any(count and stage < run.stage for stage, count in self.unstarted.items()):
             raise Error(f"starts stage {run.stage} before an earlier stage is complete")
         self.stage = run.stage
-        self.unstarted[own] -= not self.runs[run.task]
+        self.unstarted[own] -= not self.run_counts[run.task]
 
     def _read(self, time: int, run: Run, buffer: int, address: Address) -> None:
         if buffer not in self.made:
@@ -130,6 +141,8 @@ class _Replay:
         content.last_used = time
 
     def _write(self, time: int, run: Run, buffer: int, address: Address) -> None:
+        """Checks one write. It may take the address of a buffer that the same run reads only if it
+        replaces that input in its home, or if `task.overwrites` allows it."""
         task, declared = self.problem.tasks[run.task], self.problem.buffers[buffer]
         self.made.add(buffer)
         if self._is_nothing(buffer):
@@ -142,7 +155,7 @@ class _Replay:
         if address.home is None:
             content.size = _rounded(declared.size)
         must_repeat = task.repeat is Repeat.ALWAYS and not self._updates_state(run)
-        if must_repeat and declared.home is None and not self.runs[run.task]:
+        if must_repeat and declared.home is None and not self.run_counts[run.task]:
             content.off_limits_after = task.stage
 
         old = self.memory.get(address)
@@ -154,7 +167,8 @@ class _Replay:
         self._store(time, content, address)
 
     def _check_lodging(self, buffer: int, address: Address) -> None:
-        """A buffer may borrow a home whose result is still to come."""
+        """Checks a buffer that has no home of its own, but is put in one. It may borrow a home
+        whose result is not yet written, if it starts at offset 0 and fits."""
         result = None if address.home is None else self.results.get(address.home)
         if result is None or result in self.made:
             raise Error(f"puts buffer {buffer} in home {address.home}, whose content must stay")
@@ -162,6 +176,10 @@ class _Replay:
             raise Error(f"puts buffer {buffer} out of the bounds of home {address.home}")
 
     def _store(self, time: int, content: _Content, address: Address) -> None:
+        """Puts the content at the address, and evicts all that it overlaps.
+
+        Without `problem.packs`, offsets only tell values apart, and may lie past the arena's end.
+        """
         if address.home is None:
             start, stop = address.offset, address.offset + content.size
             if start % ALIGNMENT:
@@ -182,17 +200,20 @@ class _Replay:
         self.memory[address] = content
 
     def _clobber(self, time: int, address: Address, by: _Content) -> None:
+        """Destroys what is at the address, but raises if the current run uses it."""
         if self.memory[address].last_used == time:
             raise Error(f"has an overlap of {by} with {self.memory[address]}")
         self._destroy(time, address, by)
 
     def _destroy(self, time: int, address: Address, by: _Content) -> None:
+        """Removes what is at the address, and notes why, in case a later run tries to read it."""
         old = self.memory.pop(address)
         self.lost[old.buffer, address] = f"by an overlap, run {time} overwrote it with {by}"
         if address.home is None:
             del self.offsets[bisect_left(self.offsets, address.offset)]
 
     def _is_nothing(self, buffer: int) -> bool:
+        """Whether the buffer has neither bytes nor a home, so that its address means nothing."""
         declared = self.problem.buffers[buffer]
         return not declared.size and declared.home is None
 

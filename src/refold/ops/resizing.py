@@ -12,7 +12,7 @@ from refold.ops.shapes import along, pixels_of, repeated
 
 
 def _stretched(x: Value, axis: int, new: int, align_corners: bool, factor: float | None) -> Value:
-    """Linear interpolation along one axis."""
+    """Resizes one axis to the length `new`, by linear interpolation. See `resize_linear`."""
     old = x.shape[axis]
     places = cast(iota((new,), INT32), x.dtype)
     if new == old:
@@ -29,8 +29,13 @@ def _stretched(x: Value, axis: int, new: int, align_corners: bool, factor: float
 def resize_linear(
     images: Value, target: Sequence[int], align_corners: bool, factors: Sequence[float | None] = ()
 ) -> Value:
-    """Resizes the last axes. An axis's factor, if given, spaces its samples in place of the ratio
-    of its sizes, which rounding may have changed."""
+    """Resizes the last `len(target)` axes to the sizes in `target`, by linear interpolation.
+
+    With `align_corners`, the first and last samples lie on the first and last pixels. Otherwise
+    samples lie at the centres of the new pixels, `old / new` old pixels apart, or `1 / factor` if
+    the axis has a factor: the scale that was asked for, before the new size was rounded. An axis
+    that keeps its size is left as it is.
+    """
     x = cast(images, wider(images.dtype, FLOAT32))
     for axis in range(-1, -len(target) - 1, -1):
         factor = factors[axis] if factors else None
@@ -39,6 +44,7 @@ def resize_linear(
 
 
 def repeat_pixels(images: Value, target: Sequence[int]) -> Value:
+    """Enlarges the axes after the channels to `target`, each by a whole number of repeats."""
     for axis, old, new in zip(range(2, images.rank), images.shape[2:], target, strict=True):
         require(old > 0 and new % old == 0, f"{old} pixels cannot be repeated to give {new}")
         images = repeated(images, axis, new // old)
@@ -46,6 +52,8 @@ def repeat_pixels(images: Value, target: Sequence[int]) -> Value:
 
 
 def depth_to_space(data: Value, *, block_size: Count) -> Value:
+    """Spreads channels over squares of pixels: [n, c * b * b, h, w] to [n, c, h * b, w * b], where
+    b is `block_size`. The channel axis is read as [row in square, column in square, c]."""
     height, width = pixels_of(data)
     count, channels = data.shape[:2]
     side = block_size
@@ -57,6 +65,7 @@ def depth_to_space(data: Value, *, block_size: Count) -> Value:
 
 
 def space_to_depth(data: Value, *, block_size: Count) -> Value:
+    """The inverse of `depth_to_space`: [n, c, h * b, w * b] to [n, c * b * b, h, w]."""
     height, width = pixels_of(data)
     count, channels = data.shape[:2]
     side = block_size

@@ -26,6 +26,7 @@ def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
 
 
 def _evaluate_node(node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+    """The node's outputs. A primitive that stands for a graph is evaluated through that graph."""
     op = node.op
     if isinstance(op, Composite):
         return evaluate(definition(op, tuple(value.type for value in node.inputs)), inputs)

@@ -1,7 +1,15 @@
 """Attention on the CPU, by the method of FlashAttention (Dao and others, 2022).
 
 Forward keeps each query's largest score so far, and rescales its sums when that grows. Backward
-works the probabilities out again from the final statistics.
+works the probabilities out again from the final statistics: each query's largest score, and its
+*share*, which is 1 over its sum of exponentials.
+
+A *tile* of scores has a row for each of some keys, and a column for each query of a *block*. A
+*band* is some blocks of one head's queries. `t.member` counts the heads of queries that share one
+head of keys, and `t.private` allocates scratch for each thread. See `attention_tiles.py`.
+
+`op.score` turns a product of a query and a key into a score. `op.weight` turns a probability into
+the weight of a value, as dropout does. `live.loop` skips the tiles that a mask wholly hides.
 """
 
 import math
@@ -49,7 +57,9 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
     keys, pack_keys = t.packed_keys(k)
     values, pack_values = t.packed_keys(v)
     evaluate, pack_terms = t.packed_terms(op.score, op.weight)
-    tile, parts = t.private(t.height, t.width), t.private(PARTIALS, t.width)
+    tile, partials = t.private(t.height, t.width), t.private(PARTIALS, t.width)
+    # For each query so far, `sums` is its weighted sum of values and `total` its sum of
+    # exponentials. Both are relative to its `largest` score.
     sums, correction = t.private(blocks, v.shape[3], t.width), t.private(t.width)
     largest, total = t.private(blocks, t.width), t.private(blocks, t.width)
 
@@ -58,10 +68,11 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         return [tile.set((row, column), t.only_inside(row, column, found, -math.inf))]
 
     def raise_largest(column: Index) -> list[Store]:
+        """Updates a query's largest score, and finds the factor that rescales its old sums."""
         old = largest[block, column]
-        new = t.combined("larger", parts, column, old)
+        new = t.combined("larger", partials, column, old)
         return [
-            # Once a row has met an infinite score, its sums of zeros must stay zeros.
+            # Once a query has met an infinite score, its sums of zeros must stay zeros.
             correction.set((column,), select(old < new, exp_of_negative(old - new), 1)),
             largest.set((block, column), new),
         ]
@@ -73,9 +84,10 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
 
     def add_up(column: Index) -> list[Store]:
         rescaled = total[block, column] * correction[column,]
-        return [total.set((block, column), t.combined("add", parts, column, rescaled))]
+        return [total.set((block, column), t.combined("add", partials, column, rescaled))]
 
     def weigh(row: Index, column: Index) -> list[Store]:
+        """Applies `op.weight`, such as dropout, after the exponentials have been totalled."""
         found = evaluate(op.weight, row, column, tile[row, column])
         return [tile.set((row, column), t.only_inside(row, column, found, 0))]
 
@@ -83,12 +95,14 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         return [sums.set((block, at, column), sums[block, at, column] * correction[column,])]
 
     def invert(*place: Index) -> list[Store]:
+        """Replaces a query's total by its share, so `total` holds shares from here on."""
         share: Scalar = apply("divide", 1, total[place])
         if op.empty_is_zero:
             share = select(apply("equal", total[place], 0), 0, share)
         return [total.set(place, share)]
 
     def keep_statistics(block: Index, column: Index) -> list[Store]:
+        """Writes out a query's largest score and share, for the backward pass."""
         place = t.sample.index, t.head, t.query(column, block), ZERO
         pairs = zip(statistics, (largest, total), strict=True)
         return [t.write(output, place, own[block, column]) for output, own in pairs]
@@ -99,10 +113,10 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         *pack_terms,
         *t.multiply(keys.matrix(), queries.matrix(block), tile.matrix(), scores_sizes, adds=False),
         for_each(tile.shape, score),
-        t.reduced("larger", tile, parts),
+        t.reduced("larger", tile, partials),
         for_each(correction.shape, raise_largest),
         for_each(tile.shape, exponentiate),
-        t.reduced("add", tile, parts),
+        t.reduced("add", tile, partials),
         for_each(correction.shape, add_up),
         *([for_each(tile.shape, weigh)] if op.weight.nodes else []),
         for_each(sums.shape[1:], rescale),
@@ -125,11 +139,14 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
 def _again_after_overflow(
     t: Tiles, sweep: Sequence[Statement], sums: Scratch, largest: Scratch
 ) -> list[Statement]:
-    """Runs `sweep`, and once more if any sum is not finite. Huge values can overflow the sums,
-    since the exponentials are not yet divided by their total. Such a row starts again from a
-    `largest` so high that its exponentials add up to less than 1. Other rows repeat their bits."""
+    """Runs `sweep`, the loop over all keys, and once more if any sum is not finite.
+
+    Huge values can overflow the sums, since the exponentials are not yet divided by their total.
+    Such a query starts again from a `largest` so high that its exponentials add up to less than 1.
+    The other queries get the same bits as the first time.
+    """
     start, overflows = t.private(*largest.shape), t.private(*largest.shape)
-    pending = t.private(1)
+    pending = t.private(1)  # not 0 while an attempt is due: 1 at first, NaN after an overflow
     headroom = math.log(t.keys) + 1
 
     def find_overflows(block: Index, column: Index) -> list[Store]:
@@ -157,11 +174,12 @@ def _again_after_overflow(
 
 
 def _settle_nan_rows(t: Tiles, shares: Scratch) -> list[Statement]:
-    """Gives zeros for a row whose softmax is NaN, if a mask after the softmax replaces all of it.
+    """Gives zeros for a query whose softmax is NaN, if a mask after the softmax replaces all of it.
 
-    The kernel divides by a row's total last, where the graph does so before `op.weight`. That
-    matters if the softmax is NaN and `op.weight` replaces every probability of the row by zero.
-    Such a row's sums are already its result, so its share becomes 1.
+    A row here is a row of the softmax: one query, and so a column of a tile. The kernel divides by
+    its total last, where the graph does so before `op.weight`. That matters if the softmax is NaN
+    and `op.weight` replaces every probability of the row by zero. Such a row's sums are already its
+    result, so its share becomes 1.
     """
     if not any(node.op == elementwise.select for node in t.op.weight.nodes):
         return []
@@ -177,6 +195,8 @@ def _settle_nan_rows(t: Tiles, shares: Scratch) -> list[Statement]:
         return [count.set((ZERO,), reduction("add", shares.shape, is_nan_row, in_lanes=True))]
 
     def weigh_nans(column: Index) -> list[Store]:
+        """Sums `op.weight` of NaN over the tile's keys: 0 if all are masked, and otherwise NaN."""
+
         def weight(row: Index) -> Scalar:
             found = evaluate(t.op.weight, row, column, Immediate(math.nan, t.dtype))
             return t.only_inside(row, column, found, 0)
@@ -209,7 +229,7 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
     evaluate, pack_terms = t.packed_terms(op.score, op.weight)
     weights, slopes = t.private(t.height, t.width), t.private(t.height, t.width)
     statistics = [t.private(blocks, t.width) for _ in given]
-    largest, share, total = statistics
+    largest, share, dy_dot_y = statistics  # the last is each query's sum of dy times its result
     query_sums = t.private(blocks, q.shape[3], t.width)
     key_sums, value_sums = (t.private(t.height, t.padded_width(x)) for x in (k, v))
 
@@ -219,16 +239,23 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
         return [own.set((block, column), t.read(x, *place)) for own, x in pairs]
 
     def differentiate(row: Index, column: Index) -> list[Store]:
+        """Overwrites the two tiles of products with the factors that the gradients need.
+
+        `weights` goes from key . query to the probability after `op.weight`. `slopes` goes from
+        value . dy to the gradient of key . query.
+        """
         at, own = (row, column), (block, column)
         product = weights[at]
         probability = exp_of_negative(evaluate(op.score, *at, product) - largest[own]) * share[own]
-        arriving = probability * (evaluate(op.weight, *at, slopes[at]) - total[own])
+        d_score = probability * (evaluate(op.weight, *at, slopes[at]) - dy_dot_y[own])
         return [
-            slopes.set(at, t.only_inside(*at, evaluate(op.slope, *at, product, arriving), 0)),
+            slopes.set(at, t.only_inside(*at, evaluate(op.slope, *at, product, d_score), 0)),
             weights.set(at, t.only_inside(*at, evaluate(op.weight, *at, probability), 0)),
         ]
 
     def by_keys(a: Scratch, b: Scratch, c: Scratch, adds: bool) -> list[Multiply]:
+        """c = a @ b, or c += a @ b, where a and c have a row for each key of the tile, and only the
+        current block of b is used."""
         sizes = t.height, a.shape[1], c.shape[1]
         return t.multiply(a.matrix(), b.matrix(block), c.matrix(), sizes, adds)
 
@@ -262,8 +289,9 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
 class _SharedGradients:
     """The gradients of the keys and values, which several bands share.
 
-    Every band adds to them, so a head's bands run in turn. Where
-    that would leave threads idle they are dealt into parts, whose sums are added later.
+    Every band adds to them, so the bands of one head of keys run in turn. Where that would leave
+    threads idle, the bands are dealt into *parts*. Each part is a chunk with sums of its own, and a
+    later phase adds those up.
     """
 
     def __init__(self, tiles: Tiles, outputs: tuple[Value, ...]) -> None:
@@ -273,6 +301,7 @@ class _SharedGradients:
         bands = tiles.member.extent * tiles.band.extent
 
         def time(parts: int) -> float:
+            """Estimates the time with that many parts, in units of the time of one band."""
             rounds = ceil_div(heads * parts, threads) * ceil_div(bands, parts)
             return rounds * SUMMING_COST if parts > 1 else rounds
 
@@ -304,6 +333,7 @@ class _SharedGradients:
         parts."""
         t, parts = self.tiles, self.part.extent
         turn = t.member.index * t.band.extent + t.band.index + self.part.index
+        # The guard lets a part run only the bands whose `turn` is a multiple of `parts`.
         bands = repeated(t.member, [repeated(t.band, band, Guard(turn % parts, 1))])
         grid = t.sample, t.key_head, self.part
         t.kernel.add_phase(grid, [*map(self._cleared, self.sums.values()), bands])

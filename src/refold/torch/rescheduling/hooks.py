@@ -1,4 +1,4 @@
-"""Keeps the saved tensors right under saved-tensor hooks, such as those of a checkpoint.
+"""Keeps the saved tensors right under saved-tensor hooks, such as `torch.utils.checkpoint`'s.
 
 Hooks bring two dangers. Autograd no longer notices a saved tensor that is changed in place, and a
 plan may save an input or an output that eager PyTorch would not. And a checkpoint runs the forward
@@ -18,14 +18,18 @@ from refold.torch import internals
 
 
 class _Stamp:
-    """The version at which a tensor was saved. It does not keep the tensor's memory alive."""
+    """A tensor's version, PyTorch's count of its writes in place, at the time that it was saved.
+    The stamp does not keep the tensor's memory alive."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._storage = weakref.ref(tensor.untyped_storage())
         self._version = internals.version_of(tensor)
 
     def checked(self, tensor: Tensor) -> Tensor:
-        """Raises as autograd does if the tensor has been written since. A copy cannot have been."""
+        """Returns the tensor, or raises as autograd does if it has been written since it was saved.
+
+        If a hook gives back a copy, in another storage, it is not checked: writes cannot reach it.
+        """
         is_original = tensor.untyped_storage() is self._storage()
         if is_original and internals.version_of(tensor) > self._version:
             raise RuntimeError(
@@ -56,13 +60,14 @@ def checking_versions() -> Iterator[None]:
         yield
 
 
-# By the storage of a bundle, which is all of it that is sure to come back from autograd unchanged.
+# The tensors in each bundle. The key is the bundle's storage, since autograd may give the bundle
+# back as another tensor object.
 _contents: "weakref.WeakKeyDictionary[object, list[tuple[Tensor, _Stamp]]]"
 _contents = weakref.WeakKeyDictionary()
 
 
 def bundle(saved: Sequence[Tensor]) -> Tensor:
-    """Returns one empty tensor that keeps all of these alive, for a checkpoint to save.
+    """Returns a *bundle*: one empty tensor that keeps all of these alive, for a checkpoint to save.
 
     It looks the same under every plan. The checkpoint drops the bundle of the first call, and gives
     the backward pass that of the recomputation.
@@ -74,7 +79,8 @@ def bundle(saved: Sequence[Tensor]) -> Tensor:
 
 
 def unbundle(first: Tensor) -> list[Tensor]:
-    """Returns the tensors that a bundle stands for, or `[first]` if it is no bundle."""
+    """Given the first tensor that autograd saved, returns the tensors that it stands for if it is a
+    bundle, and otherwise `[first]`."""
     storage = first.untyped_storage()
     if storage not in _contents:
         return [first]

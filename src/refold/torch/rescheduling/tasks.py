@@ -2,6 +2,10 @@
 
 Two more tasks stand for autograd. One starts the backward pass, and writes the outputs' gradients.
 The other ends the step, and reads all that the caller may hold until then.
+
+The joint graph is AOTAutograd's FX graph of both passes. Its *primals* are the forward inputs, and
+its *tangents* the outputs' gradients. A *kernel* here is one of its nodes that does work, unlike a
+view. A *mark* is a buffer of no bytes, which only puts its readers after its writer.
 """
 
 import operator
@@ -38,7 +42,7 @@ GPU_ALIGNMENT = 512  # to which the caching allocator rounds each block
 
 
 class BufferOwner(NamedTuple):
-    """Where a buffer comes from. One with no tensor takes no memory, and only orders tasks."""
+    """Where a buffer comes from. One with no tensor is a mark."""
 
     node: Node | None
     tensor: torch.Tensor | None
@@ -52,16 +56,19 @@ class AtenTasks:
     joint: JointGraph
     nodes: tuple[Node | None, ...]  # of each task; None for the two that stand for autograd
     sources: tuple[BufferOwner, ...]  # of each buffer
-    overwritten: dict[tuple[int, int], Node]  # by task and buffer, the operand that shows it
+    overwritten: dict[tuple[int, int], Node]  # by task and buffer, the operand it may overwrite
     output_buffers: frozenset[int]
     boundary: int | None  # the task that starts the backward pass
 
 
 def describe(joint: JointGraph) -> AtenTasks:
+    """Translates a joint graph into the planner's problem."""
     return _Describer(joint).tasks()
 
 
 class _Describer:
+    """Builds the buffers and tasks in one walk over the graph. Both are named by position."""
+
     def __init__(self, joint: JointGraph) -> None:
         self._joint = joint
         self._buffers: list[Buffer] = []
@@ -73,8 +80,8 @@ class _Describer:
         self._buffers_of: dict[Node, Any] = {}
         self._readers: dict[int, list[int]] = defaultdict(list)
         self._pinned: set[int] = set()  # buffers that are neither remade nor overwritten
-        self._updates: dict[int, int] = {}  # for a mutated buffer, the mark of that having happened
-        self._last_effect: tuple[int, ...] = ()
+        self._updates: dict[int, int] = {}  # for a mutated buffer, the mark of its latest mutator
+        self._last_effect: tuple[int, ...] = ()  # the latest task with side effects, if any
         self._after_boundary: set[int] = set()  # read by all that must wait for the backward pass
 
     def tasks(self) -> AtenTasks:
@@ -102,12 +109,15 @@ class _Describer:
     # Buffers
 
     def _add_buffer(self, source: BufferOwner, size: int = 0, given: bool = False) -> int:
+        """Returns the number of a new buffer. One that is `given` is the caller's, and has that
+        same number as its home."""
         number = len(self._buffers)
         self._buffers.append(Buffer(_rounded(size, source.tensor), number if given else None))
         self._sources.append(source)
         return number
 
     def _add_inputs(self) -> None:
+        """Adds a buffer for each storage among the forward inputs, and one for each constant."""
         constants = self._joint.graph.find_nodes(op="get_attr")
         known: dict[Hashable, int] = {}
         for node in (*self._joint.primals, *constants):
@@ -122,9 +132,15 @@ class _Describer:
                 self._buffers_of[node] = {number}
 
     def _read(self, nodes: Iterable[Node]) -> set[int]:
+        """Returns the buffers that a reader of these nodes would read. It records no read."""
         return {b for node in nodes for part in leaves_of(self._lookup(node)) for b in part}
 
     def _lookup(self, node: Node) -> Any:
+        """Returns the node's entry in `_buffers_of`, which is filled in here for views and
+        `getitem`.
+
+        A view has the buffers of its operands, and a `getitem` those of the result that it picks.
+        """
         waiting = [node]
         while waiting:
             last = waiting[-1]
@@ -141,19 +157,22 @@ class _Describer:
         return self._buffers_of[node]
 
     def _add_results(self, node: Node, sizes: tuple[int, ...]) -> tuple[int, ...]:
-        """Adds an empty buffer that marks the node as done, and one for each new storage."""
+        """Adds the node's mark, and a buffer for each new storage. Returns them, the mark first.
+
+        `sizes` has the bytes of each leaf of the node's value.
+        """
         first = len(self._buffers)
         done = self._add_buffer(BufferOwner(node, None))
         leaves = leaves_of(value_of(node))
-        taken = {storage_of(x) for x in operands_of(node)}
+        operand_storages = {storage_of(x) for x in operands_of(node)}
         fresh: dict[Hashable, int] = {}
         leaf_buffers = []
         for leaf, size in zip(leaves, sizes, strict=True):
             if not isinstance(leaf, torch.Tensor):
                 leaf_buffers.append({done})
-            elif (key := storage_of(leaf)) in taken:  # it hands back an operand
-                shown = [x for x in node.all_input_nodes if key in _storages(x)]
-                leaf_buffers.append({done} | self._read(shown))
+            elif (key := storage_of(leaf)) in operand_storages:  # it hands back an operand
+                aliased = [x for x in node.all_input_nodes if key in _storages(x)]
+                leaf_buffers.append({done} | self._read(aliased))
                 self._pinned |= leaf_buffers[-1]
             else:
                 if key not in fresh:
@@ -175,6 +194,8 @@ class _Describer:
         return number
 
     def _add_kernel(self, node: Node, footprint: Footprint) -> None:
+        """Adds the task of a node. If it mutates a buffer, it comes after the earlier readers of
+        that buffer. If it has side effects, it runs once, after the last node that had any."""
         reads = self._read(node.all_input_nodes)
         writes = self._add_results(node, footprint.results)
         mutated = self._read(mutated_by(node))
@@ -202,11 +223,12 @@ class _Describer:
         self._add_task(node, task)
 
     def _overwrites(self, node: Node, written: int) -> tuple[tuple[int, int], ...]:
-        """Finds the operands whose memory the node's result may take."""
+        """Finds the operands whose memory the node's result may take, as (written, read) pairs of
+        buffers. Also notes each operand in `_overwritten`."""
         if not isinstance(result := value_of(node), torch.Tensor):
             return ()
         tensors = [x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor)]
-        shown_by = Counter(buffer for x in tensors for buffer in self._read([x]))
+        operands_using = Counter(buffer for x in tensors for buffer in self._read([x]))
         pairs = []
         for operand in tensors:
             for buffer in self._read([operand]):
@@ -215,7 +237,7 @@ class _Describer:
                     self._buffers[buffer] == self._buffers[written] != Buffer(0)
                     and maker is not None
                     and (is_builtin(maker) or maker.target in kernels.ALL)
-                    and shown_by[buffer] == 1
+                    and operands_using[buffer] == 1
                     and layout_of(value_of(operand)) == layout_of(result)
                     and str(value_of(operand).storage_offset()) == "0"
                     and in_place(node, operand)
@@ -225,6 +247,8 @@ class _Describer:
         return tuple(pairs)
 
     def _add_boundary(self) -> int:
+        """Adds the task that starts the backward pass, and returns its number. It writes the
+        outputs' gradients, and a mark that every backward kernel reads."""
         first = self._add_buffer(BufferOwner(None, None))
         self._after_boundary = {first}
         for node in self._joint.tangents:
@@ -236,6 +260,8 @@ class _Describer:
         return self._add_task(None, Task((), writes, 0.0, repeat=Repeat.NEVER, stage=1))
 
     def _add_end(self, outputs: set[int]) -> None:
+        """Adds the last task. It reads the outputs and the gradients, so that they stay alive, and
+        every mark, so that it follows all other tasks."""
         joint = self._joint
         held = self._read(x for x in (*joint.tangents, *joint.gradients) if isinstance(x, Node))
         marks = {number for number, source in enumerate(self._sources) if source.tensor is None}
@@ -257,7 +283,8 @@ def _copied_gradient_bytes(joint: JointGraph) -> int:
     """Returns the bytes that autograd needs to copy gradients into `.grad`.
 
     It takes over a gradient that is laid out as its tensor is and that nothing else holds. It
-    copies the others, one at a time, and the original then goes unless it is shared.
+    copies the others, one at a time. Where the original is shared or broadcast, the copy is a
+    lasting cost, and those add up. Otherwise the original is freed, so only the largest counts.
     """
     pairs = [
         (value_of(primal), value_of(gradient))

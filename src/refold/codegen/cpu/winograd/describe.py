@@ -18,26 +18,32 @@ FEWEST_CHANNELS = 16  # below this the transforms cost more than they save
 
 
 def suits_winograd(node: Node) -> bool:
-    """Whether a node is a convolution that gains by Winograd's method.
+    """Whether a node is a convolution, or a gradient of one, that gains by Winograd's method.
 
-    The batch size has no say, so that slicing a batch changes no bit.
+    The answer ignores the batch size, so that a slice of a batch is computed by the same method as
+    the whole, and gives the same bits.
     """
     op = node.op
     if not isinstance(op, Convolution) or node.outputs[0].dtype != FLOAT32:
         return False
-    if op.direct or op.groups > 1:
+    if op.direct or op.groups > 1:  # `direct`: too few windows to pay for transforming the filters
         return False
     if (op.window.size, op.window.stride, op.window.dilation) != ((TAPS, TAPS), (1, 1), (1, 1)):
         return False
     images, filters = op.shapes(*[x.shape for x in node.inputs])
-    pixels = op.features(images, filters)[2:]
-    wasted = math.prod(ceil_div(n, OUTPUTS) * OUTPUTS for n in pixels) / math.prod(pixels)
-    return min(filters[:2]) >= FEWEST_CHANNELS and wasted < 2 and math.prod(pixels) >= 36
+    pixels = op.features(images, filters)[2:]  # the height and width of the forward output
+    # Outputs are made in whole tiles of OUTPUTS x OUTPUTS, so those past the edge are wasted.
+    padding_ratio = math.prod(ceil_div(n, OUTPUTS) * OUTPUTS for n in pixels) / math.prod(pixels)
+    return min(filters[:2]) >= FEWEST_CHANNELS and padding_ratio < 2 and math.prod(pixels) >= 36
 
 
 def describe_winograd(
     tiled_group: TiledGroup, kernel: Kernel, storage: dict[Value, BufferMap], target: CpuTarget
 ) -> None:
+    """Adds to `kernel` the phases of a tiled group whose first value `suits_winograd`.
+
+    `TiledConvolution` serves both the forward convolution and its data gradient.
+    """
     if isinstance(tiled_group.values[0].op, ConvWeightGradient):
         TiledWeightGradient(tiled_group, kernel, storage, target).add_phases()
     else:
