@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as trees
-from torch_outcomes import FINITE_EDGES, INFINITE_EDGES, RefusedError, assert_same_outcome
+from torch_outcomes import FINITE_EDGES, INFINITE_EDGES, assert_same_outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -67,16 +67,13 @@ def check(op, sample, change=lambda x: x, **how):
         args, named = trees.tree_unflatten(filled, tree)
         return op(*args, **named)
 
-    try:
-        assert_same_outcome(
-            call,
-            *[change(x) for x in leaves if torch.is_tensor(x)],
-            has_values=not (op.has_nondeterministic_output or "empty" in op.name),
-            ends=sample.output_process_fn_grad,
-            **how,
-        )
-    except RefusedError as refusal:
-        pytest.skip(str(refusal))
+    assert_same_outcome(
+        call,
+        *[change(x) for x in leaves if torch.is_tensor(x)],
+        has_values=not (op.has_nondeterministic_output or "empty" in op.name),
+        ends=sample.output_process_fn_grad,
+        **how,
+    )
 
 
 @each_operator

@@ -7,6 +7,7 @@ import torch
 
 import refold
 import refold.torch
+from refold.torch.prepared import preparation_of
 
 
 def compiled(model, memory, **others):
@@ -17,7 +18,7 @@ def compiled(model, memory, **others):
 def floor_of(model, *inputs, **named):
     """Of a model that is prepared with one byte, or else under the backend."""
     try:
-        is_prepared = "forward" in vars(model)
+        is_prepared = preparation_of(model) is not None
         refold.torch.plan(model if is_prepared else compiled(model, 1), *inputs, **named)
     except refold.BudgetError as error:
         return error.smallest_bytes

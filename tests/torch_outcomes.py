@@ -6,17 +6,14 @@ import math
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
-from torch_steps import Function
+from torch_steps import Function, recording_everything
 
 import refold.torch
+from refold.torch.recording.methods import with_data
 
 FINITE_EDGES = 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 3.0, -3.0, 6.0, 20.0, -20.0, 200.0, -200.0
 INFINITE_EDGES = 0.0, 1.0, -2.0, math.inf, -math.inf, math.nan
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-
-
-class RefusedError(Exception):
-    """Refold said that it cannot make one graph of the call."""
 
 
 def outcome(function, inputs, seeds, types=None, ends=lambda output: output):
@@ -27,7 +24,8 @@ def outcome(function, inputs, seeds, types=None, ends=lambda output: output):
     """
     copies = [copy.deepcopy(x.detach()).to((types or {}).get(x.dtype, x.dtype)) for x in inputs]
     copies = [y.requires_grad_(x.requires_grad) for x, y in zip(inputs, copies, strict=True)]
-    output = function(*copies)
+    with recording_everything():
+        output = function(*copies)
     seen = {f"output {number}": y for number, y in enumerate(tree_leaves(output))}
     seen |= {f"input {number}": x for number, x in enumerate(copies)}
     if any(x.requires_grad for x in copies):
@@ -42,7 +40,7 @@ def outcome(function, inputs, seeds, types=None, ends=lambda output: output):
     for number, x in enumerate(copies):
         if x.requires_grad:
             seen[f"gradient {number}"] = torch.zeros_like(x) if x.grad is None else x.grad
-    return {name: x.detach() if torch.is_tensor(x) else x for name, x in seen.items()}
+    return {name: with_data(x.detach()) if torch.is_tensor(x) else x for name, x in seen.items()}
 
 
 def errors(ours, theirs, nan_is_any):
@@ -74,12 +72,7 @@ def assert_same_outcome(function, *inputs, has_values=True, tolerance=1e-4, **ho
             return
         pytest.fail(f"PyTorch raises, and Refold does not: {error}")
     has_values = has_values and torch.equal(random_state, torch.get_rng_state())
-    try:
-        ours = outcome(prepared, inputs, seeds, **how)
-    except refold.Error as error:
-        if "one graph" in str(error):
-            raise RefusedError(error) from None
-        raise
+    ours = outcome(prepared, inputs, seeds, **how)
     assert ours.keys() == eager.keys()
     for name, theirs in eager.items():
         x, nan_is_any = ours[name], name.startswith("gradient")

@@ -1,5 +1,7 @@
 """A prepared model's calls beside eager PyTorch's."""
 
+from unittest.mock import patch
+
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -13,6 +15,11 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
+def recording_everything():
+    """A block in which even small operators on known tensors go to Refold's kernels."""
+    return patch("refold.torch.recording.deferred._may_run_now", lambda *_: False)
+
+
 def outputs_and_gradients(model, inputs, named):
     outputs = [y for y in tree_leaves(model(*inputs, **named)) if y is not None]
     leaves = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
@@ -23,5 +30,6 @@ def outputs_and_gradients(model, inputs, named):
 
 
 def assert_same_call(ours, eager, *inputs, **named):
-    actual, expected = (outputs_and_gradients(model, inputs, named) for model in (ours, eager))
+    with recording_everything():
+        actual, expected = (outputs_and_gradients(model, inputs, named) for model in (ours, eager))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)

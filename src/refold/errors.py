@@ -9,7 +9,11 @@ class Error(RuntimeError):
 
 
 class BudgetError(Error):
-    """No plan fits the memory budget. `smallest_bytes` is a budget that will be accepted."""
+    """No plan fits the memory budget.
+
+    `smallest_bytes` is enough for what has been asked so far. Later calls that share the budget
+    may need more.
+    """
 
     def __init__(self, message: str, smallest_bytes: int) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""The settings that users choose. This is the only module that reads the environment."""
+"""The settings that users choose. Only this module reads Refold's own environment variables."""
 
 import math
 import operator

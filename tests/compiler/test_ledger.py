@@ -193,9 +193,20 @@ def test_calls_of_a_pytorch_model_replay_from_their_own_states():
     )
 
 
-def test_gradients_that_accumulate_count():
-    layers = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 512))
-    model, x = refold.torch.prepare(layers, "4400KiB"), torch.ones(2, 512)
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_gradients_that_accumulate_count(has_hooks):
+    """A step adds to them in place, unless a hook has to see the new gradient alone."""
+    layers = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(8)])
+    model, x = refold.torch.prepare(layers, "19MiB"), torch.ones(2, 512)
     model(x).sum().backward()
-    with pytest.raises(refold.BudgetError, match="earlier gradients"):
+    first = [weight.grad.clone() for weight in model.parameters()]
+    if has_hooks:
+        for weight in model.parameters():
+            weight.register_hook(torch.neg)
+        with pytest.raises(refold.BudgetError, match="earlier gradients"):
+            model(x).sum().backward()
+    else:
         model(x).sum().backward()
+        assert refold.torch.last_plan(model).peak_bytes <= 19 * 2**20
+    expected = first if has_hooks else [2 * gradient for gradient in first]
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], expected)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch_outcomes import FINITE_EDGES, assert_same_outcome
-from torch_steps import Function, assert_same_call
+from torch_steps import Function, assert_same_call, recording_everything
 
 import refold
 import refold.torch
@@ -138,9 +138,8 @@ REFUSED = {
 def test_what_pytorch_refuses_is_refused(name):
     with pytest.raises((RuntimeError, IndexError)) as eager:
         REFUSED[name](torch.eye(2))
-    with pytest.raises(refold.Error) as ours:
+    with recording_everything(), pytest.raises((RuntimeError, IndexError)) as ours:
         refold.torch.prepare(Function(REFUSED[name]), "1GiB")(torch.eye(2))
-    assert "one graph" not in str(ours.value)
     assert isinstance(ours.value, torch.linalg.LinAlgError) == (
         eager.type is torch.linalg.LinAlgError
     )

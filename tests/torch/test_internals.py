@@ -13,7 +13,7 @@ def private_names(file):
             names += ".".join(paths).split(".")
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "aten"):
             names.append(node.attr)
-    return {name for name in names if name[:1] == "_" != name[1:2]} - {"_replace"}
+    return {name for name in names if name[:1] == "_" != name[1:2]} - {"_replace", "_asdict"}
 
 
 def test_one_file_uses_the_private_parts_of_pytorch():

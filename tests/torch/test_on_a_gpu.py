@@ -58,7 +58,7 @@ def test_a_recorded_step_follows_the_learning_rate(place, gpu, monkeypatch):
     if place.type == "cpu":  # whose allocator, unlike CUDA's, does not hand the same place back
         results = {}
         monkeypatch.setattr(
-            "refold.torch.running.empty",
+            "refold.torch.recording.running.empty",
             lambda type, device: results.setdefault(type, memories.empty(type, device)),
         )
     for rate in 0.1, 0.02, 0.05, 0.01, 0.03, 0.02:

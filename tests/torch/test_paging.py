@@ -56,7 +56,7 @@ def test_weights_train_in_less_than_their_size(file):
     assert "paged       14.0 MiB of weights" in str(plan(model, TOKENS))
     assert_same_step(model, eager)
     assert file.read_bytes() == before
-    assert model(TOKENS) == prepare(copy.deepcopy(model), "keep")(TOKENS)
+    assert model(TOKENS).item() == prepare(copy.deepcopy(model), "keep")(TOKENS).item()
 
 
 def test_with_room_nothing_is_paged_or_widened(file):
@@ -82,4 +82,4 @@ def test_a_file_that_is_replaced_is_not_mistaken_for_the_old_one(file):
     torch.save(Tied().bfloat16().state_dict(), file)
     assert_same_step(model, eager)
     with pytest.raises(refold.BudgetError):
-        prepare(late, BUDGET)(TOKENS)
+        prepare(late, BUDGET)(TOKENS).backward()

@@ -51,7 +51,7 @@ def text(length, rows=2):
 def assert_same_loss(ours, eager, batch):
     losses = [model(**batch).loss for model in (ours, eager)]
     for loss in losses:
-        (loss * 3).backward()
+        loss.backward()
     assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-5)
     assert gradient_error(ours, eager) < 1e-3
 
@@ -87,32 +87,19 @@ def test_it_stays_the_users_model(tmp_path):
     assert made[0].tolist() == made[1].tolist() == made[2].tolist()
 
 
-def test_a_training_call_returns_the_loss_and_what_is_kept():
-    assert prepare(llama())(**text(8)).logits is None
+def test_every_output_has_its_value():
     expected = llama()(**text(8)).logits
+    torch.testing.assert_close(prepare(llama())(**text(8)).logits, expected)
     torch.testing.assert_close(prepare(llama(), keep="logits")(**text(8)).logits, expected)
     torch.testing.assert_close(prepare(llama()).eval()(**text(8)).logits, expected)
     with pytest.raises(refold.Error, match="keep names 'logit', but the output has only loss, lo"):
         prepare(llama(), keep="logit")(**text(8))
 
 
-def test_a_few_plans_serve_many_lengths():
-    model, eager = prepare(gpt2(), keep="logits"), gpt2()
-    for length in range(9, 41, 3):  # up to the end of its table of positions
+def test_each_length_gives_eagers_loss():
+    model, eager = prepare(gpt2()), gpt2()
+    for length in (9, 40):  # which is the end of its table of positions
         assert_same_loss(model, eager, text(length))
-        assert model(**text(length)).logits.shape == (2, length, 100)
-    assert len({plan(model, **text(length)).peak_bytes for length in range(9, 41, 3)}) == 2
-
-
-def test_a_model_that_minds_padding_gets_none():
-    class Averaging(nn.Embedding):
-        def forward(self, input_ids, attention_mask, labels):
-            return super().forward(input_ids).mean()
-
-    eager = Averaging(100, 4)
-    model = prepare(copy.deepcopy(eager))
-    for length in (5, 6, 7):
-        assert_same_call(model, eager, **text(length))
 
 
 @pytest.mark.parametrize("kernels", ["refold", "torch"])
@@ -134,16 +121,16 @@ def test_two_calls_before_a_backward_pass(kernels):
 def test_a_refusal_changes_nothing_and_names_a_budget_that_works(kernels):
     model, images = prepare(net(), "1kB", kernels=kernels), torch.randn(4, 3, 5, 5)
     with pytest.raises(refold.BudgetError) as refusal:
-        model(images)
+        plan(model, images)
     torch.testing.assert_close(model.state_dict(), net().state_dict())
     assert_same_call(prepare(model, refusal.value.smallest_bytes, kernels=kernels), net(), images)
 
 
-def test_a_weight_that_changes_before_backward_is_noticed():
-    model = prepare(net())
-    y = model(torch.randn(4, 3, 5, 5))
+def test_a_large_weight_that_changes_before_backward_is_noticed():
+    model = prepare(nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)))
+    y = model(torch.randn(4, 512))
     with torch.no_grad():
-        model[4].weight.mul_(2)
+        model[1].weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 
@@ -197,29 +184,6 @@ def test_an_unknown_operator_runs_in_pytorch_and_is_counted():
     assert "aten._fft_r2c.default" in planned.fallbacks
     assert "fallbacks   aten." in str(planned)
     assert planned.peak_bytes - planned.arena_bytes > 4 * x.nbytes
-
-
-def routed(x):
-    return x[x.sum(1) > 0].tanh()
-
-
-def test_what_depends_on_data_works_without_a_size():
-    x = torch.randn(6, 4, requires_grad=True)
-    where = rf"test_prepared\.py, line {routed.__code__.co_firstlineno + 1}: indexing by a mask"
-    with pytest.raises(refold.Error, match=where):
-        prepare(Function(routed), "1MiB")(x)
-    for memory in ("auto", "sublinear"):
-        with pytest.warns(UserWarning, match=where):
-            assert_same_call(prepare(Function(routed), memory), Function(routed), x)
-
-
-def test_a_hook_is_never_skipped():
-    model, seen = prepare(net()), []
-    model(images := torch.randn(4, 3, 5, 5))
-    model[2].register_forward_hook(lambda module, inputs, output: seen.append(output.shape))
-    with pytest.warns(UserWarning, match="a ReLU has a hook"):
-        model(images)
-    assert seen == [(4, 8, 3, 3)]
 
 
 def test_an_index_out_of_range_is_an_error():

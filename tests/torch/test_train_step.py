@@ -77,7 +77,7 @@ def test_weights_and_states_follow_pytorch(name, monkeypatch):
     assert_same(model, eager)
     states = [each.state_dict()["state"] for each in (ours, theirs)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-5)
-    assert all(weight.grad is None for weight in model.parameters())
+    assert [name for name, x in model.named_parameters() if x.grad is not None] == ["5.bias"]
 
 
 @pytest.mark.parametrize("most_norm", [None, 0.1])

@@ -31,7 +31,7 @@ from refold.runtime.frame import Frame
 from refold.runtime.tensors import Tensor
 from refold.settings import Options
 from refold.train import optimizers
-from refold.train.steps import with_update
+from refold.train.steps import with_gradients, with_update
 from refold.train.updates import Update, update_graph
 
 SETTINGS = {"lr": 0.05, "momentum": 0.9, "wd": 0, "rescale": 1, "clip": np.inf}
@@ -90,7 +90,9 @@ def training_step(network):
     forward = Step.forward(graph, weights=m.weights, batch_axes=[(0, 0)] * (network is convnet))
     momenta = [np.zeros(type.shape, "f4") for type in types]
     numbers = [np.array([*SETTINGS.values()], "f4") for _ in types]
-    step = with_update(forward, m.weights, update_graph(updates))
+    step = with_update(
+        with_gradients(forward, m.weights, joint=True), m.weights, update_graph(updates)
+    )
     return step, [*m.arrays.values(), *momenta, *numbers]
 
 

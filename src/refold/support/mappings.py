@@ -1,9 +1,10 @@
 """Reads memory that maps a file from the file itself, so that its pages never become resident.
 
-Nothing here writes to a file or drops a page. A page that the process has written to is no longer
+Nothing here writes to a file or loses a page. A page that the process has written to is no longer
 the file's, and is copied from memory. It needs Linux's /proc; elsewhere nothing counts as mapped.
 """
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -20,6 +21,8 @@ from refold.system import kernel_lines
 
 MOST_WRITTEN = 2  # pages of a clean array: those at its ends, which it shares with its neighbours
 MOST_REMEMBERED = 2**16  # reads
+_LARGE_PAGE = 2**21
+_PAGE_OUT = 21  # MADV_PAGEOUT
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # in `pagemap`
 
 Bytes = NDArray[np.uint8]
@@ -86,6 +89,25 @@ def read(source: Bytes, into: Bytes, ahead: bool = False) -> None:
         into[part] = source[part]
     if ahead:
         _read_ahead.after(address, source.size)
+
+
+def page_out(spans: Sequence[tuple[int, int]]) -> None:
+    """Asks the system to take back the pages of these addresses and sizes, which loading a model
+    may have left resident. It keeps whatever the process has written."""
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    merged: list[list[int]] = []  # the system skips a large page that is only partly named
+    for address, size in sorted(spans):
+        if (
+            merged
+            and address - merged[-1][1] < _LARGE_PAGE
+            and _find(merged[-1][0], 1) == _find(address, 1)
+        ):
+            merged[-1][1] = max(merged[-1][1], address + size)
+        else:
+            merged.append([address - address % mmap.PAGESIZE, address + size])
+    for start, stop in merged:
+        advise(start, stop - start, _PAGE_OUT)
 
 
 class _ReadAhead:

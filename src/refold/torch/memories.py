@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from refold.compiler.ledger import Footprint
-from refold.ir.dtypes import BFLOAT16, DType
-from refold.ir.types import Axes, TensorType, inverse
+from refold.ir.dtypes import BFLOAT16, DType, widened
+from refold.ir.types import Axes, TensorType
 from refold.runtime.device import Device
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.devices import cpu_device, gpu_device
@@ -25,6 +25,12 @@ def dtype_from(dtype: torch.dtype) -> DType:
 
 def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def working_type(dtype: torch.dtype, device: torch.device) -> DType:
+    """Returns the type in which a step holds such numbers. A CPU holds 16-bit floats in 32 bits."""
+    own = dtype_from(dtype.to_real() if dtype.is_complex else dtype)
+    return own if is_gpu(device) else widened(own)
 
 
 def device_for(device: torch.device) -> Device:
@@ -45,13 +51,6 @@ def in_order(tensor: torch.Tensor) -> torch.Tensor:
     """A view of real numbers, with its axes in `axis_order`."""
     real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     return real if real.is_contiguous() else real.permute(axis_order(real))
-
-
-def arranged_like(stored: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """Undoes `in_order`, for another tensor of the same shape."""
-    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
-    stored = stored if real.is_contiguous() else stored.permute(inverse(axis_order(real)))
-    return torch.view_as_complex(stored) if tensor.is_complex() else stored
 
 
 def empty(type: TensorType, device: torch.device) -> torch.Tensor:

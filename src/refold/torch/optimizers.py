@@ -129,19 +129,28 @@ def groups_by_weight(optimizer: torch.optim.Optimizer) -> dict[int, Group]:
 
 def updates_of(
     optimizer: torch.optim.Optimizer, weights: Sequence[torch.Tensor]
-) -> list[WeightUpdate] | None:
-    """None if the optimizer must do the work itself."""
-    if (rule_for := _RULES.get(type(optimizer))) is None or internals.has_step_hooks(optimizer):
-        return None
-    groups, found = groups_by_weight(optimizer), []
+) -> list[WeightUpdate]:
+    """Returns the next update of each weight, for an optimizer that `has_formula`."""
+    rule_for, groups, found = _RULES[type(optimizer)], groups_by_weight(optimizer), []
     for weight in weights:
         group, state = groups[id(weight)], optimizer.state.get(weight, {})
-        if weight.is_complex() or group.get("differentiable"):
-            return None
-        if (rule := rule_for(group, state, weight, int(state.get("step", 0)) + 1)) is None:
-            return None
+        rule = rule_for(group, state, weight, int(state.get("step", 0)) + 1)
+        assert rule is not None
         found.append(WeightUpdate(rule, group, state, weight))
     return found
+
+
+def has_formula(optimizer: torch.optim.Optimizer, weights: Sequence[torch.Tensor]) -> bool:
+    """Whether a step can do the optimizer's work for these weights. If not, it does its own."""
+    if (rule_for := _RULES.get(type(optimizer))) is None or internals.has_own_step(optimizer):
+        return False
+    groups = groups_by_weight(optimizer)
+    return not any(
+        weight.is_complex()
+        or groups[id(weight)].get("differentiable")
+        or rule_for(groups[id(weight)], {}, weight, 1) is None
+        for weight in weights
+    )
 
 
 def bytes_of(optimizer: torch.optim.Optimizer) -> int:

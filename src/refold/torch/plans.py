@@ -1,9 +1,8 @@
-"""The plan of a call, without running it."""
+"""How a step that is about to run stops, and hands over its plan instead."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from refold.errors import Error
 from refold.plan import Plan
@@ -24,24 +23,13 @@ def stops_at_the_plan() -> bool:
     return _stopping.get()
 
 
-def plan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """The plan that `model(*args, **kwargs)` and its backward pass would follow now.
-
-    `model` is what `prepare` or `train_step` returned, or `torch.compile` with backend="refold" and
-    fullgraph=True. It is not run. Raises BudgetError, and other errors of Refold's, unwrapped.
-    """
+@contextmanager
+def stopping_at_the_plan() -> Iterator[None]:
     token = _stopping.set(True)
     try:
-        with unwrapping():
-            model(*args, **kwargs)
-    except Planned as planned:
-        return planned.plan
+        yield
     finally:
         _stopping.reset(token)
-    raise Error(
-        "the model ran without reaching a graph of Refold's; pass it through refold.torch.prepare, "
-        'or pass what torch.compile(model, backend="refold", fullgraph=True) returned'
-    )
 
 
 @contextmanager

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, cast
+from itertools import pairwise
+from typing import Any
 
 import torch
 
-from refold import settings
 from refold.compiler.function import Call
 from refold.errors import BudgetError, Error
 from refold.ir.graph import Value
@@ -17,18 +17,28 @@ from refold.plan import Plan
 from refold.runtime.collectives import Workers
 from refold.runtime.frame import interrupts_deferred
 from refold.torch import internals
-from refold.torch.calling import Setting, accept_no_graph, padded_if_possible, require_module
-from refold.torch.capture.calls import Captured, is_capturing, require_no_hooks, without_steps
-from refold.torch.capture.refusal import Uncapturable
-from refold.torch.lengths import Padder
-from refold.torch.optimizers import WeightUpdate, bytes_of, groups_by_weight, updates_of
-from refold.torch.plans import stops_at_the_plan
-from refold.torch.running import Invocation
-from refold.torch.variants import Match, Variants
+from refold.torch.optimizers import (
+    WeightUpdate,
+    bytes_of,
+    groups_by_weight,
+    has_formula,
+    updates_of,
+)
+from refold.torch.plans import Planned, stops_at_the_plan
+from refold.torch.preparation import Preparation, Scope, Setting, require_module
+from refold.torch.prepared import calling_a_model, intercept
+from refold.torch.recording import pending
+from refold.torch.recording.backward import Sweep, sources_behind
+from refold.torch.recording.deferred import Deferred
+from refold.torch.recording.lowering import Lowering, gradient_key
+from refold.torch.recording.methods import with_data
+from refold.torch.recording.running import Run, Updating
+from refold.torch.recording.snapshots import Snapshot
+from refold.torch.recording.state import state, suspended, update_mode
 from refold.torch.workers import average_gradients, join_with
 from refold.train.buckets import summed
 from refold.train.clipping import clipping_factor, scaled
-from refold.train.steps import with_update
+from refold.train.steps import TwoPassClipping, with_update
 from refold.train.updates import Update, update_graph
 
 
@@ -60,25 +70,36 @@ def _own_loss(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
 
 
+def _is_leaf(source: Snapshot) -> bool:
+    return source.original is not None and source.original.is_leaf
+
+
 @dataclass(frozen=True)
 class _WithUpdate:
-    """Builds the whole step."""
+    """Ends a step with the optimizer's update. The step's first results are the gradients."""
 
-    updates: tuple[tuple[int, Update], ...]  # with the position of each weight
+    updates: tuple[tuple[int, Update], ...]  # with the position of each weight among the inputs
     most_norm: float | None
     workers: Workers | None
     goes_back_twice: bool = False
 
-    def __call__(self, captured: Captured, forward: Step) -> Step:
+    def __call__(self, lowering: Lowering) -> Step:
+        step, count = lowering.step, len(self.updates)
         wanted = [position for position, _ in self.updates]
-        named = [(forward.arguments.inputs[at].node.origin.name, x) for at, x in self.updates]
-        return with_update(
-            forward,
-            wanted,
-            update_graph(named, combine=self._averaged if self.goes_back_twice else self._clipped),
-            survey=(lambda dx: self._factor(self._averaged(dx))) if self.goes_back_twice else None,
-            unless=len(forward.outputs) - 1 if captured.faults else None,
+        used = {gradient_key(lowering.trace, at) for at in range(count)}
+        others = {key: x for key, x in step.results.gradients.items() if key not in used}
+        gradients = dict(zip(wanted, lowering.results, strict=False)) | others
+        step = step.with_groups(step.arguments, replace(step.results, gradients=gradients))
+        named = [(lowering.trace.inputs[at].name, update) for at, update in self.updates]
+        if not self.goes_back_twice:
+            graph = update_graph(named, combine=self._clipped)
+            return with_update(step, wanted, graph, unless=lowering.fault)
+        clipping = TwoPassClipping(
+            lambda found: self._factor(self._averaged(found)),
+            lambda factor: lowering.go_back(factor)[:count],
         )
+        graph = update_graph(named, combine=self._averaged)
+        return with_update(step, wanted, graph, clipping=clipping, unless=lowering.fault)
 
     def _averaged(self, gradients: Sequence[Value]) -> list[Value]:
         if self.workers is None:
@@ -94,15 +115,6 @@ class _WithUpdate:
         return averaged if self.most_norm is None else scaled(averaged, self._factor(averaged))
 
 
-class _Way(NamedTuple):
-    """How a call will run. Without `updates`, the optimizer does its own work afterwards."""
-
-    match: Match
-    choice: Call
-    updates: list[WeightUpdate] | None = None
-    build: _WithUpdate | None = None
-
-
 class TrainStep:
     """What `train_step` returns. `plan` is that of its last call."""
 
@@ -115,44 +127,33 @@ class TrainStep:
         most_norm: float | None,
     ) -> None:
         self.plan: Plan | None = None
-        self._model, self._optimizer, self._setting = model, optimizer, setting
+        self._model, self._optimizer = model, optimizer
         self._loss, self._most_norm = loss, most_norm
-        self._variants, self._padder = (
-            Variants(model, self._checked_loss, setting.is_pinned),
-            Padder(model),
-        )
+        self._preparation = Preparation(model, setting)
         self._ruin: str | None = None
-        self._reserved: dict[tuple[int, ...], int] = {}
+        self._optimizer_bytes: dict[tuple[int, ...], int] = {}
+        intercept()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.enable_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._require_usable()
-        options, workers = self._setting.now(), None if stops_at_the_plan() else self._workers
-        padded = None if args else self._padder.padded(kwargs, self._probe, lambda loss: loss)
-        with workers.in_step() if workers else nullcontext():
-            try:
-                way, _ = padded_if_possible(partial(self._way, options), padded, args, kwargs)
-            except Uncapturable as refusal:
-                accept_no_graph(str(refusal), options)
-                way = None
-            way = self._agreed(workers, way, options) if workers else way
-            if way is None:
-                return self._finish(self._checked_loss(*args, **kwargs))
-            invocation = way.match.invocation(way.choice)
-            self.plan = way.choice.plan
-            if way.updates is None:
-                return self._finish(way.match.returned(invocation.run()))
-            return self._run(way.match, invocation, way.updates)
+        workers = None if stops_at_the_plan() else self._workers
+        scope = Scope(self._preparation)
+        try:
+            with workers.in_step() if workers else nullcontext():
+                with pending.transaction():
+                    loss = self._recorded_loss(scope, args, kwargs)
+                    is_updated = self._go_back(loss, scope, workers)
+                if not is_updated:
+                    self._finish()
+            return with_data(loss.detach())
+        finally:
+            update_mode()
 
-    def _probe(self, **kwargs: Any) -> Any:
-        with without_steps():
-            return self._loss(self._model, **kwargs)
-
-    def _checked_loss(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if is_capturing():
-            require_no_hooks([self._model])
-        loss = self._loss(self._model, *args, **kwargs)
+    def _recorded_loss(self, scope: Scope, args: Any, kwargs: Any) -> torch.Tensor:
+        with calling_a_model(scope):
+            loss = self._loss(self._model, *args, **kwargs)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = (
                 f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(type(loss))
@@ -163,63 +164,132 @@ class TrainStep:
             )
         return loss
 
-    def _way(self, options: settings.Options, args: Any, kwargs: Any) -> _Way:
-        match, groups = self._variants.match(args, kwargs), groups_by_weight(self._optimizer)
-        wanted = [at for at in match.captured.learnt if id(match.tensors[at]) in groups]
-        if not wanted:
+    def _go_back(self, loss: torch.Tensor, scope: Scope, workers: Workers | None) -> bool:
+        """Runs the backward pass. Returns whether the update was part of the same step."""
+        groups = groups_by_weight(self._optimizer)
+        sources = sources_behind([pending.current(loss)]) if loss.requires_grad else []
+        if not any(id(x.original) in groups or not _is_leaf(x) for x in sources):
             raise Error("the loss depends on none of the optimizer's weights that need a gradient")
-        updates = updates_of(self._optimizer, [match.tensors[at] for at in wanted])
-        if updates is None or any(x.grad is not None for x in self._weights):
-            return self._apart(match, options)
-        pairs = tuple(zip(wanted, [x.update for x in updates], strict=True))
-        build = _WithUpdate(pairs, self._most_norm, self._workers_in_plan)
-        try:
-            return _Way(match, match.choose(options, build), updates, build)
-        except BudgetError as error:
-            if self._most_norm is None:
-                raise
-            once = error
-        try:
-            build = replace(build, goes_back_twice=True)
-            return _Way(match, match.choose(options, build), updates, build)
-        except BudgetError as twice:
-            raise min(once, twice, key=lambda error: error.smallest_bytes) from None
+        can_join = isinstance(loss, Deferred) and self._can_join_the_update(sources)
+        if workers:
+            numbers = {id(weight): number for number, weight in enumerate(self._weights)}
+            used = [numbers.get(id(x.original)) for x in sources] if can_join else None
+            can_join = (
+                all(x == used for x in workers.meet("taking a training step", used)) and can_join
+            )
+        if can_join:
+            self._update_in_the_step(loss, sources, scope, workers)
+            return True
+        scope.reserved = self._bytes_of_the_optimizer()
+        loss.backward()  # type: ignore[no-untyped-call]
+        self.plan = self._preparation.last_plan
+        return False
 
-    def _apart(self, match: Match, options: settings.Options) -> _Way:
+    def _can_join_the_update(self, sources: Sequence[Snapshot]) -> bool:
+        """Whether nothing but this optimizer's own formula has to do with the gradients."""
+        groups = groups_by_weight(self._optimizer)
+        weights = [source.original for source in sources if source.original is not None]
+        if any(source.data is not source.original for source in sources):  # the call changed one
+            return False
+        if not all(map(_is_leaf, sources)) or any(map(internals.has_gradient_hooks, weights)):
+            return False
+        with suspended():
+            spans = sorted((x.data_ptr(), x.nbytes) for x in weights if not x.is_meta)
+            if any(start + size > following for (start, size), (following, _) in pairwise(spans)):
+                return False
+        has_gradients = any(weight.grad is not None for weight in self._weights)
+        return not has_gradients and has_formula(
+            self._optimizer, [x for x in weights if id(x) in groups]
+        )
+
+    def _bytes_of_the_optimizer(self) -> int:
         key = tuple(id(x) for x in self._weights if x.requires_grad)
-        if key not in self._reserved:
-            self._reserved[key] = bytes_of(self._optimizer)
-        return _Way(match, match.choose(options, reserved=self._reserved[key]))
+        if key not in self._optimizer_bytes:
+            with suspended():
+                self._optimizer_bytes[key] = bytes_of(self._optimizer)
+        return self._optimizer_bytes[key]
 
     @property
     def _weights(self) -> list[torch.Tensor]:
         return [weight for group in self._optimizer.param_groups for weight in group["params"]]
 
-    def _run(
-        self, match: Match, invocation: Invocation, updates: Sequence[WeightUpdate]
-    ) -> torch.Tensor:
+    def _update_in_the_step(
+        self, loss: torch.Tensor, sources: Sequence[Snapshot], scope: Scope, workers: Workers | None
+    ) -> None:
+        sweep = Sweep(scope, retains=False)
+        found = zip(sources, sweep.gradients([pending.current(loss)], [None], sources), strict=True)
+        reached = {source: gradient for source, gradient in found if gradient is not None}
+        groups = groups_by_weight(self._optimizer)
+        gradients = {x: dx for x, dx in reached.items() if id(x.original) in groups}
+        others = {x: dx for x, dx in reached.items() if x not in gradients}
+        weights = [source.original for source in gradients if source.original is not None]
+        with suspended():
+            updates = updates_of(self._optimizer, weights)
+
+            def ending_for(run: Run, goes_back_twice: bool) -> _WithUpdate:
+                positions = {snapshot: at for at, snapshot in enumerate(run.inputs)}
+                pairs = [(positions[x], y.update) for x, y in zip(gradients, updates, strict=True)]
+                return _WithUpdate(
+                    tuple(pairs), self._most_norm, self._workers_in_plan, goes_back_twice
+                )
+
+            wanted = [*gradients.values(), *others.values()]
+            chosen = pending.choose(wanted, scope, partial(self._call_for, ending_for))
+            if workers:  # whose batches may differ, but who must all sum alike
+                goes_twice = chosen.call.variant.definition.ending.goes_back_twice
+                if any(workers.meet("choosing a plan", goes_twice)) and not goes_twice:
+                    chosen = chosen._replace(call=chosen.run.choose(ending_for(chosen.run, True)))
+            if stops_at_the_plan():
+                raise Planned(chosen.call.plan)
+            self.plan = chosen.call.plan
+            with interrupts_deferred():  # the count of steps must keep up with the weights
+                results = self._execute(chosen, updates)
+                state.undo = None
+                for update in updates:
+                    update.commit(self._optimizer)
+                internals.note_step(self._optimizer)
+                pending.accept(chosen, results)
+            if others:
+                leaves: list[Any] = [source.original for source in others]
+                torch.autograd.backward(leaves, [dx.tensor() for dx in others.values()])
+        sweep.free()
+        pending.after_an_update(weights)
+
+    def _call_for(self, ending_for: Callable[[Run, bool], _WithUpdate], run: Run) -> Call:
+        """Clipping needs all the gradients. If they do not fit together, it goes back twice."""
+        try:
+            return run.choose(ending_for(run, False))
+        except BudgetError as error:
+            if self._most_norm is None:
+                raise
+            once = error
+        try:
+            return run.choose(ending_for(run, True))
+        except BudgetError as twice:
+            raise min(once, twice, key=lambda error: error.smallest_bytes) from None
+
+    def _execute(
+        self, chosen: pending.Chosen, updates: Sequence[WeightUpdate]
+    ) -> dict[int, torch.Tensor]:
+        chosen.call.compile()  # before the optimizer's states are made
         states = [state for update in updates for state in update.states()]
         given = [(x.update.numbers.dtype, tuple(map(float, x.numbers.values()))) for x in updates]
         distinct = {
             (dtype, numbers): torch.tensor(numbers, dtype=getattr(torch, dtype.name))
             for dtype, numbers in dict.fromkeys(given)
         }
-        with interrupts_deferred():  # the count of steps must keep up with the weights
-            try:
-                outputs = invocation.forward(states, [distinct[x] for x in given])
-            except Exception as error:
-                if invocation.is_half_done:
-                    self._mark_ruined(error)
-                raise
-            for update in updates:
-                update.commit(self._optimizer)
-            internals.note_step(self._optimizer)
-        return cast(torch.Tensor, match.returned(outputs))
+        try:
+            return chosen.run.execute(
+                chosen.call, Updating(len(updates), states, [distinct[x] for x in given])
+            )
+        except Exception as error:
+            if chosen.run.is_half_done:
+                self._mark_ruined(error)
+            raise
 
-    def _finish(self, loss: torch.Tensor) -> torch.Tensor:
-        """The rest of a step, in PyTorch."""
+    def _finish(self) -> None:
+        """Does the rest of a step in PyTorch, once the weights have their gradients."""
         weights = [weight for weight in self._weights if weight.requires_grad]
-        loss.backward(inputs=weights)  # type: ignore[no-untyped-call]
         if self._workers:
             average_gradients(self._workers, weights)
         if self._most_norm is not None:
@@ -230,7 +300,6 @@ class TrainStep:
             except Exception as error:
                 self._mark_ruined(error)
             self._optimizer.zero_grad()
-        return loss.detach()
 
     # A step that fails half way
 
@@ -265,18 +334,3 @@ class TrainStep:
     @property
     def _workers_in_plan(self) -> Workers | None:
         return vars(self).get("_workers")
-
-    def _agreed(self, workers: Workers, way: _Way | None, options: settings.Options) -> _Way | None:
-        """Workers whose batches differ may have planned differently, but must sum alike."""
-        used, twice = None, False
-        if way and way.build:
-            numbers = {id(weight): number for number, weight in enumerate(self._weights)}
-            used = [numbers[id(way.match.tensors[at])] for at, _ in way.build.updates]
-            twice = way.build.goes_back_twice
-        said = workers.meet("taking a training step", [used, twice])
-        if way is None or way.build is None:
-            return way
-        if any(theirs != used for theirs, _ in said):
-            return self._apart(way.match, options)
-        build = replace(way.build, goes_back_twice=any(twice for _, twice in said))
-        return way._replace(choice=way.match.choose(options, build), build=build)

@@ -18,23 +18,51 @@ def differentiate(graph: Graph, seeds: Gradients, wanted: Sequence[Value]) -> li
 
     The new nodes belong to the backward stage, and read the graph's own values.
     """
-    varying = _varying(graph, wanted)
-    sums: dict[Value, Value] = {}
+    differentiation = Differentiation(graph, wanted)
+    differentiation.add(graph.results, seeds)
+    return [differentiation.take(value) for value in wanted]
 
-    def contribute(values: Sequence[Value], gradients: Gradients) -> None:
+
+class Differentiation:
+    """A backward pass that can pause at a value, so that its gradient can be seen or replaced.
+
+    A `wanted` value that is no parameter must be the only output of its node. No gradient passes
+    it, unless `take` has been followed by `add` on that node's inputs.
+    """
+
+    def __init__(self, graph: Graph, wanted: Sequence[Value]) -> None:
+        self._varying, self._wanted = _varying(graph, wanted), set(wanted)
+        self._parameters = set(graph.parameters)
+        self._remaining = dict.fromkeys(graph.nodes)  # those that it has yet to go back through
+        self._sums: dict[Value, Value] = {}
+
+    def add(self, values: Sequence[Value], gradients: Gradients) -> None:
+        """Adds to the gradients of values that the pass has not gone back through."""
+        with origin_scope(Origin(stage=Stage.BACKWARD)):
+            self._contribute(values, gradients)
+
+    def take(self, value: Value) -> Value:
+        """Goes back through every later node, and returns the gradient of a wanted value."""
+        goes_to_the_start = value in self._parameters
+        while value.node in self._remaining or (goes_to_the_start and self._remaining):
+            node, _ = self._remaining.popitem()
+            if node.outputs[0] not in self._wanted:
+                self._go_back_through(node)
+        with origin_scope(Origin(stage=Stage.BACKWARD)):
+            return self._sums.get(value) or full_like(value, 0)
+
+    def _go_back_through(self, node: Node) -> None:
+        arriving = [self._sums.pop(value, None) for value in node.outputs]
+        if any(arriving) or (node.op.is_loss and node.outputs[0] in self._varying):
+            with origin_scope(Origin(node.origin.name, stage=Stage.BACKWARD)):
+                self._contribute(node.inputs, _pullback(node, arriving))
+
+    def _contribute(self, values: Sequence[Value], gradients: Gradients) -> None:
         # Adding at once lets each term die before the next is made.
         for value, gradient in zip(values, gradients, strict=True):
-            if gradient is not None and value in varying:
-                sums[value] = sums[value] + gradient if value in sums else gradient
-
-    with origin_scope(Origin(stage=Stage.BACKWARD)):
-        contribute(graph.results, seeds)
-        for node in reversed(graph.nodes):
-            arriving = [sums.pop(value, None) for value in node.outputs]
-            if any(arriving) or (node.op.is_loss and node.outputs[0] in varying):
-                with origin_scope(Origin(node.origin.name, stage=Stage.BACKWARD)):
-                    contribute(node.inputs, _pullback(node, arriving))
-        return [sums.get(value) or full_like(value, 0) for value in wanted]
+            if gradient is not None and value in self._varying:
+                earlier = self._sums.get(value)
+                self._sums[value] = gradient if earlier is None else earlier + gradient
 
 
 def _varying(graph: Graph, wanted: Sequence[Value]) -> set[Value]:

@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from refold.ir.elementwise import Copy, cast, not_equal, select
+from refold.ir.elementwise import Copy, not_equal, select
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.step import Step
-from refold.ir.views import broadcast, full_like
+from refold.ir.views import full_like
 from refold.passes.manager import inspect
 from refold.passes.pipeline import after_adding_the_optimizer, before_differentiation
 from refold.train.clipping import scaled
 from refold.train.differentiate import differentiate
+
+
+class TwoPassClipping(NamedTuple):
+    """Scales the gradients by a factor that depends on them all, though they never exist together:
+    one backward pass finds the factor, and a second computes the gradients again."""
+
+    factor_of: Callable[[Sequence[Value]], Value]
+    again: Callable[[Value], Sequence[Value]]  # the gradients, from seeds multiplied by a value
 
 
 def with_gradients(
@@ -53,33 +62,29 @@ def with_gradients(
 
 
 def with_update(
-    forward: Step,
+    step: Step,
     wanted: Sequence[int],
     optimizer: Graph,
     *,
-    survey: Callable[[Sequence[Value]], Value] | None = None,
-    unless: int | None = None,
+    clipping: TwoPassClipping | None = None,
+    unless: Value | None = None,
 ) -> Step:
-    """Joins forward, backward and update in one step, in which no gradient outlives its use.
+    """Replaces a joint step's gradients by an update, so that no gradient outlives its use.
 
     The optimizer's parameters are the `wanted` weights, their gradients, and then its own, which
     become the step's `optimizer` arguments: states first, then settings such as the learning rate.
-    Its results replace the weights and those states.
-
-    A `survey` computes one factor from all the gradients, as clipping does. A second backward pass
-    then computes them again, to be multiplied by it, so they need never exist together. Nothing is
-    replaced if the output at the position `unless` is nonzero.
+    Its results replace the weights and those states, but for a call in which `unless` is nonzero.
     """
-    step = with_gradients(forward, wanted, joint=True)
     own = optimizer.parameters[2 * len(wanted) :]
     weights = [step.arguments.inputs[at] for at in wanted]
     gradients = [step.results.gradients[at] for at in wanted]
     urgent: set[Node] = set()
-    if survey:
+    if clipping:
         with origin_scope(Origin("clipping", stage=Stage.BACKWARD)):
-            factor = survey(gradients)
+            factor = clipping.factor_of(gradients)
             urgent.update(Graph(tuple(gradients), (factor,)).nodes)
-            gradients = scaled(_again(step, weights, after=factor), factor)
+            # The factor is never negative, so this is 1, but only once the factor is known.
+            gradients = scaled(clipping.again(select(factor < 0, factor, 1)), factor)
     made = dict(zip(optimizer.parameters, (*weights, *gradients, *own), strict=True))
     for node in optimizer.nodes:
         with origin_scope(node.origin._replace(stage=Stage.BACKWARD)):
@@ -88,14 +93,15 @@ def with_update(
     with origin_scope(Origin(stage=Stage.BACKWARD)):
         new = [made[result] for result in optimizer.results]
         if unless is not None:
-            halts = not_equal(step.outputs[unless], 0)
+            halts = not_equal(unless, 0)
             new = [select(halts, old, x) for old, x in zip((*weights, *own), new, strict=False)]
         staged = [Copy()(value) for value in new]
         new = [Copy()(value) for value in staged]
     new_weights, new_states = dict(zip(wanted, new, strict=False)), new[len(wanted) :]
+    others = {at: x for at, x in step.results.gradients.items() if at not in new_weights}
     step = step.with_groups(
         replace(step.arguments, optimizer=own),
-        replace(step.results, gradients={}, weights=new_weights, optimizer=new_states),
+        replace(step.results, gradients=others, weights=new_weights, optimizer=new_states),
     )
     inspect(step, "update")
     # The optimizer's host steps, such as sums over workers, free no memory themselves. The planner
@@ -103,14 +109,3 @@ def with_update(
     hosts = tuple(node.outputs[0] for node in optimizer.nodes if node.op.kind is Kind.HOST)
     urgent |= {made[node.outputs[0]].node for node in Graph(optimizer.parameters, hosts).nodes}
     return after_adding_the_optimizer(step, urgent) if urgent else step
-
-
-def _again(step: Step, weights: Sequence[Value], after: Value) -> list[Value]:
-    """Computes the gradients again, in a pass that has to wait for `after`, which is never
-    negative."""
-    one = select(after < 0, after, 1)
-    seeds = [
-        broadcast(cast(one, y.dtype), y.shape) if y.dtype.kind == "f" else None
-        for y in step.outputs
-    ]
-    return differentiate(Graph(step.graph.parameters, step.outputs), seeds, weights)

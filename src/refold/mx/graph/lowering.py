@@ -108,7 +108,7 @@ def learning(
     added = {position for position in wanted if requests[position] == "add"}
     forward = replace(forward, graph=without_engines(forward.graph))  # they have no gradients
     if optimizer:
-        return with_update(forward, wanted, optimizer)
+        return with_update(with_gradients(forward, wanted, joint=True), wanted, optimizer)
     return with_gradients(forward, wanted, seeded=heads, accumulated=added, joint=joint)
 
 

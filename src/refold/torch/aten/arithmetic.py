@@ -104,12 +104,7 @@ def _declare(name: str) -> None:
         return _BINARY[name](x, y)
 
     def compare(call: Call, a: Value, b: Scalar) -> Any:
-        holds = _COMPARISONS[name]
-        # Models skip a layer if `rand() < rate`, which at a rate of 0 is no choice at all.
-        is_draw = a in call.capture.fractions and name not in ("eq", "ne")
-        if is_draw and not isinstance(b, Value) and not 0 < b < 1:
-            return broadcast(call.typed(holds(0.5, b)), a.shape)
-        return holds(*call.promoted(a, b))
+        return _COMPARISONS[name](*call.promoted(a, b))
 
     lowering = binary if name in _BINARY else compare if name in _COMPARISONS else unary
     lowers(name, only_forwards=name in _ONLY_FORWARDS)(lowering)

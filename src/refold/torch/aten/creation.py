@@ -56,7 +56,6 @@ def _fraction(call: Call, *_: Any) -> Value:
     if call.result_type in (torch.float16, torch.bfloat16):
         steps = 2 / torch.finfo(call.result_type).eps
         drawn = floor(drawn * steps) / steps  # rounding to nearest could reach 1
-    call.capture.fractions.add(drawn)
     return drawn
 
 

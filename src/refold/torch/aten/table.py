@@ -28,7 +28,6 @@ class Capturing(Protocol):
     """What lowerings need of the capture that they are part of."""
 
     random: RandomSource
-    fractions: set[Value]  # known to lie in [0, 1)
 
     def dtype_for(self, dtype: torch.dtype) -> DType: ...
 

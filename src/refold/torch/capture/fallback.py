@@ -83,7 +83,9 @@ class InPyTorch(HostPrimitive):
         return 100 * sum(x.size for x in (*node.inputs, *node.outputs))
 
     def working_bytes(self, node: Node) -> int:
-        measured = _most_allocated(self, tuple(x.type for x in node.inputs))
+        # Another library's kernel may trust its inputs, and crash on made-up ones.
+        can_measure = self.op.namespace == "aten"
+        measured = can_measure and _most_allocated(self, tuple(x.type for x in node.inputs))
         return measured or 4 * sum(x.type.nbytes for x in (*node.inputs, *node.outputs))
 
 

@@ -24,6 +24,7 @@ class Facts(NamedTuple):
     is_view: bool
     mutates: bool
     needs_data: bool
+    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes to
 
 
 @cache
@@ -40,6 +41,11 @@ def facts_of(op: Any) -> Facts:
         op.is_view,
         schema.is_mutable,
         any(tag in op.tags for tag in _NEEDS_DATA),
+        tuple(
+            (position, x.name)
+            for position, x in enumerate(schema.arguments)
+            if x.alias_info and x.alias_info.is_write
+        ),
     )
 
 
@@ -50,14 +56,27 @@ def leaves_of(parts: Any) -> list[Any]:
     ]
 
 
-def mapped(part: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(part, torch.Tensor):
+def replaced(part: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Returns an operator's arguments or results, with `function` applied to those of one kind."""
+    if isinstance(part, kind):
         return function(part)
     if isinstance(part, dict):
-        return {key: mapped(x, function) for key, x in part.items()}
+        return {key: replaced(x, kind, function) for key, x in part.items()}
     if isinstance(part, list | tuple):
-        return (list if isinstance(part, list) else tuple)([mapped(x, function) for x in part])
+        items = [replaced(x, kind, function) for x in part]
+        return items if isinstance(part, list) else tuple(items)
     return part
+
+
+def mapped(part: Any, function: Callable[[Any], Any]) -> Any:
+    """Returns an operator's arguments or results, with `function` applied to each tensor."""
+    return replaced(part, torch.Tensor, function)
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """Returns the tensors that the operator's schema says it writes to."""
+    parts = [args[at] if at < len(args) else kwargs.get(name) for at, name in facts_of(op).writes]
+    return [x for x in leaves_of(parts) if isinstance(x, torch.Tensor)]
 
 
 def nested_like(metas: Any, leaves: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from refold.errors import Error
-from refold.ir.composites import stop_gradient
+from refold.ir.composites import StopGradient, stop_gradient
 from refold.ir.dtypes import UINT8
 from refold.ir.elementwise import select
 from refold.ir.graph import Graph, Kind, Value, parameter
@@ -46,18 +46,23 @@ class TensorState:
             self._value = new if recorded or new.dtype.kind != "f" else Surrogate()(new, old)
             self.writes += 1
             return
-        whole = parameter("base", self.base.read().type)
-        view = Graph((whole,), (self.replay(whole),))
-        require(all(node.op.kind is not Kind.HOST for node in view.nodes), "is PyTorch's own view")
-        placed = _put_back(view, new)
-        if new.size != whole.size:
-            inside = _put_back(view, full(new.shape, 1, UINT8)) > 0
-            placed = select(inside, placed, self.base.read())
+        placed = written_through(self.base.read(), self.replay, new)
         self.base.write(placed, recorded and not self.detaches)
 
     def replace(self, new: Value) -> None:
         """With an equal value that has another gradient."""
         self._value, self.detaches = new, False
+
+
+def written_through(base: Value, view_of: Callable[[Value], Value], new: Value) -> Value:
+    """Returns `base` with `new` in the places that the view reads. Raises TypeMismatch."""
+    whole = parameter("base", base.type)
+    view = Graph((whole,), (view_of(whole),))
+    require(all(node.op.kind is not Kind.HOST for node in view.nodes), "is PyTorch's own view")
+    placed = _put_back(view, new)
+    if new.size == whole.size:
+        return placed
+    return select(_put_back(view, full(new.shape, 1, UINT8)) > 0, placed, base)
 
 
 def _put_back(view: Graph, part: Value) -> Value:
@@ -70,7 +75,8 @@ def _put_back(view: Graph, part: Value) -> Value:
                     x or full(y.shape, 0, part.dtype)
                     for x, y in zip(arriving, node.outputs, strict=True)
                 ]
-            gradient = node.op.pullback(node, arriving)[0]
+            is_detach = isinstance(node.op, StopGradient)
+            gradient = arriving[0] if is_detach else node.op.pullback(node, arriving)[0]
             assert gradient
             placed[node.inputs[0]] = gradient
     return placed[view.parameters[0]]
@@ -84,7 +90,7 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        raise Error("this tensor was kept while Refold traced the model, and has no values")
+        raise Error("this tensor was kept while Refold traced an operator, and has no values")
 
     def attach(self, state: TensorState) -> Traced:
         self.state, state.tensor = state, weakref.ref(self)

@@ -1,9 +1,9 @@
-"""Sees each ATen operator that a model calls, and builds the graph for it.
+"""Builds the graph for an ATen operator, and for those that its decomposition calls.
 
 PyTorch's kernels for the meta device give the shapes, strides and types, and its usual errors.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,11 @@ from refold.torch.aten.table import Call, Lowering
 from refold.torch.capture.derivatives import attach_derivative
 from refold.torch.capture.fallback import InPyTorch
 from refold.torch.capture.operators import Facts, facts_of, frozen, leaves_of, mapped, nested_like
-from refold.torch.capture.recorder import CPU, META, Recorder
+from refold.torch.capture.recorder import Precision, Recorder
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.tensors import TensorState, Traced
 from refold.torch.capture.trees import flatten
+from refold.torch.layouts import CPU, META
 
 aten = torch.ops.aten
 
@@ -38,11 +39,29 @@ _PIECEWISE_LINEAR = (
 _ONLY_ABOUT_METADATA = "_assert_tensor_metadata", "record_stream"
 
 
+def _grouped_product(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+) -> torch.Tensor:
+    groups = [len(offs if left.ndim == 2 else left)] if left.ndim == right.ndim else []
+    return left.new_empty([*groups, left.shape[-2], right.shape[-1]], dtype=out_dtype)
+
+
+# In place of PyTorch's kernels for the meta device, where those refuse too much.
+_SHAPE_RULES: dict[Any, Callable[..., Any]] = {
+    # Only the real kernel's strides say whether a view is possible, and ours may differ.
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten._grouped_mm.default: _grouped_product,  # the CPU has it for more types than bfloat16
+}
+
+
 class Tracer(Recorder):  # type: ignore[no-untyped-call]
-    def __init__(
-        self, device: torch.device, names: dict[int, str], weight_types: Collection[torch.dtype]
-    ) -> None:
-        super().__init__(device, names, weight_types)
+    def __init__(self, device: torch.device, precision: Precision) -> None:
+        super().__init__(device, precision)
         self._metas: dict[Hashable, Any] = {}
         self._decomposing: list[Any] = []
 
@@ -57,8 +76,6 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             return args[0] if isinstance(args[0], Traced) else self._constant(args[0])
         facts = facts_of(op)
         tensors = [x for x in leaves_of([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
-        if op.namespace == "profiler":
-            return op(*args, **kwargs)
         is_real = not any(x.is_complex() for x in tensors) and not _asks_for_complex(kwargs)
         has_masks = facts.name == "index" and any(
             x.dtype in (torch.bool, torch.uint8) for x in tensors[1:]
@@ -68,7 +85,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             and (has_masks or not facts.lowering)
             and not internals.is_composite(op)
         ):
-            return self._on_known_data(op, args, kwargs)
+            refuse(f"what {op} gives depends on values")
         lowering = facts.lowering if is_real else facts.on_complex
         made = self._lowered(op, lowering, args, kwargs, tensors) if lowering else NotImplemented
         if made is not NotImplemented:
@@ -76,8 +93,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
                 attach_derivative(self, op, args, kwargs, made)
             return made
         if internals.is_composite(op):
-            with self:
-                return internals.run_composite(op, args, kwargs)
+            return self._composite(op, args, kwargs)
         if facts.outs or (facts.mutates and facts.name.endswith("_")):
             return self._in_place(op, facts, args, kwargs)
         is_new = op not in self._decomposing
@@ -90,6 +106,17 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             refuse(f"{op} writes to its arguments, and Refold has no kernel for it")
         return self._left_to_pytorch(op, args, kwargs, tensors)
 
+    def _composite(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Autocast reaches the operators inside, unless it has a rule for this one."""
+        outer = self._autocast
+        if outer and internals.has_autocast_rule(op, self._device):
+            self._autocast = None
+        try:
+            with self, internals.autocast(self._device, self._autocast):
+                return internals.run_composite(op, args, kwargs)
+        finally:
+            self._autocast = outer
+
     def _metas_of(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The arguments and the results on the meta device."""
         metas, named = mapped(args, self._meta), mapped(kwargs, self._meta)
@@ -97,12 +124,8 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             named["device"], named["pin_memory"] = META, None
         key = op, frozen(metas), frozen(list(named.items()))
         if key not in self._metas:
-            # Only the real kernel's strides say whether a view is possible, and ours may differ.
-            run = (
-                aten.reshape.default if op in (aten.view.default, aten._unsafe_view.default) else op
-            )
             try:
-                self._metas[key] = run(*metas, **named)
+                self._metas[key] = _SHAPE_RULES.get(op, op)(*metas, **named)
             except RuntimeError as error:
                 if not isinstance(error, NotImplementedError) and "meta tensor" not in str(error):
                     raise
@@ -121,7 +144,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         if leaves and not facts.is_view and not any(meta.numel() for meta in leaves):
             function = _nothing
         result_type = leaves[0].dtype if leaves else None
-        call = Call(self, operands, list(map(self._type_for, leaves)), result_type, [])
+        call = Call(self, operands, list(map(self.type_for, leaves)), result_type, [])
         read = (lambda x: self.state_of(x).read()) if facts.is_view else self.read
         given: list[Any] = [*mapped(args, read), *facts.defaults[len(args) :]]
         first, rest = given[0], given[1:]
@@ -162,7 +185,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         for number, result in enumerate(results if base else ()):
             result.state.replay = partial(lambda number, x: lower(x)[number], number)
             is_cut_off = op is aten.detach.default or not torch.is_grad_enabled()
-            result.state.detaches = is_cut_off and self._trains
+            result.state.detaches = is_cut_off and tensors[0].requires_grad
         return results
 
     def _decomposed(
@@ -177,11 +200,13 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             return NotImplemented
         is_differentiated = op.is_view or facts_of(op).name.startswith(_PIECEWISE_LINEAR)
         self._decomposing.append(op)
+        outer, self._autocast = self._autocast, None  # the operator's own kernel casts nothing
         try:
             with self, torch.set_grad_enabled(torch.is_grad_enabled() and is_differentiated):
                 made = rule(*args, **kwargs)
         finally:
             self._decomposing.pop()
+            self._autocast = outer
         if made is NotImplemented or op.is_view:
             return made
         # The results own their memory, even where the rule gave a view.
@@ -216,8 +241,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             if torch.Tag.inplace_view in op.tags or target.shape != new.shape:
                 if not isinstance(target, Traced):
                     refuse(f"{op} changes the shape of a tensor that outlasts the call")
-                with internals.untraced():
-                    target.data = new  # for its shape and strides
+                internals.take_layout(target, new)
                 target.attach(new.state)
             else:
                 self._write(target, self.read(new), torch.is_grad_enabled(), new.requires_grad)
@@ -236,7 +260,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         assert state
         try:
             stored = self.rounded(cast(new, self.dtype_for(target.dtype)), target.dtype)
-            state.write(stored, recorded or not self._trains)
+            state.write(stored, recorded or not target.requires_grad)
         except TypeMismatch:
             refuse("Refold cannot follow a write through this view")
         while state and learns:
@@ -245,23 +269,6 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             if (tensor := state.tensor()) is not None and tensor.is_floating_point():
                 tensor.requires_grad_()
             state = state.base
-
-    def _on_known_data(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is aten.index.Tensor:  # only the masks need be known
-            masks = [
-                _nonzero(self.known(x, "indexing by a mask")) if _is_mask(x) else [x]
-                for x in args[1]
-            ]
-            lifted = [
-                x if x is None or isinstance(x, Traced) else self._constant(x)
-                for x in leaves_of(masks)
-            ]
-            with self:
-                return op(args[0], lifted)
-        known = partial(
-            self.known, use=facts_of(op).name.replace("_local_scalar_dense", "this line")
-        )
-        return mapped(op(*mapped(args, known), **mapped(kwargs, known)), self._constant)
 
     def _left_to_pytorch(self, op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         if "as_strided" in facts_of(op).name:
@@ -278,7 +285,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         key, stream = (
             self.random.stream() if torch.Tag.nondeterministic_seeded in op.tags else (None, None)
         )
-        types, complexes = tuple(map(self._type_for, leaves)), tuple(x.is_complex() for x in given)
+        types, complexes = tuple(map(self.type_for, leaves)), tuple(x.is_complex() for x in given)
         learning = tuple(_learns([x]) for x in given)
         call = InPyTorch(op, tree, complexes, learning, types, stream)
         inputs = [*map(self.read, given), *filter(None, [key])]
@@ -289,14 +296,6 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
 
 def _nothing(call: Call, *_: Any, **__: Any) -> list[Value]:
     return [full(type.shape, 0, type.dtype) for type in call.results]
-
-
-def _is_mask(index: torch.Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _nonzero(mask: torch.Tensor) -> list[torch.Tensor]:
-    return list(mask.nonzero(as_tuple=True))
 
 
 def _asks_for_complex(kwargs: Any) -> bool:
