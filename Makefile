@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle operators gpu gpu-benchmark emulated pretrained
+.PHONY: test demo lint package browser oracle operators trainers gpu gpu-benchmark emulated pretrained
 
 # PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
 unexport PYTHONDONTWRITEBYTECODE
@@ -30,6 +30,16 @@ oracle: .venv/ready .venv/mxnet/ready
 # PyTorch's own database of operators, at its samples, at edge values and at its errors.
 operators: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 sweeps
+
+# Other libraries' trainers on prepared models. They get an environment of their own.
+trainers: .venv/trainers/ready
+	.venv/trainers/bin/pytest -q trainers
+
+.venv/trainers/ready: pyproject.toml
+	$(PYTHON) -m venv .venv/trainers
+	.venv/trainers/bin/pip install --quiet --no-compile --editable ".[dev]" \
+		"trl~=1.21" lightning sentence-transformers
+	touch $@
 
 # The tests that need a GPU, those that matter most first. Each group is cut off, so that all end
 # within ten minutes. RUN=python3 takes an environment that is there already, and needs no network.
