@@ -234,3 +234,8 @@ def test_a_call_lets_go_of_its_batch(backward):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_place_that_is_filled_twice_counts_once():
+    x, value = torch.randn(3, 4, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+    assert_same_outcome(lambda x, at, v: x.index_fill(1, at, v), x, torch.tensor([2, 2, 0]), value)

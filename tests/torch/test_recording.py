@@ -432,3 +432,13 @@ def test_as_strided_counts_its_offset_from_the_storage():
         return [y.as_strided((2, 2), (2, 1), 5) * 2 for y in (known, waiting, x[1:])]
 
     agree(lambda way: way.prepare(Net(function))(X))
+
+
+def test_a_tensor_that_is_only_shaped_like_an_output_needs_no_gradient():
+    def scenario(way):
+        y = (net := way.prepare(mlp()))(X)
+        made = torch.zeros_like(y), torch.rand_like(y), y.new_ones(2), y.histc(), y.sign()
+        (torch.ones_like(y) * net[2].bias).sum().backward()
+        return [x.requires_grad for x in made], gradients(net)
+
+    agree(scenario)

@@ -118,6 +118,17 @@ def _masked_put(x: Value, indices: Indices, new: Value, adds: bool) -> Any:
     return select(chosen, x + new if adds else new, x)
 
 
+@lowers("index_fill")
+def index_fill(call: Call, x: Value, dim: int, indices: Value, new: Scalar) -> Value:
+    """It goes through a mask, so that a place named twice passes its gradient on only once."""
+    x = reshape(x, x.shape or (1,))
+    axis = dim % x.rank
+    nowhere, places, _, _ = _as_rows(call, full((x.shape[axis],), 0, INT64), [indices])
+    places = reshape(places, (places.size,))
+    chosen = indexing.put_along(nowhere, places, full_like(places, 1), 0) > 0
+    return select(reshape(chosen, chosen.shape + (1,) * (x.rank - 1 - axis)), call.typed(new), x)
+
+
 @lowers("masked_scatter")
 def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     chosen = reshape(broadcast(mask, call.shape), (math.prod(call.shape),))

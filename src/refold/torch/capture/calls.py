@@ -8,13 +8,13 @@ import torch
 
 from refold.ir.graph import Graph, Origin, origin_scope, parameter
 from refold.torch import internals
-from refold.torch.capture.operators import replaced
+from refold.torch.capture.operators import facts_of, leaves_of, replaced
 from refold.torch.capture.recorder import Precision
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.tensors import Traced
 from refold.torch.capture.tracer import Tracer
 from refold.torch.faults import Fault
-from refold.torch.layouts import Layout, layout_of
+from refold.torch.layouts import META, Layout, layout_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ def capture(
 ) -> Captured:
     """Traces `op(*args, **kwargs)`, whose tensors are `Given`. Raises Uncapturable, and the errors
     that PyTorch has for these shapes. No other dispatch mode may be active."""
-    tracer = Tracer(device, precision)
+    tracer, is_constant = Tracer(device, precision), _has_no_gradient(op, args, kwargs, operands)
     with origin_scope(Origin()), torch.enable_grad(), internals.below_autograd():
         metas = [x.layout.meta() for x in operands]
         parameters = [parameter("operand", tracer.type_for(meta)) for meta in metas]
@@ -98,6 +98,7 @@ def capture(
             if is_view and len(tensors) > 1:
                 refuse(f"{op} gives a view, and takes other tensors too")
             offset = int(tensor.state.meta.storage_offset()) if is_view else None
+            tensor.requires_grad_(tensor.requires_grad and not is_constant)
             results.append(_result(tensor, device, offset))
         written = [
             at for at, x in enumerate(tensors) if x.state.writes or x.state is not states[at]
@@ -112,6 +113,22 @@ def capture(
         tuple(tracer.faults),
         bool(tracer.random.keys),
     )
+
+
+def _has_no_gradient(op: Any, args: Any, kwargs: Any, operands: Sequence[Operand]) -> bool:
+    """Whether autograd gives its results no gradient though an input has one, as `zeros_like`."""
+    if not isinstance(op, internals.OpOverload) or not any(x.learns for x in operands):
+        return False
+    if internals.is_composite(op) or facts_of(op).mutates or op.is_view:
+        return False
+    metas = [x.layout.meta().requires_grad_(x.learns) for x in operands]
+    args, kwargs = replaced((args, kwargs), Given, lambda x: metas[x.position])
+    try:
+        with torch.enable_grad():
+            made = op(*args, **replaced(kwargs, torch.device, lambda _: META))
+    except Exception:  # tracing will meet the same, and knows what to do
+        return False
+    return not any(isinstance(y, torch.Tensor) and y.requires_grad for y in leaves_of([made]))
 
 
 def _result(tensor: Traced, device: torch.device, view_offset: int | None) -> Result:

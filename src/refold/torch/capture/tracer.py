@@ -32,7 +32,6 @@ aten = torch.ops.aten
 _PIECEWISE_LINEAR = (
     "upsample_",
     "_upsample_",
-    "index_fill",
     "multi_margin_loss",
     "multilabel_margin",
 )
