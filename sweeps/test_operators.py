@@ -24,6 +24,7 @@ EDGES = {
 }
 # Finite differences side with Refold: at repeated indices, and through the mean and deviation.
 EAGER_GRADIENT_IS_WRONG = {"native_group_norm", *(f"nn.functional.max_unpool{n}d" for n in "123")}
+GRADIENT_IS_REFUSED = {"to_sparse"}
 # PyTorch leaves these open at edge values: the order of ties, boundaries that are not sorted,
 # indices out of range, a negative length.
 UNDEFINED = {"topk", "msort", "bucketize", "_unsafe_masked_index", "polar"}
@@ -51,7 +52,7 @@ def samples_of(op, dtype, count):
     if dtype not in op.supported_dtypes("cpu"):
         pytest.skip(f"takes no {dtype}")
     learns = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    learns = learns and op.full_name not in EAGER_GRADIENT_IS_WRONG
+    learns = learns and op.full_name not in EAGER_GRADIENT_IS_WRONG | GRADIENT_IS_REFUSED
     made = op.sample_inputs("cpu", dtype, requires_grad=learns)
     samples = list(itertools.islice(made, MOST_SAMPLES))
     random.Random(op.full_name).shuffle(samples)

@@ -331,6 +331,7 @@ def intercept(module_call: Callable[..., Any], data: property) -> None:
 
 class _Applying(threading.local):
     is_ours = False  # the next `apply` is to be left alone
+    is_tracing = False  # every `apply` is to be left alone
     cls: type | None = None  # whose `apply` has begun, but has yet to look for `forward`
     has_gradients = False  # when it began
 
@@ -350,7 +351,7 @@ def intercept_functions(may_divert: Callable[[], bool], divert: Callable[..., An
     def attribute(cls: type, name: str) -> Any:
         found = type.__getattribute__(cls, name)
         if name == "_backward_cls":
-            is_diverted = not _applying.is_ours and may_divert()
+            is_diverted = not (_applying.is_ours or _applying.is_tracing) and may_divert()
             _applying.cls, _applying.is_ours = cls if is_diverted else None, False
             _applying.has_gradients = torch.is_grad_enabled()
         elif name == "forward" and _applying.cls is cls:
@@ -371,6 +372,16 @@ def intercept_functions(may_divert: Callable[[], bool], divert: Callable[..., An
 
     torch.autograd.function.FunctionMeta.__getattribute__ = attribute  # type: ignore[assignment, method-assign]
     skip_code(attribute.__code__)
+
+
+@contextmanager
+def functions_left_alone() -> Iterator[None]:
+    """A block in which no `apply` is diverted. An operator written in Python makes one."""
+    before, _applying.is_tracing = _applying.is_tracing, True
+    try:
+        yield
+    finally:
+        _applying.is_tracing = before
 
 
 def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -121,6 +121,8 @@ def _has_no_gradient(op: Any, args: Any, kwargs: Any, operands: Sequence[Operand
         return False
     if internals.is_composite(op) or facts_of(op).mutates or op.is_view:
         return False
+    if facts_of(op).name.endswith("_like"):  # for some, only PyTorch's Python binding says so
+        return True
     metas = [x.layout.meta().requires_grad_(x.learns) for x in operands]
     args, kwargs = replaced((args, kwargs), Given, lambda x: metas[x.position])
     try:

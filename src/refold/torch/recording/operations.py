@@ -116,7 +116,7 @@ class AtenOperation(Operation):
         self, arguments: tuple[Any, Any], operands: Sequence[Operand], op: Any = None
     ) -> Captured:
         def trace() -> Captured:
-            with internals.ordinary_dispatch():
+            with internals.ordinary_dispatch(), internals.functions_left_alone():
                 return capture(
                     op or self.call.op, *arguments, operands, self.device, self.precision
                 )
