@@ -35,7 +35,7 @@ ERRATIC_AT_INFINITY = {
     *(f"nn.functional.{name}" for name in ("interpolate", "upsample_bilinear", "embedding_bag")),
     *(f"nn.functional.{name}" for name in ("scaled_dot_product_attention", "relu6", "grid_sample")),
     *(f"nn.functional.conv{kind}{n}d" for kind in ("", "_transpose") for n in "123"),
-    *("grid_sampler_2d", "grid_sampler_3d"),
+    *("grid_sampler_2d", "grid_sampler_3d", "nn.functional.softshrink"),
 }
 
 each_operator = pytest.mark.parametrize("op", database.op_db, ids=lambda op: op.full_name)

@@ -29,12 +29,9 @@ aten = torch.ops.aten
 
 # PyTorch has no decomposition of their derivatives, which would so be left to its kernels. Their
 # own decompositions only pick and weigh elements, and differentiating that gives the same.
-_PIECEWISE_LINEAR = (
-    "upsample_",
-    "_upsample_",
-    "multi_margin_loss",
-    "multilabel_margin",
-)
+_PIECEWISE_LINEAR = "upsample_", "_upsample_"
+# Their decompositions differ from PyTorch's kernels at ties and infinities.
+_NEVER_DECOMPOSED = "multi_margin_loss", "multilabel_margin_loss_forward"
 _ONLY_ABOUT_METADATA = "_assert_tensor_metadata", "record_stream"
 
 
@@ -95,8 +92,12 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             return self._composite(op, args, kwargs)
         if facts.outs or (facts.mutates and facts.name.endswith("_")):
             return self._in_place(op, facts, args, kwargs)
-        is_new = op not in self._decomposing
-        rule = (is_real or op.namespace == "prims") and is_new and internals.decomposition_of(op)
+        may_decompose = op not in self._decomposing and facts.name not in _NEVER_DECOMPOSED
+        rule = (
+            (is_real or op.namespace == "prims")
+            and may_decompose
+            and internals.decomposition_of(op)
+        )
         if rule:
             made = self._decomposed(op, rule, args, kwargs, _learns(tensors))
             if made is not NotImplemented:
