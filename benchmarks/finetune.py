@@ -25,13 +25,13 @@ import numpy as np
 import torch
 import transformers as hf
 import workloads_hf
+from refold.torch.variants import Variants
 from steps import M_MMAP_THRESHOLD, resident_mib
 from torch.utils.checkpoint import checkpoint
 
 import refold.torch
 from refold.ir.attention import Attention, AttentionGradient
 from refold.ir.contractions import Contraction
-from refold.torch.variants import Variants
 from refold.train.steps import with_gradients
 
 WAYS = "eager", "inductor", "by_hand", "prepared", "step"

@@ -27,8 +27,8 @@ from refold.ir.attention import Attention
 from refold.ir.dtypes import BFLOAT16, DTYPES, FLOAT64, DType
 from refold.ir.elementwise import select
 from refold.ir.graph import OPERATORS, Graph, trace
-from refold.ir.loop import Iterations, Loop
 from refold.ir.random import Draw, uniform
+from refold.ir.recurrence import Trip, scan
 from refold.ir.types import TensorType
 from refold.ops.attention import attention
 from refold.passes.attention.recognise import recognise_attention
@@ -322,15 +322,18 @@ def factorization_samples():
         )
 
 
-def loop(x, w):
-    def body(rows, weights):
-        y = elementwise.tanh(contractions.matmul(rows, weights))
-        return y, reductions.reduce_sum(y * y, [0])
+def loop_samples():
+    def carrying(x, first, w, reverse=False, trips=None):
+        def step(carried, scanned):
+            y = elementwise.tanh(contractions.matmul(carried[0], w) + scanned[0])
+            return Trip([y], [y * 2], [y * y])
 
-    def turns(rows, times):
-        return Iterations(trace(body, TensorType((rows, x.shape[1]), x.dtype), w.type), times)
+        trips = trips and views.full((), trips, DType.of("int32"))
+        return [y for group in scan(step, [first], [x], 5, reverse, trips) for y in group]
 
-    return Loop((turns(5, 2), turns(2, 1)), (0, None), (0, None)).apply(x * 2, w)
+    shapes = [(5, 2, 3), (2, 3), (3, 3)]
+    yield Sample("scan", carrying, shapes, ("float16", "float32"))
+    yield Sample("scan back from a count", lambda *x: carrying(*x, reverse=True, trips=3), shapes)
 
 
 SAMPLES = [
@@ -344,5 +347,5 @@ SAMPLES = [
     *attention_samples(),
     *host_samples(),
     *factorization_samples(),
-    Sample("loop", loop, [(12, 5), (5, 7)]),
+    *loop_samples(),
 ]

@@ -55,8 +55,11 @@ class Target(ABC):
         """The predicted time of a kernel."""
 
     @abstractmethod
-    def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
-        """The time that a streaming loop adds to that of its bodies."""
+    def slicing_seconds(
+        self, operands: int, iterations: int, moved_bytes: int, in_python: bool
+    ) -> float:
+        """The time that a loop adds to that of its bodies. With `in_python`, each iteration has a
+        host step, or slices to copy."""
 
 
 @dataclass(frozen=True)
@@ -121,9 +124,12 @@ class CpuTarget(Target):
         arithmetic = (multiply_adds / 0.92 + operations * 0.7) / per_second
         return SECONDS_PER_KERNEL + arithmetic + moved_bytes / bandwidth
 
-    def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
+    def slicing_seconds(
+        self, operands: int, iterations: int, moved_bytes: int, in_python: bool
+    ) -> float:
         copying = replace(self, threads=1).seconds(0, 0, moved_bytes)
-        return copying + iterations * (SECONDS_PER_ITERATION + SECONDS_PER_OPERAND * operands)
+        calls = iterations if in_python else 1
+        return copying + calls * (SECONDS_PER_ITERATION + SECONDS_PER_OPERAND * operands)
 
 
 @dataclass(frozen=True)
@@ -153,5 +159,7 @@ class GpuTarget(Target):
         arithmetic = (multiply_adds + operations) / GPU_OPERATIONS_PER_SECOND
         return SECONDS_PER_LAUNCH + max(arithmetic, moved_bytes / GPU_BYTES_PER_SECOND)
 
-    def slicing_seconds(self, operands: int, iterations: int, moved_bytes: int) -> float:
+    def slicing_seconds(
+        self, operands: int, iterations: int, moved_bytes: int, in_python: bool
+    ) -> float:
         return self.seconds(0, 0, moved_bytes) + iterations * SECONDS_PER_LAUNCH * operands

@@ -59,9 +59,9 @@ def test_a_constant_fuses_and_counts_in_the_peak(device):
 
 
 def test_a_constant_may_be_a_result_or_lie_in_a_loop():
-    body = graph_of(lambda x: x * constant(RAMP), (3, 4))
+    body = graph_of(lambda x: x * constant(RAMP), (1, 3, 4))
     loop = Loop((Iterations(body, 2),), (0,), (0,))
-    assert_matches_reference(graph_of(lambda x: [loop(x), constant(RAMP + 1)], (6, 4)))
+    assert_matches_reference(graph_of(lambda x: [loop(x), constant(RAMP + 1)], (2, 3, 4)))
 
 
 @dataclass(frozen=True)

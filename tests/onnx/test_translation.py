@@ -22,7 +22,6 @@ REFUSED = {
     "SolveTriangular",
     "SymmetricEigen",
     "LocateMaxima",
-    "Loop",
     "Match",
     "SpreadRegions",
     "NonMaxSuppression",

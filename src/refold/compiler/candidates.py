@@ -10,6 +10,7 @@ decides among them all:
 """
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from refold.compiler.least_memory import LeastMemory, lowest_peak
 from refold.compiler.least_time import BudgetSearch, fastest_within
@@ -25,16 +26,19 @@ MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no mi
 PAGING_GAIN = 0.05  # the least share of the time that paging must stand to win
 
 
-def choose(setting: str | int, lowerings: Lowerings) -> Candidate:
+class Choice(NamedTuple):
+    candidate: Candidate
+    lowerings: Lowerings  # that it is one of
+
+
+def choose(setting: str | int, lowerings: Lowerings) -> Choice:
     """Raises BudgetError if the setting is a size that no candidate fits in."""
     if setting == "keep":
-        return lowerings.baseline
+        return Choice(lowerings.baseline, lowerings)
     with progress("Planning") as advance:
         if isinstance(setting, str):
             return _for_extra_time(setting, lowerings, advance)
-        if lowerings.outline.mapped_bytes:
-            return _paged_if_it_pays(setting, lowerings, advance)
-        return fastest_within(setting, lowerings, advance, paged=False)
+        return _for_budget(setting, lowerings, advance)
 
 
 def choose_schedule(setting: str | int, tasks: TaskGraph, least_extra: float = 0) -> Candidate:
@@ -60,16 +64,46 @@ def _extra_seconds(setting: str, tasks: TaskGraph, fastest: float) -> float:
     return sum(task.cost for task in tasks.problem.tasks if task.stage == 0)
 
 
-def _for_extra_time(setting: str, lowerings: Lowerings, advance: Progress) -> Candidate:
+def _for_extra_time(setting: str, lowerings: Lowerings, advance: Progress) -> Choice:
     outline, baseline = lowerings.outline, lowerings.baseline
     fastest, streams = baseline.cost, True
     if setting == "auto":
         if outline.nodes > MOST_AUTO_NODES and not outline.must_recompute:
-            return baseline
+            return Choice(baseline, lowerings)
         fastest = min(fastest, lowerings.unstreamed(paged=False).cost)
         streams = baseline.schedule.arena_bytes >= WORTH_STREAMING
     most_cost = fastest + _extra_seconds(setting, baseline.tasks, fastest)
-    return LeastMemory(lowerings, most_cost, advance).choose(streams)
+    # Replaying a scan's products takes longer than "auto" allows, unless they hardly matter.
+    choices = [lowerings] if setting == "auto" else lowerings.with_each_checkpointing()
+    found = [
+        Choice(LeastMemory(each, most_cost, advance).choose(streams), each)
+        for each in choices
+        if each is lowerings or each.unstreamed(paged=False).cost <= most_cost
+    ]
+    return min(found, key=lambda choice: choice.candidate.peak_bytes)
+
+
+def _for_budget(budget: int, lowerings: Lowerings, advance: Progress) -> Choice:
+    """Has scans keep less for as long as that may give a faster step that fits."""
+    best, refusals = None, []
+    for each in lowerings.with_each_checkpointing():
+        if best and best.candidate.cost <= each.unstreamed(paged=False).cost:
+            break
+        try:
+            if each.outline.mapped_bytes:
+                found = _paged_if_it_pays(budget, each, advance)
+            else:
+                found = fastest_within(budget, each, advance, paged=False)
+        except BudgetError as refusal:
+            refusals.append(refusal)
+            continue
+        if best is None or found.cost < best.candidate.cost:
+            best = Choice(found, each)
+        if found is each.baseline:
+            break
+    if best is None:
+        raise min(refusals, key=lambda refusal: refusal.smallest_bytes)
+    return best
 
 
 def _paged_if_it_pays(budget: int, lowerings: Lowerings, advance: Progress) -> Candidate:

@@ -86,9 +86,9 @@ def run_pipeline(lowerings: Lowerings, options: Options) -> PlannedStep:
 
     The passes of `passes/pipeline.py` run as the choice asks for lowerings.
     """
-    chosen = choose(options.memory, lowerings)
+    chosen, among = choose(options.memory, lowerings)
     chosen.check()
-    plan, outline = summarise(chosen, lowerings.baseline, options.memory), lowerings.outline
+    plan, outline = summarise(chosen, lowerings.baseline, options.memory), among.outline
     listing = list_instructions(chosen, outline.constants, options.threads)
     return PlannedStep(plan, outline.signature, listing)
 

@@ -48,7 +48,7 @@ def list_instructions(chosen: Candidate, constants: Sequence[Constant], threads:
     def loop(call: LoopCall) -> LoopProgram:
         bodies = [(program(body), times) for body, times in call.bodies]
         homes = (*range(call.inputs), *call.bodies[0].candidate.tasks.outside.result_homes)
-        return LoopProgram(call.operands, homes, call.inputs, bodies)
+        return LoopProgram(call.operands, homes, call.inputs, bodies, call.reverse, call.counter)
 
     return Listing(program(chosen, constants), pickled)
 

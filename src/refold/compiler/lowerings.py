@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
+from refold import cache
 from refold.codegen.kernel_cache import KernelCache
 from refold.compiler.memo import Memo
 from refold.compiler.task_maker import KernelMeter, TaskMaker
 from refold.compiler.tasks import Candidate, TaskGraph
 from refold.ir.constants import Constant
 from refold.ir.loop import Loop
+from refold.ir.recurrence import LoopGradient
 from refold.ir.step import Role, Signature, Step
 from refold.passes.pipeline import CandidatePasses, Strategy, settle_forward_values
+from refold.passes.recurrence.segments import Checkpointing
 from refold.passes.streaming.tilings import LoopTiling, find_tilings
 from refold.settings import Options
 from refold.support.collector import collect_young
@@ -35,6 +38,7 @@ class Outline(NamedTuple):
     must_recompute: bool  # a node has the hint to be recomputed, which rules out the baseline
     tensor_bytes: int
     mapped_bytes: int
+    goes_back_through_scans: bool
 
 
 class LoopEstimate(NamedTuple):
@@ -59,8 +63,14 @@ class Lowerings:
     """With `paged`, a method gives the lowering in which frozen weights stay in their files."""
 
     def __init__(
-        self, build: Callable[[], Step], options: Options, kernels: KernelCache[Any], memo: Memo
+        self,
+        build: Callable[[], Step],
+        options: Options,
+        kernels: KernelCache[Any],
+        memo: Memo,
+        checkpointing: Checkpointing = Checkpointing.PRODUCTS,
     ) -> None:
+        self._checkpointing = checkpointing
         self._build, self._options, self._memo = build, options, memo
         self._target, self._meter = kernels.target, KernelMeter(kernels)
         self._unstreamed: dict[bool, TaskGraph] = {}
@@ -77,6 +87,7 @@ class Lowerings:
                 any(node.origin.remat_hint for node in step.graph.nodes),
                 step.tensor_bytes,
                 step.bytes_with(Role.MAPPED),
+                any(isinstance(node.op, LoopGradient) for node in self._build().graph.nodes),
             )
 
         return self._memo.recall("outline", work, always=True)
@@ -85,6 +96,14 @@ class Lowerings:
     def baseline(self) -> Candidate:
         """The candidate that recomputes nothing."""
         return self._memo.recall("baseline", lambda: self._lower(Strategy()).keeping_all())
+
+    def with_each_checkpointing(self) -> Iterator["Lowerings"]:
+        """Yields these, and then the lowerings in which scans keep less and less."""
+        yield self
+        if self.outline.goes_back_through_scans:
+            for choice in list(Checkpointing)[1:]:
+                memo = self._memo._replace(key=cache.key_for(self._memo.key, choice.value))
+                yield Lowerings(self._build, self._options, self._meter.cache, memo, choice)
 
     def unstreamed(self, paged: bool) -> TaskGraph:
         """Returns the lowering in which backward recomputes what is nearly free."""
@@ -147,7 +166,7 @@ class Lowerings:
 
     @cached_property
     def _passes(self) -> CandidatePasses:
-        step = settle_forward_values(self._build(), self._target)
+        step = settle_forward_values(self._build(), self._target, self._checkpointing)
         collect_young()
         return CandidatePasses(step, self._target, self._options.fuse)
 

@@ -138,9 +138,14 @@ class TaskMaker(NamedTuple):
         operands, inputs = _loop_operands(loop), len(loop.sliced)
         zeroed = sum(x.size for x in operands[inputs:] if not x.rows)
         copied = sum(2 * x.size for x in operands if x.slot_bytes)
-        slicing = self.meter.target.slicing_seconds(len(operands), loop.slices, zeroed + copied)
+        calls = [work.call for body in bodies for work in body.candidate.tasks.work]
+        is_native = all(isinstance(call, KernelCall) for call in calls)
+        in_python = not is_native or any(x.rows > 1 for x in operands)
+        slicing = self.meter.target.slicing_seconds(
+            len(operands), loop.slices, zeroed + copied, in_python
+        )
         working = max(body.candidate.tasks.working_bytes for body in bodies)
-        call = LoopCall(operands, inputs, bodies, slicing)
+        call = LoopCall(operands, inputs, bodies, slicing, loop.reverse, loop.counter)
         return _Measured(call, Resources(working_bytes=working), 0)
 
 
@@ -183,15 +188,11 @@ def _same_home(node: Node, homes: Mapping[Value, int]) -> list[tuple[int, int]]:
     ]
 
 
-def _body(op: Fused | Loop) -> Graph:
-    return op.body if isinstance(op, Fused) else op.iterations[0].body
-
-
 def _label(value: Value) -> Label:
     """Names a value after the primitive that makes it, inside whichever kernels and loops."""
     inner = value
     while isinstance(op := inner.op, (Fused, Loop)):
-        inner = _body(op).results[inner.node.outputs.index(inner)]
+        inner = op.body.results[inner.node.outputs.index(inner)]
     return Label(inner.node.origin, value.type)
 
 
@@ -201,7 +202,7 @@ def _primitives(node: Node) -> Sequence[Node]:
     if isinstance(op, HostPrimitive):
         return op.works_for(node)
     assert isinstance(op, (Fused, Loop))
-    inner = _body(op).nodes
+    inner = [x for n in op.body.nodes for x in (_primitives(n) if isinstance(n.op, Loop) else [n])]
     return [n for n in inner if n.op.kind is not Kind.VIEW] or inner
 
 
@@ -242,10 +243,11 @@ def _traffic_share(value: Value, target: Target) -> float:
 def _loop_operands(loop: Loop) -> list[LoopOperand]:
     operands = []
     parts = zip(*[(*body.parameters, *body.results) for body, _ in loop.iterations], strict=True)
-    for axis, values in zip((*loop.sliced, *loop.joined), parts, strict=True):
+    carried = {at + start for at in range(loop.carried) for start in (0, len(loop.sliced))}
+    for at, (axis, values) in enumerate(zip(loop.axes, parts, strict=True)):
         sizes = [value.type.nbytes for value in values]
         if axis is None or not sizes[0]:
-            operands.append(LoopOperand(sizes[0], 0, sizes))
+            operands.append(LoopOperand(sizes[0], 0, sizes, at in carried))
         else:
             rows = math.prod(values[0].shape[:axis])
             total = sum(

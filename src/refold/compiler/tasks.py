@@ -35,6 +35,8 @@ class LoopCall(NamedTuple):
     inputs: int
     bodies: list[Body]  # a second one serves a last slice that is shorter
     slicing_seconds: float
+    reverse: bool
+    counter: int | None
 
     @property
     def slices(self) -> int:

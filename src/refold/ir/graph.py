@@ -68,6 +68,10 @@ _origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B0
 _serials = itertools.count(), itertools.count(2**59)
 
 
+def current_origin() -> Origin:
+    return _origin.get()
+
+
 @contextmanager
 def origin_scope(origin: Origin) -> Iterator[None]:
     """Gives `origin` to the nodes made inside."""
@@ -270,6 +274,10 @@ class Graph:
                 if not (readers := found[value]) or readers[-1] is not node:
                     readers.append(node)
         return found
+
+    def uses(self, value: Value) -> bool:
+        """Whether a node reads the value, or it is a result."""
+        return bool(self.readers[value]) or value in self._results
 
     def has_one_use(self, value: Value) -> bool:
         """Whether exactly one node reads the value, and it is not a result."""

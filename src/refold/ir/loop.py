@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refold.ir.dtypes import Array
-from refold.ir.graph import Graph, Kind, Primitive, Value, trace
+from refold.ir.dtypes import INT64, Array
+from refold.ir.graph import Graph, Kind, Node, Primitive, Value, trace
 from refold.ir.types import TensorType, replaced, require
 
 
@@ -24,6 +24,13 @@ class Loop(Primitive):
 
     An input with an axis in `sliced` is cut into consecutive slices along it; one with None is
     not cut. A result with an axis in `joined` is concatenated along it; one with None is summed.
+
+    The first `carried` inputs and results are neither. One trip's results are the next trip's
+    inputs, and the loop gives those of the last trip that ran.
+
+    The input at `counter` holds one int64. Only the first that many slices are then run, or all
+    if there are fewer, and joined results are zero beyond them. With `reverse`, the slices that run
+    do so from the last to the first.
     """
 
     kind = Kind.HOST
@@ -31,19 +38,48 @@ class Loop(Primitive):
     sliced: tuple[int | None, ...]
     joined: tuple[int | None, ...]
     paged: tuple[int, ...] = ()  # the inputs that are still in their files
+    carried: int = 0
+    reverse: bool = False
+    counter: int | None = None
 
     @property
     def slices(self) -> int:
         return sum(times for _, times in self.iterations)
 
+    @property
+    def body(self) -> Graph:
+        return self.iterations[0].body
+
+    @property
+    def is_scan(self) -> bool:
+        """Whether each trip takes one position of the first axis, as in a front end's loop."""
+        pairs = zip((*self.body.parameters, *self.body.results), self.axes, strict=True)
+        cuts = {(axis, x.shape[axis]) for x, axis in pairs if axis is not None}
+        return len(self.iterations) == 1 and cuts <= {(0, 1)}
+
+    @property
+    def axes(self) -> tuple[int | None, ...]:
+        return *self.sliced, *self.joined
+
+    def multiply_adds(self, node: Node) -> int:
+        return sum(n * x.op.multiply_adds(x) for body, n in self.iterations for x in body.nodes)
+
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
         require(min([times for _, times in self.iterations], default=0) > 0, "must run each body")
-        axes = (*self.sliced, *self.joined)
+        axes, carried = self.axes, self.carried
         parts = [[x.type for x in (*body.parameters, *body.results)] for body, _ in self.iterations]
         require(all(len(of_body) == len(axes) for of_body in parts), "needs an axis for each value")
         outer = tuple(map(self._outer_type, axes, zip(*parts, strict=True)))
         require(types == outer[: len(self.sliced)], f"takes {outer[: len(self.sliced)]}")
-        return outer[len(self.sliced) :]
+        results = outer[len(self.sliced) :]
+        are_whole = {*self.sliced[:carried], *self.joined[:carried]} <= {None}
+        require(are_whole and types[:carried] == results[:carried], "cannot carry these values")
+        is_counted = self.counter is None or (
+            types[self.counter].size,
+            types[self.counter].dtype,
+        ) == (1, INT64)
+        require(is_counted, "its number of trips must be one int64")
+        return results
 
     def _outer_type(self, axis: int | None, parts: tuple[TensorType, ...]) -> TensorType:
         """The type of an operand outside the loop, given its type in each body."""
@@ -58,17 +94,30 @@ class Loop(Primitive):
         self, run: Callable[[Graph, Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
     ) -> list[Array]:
         """Computes the loop's results in NumPy, with `run` to evaluate a body."""
-        rests, results = list(inputs), []
-        for body in [body for body, times in self.iterations for _ in range(times)]:
-            parts = list(rests)
+        bodies = [body for body, times in self.iterations for _ in range(times)]
+        rests, arguments = list(inputs), []
+        for body in bodies:
+            arguments.append(list(rests))
             for i, (x, axis) in enumerate(zip(body.parameters, self.sliced, strict=True)):
                 if axis is not None:
-                    parts[i], rests[i] = np.split(rests[i], [x.shape[axis]], axis)
-            results.append(run(body, parts))
-        return [
-            np.asarray(sum(pieces[1:], pieces[0])) if axis is None else np.concatenate(pieces, axis)
-            for axis, pieces in zip(self.joined, zip(*results, strict=True), strict=True)
+                    arguments[-1][i], rests[i] = np.split(rests[i], [x.shape[axis]], axis)
+        trips = range(self.slices)
+        if self.counter is not None:
+            trips = trips[: max(int(inputs[self.counter]), 0)]
+        carried, made = inputs[: self.carried], {}
+        for trip in reversed(trips) if self.reverse else trips:
+            made[trip] = run(bodies[trip], [*carried, *arguments[trip][self.carried :]])
+            carried = made[trip][: self.carried]
+        results = [
+            made.get(trip) or [np.zeros(y.shape, y.dtype) for y in body.results]
+            for trip, body in enumerate(bodies)
         ]
+        columns = list(zip(self.joined, zip(*results, strict=True), strict=True))
+        combined = [
+            np.asarray(sum(pieces[1:], pieces[0])) if axis is None else np.concatenate(pieces, axis)
+            for axis, pieces in columns[self.carried :]
+        ]
+        return [*carried, *combined]
 
 
 def over_slices(

@@ -51,6 +51,11 @@ def full_like(x: Value, value: float) -> Value:
     return full(x.shape, value, x.dtype)
 
 
+def is_zero(x: Value) -> bool:
+    """Whether a value is known to be zero everywhere."""
+    return isinstance(x.op, Fill) and x.op.value == 0
+
+
 @dataclass(frozen=True)
 class Iota(Primitive):
     """Each element's row-major offset."""

@@ -56,7 +56,8 @@ def _lift(graph: Graph) -> tuple[Graph, dict[Constant, Value]]:
         for (body, found), (_, times) in zip(bodies, op.iterations, strict=True):
             further = [found.get(x) or parameter("constant", x.type) for x in constants]
             iterations.append(Iterations(Graph((*body.parameters, *further), body.results), times))
-        loop = Loop(tuple(iterations), (*op.sliced, *[None] * len(constants)), op.joined)
+        sliced = *op.sliced, *[None] * len(constants)
+        loop = replace(op, iterations=tuple(iterations), sliced=sliced)
         return loop.apply(*inputs, *map(given, constants))
 
     has_any = any(isinstance(node.op, Constant | Loop) for node in graph.nodes)

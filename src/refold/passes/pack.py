@@ -22,12 +22,9 @@ def pack_weights(step: Step, target: Target) -> Step:
     packed: dict[Value, Value] = {}
 
     def in_panels(weights: Value, original: Value) -> Value:
-        """Copies weights [columns, ...] to [panels, ..., panel], and views that in their shape."""
-        panel = target.panel(weights.dtype, weights.shape[0])
         if original not in packed:
-            cut = reshape(weights, (weights.shape[0] // panel, panel, *weights.shape[1:]))
-            packed[original] = Copy()(move_axis(cut, 1, -1))
-        return reshape(move_axis(packed[original], -1, 1), weights.shape)
+            packed[original] = to_panels(weights, target.panel(weights.dtype, weights.shape[0]))
+        return from_panels(packed[original])
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op = node.op
@@ -46,6 +43,18 @@ def pack_weights(step: Step, target: Target) -> Step:
 
     step = replace(step, graph=graph.rewrite(visit), packs=True)
     return step.with_derived(list(packed.values()))
+
+
+def to_panels(weights: Value, panel: int) -> Value:
+    """Copies weights [columns, ...] to [panels, ..., panel]."""
+    cut = reshape(weights, (weights.shape[0] // panel, panel, *weights.shape[1:]))
+    return Copy()(move_axis(cut, 1, -1))
+
+
+def from_panels(packed: Value) -> Value:
+    """Views such a copy in the weights' own shape."""
+    panels, *rest, panel = packed.shape
+    return reshape(move_axis(packed, -1, 1), (panels * panel, *rest))
 
 
 def _source(value: Value) -> Value:

@@ -67,6 +67,8 @@ def page_in(step: Step, most_bytes: int) -> Step:
 def _passes_through(node: Node, position: int, paged: set[Value]) -> bool:
     """Whether a loop can hand the input, or a slice, to its body without touching it."""
     assert isinstance(node.op, Loop)
+    if node.op.carried or node.op.counter is not None:  # its trips are too short to read on each
+        return False
     x, axis = node.inputs[position], node.op.sliced[position]
     return underlying(x) in paged and math.prod(x.shape[: axis or 0]) == 1
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from refold.ir.graph import Node, Stage
+from refold.ir.graph import Graph, Node, Stage
 from refold.ir.step import Step
 from refold.passes.attention.recognise import recognise_attention
 from refold.passes.attention.spell_out import spell_out_attention
@@ -18,10 +18,11 @@ from refold.passes.fusion.groups import fuse
 from refold.passes.hoist import hoist
 from refold.passes.layout import assign_layouts
 from refold.passes.low_rank import lower_low_rank
-from refold.passes.manager import on_graph, run_passes
+from refold.passes.manager import Pass, on_graph, run_passes
 from refold.passes.min_cut import rematerialise
 from refold.passes.pack import pack_weights
 from refold.passes.paging import mark_paged, page_in, panel_bytes
+from refold.passes.recurrence.segments import Checkpointing, segment_scans
 from refold.passes.scatter_in_place import scatter_in_place
 from refold.passes.simplify import simplify
 from refold.passes.small_contractions import lower_small_contractions
@@ -47,11 +48,15 @@ def after_adding_the_optimizer(step: Step, urgent: Container[Node]) -> Step:
 # choice about memory.
 
 
-def settle_forward_values(step: Step, target: Target) -> Step:
+def settle_forward_values(
+    step: Step, target: Target, checkpointing: Checkpointing = Checkpointing.PRODUCTS
+) -> Step:
+    """`checkpointing` changes only what scans keep, and none of the bits that they compute."""
     return run_passes(
         step,
         on_graph(simplify),
         on_graph(recognise_attention),
+        _segmenting(target, checkpointing),
         on_graph(spell_out_attention, target),
         snapshot_states,
         on_graph(decompose),
@@ -62,6 +67,25 @@ def settle_forward_values(step: Step, target: Target) -> Step:
         on_graph(lower_low_rank, target),
         on_graph(split_reductions, Stage.FORWARD),
     )
+
+
+def _segmenting(target: Target, checkpointing: Checkpointing) -> Pass:
+    settle = partial(_settle_a_trip, target=target, checkpointing=checkpointing)
+    return on_graph(segment_scans, target, checkpointing, settle)
+
+
+def _settle_a_trip(body: Graph, target: Target, checkpointing: Checkpointing) -> Graph:
+    """Part 2 for the body of a scan."""
+    return run_passes(
+        Step.forward(body),
+        on_graph(simplify),
+        _segmenting(target, checkpointing),
+        on_graph(decompose),
+        on_graph(simplify),
+        on_graph(lower_small_contractions, target),
+        on_graph(assign_layouts, target),
+        on_graph(split_reductions, Stage.FORWARD),
+    ).graph
 
 
 # Part 3 runs for each candidate, and again for the body of each loop in it.

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, cast
 
 from refold.codegen.kernel_cache import Compiled, KernelCache
 from refold.errors import Error
+from refold.ir.dtypes import Array
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
 from refold.runtime.program import Program
@@ -29,6 +30,16 @@ class Launcher(ABC):
     def unbind(self) -> None:
         """Drops the launcher's references to the buffers, so that they can be freed."""
         self.memories = ()
+
+    def run_trips(
+        self, numbers: tuple[int, ...], memories: Sequence[Memory], offsets: Array
+    ) -> None:
+        """Runs these instructions once for each row of `offsets`, which says how many bytes into
+        each of the memories its home then begins."""
+        run = self.sequence(numbers)
+        for row in offsets.tolist():
+            self.point_at([memory[at:] for memory, at in zip(memories, row, strict=True)])
+            run()
 
     @abstractmethod
     def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:

@@ -61,14 +61,15 @@ class LoopOperand(NamedTuple):
     size: int
     rows: int  # 0 if it is not sliced
     widths: Sequence[int]  # of a slice of a row, for each body
+    is_carried: bool = False
 
     @property
     def slot_bytes(self) -> int:
         """The scratch for a contiguous copy of one slice, which is scattered if it has several
-        rows."""
-        if self.rows <= 1:
+        rows. A carried value has one as an input and one as an output, and trips swap them."""
+        if self.rows <= 1 and not self.is_carried:
             return 0
-        return -(-self.rows * max(self.widths) // ALIGNMENT) * ALIGNMENT
+        return -(-max(self.rows, 1) * max(self.widths) // ALIGNMENT) * ALIGNMENT
 
 
 class LoopProgram(NamedTuple):
@@ -78,3 +79,5 @@ class LoopProgram(NamedTuple):
     homes: Sequence[int]  # of each operand, in the bodies
     inputs: int  # how many of the operands are inputs
     iterations: Sequence[tuple[Program, int]]
+    reverse: bool
+    counter: int | None  # the operand that limits the number of trips

@@ -1,15 +1,16 @@
 """Reverse-mode differentiation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from refold.ir.attention import Attention, AttentionGradient, elementwise, products, swap_heads
-from refold.ir.composites import StopGradient, summed_to, widen
+from refold.ir.composites import StopGradient, gradients_or_zeros, summed_to, widen
 from refold.ir.dtypes import BOOL
 from refold.ir.elementwise import cast
 from refold.ir.graph import Gradients, Graph, Node, Origin, Stage, Value, origin_scope, parameter
-from refold.ir.loop import Iterations, Loop
+from refold.ir.loop import Loop
+from refold.ir.recurrence import LoopGradient
 from refold.ir.reductions import sum_products
-from refold.ir.views import full_like
+from refold.ir.views import full_like, is_zero
 from refold.passes.simplify import simplify
 
 
@@ -55,7 +56,7 @@ class Differentiation:
         arriving = [self._sums.pop(value, None) for value in node.outputs]
         if any(arriving) or (node.op.is_loss and node.outputs[0] in self._varying):
             with origin_scope(Origin(node.origin.name, stage=Stage.BACKWARD)):
-                self._contribute(node.inputs, _pullback(node, arriving))
+                self._contribute(node.inputs, _pullback(node, arriving, self._varying))
 
     def _contribute(self, values: Sequence[Value], gradients: Gradients) -> None:
         # Adding at once lets each term die before the next is made.
@@ -74,10 +75,10 @@ def _varying(graph: Graph, wanted: Sequence[Value]) -> set[Value]:
     return varying
 
 
-def _pullback(node: Node, arriving: Gradients) -> Gradients:
+def _pullback(node: Node, arriving: Gradients, varying: Container[Value]) -> Gradients:
     """Returns the gradients of a node's inputs. A graph inside the node is differentiated too."""
     if isinstance(node.op, Loop):
-        return _through_loop(node.op, node, arriving)
+        return _through_loop(node.op, node, arriving, varying)
     if isinstance(node.op, Attention):
         return _through_attention(node.op, node, arriving[0])
     return node.op.pullback(node, arriving)
@@ -113,24 +114,35 @@ def _slope(function: Graph, position: int) -> Graph:
     return simplify(Graph((first, seed, *terms), tuple(gradients)))
 
 
-def _through_loop(loop: Loop, node: Node, arriving: Gradients) -> Gradients:
-    """A second loop recomputes each slice. What was sliced is joined; what was shared, summed."""
-
-    def backward(body: Graph) -> Graph:
-        pairs = zip(body.results, arriving, strict=True)
-        seeds = [None if dy is None else parameter("seed", y.type) for y, dy in pairs]
-        gradients = tuple(differentiate(body, seeds, body.parameters))
-        return Graph((*body.parameters, *filter(None, seeds)), gradients).rewrite(_in_one_stage)
-
-    iterations = tuple(Iterations(backward(body), times) for body, times in loop.iterations)
-    seed_axes = [axis for axis, dy in zip(loop.joined, arriving, strict=True) if dy]
-    second = Loop(iterations, (*loop.sliced, *seed_axes), loop.sliced)
-    return second.apply(*node.inputs, *filter(None, arriving))
-
-
-def _in_one_stage(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
-    with origin_scope(Origin(node.origin.name)):
-        return node.op.apply(*inputs)
+def _through_loop(
+    loop: Loop, node: Node, arriving: Gradients, varying: Container[Value]
+) -> Gradients:
+    """Differentiates one trip of a scan. A carried value's gradient is carried back, if any reaches
+    it: from outside, or through another value on a later trip."""
+    assert loop.is_scan, "the other loops are made after differentiation"
+    body = loop.body
+    carried = [at for at in range(loop.carried) if body.parameters[at].dtype != BOOL]
+    inputs = [at for at, x in enumerate(node.inputs) if at >= loop.carried and x in varying]
+    sources = [body.parameters[at] for at in (*carried, *inputs)]
+    seeded = {at for at, dy in enumerate(arriving) if dy}
+    while True:
+        seeds = {at: parameter("seed", body.results[at].type) for at in sorted(seeded)}
+        gradients = differentiate(body, list(map(seeds.get, range(len(arriving)))), sources)
+        found = dict(zip((*carried, *inputs), gradients, strict=True))
+        reached = {at for at, dx in found.items() if not is_zero(dx)}
+        if seeded >= reached.intersection(carried):
+            break
+        seeded |= reached.intersection(carried)
+    wanted = sorted(reached | seeded.intersection(carried))
+    if not wanted:
+        return [None] * len(node.inputs)
+    trip = Graph((*body.parameters, *seeds.values()), tuple(found[at] for at in wanted))
+    given = gradients_or_zeros(node, arriving)
+    made = LoopGradient(loop, trip, tuple(wanted), tuple(seeds)).apply(
+        *node.inputs, *[given[at] for at in seeds]
+    )
+    by_input = dict(zip(wanted, made, strict=True))
+    return [by_input.get(at) for at in range(len(node.inputs))]
 
 
 def reached_by_gradients(graph: Graph, wanted: Collection[Value]) -> tuple[set[Value], set[Value]]:

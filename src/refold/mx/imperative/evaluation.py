@@ -18,6 +18,8 @@ from refold.ir.checks import Check
 from refold.ir.dtypes import Array
 from refold.ir.elementwise import Copy, select
 from refold.ir.graph import Graph, Kind, Primitive
+from refold.ir.loop import Loop
+from refold.ir.recurrence import LoopGradient
 from refold.ir.step import Step
 from refold.mx.context import Context, device_of
 from refold.mx.imperative.tape import Tracked
@@ -33,6 +35,7 @@ from refold.train.updates import Update, update_graph
 # Below these, NumPy takes a fraction of a millisecond, and compiling takes hundreds of times that.
 MANY_MULTIPLY_ADDS = 2**19
 MANY_ELEMENTS = 2**18
+MANY_TRIPS = 16
 FEW_PASSES = 3  # over the data, which NumPy makes about as fast as a kernel would, at any size
 
 
@@ -129,8 +132,12 @@ def _can_run_in_place(graph: Graph, arrays: Sequence[Tracked]) -> bool:
 
 
 def _is_worth_compiling(graph: Graph) -> bool:
-    if any(node.op.kind is Kind.HOST and not isinstance(node.op, Check) for node in graph.nodes):
+    hosts = [node.op for node in graph.nodes if node.op.kind is Kind.HOST]
+    if not all(isinstance(op, Check | Loop) for op in hosts):
         return False
+    ops = [node.op.loop if isinstance(node.op, LoopGradient) else node.op for node in graph.nodes]
+    if any(isinstance(op, Loop) and op.slices >= MANY_TRIPS for op in ops):
+        return True
     if sum(node.op.multiply_adds(node) for node in graph.nodes) >= MANY_MULTIPLY_ADDS:
         return True
     passes = [

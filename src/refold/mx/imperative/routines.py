@@ -7,6 +7,7 @@ whatever lay between them, so the tape keeps no other values.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ from refold.ir.composites import Composite, StopGradient, definition
 from refold.ir.dtypes import BOOL, UINT32
 from refold.ir.graph import Graph, Node, Primitive, Value, parameter
 from refold.ir.host import HostPrimitive
+from refold.ir.loop import Loop
 from refold.ir.step import Step
-from refold.ir.views import Fill
+from refold.ir.views import is_zero
 from refold.mx.context import Context, device_of
 from refold.mx.graph.nodes import Output, SymbolNode
 from refold.mx.imperative.evaluation import Evaluator
@@ -111,7 +113,7 @@ class Pullback:
         seeds = [parameter("seed", y.type) for y in outputs]
         arriving = [None if x.dtype == BOOL or at in unused else x for at, x in enumerate(seeds)]
         found = differentiate(Graph(given, outputs), arriving, [given[i] for i in wanted])
-        gradients = {i: dx for i, dx in zip(wanted, found, strict=True) if not _is_zero(dx)}
+        gradients = {i: dx for i, dx in zip(wanted, found, strict=True) if not is_zero(dx)}
         self.gives = list(gradients)
 
         stand_ins = [parameter("result", y.type) for y in step.graph.results]
@@ -155,15 +157,14 @@ class Pullback:
         return Routine(Step.forward(self._evaluate.graph.rewrite(_spelled_out)))
 
 
-def _is_zero(value: Value) -> bool:
-    return isinstance(value.op, Fill) and value.op.value == 0
-
-
 def _spelled_out(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
     """A composite's own gradient covers only its first output, and only once."""
     op = node.op
     if isinstance(op, Composite) and not isinstance(op, StopGradient):
         return definition(op, tuple(x.type for x in inputs)).rewrite(_spelled_out).inline(inputs)
+    if isinstance(op, Loop):
+        iterations = tuple(x._replace(body=x.body.rewrite(_spelled_out)) for x in op.iterations)
+        return replace(op, iterations=iterations).apply(*inputs)
     has_gradient = any(
         getattr(type(op), rule) is not getattr(Primitive, rule) for rule in ("gradient", "pullback")
     )

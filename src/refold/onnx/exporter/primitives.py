@@ -14,6 +14,8 @@ from refold.ir.checks import Check
 from refold.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, widened
 from refold.ir.graph import Node, Primitive, Value
 from refold.ir.host import ArgSort
+from refold.ir.loop import Loop
+from refold.ir.recurrence import without_the_loop
 from refold.ir.reductions import Reduce, reduce_max, sum_products
 from refold.ir.scans import RunningSum
 from refold.ir.types import replaced
@@ -75,7 +77,9 @@ def by_primitive(w: Writer, node: Node) -> Results:
 
 
 def by_expansion(w: Writer, node: Node) -> Results:
-    """The rule that replaces a composite by its definition."""
+    """The rule that replaces a composite by its definition, and a scan by its trips."""
+    if isinstance(node.op, Loop) and node.op.is_scan:
+        return without_the_loop(node.op, node.inputs)
     return node.op.expand(*node.inputs) if isinstance(node.op, composites.Composite) else None
 
 

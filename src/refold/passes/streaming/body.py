@@ -16,7 +16,7 @@ def body_step(body: Graph, loop: Loop) -> Step:
     A loop's output that is a sum over the slices is accumulated just as a gradient is. So the
     body's results form the step's group of gradients, keyed by their own positions.
     """
-    summed = [position for position, axis in enumerate(loop.joined) if axis is None]
+    summed = [at for at, axis in enumerate(loop.joined) if axis is None and at >= loop.carried]
     totals = {position: parameter("sum", body.results[position].type) for position in summed}
     results = dict(enumerate(_add_to(body, totals).results))
     step = Step.of(Arguments(body.parameters, accumulators=totals), Results((), gradients=results))

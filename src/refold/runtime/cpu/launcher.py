@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from refold.ir.dtypes import INT64, UINT8
+from refold.ir.dtypes import INT64, UINT8, Array
 from refold.runtime.cpu.library import LoadedKernel
 from refold.runtime.cpu.pool import PhaseRow, Table
 from refold.runtime.device import HostStep, Launcher, Linked
@@ -26,7 +26,7 @@ def link(program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
     firsts = list(itertools.accumulate([len(x.arguments) for x in instructions], initial=0))
 
     @lru_cache(maxsize=16)
-    def pieces(numbers: tuple[int, ...]) -> Pieces:
+    def pieces(numbers: tuple[int, ...], trips: int) -> Pieces:
         """Joins each run of native kernels into a table, and leaves the host's instructions."""
         found: list[Table | Instruction] = []
         for native, group in itertools.groupby(numbers, lambda n: instructions[n].key in kernels):
@@ -40,7 +40,7 @@ def link(program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
                 for number in group
                 for closure, chunks in kernels[instructions[number].key].phases
             ]
-            found.append(Table(rows, program.threads))
+            found.append(Table(rows, program.threads, trips, firsts[-1] * INT64.itemsize))
         return found
 
     return partial(CpuLauncher, places.T.copy(), pieces)
@@ -50,7 +50,7 @@ class CpuLauncher(Launcher):
     def __init__(
         self,
         places: Memory,
-        pieces: Callable[[tuple[int, ...]], Pieces],
+        pieces: Callable[[tuple[int, ...], int], Pieces],
         steps: Mapping[str, HostStep],
     ) -> None:
         self._homes, self._offsets = places[0], places[1]  # of every argument of every instruction
@@ -65,7 +65,20 @@ class CpuLauncher(Launcher):
         np.add(starts[self._homes], self._offsets, out=self._pointers)
 
     def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
-        return partial(self._run, self._pieces(numbers))
+        return partial(self._run, self._pieces(numbers, 1))
+
+    def run_trips(
+        self, numbers: tuple[int, ...], memories: Sequence[Memory], offsets: Array
+    ) -> None:
+        """Without host steps, all the trips are one table, and each has its own pointers."""
+        if self._steps:
+            super().run_trips(numbers, memories, offsets)
+            return
+        starts = offsets + [address(memory) for memory in memories]
+        pointers = np.ascontiguousarray(starts.take(self._homes, axis=1) + self._offsets)
+        for table in self._pieces(numbers, len(offsets)):
+            assert isinstance(table, Table)
+            table.run(address(pointers))
 
     def _run(self, pieces: Pieces) -> None:
         for piece in pieces:

@@ -30,6 +30,7 @@ CLOSURE, ARGUMENTS, FIRST, END, NANOSECONDS, ENTRY_BYTES = range(0, 48, 8)
 SPINS, YIELDS = 2000, 2000
 NANOSECONDS_BETWEEN_SIGNALS = 50_000_000  # the calling thread then looks for Ctrl-C
 WORTH_WAKING_SECONDS = 50e-6
+WORTH_SHARING_SECONDS = 15e-6  # for each trip of a loop, whose values then pass between cores
 
 _Job = ctypes.c_int64 * (JOB_BYTES // 8)
 
@@ -44,18 +45,25 @@ class PhaseRow(NamedTuple):
 
 
 class Table:
-    """Phases that run one after another, each shared among the threads."""
+    """Phases that run one after another, each shared among the threads.
 
-    def __init__(self, entries: Sequence[PhaseRow], threads: int) -> None:
+    They run `times` over, and the pointers of each time lie `stride` bytes after the last's.
+    """
+
+    def __init__(
+        self, entries: Sequence[PhaseRow], threads: int, times: int = 1, stride: int = 0
+    ) -> None:
         rows, total = [], 0
         for closure, arguments, chunks, seconds in entries:
             rows.append((closure, arguments, total, total + chunks, int(seconds * 1e9) // chunks))
             total += chunks
-        self._rows = np.array(rows, INT64)
+        advance = np.arange(times, dtype=INT64).reshape(-1, 1, 1) * (0, stride, total, total, 0)
+        self._rows = advance + np.array(rows, INT64).reshape(-1, 5)
         self._job = _Job()
-        self._job[ENTRIES // 8], self._job[TOTAL // 8] = self._rows.ctypes.data, total
+        self._job[ENTRIES // 8], self._job[TOTAL // 8] = self._rows.ctypes.data, total * times
         shared = [entry for entry in entries if entry.chunks > 1]
-        wakes = sum(entry.seconds for entry in shared) > WORTH_WAKING_SECONDS
+        seconds = sum(entry.seconds for entry in shared)
+        wakes = seconds > max(WORTH_WAKING_SECONDS / times, WORTH_SHARING_SECONDS)
         self._helpers = min(threads, max(entry.chunks for entry in shared)) - 1 if wakes else 0
         self._work, self._stop = _native()
 

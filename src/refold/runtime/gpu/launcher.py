@@ -69,10 +69,14 @@ class GpuProgram:
 
 
 def _needs_host(program: Program, key: str) -> bool:
-    """Whether an instruction is a host primitive, or a loop with one inside."""
-    bodies = [body for body, _ in program.loops[key].iterations] if key in program.loops else []
-    return key in program.host_calls or any(
-        _needs_host(body, inner) for body in bodies for inner in (*body.host_calls, *body.loops)
+    """Whether an instruction is a host primitive, or a loop that has one inside or must read its
+    number of trips."""
+    if (loop := program.loops.get(key)) is None:
+        return key in program.host_calls
+    return loop.counter is not None or any(
+        _needs_host(body, inner)
+        for body, _ in loop.iterations
+        for inner in (*body.host_calls, *body.loops)
     )
 
 

@@ -1,4 +1,4 @@
-"""Products, convolutions, norms, pooling, attention, recurrences and losses."""
+"""Products, convolutions, norms, pooling, attention and losses."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,6 @@ from refold.ops.attention import attention
 from refold.ops.convolution import sliding
 from refold.ops.indexing import embedding, pick
 from refold.ops.random import dropout
-from refold.ops.recurrent import Cell, Mode, recurrent
 from refold.ops.shapes import drop_axis
 from refold.torch.aten.table import Call, for_each_axis, lowers
 
@@ -204,39 +203,6 @@ def attend(
 ) -> Value:
     drop = partial(dropout, call.capture.random, rate=rate) if rate else None
     return attention(queries, keys, values, causal, mask=mask, scale=scale, drop=drop)
-
-
-def _recurrence(mode: Mode, name: str) -> None:
-    @lowers(f"{name}.input")
-    def lower(
-        call: Call,
-        x: Value,
-        states: Any,
-        weights: Sequence[Value],
-        has_biases: bool,
-        depth: int,
-        rate: float,
-        training: bool,
-        bidirectional: bool,
-        batch_first: bool,
-    ) -> Sequence[Value]:
-        ways = 1 + bidirectional
-        cells, each = [], len(weights) // (depth * ways)
-        for first in range(0, len(weights), each):
-            own = list(weights[first : first + each])
-            own[2:2] = [] if has_biases else [full(own[0].shape[:1], 0, x.dtype)] * 2
-            cells.append(Cell(*own))
-        layers = [cells[first : first + ways] for first in range(0, len(cells), ways)]
-        between = partial(dropout, call.capture.random if training else None, rate=rate)
-        x, states = move_axis(x, batch_first, 0), states if mode == "lstm" else [states]
-        y, *lasts = recurrent(mode, x, layers, states, between=between)
-        return [move_axis(y, 0, batch_first), *lasts]
-
-
-_recurrence("lstm", "lstm")
-_recurrence("gru", "gru")
-_recurrence("rnn_tanh", "rnn_tanh")
-_recurrence("rnn_relu", "rnn_relu")
 
 
 # Losses

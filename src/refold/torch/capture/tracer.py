@@ -15,6 +15,7 @@ from refold.ir.graph import Value
 from refold.ir.types import TypeMismatch
 from refold.ir.views import full, reshape
 from refold.torch import internals
+from refold.torch.aten import recurrent
 from refold.torch.aten.table import Call, Lowering
 from refold.torch.capture.derivatives import attach_derivative
 from refold.torch.capture.fallback import InPyTorch
@@ -52,6 +53,7 @@ _SHAPE_RULES: dict[Any, Callable[..., Any]] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten._grouped_mm.default: _grouped_product,  # the CPU has it for more types than bfloat16
+    **recurrent.SHAPE_RULES,
 }
 
 
