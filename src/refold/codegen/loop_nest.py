@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from refold.codegen.scalar import MemRef, Scalar, Space, atoms, walk
+from refold.codegen.scalar import MemRef, Reduction, Scalar, Space, atoms, holds, variables_of, walk
 from refold.ir.dtypes import DType
 from refold.ir.index import FloorDivision, Guard, Index, Variable, flatten, undecided
 
@@ -39,10 +39,10 @@ class LoopNest(Statement):
         """Calls `stores` until the loops that it counts with need no more splitting."""
         counters = Counters()
         while True:
-            counters.guards = []
+            counters.guards, counters.skips = [], []
             loops = counters.loops(self.stores(counters))
             if not counters.refine(loops):
-                return loops
+                return counters.skipping(loops)
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,7 @@ class Counters:
         self._digits: dict[str, list[Variable]] = {}
         self._outer: list[str] = []
         self.guards: list[Guard] = []
+        self.skips: list[Scalar] = []  # where one of these is false, the stores may be left out
 
     def count(self, name: str, extent: int) -> Index:
         """Adds a loop to the nest, inside those named before it, and returns its counter."""
@@ -147,10 +148,19 @@ class Counters:
         loops = tuple(digit for name in self._outer for digit in self._digits[name])
         return Loops(loops, tuple(stores), undecided(self.guards))
 
+    def skipping(self, nest: Loops) -> Loops:
+        """Adds a guard for each of the `skips` that leaves the innermost loop free for vectors."""
+        in_lanes = any(isinstance(x.value, Reduction) and x.value.in_lanes for x in nest.stores)
+        innermost = set() if in_lanes else set(nest.loops[-1:])
+        usable = [skip for skip in self.skips if innermost.isdisjoint(variables_of(skip))]
+        guards = [holds(skip, f"skip{number}") for number, skip in enumerate(usable)]
+        return replace(nest, guards=(*nest.guards, *guards))
+
     def refine(self, nest: Loops) -> bool:
         """Splits the counters that the nest divides; False if there are none."""
         indices = [store.offset for store in nest.stores] + [guard.at for guard in nest.guards]
-        indices += [i for scalar in walk(s.value for s in nest.stores) for i in scalar.indices]
+        scalars = walk([*self.skips, *[store.value for store in nest.stores]])
+        indices += [index for scalar in scalars for index in scalar.indices]
         divisions = {
             a for index in set(indices) for a in atoms(index) if isinstance(a, FloorDivision)
         }

@@ -26,6 +26,7 @@ from refold.ir.elementwise import Cast, Copy, Elementwise
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Access, Guard, Index, flatten, undecided
 from refold.ir.indexing import Gather
+from refold.ir.masked import Merge
 from refold.ir.types import Shape
 from refold.ir.views import Fill, Iota, View, Widen
 from refold.ir.windows import Col2Im
@@ -116,6 +117,9 @@ class Reader:
                     a = self.read(inputs[0], (*stack, row, k), guards)
                     total = fma(a, self.read(inputs[1], (*stack, k, column), guards), total)
                 return total
+            case Merge():
+                first, a, b = (self.read(x, position, guards) for x in inputs[:3])
+                return select(first, a, b)
             case Col2Im():
                 terms = [self.read_or(0, inputs[0], s, guards) for s in op.sources(position)]
                 return convert(_sum([convert(t, widened(t.dtype)) for t in terms]), value.dtype)

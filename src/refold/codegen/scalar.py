@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
-from refold.ir.dtypes import BOOL, FLOAT32, DType, widened
+from refold.ir.dtypes import BOOL, FLOAT32, INT32, DType, widened
 from refold.ir.index import Atom, FloorDivision, Guard, Index, Variable
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
@@ -148,17 +148,28 @@ class Reduction(Scalar):
 
 
 class Lookup(Atom):
-    """A computed integer, known to lie in `range(extent)`, as part of an index."""
+    """A computed integer, known to lie in `range(extent)`, as part of an index.
+
+    Those that meet in one expression must have different names, unless they are equal.
+    """
 
     __slots__ = ("scalar",)
     MARK = "@"  # in the text of any index that has one
 
-    def __init__(self, scalar: Scalar, extent: int, number: int) -> None:
+    def __init__(self, scalar: Scalar, extent: int, name: int | str) -> None:
         self.scalar = scalar
-        self.text = f"{self.MARK}{number}"
+        self.text = f"{self.MARK}{name}"
         self.low, self.high = 0, extent - 1
-        parts = [index.variables for part in walk([scalar]) for index in part.indices]
-        self.variables = frozenset().union(*parts)
+        self.variables = variables_of(scalar)
+
+
+def variables_of(scalar: Scalar) -> frozenset[Variable]:
+    return frozenset().union(*[index.variables for x in walk([scalar]) for index in x.indices])
+
+
+def holds(condition: Scalar, name: int | str = "holds") -> Guard:
+    """Turns a bool that was computed from data into a guard."""
+    return Guard(Lookup(convert(condition, INT32), 2, name).index - 1, 1)
 
 
 def load(buffer: MemRef, offset: Index, guards: tuple[Guard, ...] = ()) -> Load:

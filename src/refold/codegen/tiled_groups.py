@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, Store
 from refold.codegen.reader import BufferMap, Place, Reader
-from refold.codegen.scalar import Immediate, MemRef, Reduction, Scalar, Space
+from refold.codegen.scalar import Immediate, MemRef, Reduction, Scalar, Space, load
 from refold.ir.elementwise import Pointwise
-from refold.ir.fused import Fused, TiledGroup
+from refold.ir.fused import Fused, LiveRows, TiledGroup
 from refold.ir.graph import Graph, Kind, Value
-from refold.ir.index import ZERO, Guard, Variable, unflatten
+from refold.ir.index import ZERO, Guard, Variable, flatten, unflatten
 from refold.ir.indexing import Scatter
 from refold.ir.reductions import Reduce
 from refold.ir.types import Shape, divisors
@@ -96,7 +96,7 @@ def describe_tiled_group(
         # There are too few rows to share out, so each piece gets a phase of its own.
         for piece, start in _pieces(first, outliving):
             tiling = _tile(piece.shape, piece.size, piece.size, False, tile)
-            nest = LoopNest(partial(_place_piece, first, piece, start, tiling, outliving))
+            nest = LoopNest(partial(_place_piece, first, piece, start, tiling, outliving, ()))
             kernel.add_phase([tiling.tile], [nest], piece.size)
         return
 
@@ -112,7 +112,10 @@ def describe_tiled_group(
             size = value.size // tiling.rows * tiling.height
             storage[value] = BufferMap(kernel.private(value.dtype, size), tiling.tile.index * size)
     runs = _runs(values, storage)
-    nests = [nest for run in runs for nest in _nests(run, tiling, storage, tiled_group.is_gradient)]
+    # A mask that the group itself computes is not there yet.
+    live = tuple(x for x in tiled_group.live if x.mask in outliving and x.mask not in values)
+    tiled_group = tiled_group._replace(live=live)
+    nests = [nest for run in runs for nest in _nests(run, tiling, storage, tiled_group)]
     kernel.add_phase([tiling.tile], nests, _work(heaviest))
 
 
@@ -207,14 +210,17 @@ def _reduction_alike(a: Value, b: Value) -> bool:
 
 
 def _nests(
-    values: list[Value], tiling: _RowTiles, storage: dict[Value, BufferMap], is_gradient: bool
+    values: list[Value], tiling: _RowTiles, storage: dict[Value, BufferMap], group: TiledGroup
 ) -> list[LoopNest]:
     """The loop nests that compute one tile of a run of values."""
     first = values[0]
+    live = [x for x in group.live if all(x._replace(value=y) in group.live for y in values)]
+    live = [x for x in live if x.value is first]
 
     def each_element(compute: Callable[[Reader, Counters, Value, Place], Scalar]) -> LoopNest:
         def stores(counters: Counters) -> list[Store]:
             reader, position = Reader(storage), tiling.position(counters, first.shape)
+            counters.skips += [_is_live(rows, position, storage) for rows in live]
             return [
                 _store(v, position, compute(reader, counters, v, position), storage) for v in values
             ]
@@ -232,14 +238,15 @@ def _nests(
         target = (*position[:axis], at, *position[axis + 1 :])
         store = _store(first, target, reader.read(updates, position), storage)
         along = counters.reduction_over(f"axis{axis}", updates.shape[axis])[1]
-        return [replace(store, adds=True, in_order=() if is_gradient else tuple(along))]
+        return [replace(store, adds=True, in_order=() if group.is_gradient else tuple(along))]
 
     match first.op:
         case Reduce():
             return [each_element(_reduction)]
         case Concat():
             placers = [
-                partial(_place_piece, first, *p, tiling, storage) for p in _pieces(first, storage)
+                partial(_place_piece, first, *p, tiling, storage, live)
+                for p in _pieces(first, storage)
             ]
             return [LoopNest(placer) for placer in placers]
         case Scatter() if start := first.node.inputs[2:]:
@@ -248,6 +255,12 @@ def _nests(
         case Scatter():
             return [each_element(lambda *_: Immediate(0, first.dtype)), LoopNest(scatter)]
     return [each_element(lambda reader, _, value, position: reader.compute(value, position))]
+
+
+def _is_live(rows: LiveRows, position: Place, storage: dict[Value, BufferMap]) -> Scalar:
+    offset = flatten(position, rows.value.shape)
+    digits = [offset // stride % size for stride, size in rows.digits]
+    return load(storage[rows.mask].buffer, flatten(digits, tuple(size for _, size in rows.digits)))
 
 
 def _store(
@@ -271,12 +284,14 @@ def _place_piece(
     start: int,
     tiling: _RowTiles,
     storage: dict[Value, BufferMap],
+    live: Sequence[LiveRows],
     counters: Counters,
 ) -> list[Store]:
     """The stores that copy one input of a concatenation to its place."""
     assert isinstance(joined.op, Concat)
     axis, position = joined.op.axis, tiling.position(counters, piece.shape)
     target = (*position[:axis], position[axis] + start, *position[axis + 1 :])
+    counters.skips += [_is_live(rows, target, storage) for rows in live]
     return [_store(joined, target, Reader(storage).read(piece, position), storage)]
 
 

@@ -5,16 +5,20 @@ that divides the queries'. Masks, biases and dropout are *terms*: further inputs
 [batch, heads, queries, keys], and meet each score in a function of scalars.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from refold.ir.composites import Composite, softmax_parts, widen
 from refold.ir.contractions import matmul, swap_last
-from refold.ir.elementwise import cast, exp
+from refold.ir.elementwise import cast, exp, select
 from refold.ir.graph import AxisMap, Graph, Kind, Node, Value
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import Shape, require
 from refold.ir.views import Fill, broadcast, full, reshape, transpose
+
+# What the backward pass reads for a dead query's statistics, which make its probabilities zero.
+DEAD_STATISTICS = math.inf, 0, 0
 
 
 @dataclass(frozen=True)
@@ -24,12 +28,16 @@ class TiledAttention(Composite):
     `score` takes a product of a query and a key, and then the terms; the softmax is over what it
     gives. It is monotonic in the product. `weight` takes a probability, and then the terms, and is
     linear in the first. Both work in at least 32 bits.
+
+    If it `skips_rows`, the last two terms say which queries and which keys are live. The others
+    read as zeros, and their results are dead (see `ir/masked.py`). `score` must hide such a key.
     """
 
     kind = Kind.ATTENTION
     score: Graph
     weight: Graph
     empty_is_zero: bool  # as in Softmax
+    skips_rows: bool = field(default=False, kw_only=True)
 
     def terms(self, inputs: Sequence[Value]) -> Sequence[Value]:
         """The last of the inputs: the masks, biases and dropout."""
@@ -38,6 +46,10 @@ class TiledAttention(Composite):
     def operations(self, node: Node) -> float:
         each = sum(n.op.operations(n) for n in (*self.score.nodes, *self.weight.nodes))
         return (each + 20) * pair_count(node)
+
+    def _cleared(self, x: Value, live: Value) -> Value:
+        """Queries, keys or values, with zeros in the rows that the term `live` leaves out."""
+        return select(reshape(live, (live.shape[0], live.size // live.shape[0], 1, 1)), x, 0)
 
     def _axis_maps(
         self, node: Node, inputs: Sequence[int | None], outputs: Sequence[int | None]
@@ -68,6 +80,8 @@ class Attention(TiledAttention):
 
     def expand(self, q: Value, k: Value, v: Value, *terms: Value) -> list[Value]:
         require(q.rank == k.rank == 4 and q.shape[2] % k.shape[2] == 0, "has unequal heads")
+        if self.skips_rows:
+            q, k, v = map(self._cleared, (q, k, v), (terms[-2], terms[-1], terms[-1]))
         scores = elementwise(self.score, products(q, k), *terms)
         exponentials, largest, share = softmax_parts(scores, 3, self.empty_is_zero)
         weights = cast(elementwise(self.weight, exponentials * share, *terms), v.dtype)
@@ -91,6 +105,11 @@ class AttentionGradient(TiledAttention):
     slope: Graph
 
     def expand(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> list[Value]:
+        if self.skips_rows:
+            queries, keys = rest[-2:]
+            q, k, v, dy = map(self._cleared, (q, k, v, dy), (queries, keys, keys, queries))
+            pairs = zip(rest, DEAD_STATISTICS, strict=False)
+            rest = (*[select(queries, x, dead) for x, dead in pairs], *rest[3:])
         found, weights, arriving = self.spelled_out(q, k, v, dy, *rest)
         terms = self.terms(rest)
         slopes = cast(elementwise(self.slope, found, arriving, *terms), q.dtype)

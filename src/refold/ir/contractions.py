@@ -27,6 +27,11 @@ class Contraction(Primitive):
         """Computes the output in NumPy, in the type of the inputs."""
         raise NotImplementedError
 
+    def meets(self, a: Shape, chosen: Array) -> Array:
+        """Which elements of the first input meet a chosen element of the second. A weight's
+        gradient, whose sums can be masked, implements it."""
+        raise NotImplementedError
+
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(a.dtype == b.dtype and a.dtype.kind != "b", "the inputs need one numeric type")
         return TensorType(self.shape(a.shape, b.shape), a.dtype)
@@ -50,6 +55,9 @@ class MatMul(Contraction):
 
     def contract(self, a: Array, b: Array) -> Array:
         return np.asarray(a @ b)
+
+    def meets(self, a: Shape, chosen: Array) -> Array:
+        return np.expand_dims(chosen.any(-1), -2)
 
     def gradient(self, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [_product_like(a, dy, swap_last(b)), _product_like(b, swap_last(a), dy)]
@@ -138,7 +146,7 @@ class Convolution(Contraction):
         return (images[0], filters[0], *self.window.slide(images)[2:])
 
     def multiply_adds(self, node: Node) -> int:
-        images, filters = self.shapes(*[x.shape for x in node.inputs])
+        images, filters = self.shapes(node.inputs[0].shape, node.inputs[1].shape)
         return math.prod(self.features(images, filters)) * math.prod(filters[1:])
 
     def axis_maps(self, node: Node) -> list[AxisMap]:
@@ -236,6 +244,10 @@ class ConvWeightGradient(Convolution):
     def contract(self, a: Array, b: Array) -> Array:
         y = np.einsum("tngcp,ngop->goct", self._patches(a), self._grouped(b, 1), optimize=True)
         return np.asarray(y.reshape(self.shape(a.shape, b.shape)))
+
+    def meets(self, a: Shape, chosen: Array) -> Array:
+        taps = np.broadcast_to(chosen.any(1, keepdims=True), Unfold(self.window).shape(a))
+        return Col2Im(self.window, a).reference(taps.astype(np.float32)) > 0
 
     def gradient(self, dy: Value, y: Value, images: Value, features: Value) -> Gradients:
         return [

@@ -8,6 +8,15 @@ from refold.ir.graph import Graph, Kind, Primitive, Value, parameter
 from refold.ir.types import TensorType, require
 
 
+class LiveRows(NamedTuple):
+    """Says that an element of `value` is dead where `mask` is false. `digits` has the stride and
+    size of each part of the element's offset that makes up its place in the mask."""
+
+    value: Value
+    mask: Value
+    digits: tuple[tuple[int, int], ...]
+
+
 class TiledGroup(NamedTuple):
     """Values that are computed together, a tile at a time. All else in the region is computed
     where it is read.
@@ -19,6 +28,7 @@ class TiledGroup(NamedTuple):
     values: tuple[Value, ...]
     rows: int
     is_gradient: bool  # then its sums may be split in whatever way suits this shape
+    live: tuple[LiveRows, ...] = ()  # the other rows need not be computed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,23 +48,32 @@ class Fused(Primitive):
 
     def __repr__(self) -> str:
         """Gives equal text for regions that can share their code."""
-        numbers = {node: number for number, node in enumerate(self.body.nodes)}
-        tiled_groups = [
-            ([numbers[v.node] for v in tiled_group.values], *tiled_group[1:])
-            for tiled_group in self.tiled_groups
+        return f"Fused({self.body!r}, {self._numbered_groups(self._numbers())})"
+
+    def _numbers(self) -> dict[Value, int]:
+        body = self.body
+        values = (*body.parameters, *[value for node in body.nodes for value in node.outputs])
+        return {value: position for position, value in enumerate(values)}
+
+    def _numbered_groups(self, number: dict[Value, int]) -> list[tuple[Any, ...]]:
+        return [
+            (
+                [number[value] for value in values],
+                rows,
+                is_gradient,
+                [(number[value], number[mask], digits) for value, mask, digits in live],
+            )
+            for values, rows, is_gradient, live in self.tiled_groups
         ]
-        return f"Fused({self.body!r}, {tiled_groups})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the body as flat lists, without the graph that it is a region of."""
-        body = self.body
-        values = (*body.parameters, *[value for node in body.nodes for value in node.outputs])
-        number = {value: position for position, value in enumerate(values)}.__getitem__
+        body, number = self.body, self._numbers()
         return _restore, (
             [x.type for x in body.parameters],
-            [(node.op, list(map(number, node.inputs))) for node in body.nodes],
-            list(map(number, body.results)),
-            [(list(map(number, members)), *rest) for members, *rest in self.tiled_groups],
+            [(node.op, [number[x] for x in node.inputs]) for node in body.nodes],
+            [number[y] for y in body.results],
+            self._numbered_groups(number),
             self.overwrites,
         )
 
@@ -63,7 +82,7 @@ def _restore(
     types: list[TensorType],
     nodes: list[tuple[Primitive, list[int]]],
     results: list[int],
-    tiled_groups: list[tuple[list[int], int, bool]],
+    tiled_groups: list[tuple[Any, ...]],
     overwrites: tuple[tuple[int, int], ...],
 ) -> Fused:
     """Rebuilds a pickled `Fused`, in which values are given by their numbers."""
@@ -75,8 +94,8 @@ def _restore(
     for op, inputs in nodes:
         values += op.apply(*pick(inputs))
     body = Graph(pick(range(len(types))), pick(results))
-    return Fused(
-        body,
-        tuple(TiledGroup(pick(x), rows, is_gradient) for x, rows, is_gradient in tiled_groups),
-        overwrites,
-    )
+    groups = []
+    for members, rows, is_gradient, live in tiled_groups:
+        flags = tuple(LiveRows(values[value], values[mask], digits) for value, mask, digits in live)
+        groups.append(TiledGroup(pick(members), rows, is_gradient, flags))
+    return Fused(body, tuple(groups), overwrites)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from refold.ir.contractions import Conv, MatMul, swap_last
 from refold.ir.elementwise import Copy
 from refold.ir.graph import Node, Value
+from refold.ir.masked import unmasked
 from refold.ir.step import Role, Step
 from refold.ir.views import Reshape, Transpose, move_axis, reshape
 from refold.target import CpuTarget, Target
@@ -27,19 +28,19 @@ def pack_weights(step: Step, target: Target) -> Step:
         return from_panels(packed[original])
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-        op = node.op
-        is_product = type(op) is MatMul and inputs[1].rank == 2
-        if not is_product and not (isinstance(op, Conv) and op.groups == 1):
+        op, inner = node.op, unmasked(node.op)
+        is_product = type(inner) is MatMul and inputs[1].rank == 2
+        if not is_product and not (isinstance(inner, Conv) and inner.groups == 1):
             return None
-        x, weights = inputs
+        x, weights, *mask = inputs
         columns = weights.shape[1 if is_product else 0]
         worthwhile = node.outputs[0].size <= MOST_ROWS * columns and weights.size >= FEWEST_WEIGHTS
         fits = columns % target.panel(x.dtype, columns) == 0
         if not (worthwhile and fits and _source(weights) in constant):
             return None
         if is_product:
-            return op(x, swap_last(in_panels(swap_last(weights), weights)))
-        return op(x, move_axis(in_panels(move_axis(weights, 1, -1), weights), -1, 1))
+            return op(x, swap_last(in_panels(swap_last(weights), weights)), *mask)
+        return op(x, move_axis(in_panels(move_axis(weights, 1, -1), weights), -1, 1), *mask)
 
     step = replace(step, graph=graph.rewrite(visit), packs=True)
     return step.with_derived(list(packed.values()))

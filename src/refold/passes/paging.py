@@ -10,6 +10,7 @@ from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Node, Stage, Value, origin_scope
 from refold.ir.indexing import Gather
 from refold.ir.loop import Loop, over_slices
+from refold.ir.masked import unmasked
 from refold.ir.paging import PageIn, PageRows
 from refold.ir.step import Role, Step
 from refold.ir.views import Broadcast, Transpose, Widen, broadcast, reshape, transpose
@@ -54,8 +55,8 @@ def page_in(step: Step, most_bytes: int) -> Step:
         inputs = tuple(map(resident, inputs))
         if isinstance(node.op, Gather):
             return _rows_of(node, inputs[1], paged) or node.again(inputs)
-        if type(node.op) is MatMul:
-            return _in_panels(node, inputs[0], paged, most_bytes) or node.again(inputs)
+        if type(unmasked(node.op)) is MatMul:
+            return _in_panels(node, inputs, paged, most_bytes) or node.again(inputs)
         return node.again(inputs)
 
     if not paged:
@@ -100,7 +101,9 @@ def _rows_of(node: Node, numbers: Value, paged: set[Value]) -> Value | None:
     return cast(rows, node.outputs[0].dtype)
 
 
-def _in_panels(node: Node, a: Value, paged: set[Value], most_bytes: int) -> Value | None:
+def _in_panels(
+    node: Node, inputs: Sequence[Value], paged: set[Value], most_bytes: int
+) -> Value | None:
     """Turns a product with a large paged weight into a loop over panels of the weight's rows."""
     if (matrix := _matrix_behind(node.inputs[1], paged)) is None:
         return None
@@ -111,10 +114,11 @@ def _in_panels(node: Node, a: Value, paged: set[Value], most_bytes: int) -> Valu
     if weight.type.nbytes <= most_bytes or weight.shape[0] <= rows:
         return None
 
-    def product(a: Value, panel: Value) -> Value:
+    def product(a: Value, panel: Value, *mask: Value) -> Value:
         wide = panel if panel.dtype == a.dtype else Widen()(panel)
-        return MatMul()(a, transpose(wide, (1, 0)) if is_transposed else wide)
+        return node.op(a, transpose(wide, (1, 0)) if is_transposed else wide, *mask)
 
-    axes = (None, 0, 1) if is_transposed else (1, 0, None)  # of a, the weight and the product
-    loop = over_slices(product, (a, weight), axes, rows)
-    return replace(loop, paged=(1,))(a, weight)
+    # The weight's rows are the second input's columns, or else its rows.
+    axes = list(next(x for x, _ in node.op.axis_maps(node) if x[1] == int(is_transposed)))
+    axes[1], given = 0, (inputs[0], weight, *inputs[2:])
+    return replace(over_slices(product, given, axes, rows), paged=(1,))(*given)

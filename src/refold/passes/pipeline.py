@@ -23,6 +23,7 @@ from refold.passes.min_cut import rematerialise
 from refold.passes.pack import pack_weights
 from refold.passes.paging import mark_paged, page_in, panel_bytes
 from refold.passes.recurrence.segments import Checkpointing, segment_scans
+from refold.passes.rows.skip import skip_rows
 from refold.passes.scatter_in_place import scatter_in_place
 from refold.passes.simplify import simplify
 from refold.passes.small_contractions import lower_small_contractions
@@ -65,6 +66,7 @@ def settle_forward_values(
         on_graph(lower_small_contractions, target),
         on_graph(assign_layouts, target),
         on_graph(lower_low_rank, target),
+        partial(skip_rows, target=target),
         on_graph(split_reductions, Stage.FORWARD),
     )
 

@@ -25,7 +25,7 @@ from refold.codegen.loop_nest import Kernel, LoopNest, SerialLoop, Statement, St
 from refold.codegen.reader import BufferMap
 from refold.codegen.scalar import Immediate, Inside, Scalar, apply, select
 from refold.ir import elementwise
-from refold.ir.attention import Attention, AttentionGradient
+from refold.ir.attention import DEAD_STATISTICS, Attention, AttentionGradient
 from refold.ir.graph import Node, Value
 from refold.ir.index import ZERO, Guard, Index, Variable
 from refold.target import CpuTarget
@@ -133,7 +133,8 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         *_settle_nan_rows(t, total),
         *t.unpacked_queries(y, lambda b, at, column: sums[b, at, column] * total[b, column]),
     ]
-    t.kernel.add_phase([t.sample, t.key_head, t.member, t.band], band)
+    if_live = SerialLoop((), tuple(band), tuple(t.live_band()))
+    t.kernel.add_phase([t.sample, t.key_head, t.member, t.band], [if_live])
 
 
 def _again_after_overflow(
@@ -189,7 +190,8 @@ def _settle_nan_rows(t: Tiles, shares: Scratch) -> list[Statement]:
 
     def is_nan_row(block: Index, column: Index) -> Scalar:
         found = select(shares[block, column] < math.inf, 0, Immediate(1, t.dtype))
-        return select(Inside((Guard(t.query(column, block), t.queries),)), found, 0)
+        query = t.query(column, block)
+        return select(Inside((Guard(query, t.queries), *t.live_query(query))), found, 0)
 
     def count_rows() -> list[Store]:
         return [count.set((ZERO,), reduction("add", shares.shape, is_nan_row, in_lanes=True))]
@@ -235,8 +237,12 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
 
     def pack_statistics(block: Index, column: Index) -> list[Store]:
         place = t.sample.index, t.head, t.query(column, block), ZERO
-        pairs = zip(statistics, given, strict=True)
-        return [own.set((block, column), t.read(x, *place)) for own, x in pairs]
+        found = [t.read(x, *place) for x in given]
+        if live := tuple(t.live_query(place[2])):
+            found = [
+                select(Inside(live), *pair) for pair in zip(found, DEAD_STATISTICS, strict=True)
+            ]
+        return [own.set((block, column), x) for own, x in zip(statistics, found, strict=True)]
 
     def differentiate(row: Index, column: Index) -> list[Store]:
         """Overwrites the two tiles of products with the factors that the gradients need.
@@ -334,15 +340,22 @@ class _SharedGradients:
         t, parts = self.tiles, self.part.extent
         turn = t.member.index * t.band.extent + t.band.index + self.part.index
         # The guard lets a part run only the bands whose `turn` is a multiple of `parts`.
-        bands = repeated(t.member, [repeated(t.band, band, Guard(turn % parts, 1))])
+        bands = repeated(t.member, [repeated(t.band, band, Guard(turn % parts, 1), *t.live_band())])
         grid = t.sample, t.key_head, self.part
         t.kernel.add_phase(grid, [*map(self._cleared, self.sums.values()), bands])
         if parts > 1:
-            t.kernel.add_phase([t.sample, t.tile], map(self._summed, self.sums))
+            sums = tuple(map(self._summed, self.sums))
+            t.kernel.add_phase(
+                [t.sample, t.tile], [SerialLoop((), sums, (*t.live_tile(t.tile.index),))]
+            )
 
     def _cleared(self, sums: Scratch) -> LoopNest:
-        shape = self.tiles.keys, sums.shape[-1]
-        return for_each(shape, lambda key, element: [sums.set(self._place(key, element), 0)])
+        def stores(key: Index, element: Index) -> list[Store]:
+            return [sums.set(self._place(key, element), 0)]
+
+        t = self.tiles
+        limits = [lambda key, _: t.live_key(key)[0]] if t.op.skips_rows else []
+        return for_each((t.keys, sums.shape[-1]), stores, *limits)
 
     def _summed(self, y: Value) -> LoopNest:
         """The loop nest that adds up the parts of `y`, for one tile of keys."""

@@ -7,13 +7,13 @@ The second checks that a head's data keeps to that bound. If it does not, the he
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from refold.codegen.cpu.attention_tiles import Tiles
 from refold.codegen.cpu.blocking import ceil_div
-from refold.codegen.cpu.scratch import Scratch, filled, for_each, holds, reduction, repeated, when
+from refold.codegen.cpu.scratch import Scratch, filled, for_each, reduction, repeated, when
 from refold.codegen.loop_nest import LoopNest, SerialLoop, Statement, Store
-from refold.codegen.scalar import Immediate, Inside, Scalar, apply, select
+from refold.codegen.scalar import Immediate, Inside, Scalar, apply, holds, select
 from refold.ir.attention import AttentionGradient
 from refold.ir.graph import Graph, Value
 from refold.ir.index import ZERO, Guard, Index, Variable
@@ -48,7 +48,7 @@ class LiveTiles:
         # Samples and heads that have the same mask share their marks.
         shapes = [t.terms[number].shape for number in t.read_by(*self._functions)]
         self._owners: list[Variable] = []
-        if any(shape[0] > 1 for shape in shapes):
+        if t.op.skips_rows or any(shape[0] > 1 for shape in shapes):
             self._owners.append(t.sample)
         if any(shape[1] > 1 for shape in shapes):
             self._owners += t.key_head, t.member
@@ -68,9 +68,11 @@ class LiveTiles:
         that sees it, and then `after`."""
         t = self.tiles
         exists = Guard(t.query(ZERO), t.queries)
-        blocks = repeated(t.block, body, exists, *self._any_sees([t.block.index]))
+        block = t.block.index
+        blocks = repeated(t.block, body, exists, *t.live_blocks(block), *self._any_sees([block]))
         every = [ZERO + block for block in range(t.block.extent)]
-        return repeated(t.tile, [*before, blocks, *after], *self._any_sees(every))
+        guards = *t.live_tile(t.tile.index), *self._any_sees(every)
+        return repeated(t.tile, [*before, blocks, *after], *guards)
 
     def _any_sees(self, blocks: Sequence[Index]) -> list[Guard]:
         """The guard that one of these blocks of queries needs the current tile, if there is a
@@ -121,7 +123,8 @@ class LiveTiles:
             if t.op.empty_is_zero:  # otherwise a row with no finite score is NaN throughout
                 is_negligible = _any([is_negligible, apply("equal", high, -math.inf)])
             seen = select(_all([is_negligible, best < math.inf]), 0, Immediate(1, t.dtype))
-            return select(Inside((Guard(t.query(column), t.queries),)), seen, 0)
+            counts = *t.live_query(t.query(column)), *t.live_tile(tile)
+            return select(Inside((Guard(t.query(column), t.queries), *counts)), seen, 0)
 
         def mark(tile: Index) -> list[Store]:
             seen = reduction("larger", (t.width,), functools.partial(sees, tile), in_lanes=True)
@@ -130,7 +133,8 @@ class LiveTiles:
         grid = *self._owners, t.band, t.block
         each = [*pack, for_each((t.width,), bound_tile), for_each((t.width,), raise_assured)]
         marks = for_each((t.tile.extent,), mark)
-        t.kernel.add_phase(grid, [filled(assured, -math.inf), repeated(t.tile, each), marks])
+        bounds = repeated(t.tile, each, *t.live_blocks(t.block.index), *t.live_tile(t.tile.index))
+        t.kernel.add_phase(grid, [filled(assured, -math.inf), bounds, marks])
 
     def _check_bounds(self) -> None:
         """Adds the phase that flags each head whose data exceeds the bounds.
@@ -138,16 +142,19 @@ class LiveTiles:
         It reads a head's data only if the marks would have it skip a tile.
         """
         t = self.tiles
-        q, k, v = t.node.inputs[:3]
-        factors = [v, t.node.inputs[3]] if isinstance(t.op, AttentionGradient) else [v]
-        sizes = {x: t.private(1) for x in (q, k, *factors)}
+        readers = [t.of_query, t.of_key, t.of_key]  # of the queries, keys and values
+        if isinstance(t.op, AttentionGradient):
+            readers.append(t.of_query)
+        sizes = [t.private(1) for _ in readers]
         skips = t.private(1)
         place = t.sample.index, t.key_head.index
 
         def is_dead(member: Index, block: Index, tile: Index) -> Scalar:
             at = {t.sample: t.sample.index, t.key_head: t.key_head.index, t.member: member}
             band = block // t.block.extent, block % t.block.extent
-            return -self._live[*[at[loop] for loop in self._owners], *band, tile] + 1
+            is_hidden = -self._live[*[at[loop] for loop in self._owners], *band, tile] + 1
+            counts = *t.live_blocks_of_sample(block), *t.live_tile(tile)
+            return select(Inside(counts), is_hidden, 0) if counts else is_hidden
 
         def count_skips() -> list[Store]:
             members = t.member.extent if t.member in self._owners else 1
@@ -155,11 +162,12 @@ class LiveTiles:
             return [skips.set((ZERO,), reduction("larger", shape, is_dead))]
 
         def judge() -> list[Store]:
-            is_bounded = [sizes[q][ZERO,] * sizes[k][ZERO,] * k.shape[3] < MOST_PRODUCT / 2]
-            is_bounded += [sizes[x][ZERO,] < MOST_FACTOR for x in factors]
+            q, k, *factors = (size[ZERO,] for size in sizes)
+            is_bounded = [q * k * t.node.inputs[1].shape[3] < MOST_PRODUCT / 2]
+            is_bounded += [x < MOST_FACTOR for x in factors]
             return [self._unbounded.set(place, select(_all(is_bounded), 0, Immediate(1, t.dtype)))]
 
-        measure = [self._measure(x, size) for x, size in sizes.items()]
+        measure = list(map(self._measure, t.node.inputs, sizes, readers))
         body = [
             for_each((), lambda: [self._unbounded.set(place, 0)]),
             for_each((), count_skips),
@@ -167,14 +175,14 @@ class LiveTiles:
         ]
         t.kernel.add_phase([t.sample, t.key_head], body)
 
-    def _measure(self, x: Value, size: Scratch) -> LoopNest:
+    def _measure(self, x: Value, size: Scratch, read: Callable[..., Scalar]) -> LoopNest:
         """Stores the largest magnitude in the heads of `x` that share one head of keys, or NaN."""
         t = self.tiles
         members = x.shape[2] // t.key_head.extent
 
         def term(member: Index, at: Index, element: Index) -> Scalar:
             head = t.key_head.index * members + member
-            return apply("absolute", t.element(x, at, head, element))
+            return apply("absolute", read(x, at, head, element))
 
         found = reduction("maximum", (members, x.shape[1], x.shape[3]), term, in_lanes=True)
         return for_each((), lambda: [size.set((ZERO,), found)])

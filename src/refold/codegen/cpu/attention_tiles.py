@@ -5,7 +5,7 @@ queries, so a softmax never sums across a vector, and keys and values are never 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from refold.codegen.cpu.blocking import ceil_div
 from refold.codegen.cpu.scratch import ALWAYS, NEVER, Scratch, for_each, reduction
@@ -17,6 +17,7 @@ from refold.codegen.scalar import (
     Scalar,
     apply,
     convert,
+    holds,
     load,
     select,
 )
@@ -63,6 +64,59 @@ class Tiles:
         self.sample, self.key_head = Variable("sample", q.shape[0]), Variable("kv", k.shape[2])
         self.member = Variable("member", q.shape[2] // k.shape[2])  # of the heads that share keys
         self.head = self.key_head.index * self.member.extent + self.member.index
+        if self.op.skips_rows:
+            self._mark_live_rows()
+
+    # Dead rows. Each method gives no guard if the attention has none.
+
+    def _mark_live_rows(self) -> None:
+        """Adds the phase that notes which blocks of queries and tiles of keys have a live row."""
+        sample, blocks = self.sample.index, self.band.extent * self.block.extent
+
+        def marked(
+            count: int, size: int, is_live: Callable[[Index], list[Guard]]
+        ) -> tuple[Scratch, LoopNest]:
+            marks = Scratch.new(self.kernel.shared, self.dtype, self.sample.extent, count)
+
+            def stores(at: Index) -> list[Store]:
+                def each(row: Index) -> Scalar:
+                    return convert(Inside(tuple(is_live(at * size + row))), self.dtype)
+
+                return [marks.set((sample, at), reduction("larger", (size,), each))]
+
+            return marks, for_each((count,), stores)
+
+        self._live_blocks, mark_blocks = marked(blocks, self.width, self.live_query)
+        self._live_tiles, mark_tiles = marked(self.tile.extent, self.height, self.live_key)
+        self.kernel.add_phase([self.sample], [mark_blocks, mark_tiles])
+
+    def live_blocks(self, *blocks: Index) -> list[Guard]:
+        """The guard that one of these blocks of the current band has a live query."""
+        return self.live_blocks_of_sample(
+            *[self.band.index * self.block.extent + x for x in blocks]
+        )
+
+    def live_blocks_of_sample(self, *blocks: Index) -> list[Guard]:
+        if not self.op.skips_rows:
+            return []
+        first, *others = [self._live_blocks[self.sample.index, block] for block in blocks]
+        return [holds(apply("less", 0, sum(others, first)), "block")]
+
+    def live_band(self) -> list[Guard]:
+        return self.live_blocks(*[ZERO + block for block in range(self.block.extent)])
+
+    def live_tile(self, tile: Index) -> list[Guard]:
+        if not self.op.skips_rows:
+            return []
+        return [holds(apply("less", 0, self._live_tiles[self.sample.index, tile]), "tile")]
+
+    def for_live_blocks(
+        self, shape: Shape, stores: Callable[..., Sequence[Store]], *limits: Callable[..., Guard]
+    ) -> LoopNest:
+        """As `for_each`, over a shape whose first axis counts the band's blocks."""
+        if self.op.skips_rows:
+            limits = (*limits, lambda block, *_: self.live_blocks(block)[0])
+        return for_each(shape, stores, *limits)
 
     def private(self, *shape: int, dtype: DType | None = None) -> Scratch:
         """Allocates an array in each thread's scratch."""
@@ -83,16 +137,33 @@ class Tiles:
         guards = Guard(self.key(row), self.keys), Guard(self.query(column), self.queries)
         return select(Inside(undecided(guards)), x, outside) if undecided(guards) else x
 
-    def read(self, x: Value, *place: Index, outside: float = 0) -> Scalar:
+    def read(
+        self, x: Value, *place: Index, outside: float = 0, guards: Sequence[Guard] = ()
+    ) -> Scalar:
         """Reads an element of `x`, repeating any axis of size 1."""
         place = tuple(at if size > 1 else ZERO for at, size in zip(place, x.shape, strict=True))
-        source = Access(place, tuple(map(Guard, place, x.shape)))
+        source = Access(place, (*map(Guard, place, x.shape), *guards))
         return Reader(self.storage).read_or(outside, x, source)
+
+    def live_query(self, at: Index) -> list[Guard]:
+        """The guard that a query of the current sample is live, if some may not be."""
+        return self._is_live(-2, at, ZERO)
+
+    def live_key(self, at: Index) -> list[Guard]:
+        return self._is_live(-1, ZERO, at)
+
+    def _is_live(self, term: int, query: Index, key: Index) -> list[Guard]:
+        if not self.op.skips_rows:
+            return []
+        mask = self.terms[term]
+        exists = Guard(query + key, mask.shape[2] * mask.shape[3])  # also if the axis has size 1
+        found = self.read(mask, self.sample.index, ZERO, query, key, guards=[exists])
+        return [holds(found, f"live{term}")]
 
     def write(self, y: Value, place: tuple[Index, ...], value: Scalar) -> Store:
         return Store(self.storage[y].buffer, flatten(place, y.shape), convert(value, y.dtype))
 
-    # Packing. What lies past the end of an axis is zero.
+    # Packing. What lies past the end of an axis is zero, and so is a dead row.
 
     def packed_queries(self, x: Value, transposed: bool) -> tuple[Scratch, LoopNest]:
         """Packs the band's part as [block, query, element], or with the last two `transposed`."""
@@ -101,24 +172,33 @@ class Tiles:
 
         def stores(block: Index, *place: Index) -> list[Store]:
             column, element = place[::-1] if transposed else place
-            found = self.element(x, self.query(column, block), self.head, element)
+            found = self.of_query(x, self.query(column, block), self.head, element)
             return [packed.set((block, *place), found)]
 
-        return packed, for_each(packed.shape, stores)
+        return packed, self.for_live_blocks(packed.shape, stores)
 
     def packed_keys(self, x: Value) -> tuple[Scratch, LoopNest]:
         """An array for the current tile's keys or values, and the loop nest that fills it."""
         packed = self.private(self.height, x.shape[3])
 
         def stores(row: Index, element: Index) -> list[Store]:
-            found = self.element(x, self.key(row), self.key_head.index, element)
+            found = self.of_key(x, self.key(row), self.key_head.index, element)
             return [packed.set((row, element), found)]
 
         return packed, for_each(packed.shape, stores)
 
-    def element(self, x: Value, at: Index, head: Index, element: Index) -> Scalar:
-        """Reads one element of the current sample's queries, keys or values."""
-        guards = Guard(at, x.shape[1]), Guard(element, x.shape[3])
+    def of_query(self, x: Value, at: Index, head: Index, element: Index) -> Scalar:
+        """Reads one element of the current sample's queries, or of its result's gradient."""
+        return self._element(x, at, head, element, self.live_query(at))
+
+    def of_key(self, x: Value, at: Index, head: Index, element: Index) -> Scalar:
+        """Reads one element of the current sample's keys or values."""
+        return self._element(x, at, head, element, self.live_key(at))
+
+    def _element(
+        self, x: Value, at: Index, head: Index, element: Index, live: list[Guard]
+    ) -> Scalar:
+        guards = Guard(at, x.shape[1]), Guard(element, x.shape[3]), *live
         source = Access((self.sample.index, at, head, element), guards)
         return convert(Reader(self.storage).read_or(0, x, source), self.dtype)
 
@@ -139,8 +219,10 @@ class Tiles:
             return [self.write(y, place, rows[block, column, at])]
 
         return [
-            for_each((self.block.extent, y.shape[3], self.width), turn),
-            for_each(rows.shape, copy, lambda b, c, _: Guard(self.query(c, b), self.queries)),
+            self.for_live_blocks((self.block.extent, y.shape[3], self.width), turn),
+            self.for_live_blocks(
+                rows.shape, copy, lambda b, c, _: Guard(self.query(c, b), self.queries)
+            ),
         ]
 
     def multiply(self, a: Matrix, b: Matrix, c: Matrix, sizes: Shape, adds: bool) -> list[Multiply]:

@@ -10,13 +10,24 @@ from collections.abc import Callable
 from functools import cached_property
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
-from refold.codegen.cpu.products import Product, as_products
+from refold.codegen.cpu.extents import Cut, Extent, Share
+from refold.codegen.cpu.products import Product, Selection, as_products
 from refold.codegen.cpu.scratch import repeated
 from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import BufferMap, Reader
-from refold.codegen.scalar import Immediate, Load, Scalar, convert, load, walk
-from refold.ir.dtypes import widened
+from refold.codegen.scalar import (
+    Immediate,
+    Load,
+    Lookup,
+    Position,
+    Scalar,
+    apply,
+    convert,
+    load,
+    walk,
+)
+from refold.ir.dtypes import INT32, widened
 from refold.ir.fused import TiledGroup
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, undecided, unflatten
@@ -24,6 +35,7 @@ from refold.target import CpuTarget
 
 BUSY_ROWS = 4  # a tile with fewer takes as long, waiting for its sums
 ROWS_AHEAD = 6  # packing reads short pieces of distant rows, which no processor foresees
+FULL_ROUNDS = 4  # with so many chunks for each thread, their number need not be a multiple
 ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
 
 
@@ -88,21 +100,21 @@ class _Description:
             self._multiply(result)
         else:
             sums, finish = self._result_through_epilogue()
-            on_last_step = Guard(self.step.index - (self.cut.steps - 1), 1)
-            self._multiply(sums, SerialLoop((), (finish,), undecided([on_last_step])))
+            self._multiply(sums, SerialLoop((), (finish,), undecided([self._on_last_step()])))
 
     def _block(self) -> None:
         """Chooses the blocking, and names the loops and the corner of the block that each stands
         at."""
         product = self.product
         self.has_epilogue = len(self.tiled_group.values) > 1 or product.a.dtype != self.dtype
+        self.has_epilogue |= product.live_rows is not None  # which puts each row in its place
         self.cut = cut = choose_blocking(
             product,
             self.dtype,
             self.target,
             rows_contiguous=self._rows_contiguous,
             has_epilogue=self.has_epilogue,
-            splits=self.tiled_group.is_gradient,
+            splits=self.tiled_group.is_gradient and product.live_rows is None,
         )
 
         self.batch, self.part = Variable("batch", product.batch), Variable("part", cut.parts)
@@ -111,11 +123,51 @@ class _Description:
         self.step, self.band = Variable("step", cut.steps), Variable("band", cut.bands)
         self.strip, self.panel = Variable("strip", cut.strips), Variable("panel", cut.panels)
 
-        self.first_k = (self.part.index * cut.steps + self.step.index) * cut.depth
+        # Rows and terms are counted within the chunk. `rows` and `terms` say which they are.
+        self.first_k = self.step.index * cut.depth
         self.first_column = self.column_block.index * cut.columns
-        self.band_row = self.row_block.index * cut.rows + self.band.index * (cut.strips * cut.strip)
+        self.band_row = self.band.index * (cut.strips * cut.strip)
         self.strip_row = self.band_row + self.strip.index * cut.strip
         self.panel_column = self.first_column + self.panel.index * cut.panel
+
+        threads, others = self.target.threads, product.batch * cut.column_blocks
+        team = threads // math.gcd(threads, others) if others < FULL_ROUNDS * threads else 1
+        rows = Cut(product.rows, self.row_block, cut.rows)
+        self.rows = self._extent(rows, product.live_rows, cut.strips * cut.strip, team)
+        terms = Cut(product.depth, self.part, cut.steps * cut.depth)
+        self.terms = self._extent(terms, product.live_depth, 1, cut.parts)
+
+    def _extent(self, cut: Cut, live: Selection | None, unit: int, team: int) -> Extent:
+        if live is None:
+            return Extent(cut)
+        share, batch = Share(cut, self.kernel, self.batch, unit, team), self.batch.index
+        share.take_where(
+            lambda at: Reader(self.storage).read_or(0, live.mask, live.place(batch, at))
+        )
+        return share
+
+    def _terms_left(self) -> Index:
+        """How many terms follow the first of this step. With none at all, one step writes zeros."""
+        assert isinstance(self.terms, Share)
+        last = apply("maximum", self.terms.count - 1, 0)
+        return Lookup(last, self.terms.cut.size, "last").index - self.first_k
+
+    def _has_step(self) -> Guard:
+        if self.terms.is_fixed:
+            return self.terms.has(self.first_k)
+        return Guard(self._terms_left(), self.terms.cut.size)
+
+    def _on_last_step(self) -> Guard:
+        if self.terms.is_fixed:
+            return Guard(self.step.index - (self.cut.steps - 1), 1)
+        return Guard(self._terms_left(), self.cut.depth)
+
+    def _live_depth(self) -> Index | None:
+        """The number of terms in this step, if that is not fixed."""
+        if not isinstance(self.terms, Share):
+            return None
+        left = self.terms.count - Position(self.first_k, INT32)
+        return Lookup(apply("minimum", left, self.cut.depth), self.cut.depth + 1, "depth").index
 
     def _multiply(self, c: Matrix, *after_strip: Statement) -> None:
         """Adds the phase that sums the product into `c`, and counts its cost."""
@@ -124,12 +176,20 @@ class _Description:
         a, pack_a = self._left()
         ahead = self._next_block(b) if not pack_b and b.row_stride == cut.panel else None
         multiply = Multiply(
-            a, b, c, cut.strip, cut.panel, cut.depth, Guard(self.step.index, 1), ahead
+            a,
+            b,
+            c,
+            cut.strip,
+            cut.panel,
+            cut.depth,
+            Guard(self.step.index, 1),
+            ahead,
+            self._live_depth(),
         )
         panels = repeated(self.panel, [multiply], Guard(self.panel_column, product.columns))
-        strips = repeated(self.strip, [panels, *after_strip], Guard(self.strip_row, product.rows))
-        bands = repeated(self.band, [*pack_a, strips], Guard(self.band_row, product.rows))
-        steps = repeated(self.step, [*pack_b, bands], Guard(self.first_k, product.depth))
+        strips = repeated(self.strip, [panels, *after_strip], self.rows.has(self.strip_row))
+        bands = repeated(self.band, [*pack_a, strips], self.rows.has(self.band_row))
+        steps = repeated(self.step, [*pack_b, bands], self._has_step(), self.rows.has(ZERO))
         self.kernel.add_phase([self.batch, self.part, self.row_block, self.column_block], [steps])
 
         packed = len(pack_a) * cut.column_blocks * product.rows / 2
@@ -157,7 +217,7 @@ class _Description:
         rows, columns = cut.row_blocks * cut.rows, cut.column_blocks * cut.columns
         shape = cut.parts, self.product.batch, rows, columns
         parts = self.kernel.shared(self.dtype, math.prod(shape))
-        corner = self.part.index, self.batch.index, self.strip_row, self.panel_column
+        corner = self.part.index, self.batch.index, self.rows.at(self.strip_row), self.panel_column
         self._multiply(Matrix(parts, flatten(corner, shape), columns))
 
         def total(*place: Index) -> Scalar:
@@ -171,13 +231,13 @@ class _Description:
         return convert(Reader(self.storage).read_or(0, x, guarded), self.dtype)
 
     def _element_of_a(self, row: Index, k: Index) -> Scalar:
-        p = self.product
+        p, row, k = self.product, self.rows.at(row), self.terms.at(k)
         return self._element(
             p.a, p.in_a(self.batch.index, row, k), Guard(row, p.rows), Guard(k, p.depth)
         )
 
     def _element_of_b(self, k: Index, column: Index) -> Scalar:
-        p = self.product
+        p, k = self.product, self.terms.at(k)
         source = p.in_b(self.batch.index, k, column)
         return self._element(p.b, source, Guard(k, p.depth), Guard(column, p.columns))
 
@@ -216,6 +276,7 @@ class _Description:
             }
             offset = at["s"] * (cut.strip * cut.depth) + at["i"] * strides[0] + at["k"] * strides[1]
             row = self.band_row + at["s"] * cut.strip + at["i"]
+            self._only_live_terms(counters, at["k"])
             return [Store(packed, offset, self._element_of_a(row, self.first_k + at["k"]))]
 
         start = self.strip.index * (cut.strip * cut.depth)
@@ -245,17 +306,23 @@ class _Description:
             }
             column = self.first_column + at["p"] * cut.panel + at["j"]
             offset = at["p"] * size + at["k"] * cut.panel + at["j"]
+            self._only_live_terms(counters, at["k"])
             return [Store(packed, offset, self._element_of_b(self.first_k + at["k"], column))]
 
         nest = LoopNest(stores, ahead=ROWS_AHEAD if columns_contiguous else 0)
         return Matrix(packed, self.panel.index * size, cut.panel), [nest]
+
+    def _only_live_terms(self, counters: Counters, k: Index) -> None:
+        """Stops packing at the last term that counts. A fixed depth is padded with zeros."""
+        if not self.terms.is_fixed:
+            counters.guards.append(self.terms.has(self.first_k + k))
 
     def _result_in_place(self) -> Matrix | None:
         """The result itself, if the tiles can write straight to it."""
         product, cut, result = self.product, self.cut, self.tiled_group.values[0]
         i, j = Variable("i", cut.strip), Variable("j", cut.panel)
         at = product.in_result(
-            self.batch.index, self.strip_row + i.index, self.panel_column + j.index
+            self.batch.index, self.rows.at(self.strip_row + i.index), self.panel_column + j.index
         )
         if product.rows % cut.strip or product.columns % cut.panel or undecided(at.guards):
             return None
@@ -276,8 +343,8 @@ class _Description:
             i = counters.count("i", cut.strip)
             j = counters.count("j", min(cut.columns, product.columns))
             row, column = self.strip_row + i, self.first_column + j
-            counters.guards += Guard(row, product.rows), Guard(column, product.columns)
-            at = product.in_result(self.batch.index, row, column)
+            counters.guards += self.rows.has(row), Guard(column, product.columns)
+            at = product.in_result(self.batch.index, self.rows.at(row), column)
             return epilogue(
                 self.tiled_group, self.storage, counters, at, load(sums, start + i * width + j)
             )

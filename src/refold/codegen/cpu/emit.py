@@ -7,6 +7,7 @@ from functools import cache
 
 from refold.codegen.cpu.builder import POINTER, Closure, Function, Register
 from refold.codegen.cpu.expressions import Point
+from refold.codegen.cpu.extents import ListWhere, emit_list
 from refold.codegen.cpu.reductions import emit_reductions
 from refold.codegen.cpu.tiles import Multiply, emit_multiply
 from refold.codegen.cpu.vectorize import MOST_JAMMED, Jam, Vectors, choose_jam, choose_vectors
@@ -47,6 +48,8 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
                     _call_nest(point, statement)
                 case Multiply():
                     emit_multiply(point, statement)
+                case ListWhere():
+                    emit_list(point, statement)
                 case SerialLoop():
                     with _guarded_loops(point, statement.loops, statement.guards, {}) as inner:
                         _emit_all(inner, statement.body)

@@ -6,16 +6,25 @@ A convolution's matrix of patches is only such a map; it is never stored.
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from refold.ir.contractions import Conv, ConvDataGradient, Convolution, ConvWeightGradient
-from refold.ir.graph import Node, Value
-from refold.ir.index import Access, Guard, Index, unflatten
+from refold.ir.graph import Node, Primitive, Value
+from refold.ir.index import ZERO, Access, Guard, Index, unflatten
+from refold.ir.masked import MaskedContraction, unmasked
 
 Map = Callable[[Index, Index, Index], Access]  # from (batch, row, column) of a matrix
 
 VECTOR = 8  # channels are counted in multiples of this, so that no vector straddles two taps
+
+
+class Selection(NamedTuple):
+    """The rows of a product that count, or the terms of its sums: those whose element of a mask is
+    true. `place` finds that from the batch and the row or term."""
+
+    mask: Value
+    place: Callable[[Index, Index], Access]
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,39 @@ class Product:
     in_result: Map
     depth_run: int = 1  # the depth is made of runs of this length, each contiguous in `a`
     row_run: int = 1
+    is_swapped: bool = False  # `a` is the node's second input
+    live_rows: Selection | None = None  # the others are not computed
+    live_depth: Selection | None = None
 
 
 def as_products(node: Node) -> list[Product]:
     """The matrix products of a contraction, which together give each element of its result once."""
-    op = node.op
-    a, b = node.inputs
+    found = _unmasked_products(unmasked(node.op), *node.inputs[:2])
+    if isinstance(node.op, MaskedContraction):
+        return [_under_mask(product, node.op, node.inputs[2]) for product in found]
+    return found
+
+
+def _under_mask(product: Product, op: MaskedContraction, mask: Value) -> Product:
+    def place(batch: Index, at: Index) -> Access:
+        if not op.depth:
+            found = product.in_result(batch, at, ZERO)
+        elif product.is_swapped:
+            found = product.in_a(batch, ZERO, at)
+        else:
+            found = product.in_b(batch, at, ZERO)
+        pairs = zip(found.position, mask.shape, strict=True)
+        return Access(tuple(index if size > 1 else ZERO for index, size in pairs), found.guards)
+
+    selection = Selection(mask, place)
+    return (
+        replace(product, live_depth=selection)
+        if op.depth
+        else replace(product, live_rows=selection)
+    )
+
+
+def _unmasked_products(op: Primitive, a: Value, b: Value) -> list[Product]:
     if isinstance(op, Conv):
         return [_convolve(op, a, b)]
     if isinstance(op, ConvWeightGradient):
@@ -118,7 +154,8 @@ def _correlate(op: ConvWeightGradient, images: Value, features: Value) -> Produc
         in_a, in_b, in_result = map(_transposed, (patch, feature, weight))
         sizes, run = (op.groups, weights, outputs, depth), _run(op, inputs)
         return Product(*sizes, images, features, in_a, in_b, in_result, row_run=run)
-    return Product(op.groups, outputs, weights, depth, features, images, feature, patch, weight)
+    sizes = op.groups, outputs, weights, depth
+    return Product(*sizes, features, images, feature, patch, weight, is_swapped=True)
 
 
 def _transposed(place: Map) -> Map:

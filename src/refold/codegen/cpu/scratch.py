@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from refold.codegen.cpu.tiles import Matrix
 from refold.codegen.loop_nest import Counters, LoopNest, SerialLoop, Statement, Store
-from refold.codegen.scalar import Immediate, Load, Lookup, MemRef, Reduction, Scalar, convert, load
-from refold.ir.dtypes import INT32, DType
+from refold.codegen.scalar import Immediate, Load, MemRef, Reduction, Scalar, holds, load
+from refold.ir.dtypes import DType
 from refold.ir.index import ZERO, Guard, Index, Variable, flatten, undecided
 from refold.ir.types import Shape
 
@@ -69,11 +69,6 @@ def reduction(
 def repeated(loop: Variable, body: Sequence[Statement], *guards: Guard) -> SerialLoop:
     """Runs `body` for each value of `loop` at which the guards hold."""
     return SerialLoop((loop,), tuple(body), undecided(guards))
-
-
-def holds(condition: Scalar) -> Guard:
-    """Turns a bool that was computed from data into a guard for a `SerialLoop`."""
-    return Guard(Lookup(convert(condition, INT32), 2, 0).index - 1, 1)
 
 
 def when(condition: Scalar, body: Sequence[Statement]) -> SerialLoop:

@@ -10,9 +10,8 @@ from refold.codegen.cpu.builder import POINTER, Closure, Function, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.loop_nest import CACHE_LINE, Statement
 from refold.codegen.scalar import MemRef
-from refold.ir.dtypes import BOOL, DType
+from refold.ir.dtypes import BOOL, INT64, DType
 from refold.ir.index import Guard, Index
-from refold.ir.types import Shape
 from refold.target import CpuTarget
 
 UNROLL = 4
@@ -37,7 +36,8 @@ class Prefetch(NamedTuple):
 @dataclass(frozen=True)
 class Multiply(Statement):
     """c = a @ b, for a strip of rows and one panel of columns. The rows of b and c are
-    contiguous. The product is added to c unless `fresh` holds."""
+    contiguous. The product is added to c unless `fresh` holds. With a `live_depth`, which is
+    known at run time, it takes only so many terms."""
 
     a: Matrix
     b: Matrix
@@ -47,6 +47,7 @@ class Multiply(Statement):
     depth: int
     fresh: Guard
     ahead: Prefetch | None = None
+    live_depth: Index | None = None
 
 
 class _Strides(NamedTuple):
@@ -77,9 +78,10 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
     pace = statement.ahead.pace if statement.ahead else 0
     strides = _Strides(a.row_stride, a.column_stride, b.row_stride, c.row_stride, pace)
     dtype = c.buffer.dtype
+    live_depth = [] if statement.live_depth is None else [point.index(statement.live_depth)]
     row = 0
     for height in tile_heights(statement.rows, statement.columns, dtype, point.target):
-        shape = height, statement.columns, statement.depth
+        shape = height, statement.columns, None if live_depth else statement.depth
         code.call_closure(
             code.closure(_tile(shape, strides, dtype, statement.fresh.always, point.target)),
             point.address(a.buffer, a.offset + row * a.row_stride),
@@ -87,15 +89,23 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
             point.address(c.buffer, c.offset + row * c.row_stride),
             point.address(b.buffer, statement.ahead.offset if statement.ahead else b.offset),
             fresh,
+            *live_depth,
         )
         row += height
 
 
 @lru_cache(maxsize=256)
 def _tile(
-    shape: Shape, strides: _Strides, dtype: DType, always_fresh: bool, target: CpuTarget
+    shape: tuple[int, int, int | None],
+    strides: _Strides,
+    dtype: DType,
+    always_fresh: bool,
+    target: CpuTarget,
 ) -> Closure:
-    """Emits a register tile, as a function of its own so that every register is free for it."""
+    """Emits a register tile, as a function of its own so that every register is free for it.
+
+    If the shape has no depth, that is a further parameter.
+    """
     rows, width, depth = shape
     a_row, a_column, b_row, c_row, pace = strides
     lanes = target.lanes(dtype)
@@ -114,8 +124,14 @@ def _tile(
             code.prefetch(in_c(i, 0))
             code.prefetch(in_c(i, width - 1))
 
-    unrolled = depth // UNROLL * UNROLL
-    for start, stop, step in (0, unrolled, UNROLL), (unrolled, depth, depth - unrolled):
+    unrolled: Register | int
+    if depth is None:
+        given = code.add_parameter(INT64)
+        unrolled = given.combine("and", -UNROLL)
+        rest: tuple[Register | int, int] = given, 1
+    else:
+        unrolled, rest = depth - depth % UNROLL, (depth, depth % UNROLL)
+    for start, stop, step in (0, unrolled, UNROLL), (unrolled, *rest):
         if start == stop:
             continue
         with code.loop(start, stop, step) as k:

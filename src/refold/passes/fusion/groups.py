@@ -14,12 +14,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from refold.ir.elementwise import Pointwise
-from refold.ir.fused import Fused, TiledGroup
+from refold.ir.fused import Fused, LiveRows, TiledGroup
 from refold.ir.graph import Graph, Kind, Node, Origin, Stage, Value, origin_scope
 from refold.ir.indexing import Scatter
+from refold.ir.masked import MaskedContraction
 from refold.ir.step import Step
 from refold.ir.views import Concat, Reshape, reshape
 from refold.passes.fusion.materialise import choose_stored, underlying
+from refold.passes.rows.dead import Flags, live_rows
 from refold.target import Target
 
 SMALL = 16384  # elements that are not worth sharing among threads
@@ -27,6 +29,7 @@ LARGEST_TILE = 2**17  # elements
 FEWEST_TILES = 4
 MOST_VALUES = 12  # in one tiled group, and tiled groups in one kernel
 NEARBY = 4  # how many tiled groups back a value looks for one that reads the same data
+SHORTEST_SKIPPED = 16  # elements that a dead row must save, to be worth a test
 SOLITARY = {Kind.HOST, Kind.ATTENTION}  # these share no kernel, and store all of their outputs
 
 
@@ -45,6 +48,7 @@ class _Member:
     reads: dict[Value, _Read]
     rows: int
     work: int  # elements visited
+    live: Flags
 
 
 @dataclass(eq=False)
@@ -88,7 +92,8 @@ def fuse(step: Step, target: Target, enabled: bool, for_memory: bool = False) ->
     graph, into_products = step.graph, not target.library_products
     stored = choose_stored(graph, enabled, into_products, for_memory)
     updates = set(map(underlying, step.results.updates))
-    members = [_member(n.outputs[0], stored) for n in graph.nodes if n.outputs[0] in stored]
+    live, firsts = live_rows(graph), (node.outputs[0] for node in graph.nodes)
+    members = [_member(value, stored, live.get(value, ())) for value in firsts if value in stored]
     overwritten = {
         underlying(graph.results[r]): graph.parameters[p] for r, p in step.replaced.items()
     }
@@ -99,7 +104,7 @@ def fuse(step: Step, target: Target, enabled: bool, for_memory: bool = False) ->
     return replace(step, graph=_rebuild(graph, kernels))
 
 
-def _member(root: Value, stored: set[Value]) -> _Member:
+def _member(root: Value, stored: set[Value], live: Flags) -> _Member:
     reads: dict[Value, _Read] = {}
     seen, pending = set(), [(root, _Read(root.size, True))]
     while pending:
@@ -119,7 +124,8 @@ def _member(root: Value, stored: set[Value]) -> _Member:
     writes_in_parts = isinstance(root.op, Concat | Scatter)
     rows = root.op.independent_rows(root.node, 0) if writes_in_parts else root.size
     visited = [x.size for x in root.node.inputs if root.op.kind is Kind.LOOP_NEST]
-    return _Member(root, reads, rows, max([root.size, *visited]))
+    live = tuple(flag for flag in live if flag.array in stored)
+    return _Member(root, reads, rows, max([root.size, *visited]), live)
 
 
 def _reads_in_step(node: Node, position: int) -> bool:
@@ -227,12 +233,33 @@ def _rows_if_joined(group: _Group, member: _Member) -> int | None:
     if group.kind is Kind.CONTRACTION:
         follows = isinstance(member.value.op, Pointwise | Reshape)
         follows &= bool(inner) or _rides_along(group, member)
+        follows &= _skips_as_much(member, group.members[0])
         return group.rows if follows and all(read.pointwise for read in inner) else None
     reads = inner or _shared_reads(group, member)
     rows = math.gcd(group.rows, member.rows, *[read.rows for read in reads])
     work = max(group.work, member.work)
     fits = work <= 2 * SMALL or (rows >= FEWEST_TILES and work // rows <= LARGEST_TILE)
     return rows if fits and group.first.size else None
+
+
+def _skips_as_much(member: _Member, product: _Member) -> bool:
+    """Whether the member is dead in every row that a product leaves out, as an epilogue is."""
+    op = product.value.op
+    if not isinstance(op, MaskedContraction) or op.depth:
+        return True
+    return bool(product.live) and product.live[0] in member.live
+
+
+def _live_rows(group: _Group) -> tuple[LiveRows, ...]:
+    """The masks by which a tiled group's loops can skip rows. Heavy nodes have their own."""
+    if group.kind in (*SOLITARY, Kind.CONTRACTION):
+        return ()
+    return tuple(
+        LiveRows(member.value, flag.array, tuple((stride, size) for stride, size in flag.digits))
+        for member in group.members
+        for flag in member.live
+        if all(x.stride * member.work >= SHORTEST_SKIPPED * member.value.size for x in flag.digits)
+    )
 
 
 def _gather_kernels(groups: list[_Group]) -> list[list[_Group]]:
@@ -293,7 +320,9 @@ def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:
     for kernel in kernels:
         members = [member for group in kernel for member in group.members]
         own = {member.value for member in members}
-        inputs_of.append(tuple(dict.fromkeys(x for m in members for x in m.reads if x not in own)))
+        read = [x for member in members for x in member.reads]
+        read += [rows.mask for group in kernel for rows in _live_rows(group)]
+        inputs_of.append(tuple(dict.fromkeys(x for x in read if x not in own)))
         leaving.update(inputs_of[-1])
 
     new = {value: value for value in graph.parameters}
@@ -312,7 +341,8 @@ def _rebuild(graph: Graph, kernels: list[list[_Group]]) -> Graph:
                 old = tuple(m.value for g in kernel for m in g.members if m.value in leaving)
                 old = node.outputs if node.op.kind in SOLITARY else old
                 tiled_groups = tuple(
-                    TiledGroup(tuple(m.value for m in g.members), g.rows, backward) for g in kernel
+                    TiledGroup(tuple(m.value for m in g.members), g.rows, backward, _live_rows(g))
+                    for g in kernel
                 )
                 fused = Fused(Graph(inputs, old), tiled_groups, _overwrites(kernel, inputs, old))
                 made = fused.apply(*[new[value] for value in inputs])
@@ -330,6 +360,8 @@ def _overwrites(
     def is_safe(place: int, x: Value) -> bool:
         group, writer = order[place]
         for other_place, (other_group, reader) in enumerate(order):
+            if any(flag.array is x for flag in reader.live):
+                return False
             if (read := reader.reads.get(x)) is None:
                 continue
             if other_place > place:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from refold.codegen.cpu.blocking import ceil_div, choose_strip
 from refold.codegen.cpu.contraction import epilogue
-from refold.codegen.cpu.scratch import ALWAYS, Scratch, for_each, holds, reduction, repeated, when
+from refold.codegen.cpu.scratch import ALWAYS, Scratch, for_each, reduction, repeated, when
 from refold.codegen.cpu.tiles import Multiply
 from refold.codegen.cpu.winograd import toom_cook
 from refold.codegen.cpu.winograd.cancellation import bulk_of, magnitude, margin, smallest_of
@@ -14,7 +14,7 @@ from refold.codegen.cpu.winograd.tiling import PLANES, ImageTiles, Offsets, Plan
 from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, SPAN, TAPS, in_two_dimensions
 from refold.codegen.loop_nest import Counters, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import Reader
-from refold.codegen.scalar import Immediate, Inside, MemRef, Reduction, Scalar, apply, select
+from refold.codegen.scalar import Immediate, Inside, MemRef, Reduction, Scalar, apply, holds, select
 from refold.ir.dtypes import FLOAT32
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, undecided, unflatten
 
