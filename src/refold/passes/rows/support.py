@@ -14,7 +14,7 @@ from refold.ir.contractions import ConvDataGradient, MatMul
 from refold.ir.graph import Graph, Node, Stage, Value
 from refold.ir.indexing import Gather, Scatter
 from refold.ir.reductions import Reduce
-from refold.ir.views import Concat, Fill, Pad, Reshape, Slice, View
+from refold.ir.views import Concat, Pad, Reshape, Slice, View, is_zero
 from refold.ir.windows import Col2Im
 from refold.passes.rows.arrays import MaskArrays
 from refold.passes.rows.layouts import (
@@ -62,7 +62,7 @@ def _support(node: Node, given: Sequence[Mask], arrays: MaskArrays) -> Mask:
             return both(carried()[0], arrays.picked(node.inputs[1], op.axis, y.shape))
         case Concat():
             pairs = zip(node.inputs, carried(), strict=True)
-            return reduce(either, [NONE if _is_zero(x) else mask for x, mask in pairs]) or ALL
+            return reduce(either, [NONE if is_zero(x) else mask for x, mask in pairs]) or ALL
         case MatMul() | Reduce(combine=ew.add):
             return reduce(both, carried())
         case ConvDataGradient():
@@ -85,7 +85,7 @@ def _of_arithmetic(node: Node, given: Sequence[Mask], arrays: MaskArrays) -> Mas
             branches = zip(
                 (condition, condition.otherwise), node.inputs[1:], given[1:], strict=True
             )
-            masks = [both(own, chosen.mask) for chosen, x, own in branches if not _is_zero(x)]
+            masks = [both(own, chosen.mask) for chosen, x, own in branches if not is_zero(x)]
             return reduce(either, masks, NONE) or ALL
     return ALL
 
@@ -94,7 +94,3 @@ def _of_attention(node: Node, seeds: Mask, arrays: MaskArrays) -> list[Mask]:
     queries = to_tokens(seeds, node.inputs[3])
     keys = both(arrays.seen_keys(node), keys_of_samples(queries, node))
     return list(map(from_tokens, (queries, keys, keys), node.outputs))
-
-
-def _is_zero(x: Value) -> bool:
-    return isinstance(x.op, Fill) and x.op.value == 0
