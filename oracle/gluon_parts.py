@@ -106,6 +106,31 @@ def nested_loops(mx):
     return [*results, *[executor.grad_dict[name] for name in sorted(executor.grad_dict)]]
 
 
+def while_it_is_small(limit, mx):
+    """A loop whose end depends on values, as a symbol and on arrays. Rows past it are undefined,
+    and MXNet gets the symbol's gradients wrong."""
+
+    def loop(F, x, state, weight):
+        def step(count, now):
+            following = now + F.tanh(F.broadcast_mul(F.dot(now, weight) + x, count + 1)).abs()
+            return following * 2, [count + 1, following]
+
+        def is_small(count, now):
+            return now.sum().reshape((1,)) < limit
+
+        rows, (count, last) = F.contrib.while_loop(is_small, step, [F.zeros(1), state], 9)
+        return [count, last, rows] if limit > 0 else [count, last]
+
+    shapes = {"x": (2, 3), "state": (2, 3), "weight": (3, 3)}
+    arrays = {name: drawn(mx, name, *shape) for name, shape in shapes.items()}
+    net = mx.sym.Group(loop(mx.sym, *map(mx.sym.var, arrays)))
+    results = mx.sym.load_json(net.tojson()).bind(mx.cpu(), arrays).forward()
+    seen = []
+    for count, last, *rows in results, loop(mx.nd, *arrays.values()):
+        seen += [count, last, *[each[: int(count.asscalar())] for each in rows]]
+    return seen
+
+
 def transformed(mx):
     transforms = mx.gluon.data.vision.transforms
     picture = drawn(mx, "picture", 6, 8, 3, scale=100) + 128
@@ -225,6 +250,7 @@ _MODELS += [f"vgg{depth}{kind}" for depth in (11, 13, 16, 19) for kind in ("", "
 
 RUNS = {"transforms": transformed, "shuffled batches": shuffled, "estimator": estimated}
 RUNS |= {"contrib.text": words, "foreach": nested_loops, "modulated": modulated}
+RUNS |= {f"while_loop below {n}": partial(while_it_is_small, n) for n in (-100, 12, 100)}
 RUNS |= {f"zoo {name}": partial(architecture, name) for name in _MODELS}
 RUNS |= {f"gluon {name}": partial(layer, *rest) for name, rest in _LAYERS.items()}
 RUNS |= {f"gluon {name}": partial(cell, *rest) for name, rest in _CELLS.items()}

@@ -70,6 +70,76 @@ def test_a_loop_updates_states_and_draws_anew_at_each_step():
     assert_allclose(executor.aux_dict["norm_moving_mean"].asnumpy(), [7])
 
 
+@pytest.mark.parametrize("limit", [-1, 4, 1000])
+def test_while_loop_of_symbols_is_that_of_arrays(limit):
+    def loop(F, table, state, bound):
+        def step(at, now):
+            following = now + F.tanh(now * F.take(table, at, mode="raise")) ** 2
+            return following, [at + 1, following]
+
+        def goes_on(at, now):
+            return F.broadcast_lesser(now.sum(axis=1), bound)
+
+        rows, (count, last) = F.contrib.while_loop(goes_on, step, [F.zeros(1), state], 7)
+        return [count, last] if limit < 0 else [count, last, rows]
+
+    rng = np.random.default_rng(0)
+    given = {"table": rng.random((7, 2)), "state": rng.random((1, 2)), "bound": [limit]}
+    arrays = {name: mx.nd.array(x) for name, x in given.items()}
+    net = mx.sym.Group(loop(mx.sym, *map(mx.sym.var, arrays)))
+    executor = net.bind(mx.cpu(), arrays, {name: x * 0 for name, x in arrays.items()})
+    outputs = executor.forward(is_train=True)
+    executor.backward([y * 0 + 1 for y in outputs])
+    for array in arrays.values():
+        array.attach_grad()
+    with mx.autograd.record():
+        expected = loop(mx.nd, *arrays.values())
+        total = sum(y.sum() for y in expected[1:])
+    total.backward()
+    expected += [x.grad for x in arrays.values()]
+    for ours, theirs in zip(
+        [*outputs, *map(executor.grad_dict.get, arrays)], expected, strict=True
+    ):
+        assert_allclose(ours.asnumpy(), theirs.asnumpy(), rtol=1e-4, atol=1e-6)
+
+
+def test_while_loop_tests_the_random_numbers_that_its_steps_drew():
+    def step(total):
+        drawn = mx.sym.random.uniform(shape=1)
+        return drawn, total + drawn
+
+    drawn, total = mx.sym.contrib.while_loop(lambda x: x < 5, step, mx.sym.var("first"), 50)
+    executor = mx.sym.Group([drawn, total]).bind(mx.cpu(), {"first": mx.nd.zeros(1)})
+    for _ in range(5):
+        drawn, total = (y.asnumpy().ravel() for y in executor.forward())
+        steps = drawn[drawn > 0]
+        assert len(set(steps)) == len(steps)
+        assert steps[:-1].sum() < 5 <= total[0] == pytest.approx(steps.sum())
+
+
+def test_each_step_of_a_loop_has_its_own_custom_operator():
+    class Square(mx.operator.CustomOp):
+        def forward(self, is_train, req, in_data, out_data, aux):
+            self.x = in_data[0]
+            self.assign(out_data[0], req[0], self.x**2)
+
+        def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+            self.assign(in_grad[0], req[0], 2 * self.x * out_grad[0])
+
+    @mx.operator.register("square_of_a_step")
+    class Prop(mx.operator.CustomOpProp):
+        def create_operator(self, *_):
+            return Square()
+
+    def body(x, _):
+        return mx.sym.Custom(x, op_type="square_of_a_step"), []
+
+    executor = mx.sym.contrib.foreach(body, mx.sym.var("x"), [])[0].simple_bind(mx.cpu(), x=(3, 1))
+    executor.forward(is_train=True, x=np.array([[1], [2], [3]]))
+    executor.backward(mx.nd.ones((3, 1)))
+    assert executor.grad_dict["x"].asnumpy().ravel().tolist() == [2, 4, 6]
+
+
 def test_a_loop_is_saved_as_mxnet_reads_it():
     x, weight = mx.sym.var("x"), mx.sym.var("weight")
     net = mx.sym.contrib.foreach(lambda row, _: (weight * row, []), x, [])[0]

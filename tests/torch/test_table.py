@@ -205,6 +205,22 @@ def test_recurrent_layers(kind):
     assert_same_call(refold.torch.prepare(layer(), "keep"), layer(), x)
 
 
+def test_packed_sequences():
+    class Packing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer = torch.nn.LSTM(3, 5, bidirectional=True, bias=False)
+
+        def forward(self, x):
+            packed = torch.nn.utils.rnn.pack_padded_sequence(x, [2, 6, 1, 4], enforce_sorted=False)
+            y, last = self.layer(packed)
+            return y.data, last
+
+    x = torch.randn(6, 4, 3, requires_grad=True)
+    assert_same_call(refold.torch.prepare(Packing(), "keep"), Packing(), x)
+
+
 def test_a_small_recurrent_layer_with_learnt_states():
     """Streaming finds sums over the slices in it, whose readers must wait for the loop's end."""
 

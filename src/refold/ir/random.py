@@ -28,6 +28,11 @@ def _scramble(x: Value) -> Value:
     return x ^ (x >> 16)
 
 
+def key_at(key: Value, position: Value) -> Value:
+    """A key of its own for each trip of a loop."""
+    return _scramble(key + _scramble(cast(position, UINT32) + 1))
+
+
 def uniform(key: Value, stream: int, shape: Sequence[int]) -> Value:
     """Draws float32 in [0, 1). Each random node of a graph takes its own `stream`."""
     first, second = (reshape(slice_axis(key, 0, i, i + 1), ()) for i in range(2))

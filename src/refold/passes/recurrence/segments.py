@@ -159,7 +159,8 @@ class _ScanRewriter:
         replayed = carried + 2 * sum(x.type.nbytes for x in self.costly or ())  # and gradients
         # This makes the checkpoints as large as all that one segment needs, so their sum is least.
         size = math.sqrt(length * carried / max(replayed, 1))
-        if self.checkpointing is not Checkpointing.SHORT_SEGMENTS:
+        sums = None in self.loop.joined[self.loop.carried :]  # whose bits follow the segments
+        if sums or self.checkpointing is not Checkpointing.SHORT_SEGMENTS:
             products = products_with_weights(Recurrence.of(self.loop, inputs), body)
             rows = min([y.shape[0] for y in products], default=MANY_ROWS)
             multiply_adds = sum(node.op.multiply_adds(node) for node in body.nodes)

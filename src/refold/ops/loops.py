@@ -1,0 +1,40 @@
+"""Loops that end when a condition fails."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from refold.ir.dtypes import INT64
+from refold.ir.elementwise import cast, select
+from refold.ir.graph import Value
+from refold.ir.recurrence import Trip, scan
+from refold.ir.views import full
+
+
+def count_trips(
+    holds: Callable[[Sequence[Value], Value], Value],
+    following: Callable[[Sequence[Value], Value], Sequence[Value]],
+    first: Sequence[Value],
+    most: int,
+) -> Value:
+    """How often `while holds(states): states = following(states)` would run, up to `most` times.
+    Both functions are also given the number of the trip.
+
+    Only what the condition depends on is computed. The trips are taken in runs, so that the rest of
+    one run is all that is wasted. It repeats the last trip, and so meets no state that is invalid.
+    """
+    run_length = math.isqrt(most - 1) + 1
+
+    def trip(carried: Sequence[Value], _: Sequence[Value]) -> Trip:
+        goes_on, position, *states = carried
+        after = following(states, position)
+        goes_on = goes_on & (position + 1 < most) & holds(after, position + 1)
+        held = [select(goes_on, new, old) for new, old in zip(after, states, strict=True)]
+        return Trip([goes_on, position + cast(goes_on, INT64), *held])
+
+    def run(carried: Sequence[Value], _: Sequence[Value]) -> Trip:
+        return scan(trip, carried, [], run_length, trips=cast(carried[0], INT64) * run_length)
+
+    start = full((), 0, INT64)
+    starts = holds(first, start)
+    _, last, *_ = scan(run, [starts, start, *first], [], -(-most // run_length)).carried
+    return select(starts, last + 1, 0)
