@@ -32,7 +32,10 @@ from torch.utils.checkpoint import checkpoint
 import refold.torch
 from refold.ir.attention import Attention, AttentionGradient
 from refold.ir.contractions import Contraction
-from refold.train.steps import with_gradients
+from refold.torch.recording import pending
+from refold.torch.recording.backward import Sweep, sources_behind
+from refold.torch.recording.lowering import Lowering
+from refold.torch.recording.running import Run
 
 WAYS = "eager", "inductor", "by_hand", "prepared", "step"
 LOSS_ROWS = 256
@@ -83,10 +86,13 @@ def stepper(way, model, batch, memory):
 
 def needed_flops(model, batch):
     """Those of the products, with nothing done twice, and half of a causal attention's."""
-    captured = Variants(model, lambda **given: model(**given).loss).match((), batch).captured
+    loss = pending.current(refold.torch.prepare(model)(**batch).loss)
+    scope = loss.record.scope
+    gradients = Sweep(scope, retains=False).gradients([loss], [None], sources_behind([loss]))
+    trace = Run([x for x in gradients if x is not None], (), scope).trace
     half = 0.5 if model.get_output_embeddings() else 1
     shares = {Contraction: 1, Attention: half, AttentionGradient: half * 4 / 5}
-    nodes = with_gradients(captured.step, captured.learnt, joint=True).graph.nodes
+    nodes = Lowering(trace).step.graph.nodes
     return sum(
         2 * node.op.multiply_adds(node) * share
         for node in nodes

@@ -188,14 +188,17 @@ class Normalize(Composite):
     `gamma` and `beta` have x's rank and broadcast against it. The outputs are the result and
     three statistics that pass no gradient: the mean, the biased variance and 1 / deviation,
     which keep x's rank and are at least 32 bits wide.
+
+    On padded axes it takes two more inputs: which elements are valid, and how many of those each
+    statistic covers. The others must be zero, in x and in the result's gradient.
     """
 
     axes: Axes
     epsilon: float
 
-    def expand(self, x: Value, gamma: Value, beta: Value) -> list[Value]:
+    def expand(self, x: Value, gamma: Value, beta: Value, *padding: Value) -> list[Value]:
         wide = widen(x)
-        mean, variance = self._moments(wide)
+        mean, variance = self._padded_moments(wide, *padding) if padding else self._moments(wide)
         scale = 1 / sqrt(variance + self.epsilon)
         gamma, beta = cast(gamma, wide.dtype), cast(beta, wide.dtype)
         if self._constant_over_axes(gamma):
@@ -223,13 +226,19 @@ class Normalize(Composite):
         drift = reduce_mean(offsets, self.axes)
         return sample + drift, maximum(reduce_mean(offsets * offsets, self.axes) - drift * drift, 0)
 
+    def _padded_moments(self, x: Value, valid: Value, count: Value) -> tuple[Value, Value]:
+        mean = reduce_sum(x, self.axes) / count
+        return mean, reduce_sum(select(valid, (x - mean) * (x - mean), 0), self.axes) / count
+
     def pullback(self, node: Node, arriving: Gradients) -> Gradients:
-        if arriving[0] is None:
-            return [None] * 3
-        x, gamma, beta = node.inputs
+        dy, unlearnt = arriving[0], [None] * len(node.inputs)
+        return unlearnt if dy is None else [*self._gradients(node, dy), *unlearnt[3:]]
+
+    def _gradients(self, node: Node, dy: Value) -> list[Value]:
+        x, gamma, beta, *padding = node.inputs
         _, mean, _, scale = node.outputs
-        dy, centred = widen(arriving[0]), widen(x) - mean
-        share = mean.size / max(x.size, 1)
+        dy, centred = widen(dy), widen(x) - mean
+        share = 1 / padding[1] if padding else mean.size / max(x.size, 1)
         if self._constant_over_axes(gamma) and self._constant_over_axes(beta):
             total, moment = reduce_sum(dy, self.axes), sum_products(dy, centred, self.axes)
             slope = moment * scale * scale * share

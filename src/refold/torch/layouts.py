@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cached_property
 
 import torch
 
 from refold.ir.types import Axes, TensorType, span
-from refold.torch.memories import axis_order, dtype_from
+from refold.torch.memories import axis_order, dtype_from, working_type
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-MOST_LAYOUTS = 2**16
+MOST_LAYOUTS = 2**13
 
 _known: dict[tuple[object, ...], Layout] = {}
 
@@ -40,6 +41,22 @@ class Layout:
         return (*order, len(order)) if self.dtype.is_complex else order
 
     @cached_property
+    def pattern(self) -> tuple[bool, ...]:
+        """Which of its axes have size 1."""
+        return tuple([size == 1 for size in self.shape])
+
+    @cached_property
+    def form(self) -> Hashable:
+        """All that a step depends on, but for the sizes."""
+        return self.order, self.dtype, self.device
+
+    @cached_property
+    def working(self) -> TensorType:
+        """The type of the value that stands for it in a graph."""
+        shape = (*self.shape, 2) if self.dtype.is_complex else tuple(self.shape)
+        return TensorType(shape, working_type(self.dtype, self.device))
+
+    @cached_property
     def stored(self) -> TensorType:
         """The type of the array that a step reads or writes for it."""
         shape = (*self.shape, 2)
@@ -54,6 +71,6 @@ def layout_of(tensor: torch.Tensor, device: torch.device | None = None) -> Layou
     key = tensor.shape, tensor.stride(), tensor.dtype, device
     if (layout := _known.get(key)) is None:
         if len(_known) >= MOST_LAYOUTS:
-            _known.clear()  # which costs only time: steps are found again in the cache on disk
+            _known.clear()  # which costs only time: their operations are traced again
         layout = _known[key] = Layout(*key)
     return layout

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from refold.compiler.ledger import Footprint
-from refold.ir.dtypes import BFLOAT16, DType, widened
+from refold.ir.dtypes import BFLOAT16, Array, DType, widened
 from refold.ir.types import Axes, TensorType
 from refold.runtime.device import Device
 from refold.runtime.device_array import DeviceArray
@@ -70,6 +70,13 @@ def shared(tensor: torch.Tensor) -> Tensor:
     else:
         memory = np.from_dlpack(tensor)
     return Tensor.of(memory)
+
+
+def tensor_from(array: Array) -> torch.Tensor:
+    """Returns a tensor on the memory of a contiguous array."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def footprint_of(tensors: Iterable[torch.Tensor]) -> Footprint:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
+from weakref import WeakSet
 
 import torch
 
 from refold import settings
 from refold.compiler.function import MOST_VARIANTS, CompiledFunction
 from refold.errors import Error
+from refold.extents.families import Families
 from refold.plan import Plan
 from refold.support.recent import Recent
 from refold.support.text import format_bytes
 from refold.torch import internals
 from refold.torch.capture.recorder import Precision
+
+MOST_STRUCTURES = 8  # each new length brings another, which takes milliseconds to make
 
 
 class Setting(NamedTuple):
@@ -39,7 +45,12 @@ class Preparation:
     def __init__(self, model: torch.nn.Module, setting: Setting) -> None:
         self.model, self.setting = model, setting
         self.function = CompiledFunction[Any]()
-        self.structures: Recent[Any] = Recent(MOST_VARIANTS)  # by the outline of a trace
+        self.structures: Recent[Any] = Recent(MOST_STRUCTURES)  # by the key of some records
+        self.families = Families[Any]()
+        self.sequels: Recent[Any] = Recent(MOST_VARIANTS)  # by the form of an early trace
+        self.small_operations: dict[Hashable, bool] = {}  # which lines have simply run
+        self.layers_called: dict[str, frozenset[int] | None] = {}  # see `dropped_layers`
+        self.paged: WeakSet[object] = WeakSet()  # the variants that have read from files
         self.last_plan: Plan | None = None
         self.largest_plan: Plan | None = None  # since the last update
         self._witness: tuple[torch.Tensor, int] | None = (
@@ -83,6 +94,7 @@ class Scope:
         self.preparation, self.options = preparation, preparation.setting.now()
         self.wants_checkpoints = False
         self.reserved = 0  # bytes of a size that are left for an optimizer
+        self.sightings = Counter[Hashable]()  # how often each line has met known tensors
         self.weight_types = preparation.weight_types()
         self._precisions: dict[torch.dtype | None, Precision] = {}
 

@@ -35,6 +35,7 @@ from refold.torch.recording.methods import with_data
 from refold.torch.recording.running import Run, Updating
 from refold.torch.recording.snapshots import Snapshot
 from refold.torch.recording.state import state, suspended, update_mode
+from refold.torch.recording.traces import Trace
 from refold.torch.workers import average_gradients, join_with
 from refold.train.buckets import summed
 from refold.train.clipping import clipping_factor, scaled
@@ -83,10 +84,13 @@ class _WithUpdate:
     workers: Workers | None
     goes_back_twice: bool = False
 
+    def overwrites(self, trace: Trace) -> list[int]:
+        return [-1 - position for position, _ in self.updates]
+
     def __call__(self, lowering: Lowering) -> Step:
         step, count = lowering.step, len(self.updates)
         wanted = [position for position, _ in self.updates]
-        used = {gradient_key(lowering.trace, at) for at in range(count)}
+        used = {gradient_key(at) for at in range(count)}
         others = {key: x for key, x in step.results.gradients.items() if key not in used}
         gradients = dict(zip(wanted, lowering.results, strict=False)) | others
         step = step.with_groups(step.arguments, replace(step.results, gradients=gradients))

@@ -10,8 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from refold.extents.axes import equate
+from refold.extents.rules.table import Padding, Rule, rule_for
+from refold.extents.sites import Hints, Site
+from refold.extents.values import Padded
 from refold.ir.dtypes import Array
-from refold.ir.graph import Gradients, Node
+from refold.ir.graph import Gradients, Node, Value
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
 from refold.torch import internals
@@ -31,6 +35,8 @@ class InPyTorch(HostPrimitive):
     stream: int | None = None
     # If any results are named here, it also takes their gradients, and gives those of the inputs.
     seeded: tuple[int, ...] = ()
+    # The padded axes, each as (tensor, axis). Their extents follow the tensors and the key.
+    padded: tuple[tuple[int, int], ...] = ()
 
     @property
     def pulls_back(self) -> bool:
@@ -46,19 +52,27 @@ class InPyTorch(HostPrimitive):
     def reference(self, *arrays: Array) -> tuple[Array, ...]:
         tensors = [torch.from_numpy(np.require(x, requirements="W")) for x in arrays]
         given, rest = tensors[: len(self.complexes)], tensors[len(self.complexes) :]
+        key = None if self.stream is None else rest.pop(0)
+        shapes = [x.shape for x in compress(given, self.learning)]
+        for position, axis in self.padded:
+            given[position] = given[position].narrow(axis, 0, int(rest.pop(0))).contiguous()
         learnt = [x.requires_grad_(self.pulls_back) for x in compress(given, self.learning)]
         with (
             torch.set_grad_enabled(self.pulls_back),
             torch.autocast("cpu", enabled=False),
-            torch.random.fork_rng([], enabled=self.stream is not None),
+            torch.random.fork_rng([], enabled=key is not None),
         ):
-            if self.stream is not None:
-                low, high = rest.pop(0).tolist()
+            if key is not None:
+                low, high = key.tolist()
                 torch.default_generator.manual_seed((high << 32 | low) ^ self.stream)
             results = self._call(given)
             if self.pulls_back:
-                results = _pulled_back([results[at] for at in self.seeded], rest, learnt)
-        return tuple(y.detach().resolve_neg().numpy() for y in results)
+                seeded = [results[at] for at in self.seeded]
+                seeds = [_resized(dy, y.shape) for dy, y in zip(rest, seeded, strict=True)]
+                results = _pulled_back(seeded, seeds, learnt)
+        wanted = shapes if self.pulls_back else [type.shape for type in self.results]
+        pairs = zip(results, wanted, strict=True)
+        return tuple(_resized(y.detach().resolve_neg(), shape).numpy() for y, shape in pairs)
 
     def _call(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         pairs = zip(given, self.complexes, strict=True)
@@ -77,7 +91,7 @@ class InPyTorch(HostPrimitive):
             return [None] * len(node.inputs)
         gradients = iter(replace(self, seeded=tuple(seeds)).apply(*node.inputs, *seeds.values()))
         found = [next(gradients) if learns else None for learns in self.learning]
-        return found + [None] * (self.stream is not None)
+        return found + [None] * (len(node.inputs) - len(found))
 
     def operations(self, node: Node) -> float:
         return 100 * sum(x.size for x in (*node.inputs, *node.outputs))
@@ -85,8 +99,53 @@ class InPyTorch(HostPrimitive):
     def working_bytes(self, node: Node) -> int:
         # Another library's kernel may trust its inputs, and crash on made-up ones.
         can_measure = self.op.namespace == "aten"
-        measured = can_measure and _most_allocated(self, tuple(x.type for x in node.inputs))
-        return measured or 4 * sum(x.type.nbytes for x in (*node.inputs, *node.outputs))
+        types, first = (
+            [x.type for x in node.inputs],
+            len(self.complexes) + (self.stream is not None),
+        )
+        del types[first : first + len(self.padded)]
+        measured = can_measure and _most_allocated(replace(self, padded=()), tuple(types))
+        copies = sum(x.type.nbytes for x in (*node.inputs, *node.outputs))
+        return (measured or 4 * copies) + (copies if self.padded else 0)
+
+
+@rule_for(InPyTorch)
+class _Cropping(Rule):
+    """PyTorch is given the true tensors, so it can run at any size."""
+
+    def form(self, op: InPyTorch) -> object:
+        return replace(op, results=())
+
+    def relate(self, op: InPyTorch, site: Site, hints: Hints) -> None:
+        """A result's axis is taken to be the first input's of that size, as later calls must bear
+        out. Those need not: a failure only costs another plan."""
+        given = {axis.size: axis for axes in reversed(site.inputs) for axis in reversed(axes)}
+        made = [axis for axes in site.outputs for axis in axes if axis.size in given]
+        equate(made, [given[axis.size] for axis in made])
+
+    def pad(self, op: InPyTorch, site: Site, padder: Padding, *inputs: Padded) -> list[Value]:
+        values, padded, extents = [x.value for x in inputs], [], []
+        for position, x in enumerate(inputs):
+            for at, axis in enumerate(x.axes):
+                if padder.bounds.vary(axis):
+                    values[position] = padder.compacted(values[position], at, axis)
+                    padded.append((position, at))
+                    extents.append(padder.extent(axis))
+        pairs = zip(site.outputs, op.results, strict=True)
+        types = tuple(TensorType(padder.bounds.shape(axes), y.dtype) for axes, y in pairs)
+        made = list(replace(op, results=types, padded=tuple(padded)).apply(*values, *extents))
+        for number, axes in enumerate(site.outputs):
+            for at in range(len(axes)):
+                made[number] = padder.spread(made[number], at, axes)
+        return made
+
+
+def _resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Crops a tensor to a shape, or pads it with zeros."""
+    if x.shape == tuple(shape) or x.ndim != len(shape):
+        return x
+    margins = [(0, new - old) for new, old in zip(shape, x.shape, strict=True)]
+    return torch.nn.functional.pad(x, [n for margin in reversed(margins) for n in margin])
 
 
 def _pulled_back(results: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:

@@ -47,6 +47,18 @@ def _grouped_product(
     return left.new_empty([*groups, left.shape[-2], right.shape[-1]], dtype=out_dtype)
 
 
+def _ctc_loss(
+    scores: torch.Tensor,
+    labels: Any,
+    frames: Any,
+    lengths: Any,
+    blank: int = 0,
+    reduction: int = 1,
+    zero_infinity: bool = False,
+) -> torch.Tensor:
+    return scores.new_empty(() if reduction else scores.shape[1:-1])
+
+
 # In place of PyTorch's kernels for the meta device, where those refuse too much.
 _SHAPE_RULES: dict[Any, Callable[..., Any]] = {
     # Only the real kernel's strides say whether a view is possible, and ours may differ.
@@ -54,7 +66,10 @@ _SHAPE_RULES: dict[Any, Callable[..., Any]] = {
     aten._unsafe_view.default: aten.reshape.default,
     aten._grouped_mm.default: _grouped_product,  # the CPU has it for more types than bfloat16
     **recurrent.SHAPE_RULES,
+    aten.ctc_loss.Tensor: _ctc_loss,
 }
+# These read values on the way to their kernels, though no shape depends on those.
+_LEFT_WHOLE = {aten.ctc_loss.Tensor}
 
 
 class Tracer(Recorder):  # type: ignore[no-untyped-call]
@@ -90,6 +105,8 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             if lowering and lowering.only_forwards and _learns(tensors):
                 attach_derivative(self, op, args, kwargs, made)
             return made
+        if op in _LEFT_WHOLE:
+            return self._left_to_pytorch(op, args, kwargs, tensors)
         if internals.is_composite(op):
             return self._composite(op, args, kwargs)
         if facts.outs or (facts.mutates and facts.name.endswith("_")):

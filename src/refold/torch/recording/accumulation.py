@@ -17,6 +17,7 @@ from refold.torch.recording.lowering import Lowering, gradient_key
 from refold.torch.recording.snapshots import Snapshot
 from refold.torch.recording.sources import address_of, is_plain
 from refold.torch.recording.state import state
+from refold.torch.recording.traces import Trace
 
 
 def accumulators_of(
@@ -47,10 +48,13 @@ class Accumulating:
 
     positions: tuple[int, ...]  # among the results
 
+    def overwrites(self, trace: Trace) -> list[int]:
+        return [trace.results[at] for at in self.positions]
+
     def __call__(self, lowering: Lowering) -> Step:
         step, accumulators = lowering.step, {}
         gradients = dict(step.results.gradients)
-        for key in [gradient_key(lowering.trace, at) for at in self.positions]:
+        for key in [gradient_key(at) for at in self.positions]:
             name = gradients[key].node.origin.name
             earlier = accumulators[key] = parameter(f"gradient of {name}", gradients[key].type)
             with origin_scope(Origin(name, stage=Stage.BACKWARD)):

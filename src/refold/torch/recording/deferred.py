@@ -5,6 +5,7 @@ Once its value is known and it needs no gradient, the same Python object becomes
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -26,6 +27,10 @@ from refold.torch.recording.operations import (
 from refold.torch.recording.snapshots import Record, Snapshot
 from refold.torch.recording.sources import source_of, watch
 from refold.torch.recording.state import Hooks, recording, state, suspended
+
+SMALL = 2**15  # elements, up to which an operator on known tensors simply runs
+SMALL_IF_IT_WAS = 8 * SMALL  # the same, for a line of the model that has simply run before
+MOST_ANSWERS = 2**14  # lines for which a model remembers that
 
 
 class Loan(NamedTuple):
@@ -238,7 +243,7 @@ def apply(
 ) -> list[Snapshot]:
     """Records an operation, or simply runs it if its inputs are known and it is cheap."""
     data = None
-    if not operation.is_view and _may_run_now(operation, inputs):
+    if not operation.is_view and _may_run_now(operation, inputs, scope):
         data = operation.eagerly([x.tensor() for x in inputs], numbers)
         if not operation.learns:
             return [Snapshot(layout_of(y), data=y.resolve_conj().resolve_neg()) for y in data]
@@ -259,13 +264,27 @@ def apply(
     return made
 
 
-def _may_run_now(operation: Operation, inputs: Sequence[Snapshot]) -> bool:
+def _may_run_now(operation: Operation, inputs: Sequence[Snapshot], scope: Scope) -> bool:
     for snapshot in inputs:
         if (holder := snapshot.holder()) is None or holder.is_weight:
             return False
     if operation.learns:  # a step will compute it again for its gradient, and must draw the same
-        return operation.is_small and not operation.is_random
-    return operation.is_small or not state.is_in_model
+        return not operation.is_random and _is_small(operation, scope)
+    return not state.is_in_model or _is_small(operation, scope)
+
+
+def _is_small(operation: Operation, scope: Scope) -> bool:
+    """A line of the model keeps the answer that it first got, as far as it can. Otherwise the
+    recordings of short and long batches would differ, and could not share a plan."""
+    if operation.size <= 1 or operation.size == math.inf:
+        return operation.size <= 1
+    line = id(state.module), operation.kind
+    scope.sightings[line] += 1
+    key, answers = (line, scope.sightings[line]), scope.preparation.small_operations
+    was_small = answers.get(key, operation.size <= SMALL)
+    if len(answers) < MOST_ANSWERS or key in answers:
+        answers[key] = was_small and operation.size <= SMALL_IF_IT_WAS
+    return was_small and operation.size <= SMALL_IF_IT_WAS
 
 
 def _random_key() -> Snapshot:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from refold.extents.padder import Padder, variable_parameters
+from refold.extents.padding import Padding
 from refold.ir.composites import Composite, stop_gradient
 from refold.ir.dtypes import INT32
 from refold.ir.elementwise import Copy, cast, select
 from refold.ir.graph import Gradients, Graph, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.step import Arguments, Results, Step
-from refold.ir.types import inverse
+from refold.ir.types import TensorType, inverse
 from refold.ir.views import Widen, full, transpose
 from refold.passes.pipeline import before_differentiation
 from refold.support.progress import progress
 from refold.torch.layouts import Layout
 from refold.torch.memories import working_type
-from refold.torch.recording.operations import BackwardOperation, Ones
-from refold.torch.recording.traces import Trace, TracedCall
+from refold.torch.recording.operations import Ones
+from refold.torch.recording.traces import Trace
 from refold.train.differentiate import Differentiation
+
+FIRST_GRADIENT = 2**30
 
 
 @dataclass(frozen=True)
@@ -40,27 +44,44 @@ class Lowering:
     A result that the forward pass computes is an output. Any other is among the step's gradients,
     under the key that `gradient_key` gives. If the trace has faults, the number of the one to
     raise, or 0, follows the results. A paused trace has such a number for each of its passes.
+
+    The variables of a `padding` follow the inputs of the pass in which they are known.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.parameters = [parameter(x.name, x.layout.stored) for x in trace.inputs]
+    def __init__(self, trace: Trace, padding: Padding | None = None) -> None:
+        self.trace, self._padding = trace, padding
+        self.parameters = [
+            parameter(x.name, self._stored_type(-1 - at)) for at, x in enumerate(trace.inputs)
+        ]
+        self._variables = variable_parameters(padding) if padding else {}
+        self._padder = Padder(padding, self._variables.__getitem__) if padding else None
         self._values: dict[int, Value] = {}  # by reference
         self._conditions: dict[int, Sequence[Value]] = {}  # of each call's faults, by its position
         self._requires_grad = [y.requires_grad for x in trace.calls for y in x.operation.results]
         self._requires_grad += [x.requires_grad for x in reversed(trace.inputs)]
-        self._tapped = {x.inputs[1] for x in trace.calls if _kind(x) == "take"}
+        self._tapped = {x.inputs[1] for x in trace.calls if x.role == "take"}
         self._late = self._calls_of_the_backward_pass()
         with progress("Lowering") as advance:
             for position in range(len(trace.calls)):
                 advance(position / len(trace.calls))
                 if position not in self._late:
                     self._lower(position)
+        self._mask_results()
         self._simplify()
         self._forward = dict(self._values)
         self.results = self.go_back()
         self.fault: Value | None = None
         self.step = self._assembled()
+
+    def _stored_type(self, reference: int) -> TensorType:
+        layout = self.trace.layouts[reference]
+        if self._padding is None:
+            return layout.stored
+        shape = self._padding.bounds.shape(self._padding.analysis.axes[reference])
+        return TensorType(tuple(shape[axis] for axis in layout.order), layout.stored.dtype)
+
+    def _graph(self, results: Iterable[Value]) -> Graph:
+        return Graph((*self.parameters, *self._variables.values()), tuple(results))
 
     # The forward pass
 
@@ -104,7 +125,11 @@ class Lowering:
             for at, learns in enumerate(operation.learns_from):
                 if self._requires_grad[call.inputs[at]] and not learns:
                     inputs[at] = stop_gradient(inputs[at])
-            made = operation.lower(inputs, call.numbers)
+            if self._padder and self._padding:
+                piece = self._padding.analysis.pieces[position]
+                made = self._padder.inline(piece, inputs, operation.learns_from)
+            else:
+                made = operation.lowered(call.numbers).graph.inline(inputs)
             for number, (value, result) in enumerate(zip(made, operation.results, strict=False)):
                 if any(operation.learns_from) and not result.requires_grad:
                     value = stop_gradient(value) if value.dtype.kind == "f" else value
@@ -112,20 +137,30 @@ class Lowering:
         if not call.is_checked:
             self._conditions[position] = made[len(operation.results) :]
 
+    def _mask_results(self) -> None:
+        """Nobody reads the padding of a result, so nothing need be computed for it."""
+        self._masked: dict[int, Value] = {}
+        for reference in self.trace.results:
+            if self._padder and self._padding and (y := self._values.get(reference)):
+                with origin_scope(y.node.origin):
+                    axes = self._padding.analysis.axes[reference]
+                    self._masked[reference] = self._padder.masked(y, axes)
+
     def _simplify(self) -> None:
         """Runs the passes that precede differentiation, on all that is still to be read."""
         if not self._late:
             return
         trace = self.trace
-        read = [*trace.results, *self._tapped]
+        read = [*[x for x in trace.results if x not in self._masked], *self._tapped]
         for position in self._late:
             call = trace.calls[position]
-            read += call.inputs[:1] if _kind(call) == "finish" else call.inputs
+            read += call.inputs[:1] if call.role == "finish" else call.inputs
         kept = {x: self._value(x) for x in read if x < 0 or x in self._values}
         conditions = [x for group in self._conditions.values() for x in group]
-        graph = Graph(tuple(self.parameters), (*kept.values(), *conditions))
+        graph = self._graph([*kept.values(), *self._masked.values(), *conditions])
         new = iter(before_differentiation(Step.forward(graph)).outputs)
         self._values = {reference: next(new) for reference in kept}
+        self._masked = {reference: next(new) for reference in self._masked}
         self._conditions = {at: [next(new) for _ in x] for at, x in self._conditions.items()}
 
     # The backward pass
@@ -138,40 +173,43 @@ class Lowering:
         taken: set[tuple[Differentiation, int]] = set()
         for position in self._late:
             call, first = self.trace.calls[position], self.trace.firsts[position]
-            if (kind := _kind(call)) is None:
+            if (role := call.role) is None:
                 self._lower(position)
                 if factor is not None and isinstance(call.operation, Ones):
                     with origin_scope(Origin(stage=Stage.BACKWARD)):
                         ones = self._values[first]
                         self._values[first] = ones * cast(factor, ones.dtype)
                 continue
-            current = self._differentiation(first) if kind == "start" else passes[call.inputs[0]]
+            current = self._differentiation(first) if role == "start" else passes[call.inputs[0]]
             passes[first] = current
-            if kind == "seed":
+            if role == "seed":
                 target, gradient = map(self._value, call.inputs[1:])
                 if (current, call.inputs[1]) in taken:
                     (target,) = target.node.inputs  # what lies behind the tap
                 current.add([target], [gradient])
-            elif kind == "take":
+            elif role == "take":
                 self._values[first + 1] = current.take(self._value(call.inputs[1]))
                 taken.add((current, call.inputs[1]))
-            elif kind == "finish":
+            elif role == "finish":
                 for reference, source in enumerate(call.inputs[1:], first + 1):
                     self._values[reference] = self._input_gradient(current, -1 - source)
-        return [_stored(self._value(x), self.trace.layouts[x]) for x in self.trace.results]
+        layouts = self.trace.layouts
+        return [
+            _stored(self._masked.get(x) or self._value(x), layouts[x]) for x in self.trace.results
+        ]
 
     def _differentiation(self, start: int) -> Differentiation:
         """Begins the backward pass whose chain starts at that reference."""
         link, seeded, wanted = start, list[Value](), list[Value]()
         for position in self._late:
             call = self.trace.calls[position]
-            if (kind := _kind(call)) and call.inputs[:1] == (link,):
+            if (role := call.role) and call.inputs[:1] == (link,):
                 link = self.trace.firsts[position]
-                if kind == "finish":
+                if role == "finish":
                     wanted += [self.parameters[-1 - source] for source in call.inputs[1:]]
                 else:
-                    (seeded if kind == "seed" else wanted).append(self._value(call.inputs[1]))
-        return Differentiation(Graph(tuple(self.parameters), (*seeded, *wanted)), wanted)
+                    (seeded if role == "seed" else wanted).append(self._value(call.inputs[1]))
+        return Differentiation(self._graph([*seeded, *wanted]), wanted)
 
     def _input_gradient(self, differentiation: Differentiation, position: int) -> Value:
         layout = self.trace.inputs[position].layout
@@ -196,12 +234,14 @@ class Lowering:
 
     def _assembled(self) -> Step:
         trace, pause, positions = self.trace, self.trace.pause, range(len(self.trace.calls))
+        groups = self._padding.groups if self._padding else ([], [])
+        early, late = ([self._variables[x] for x in group] for group in groups)
         if pause is None:
             faults = self._fault_number(positions)
             self.fault, values = faults[0] if faults else None, [*self.results, *faults]
             outputs = [x for x in values if x.node.origin.stage is Stage.FORWARD]
             later = {at: x for at, x in enumerate(values) if x.node.origin.stage is Stage.BACKWARD}
-            arguments = Arguments(self.parameters)
+            arguments = Arguments([*self.parameters, *early])
         else:
             outputs = [
                 *self.results[: pause.results],
@@ -209,26 +249,22 @@ class Lowering:
             ]
             values = [*self.results[pause.results :], *self._fault_number(positions[pause.calls :])]
             later = dict(enumerate(map(_in_the_backward_pass, values)))
-            late_inputs = dict(enumerate(self.parameters[pause.inputs :]))
-            arguments = Arguments(self.parameters[: pause.inputs], seeds=late_inputs)
-        gradients = {gradient_key(trace, at): x for at, x in later.items()}
+            late_inputs = dict(enumerate([*self.parameters[pause.inputs :], *late]))
+            arguments = Arguments([*self.parameters[: pause.inputs], *early], seeds=late_inputs)
+        gradients = {gradient_key(at): x for at, x in later.items()}
         step = Step.of(arguments, Results(outputs, gradients=gradients))
         data = [
             at
-            for at, given in enumerate(trace.inputs[: len(arguments.inputs)])
+            for at, given in enumerate(trace.inputs[: pause.inputs if pause else None])
             if not given.is_weight and given.layout.size > 1
         ]
         axes = [(at, axis) for at in data[:2] for axis in range(min(self.parameters[at].rank, 2))]
         return replace(step, joint=pause is None and bool(gradients), batch_axes=tuple(axes))
 
 
-def gradient_key(trace: Trace, position: int) -> int:
+def gradient_key(position: int) -> int:
     """Returns the key of a result among a step's gradients. It is that of no input."""
-    return len(trace.inputs) + position
-
-
-def _kind(call: TracedCall) -> str | None:
-    return call.operation.kind if isinstance(call.operation, BackwardOperation) else None
+    return FIRST_GRADIENT + position
 
 
 def _stored(value: Value, layout: Layout) -> Value:

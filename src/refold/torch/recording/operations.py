@@ -6,6 +6,8 @@ result, which is that tensor's new value.
 
 from __future__ import annotations
 
+import math
+import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -14,11 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 from refold.errors import Error
-from refold.ir.graph import Graph, Value, parameter
+from refold.extents.outlines import Form, Outline, form_of, outline_of
+from refold.ir.graph import Graph, Origin, Value, origin_scope, parameter, trace
 from refold.ir.losses import Surrogate
-from refold.ir.types import TensorType, TypeMismatch
+from refold.ir.types import TypeMismatch
 from refold.ir.views import full
 from refold.runtime.reference import evaluate
+from refold.support.recent import Recent
 from refold.torch import internals
 from refold.torch.capture.calls import Captured, Given, Made, Operand, Result, capture
 from refold.torch.capture.operators import leaves_of, replaced
@@ -27,12 +31,12 @@ from refold.torch.capture.refusal import Uncapturable
 from refold.torch.capture.tensors import written_through
 from refold.torch.faults import Fault
 from refold.torch.layouts import CPU, Layout, layout_of
-from refold.torch.memories import working_type
 
-MOST_OPERATIONS = 2**14
-SMALL = 2**15  # elements, up to which an operator on known tensors simply runs
+MOST_OPERATIONS = 2**11  # of each kind, that are kept though they have not been used lately
 
 Numbers = tuple[float, ...]
+
+_lowering = threading.RLock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,15 @@ class Number:
     """Stands for a Python number that may differ from call to call, by its position among them."""
 
     position: int
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    graph: Graph
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline_of(self.graph)
 
 
 class Operation:
@@ -56,12 +69,32 @@ class Operation:
         return any(self.learns_from) and any(y.requires_grad for y in self.results)
 
     @cached_property
-    def is_small(self) -> bool:
-        return all(y.layout.size <= SMALL for y in self.results)
+    def size(self) -> float:
+        """The elements of its largest result. It is infinite if only a step may compute that."""
+        return max([y.layout.size for y in self.results], default=0)
 
-    def lower(self, inputs: Sequence[Value], numbers: Numbers | None) -> Sequence[Value]:
-        """Returns its results, then for each fault whether to raise it. If `numbers` is None, they
-        are the last inputs."""
+    @cached_property
+    def kind(self) -> object:
+        """The same for the same call at another length, and seldom for another call."""
+        return type(self), tuple([(y.layout.dtype, y.layout.pattern) for y in self.results])
+
+    @cached_property
+    def form(self) -> Form:
+        """All that a step depends on, but for its graph."""
+        return form_of(
+            (type(self), self.learns_from, tuple([y.requires_grad for y in self.results]))
+        )
+
+    def lowered(self, numbers: Numbers) -> Lowered:
+        """Its graph gives its results, and then for each fault whether to raise it."""
+        return self._lowered
+
+    @cached_property
+    def _lowered(self) -> Lowered:
+        with origin_scope(Origin()):
+            return Lowered(self._graph())
+
+    def _graph(self) -> Graph:
         raise NotImplementedError
 
     def eagerly(self, inputs: Sequence[torch.Tensor], numbers: Numbers) -> list[torch.Tensor]:
@@ -91,8 +124,11 @@ class AtenOperation(Operation):
     ) -> None:
         self.call, self.operands, self.precision = call, tuple(operands), precision
         self.device = _device_of(call, operands)
-        self._sample = numbers
-        self._first = first = self._capture(self._with_numbers(numbers), operands)
+        first = self._capture(numbers)
+        self._first = Lowered(first.graph)
+        self._by_numbers = Recent[Lowered]() if numbers else None
+        if self._by_numbers is not None:
+            self._by_numbers.get(repr(numbers), lambda: self._first)
         self.returned, self.results, self.written = first.returned, first.results, first.written
         self.faults, self.is_random = first.faults, first.is_random
         self.learns_from = (*[x.learns for x in operands], *([False] if self.is_random else []))
@@ -104,53 +140,33 @@ class AtenOperation(Operation):
         return repr((op, args, kwargs, self.operands, self.results, unrounded, self.precision[1]))
 
     @cached_property
-    def is_small(self) -> bool:
+    def size(self) -> float:
         """PyTorch would round the results that a step leaves unrounded."""
         is_rounded = any(y.layout.dtype in self.precision.unrounded for y in self.results)
-        return not is_rounded and all(y.layout.size <= SMALL for y in self.results)
+        return math.inf if is_rounded else super().size
+
+    @cached_property
+    def kind(self) -> object:
+        return self.call.op, super().kind
 
     def _with_numbers(self, numbers: Sequence[Any]) -> tuple[Any, Any]:
         return replaced(self.call.args, Number, lambda x: numbers[x.position]), self.call.kwargs
 
-    def _capture(
-        self, arguments: tuple[Any, Any], operands: Sequence[Operand], op: Any = None
-    ) -> Captured:
-        def trace() -> Captured:
+    def _capture(self, numbers: Numbers) -> Captured:
+        def traced() -> Captured:
+            arguments = self._with_numbers(numbers)
             with internals.ordinary_dispatch(), internals.functions_left_alone():
-                return capture(
-                    op or self.call.op, *arguments, operands, self.device, self.precision
-                )
+                return capture(self.call.op, *arguments, self.operands, self.device, self.precision)
 
-        return internals.outside_any_backward_pass(trace)
+        return internals.outside_any_backward_pass(traced)
 
-    @cached_property
-    def number_type(self) -> torch.dtype:
-        """The type of the tensor that stands for a number that changes."""
-        return torch.promote_types(self.operands[0].layout.dtype, torch.float32)
-
-    @cached_property
-    def with_numbers_as_inputs(self) -> Captured | None:
-        """The same call with a tensor for each number, if that gives the same kind of result."""
-        first, count = len(self.operands), len(self._sample)
-        scalar = layout_of(torch.empty((), dtype=self.number_type), self.device)
-        arguments = self._with_numbers([Given(first + at) for at in range(count)])
-        operands = *self.operands, *[Operand(scalar, learns=False)] * count
-        try:
-            captured = self._capture(arguments, operands, self.call.op.overloadpacket)
-        except (Uncapturable, RuntimeError):
-            return None
-        return captured if (captured.results, captured.faults) == (self.results, ()) else None
-
-    def lower(self, inputs: Sequence[Value], numbers: Numbers | None) -> Sequence[Value]:
-        if numbers is None:
-            captured = self.with_numbers_as_inputs
-            assert captured is not None
-        elif repr(numbers) == repr(self._sample):
-            captured = self._first
-        else:
-            captured = self._capture(self._with_numbers(numbers), self.operands)
-            self._first, self._sample = captured, numbers
-        return captured.graph.inline(inputs)
+    def lowered(self, numbers: Numbers) -> Lowered:
+        if self._by_numbers is None:
+            return self._first
+        with _lowering:
+            return self._by_numbers.get(
+                repr(numbers), lambda: Lowered(self._capture(numbers).graph)
+            )
 
     def eagerly(self, inputs: Sequence[torch.Tensor], numbers: Numbers) -> list[torch.Tensor]:
         tensors = [x.clone() if at in self.written else x for at, x in enumerate(inputs)]
@@ -206,20 +222,27 @@ def _device_of(call: OperatorCall, operands: Sequence[Operand]) -> torch.device:
 
 # By a call's key, operands and precision. None is for a call that no graph can stand for.
 known: dict[Hashable, AtenOperation | None] = {}
+# Each new length brings new operations. So `known` starts afresh when it is full, and takes back
+# from here those that are still in use.
+_older: dict[Hashable, AtenOperation | None] = {}
 
 
 def aten_operation(
     call: OperatorCall, operands: tuple[Operand, ...], precision: Precision, numbers: Numbers = ()
 ) -> AtenOperation | None:
     key = call.key, operands, precision
-    if key not in known:
-        if len(known) >= MOST_OPERATIONS:
-            known.clear()  # which costs only time: steps are found again in the cache on disk
-        try:
-            known[key] = AtenOperation(call, operands, precision, numbers)
-        except Uncapturable:
-            known[key] = None
-    return known[key]
+    if key in known:
+        return known[key]
+    try:
+        found = _older[key] if key in _older else AtenOperation(call, operands, precision, numbers)
+    except Uncapturable:
+        found = None
+    if len(known) >= MOST_OPERATIONS:
+        _older.clear()
+        _older.update(known)
+        known.clear()
+    known[key] = found
+    return found
 
 
 class View(NamedTuple):
@@ -248,9 +271,8 @@ class WriteBack(Operation):
         self._views, self._is_tracked = views, is_tracked
         self.learns_from = learning if is_tracked else (learning[0], False)
         self.results = (Result(layout, any(self.learns_from)),)
-        base = parameter("base", _working(layout))
         try:
-            self.lower([base, self._view_of(base)], ())
+            self.lowered(())
         except TypeMismatch:
             raise Error(
                 "Refold cannot follow a write through this view; write to a clone"
@@ -261,13 +283,15 @@ class WriteBack(Operation):
 
     def _view_of(self, value: Value) -> Value:
         for view in self._views:
-            value = view.operation.lower([value], ())[view.number]
+            value = view.operation.lowered(()).graph.inline([value])[view.number]
         return value
 
-    def lower(self, inputs: Sequence[Value], numbers: Numbers | None) -> Sequence[Value]:
-        base, new = inputs
+    def _graph(self) -> Graph:
+        base = parameter("base", self.results[0].layout.working)
+        new = parameter("new", self._view_of(base).type)
         written = written_through(base, self._view_of, new) if self._views else new
-        return [Surrogate()(written, base) if self.learns and not self._is_tracked else written]
+        is_passed_by = self.learns and not self._is_tracked
+        return Graph((base, new), (Surrogate()(written, base) if is_passed_by else written,))
 
     def eagerly(self, inputs: Sequence[torch.Tensor], numbers: Numbers) -> list[torch.Tensor]:
         part = base = inputs[0].clone()
@@ -289,8 +313,8 @@ class Alias(Operation):
     def __repr__(self) -> str:
         return f"Alias({self.results})"
 
-    def lower(self, inputs: Sequence[Value], numbers: Numbers | None) -> Sequence[Value]:
-        return inputs
+    def _graph(self) -> Graph:
+        return trace(lambda x: x, self.results[0].layout.working)
 
     def eagerly(self, inputs: Sequence[torch.Tensor], numbers: Numbers) -> list[torch.Tensor]:
         return [inputs[0].detach()]
@@ -304,7 +328,7 @@ _LINK = Result(layout_of(torch.empty(0)), requires_grad=False)
 
 @dataclass(frozen=True, eq=False)
 class BackwardOperation(Operation):
-    """`kind` is one of these:
+    """`role` is one of these:
 
     start    Begins a backward pass. It takes no input.
     seed     Adds its third input to the gradient of its second.
@@ -312,8 +336,12 @@ class BackwardOperation(Operation):
     finish   Gives the gradients of its other inputs, which are tensors with data.
     """
 
-    kind: str
+    role: str
     results: tuple[Result, ...] = ()
+
+    @cached_property
+    def form(self) -> Form:
+        return form_of(self.role)
 
 
 class Ones(Operation):
@@ -325,18 +353,13 @@ class Ones(Operation):
     def __repr__(self) -> str:
         return f"Ones({self.results})"
 
-    def lower(self, inputs: Sequence[Value], numbers: Numbers | None) -> Sequence[Value]:
-        type = _working(self.results[0].layout)
-        return [full(type.shape, 1, type.dtype)]
+    def _graph(self) -> Graph:
+        type = self.results[0].layout.working
+        return Graph((), (full(type.shape, 1, type.dtype),))
 
     def eagerly(self, inputs: Sequence[torch.Tensor], numbers: Numbers) -> list[torch.Tensor]:
         layout = self.results[0].layout
         return [torch.ones(layout.shape, dtype=layout.dtype, device=layout.device)]
-
-
-def _working(layout: Layout) -> TensorType:
-    shape = (*layout.shape, 2) if layout.dtype.is_complex else tuple(layout.shape)
-    return TensorType(shape, working_type(layout.dtype, layout.device))
 
 
 write_back = lru_cache(MOST_OPERATIONS)(WriteBack)
@@ -345,6 +368,6 @@ ones = lru_cache(MOST_OPERATIONS)(Ones)
 
 
 @lru_cache(MOST_OPERATIONS)
-def backward_operation(kind: str, layouts: tuple[Layout, ...] = ()) -> BackwardOperation:
-    """Returns the operation of that kind which gives gradients of these layouts."""
-    return BackwardOperation(kind, (_LINK, *[Result(x, requires_grad=False) for x in layouts]))
+def backward_operation(role: str, layouts: tuple[Layout, ...] = ()) -> BackwardOperation:
+    """Returns the operation of that role which gives gradients of these layouts."""
+    return BackwardOperation(role, (_LINK, *[Result(x, requires_grad=False) for x in layouts]))

@@ -1,8 +1,8 @@
 """Finds the compiled step for some records, and runs it on their tensors.
 
-A value that is read before `backward` would cost a second forward pass. So a structure remembers
-the backward pass that followed it last time. The next time, the two run as one step that pauses
-between them, and its second half is used if that same backward pass does come.
+A value that is read before `backward` would cost a second forward pass. So the form of its trace
+remembers the backward pass that followed it last time. The next time, the two run as one step that
+pauses between them, and its second half is used if that same backward pass does come.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -22,22 +23,25 @@ from refold.compiler.driver import DeferredStep
 from refold.compiler.function import Call
 from refold.compiler.ledger import Ledger
 from refold.errors import BudgetError, Error
+from refold.extents.families import Family, Fit, Member
+from refold.extents.outlines import Form
 from refold.ir.step import Arguments, Results, Role, Step
 from refold.ir.types import TensorType, inverse
 from refold.runtime.device_array import upload
 from refold.settings import Options
 from refold.support import mappings
-from refold.support.recent import Recent
 from refold.torch import internals, memories
-from refold.torch.layouts import CPU, Layout, layout_of
+from refold.torch.layouts import Layout
 from refold.torch.memories import empty, footprint_of, gradient_bytes, in_order, shared
 from refold.torch.plans import stops_at_the_plan
-from refold.torch.preparation import Preparation, Scope
+from refold.torch.preparation import Scope
+from refold.torch.recording import fitting
 from refold.torch.recording.accumulation import Accumulating
+from refold.torch.recording.dropped_layers import Completion
 from refold.torch.recording.lowering import Lowering, gradient_key
-from refold.torch.recording.operations import AtenOperation, Numbers
 from refold.torch.recording.snapshots import Record, Snapshot
-from refold.torch.recording.traces import Gathered, Input, Trace, TracedCall, gather, joined
+from refold.torch.recording.structures import Structure
+from refold.torch.recording.traces import Trace, gather
 
 MOST_STANDING = 16  # elements of a tensor that has a lasting place on a GPU
 MOST_DOUBLED = 1 / 16  # of a size, that new gradients may take beside those they are added to
@@ -51,29 +55,25 @@ class Ending(Protocol):
 
     def __call__(self, lowering: Lowering) -> Step: ...
 
+    def overwrites(self, trace: Trace) -> Iterable[int]:
+        """Returns the references of the values whose tensors it changes, so that none is padded."""
+
 
 @dataclass(frozen=True)
 class _Definition:
-    trace: Trace
+    member: Member[Trace]
     mapped: tuple[int, ...]  # the inputs that lie in files
     ending: Ending | None = None
 
-    def step(self) -> DeferredStep:
-        return DeferredStep((self.trace.text(), self.mapped, self.ending), self._built)
+    def step(self) -> Step | DeferredStep:
+        if self.member.padding:  # its graph is the same whichever sizes came first
+            return self._built()
+        return DeferredStep((self.member.program.text(), self.mapped, self.ending), self._built)
 
     def _built(self) -> Step:
-        lowering = Lowering(self.trace)
+        lowering = Lowering(self.member.program, self.member.padding)
         lowering.step = lowering.step.with_role(Role.MAPPED, set(self.mapped))
         return self.ending(lowering) if self.ending else lowering.step
-
-
-class _Sequel(NamedTuple):
-    """A trace with a backward pass, and what it shared with one that ran before it."""
-
-    early: Trace
-    late: Trace
-    inputs: tuple[tuple[int, int], ...]  # positions in the late trace, and in the early one
-    calls: tuple[tuple[int, int], ...]
 
 
 class Updating(NamedTuple):
@@ -84,91 +84,40 @@ class Updating(NamedTuple):
     settings: Sequence[torch.Tensor] = ()
 
 
-class Structure:
-    """What is known about the records of one outline. Only their Python numbers can differ."""
+@dataclass
+class _Sequel:
+    """What has followed the early runs of one form."""
 
-    def __init__(self, gathered: Gathered, preparations: Iterable[Preparation]) -> None:
-        names: dict[int, str] = {}
-        for model in [preparation.model for preparation in preparations]:
-            named = itertools.chain(model.named_buffers(), model.named_parameters())
-            names |= {id(x): name for name, x in (*named, *model.named_modules())}
-            names[id(model)] = type(model).__name__
-        self._inputs = [
-            Input(names.get(id(x.original), "input"), x.layout, x.requires_grad, x.is_weight)
-            for x in gathered.inputs
-        ]
-        self._calls = [
-            TracedCall(
-                x.operation,
-                inputs,
-                (),
-                names.get(id(x.module), "loss"),
-                x.is_backward,
-                x.is_checked,
-            )
-            for x, inputs in zip(gathered.records, gathered.references, strict=True)
-        ]
-        self._results = gathered.results
-        self._numbered = [at for at, record in enumerate(gathered.records) if record.numbers]
-        self._first_numbers = {at: repr(gathered.records[at].numbers) for at in self._numbered}
-        self._varying: set[int] = set()  # the calls whose numbers are inputs
-        self._traces: Recent[Trace] = Recent()
-        self.has_paged = False  # one of its steps has read weights from their files
-        self.sequel: _Sequel | None = None  # what followed it last time
-        self.paused: Trace | None = None  # both as one, if the sequel is expected again
+    form: Form | None = None  # of the two joined, last time
+    expected: Family[Trace] | None = None  # that form's family, if it is likely to come again
 
-    def trace_for(self, records: Sequence[Record]) -> tuple[Trace, list[torch.Tensor]]:
-        """Returns the trace, and its further inputs: the numbers that have been seen to change."""
-        fixed: dict[int, Numbers] = {}
-        tensors = []
-        for at in self._numbered:
-            numbers, operation = records[at].numbers, records[at].operation
-            assert isinstance(operation, AtenOperation)
-            has_changed = at not in self._varying and repr(numbers) != self._first_numbers[at]
-            if has_changed and operation.with_numbers_as_inputs:
-                self._varying.add(at)
-            if at in self._varying:
-                tensors += [torch.tensor(x, dtype=operation.number_type) for x in numbers]
-            else:
-                fixed[at] = numbers
-        return self._traces.get(repr(fixed), lambda: self._trace(fixed, records, tensors)), tensors
-
-    def _trace(
-        self, fixed: dict[int, Numbers], records: Sequence[Record], tensors: Sequence[torch.Tensor]
-    ) -> Trace:
-        inputs = (*self._inputs, *[Input("number", layout_of(x)) for x in tensors])
-        calls, references = list(self._calls), itertools.count(-1 - len(self._inputs), -1)
-        for at in self._numbered:
-            if at in fixed:
-                calls[at] = calls[at]._replace(numbers=fixed[at])
-            else:
-                further = itertools.islice(references, len(records[at].numbers))
-                calls[at] = calls[at]._replace(inputs=(*calls[at].inputs, *further), numbers=None)
-        made = [y.layout.device for call in calls for y in call.operation.results]
-        devices = {*made, *[x.layout.device for x in inputs]} - {CPU}
-        if len(devices) > 1:
-            raise Error(f"a step runs on one device, not on {', '.join(sorted(map(str, devices)))}")
-        return Trace(inputs, tuple(calls), self._results, devices.pop() if devices else CPU)
-
-    def note_sequel(self, sequel: _Sequel) -> None:
+    def note(self, form: Form, family: Family[Trace]) -> None:
         """A wrong guess costs time, so after one it waits until a sequel comes twice in a row."""
-        if self.sequel not in (None, sequel):
-            self.paused = None
-        elif self.paused is None:
-            self.paused = joined(sequel.early, sequel.late, dict(sequel.inputs), dict(sequel.calls))
-        self.sequel = sequel
+        self.expected = family if self.form in (None, form) else None
+        self.form = form
 
 
+@dataclass(eq=False)
 class _EarlyRun:
     """A step that computed records before their backward pass. It is freed with them."""
 
-    def __init__(self, run: Run) -> None:
-        self.structure, self.trace, self.inputs = run.structure, run.trace, run.inputs
-        self.numbers = run.numbers
-        self.expected: _Sequel | None = None
-        self.call: Call | None = None  # which has paused, if a sequel is expected
-        self.outputs: list[torch.Tensor] = []
-        self.versions: list[int] = []
+    trace: Trace
+    inputs: Sequence[Snapshot]
+    sequel: _Sequel
+    # If it has paused for a backward pass:
+    call: Call | None = None
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def close(self) -> None:
+        if self.call:
+            self.call.close()
+        self.call, self.outputs = None, []
+
+
+class _Resuming(NamedTuple):
+    early: _EarlyRun
+    late_inputs: Sequence[int]  # the positions of those that the early run lacks
 
 
 class Run:
@@ -179,17 +128,21 @@ class Run:
         self.values, self.inputs, self.records = values, gathered.inputs, gathered.records
         self._scopes = list(dict.fromkeys([x.scope for x in self.records])) or [scope]
         self._preparations = list(dict.fromkeys(x.preparation for x in self._scopes))
+        self._owner = self._preparations[0]
         with _finding:
-            self.structure: Structure = self._preparations[0].structures.get(
-                gathered.outline, lambda: Structure(gathered, self._preparations)
+            self._structure: Structure = self._owner.structures.get(
+                gathered.key, lambda: Structure(gathered, self._preparations)
             )
-            self.trace, self.numbers = self.structure.trace_for(self.records)
+            self.trace = self._structure.trace_for(self.records)
         self.options, self.ledger = budget_of(self._scopes, self.trace.device)
-        self._tensors = _tensors_of(self.inputs, self.numbers)
-        self._early: _EarlyRun | None = None  # whose paused call this one completes
-        self._is_pausing = False
-        self._accumulators: dict[int, torch.Tensor] = {}  # by the position of a value
+        self._tensors = _tensors_of(self.inputs)
         self.is_half_done = False  # it failed after it had begun to change weights
+        # What `choose` decides:
+        self._fit: Fit[Trace]
+        self._mapped: Sequence[Snapshot | None] = ()
+        self._completion = Completion.of(self.trace)
+        self._resuming: _Resuming | None = None
+        self._accumulators: dict[int, torch.Tensor] = {}  # by the position of a result
 
     # Choosing the call
 
@@ -204,52 +157,70 @@ class Run:
         reserved = sum(scope.reserved for scope in self._scopes)
         if not stops_at_the_plan():  # which is for a step that starts without gradients
             reserved += gradient_bytes(weights)
-        if self.trace.has_backward and (early := self._note_early_run(may_resume=not ending)):
-            assert early.call is not None
-            self._early, early.call.reserved = early, reserved
-            return early.call
-        sequel, paused = self.structure.sequel, self.structure.paused
-        if paused and sequel and sequel.early is self.trace and self._precedes_a_backward_pass:
-            try:
-                call, self._is_pausing = self._call(paused, None, reserved), True
-            except BudgetError:
-                pass  # the two may fit one after the other
-            else:
-                return call
+        if self.trace.has_backward and (call := self._resumed(reserved, may_resume=not ending)):
+            return call
+        if self._precedes_a_backward_pass and (family := self._sequel.expected):
+            with suppress(BudgetError):  # the two may fit one after the other
+                if call := self._call(family.existing(self.trace.outline), self.inputs, reserved):
+                    return call
+        if self.trace.has_backward and not ending:
+            with _finding:
+                self._completion = self._structure.completion(self.trace)
         # Accumulating takes a step of its own, which is worth compiling only to save much memory.
         saved = sum(x.nbytes for x in accumulators.values())
         if saved <= self.ledger.size * MOST_DOUBLED:
             try:
-                return self._call(self.trace, ending, reserved)
+                return self._whole_call(reserved, ending)
             except BudgetError:
                 if not saved:
                     raise
-        positions = {snapshot: at for at, snapshot in enumerate(self.values)}
+        positions = dict(zip(self.values, self._completion.results, strict=True))
         self._accumulators = {positions[x]: grad for x, grad in accumulators.items()}
-        return self._call(self.trace, Accumulating(tuple(self._accumulators)), reserved - saved)
+        return self._whole_call(reserved - saved, Accumulating(tuple(sorted(self._accumulators))))
 
-    def _call(self, trace: Trace, ending: Ending | None, reserved: int) -> Call:
-        function, mapped, arrays = self._preparations[0].function, self._mapped, None
-        if self.ledger.has_size:
-            paged = set(mapped)
-            resident = [at for at in range(len(self.inputs)) if at not in paged]
-            arrays = footprint_of(self._tensors[at] for at in resident)
-            weights = [
-                x for at in resident if isinstance(x := self._tensors[at], torch.nn.Parameter)
-            ]
-            if weights:
-                function.keep_between_calls(self.ledger, footprint_of(weights))
-        definition = _Definition(trace, mapped, ending)
-        variant = function.variant(definition, lambda: definition)
-        return Call(variant, self.options, self.ledger, arrays, reserved)
+    def _whole_call(self, reserved: int, ending: Ending | None) -> Call:
+        trace, sources, _ = self._completion
+        inputs = [self.inputs[x] if isinstance(x, int) else None for x in sources]
+        fits = self._owner.families.of(trace).fits(trace)
+        if ending:
+            written = set(ending.overwrites(trace))
+            fits = (fit for fit in fits if written.isdisjoint(fit.member.padded_references))
+        call = self._call(fits, inputs, reserved, ending)
+        assert call is not None  # the last has no padding
+        return call
 
-    @cached_property
-    def _mapped(self) -> tuple[int, ...]:
-        if not self.ledger.has_size:
-            return ()
-        frozen = [at for at, snapshot in enumerate(self.inputs) if not snapshot.requires_grad]
-        in_files = memories.in_files([self._tensors[at] for at in frozen])
-        return tuple(itertools.compress(frozen, in_files))
+    def _call(
+        self,
+        fits: Iterable[Fit[Trace]],
+        inputs: Sequence[Snapshot | None],
+        reserved: int,
+        ending: Ending | None = None,
+    ) -> Call | None:
+        """Returns a call of the first of these that there is memory for, if any are given."""
+        function, refusal = self._owner.function, None
+        for fit in fits:
+            mapped, arrays = tuple[int, ...](), None
+            if self.ledger.has_size:
+                mapped = _in_files(inputs, fit)
+                paged = {inputs[at] for at in mapped}
+                resident = _tensors_of([x for x in self.inputs if x not in paged])
+                arrays = footprint_of(resident)
+                if weights := [x for x in resident if isinstance(x, torch.nn.Parameter)]:
+                    function.keep_between_calls(self.ledger, footprint_of(weights))
+            definition = _Definition(fit.member, mapped, ending)
+            variant = function.variant(definition, lambda: definition)  # noqa: B023
+            copies = fitting.copied_bytes(fit)
+            try:
+                call = Call(variant, self.options, self.ledger, arrays, reserved + copies)
+            except BudgetError as error:
+                refusal = error
+                continue
+            if not copies or call.plan.peak_bytes <= self.ledger.device.usable_bytes():
+                self._fit, self._mapped = fit, [inputs[at] for at in mapped]
+                return call
+        if refusal:
+            raise refusal
+        return None
 
     @cached_property
     def _precedes_a_backward_pass(self) -> bool:
@@ -258,28 +229,47 @@ class Run:
             return False
         return not any(x.record is not None and x.record.operation.learns for x in self.inputs)
 
-    def _note_early_run(self, may_resume: bool) -> _EarlyRun | None:
-        """Tells the run that computed most of these records what has followed it. Returns that run
-        if it has paused for just this backward pass."""
+    @cached_property
+    def _sequel(self) -> _Sequel:
+        with _finding:
+            sequel: _Sequel = self._owner.sequels.get(self.trace.outline.form, _Sequel)
+        return sequel
+
+    def _resumed(self, reserved: int, may_resume: bool) -> Call | None:
+        """Tells the run that computed most of these records what has followed it. Returns a call
+        that does both, if that run has paused for just this backward pass, or will next time."""
         counts = Counter(record.early[0] for record in self.records if record.early)
-        if not counts:
+        early: _EarlyRun | None = counts.most_common(1)[0][0] if counts and may_resume else None
+        for run in counts:
+            if run is not early:  # its arena is of no more use
+                run.close()
+        if early is None:
             return None
-        early: _EarlyRun = counts.most_common(1)[0][0]
         positions = {snapshot: at for at, snapshot in enumerate(early.inputs)}
         inputs = [(at, positions[x]) for at, x in enumerate(self.inputs) if x in positions]
         marks = [(at, record.early) for at, record in enumerate(self.records) if record.early]
         calls = [(at, position) for at, (run, position) in marks if run is early]
-        sequel = _Sequel(early.trace, self.trace, tuple(inputs), tuple(calls))
-        is_intact = all(snapshot.data is not None for snapshot in early.inputs)
-        if may_resume and is_intact and early.call and early.expected == sequel:
-            return early
-        if may_resume:
-            early.structure.note_sequel(sequel)
-        for run in counts:  # their arenas are of no more use
-            if run.call:
-                run.call.close()
-                run.call, run.outputs = None, []
-        return None
+        with _finding:
+            both = self._structure.joined(early.trace, self.trace, tuple(inputs), tuple(calls))
+        family = self._owner.families.of(both)
+        early.sequel.note(both.outline.form, family)
+        if any(snapshot.data is None for snapshot in early.inputs) or not early.sequel.expected:
+            early.close()
+            return None
+        late_inputs = [at for at, x in enumerate(self.inputs) if x not in positions]
+        fits = family.fits(both)
+        first = next(fits)  # so the family sees every call, and has a member for the next
+        member = early.call.variant.definition.member if early.call else None
+        is_same = member and member.program.outline.form is both.outline.form
+        if early.call and member and is_same and (fit := member.fit(both.outline)):
+            self._fit, self._mapped = fit, []
+            early.call.reserved = reserved + fitting.copied_bytes(fit)
+        else:
+            early.close()
+            with suppress(BudgetError):
+                early.call = self._call(itertools.chain([first], fits), early.inputs, reserved)
+        self._resuming = _Resuming(early, late_inputs) if early.call else None
+        return early.call
 
     # Running
 
@@ -288,40 +278,47 @@ class Run:
         if any(x.is_meta for x in self._tensors):
             raise Error("a model on the meta device can be planned, but not run")
         call.compile()
-        if call.plan.paged_bytes and not self.structure.has_paged:
-            self.structure.has_paged = True
-            mappings.page_out(list(footprint_of(self._tensors[at] for at in self._mapped).items()))
+        if call.plan.paged_bytes and call.variant not in self._owner.paged:
+            self._owner.paged.add(call.variant)
+            mappings.page_out(list(footprint_of(_tensors_of(self._mapped)).items()))
         learnt = (x.original for x in self.inputs if x.requires_grad and x.is_weight)
         witness = next(learnt, None) if self.trace.has_backward else None
         for preparation in self._preparations:
             preparation.note_plan(call.plan, witness)
+        is_pausing = self._fit.member.program.pause is not None and not self._resuming
         try:
             for snapshot in self.values:
                 snapshot.has_failed = True  # until the end
-            if self._early:
-                made = self._resume(call, self._early)
-            elif self._is_pausing:
+            if self._resuming:
+                made = self._resume(call, *self._resuming)
+            elif is_pausing:
                 made = self._pause(call)
             else:
                 made = self._run_through(call, updating or Updating())
         finally:
             self.is_half_done = call.is_half_done
-            if not self._is_pausing:
+            if not is_pausing:
                 call.close()
-        if self.trace.faults and (number := int(made.pop(len(self.values)))):
-            fault = self.trace.faults[number - 1]
+        trace, _, positions = self._completion
+        if trace.faults and (number := int(made[len(trace.results)])):
+            fault = trace.faults[number - 1]
             raise fault.kind(fault.message)
         for snapshot in self.values:
             snapshot.has_failed = False
-        layouts = [self.trace.layouts[reference] for reference in self.trace.results]
-        return {at: _arranged(stored, layouts[at]) for at, stored in made.items()}
+        return {
+            at: _arranged(made[position], trace.layouts[trace.results[position]])
+            for at, position in enumerate(positions)
+            if position in made
+        }
 
     def _run_through(self, call: Call, updating: Updating) -> dict[int, torch.Tensor]:
-        slots = call.signature
-        own = [*updating.states, *updating.settings]
-        first = gradient_key(self.trace, 0)
-        added = {first + at: in_order(x) for at, x in self._accumulators.items()}
-        views = Arguments([in_order(x) for x in self._tensors], accumulators=added, optimizer=own)
+        slots, first = call.signature, gradient_key(0)
+        given = [self._tensors[x] if isinstance(x, int) else x for x in self._completion.inputs]
+        views = Arguments(
+            fitting.arguments(self._fit, given, fitting.EARLY),
+            accumulators={first + at: in_order(x) for at, x in self._accumulators.items()},
+            optimizer=[*updating.states, *updating.settings],
+        )
         arguments = self._placed(views, call)
         results = slots.results.map(lambda slot: empty(slot.type, self.trace.device))
         call.run(arguments.map(shared), results.map(shared))
@@ -336,38 +333,40 @@ class Run:
         made = {key - first: x for key, x in results.gradients.items()}
         taken = {*made, *self._accumulators}
         free = (at for at in itertools.count(updating.gradient_count) if at not in taken)
-        return made | dict(zip(free, results.outputs, strict=False))
+        return fitting.cropped(self._fit, made | dict(zip(free, results.outputs, strict=False)))
 
     def _pause(self, call: Call) -> dict[int, torch.Tensor]:
         slots, device = call.signature, self.trace.device
         # Memory that is never touched costs nothing, and these only hold their places.
         late = {at: empty(slot.type, device) for at, slot in slots.arguments.seeds.items()}
-        arguments = self._placed(Arguments([in_order(x) for x in self._tensors], seeds=late), call)
+        given = fitting.arguments(self._fit, self._tensors, fitting.EARLY)
+        arguments = self._placed(Arguments(given, seeds=late), call)
         results = slots.results.map(lambda slot: empty(slot.type, device))
         call.forward(arguments.map(shared), results.map(shared))
         early = self._mark_records()
-        early.call, early.expected = call, self.structure.sequel
-        early.outputs = list(results.outputs)
+        early.call, early.outputs = call, list(results.outputs)
         early.versions = list(map(internals.version_of, early.outputs))
-        return dict(enumerate(early.outputs))
+        made = dict(enumerate(early.outputs[: len(self.values)]))
+        return dict(enumerate(early.outputs)) | fitting.cropped(self._fit, made)
 
-    def _resume(self, call: Call, early: _EarlyRun) -> dict[int, torch.Tensor]:
-        assert early.expected is not None
-        shared_inputs, outputs = dict(early.expected.inputs), early.outputs
-        if early.versions != list(map(internals.version_of, outputs)):
-            call.forget_forward()
-            outputs = list(map(torch.empty_like, outputs))  # the user has changed the first ones
+    def _resume(
+        self, call: Call, early: _EarlyRun, late_inputs: Sequence[int]
+    ) -> dict[int, torch.Tensor]:
+        slots, device, outputs = call.signature.results, self.trace.device, early.outputs
+        if not outputs or early.versions != list(map(internals.version_of, outputs)):
+            call.forget_forward()  # if it has run, the user has changed its outputs
+            outputs = [empty(slot.type, device) for slot in slots.outputs]
         early.call, early.outputs = None, []
-        late = [in_order(x) for at, x in enumerate(self._tensors) if at not in shared_inputs]
-        first = [in_order(x) for x in _tensors_of(early.inputs, early.numbers)]
+        first = fitting.arguments(self._fit, _tensors_of(early.inputs), fitting.EARLY)
+        late = fitting.arguments(self._fit, [self._tensors[at] for at in late_inputs], fitting.LATE)
         arguments = self._placed(Arguments(first, seeds=dict(enumerate(late))), call)
-        slots = call.signature.results.gradients
-        gradients = {key: empty(slot.type, self.trace.device) for key, slot in slots.items()}
+        gradients = {key: empty(slot.type, device) for key, slot in slots.gradients.items()}
         call.backward(arguments.map(shared), Results(outputs, gradients=gradients).map(shared))
-        return dict(enumerate(gradients.values()))
+        made = dict(enumerate(gradients.values()))
+        return fitting.cropped(self._fit, made, first=len(early.trace.results))
 
     def _mark_records(self) -> _EarlyRun:
-        early = _EarlyRun(self)
+        early = _EarlyRun(self.trace, self.inputs, self._sequel)
         for position, record in enumerate(self.records):
             record.early = early, position
         return early
@@ -404,9 +403,20 @@ def budget_of(scopes: Sequence[Scope], device: torch.device) -> tuple[Options, L
     return options, function.ledger(options, memories.device_for(device), is_private=bool(own))
 
 
-def _tensors_of(inputs: Sequence[Snapshot], numbers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _in_files(inputs: Sequence[Snapshot | None], fit: Fit[Trace]) -> tuple[int, ...]:
+    """Returns the positions of the inputs that the step may read from their files."""
+    frozen = [
+        at
+        for at, snapshot in enumerate(inputs)
+        if snapshot and not snapshot.requires_grad and not fitting.is_padded(fit, -1 - at)
+    ]
+    found = memories.in_files(_tensors_of([inputs[at] for at in frozen]))
+    return tuple(itertools.compress(frozen, found))
+
+
+def _tensors_of(inputs: Sequence[Snapshot | None]) -> list[torch.Tensor]:
     tensors = []
-    for snapshot in inputs:
+    for snapshot in filter(None, inputs):
         assert snapshot.data is not None
         if snapshot.version not in (None, internals.version_of(snapshot.data)):
             raise Error(
@@ -414,7 +424,7 @@ def _tensors_of(inputs: Sequence[Snapshot], numbers: Sequence[torch.Tensor]) -> 
                 "another thread, since a prepared model read it and before its result was computed"
             )
         tensors.append(snapshot.data)
-    return [*tensors, *numbers]
+    return tensors
 
 
 def _arranged(stored: torch.Tensor, layout: Layout) -> torch.Tensor:

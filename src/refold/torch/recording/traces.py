@@ -15,9 +15,17 @@ from typing import NamedTuple
 import torch
 
 from refold.errors import Error
+from refold.extents.analysis import Analysis, Sizing
+from refold.extents.outlines import Outline
+from refold.ir.types import Shape
 from refold.torch.faults import Fault
-from refold.torch.layouts import Layout
-from refold.torch.recording.operations import Numbers, Operation, backward_operation
+from refold.torch.layouts import CPU, Layout
+from refold.torch.recording.operations import (
+    BackwardOperation,
+    Numbers,
+    Operation,
+    backward_operation,
+)
 from refold.torch.recording.snapshots import Record, Snapshot
 
 _SEED = backward_operation("seed")
@@ -39,7 +47,7 @@ class Gathered(NamedTuple):
 
     inputs: list[Snapshot]
     records: list[Record]
-    outline: Hashable  # equal for records of the same structure, whatever their numbers
+    key: Hashable  # equal for records of the same structure, whatever their numbers
     references: list[tuple[int, ...]]  # of each record's inputs
     results: tuple[int, ...]
 
@@ -91,13 +99,13 @@ def gather(values: Sequence[Snapshot], records: Iterable[Record] = ()) -> Gather
         firsts[record] = count
         count += len(record.operation.results)
     results = references_of(values)
-    outline = (
+    key = (
         tuple([(x.layout, x.requires_grad, x.is_weight) for x in inputs]),
         tuple([(x.operation, x.is_backward, x.is_checked) for x in ordered]),
         tuple(references),
         results,
     )
-    return Gathered(list(inputs), ordered, outline, references, results)
+    return Gathered(list(inputs), ordered, key, references, results)
 
 
 class Input(NamedTuple):
@@ -105,15 +113,21 @@ class Input(NamedTuple):
     layout: Layout
     requires_grad: bool = False
     is_weight: bool = False
+    sizing: Sizing = Sizing.UNKNOWN
 
 
 class TracedCall(NamedTuple):
     operation: Operation
     inputs: tuple[int, ...]
-    numbers: Numbers | None  # None if they are its last inputs
+    numbers: Numbers
     name: str  # of the module that made it
     is_backward: bool
     is_checked: bool
+
+    @property
+    def role(self) -> str | None:
+        """What it does in the chain of a backward pass, if it is part of one."""
+        return self.operation.role if isinstance(self.operation, BackwardOperation) else None
 
 
 class Pause(NamedTuple):
@@ -156,6 +170,60 @@ class Trace:
         """The layout of each value, which its reference indexes."""
         made = [y.layout for call in self.calls for y in call.operation.results]
         return [*made, *[x.layout for x in reversed(self.inputs)]]
+
+    # As a program whose sizes may vary
+
+    @property
+    def may_be_padded(self) -> bool:
+        """Kernels on a GPU would compute the padding too."""
+        return self.device == CPU
+
+    @property
+    def data_shapes(self) -> list[Shape]:
+        return [tuple(x.layout.shape) for x in self.inputs if x.sizing is Sizing.DATA]
+
+    def _halves(self) -> list[tuple[range, range]]:
+        """Returns the positions of its inputs and its calls: before the pause, and after it."""
+        inputs, calls = range(len(self.inputs)), range(len(self.calls))
+        if (pause := self.pause) is None:
+            return [(inputs, calls)]
+        early = inputs[: pause.inputs], calls[: pause.calls]
+        return [early, (inputs[pause.inputs :], calls[pause.calls :])]
+
+    @cached_property
+    def outline(self) -> Outline:
+        """That of a trace with a pause starts with that of its forward pass."""
+        parts = []
+        for inputs, calls in self._halves():
+            parts.append(Outline.of_shapes(self.inputs[at].layout.working.shape for at in inputs))
+            for call in self.calls[calls.start : calls.stop]:
+                if not isinstance(call.operation, BackwardOperation):
+                    parts.append(call.operation.lowered(call.numbers).outline)
+        connections = (
+            tuple([(x.layout.form, x.requires_grad, x.is_weight) for x in self.inputs]),
+            tuple([(x.operation.form, x.inputs, x.is_backward, x.is_checked) for x in self.calls]),
+            tuple([(reference, self.layouts[reference].form) for reference in self.results]),
+            self.device,
+            self.pause,
+        )
+        return Outline.joined(parts, connections)
+
+    def describe(self, analysis: Analysis) -> None:
+        for number, (inputs, calls) in enumerate(self._halves()):
+            if number:
+                analysis.add_pause()
+            for at in inputs:
+                given = self.inputs[at]
+                analysis.add_input(-1 - at, given.layout.working.shape, given.sizing)
+            for at in calls:
+                call, made = self.calls[at], range(*self.firsts[at : at + 2])
+                if call.role is None:
+                    graph = call.operation.lowered(call.numbers).graph
+                    analysis.add_graph(at, graph, call.inputs, made)
+                    continue
+                gradients = call.inputs[2:] if call.role == "seed" else made[1:]
+                for gradient, value in zip(gradients, call.inputs[1:], strict=False):
+                    analysis.add_alike(gradient, value)
 
     def text(self) -> str:
         """Describes it so that equal traces read alike, in any process."""

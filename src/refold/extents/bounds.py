@@ -1,0 +1,112 @@
+"""Chooses which factors vary, and their bounds. No result depends on that, only time and memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from refold.extents.analysis import Analysis, Sizing
+from refold.extents.axes import Axis, factors_of
+from refold.extents.sites import Derivation
+from refold.extents.values import Bounds
+from refold.ir.types import power_of_two
+
+SHORTEST_RAGGED = 64
+HEADROOM = 1.5  # a bound is at least this many times the largest size seen
+SHARED_HEADROOM = 1.15  # the same for each side of a picture, since they multiply
+
+History = Mapping[Axis, Sequence[int]]  # the sizes that each factor has had, the present one last
+
+
+def looks_ragged(size: int) -> bool:
+    """Whether it seems to be the length of some data, and not a size that a person has chosen.
+
+    People choose round numbers, and those gain or lose one as labels are shifted.
+    """
+    is_round = size % 10 == 0 or size % 16 == 0 or (size + 1) % 64 in (0, 2)
+    return size >= SHORTEST_RAGGED and not is_round
+
+
+def guessed(analysis: Analysis) -> list[Axis]:
+    """Returns the factors that will probably vary, judging by one call.
+
+    A wrong guess costs memory, and a missed one costs a plan. So it takes only an axis of the
+    caller's data that looks ragged, is not the first, and is the only such in its tensor.
+    """
+    found: list[Axis] = []
+    for axes, sizing in analysis.inputs:
+        ragged = [_outermost(axis) for axis in axes[1:] if looks_ragged(axis.size)]
+        if sizing is Sizing.DATA and len(distinct := {x for x in ragged if x}) == 1:
+            found += distinct
+    return found
+
+
+def choose_bounds(
+    analysis: Analysis, history: History, varying: Iterable[Axis], is_snug: bool
+) -> Bounds:
+    """Gives bounds to the `varying` factors and to all that follow from them. Those leave room to
+    grow, unless they must be snug."""
+    bounds = Bounds({factor: max(history[factor]) for factor in varying})
+    derived = _derived(analysis, bounds)
+    roots = [factor for factor in bounds if factor not in derived]
+    growing = {x for x in roots if bounds[x] > history[x][0] or looks_ragged(bounds[x])}
+    sides = [growing.intersection(factors_of(axes)) for axes, _ in analysis.inputs]
+    limits = _limits(analysis, bounds)
+    for factor in growing:
+        largest = bounds[factor]
+        if is_snug:
+            wanted = _rounded_up(largest)
+        elif any(factor in group and len(group) > 1 for group in sides):
+            wanted = _rounded_up(math.ceil(largest * SHARED_HEADROOM))
+        else:
+            wanted = power_of_two(math.ceil(largest * HEADROOM))
+        bounds[factor] = max(largest, min(wanted, limits.get(factor, wanted)))
+    bounds.update({factor: max(history[factor]) for factor in derived})
+    is_settled = False
+    while not is_settled:
+        is_settled = True
+        for factor, (axis, sources, size) in derived.items():
+            others = bounds.of(axis) // bounds[factor]
+            if (needed := -(-size(*bounds.shape(sources)) // others)) > bounds[factor]:
+                bounds[factor], is_settled = needed, False
+    return bounds
+
+
+def _outermost(axis: Axis) -> Axis | None:
+    return next((factor for factor in axis.factors() if not factor.is_fixed), None)
+
+
+def _rounded_up(size: int) -> int:
+    """Rounds up to one of four steps in each doubling."""
+    step = max(power_of_two(size) // 8, 1)
+    return -(-size // step) * step
+
+
+def _derived(analysis: Analysis, varying: Bounds) -> dict[Axis, Derivation]:
+    """Returns the factors whose bounds follow from those of others. None follows from itself."""
+    derived: dict[Axis, Derivation] = {}
+    for derivation in analysis.hints.derivations:
+        factor, sources = _outermost(derivation.axis), factors_of(derivation.sources)
+        if factor is None or factor in derived:
+            continue
+        if not any(source in varying or source in derived for source in sources):
+            continue
+        ancestors, waiting = set[Axis](), list(sources)
+        while waiting:
+            if (source := waiting.pop()) not in ancestors:
+                ancestors.add(source)
+                waiting += factors_of(derived[source].sources) if source in derived else ()
+        if factor not in ancestors:
+            derived[factor] = derivation
+    return derived
+
+
+def _limits(analysis: Analysis, varying: Bounds) -> dict[Axis, int]:
+    """A slice of a table, such as one of positions, never outgrows it."""
+    return {
+        selection.axis.factors()[0]: selection.source.size
+        for selection in analysis.hints.selections
+        if len(selection.axis.factors()) == 1
+        and not varying.vary(selection.source)
+        and selection.source.size > selection.axis.size + 1
+    }
