@@ -25,7 +25,6 @@ import numpy as np
 import torch
 import transformers as hf
 import workloads_hf
-from refold.torch.variants import Variants
 from steps import M_MMAP_THRESHOLD, resident_mib
 from torch.utils.checkpoint import checkpoint
 

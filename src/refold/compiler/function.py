@@ -244,7 +244,7 @@ class Call:
 
     def forget_forward(self) -> None:
         """Has `backward` repeat the forward pass, as it must if an output has been overwritten."""
-        self.frame = None
+        self.frame, self._bound = None, (None, None)
 
     def close(self) -> None:
         """Gives back the arena, and lets go of the tensors."""

@@ -17,7 +17,7 @@ import numpy as np
 from refold.extents.axes import Axes, Axis, equate, fix
 from refold.extents.rules.table import rule_of
 from refold.extents.rules.views import MOST_PIECES
-from refold.extents.sites import Hints, Piece, Site
+from refold.extents.sites import Notes, Piece, Site
 from refold.ir.dtypes import Array
 from refold.ir.graph import Graph
 
@@ -47,7 +47,7 @@ class Analysis:
         self.axes: dict[int, Axes] = {}  # by reference
         self.pieces: dict[int, Piece] = {}  # by number
         self.inputs: list[tuple[Axes, Sizing]] = []
-        self.hints = Hints()
+        self.notes = Notes()
         self.constant_sites: list[Site] = []  # by slot
         self.offset_slots: list[int] = []
         self.first_slots: dict[Axis, int] = {}  # the slot that gives each factor that is not fixed
@@ -101,7 +101,7 @@ class Analysis:
                 self.constant_sites.append(site)
             if body := rule.body(op):
                 site.body = self._piece(body)
-            rule.relate(op, site, self.hints)
+            rule.relate(op, site, self.notes)
             sites.append(site)
         parameters, results = [axes[x] for x in graph.parameters], [axes[y] for y in graph.results]
         return Piece(graph, parameters, sites, results)
@@ -110,6 +110,8 @@ class Analysis:
 
     def finish(self) -> None:
         self._fix_what_is_looped_over()
+        for axis in self.notes.compact:
+            fix(axis.factors()[1:])
         if self.pause[0] < len(self._slots):
             self._solve_up_to(int(self.pause[0]))
         self._solve_up_to(len(self._slots))
@@ -121,7 +123,7 @@ class Analysis:
 
     def _fix_what_is_looped_over(self) -> None:
         starts = defaultdict[tuple[Axis, ...], set[int]](set)
-        for selection in self.hints.selections:
+        for selection in self.notes.selections:
             starts[tuple(selection.source.factors())].add(selection.start)
         for factors, found in starts.items():
             if len(found) > MOST_PIECES:

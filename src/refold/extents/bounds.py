@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from refold.extents.analysis import Analysis, Sizing
 from refold.extents.axes import Axis, factors_of
@@ -50,18 +50,22 @@ def choose_bounds(
     derived = _derived(analysis, bounds)
     roots = [factor for factor in bounds if factor not in derived]
     growing = {x for x in roots if bounds[x] > history[x][0] or looks_ragged(bounds[x])}
-    sides = [growing.intersection(factors_of(axes)) for axes, _ in analysis.inputs]
+    groups = [set(roots).intersection(factors_of(axes)) for axes, _ in analysis.inputs]
+    trading = {x for group in groups if _trade_off(group, history) for x in group}
+    sides = {x for group in groups if len(group & growing) > 1 for x in group}
     limits = _limits(analysis, bounds)
-    for factor in growing:
-        largest = bounds[factor]
+    for factor in growing | trading:
+        least = history[factor][-1] if factor in trading else bounds[factor]
         if is_snug:
-            wanted = _rounded_up(largest)
-        elif any(factor in group and len(group) > 1 for group in sides):
-            wanted = _rounded_up(math.ceil(largest * SHARED_HEADROOM))
+            wanted = _rounded_up(least)
+        elif factor in trading:
+            wanted = power_of_two(least)
+        elif factor in sides:
+            wanted = _rounded_up(math.ceil(least * SHARED_HEADROOM))
         else:
-            wanted = power_of_two(math.ceil(largest * HEADROOM))
-        bounds[factor] = max(largest, min(wanted, limits.get(factor, wanted)))
-    bounds.update({factor: max(history[factor]) for factor in derived})
+            wanted = power_of_two(math.ceil(least * HEADROOM))
+        bounds[factor] = max(least, min(wanted, limits.get(factor, wanted)))
+    bounds.update({x: history[x][-1] if trading else max(history[x]) for x in derived})
     is_settled = False
     while not is_settled:
         is_settled = True
@@ -70,6 +74,13 @@ def choose_bounds(
             if (needed := -(-size(*bounds.shape(sources)) // others)) > bounds[factor]:
                 bounds[factor], is_settled = needed, False
     return bounds
+
+
+def _trade_off(factors: Collection[Axis], history: History) -> bool:
+    """Whether one is small when another is large, as in batches of equally many tokens. Bounds that
+    held all of those would be far larger than any."""
+    products = map(math.prod, zip(*[history[x] for x in factors], strict=True))
+    return math.prod(max(history[x]) for x in factors) > 2 * max(products, default=1)
 
 
 def _outermost(axis: Axis) -> Axis | None:
@@ -85,7 +96,7 @@ def _rounded_up(size: int) -> int:
 def _derived(analysis: Analysis, varying: Bounds) -> dict[Axis, Derivation]:
     """Returns the factors whose bounds follow from those of others. None follows from itself."""
     derived: dict[Axis, Derivation] = {}
-    for derivation in analysis.hints.derivations:
+    for derivation in analysis.notes.derivations:
         factor, sources = _outermost(derivation.axis), factors_of(derivation.sources)
         if factor is None or factor in derived:
             continue
@@ -105,7 +116,7 @@ def _limits(analysis: Analysis, varying: Bounds) -> dict[Axis, int]:
     """A slice of a table, such as one of positions, never outgrows it."""
     return {
         selection.axis.factors()[0]: selection.source.size
-        for selection in analysis.hints.selections
+        for selection in analysis.notes.selections
         if len(selection.axis.factors()) == 1
         and not varying.vary(selection.source)
         and selection.source.size > selection.axis.size + 1

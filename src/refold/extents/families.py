@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -40,6 +40,10 @@ class Program(Protocol):
         """The shapes of the inputs that `describe` adds as data."""
 
     @property
+    def item_sizes(self) -> Mapping[int, int]:
+        """By the reference of each input and result: the bytes that a call has for each element."""
+
+    @property
     def may_be_padded(self) -> bool:
         """False if only its constants may vary."""
 
@@ -66,6 +70,18 @@ class Member(Generic[_P]):
             return frozenset()
         axes, bounds = self.padding.analysis.axes, self.padding.bounds
         return frozenset(reference for reference in axes if bounds.vary(*axes[reference]))
+
+    @cached_property
+    def copied_bytes(self) -> int:
+        """The most that the true tensors can take, beside the padded ones that a plan counts."""
+        if self.padding is None or not self.is_padded:
+            return 0
+        axes, bounds = self.padding.analysis.axes, self.padding.bounds
+        return sum(
+            math.prod(bounds.shape(axes[reference])) * size
+            for reference, size in self.program.item_sizes.items()
+            if reference in self.padded_references
+        )
 
     @cached_property
     def size(self) -> float:

@@ -87,6 +87,7 @@ def _described(graph: Graph, sizes: list[int], constants: list[bytes]) -> Hashab
         lines.append(
             (
                 rule.form(op),
+                node.origin.remat_hint,
                 tuple([numbers[x] for x in node.inputs]),
                 tuple([(y.rank, y.dtype) for y in node.outputs]),
                 body and _described(body, sizes, constants),

@@ -71,7 +71,7 @@ class Padding:
     def _offset_groups(self, seen: Sequence[Outline]) -> list[list[int]]:
         from_the_end = {
             x.start_slot
-            for x in self.analysis.hints.selections
+            for x in self.analysis.notes.selections
             if self.bounds.vary(x.source) and x.start > x.source.size / 2 > 2
         }
         groups = defaultdict[Hashable, list[int]](list)

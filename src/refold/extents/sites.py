@@ -49,9 +49,12 @@ class Selection(NamedTuple):
 
 
 @dataclass
-class Hints:
-    """What helps to choose bounds. No result depends on it: a bad choice only costs a plan."""
+class Notes:
+    """What the rules note beside their equations."""
 
+    # Only the first factor of these may vary. A later reshape may yet divide them into factors.
+    compact: list[Axis] = field(default_factory=list)
+    # These only help to choose bounds.
     derivations: list[Derivation] = field(default_factory=list)
     selections: list[Selection] = field(default_factory=list)
 

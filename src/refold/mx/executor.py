@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,7 +15,10 @@ import numpy as np
 from refold.compiler import plan_step
 from refold.compiler.function import Call, CompiledFunction
 from refold.compiler.ledger import Ledger
+from refold.compiler.padded_calls import PaddedCall, SharedPlans, can_be_shared, padded_step
 from refold.errors import Error
+from refold.extents.families import Fit, Member
+from refold.extents.steps import ForwardProgram, input_reference
 from refold.ir.graph import Graph
 from refold.ir.random import KEY
 from refold.ir.step import Arguments, Results, Step
@@ -65,15 +68,17 @@ _INFERENCE = _Mode(training=False)
 
 
 class _Definition(NamedTuple):
-    forward: Step
+    forward: Step | Member[ForwardProgram]  # the second if several shapes share it
     requests: Sequence[str]
     mode: _Mode
 
     def step(self) -> Step:
-        mode = self.mode
+        forward, mode = self.forward, self.mode
+        if isinstance(forward, Member):
+            forward = padded_step(forward)
         if not mode.gradients:
-            return self.forward
-        return learning(self.forward, self.requests, mode.heads, mode.joint, mode.optimizer)
+            return forward
+        return learning(forward, self.requests, mode.heads, mode.joint, mode.optimizer)
 
 
 class _BoundCall(NamedTuple):
@@ -105,6 +110,7 @@ class Executor(Counterpart):
         options: Options | None = None,
         arena: Arena | None = None,
         outputs: Sequence[NDArray] = (),
+        shared: SharedPlans | None = None,
     ) -> None:
         net = inference.net
         self.arg_arrays = list(bound.arguments)
@@ -120,6 +126,8 @@ class Executor(Counterpart):
         self._forward_steps: dict[bool, Step] = {}
         self._custom_states: dict[bool, CustomStates] = {}  # of each of those
         self._function = CompiledFunction[_Definition]()
+        self._shared = shared  # with the module's other shapes and buckets
+        self._programs: dict[bool, ForwardProgram] = {}  # of the forward steps that may use those
         # The arrays are bound for good, so a size is for each step alone, as its plan counts it.
         self._ledger = Ledger(self._arena.device, only_arena=self._arena)
         self._calls: dict[_Mode, _BoundCall] = {}
@@ -296,6 +304,8 @@ class Executor(Counterpart):
 
     def _begin(self, mode: _Mode, fresh: bool, arrays: Sequence[NDArray] = ()) -> _BoundCall:
         """A `fresh` run is a new step, and any other continues the last one."""
+        if fresh and (known := self._calls.get(mode)) and self._is_outgrown(known.call, mode):
+            self._calls.pop(mode).call.close()
         bound_call = self._bound_call(mode, tuple(self._heads.values()) if mode.heads else arrays)
         self._last = bound_call.call
         if fresh:
@@ -330,7 +340,25 @@ class Executor(Counterpart):
 
     def _new_call(self, mode: _Mode) -> Call:
         definition = _Definition(self._forward_step(mode.training), self._bound.requests, mode)
+
+        def padded(fit: Fit[ForwardProgram]) -> PaddedCall | None:
+            updated = map(input_reference, fit.member.program.wanted if mode.optimizer else ())
+            if self._shared is None or not fit.member.padded_references.isdisjoint(updated):
+                return None
+            key = fit.member, tuple(definition.requests), mode
+            variant = self._shared.function.variant(key, lambda: _Definition(*key))
+            return PaddedCall(variant, self._options, self._ledger, fit)
+
+        program = self._programs.get(mode.training)
+        if self._shared and program and (call := self._shared.call(program, padded)):
+            return call
         return Call(self._function.variant(mode, lambda: definition), self._options, self._ledger)
+
+    def _is_outgrown(self, call: Call, mode: _Mode) -> bool:
+        """Whether it is padded, and a plan with less padding has come since."""
+        if self._shared is None or not isinstance(call, PaddedCall):
+            return False
+        return self._shared.first_choice(self._programs[mode.training]) is not call.member
 
     def _is_random(self, mode: _Mode) -> bool:
         return self._forward_step(mode.training).has_key
@@ -344,6 +372,10 @@ class Executor(Counterpart):
             step = self._forward_steps[training] = lower(self._inference, training, self._context)
             arrays = self._bound.arguments + self._bound.states
             self._custom_states[training] = CustomStates(step.graph, arrays)
+            if self._shared and can_be_shared(step, self._arena.device):
+                build = partial(lower, self._inference, training, self._context)
+                wanted = [at for at, x in enumerate(self._bound.requests) if x != "null"]
+                self._programs[training] = ForwardProgram.of(step, build, {}, wanted)
         return self._forward_steps[training]
 
     def _head_gradients(self, out_grads: Any, training: bool) -> dict[int, NDArray]:

@@ -3,4 +3,4 @@
 A primitive that has no rule keeps all its sizes, so each set of them has a plan of its own.
 """
 
-from refold.extents.rules import indexing, layers, views, windows  # noqa: F401 (they fill the table)
+from refold.extents.rules import indexing, layers, loops, views, windows  # noqa: F401 (they fill the table)

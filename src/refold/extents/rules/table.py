@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from refold.extents.axes import Axes, Axis, equate, fix
-from refold.extents.sites import Hints, Piece, Site
+from refold.extents.sites import Notes, Piece, Site
 from refold.extents.values import Bounds, Padded
 from refold.ir.graph import Graph, Primitive, Value
 
 
-class Padding(Protocol):
+class Padder(Protocol):
     """What a rule needs of the padder. `values.Builder` describes most of it."""
 
     bounds: Bounds
@@ -52,12 +52,12 @@ class Rule:
         """Returns the graph inside it."""
         return None
 
-    def relate(self, op: Any, site: Site, hints: Hints) -> None:
+    def relate(self, op: Any, site: Site, notes: Notes) -> None:
         """Equates and fixes the axes of its inputs, its outputs and its body."""
         for axes in (*site.inputs, *site.outputs):
             fix(axes)
 
-    def pad(self, op: Any, site: Site, padder: Padding, *inputs: Any, **_: Any) -> Any:
+    def pad(self, op: Any, site: Site, padder: Padder, *inputs: Any, **_: Any) -> Any:
         """Builds the padded output, or a sequence of them. Each input is `Padded`."""
         return op.apply(*[x.value for x in inputs])
 
@@ -88,10 +88,10 @@ def equate_around(at: int | Sequence[int], first: Axes, *others: Axes) -> None:
         equate(*[[x for n, x in enumerate(axes) if n not in apart] for axes in (first, other)])
 
 
-def masked(padder: Padding, x: Padded, filler: float = 0) -> Value:
+def masked(padder: Padder, x: Padded, filler: float = 0) -> Value:
     return padder.masked(x.value, x.axes, filler)
 
 
-def guarded(padder: Padding, y: Value, axes: Axes, *inputs: Padded) -> Value:
+def guarded(padder: Padder, y: Value, axes: Axes, *inputs: Padded) -> Value:
     """Masks an output whose padding reads valid elements, if a gradient could go back to those."""
     return padder.masked(y, axes) if any(x.learns for x in inputs) else y

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from refold.extents.axes import Axes, Axis, equate, equate_products, fix
-from refold.extents.rules.table import Padding, Rule, equate_around, guarded, masked, rule_for
-from refold.extents.sites import Hints, Selection, Site
+from refold.extents.rules.table import Padder, Rule, equate_around, guarded, masked, rule_for
+from refold.extents.sites import Notes, Selection, Site
 from refold.extents.values import Padded
 from refold.ir import composites, special
 from refold.ir.constants import Constant
@@ -13,7 +13,7 @@ from refold.ir.dtypes import INT64
 from refold.ir.elementwise import Cast, Copy, Elementwise, cast, select
 from refold.ir.graph import Primitive, Value
 from refold.ir.indexing import take
-from refold.ir.losses import Regression, Surrogate
+from refold.ir.losses import Surrogate
 from refold.ir.types import TensorType
 from refold.ir.views import (
     Broadcast,
@@ -37,13 +37,13 @@ from refold.ir.views import (
 MOST_PIECES = 16  # an axis that is cut into more is being looped over, so the form has its size
 
 
-@rule_for(Elementwise, Cast, Copy, Widen, Surrogate, Regression)
+@rule_for(Elementwise, Cast, Copy, Widen, Surrogate)
 @rule_for(composites.StopGradient, composites.StraightThroughCast)
 @rule_for(
     composites.Relu, composites.Sigmoid, composites.Gelu, special.CubeRoot, special.InverseErf
 )
 class Pointwise(Rule):
-    def relate(self, op: Primitive, site: Site, hints: Hints) -> None:
+    def relate(self, op: Primitive, site: Site, notes: Notes) -> None:
         for axes in site.inputs:
             equate(axes, site.outputs[0])
 
@@ -54,7 +54,7 @@ class Shaped(Rule):
     def form(self, op: Primitive) -> object:
         return type(op)
 
-    def relate(self, op: Primitive, site: Site, hints: Hints) -> None:
+    def relate(self, op: Primitive, site: Site, notes: Notes) -> None:
         pass
 
 
@@ -63,7 +63,7 @@ class Filling(Shaped):
     def constant(self, op: Fill) -> bytes:
         return op.bits
 
-    def pad(self, op: Fill, site: Site, padder: Padding) -> Value:
+    def pad(self, op: Fill, site: Site, padder: Padder) -> Value:
         shape = padder.bounds.shape(site.outputs[0])
         if number := padder.variable("constant", site.constant_slot):
             return broadcast(number, shape)
@@ -75,7 +75,7 @@ class Holding(Shaped):
     def constant(self, op: Constant) -> bytes:
         return op.data
 
-    def pad(self, op: Constant, site: Site, padder: Padding) -> Value:
+    def pad(self, op: Constant, site: Site, padder: Padder) -> Value:
         return padder.variable("constant", site.constant_slot) or op()
 
 
@@ -83,7 +83,7 @@ class Holding(Shaped):
 class Counting(Shaped):
     """It counts the valid elements only, so random numbers do not depend on the bounds."""
 
-    def pad(self, op: Iota, site: Site, padder: Padding) -> Value:
+    def pad(self, op: Iota, site: Site, padder: Padder) -> Value:
         (axes,), dtype = site.outputs, op.type.dtype
         shape = padder.bounds.shape(axes)
         if not padder.bounds.vary(*[x for axis in axes for x in axis.factors()][1:]):
@@ -99,41 +99,39 @@ class Counting(Shaped):
 
 @rule_for(Reshape)
 class Reshaping(Shaped):
-    def relate(self, op: Primitive, site: Site, hints: Hints) -> None:
+    def relate(self, op: Primitive, site: Site, notes: Notes) -> None:
         equate_products(site.inputs[0], site.outputs[0])
 
-    def pad(self, op: Reshape, site: Site, padder: Padding, x: Padded) -> Value:
+    def pad(self, op: Reshape, site: Site, padder: Padder, x: Padded) -> Value:
         return reshape(x.value, padder.bounds.shape(site.outputs[0]))
 
 
 @rule_for(Transpose)
 class Transposing(Rule):
-    def relate(self, op: Transpose, site: Site, hints: Hints) -> None:
+    def relate(self, op: Transpose, site: Site, notes: Notes) -> None:
         equate([site.inputs[0][at] for at in op.order], site.outputs[0])
 
 
 @rule_for(Broadcast)
 class Broadcasting(Shaped):
-    def relate(self, op: Primitive, site: Site, hints: Hints) -> None:
+    def relate(self, op: Primitive, site: Site, notes: Notes) -> None:
         repeated = [at for at, axis in enumerate(site.inputs[0]) if axis.size == 1]
         equate_around(repeated, site.inputs[0], site.outputs[0])
 
-    def pad(self, op: Broadcast, site: Site, padder: Padding, x: Padded) -> Value:
+    def pad(self, op: Broadcast, site: Site, padder: Padder, x: Padded) -> Value:
         (axes,) = site.outputs
         y = broadcast(x.value, padder.bounds.shape(axes))
         repeated = [new for old, new in zip(x.axes, axes, strict=True) if old.size == 1]
         return guarded(padder, y, axes, x) if padder.bounds.vary(*repeated) else y
 
 
-def _derive_slice(hints: Hints, part: Axis, whole: Axis, step: int) -> None:
+def _derive_slice(notes: Notes, part: Axis, whole: Axis, step: int) -> None:
     """A slice that spans most of an axis will grow with it."""
     if part.size * step > whole.size / 2:
-        hints.derive(part, [whole], lambda size: part.size - (whole.size - size) // step)
+        notes.derive(part, [whole], lambda size: part.size - (whole.size - size) // step)
 
 
-def _sliced(
-    padder: Padding, x: Padded, at: int, start: Value | int, step: int, axes: Axes
-) -> Value:
+def _sliced(padder: Padder, x: Padded, at: int, start: Value | int, step: int, axes: Axes) -> Value:
     y = padder.compacted(x.value, at, x.axes[at])
     if isinstance(start, Value):
         y = take(y, padder.positions(axes[at]) * step + start, at)
@@ -150,14 +148,14 @@ class Slicing(Rule):
     def offset(self, op: Slice) -> int:
         return op.start
 
-    def relate(self, op: Slice, site: Site, hints: Hints) -> None:
+    def relate(self, op: Slice, site: Site, notes: Notes) -> None:
         equate_around(op.axis, site.inputs[0], site.outputs[0])
         whole, part = site.inputs[0][op.axis], site.outputs[0][op.axis]
-        _derive_slice(hints, part, whole, abs(op.step))
+        _derive_slice(notes, part, whole, abs(op.step))
         assert site.offset_slot is not None
-        hints.selections.append(Selection(part, whole, op.start, site.offset_slot))
+        notes.selections.append(Selection(part, whole, op.start, site.offset_slot))
 
-    def pad(self, op: Slice, site: Site, padder: Padding, x: Padded) -> Value:
+    def pad(self, op: Slice, site: Site, padder: Padder, x: Padded) -> Value:
         start = padder.variable("offset", site.offset_slot)
         if not start and not padder.bounds.vary(x.axes[op.axis], site.outputs[0][op.axis]):
             return op(x.value)
@@ -169,15 +167,15 @@ class Splitting(Rule):
     def form(self, op: composites.Split) -> object:
         return composites.Split, op.axis
 
-    def relate(self, op: composites.Split, site: Site, hints: Hints) -> None:
+    def relate(self, op: composites.Split, site: Site, notes: Notes) -> None:
         equate_around(op.axis, site.inputs[0], *site.outputs)
         whole = site.inputs[0][op.axis]
         if len(site.outputs) > MOST_PIECES:
             fix([whole])
         for axes in site.outputs:
-            _derive_slice(hints, axes[op.axis], whole, 1)
+            _derive_slice(notes, axes[op.axis], whole, 1)
 
-    def pad(self, op: composites.Split, site: Site, padder: Padding, x: Padded) -> Sequence[Value]:
+    def pad(self, op: composites.Split, site: Site, padder: Padder, x: Padded) -> Sequence[Value]:
         parts = [axes[op.axis] for axes in site.outputs]
         if not padder.bounds.vary(x.axes[op.axis], *parts):
             return op.apply(x.value)
@@ -197,12 +195,12 @@ class Bordering(Rule):
     def offset(self, op: Pad) -> int:
         return op.before
 
-    def relate(self, op: Pad, site: Site, hints: Hints) -> None:
+    def relate(self, op: Pad, site: Site, notes: Notes) -> None:
         equate_around(op.axis, site.inputs[0], site.outputs[0])
         old, new = site.inputs[0][op.axis], site.outputs[0][op.axis]
-        hints.derive(new, [old], lambda size: op.before + op.span(size) + op.after)
+        notes.derive(new, [old], lambda size: op.before + op.span(size) + op.after)
 
-    def pad(self, op: Pad, site: Site, padder: Padding, x: Padded) -> Value:
+    def pad(self, op: Pad, site: Site, padder: Padder, x: Padded) -> Value:
         at, (axes,) = op.axis, site.outputs
         before = padder.variable("offset", site.offset_slot)
         if not before and not padder.bounds.vary(x.axes[at], axes[at]):
@@ -217,12 +215,12 @@ class Bordering(Rule):
 
 @rule_for(Concat)
 class Joining(Rule):
-    def relate(self, op: Concat, site: Site, hints: Hints) -> None:
+    def relate(self, op: Concat, site: Site, notes: Notes) -> None:
         equate_around(op.axis, site.outputs[0], *site.inputs)
         parts = [axes[op.axis] for axes in site.inputs]
-        hints.derive(site.outputs[0][op.axis], parts, lambda *sizes: sum(sizes))
+        notes.derive(site.outputs[0][op.axis], parts, lambda *sizes: sum(sizes))
 
-    def pad(self, op: Concat, site: Site, padder: Padding, *pieces: Padded) -> Value:
+    def pad(self, op: Concat, site: Site, padder: Padder, *pieces: Padded) -> Value:
         at, (axes,) = op.axis, site.outputs
         parts = [x.axes[at] for x in pieces]
         y = concat([padder.compacted(x.value, at, x.axes[at]) for x in pieces], at)

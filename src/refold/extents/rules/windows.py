@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from refold.extents.axes import Axes, equate, fix
-from refold.extents.rules.table import Padding, Rule, equate_around, guarded, masked, rule_for
-from refold.extents.sites import Hints, Site
+from refold.extents.rules.table import Padder, Rule, equate_around, guarded, masked, rule_for
+from refold.extents.sites import Notes, Site
 from refold.extents.values import Padded
 from refold.ir.composites import MaxPool
 from refold.ir.contractions import Conv, ConvDataGradient
@@ -30,21 +30,21 @@ def _most_pixels_under(window: Window, i: int, windows: int) -> int:
     return windows * window.stride[i] + _slack(window, i)
 
 
-def _relate(window: Window, pixels: Axes, windows: Axes, hints: Hints, is_transposed: bool) -> None:
+def _relate(window: Window, pixels: Axes, windows: Axes, notes: Notes, is_transposed: bool) -> None:
     for i, at in enumerate(window.axes):
         if window.stride[i] == 1 and not _slack(window, i):
             equate([pixels[at]], [windows[at]])
         elif is_transposed:
-            hints.derive(pixels[at], [windows[at]], partial(_most_pixels_under, window, i))
+            notes.derive(pixels[at], [windows[at]], partial(_most_pixels_under, window, i))
         else:
-            hints.derive(windows[at], [pixels[at]], partial(_windows_over, window, i))
+            notes.derive(windows[at], [pixels[at]], partial(_windows_over, window, i))
 
 
-def _slides_over_padding(padder: Padding, positions: Sequence[int], *all_axes: Axes) -> bool:
+def _slides_over_padding(padder: Padder, positions: Sequence[int], *all_axes: Axes) -> bool:
     return padder.bounds.vary(*[axes[at] for axes in all_axes for at in positions])
 
 
-def _entering(padder: Padding, x: Padded, positions: Sequence[int], filler: float = 0) -> Value:
+def _entering(padder: Padder, x: Padded, positions: Sequence[int], filler: float = 0) -> Value:
     """What lies past the extents then reads as the window's own padding does."""
     y = masked(padder, x, filler)
     for at in positions:
@@ -52,13 +52,13 @@ def _entering(padder: Padding, x: Padded, positions: Sequence[int], filler: floa
     return y
 
 
-def _leaving(padder: Padding, y: Value, positions: Sequence[int], axes: Axes, *x: Padded) -> Value:
+def _leaving(padder: Padder, y: Value, positions: Sequence[int], axes: Axes, *x: Padded) -> Value:
     for at in positions:
         y = padder.spread(y, at, axes)
     return guarded(padder, y, axes, *x)
 
 
-def _pixels(padder: Padding, window: Window, windows: Shape, pixels: Axes) -> Shape:
+def _pixels(padder: Padder, window: Window, windows: Shape, pixels: Axes) -> Shape:
     """Returns a shape over which the window slides to give `windows`, and that holds `pixels`."""
     shape = list(padder.bounds.shape(pixels))
     for i, at in enumerate(window.axes):
@@ -72,18 +72,18 @@ class Convolving(Rule):
     def form(self, op: Conv | ConvDataGradient) -> object:
         return replace(op, pixels=()) if isinstance(op, ConvDataGradient) else op
 
-    def relate(self, op: Conv | ConvDataGradient, site: Site, hints: Hints) -> None:
+    def relate(self, op: Conv | ConvDataGradient, site: Site, notes: Notes) -> None:
         if op.channels_last:
-            return super().relate(op, site, hints)
+            return super().relate(op, site, notes)
         (x, filters), (y,) = site.inputs, site.outputs
         fix([*filters, x[1], y[1]])
         equate(x[:1], y[:1])
         if isinstance(op, Conv):
-            return _relate(op.window, x, y, hints, is_transposed=False)
-        return _relate(op.window, y, x, hints, is_transposed=True)
+            return _relate(op.window, x, y, notes, is_transposed=False)
+        return _relate(op.window, y, x, notes, is_transposed=True)
 
     def pad(
-        self, op: Conv | ConvDataGradient, site: Site, padder: Padding, x: Padded, filters: Padded
+        self, op: Conv | ConvDataGradient, site: Site, padder: Padder, x: Padded, filters: Padded
     ) -> Value:
         sides, (axes,) = op.window.axes, site.outputs
         if not filters.learns and not _slides_over_padding(padder, sides, x.axes, axes):
@@ -96,12 +96,12 @@ class Convolving(Rule):
 
 @rule_for(MaxPool)
 class Pooling(Rule):
-    def relate(self, op: MaxPool, site: Site, hints: Hints) -> None:
+    def relate(self, op: MaxPool, site: Site, notes: Notes) -> None:
         equate(*site.outputs)
         equate_around(op.window.axes, site.inputs[0], site.outputs[0])
-        _relate(op.window, site.inputs[0], site.outputs[0], hints, is_transposed=False)
+        _relate(op.window, site.inputs[0], site.outputs[0], notes, is_transposed=False)
 
-    def pad(self, op: MaxPool, site: Site, padder: Padding, x: Padded) -> Sequence[Value]:
+    def pad(self, op: MaxPool, site: Site, padder: Padder, x: Padded) -> Sequence[Value]:
         sides, axes = op.window.axes, site.outputs[0]
         if not _slides_over_padding(padder, sides, x.axes, axes):
             return op.apply(x.value)
@@ -115,13 +115,13 @@ class Unfolding(Rule):
     def form(self, op: Unfold) -> object:
         return op, repr(op.value)
 
-    def relate(self, op: Unfold, site: Site, hints: Hints) -> None:
+    def relate(self, op: Unfold, site: Site, notes: Notes) -> None:
         taps, *windows = site.outputs[0]
         fix([taps])
         equate_around(op.window.axes, site.inputs[0], windows)
-        _relate(op.window, site.inputs[0], windows, hints, is_transposed=False)
+        _relate(op.window, site.inputs[0], windows, notes, is_transposed=False)
 
-    def pad(self, op: Unfold, site: Site, padder: Padding, x: Padded) -> Value:
+    def pad(self, op: Unfold, site: Site, padder: Padder, x: Padded) -> Value:
         sides, (axes,) = op.window.axes, site.outputs
         if not _slides_over_padding(padder, sides, x.axes, axes[1:]):
             return op(x.value)
@@ -134,13 +134,13 @@ class Folding(Rule):
     def form(self, op: Col2Im) -> object:
         return Col2Im, op.window
 
-    def relate(self, op: Col2Im, site: Site, hints: Hints) -> None:
+    def relate(self, op: Col2Im, site: Site, notes: Notes) -> None:
         taps, *windows = site.inputs[0]
         fix([taps])
         equate_around(op.window.axes, site.outputs[0], windows)
-        _relate(op.window, site.outputs[0], windows, hints, is_transposed=True)
+        _relate(op.window, site.outputs[0], windows, notes, is_transposed=True)
 
-    def pad(self, op: Col2Im, site: Site, padder: Padding, x: Padded) -> Value:
+    def pad(self, op: Col2Im, site: Site, padder: Padder, x: Padded) -> Value:
         sides, (axes,) = op.window.axes, site.outputs
         taps = _entering(padder, x, [at + 1 for at in sides])
         y = Col2Im(op.window, _pixels(padder, op.window, taps.shape[1:], axes))(taps)

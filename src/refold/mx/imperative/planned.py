@@ -11,7 +11,11 @@ import numpy as np
 
 from refold.compiler.function import Call, CompiledFunction, Variant
 from refold.compiler.ledger import footprint
+from refold.compiler.padded_calls import PaddedCall, SharedPlans, can_be_shared, padded_step
 from refold.errors import Error
+from refold.extents.analysis import Sizing
+from refold.extents.families import Fit, Member
+from refold.extents.steps import ForwardProgram
 from refold.ir.composites import stop_gradient
 from refold.ir.graph import Graph
 from refold.ir.step import Arguments, Results, Step
@@ -54,7 +58,7 @@ class _Kind(NamedTuple):
 class _Definition:
     """One kind of call of a net. It keeps no graph, which is larger than the executable."""
 
-    def __init__(self, net: Net, kind: _Kind) -> None:
+    def __init__(self, net: Net, kind: _Kind, weights: Collection[int]) -> None:
         self.net, self.kind = net, kind
         self.wanted = [at for at, request in enumerate(kind.requests) if request != "null"]
         step = self._forward()
@@ -64,12 +68,25 @@ class _Definition:
         self.differentiable = _differentiable_outputs(step, self.wanted)
         outputs = _with_gradients_stopped(step, kind.unused).outputs
         self.seeded = [at for at, y in enumerate(outputs) if reads_head_gradient(y)]
+        self.program: ForwardProgram | None = None  # while it may share a plan with other shapes
+        if can_be_shared(step, device_of(kind.context)):
+            data = Sizing.DATA if weights else Sizing.UNKNOWN
+            sizings = {
+                at: Sizing.WEIGHT if at in weights else data for at in range(len(kind.types))
+            }
+            self.program = ForwardProgram.of(step, self._forward, sizings, self.wanted)
         self._first_forward: Step | None = step  # saves lowering it again for the first plan
 
     def step(self) -> Step:
         forward = self._first_forward or self._forward()
         if self.is_repeatable:  # otherwise `late_states` refers to this graph's own operators
             self._first_forward = None
+        return self.with_backward(forward)
+
+    def forget_graph(self) -> None:
+        self._first_forward = None
+
+    def with_backward(self, forward: Step) -> Step:
         if not self.wanted:
             return forward
         stopped = _with_gradients_stopped(forward, self.kind.unused)
@@ -93,6 +110,16 @@ class _Definition:
         inputs = [x.tensor for x in arrays]
         key = inputs.pop() if self.has_key else None
         return Arguments(inputs, key)
+
+
+class _PaddedDefinition(NamedTuple):
+    """The same kind of call, at any shapes that fit the member's padding."""
+
+    member: Member[ForwardProgram]
+    first: _Definition
+
+    def step(self) -> Step:
+        return self.first.with_backward(padded_step(self.member))
 
 
 def _differentiable_outputs(step: Step, wanted: Sequence[int]) -> list[int]:
@@ -123,6 +150,8 @@ class PlannedNet:
         self.plan: Plan | None = None  # of the last call
         self.unused: tuple[int, ...] = ()  # as in the last backward pass, so a loop never replays
         self._function = CompiledFunction[_Definition]()
+        self._shared = SharedPlans()
+        self._weights: Collection[int] = ()
 
     def __call__(
         self,
@@ -138,6 +167,7 @@ class PlannedNet:
             source = inputs[at].source
             requests[at] = source.request if isinstance(source, Leaf) else "write"
         types = tuple([x.type for x in inputs])
+        self._weights = weights
         unused = self.unused if set(requests) - {"null"} else ()
         variant = self.variant(_Kind(types, modes.training, tuple(requests), context, unused))
         definition = variant.definition
@@ -157,7 +187,10 @@ class PlannedNet:
             call.close()
             return outputs[:count]
 
-        entry, indices = _PlannedEntry(self, call, arguments, outputs), iter(outputs[count:])
+        entry, indices = (
+            _PlannedEntry(self, call, variant, arguments, outputs),
+            iter(outputs[count:]),
+        )
         for table, found in self._lookups.items():
             at = self.net.arguments.index(table)
             rows = [rows_at(next(indices).memory, len(inputs[at].memory)) for _ in found]
@@ -165,7 +198,16 @@ class PlannedNet:
         return entry.tracking(outputs[:count])
 
     def variant(self, kind: _Kind) -> Variant[_Definition]:
-        return self._function.variant(kind, lambda: _Definition(self._extended, kind))
+        return self._function.variant(
+            kind, lambda: _Definition(self._extended, kind, self._weights)
+        )
+
+    def padded_variant(
+        self, definition: _Definition, member: Member[ForwardProgram]
+    ) -> Variant[_PaddedDefinition]:
+        definition.forget_graph()
+        key = member, definition.kind._replace(types=())
+        return self._shared.function.variant(key, lambda: _PaddedDefinition(member, definition))
 
     def _new_call(
         self,
@@ -183,7 +225,16 @@ class PlannedNet:
             self._function.keep_between_calls(ledger, footprint(x.memory for x in lasting))
             counted = [*arguments, *gradients_of(arguments[at] for at in definition.wanted)]
         arrays = footprint(x.memory for x in counted)
-        call = Call(variant, options, ledger, arrays, can_replay=definition.is_repeatable)
+
+        def padded(fit: Fit[ForwardProgram]) -> PaddedCall:
+            shared = self.padded_variant(definition, fit.member)
+            return PaddedCall(shared, options, ledger, fit, arrays)
+
+        program = definition.program
+        call: Call | None = self._shared.call(program, padded) if program else None
+        if call is None:
+            call = Call(variant, options, ledger, arrays, can_replay=definition.is_repeatable)
+            definition.program = None  # it has a plan of its own now, for good
         ledger.set_aside(sum(type.nbytes for type in definition.output_types), arrays)
         return call
 
@@ -193,11 +244,12 @@ class _PlannedEntry(Entry):
         self,
         planned: PlannedNet,
         call: Call,
+        variant: Variant[_Definition],
         arguments: Sequence[Tracked],
         outputs: Sequence[Tracked],
     ) -> None:
         super().__init__(arguments, outputs)
-        definition: _Definition = call.variant.definition
+        self._variant, definition = variant, variant.definition
         self._planned, self._call, self.is_loss = planned, call, definition.is_loss
         self.ledger = call.ledger if call.ledger.has_size else None
         # Every training call changes the running statistics, and no gradient depends on them.
@@ -208,7 +260,7 @@ class _PlannedEntry(Entry):
     def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
         found = self._states | {at: saved.read() for at, saved in self.saved.items()}
         arrays = [found[at] for at in sorted(found)]
-        variant: Variant[_Definition] = self._call.variant
+        variant = self._variant
         unused = tuple([at for at in variant.definition.differentiable if seeds[at] is None])
         if variant.definition.is_repeatable and unused != variant.definition.kind.unused:
             self._planned.unused = unused
@@ -253,7 +305,11 @@ class _PlannedEntry(Entry):
         given = {at: dy.suiting(context).tensor for at in definition.seeded if (dy := seeds[at])}
         arguments = replace(definition.tensors_of(inputs), seeds=given, accumulators=added)
         results = Results([y.tensor for y in outputs], gradients=written)
-        self._call.backward(arguments, results, variant)
+        self._variant = variant
+        if isinstance(call := self._call, PaddedCall):
+            call.backward(arguments, results, self._planned.padded_variant(definition, call.member))
+        else:
+            call.backward(arguments, results, variant)
         write_late_states(definition.late_states.bound_to(inputs))
         return gradients
 

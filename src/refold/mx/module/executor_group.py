@@ -67,7 +67,9 @@ def _bound(roles: Roles, inference: Inference, store: Replica) -> Executor:
         [array(node, store.states) for node in net.states],
     )
     outputs = [store.buffer(i, inference.type_of(head)) for i, head in enumerate(net.heads)]
-    return Executor(inference, bound, store.context, store.options, store.arena, outputs)
+    return Executor(
+        inference, bound, store.context, store.options, store.arena, outputs, store.plans
+    )
 
 
 class ExecutorGroup:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from refold.compiler.padded_calls import SharedPlans
 from refold.errors import Error
 from refold.ir.types import TensorType
 from refold.mx.context import Context, device_of
@@ -43,6 +44,7 @@ class Replica:
     def __init__(self, context: Context) -> None:
         self.context, self.options = context, current_options()
         self.arena = Arena(device_of(context))
+        self.plans = SharedPlans()
         self.arguments: dict[str, NDArray] = {}
         self.states: dict[str, NDArray] = {}
         self.gradients: dict[str, NDArray] = {}

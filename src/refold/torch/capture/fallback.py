@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from refold.extents.axes import equate
-from refold.extents.rules.table import Padding, Rule, rule_for
-from refold.extents.sites import Hints, Site
+from refold.extents.rules.table import Padder, Rule, rule_for
+from refold.extents.sites import Notes, Site
 from refold.extents.values import Padded
 from refold.ir.dtypes import Array
 from refold.ir.graph import Gradients, Node, Value
@@ -116,14 +116,14 @@ class _Cropping(Rule):
     def form(self, op: InPyTorch) -> object:
         return replace(op, results=())
 
-    def relate(self, op: InPyTorch, site: Site, hints: Hints) -> None:
+    def relate(self, op: InPyTorch, site: Site, notes: Notes) -> None:
         """A result's axis is taken to be the first input's of that size, as later calls must bear
         out. Those need not: a failure only costs another plan."""
         given = {axis.size: axis for axes in reversed(site.inputs) for axis in reversed(axes)}
         made = [axis for axes in site.outputs for axis in axes if axis.size in given]
         equate(made, [given[axis.size] for axis in made])
 
-    def pad(self, op: InPyTorch, site: Site, padder: Padding, *inputs: Padded) -> list[Value]:
+    def pad(self, op: InPyTorch, site: Site, padder: Padder, *inputs: Padded) -> list[Value]:
         values, padded, extents = [x.value for x in inputs], [], []
         for position, x in enumerate(inputs):
             for at, axis in enumerate(x.axes):

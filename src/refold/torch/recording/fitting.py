@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -25,20 +24,6 @@ def window(fit: Fit[Trace], reference: int) -> Window | None:
 
 def is_padded(fit: Fit[Trace], reference: int) -> bool:
     return reference in fit.member.padded_references
-
-
-def copied_bytes(fit: Fit[Trace]) -> int:
-    """Returns the most that the true tensors can take, beside the padded ones in the plan."""
-    trace, padding = fit.member.program, fit.member.padding
-    if padding is None or not fit.member.is_padded:
-        return 0
-    references = [*range(-len(trace.inputs), 0), *trace.results]
-    return sum(
-        math.prod(padding.bounds.shape(padding.analysis.axes[x]))
-        * trace.layouts[x].stored.dtype.itemsize
-        for x in references
-        if is_padded(fit, x)
-    )
 
 
 def arguments(fit: Fit[Trace], tensors: Sequence[torch.Tensor], half: int) -> list[torch.Tensor]:

@@ -209,7 +209,7 @@ class Run:
                     function.keep_between_calls(self.ledger, footprint_of(weights))
             definition = _Definition(fit.member, mapped, ending)
             variant = function.variant(definition, lambda: definition)  # noqa: B023
-            copies = fitting.copied_bytes(fit)
+            copies = fit.member.copied_bytes
             try:
                 call = Call(variant, self.options, self.ledger, arrays, reserved + copies)
             except BudgetError as error:
@@ -263,7 +263,7 @@ class Run:
         is_same = member and member.program.outline.form is both.outline.form
         if early.call and member and is_same and (fit := member.fit(both.outline)):
             self._fit, self._mapped = fit, []
-            early.call.reserved = reserved + fitting.copied_bytes(fit)
+            early.call.reserved = reserved + fit.member.copied_bytes
         else:
             early.close()
             with suppress(BudgetError):

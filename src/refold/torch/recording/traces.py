@@ -182,6 +182,11 @@ class Trace:
     def data_shapes(self) -> list[Shape]:
         return [tuple(x.layout.shape) for x in self.inputs if x.sizing is Sizing.DATA]
 
+    @property
+    def item_sizes(self) -> dict[int, int]:
+        references = [*range(-len(self.inputs), 0), *self.results]
+        return {x: self.layouts[x].stored.dtype.itemsize for x in references}
+
     def _halves(self) -> list[tuple[range, range]]:
         """Returns the positions of its inputs and its calls: before the pause, and after it."""
         inputs, calls = range(len(self.inputs)), range(len(self.calls))
