@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from refold.codegen.cpu.builder import Local, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.cpu.vectorize import FOLD_VECTORS, Jam
-from refold.codegen.scalar import Reduction
+from refold.codegen.scalar import Apply, Immediate, Load, Reduction, Scalar, variables_of
 from refold.ir.index import Variable
 from refold.ir.types import power_of_two
 
@@ -21,11 +22,22 @@ def emit_reductions(
     """Emits the reductions, and returns the value of each, for each unrolled copy in turn."""
     code, loops = point.code, reductions[0].loops
     copies = list(itertools.product(point.copies(jam), reductions))
+    first, *others = [_masks(x, factor) for x in reductions for factor in x.factors]
+    masks = [mask for mask in first if all(mask in own for own in others)]
 
     def begin(lanes: int) -> list[Local]:
         return [code.cell(code.constant(f.start.value, f.dtype, lanes)) for _, f in copies]
 
     def advance(at: Point, totals: Sequence[Local]) -> None:
+        shared = {at.along, jam and jam.loop}  # the iterations that go side by side
+        tests = [mask for mask in masks if shared.isdisjoint(variables_of(mask))]
+        if not tests:
+            add_terms(at, totals)
+            return
+        with code.when(at.value(tests[0])), code.region():
+            add_terms(replace(at), totals)  # a new point, which has emitted nothing yet
+
+    def add_terms(at: Point, totals: Sequence[Local]) -> None:
         terms = itertools.product(at.copies(jam), reductions)
         for (place, reduction), total in zip(terms, totals, strict=True):
             term = [*map(place.value, reduction.factors)]
@@ -58,6 +70,18 @@ def emit_reductions(
         )
         for number, (_, reduction) in enumerate(copies)
     ]
+
+
+def _masks(reduction: Reduction, factor: Scalar) -> list[Scalar]:
+    """The stored bools that make a sum's factor zero where they are false, as in a dead row."""
+    found: list[Scalar] = []
+    while reduction.function == "add" and isinstance(factor, Apply) and factor.function == "select":
+        condition, factor, other = factor.arguments
+        if not isinstance(other, Immediate) or other.value != 0:
+            break
+        if isinstance(condition, Load):
+            found.append(condition)
+    return found
 
 
 def _points(point: Point, loops: Sequence[Variable], most_unrolled: int) -> Iterator[Point]:
