@@ -7,13 +7,13 @@ views and evaluates cheap producers. A factor that already lies as the tile want
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.extents import Cut, Extent, Share
 from refold.codegen.cpu.products import Product, Selection, as_products
 from refold.codegen.cpu.scratch import repeated
-from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch
+from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch, Rows
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import BufferMap, Reader
 from refold.codegen.scalar import (
@@ -107,7 +107,6 @@ class _Description:
         at."""
         product = self.product
         self.has_epilogue = len(self.tiled_group.values) > 1 or product.a.dtype != self.dtype
-        self.has_epilogue |= product.live_rows is not None  # which puts each row in its place
         self.cut = cut = choose_blocking(
             product,
             self.dtype,
@@ -169,23 +168,15 @@ class _Description:
         left = self.terms.count - Position(self.first_k, INT32)
         return Lookup(apply("minimum", left, self.cut.depth), self.cut.depth + 1, "depth").index
 
-    def _multiply(self, c: Matrix, *after_strip: Statement) -> None:
+    def _multiply(self, c: Matrix | Rows, *after_strip: Statement) -> None:
         """Adds the phase that sums the product into `c`, and counts its cost."""
         product, cut = self.product, self.cut
         b, pack_b = self._right()
         a, pack_a = self._left()
         ahead = self._next_block(b) if not pack_b and b.row_stride == cut.panel else None
-        multiply = Multiply(
-            a,
-            b,
-            c,
-            cut.strip,
-            cut.panel,
-            cut.depth,
-            Guard(self.step.index, 1),
-            ahead,
-            self._live_depth(),
-        )
+        sizes, fresh = (cut.strip, cut.panel, cut.depth), Guard(self.step.index, 1)
+        has_row = None if self.rows.is_fixed else lambda i: self.rows.has(self.strip_row + i)
+        multiply = Multiply(a, b, c, *sizes, fresh, ahead, self._live_depth(), has_row)
         panels = repeated(self.panel, [multiply], Guard(self.panel_column, product.columns))
         strips = repeated(self.strip, [panels, *after_strip], self.rows.has(self.strip_row))
         bands = repeated(self.band, [*pack_a, strips], self.rows.has(self.band_row))
@@ -231,7 +222,7 @@ class _Description:
         return convert(Reader(self.storage).read_or(0, x, guarded), self.dtype)
 
     def _element_of_a(self, row: Index, k: Index) -> Scalar:
-        p, row, k = self.product, self.rows.at(row), self.terms.at(k)
+        p, k = self.product, self.terms.at(k)
         return self._element(
             p.a, p.in_a(self.batch.index, row, k), Guard(row, p.rows), Guard(k, p.depth)
         )
@@ -254,15 +245,12 @@ class _Description:
 
         return not is_adjacent(ZERO, next_one.index) and is_adjacent(next_one.index, ZERO)
 
-    def _left(self) -> tuple[Matrix, list[LoopNest]]:
+    def _left(self) -> tuple[Matrix | Rows, list[LoopNest]]:
         """The current strip of `a` as a matrix, with the loop nest that packs it if it needs
         one."""
         cut = self.cut
-        i, k = Variable("i", cut.strip), Variable("k", cut.depth)
-        found = _as_matrix(
-            self._element_of_a(self.strip_row + i.index, self.first_k + k.index), i, k
-        )
-        if found and found.column_stride == 1:
+        k = Variable("k", cut.depth)
+        if found := self._strip_in_place(partial(self._element_of_a, k=self.first_k + k.index), k):
             return found, []
 
         packed = self.kernel.private(self.dtype, cut.strips * cut.strip * cut.depth)
@@ -275,7 +263,7 @@ class _Description:
                 for n in ("ksi" if self._rows_contiguous else "sik")
             }
             offset = at["s"] * (cut.strip * cut.depth) + at["i"] * strides[0] + at["k"] * strides[1]
-            row = self.band_row + at["s"] * cut.strip + at["i"]
+            row = self.rows.at(self.band_row + at["s"] * cut.strip + at["i"])
             self._only_live_terms(counters, at["k"])
             return [Store(packed, offset, self._element_of_a(row, self.first_k + at["k"]))]
 
@@ -317,17 +305,42 @@ class _Description:
         if not self.terms.is_fixed:
             counters.guards.append(self.terms.has(self.first_k + k))
 
-    def _result_in_place(self) -> Matrix | None:
+    def _result_in_place(self) -> Matrix | Rows | None:
         """The result itself, if the tiles can write straight to it."""
         product, cut, result = self.product, self.cut, self.tiled_group.values[0]
-        i, j = Variable("i", cut.strip), Variable("j", cut.panel)
-        at = product.in_result(
-            self.batch.index, self.rows.at(self.strip_row + i.index), self.panel_column + j.index
-        )
-        if product.rows % cut.strip or product.columns % cut.panel or undecided(at.guards):
+        j = Variable("j", cut.panel)
+
+        def element(row: Index) -> Scalar:
+            at = product.in_result(self.batch.index, row, self.panel_column + j.index)
+            return Reader(self.storage).read(result, at.position, undecided(at.guards))
+
+        if product.columns % cut.panel or (self.rows.is_fixed and product.rows % cut.strip):
             return None
-        found = _as_matrix(Reader(self.storage).read(result, at.position), i, j)
-        return found if found and found.column_stride == 1 else None
+        return self._strip_in_place(element, j)
+
+    def _strip_in_place(
+        self, element: Callable[[Index], Scalar], along: Variable
+    ) -> Matrix | Rows | None:
+        """The current strip of an array as it lies, if its rows are stored and contiguous.
+
+        `element` gives the general element of a row of the product, which `along` runs through.
+        """
+        rows = self.rows
+        if not isinstance(rows, Share):
+            i = Variable("i", self.cut.strip)
+            found = _as_matrix(element(rows.at(self.strip_row + i.index)), i, along)
+            return found if found and found.column_stride == 1 else None
+
+        # Past its last row, a tile repeats that row. It then stores equal sums in one place.
+        def offset_of(i: int) -> Index:
+            found = element(rows.at_or_last(self.strip_row + i))
+            assert isinstance(found, Load)
+            return found.offset - along.index
+
+        first = element(rows.at_or_last(self.strip_row))
+        if not isinstance(first, Load) or first.guards or first.offset.stride(along) != 1:
+            return None
+        return Rows(first.buffer, offset_of)
 
     def _result_through_epilogue(self) -> tuple[Matrix, LoopNest]:
         """A private matrix for the sums, and the loop nest that runs the epilogue on a strip of

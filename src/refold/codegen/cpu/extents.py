@@ -68,6 +68,15 @@ class Share(Extent):
             return place
         return Lookup(self._table[self._batch.index, place], self.cut.total, f"[{place}]").index
 
+    def at_or_last(self, number: Index) -> Index:
+        """As `at`, but a number beyond the chunk's last stands for that. It must have a place."""
+        own = apply("minimum", _number(number), self.count - 1)
+        place = self._firsts[self._batch.index, self.cut.block.index] + own
+        found = Lookup(place, self.cut.total, "place").index
+        if self._table is None:
+            return found
+        return Lookup(self._table[self._batch.index, found], self.cut.total, "listed").index
+
     def has(self, number: Index) -> Guard:
         size = self.cut.size
         return Guard(number + size - Lookup(self.count, size + 1, "count").index, size)

@@ -1,6 +1,8 @@
 """The core of every contraction: a tile of a matrix product, summed in registers."""
 
 import itertools
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -26,6 +28,13 @@ class Matrix(NamedTuple):
     column_stride: int = 1
 
 
+class Rows(NamedTuple):
+    """A matrix whose rows are contiguous, but may lie anywhere in a buffer."""
+
+    buffer: MemRef
+    offset_of: Callable[[int], Index]  # a row
+
+
 class Prefetch(NamedTuple):
     """A part of b's buffer to fetch meanwhile: from an offset, so many elements for each step."""
 
@@ -36,27 +45,31 @@ class Prefetch(NamedTuple):
 @dataclass(frozen=True)
 class Multiply(Statement):
     """c = a @ b, for a strip of rows and one panel of columns. The rows of b and c are
-    contiguous. The product is added to c unless `fresh` holds. With a `live_depth`, which is
-    known at run time, it takes only so many terms."""
+    contiguous. The product is added to c unless `fresh` holds.
 
-    a: Matrix
+    The last two fields are for sizes that are known only at run time.
+    """
+
+    a: Matrix | Rows
     b: Matrix
-    c: Matrix
+    c: Matrix | Rows
     rows: int
     columns: int
     depth: int
     fresh: Guard
     ahead: Prefetch | None = None
-    live_depth: Index | None = None
+    live_depth: Index | None = None  # the number of terms, in place of `depth`
+    has_row: Callable[[int], Guard] | None = None  # a tile runs only if it has its first row
 
 
 class _Strides(NamedTuple):
-    """The strides of a register tile's matrices, in elements."""
+    """The strides of a register tile's matrices, in elements. Without one for its rows, a matrix is
+    given by the address of each."""
 
-    a_row: int
+    a_row: int | None
     a_column: int
     b_row: int
-    c_row: int
+    c_row: int | None
     pace: int  # of the prefetch
 
 
@@ -76,21 +89,34 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
     code, a, b, c = point.code, statement.a, statement.b, statement.c
     fresh = point.holds([statement.fresh])
     pace = statement.ahead.pace if statement.ahead else 0
-    strides = _Strides(a.row_stride, a.column_stride, b.row_stride, c.row_stride, pace)
-    dtype = c.buffer.dtype
+    a_row, a_column = a[2:] if isinstance(a, Matrix) else (None, 1)
+    c_row = c.row_stride if isinstance(c, Matrix) else None
+    strides, dtype = _Strides(a_row, a_column, b.row_stride, c_row, pace), c.buffer.dtype
     live_depth = [] if statement.live_depth is None else [point.index(statement.live_depth)]
+
+    def addresses(x: Matrix | Rows, rows: range) -> list[Register]:
+        if isinstance(x, Rows):
+            return [point.address(x.buffer, x.offset_of(row)) for row in rows]
+        return [point.address(x.buffer, x.offset + rows.start * x.row_stride)]
+
     row = 0
     for height in tile_heights(statement.rows, statement.columns, dtype, point.target):
         shape = height, statement.columns, None if live_depth else statement.depth
-        code.call_closure(
-            code.closure(_tile(shape, strides, dtype, statement.fresh.always, point.target)),
-            point.address(a.buffer, a.offset + row * a.row_stride),
-            point.address(b.buffer, b.offset),
-            point.address(c.buffer, c.offset + row * c.row_stride),
-            point.address(b.buffer, statement.ahead.offset if statement.ahead else b.offset),
-            fresh,
-            *live_depth,
-        )
+        left, out = (addresses(x, range(row, row + height)) for x in (a, c))
+        with ExitStack() as stack:
+            if row and statement.has_row:
+                stack.enter_context(code.when(point.holds([statement.has_row(row)])))
+            code.call_closure(
+                code.closure(_tile(shape, strides, dtype, statement.fresh.always, point.target)),
+                left[0],
+                point.address(b.buffer, b.offset),
+                out[0],
+                point.address(b.buffer, statement.ahead.offset if statement.ahead else b.offset),
+                fresh,
+                *left[1:],
+                *out[1:],
+                *live_depth,
+            )
         row += height
 
 
@@ -104,20 +130,29 @@ def _tile(
 ) -> Closure:
     """Emits a register tile, as a function of its own so that every register is free for it.
 
-    If the shape has no depth, that is a further parameter.
+    Its further parameters are the addresses of any rows without a stride, and the depth if the
+    shape has none.
     """
     rows, width, depth = shape
     a_row, a_column, b_row, c_row, pace = strides
     lanes = target.lanes(dtype)
     code = Function(POINTER, POINTER, POINTER, POINTER, BOOL)
     left, right, out, ahead, fresh = code.parameters
+    lefts = [left, *[code.add_parameter(POINTER) for _ in range(1, rows) if a_row is None]]
+    outs = [out, *[code.add_parameter(POINTER) for _ in range(1, rows) if c_row is None]]
     columns = range(0, width, lanes)
     places = list(itertools.product(range(rows), columns))
     sums = {place: code.cell(code.constant(0, dtype, lanes)) for place in places}
 
     def in_c(i: int, j: int) -> Register:
-        row = code.element(out, code.number(i * c_row), dtype) if i else out
-        return code.element(row, j, dtype)
+        if c_row is None or not i:
+            return code.element(outs[i], j, dtype)
+        return code.element(code.element(out, code.number(i * c_row), dtype), j, dtype)
+
+    def in_a(i: int, k: Register, n: int) -> Register:
+        """The address of row i's element k + n."""
+        row, further = (lefts[i], 0) if a_row is None else (left, i * a_row)
+        return code.element(code.element(row, k * a_column, dtype), further + n * a_column, dtype)
 
     with code.region():
         for i in range(rows):
@@ -135,7 +170,6 @@ def _tile(
         if start == stop:
             continue
         with code.loop(start, stop, step) as k:
-            a_at = code.element(left, k * a_column, dtype)
             b_at = code.element(right, k * b_row, dtype)
             for line in range(0, step * pace, CACHE_LINE // dtype.itemsize):
                 code.prefetch(
@@ -146,8 +180,7 @@ def _tile(
             for n in range(step):
                 at = [code.element(b_at, n * b_row + j, dtype) for j in columns]
                 if by_lane:  # one load serves a row for all the steps
-                    runs = [code.element(a_at, i * a_row, dtype) for i in range(rows)]
-                    xs = [code.load(run, dtype, lanes) for run in runs]
+                    xs = [code.load(in_a(i, k, 0), dtype, lanes) for i in range(rows)]
                     xs = [code.shuffle(x, x, [n] * lanes) for x in xs]
                     for j, y in zip(columns, (code.load(y, dtype, lanes) for y in at), strict=True):
                         for i, x in enumerate(xs):
@@ -155,8 +188,7 @@ def _tile(
                     continue
                 ys = [code.load(y, dtype, lanes) for y in at]
                 for i in range(rows):
-                    x = code.load(code.element(a_at, i * a_row + n * a_column, dtype), dtype)
-                    x = code.splat(x, lanes)
+                    x = code.splat(code.load(in_a(i, k, n), dtype), lanes)
                     for j, y in zip(columns, ys, strict=True):
                         totals[i, j] = compute("fma", [x, y, totals[i, j]], dtype, target)
             for place, total in totals.items():
