@@ -255,6 +255,7 @@ class _Description:
 
         packed = self.kernel.private(self.dtype, cut.strips * cut.strip * cut.depth)
         strides = (1, cut.strip) if self._rows_contiguous else (cut.depth, 1)
+        row_at = self.rows.at if self._rows_contiguous else self.rows.at_or_last
 
         def stores(counters: Counters) -> list[Store]:
             extents = {"s": cut.strips, "i": cut.strip, "k": cut.depth}
@@ -263,7 +264,7 @@ class _Description:
                 for n in ("ksi" if self._rows_contiguous else "sik")
             }
             offset = at["s"] * (cut.strip * cut.depth) + at["i"] * strides[0] + at["k"] * strides[1]
-            row = self.rows.at(self.band_row + at["s"] * cut.strip + at["i"])
+            row = row_at(self.band_row + at["s"] * cut.strip + at["i"])
             self._only_live_terms(counters, at["k"])
             return [Store(packed, offset, self._element_of_a(row, self.first_k + at["k"]))]
 
@@ -314,7 +315,9 @@ class _Description:
             at = product.in_result(self.batch.index, row, self.panel_column + j.index)
             return Reader(self.storage).read(result, at.position, undecided(at.guards))
 
-        if product.columns % cut.panel or (self.rows.is_fixed and product.rows % cut.strip):
+        # A last strip that is not full must repeat a row, which one packed in vectors cannot.
+        overruns = product.rows % cut.strip if self.rows.is_fixed else self._rows_contiguous
+        if overruns or product.columns % cut.panel:
             return None
         return self._strip_in_place(element, j)
 

@@ -38,6 +38,10 @@ class Extent:
         """The place on the axis of one of the chunk's own."""
         return self.cut.block.index * self.cut.size + number
 
+    def at_or_last(self, number: Index) -> Index:
+        """As `at`, but in a share, which must not be empty, any number past the last means that."""
+        return self.at(number)
+
     def has(self, number: Index) -> Guard:
         """The guard that the chunk has so many places."""
         return Guard(self.at(number), self.cut.total)
@@ -69,7 +73,6 @@ class Share(Extent):
         return Lookup(self._table[self._batch.index, place], self.cut.total, f"[{place}]").index
 
     def at_or_last(self, number: Index) -> Index:
-        """As `at`, but a number beyond the chunk's last stands for that. It must have a place."""
         own = apply("minimum", _number(number), self.count - 1)
         place = self._firsts[self._batch.index, self.cut.block.index] + own
         found = Lookup(place, self.cut.total, "place").index
