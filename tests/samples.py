@@ -31,6 +31,8 @@ from refold.ir.random import Draw, uniform
 from refold.ir.recurrence import Trip, scan
 from refold.ir.types import TensorType
 from refold.ops.attention import attention
+from refold.ops.products import grouped_product
+from refold.ops.reductions import running_sum
 from refold.passes.attention.recognise import recognise_attention
 from refold.passes.simplify import simplify
 
@@ -162,6 +164,11 @@ def window_samples():
     )
 
 
+def in_groups(a, b, sizes):
+    """About half of the groups are empty."""
+    return grouped_product(a, b, running_sum(elementwise.maximum(sizes, 0), 0))
+
+
 def contraction_samples():
     c = contractions
     yield Sample("matmul", c.matmul, [(7, 5), (5, 19)], SOME)
@@ -178,6 +185,14 @@ def contraction_samples():
         lambda x, w, a, b: c.matmul(x, w) + c.matmul(c.matmul(x, a), c.swap_last(b)) * 2,
         [(40, 33), (33, 50), (33, 4), (50, 4)],
     )
+    for name, a, b in (
+        ("rows", (30, 9), (4, 9, 16)),
+        ("columns", (4, 5, 9), (9, 30)),
+        ("terms", (7, 30), (30, 19)),
+    ):
+        yield Sample(
+            f"groups of {name}", in_groups, [a, b, ((4,), "int32")], ("float16", "float32")
+        )
     yield Sample("batched", c.matmul, [(2, 3, 9, 17), (3, 17, 10)])
     for images, filters, groups, w in [
         ((2, 8, 7, 9), 16, 1, window((3, 3), before=1)),

@@ -17,6 +17,7 @@ from native import (
 from refold import BudgetError, mx
 from refold.ir.attention import Attention
 from refold.ir.composites import Softmax
+from refold.ir.constants import constant
 from refold.ir.contractions import matmul, swap_last
 from refold.ir.dtypes import INT32
 from refold.ir.elementwise import exp, select, tanh
@@ -24,10 +25,12 @@ from refold.ir.factorizations import diagonal_numbers
 from refold.ir.reductions import reduce_mean
 from refold.ir.step import Step
 from refold.ir.views import concat, iota, reshape
+from refold.mx.context import device_of
 from refold.ops.activations import gelu
 from refold.ops.attention import attention
 from refold.ops.indexing import embedding
-from refold.ops.products import linear
+from refold.ops.products import grouped_product, linear
+from refold.passes import experts
 from refold.passes.attention import spell_out
 from refold.passes.attention.recognise import recognise_attention
 from refold.passes.simplify import simplify
@@ -142,3 +145,10 @@ def test_a_tied_embedding_has_one_gradient():
 
     plan = assert_matches_reference(graph_of(tied, (4096, 256)))
     assert plan.arena_bytes < 4096 * 256 * 4 / 2
+
+
+def test_a_gpu_multiplies_a_few_groups_at_a_time(gpu, monkeypatch):
+    monkeypatch.setattr(experts, "MOST_ELEMENTS", 1000)
+    ends = np.array([3, 3, 11, 12, 18], "int32")
+    graph = graph_of(lambda a, b: grouped_product(a, b, constant(ends)), (20, 6), (5, 6, 16))
+    assert_matches_reference(graph, device=device_of(gpu))

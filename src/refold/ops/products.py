@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 
 from refold.ir.contractions import matmul, swap_last
+from refold.ir.dtypes import INT32
+from refold.ir.elementwise import cast, clip, select
 from refold.ir.graph import Value
+from refold.ir.grouped import GroupedMatMul, GroupedSums
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import require
-from refold.ir.views import reshape, transpose
+from refold.ir.views import iota, pad, reshape, slice_axis, transpose
 from refold.ops.shapes import along, as_matrix
 
 
@@ -16,6 +19,28 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     y = matmul(as_matrix(x, -1), swap_last(weight))
     y = y if bias is None else y + along(bias, 1, 2)
     return reshape(y, (*x.shape[:-1], weight.shape[0]))
+
+
+def grouped_product(a: Value, b: Value, ends: Value) -> Value:
+    """Multiplies groups, which lie one after another up to the ascending `ends`, on a ragged axis.
+
+    With a stack of matrices for `b`, that axis is the rows of `a`, and with one for `a`, the
+    columns of `b`. With two matrices it is the depth, and the result is a stack. What lies past the
+    last end counts as zeros.
+    """
+    if a.rank == 3:
+        return swap_last(grouped_product(swap_last(b), swap_last(a), ends))
+    require(a.rank == 2 and ends.rank == 1, "needs a matrix, and a vector of ends")
+    count = a.shape[0] if b.rank == 3 else a.shape[1]
+    ends = cast(clip(ends, 0, count), INT32)
+    cuts, is_inside = (
+        slice_axis(ends, 0, 0, -1),
+        iota((count, 1), INT32) < slice_axis(ends, 0, -1, None),
+    )
+    groups = pad(cuts, 0, 1, 0), pad(cuts, 0, 0, 1, count)
+    if b.rank == 3:
+        return select(is_inside, GroupedMatMul()(select(is_inside, a, 0), b, *groups), 0)
+    return GroupedSums()(select(swap_last(is_inside), a, 0), select(is_inside, b, 0), *groups)
 
 
 def _grouped(x: Value, *groups: Sequence[int]) -> Value:

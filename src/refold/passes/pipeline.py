@@ -14,6 +14,7 @@ from refold.passes.attention.recognise import recognise_attention
 from refold.passes.attention.spell_out import spell_out_attention
 from refold.passes.boundary import lift_constants, separate_results, snapshot_states
 from refold.passes.decompose import decompose
+from refold.passes.experts import keep_adapters_apart, spell_out_groups
 from refold.passes.fusion.groups import fuse
 from refold.passes.hoist import hoist
 from refold.passes.layout import assign_layouts
@@ -37,7 +38,9 @@ from refold.target import Target
 
 def before_differentiation(forward: Step) -> Step:
     """Attention must be one primitive by now, so that its gradient is one too."""
-    return run_passes(forward, on_graph(simplify), on_graph(recognise_attention))
+    return run_passes(
+        forward, on_graph(simplify), on_graph(recognise_attention), on_graph(keep_adapters_apart)
+    )
 
 
 def after_adding_the_optimizer(step: Step, urgent: Container[Node]) -> Step:
@@ -57,8 +60,10 @@ def settle_forward_values(
         step,
         on_graph(simplify),
         on_graph(recognise_attention),
+        on_graph(keep_adapters_apart),
         _segmenting(target, checkpointing),
         on_graph(spell_out_attention, target),
+        on_graph(spell_out_groups, target),
         snapshot_states,
         on_graph(decompose),
         on_graph(simplify),

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.extents import Cut, Extent, Share
-from refold.codegen.cpu.products import Product, Selection, as_products
+from refold.codegen.cpu.products import Product, Runs, Selection, as_products
 from refold.codegen.cpu.scratch import repeated
 from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch, Rows
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
@@ -136,13 +136,15 @@ class _Description:
         terms = Cut(product.depth, self.part, cut.steps * cut.depth)
         self.terms = self._extent(terms, product.live_depth, 1, cut.parts)
 
-    def _extent(self, cut: Cut, live: Selection | None, unit: int, team: int) -> Extent:
+    def _extent(self, cut: Cut, live: Selection | Runs | None, unit: int, team: int) -> Extent:
         if live is None:
             return Extent(cut)
         share, batch = Share(cut, self.kernel, self.batch, unit, team), self.batch.index
-        share.take_where(
-            lambda at: Reader(self.storage).read_or(0, live.mask, live.place(batch, at))
-        )
+        reader = Reader(self.storage)
+        if isinstance(live, Runs):
+            share.take_run(*[reader.read(x, (batch,)) for x in live])
+        else:
+            share.take_where(lambda at: reader.read_or(0, live.mask, live.place(batch, at)))
         return share
 
     def _terms_left(self) -> Index:
@@ -183,12 +185,16 @@ class _Description:
         steps = repeated(self.step, [*pack_b, bands], self._has_step(), self.rows.has(ZERO))
         self.kernel.add_phase([self.batch, self.part, self.row_block, self.column_block], [steps])
 
-        packed = len(pack_a) * cut.column_blocks * product.rows / 2
-        packed += len(pack_b) * cut.row_blocks * product.columns
-        each_depth = (
-            max(product.rows, BUSY_ROWS) * product.columns + self.target.packing_cost * packed
-        )
-        self.kernel.multiply_adds += int(product.batch * product.depth * each_depth)
+        # Groups share out the rows or the terms. How many a mask leaves is not known: count all.
+        rows, depth = product.rows, product.depth
+        if isinstance(product.live_rows, Runs):
+            rows = ceil_div(rows, product.batch)
+        if isinstance(product.live_depth, Runs):
+            depth = ceil_div(depth, product.batch)
+        packed = len(pack_a) * cut.column_blocks * rows / 2
+        packed += len(pack_b) * ceil_div(rows, cut.rows) * product.columns
+        each_depth = max(rows, BUSY_ROWS) * product.columns + self.target.packing_cost * packed
+        self.kernel.multiply_adds += int(product.batch * depth * each_depth)
 
     def _next_block(self, b: Matrix) -> Prefetch:
         """The part of `b` to prefetch.

@@ -89,7 +89,7 @@ class Share(Extent):
         total, batch = self.cut.total, self._batch.index
         place = Variable("place", total)
         if place not in variables_of(condition := counts(place.index)):  # all or none
-            self.take_range(_number(ZERO), convert(condition, INT32) * total)
+            self.take_run(_number(ZERO), convert(condition, INT32) * total)
             return
         # Packing may read a unit past the last place, so every entry must be one that exists.
         table = self._table = self._shared(total + self._unit + SPARE)
@@ -98,8 +98,10 @@ class Share(Extent):
         listing = ListWhere(place, condition, table[batch, ZERO], found)
         self._kernel.add_phase([self._batch], [cleared, listing, self._deal(_number(ZERO), found)])
 
-    def take_range(self, start: Scalar, count: Scalar) -> None:
-        """Adds the phase that shares out a run of places, which must lie within the axis."""
+    def take_run(self, start: Scalar, stop: Scalar) -> None:
+        """Adds the phase that shares out a run of places, as far as it lies within the axis."""
+        start = apply("minimum", apply("maximum", start, 0), self.cut.total)
+        count = apply("minimum", apply("maximum", stop, start), self.cut.total) - start
         self._kernel.add_phase([self._batch], [self._deal(start, count)])
 
     def _deal(self, start: Scalar, count: Scalar) -> Statement:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from refold.ir.contractions import Conv, ConvDataGradient, Convolution, ConvWeightGradient
 from refold.ir.graph import Node, Primitive, Value
+from refold.ir.grouped import Grouped
 from refold.ir.index import ZERO, Access, Guard, Index, unflatten
 from refold.ir.masked import MaskedContraction, unmasked
 
@@ -25,6 +26,13 @@ class Selection(NamedTuple):
 
     mask: Value
     place: Callable[[Index, Index], Access]
+
+
+class Runs(NamedTuple):
+    """The rows or terms of each product of a batch, as vectors of their starts and stops."""
+
+    starts: Value
+    stops: Value
 
 
 @dataclass(frozen=True)
@@ -44,16 +52,33 @@ class Product:
     depth_run: int = 1  # the depth is made of runs of this length, each contiguous in `a`
     row_run: int = 1
     is_swapped: bool = False  # `a` is the node's second input
-    live_rows: Selection | None = None  # the others are not computed
-    live_depth: Selection | None = None
+    live_rows: Selection | Runs | None = None  # the others are not computed
+    live_depth: Selection | Runs | None = None
 
 
 def as_products(node: Node) -> list[Product]:
     """The matrix products of a contraction, which together give each element of its result once."""
+    if isinstance(node.op, Grouped):
+        return [_in_groups(*node.inputs)]
     found = _unmasked_products(unmasked(node.op), *node.inputs[:2])
     if isinstance(node.op, MaskedContraction):
         return [_under_mask(product, node.op, node.inputs[2]) for product in found]
     return found
+
+
+def _in_groups(a: Value, b: Value, starts: Value, stops: Value) -> Product:
+    """A grouped product as a batch of products, each of which takes a run of the rows or terms."""
+
+    def shared(_: Index, row: Index, column: Index) -> Access:
+        return Access((row, column))
+
+    def own(*position: Index) -> Access:
+        return Access(position)
+
+    sizes, runs = (starts.size, a.shape[0], b.shape[-1], a.shape[1]), Runs(starts, stops)
+    if b.rank == 3:
+        return Product(*sizes, a, b, shared, own, shared, live_rows=runs)
+    return Product(*sizes, a, b, shared, shared, own, live_depth=runs)
 
 
 def _under_mask(product: Product, op: MaskedContraction, mask: Value) -> Product:

@@ -11,7 +11,7 @@ from refold.ir.dtypes import widened
 from refold.ir.elementwise import cast, not_equal, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce_sum
-from refold.ir.views import full, move_axis, reshape
+from refold.ir.views import full, move_axis, pad, reshape, slice_axis
 from refold.ir.windows import Window
 from refold.ops import convolution, losses, normalization, pooling, products, resizing
 from refold.ops.attention import attention
@@ -20,6 +20,7 @@ from refold.ops.indexing import embedding, pick
 from refold.ops.random import dropout
 from refold.ops.shapes import drop_axis
 from refold.torch.aten.table import Call, for_each_axis, lowers
+from refold.torch.faults import Fault
 
 Sizes = Sequence[int]
 _NONE, _MEAN = 0, 1  # of a loss's reductions; the third is the sum
@@ -40,6 +41,24 @@ def add_product(
     call: Call, base: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1
 ) -> Value:
     return matmul(a, b) * alpha + base * beta if beta else matmul(a, b) * alpha
+
+
+@lowers("_grouped_mm")
+def grouped_product(call: Call, a: Value, b: Value, ends: Value | None, bias: Any, _: Any) -> Any:
+    if (
+        bias
+        or a.dtype != b.dtype
+        or {a.rank, b.rank} - {2, 3}
+        or (ends is None) != (a.rank == b.rank == 3)
+    ):
+        return NotImplemented
+    if ends is None:
+        return matmul(a, b)
+    if call.capture.device.type != "cpu":  # PyTorch's own kernel skips more than our loop does
+        return NotImplemented
+    starts = pad(slice_axis(ends, 0, 0, -1), 0, 1, 0)
+    call.capture.fail_if(ends < starts, Fault("the offsets of grouped_mm must ascend from 0"))
+    return products.grouped_product(a, b, ends)
 
 
 # Windows

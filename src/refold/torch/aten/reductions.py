@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from refold.ir import elementwise as ew
 from refold.ir.composites import Softmax, stop_gradient
 from refold.ir.dtypes import BOOL, FLOAT64, INT64
 from refold.ir.elementwise import cast
 from refold.ir.graph import Value
-from refold.ir.indexing import gather
+from refold.ir.indexing import Scatter, gather
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
 from refold.ir.views import reshape, slice_axis
 from refold.ops import activations, reductions
-from refold.ops.indexing import sorting
+from refold.ops.indexing import clipped, sorting
 from refold.ops.reductions import first_largest, first_smallest
 from refold.ops.shapes import expand_dims
 from refold.torch.aten.table import Call, axes_of, lowers
@@ -80,6 +82,17 @@ def running_sum(call: Call, x: Value, dim: int) -> Value:
     """PyTorch carries floats in 64 bits, without which a long sum would drift."""
     terms = cast(call.typed(x), FLOAT64) if call.dtype.kind == "f" else call.typed(x)
     return reductions.running_sum(*_with_an_axis(terms, dim))
+
+
+@lowers("histc")
+def histogram(call: Call, x: Value, bins: int, low: float, high: float) -> Any:
+    """PyTorch finds a bin by arithmetic in the input's type, and not by comparing with edges."""
+    is_wide = call.result_type in (torch.float32, torch.float64)
+    if not (is_wide and bins > 0 and -math.inf < low < high < math.inf):
+        return NotImplemented
+    x, low_end, high_end = stop_gradient(reshape(x, (x.size,))), call.typed(low), call.typed(high)
+    places = clipped((x - low_end) * bins / (high_end - low_end), 0, bins - 1)
+    return Scatter(0, bins)(cast((x >= low_end) & (x <= high_end), INT64), places)
 
 
 @lowers("sort.default")

@@ -29,6 +29,9 @@ class Capturing(Protocol):
 
     random: RandomSource
 
+    @property
+    def device(self) -> torch.device: ...
+
     def dtype_for(self, dtype: torch.dtype) -> DType: ...
 
     def fail_if(self, condition: Value, fault: Fault) -> None: ...

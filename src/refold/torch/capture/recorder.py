@@ -50,6 +50,10 @@ class Recorder(internals.TorchDispatchMode):
         except TypeError:
             refuse(f"Refold does not compute with {dtype}")
 
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
     def rounded(self, value: Value, dtype: torch.dtype) -> Value:
         """Returns a result of that type, with no more digits than PyTorch's would have."""
         if dtype in self._unrounded or dtype not in (torch.float16, torch.bfloat16):
