@@ -26,7 +26,7 @@ class Tied(nn.Module):
     def forward(self, tokens):
         x = self.embedding(tokens)
         x = self.layers(x + self.adapter(x) @ self.adapter.weight)
-        return nn.functional.cross_entropy(x @ self.embedding.weight.T, tokens)
+        return nn.functional.cross_entropy(x @ self.embedding.weight.T, tokens, ignore_index=301)
 
 
 @pytest.fixture
