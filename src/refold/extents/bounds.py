@@ -38,7 +38,11 @@ def guessed(analysis: Analysis) -> list[Axis]:
         ragged = [_outermost(axis) for axis in axes[1:] if looks_ragged(axis.size)]
         if sizing is Sizing.DATA and len(distinct := {x for x in ragged if x}) == 1:
             found += distinct
-    return found
+    # No graph ties `ones_like(x)` to x, but such a size is hardly the same by chance.
+    sizes = {x.size for x in (*found, *_derived(analysis, found))}
+    return [
+        x for x in analysis.first_slots if x in found or (x.size in sizes and looks_ragged(x.size))
+    ]
 
 
 def choose_bounds(
@@ -93,7 +97,7 @@ def _rounded_up(size: int) -> int:
     return -(-size // step) * step
 
 
-def _derived(analysis: Analysis, varying: Bounds) -> dict[Axis, Derivation]:
+def _derived(analysis: Analysis, varying: Collection[Axis]) -> dict[Axis, Derivation]:
     """Returns the factors whose bounds follow from those of others. None follows from itself."""
     derived: dict[Axis, Derivation] = {}
     for derivation in analysis.notes.derivations:
