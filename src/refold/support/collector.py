@@ -13,28 +13,45 @@ NEVER = 10**8  # new objects before a collection
 WORTH_COLLECTING = 20_000
 
 _lock = threading.Lock()
-_users = 0
+_suspenders = 0
+_collectors = 0
 
 
 @contextmanager
-def collecting_by_hand() -> Iterator[None]:
-    """Suspends automatic collection, so that only `collect_young` collects inside the block.
+def suspending_collection() -> Iterator[None]:
+    """A block without automatic collection. Blocks may nest, and threads may come and go in any
+    order.
 
-    What became garbage inside is freed at the end. Blocks may nest, and threads may come and go in
-    any order.
+    Each collection that an object survives makes it older, and many old ones bring on a collection
+    of everything. So this serves wherever many objects are made that will soon be freed.
     """
-    global _users
+    global _suspenders
     with _lock:
-        if not _users:
+        if not _suspenders:
             _shift_threshold(NEVER)
-        _users += 1
+        _suspenders += 1
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if is_last := not _users:
+            _suspenders -= 1
+            if not _suspenders:
                 _shift_threshold(-NEVER)
+
+
+@contextmanager
+def collecting_by_hand() -> Iterator[None]:
+    """A block in which only `collect_young` collects. What became garbage is freed at its end."""
+    global _collectors
+    with _lock:
+        _collectors += 1
+    try:
+        with suspending_collection():
+            yield
+    finally:
+        with _lock:
+            _collectors -= 1
+            is_last = not _collectors
         if is_last and gc.isenabled():
             gc.collect(1)
 

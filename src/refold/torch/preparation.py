@@ -21,7 +21,7 @@ from refold.support.text import format_bytes
 from refold.torch import internals
 from refold.torch.capture.recorder import Precision
 
-MOST_STRUCTURES = 8  # each new length brings another, which takes milliseconds to make
+MOST_STRUCTURES = 6  # each new length brings another, which takes milliseconds to make
 
 
 class Setting(NamedTuple):
@@ -46,6 +46,7 @@ class Preparation:
         self.model, self.setting = model, setting
         self.function = CompiledFunction[Any]()
         self.structures: Recent[Any] = Recent(MOST_STRUCTURES)  # by the key of some records
+        self.names: Any = None  # of its parts, once a trace has needed them
         self.families = Families[Any]()
         self.sequels: Recent[Any] = Recent(MOST_VARIANTS)  # by the form of an early trace
         self.small_operations: dict[Hashable, bool] = {}  # which lines have simply run

@@ -12,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from refold.errors import Error
+from refold.support.collector import suspending_collection
 from refold.torch import internals
 from refold.torch.plans import stops_at_the_plan
 from refold.torch.preparation import Preparation, Scope, Setting, require_module
@@ -192,7 +193,7 @@ def _call_prepared(
 
 @contextmanager
 def calling_a_model(scope: Scope) -> Iterator[None]:
-    with recording(scope, is_model=True), internals.without_compiling():
+    with suspending_collection(), recording(scope, is_model=True), internals.without_compiling():
         try:
             yield
         finally:

@@ -13,6 +13,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from refold.errors import Error
+from refold.support.collector import suspending_collection
 from refold.torch import internals
 from refold.torch.preparation import Scope
 from refold.torch.recording import pending, writes
@@ -382,11 +383,12 @@ def _backward(
     retains = create_graph if retain_graph is None else retain_graph
     asked = _listed(inputs) if inputs is not None and len(_listed(inputs)) else None
     seeds = grad_variables if grad_tensors is None else grad_tensors
-    roots = _Roots(tensors, seeds, asked or (), create_graph)
-    roots.route.accumulates = True
-    targets = [_in_autograd(x) for x in asked or ()]
-    real = [x for x in targets if not isinstance(x, Deferred)] if asked else None
     with ExitStack() as stack:
+        stack.enter_context(suspending_collection())
+        roots = _Roots(tensors, seeds, asked or (), create_graph)
+        roots.route.accumulates = True
+        targets = [_in_autograd(x) for x in asked or ()]
+        real = [x for x in targets if not isinstance(x, Deferred)] if asked else None
         caught = _catching(stack, targets)
         _in_the_engine(stack)
         roots.bridge(real, retains)

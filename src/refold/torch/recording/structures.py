@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -19,30 +19,54 @@ from refold.torch.recording.traces import Gathered, Input, Trace, TracedCall, jo
 Shared = tuple[tuple[int, int], ...]  # positions in a late trace, each with one in an early trace
 
 
+class Names:
+    """What some models call their modules, weights and buffers. It keeps none of those alive."""
+
+    def __init__(self, models: Iterable[torch.nn.Module]) -> None:
+        # By the id of each part: its name, its module, and the attribute of that which it is.
+        self._parts: dict[int, tuple[str, weakref.ref[torch.nn.Module], str | None]] = {}
+        self.lists: list[LayerList] = []
+        self.strangers: set[int] = set()  # the ids of weights that were looked for and not found
+        for model in models:
+            for name, module in model.named_modules():
+                owner = weakref.ref(module)
+                self._parts[id(module)] = name or type(model).__name__, owner, None
+                weights = module.named_parameters(recurse=False)
+                for key, tensor in (*weights, *module.named_buffers(recurse=False)):
+                    self._parts.setdefault(id(tensor), (f"{name}.{key}".lstrip("."), owner, key))
+                if isinstance(module, torch.nn.ModuleList) and len(set(map(type, module))) == 1:
+                    self.lists.append(LayerList(name, len(module)))
+
+    def of(self, part: object) -> str | None:
+        if id(part) not in self._parts:
+            return None
+        name, owner, key = self._parts[id(part)]
+        return name if (getattr(owner(), key, None) if key else owner()) is part else None
+
+
+def _names_in(preparations: Sequence[Preparation], gathered: Gathered) -> Names:
+    """Going through a model takes longer than all else here, so only a new weight has that done."""
+    weights = [x.original for x in gathered.inputs if isinstance(x.original, torch.nn.Parameter)]
+    names: Names | None = preparations[0].names
+    if names is None or not all(names.of(x) or id(x) in names.strangers for x in weights):
+        names = preparations[0].names = Names([x.model for x in preparations])
+        names.strangers = {id(x) for x in weights if not names.of(x)}
+    return names
+
+
 class Structure:
     """What is known about the records of one key. Only their Python numbers can differ."""
 
     def __init__(self, gathered: Gathered, preparations: Sequence[Preparation]) -> None:
-        names: dict[int, str] = {}
-        self._lists: list[LayerList] = []
-        for model in [preparation.model for preparation in preparations]:
-            for name, module in model.named_modules():
-                names[id(module)] = name or type(model).__name__
-                own = itertools.chain(
-                    module.named_parameters(name, recurse=False),
-                    module.named_buffers(name, recurse=False),
-                )
-                for key, tensor in own:
-                    names.setdefault(id(tensor), key)
-                if isinstance(module, torch.nn.ModuleList) and len(set(map(type, module))) == 1:
-                    self._lists.append(LayerList(name, len(module)))
-        self._inputs = tuple([_input(x, names.get(id(x.original))) for x in gathered.inputs])
+        names = _names_in(preparations, gathered)
+        self._lists = names.lists
+        self._inputs = tuple([_input(x, names.of(x.original)) for x in gathered.inputs])
         self._calls = [
             TracedCall(
                 x.operation,
                 inputs,
                 (),
-                names.get(id(x.module), "loss"),
+                names.of(x.module) or "loss",
                 x.is_backward,
                 x.is_checked,
             )
