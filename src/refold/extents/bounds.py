@@ -54,10 +54,12 @@ def choose_bounds(
     derived = _derived(analysis, bounds)
     roots = [factor for factor in bounds if factor not in derived]
     growing = {x for x in roots if bounds[x] > history[x][0] or looks_ragged(bounds[x])}
-    groups = [set(roots).intersection(factors_of(axes)) for axes, _ in analysis.inputs]
+    data = [axes for axes, sizing in analysis.inputs if sizing is Sizing.DATA]
+    shapes = data or [axes for axes, _ in analysis.inputs]
+    groups = [set(roots).intersection(factors_of(axes)) for axes in shapes]
     trading = {x for group in groups if _trade_off(group, history) for x in group}
     sides = {x for group in groups if len(group & growing) > 1 for x in group}
-    limits = _limits(analysis, bounds)
+    limits = _limits(analysis)
     for factor in growing | trading:
         least = history[factor][-1] if factor in trading else bounds[factor]
         if is_snug:
@@ -116,12 +118,10 @@ def _derived(analysis: Analysis, varying: Collection[Axis]) -> dict[Axis, Deriva
     return derived
 
 
-def _limits(analysis: Analysis, varying: Bounds) -> dict[Axis, int]:
+def _limits(analysis: Analysis) -> dict[Axis, int]:
     """A slice of a table, such as one of positions, never outgrows it."""
     return {
-        selection.axis.factors()[0]: selection.source.size
-        for selection in analysis.notes.selections
-        if len(selection.axis.factors()) == 1
-        and not varying.vary(selection.source)
-        and selection.source.size > selection.axis.size + 1
+        x.axis.factors()[0]: x.source.size
+        for x in analysis.notes.selections
+        if len(x.axis.factors()) == 1 and _outermost(x.source) is None
     }

@@ -61,17 +61,12 @@ class Structure:
         names = _names_in(preparations, gathered)
         self._lists = names.lists
         self._inputs = tuple([_input(x, names.of(x.original)) for x in gathered.inputs])
-        self._calls = [
-            TracedCall(
-                x.operation,
-                inputs,
-                (),
-                names.of(x.module) or "loss",
-                x.is_backward,
-                x.is_checked,
+        self._calls, name = [], "loss"
+        for x, inputs in zip(gathered.records, gathered.references, strict=True):
+            name = "loss" if x.module is None else names.of(x.module) or name
+            self._calls.append(
+                TracedCall(x.operation, inputs, (), name, x.is_backward, x.is_checked)
             )
-            for x, inputs in zip(gathered.records, gathered.references, strict=True)
-        ]
         self._results, self._preparation = gathered.results, preparations[0]
         self._numbered = [at for at, record in enumerate(gathered.records) if record.numbers]
         made = [y.layout.device for call in self._calls for y in call.operation.results]
