@@ -26,7 +26,16 @@ from refold.ir.step import Step
 from refold.ir.types import TensorType
 from refold.ir.views import broadcast, concat, full, iota, pad, reshape, slice_axis, transpose
 from refold.ir.windows import Col2Im, Unfold
-from refold.ops import convolution, indexing, normalization, pooling, reductions, resizing, shapes
+from refold.ops import (
+    convolution,
+    indexing,
+    normalization,
+    pooling,
+    products,
+    reductions,
+    resizing,
+    shapes,
+)
 from refold.ops.attention import attention
 from refold.ops.convolution import sliding
 from refold.ops.losses import cross_entropy, ctc
@@ -135,6 +144,11 @@ LAYERS = {
     "rows_gathered": over_rows(lambda x, w: gather(x, places(x, x.shape[0]), 0)),
     "rows_put": over_rows(lambda x, w: indexing.put_along(x, places(x, x.shape[0] // 2), -x, 0)),
     "rows_bordered": over_rows(lambda x, w: slice_axis(pad(x, 0, 1, 2, 3), 0, 3, None)),
+    "experts": over_rows(
+        lambda x, w: products.grouped_product(
+            x, shapes.stack([w, -w, w * w]), iota((3,), INT64) * (x.shape[0] // 2)
+        )
+    ),
     "rows_pooled": over_rows(
         lambda x, w: pooling.max_pool(x, sliding((3,), pad=(1,), first_axis=0))
     ),

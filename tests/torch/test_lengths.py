@@ -75,6 +75,17 @@ def test_a_last_short_batch_costs_one_plan_for_every_length(plans):
     assert len(plans) == 2
 
 
+def test_a_mixture_of_experts_has_one_plan(plans):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
+    config = hf.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    models = pair(hf.MixtralForCausalLM(config))
+    for length in (67, 110, 41):
+        batch = text(2, length)
+        assert_same_step(models, lambda model: model(**batch).loss)  # noqa: B023
+    assert len(plans) == 1
+    assert not refold.torch.last_plan(models[0]).fallbacks
+
+
 def test_pictures_of_any_size_update_the_same_statistics(plans):
     layers = nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)

@@ -10,7 +10,7 @@ from refold.ir.graph import Value
 from refold.ir.grouped import GroupedMatMul, GroupedSums
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import require
-from refold.ir.views import iota, pad, reshape, slice_axis, transpose
+from refold.ir.views import concat, full, iota, pad, reshape, slice_axis, transpose
 from refold.ops.shapes import along, as_matrix
 
 
@@ -37,7 +37,7 @@ def grouped_product(a: Value, b: Value, ends: Value) -> Value:
         slice_axis(ends, 0, 0, -1),
         iota((count, 1), INT32) < slice_axis(ends, 0, -1, None),
     )
-    groups = pad(cuts, 0, 1, 0), pad(cuts, 0, 0, 1, count)
+    groups = pad(cuts, 0, 1, 0), concat([cuts, full((1,), count, INT32)], 0)
     if b.rank == 3:
         return select(is_inside, GroupedMatMul()(select(is_inside, a, 0), b, *groups), 0)
     return GroupedSums()(select(swap_last(is_inside), a, 0), select(is_inside, b, 0), *groups)

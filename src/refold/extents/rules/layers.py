@@ -13,6 +13,7 @@ from refold.ir.contractions import MatMul
 from refold.ir.dtypes import widened
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Value
+from refold.ir.grouped import GroupedMatMul
 from refold.ir.losses import CrossEntropy, Hinge, LabelLoss, Loss, Regression, WeightedCrossEntropy
 from refold.ir.reductions import Reduce
 
@@ -33,6 +34,21 @@ class Multiplying(Rule):
             masked(padder, b) if sums_columns or vary(a.axes[-1]) else b.value,
         )
         return padder.masked(y, axes) if sums_rows or sums_columns else y
+
+
+@rule_for(GroupedMatMul)
+class Grouping(Rule):
+    """The groups end at the extent, so no kernel reads or writes the rows past it."""
+
+    def relate(self, op: GroupedMatMul, site: Site, notes: Notes) -> None:
+        (a, b, starts, stops), (y,) = site.inputs, site.outputs
+        equate(a[:1], y[:1])
+        fix([a[1], y[1], *b, *starts, *stops])
+
+    def pad(self, op: GroupedMatMul, site: Site, padder: Padder, a: Padded, *rest: Padded) -> Value:
+        rows = padder.compacted(masked(padder, a), 0, a.axes[0])
+        y = padder.spread(op(rows, *[x.value for x in rest]), 0, site.outputs[0])
+        return padder.masked(y, site.outputs[0])
 
 
 @rule_for(Reduce, EuclideanNorm)
