@@ -28,7 +28,7 @@ from refold.ir.dtypes import BFLOAT16, DTYPES, FLOAT64, DType
 from refold.ir.elementwise import select
 from refold.ir.graph import OPERATORS, Graph, trace
 from refold.ir.random import Draw, uniform
-from refold.ir.recurrence import Trip, scan
+from refold.ir.scanning import Trip, scan
 from refold.ir.types import TensorType
 from refold.ops.attention import attention
 from refold.ops.products import grouped_product

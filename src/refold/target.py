@@ -58,8 +58,8 @@ class Target(ABC):
     def slicing_seconds(
         self, operands: int, iterations: int, moved_bytes: int, in_python: bool
     ) -> float:
-        """The time that a loop adds to that of its bodies. With `in_python`, each iteration has a
-        host step, or slices to copy."""
+        """The time that a loop adds to that of its bodies. With `in_python`, each iteration is
+        started from there."""
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,14 @@ from native import (
     draw,
     draw_heads,
     graph_of,
+    inference_step,
     planned,
     reference_gradients,
     run_step,
     training_step,
 )
 
+from refold.compiler import candidates, compile_step
 from refold.errors import BudgetError
 from refold.ir.composites import Softmax
 from refold.ir.contractions import matmul, swap_last
@@ -21,19 +23,27 @@ from refold.ir.elementwise import select, tanh
 from refold.ir.graph import Graph, parameter, trace
 from refold.ir.loop import Loop
 from refold.ir.random import KEY, key_at, uniform
-from refold.ir.recurrence import LoopGradient, Trip, scan, without_the_loop
+from refold.ir.recurrence import LoopGradient, without_the_loop
 from refold.ir.reductions import reduce_sum
+from refold.ir.scanning import Trip, scan
 from refold.ir.types import TensorType
 from refold.ir.views import iota
 from refold.ops.recurrent import Cell, recurrent
 from refold.passes.recurrence import segments
+from refold.runtime.devices import cpu_device
+from refold.runtime.frame import Frame
 from refold.runtime.reference import evaluate
+from refold.runtime.tensors import Tensor
+from refold.settings import Options
 from refold.train.differentiate import differentiate
 
 
 @pytest.fixture
 def short_segments(monkeypatch):
-    monkeypatch.setattr(segments, "MANY_ROWS", 12)
+    """Small scans then have several segments, and "auto" always replays half of them."""
+    monkeypatch.setattr(candidates, "WORTH_STREAMING", 0)
+    monkeypatch.setattr(candidates, "WORTH_REPLAYING", -100)
+    monkeypatch.setattr(segments, "MANY_ROWS", 6)
     monkeypatch.setattr(segments, "SEGMENT_SECONDS", 0)
 
 
@@ -88,7 +98,7 @@ def test_a_scan_equals_its_trips_under_any_setting(seed):
     rng = np.random.default_rng(seed)
     graph, arguments, length = random_scan(rng)
     heads, step = draw_heads(rng, graph), training_step(graph, joint=bool(seed % 2))
-    spelled_out, least = unroll(graph), least_budget(step)
+    spelled_out, setting = unroll(graph), "auto" if seed % 3 else least_budget(step)
     for trips in (0, length // 2, length + 3) if length else (0,):
         given = [*arguments, np.array(trips, INT32)]
         expected = evaluate(spelled_out, given), reference_gradients(spelled_out, given, heads)
@@ -97,7 +107,7 @@ def test_a_scan_equals_its_trips_under_any_setting(seed):
             given[0][trips:] = np.nan
         assert_close(evaluate(graph, given), expected[0])
         assert_close(reference_gradients(graph, given, heads), expected[1], 5)
-        kept, lean = (run_step(step, given, heads, memory=x) for x in ("keep", least))
+        kept, lean = (run_step(step, given, heads, memory=x) for x in ("keep", setting))
         for outputs, gradients, _ in kept, lean:
             assert_close(outputs, expected[0], 5)
             assert_close(gradients, expected[1], 5)
@@ -132,6 +142,21 @@ def test_a_budget_keeps_only_checkpoints():
     assert plan.arena_bytes < sequence_bytes / 3
     np.testing.assert_array_equal(outputs, expected[0])
     assert_close(gradients, expected[1])
+
+
+def test_auto_replays_half_of_a_long_scan_only():
+    short, long = (planned(training_step(lstm(n)), memory="auto") for n in (2**8, 2**14))
+    assert short.extra_time <= 0.03
+    assert long.arena_bytes < 3 * lstm(2**14).parameters[0].type.nbytes
+
+
+def test_inference_packs_the_weights_of_a_scan_only_when_they_change():
+    graph, rng = lstm(6, batch=2, width=10), np.random.default_rng(0)
+    arguments = [draw(rng, x.type) for x in graph.parameters]
+    executable = compile_step(inference_step(graph), Options(memory="keep"), cpu_device())
+    (frame := Frame(executable, list(map(Tensor.of, arguments)))).run()
+    assert len(executable.packers) == 1
+    assert_close([frame.results.outputs[0].memory], evaluate(graph, arguments))
 
 
 def test_the_gradient_of_a_scan_has_a_gradient():

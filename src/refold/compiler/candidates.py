@@ -7,6 +7,8 @@ decides among them all:
 - "keep" takes the baseline.
 - "auto" and "sublinear" allow some extra time, and `least_memory.py` finds the lowest peak in it.
 - A budget allows a peak, and `least_time.py` finds the fastest candidate within it.
+
+A step that goes back through a scan has all those lowerings for each choice of what scans keep.
 """
 
 from contextlib import suppress
@@ -18,11 +20,13 @@ from refold.compiler.lowerings import Lowerings
 from refold.compiler.tasks import Candidate, TaskGraph
 from refold.errors import BudgetError
 from refold.memory import Progress
+from refold.passes.recurrence.segments import KEEP_HALF
 from refold.support.progress import progress
 
 AUTO_EXTRA_TIME = 0.03
 WORTH_STREAMING = 32 * 2**20  # `auto` does not look for loops in a smaller arena
 MOST_AUTO_NODES = 50_000  # beyond which `auto`, being the default, spends no minutes searching
+WORTH_REPLAYING = 0.2  # the least share of the peak for which `auto` replays half of a scan
 PAGING_GAIN = 0.05  # the least share of the time that paging must stand to win
 
 
@@ -36,8 +40,10 @@ def choose(setting: str | int, lowerings: Lowerings) -> Choice:
     if setting == "keep":
         return Choice(lowerings.baseline, lowerings)
     with progress("Planning") as advance:
+        if setting == "auto":
+            return _automatically(lowerings, advance)
         if isinstance(setting, str):
-            return _for_extra_time(setting, lowerings, advance)
+            return _for_another_forward_pass(lowerings, advance)
         return _for_budget(setting, lowerings, advance)
 
 
@@ -64,20 +70,35 @@ def _extra_seconds(setting: str, tasks: TaskGraph, fastest: float) -> float:
     return sum(task.cost for task in tasks.problem.tasks if task.stage == 0)
 
 
-def _for_extra_time(setting: str, lowerings: Lowerings, advance: Progress) -> Choice:
+def _automatically(lowerings: Lowerings, advance: Progress) -> Choice:
+    """A long scan is the exception to the allowance of time. What it keeps grows with its length,
+    and it has nothing cheap to recompute, so it pays to replay half of it."""
+    found = Choice(_within_the_allowance(lowerings, advance), lowerings)
+    is_large = found.candidate.schedule.arena_bytes >= WORTH_STREAMING
+    if is_large and lowerings.outline.goes_back_through_scans:
+        halving = lowerings.under(KEEP_HALF)
+        leaner = _within_the_allowance(halving, advance)
+        if leaner.peak_bytes <= (1 - WORTH_REPLAYING) * found.candidate.peak_bytes:
+            return Choice(leaner, halving)
+    return found
+
+
+def _within_the_allowance(lowerings: Lowerings, advance: Progress) -> Candidate:
     outline, baseline = lowerings.outline, lowerings.baseline
-    fastest, streams = baseline.cost, True
-    if setting == "auto":
-        if outline.nodes > MOST_AUTO_NODES and not outline.must_recompute:
-            return Choice(baseline, lowerings)
-        fastest = min(fastest, lowerings.unstreamed(paged=False).cost)
-        streams = baseline.schedule.arena_bytes >= WORTH_STREAMING
-    most_cost = fastest + _extra_seconds(setting, baseline.tasks, fastest)
-    # Replaying a scan's products takes longer than "auto" allows, unless they hardly matter.
-    choices = [lowerings] if setting == "auto" else lowerings.with_each_checkpointing()
+    if outline.nodes > MOST_AUTO_NODES and not outline.must_recompute:
+        return baseline
+    fastest = min(baseline.cost, lowerings.unstreamed(paged=False).cost)
+    most_cost = fastest + _extra_seconds("auto", baseline.tasks, fastest)
+    streams = baseline.schedule.arena_bytes >= WORTH_STREAMING
+    return LeastMemory(lowerings, most_cost, advance).choose(streams)
+
+
+def _for_another_forward_pass(lowerings: Lowerings, advance: Progress) -> Choice:
+    baseline = lowerings.baseline
+    most_cost = baseline.cost + _extra_seconds("sublinear", baseline.tasks, baseline.cost)
     found = [
-        Choice(LeastMemory(each, most_cost, advance).choose(streams), each)
-        for each in choices
+        Choice(LeastMemory(each, most_cost, advance).choose(streams=True), each)
+        for each in lowerings.with_each_checkpointing()
         if each is lowerings or each.unstreamed(paged=False).cost <= most_cost
     ]
     return min(found, key=lambda choice: choice.candidate.peak_bytes)

@@ -19,7 +19,7 @@ from refold.ir.loop import Loop
 from refold.ir.recurrence import LoopGradient
 from refold.ir.step import Role, Signature, Step
 from refold.passes.pipeline import CandidatePasses, Strategy, settle_forward_values
-from refold.passes.recurrence.segments import Checkpointing
+from refold.passes.recurrence.segments import CHECKPOINTINGS, KEEP_ALL, Checkpointing
 from refold.passes.streaming.tilings import LoopTiling, find_tilings
 from refold.settings import Options
 from refold.support.collector import collect_young
@@ -68,7 +68,7 @@ class Lowerings:
         options: Options,
         kernels: KernelCache[Any],
         memo: Memo,
-        checkpointing: Checkpointing = Checkpointing.PRODUCTS,
+        checkpointing: Checkpointing = KEEP_ALL,
     ) -> None:
         self._checkpointing = checkpointing
         self._build, self._options, self._memo = build, options, memo
@@ -97,13 +97,18 @@ class Lowerings:
         """The candidate that recomputes nothing."""
         return self._memo.recall("baseline", lambda: self._lower(Strategy()).keeping_all())
 
+    def under(self, checkpointing: Checkpointing) -> "Lowerings":
+        """Returns the lowerings of the same step in which scans keep that much."""
+        if checkpointing == self._checkpointing:
+            return self
+        memo = self._memo._replace(key=cache.key_for(self._memo.key, checkpointing))
+        return Lowerings(self._build, self._options, self._meter.cache, memo, checkpointing)
+
     def with_each_checkpointing(self) -> Iterator["Lowerings"]:
         """Yields these, and then the lowerings in which scans keep less and less."""
-        yield self
-        if self.outline.goes_back_through_scans:
-            for choice in list(Checkpointing)[1:]:
-                memo = self._memo._replace(key=cache.key_for(self._memo.key, choice.value))
-                yield Lowerings(self._build, self._options, self._meter.cache, memo, choice)
+        return map(
+            self.under, CHECKPOINTINGS if self.outline.goes_back_through_scans else [KEEP_ALL]
+        )
 
     def unstreamed(self, paged: bool) -> TaskGraph:
         """Returns the lowering in which backward recomputes what is nearly free."""

@@ -20,7 +20,8 @@ DRAWING_EFFORT = 10_000  # for a placement that is only shown
 def summarise(chosen: Candidate, baseline: Candidate, setting: str | int) -> Plan:
     tasks, walk = chosen.tasks, _Walk(chosen)
     trace = walk.trace()
-    detail = Detail(setting, trace, None if chosen is baseline else _Walk(baseline).trace())
+    kept = None if chosen is baseline else _Walk(baseline).trace()
+    detail = Detail(setting, trace, kept, len(baseline.tasks.loops))
     arena_bytes = trace.peak_bytes - tasks.outside_bytes
     hosts = [x.work.call.op for x in walk.kernels if isinstance(x.work.call, HostCall)]
     return Plan(

@@ -140,7 +140,8 @@ class TaskMaker(NamedTuple):
         copied = sum(2 * x.size for x in operands if x.slot_bytes)
         calls = [work.call for body in bodies for work in body.candidate.tasks.work]
         is_native = all(isinstance(call, KernelCall) for call in calls)
-        in_python = not is_native or any(x.rows > 1 for x in operands)
+        # Streaming pays for Python even where it needs none, which keeps its slices thick.
+        in_python = not (is_native and loop.is_scan)
         slicing = self.meter.target.slicing_seconds(
             len(operands), loop.slices, zeroed + copied, in_python
         )
@@ -246,7 +247,7 @@ def _loop_operands(loop: Loop) -> list[LoopOperand]:
     carried = {at + start for at in range(loop.carried) for start in (0, len(loop.sliced))}
     for at, (axis, values) in enumerate(zip(loop.axes, parts, strict=True)):
         sizes = [value.type.nbytes for value in values]
-        if axis is None or not sizes[0]:
+        if axis is None or not any(sizes):
             operands.append(LoopOperand(sizes[0], 0, sizes, at in carried))
         else:
             rows = math.prod(values[0].shape[:axis])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from refold.ir.dtypes import INT64
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.recurrence import Trip, scan
+from refold.ir.scanning import Trip, scan
 from refold.ir.views import full
 
 

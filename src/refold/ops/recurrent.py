@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from refold.ir.contractions import matmul, swap_last
 from refold.ir.elementwise import equal, maximum, minimum, select, tanh
 from refold.ir.graph import Value
-from refold.ir.recurrence import Trip, scan
+from refold.ir.scanning import Trip, scan
 from refold.ir.types import require
 from refold.ir.views import concat, iota
 from refold.ops.activations import relu, sigmoid

@@ -5,9 +5,10 @@ from dataclasses import replace
 from refold.ir.contractions import Conv, MatMul, swap_last
 from refold.ir.elementwise import Copy
 from refold.ir.graph import Node, Value
+from refold.ir.loop import Loop
 from refold.ir.masked import unmasked
 from refold.ir.step import Role, Step
-from refold.ir.views import Reshape, Transpose, move_axis, reshape
+from refold.ir.views import Pad, Reshape, Transpose, move_axis, reshape
 from refold.target import CpuTarget, Target
 
 MOST_ROWS = 1024  # with more, packing on every run costs too little to be worth the memory
@@ -29,6 +30,9 @@ def pack_weights(step: Step, target: Target) -> Step:
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         op, inner = node.op, unmasked(node.op)
+        is_for_a_loop = any(isinstance(x.op, Loop) for x in graph.readers[node.outputs[0]])
+        if isinstance(op, Copy) and is_for_a_loop and _source(inputs[0]) in constant:
+            return packed.setdefault(node.outputs[0], op(*inputs))  # a scan has packed it already
         is_product = type(inner) is MatMul and inputs[1].rank == 2
         if not is_product and not (isinstance(inner, Conv) and inner.groups == 1):
             return None
@@ -59,6 +63,6 @@ def from_panels(packed: Value) -> Value:
 
 
 def _source(value: Value) -> Value:
-    while isinstance(value.op, Reshape | Transpose):
+    while isinstance(value.op, Reshape | Transpose | Pad):
         value = value.node.inputs[0]
     return value

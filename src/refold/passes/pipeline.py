@@ -24,6 +24,7 @@ from refold.passes.min_cut import rematerialise
 from refold.passes.pack import pack_weights
 from refold.passes.paging import mark_paged, page_in, panel_bytes
 from refold.passes.recurrence.segments import Checkpointing, segment_scans
+from refold.passes.recurrence.unroll import unroll_short_scans
 from refold.passes.rows.skip import skip_rows
 from refold.passes.scatter_in_place import scatter_in_place
 from refold.passes.simplify import simplify
@@ -39,7 +40,11 @@ from refold.target import Target
 def before_differentiation(forward: Step) -> Step:
     """Attention must be one primitive by now, so that its gradient is one too."""
     return run_passes(
-        forward, on_graph(simplify), on_graph(recognise_attention), on_graph(keep_adapters_apart)
+        forward,
+        on_graph(unroll_short_scans),
+        on_graph(simplify),
+        on_graph(recognise_attention),
+        on_graph(keep_adapters_apart),
     )
 
 
@@ -52,12 +57,11 @@ def after_adding_the_optimizer(step: Step, urgent: Container[Node]) -> Step:
 # choice about memory.
 
 
-def settle_forward_values(
-    step: Step, target: Target, checkpointing: Checkpointing = Checkpointing.PRODUCTS
-) -> Step:
+def settle_forward_values(step: Step, target: Target, checkpointing: Checkpointing) -> Step:
     """`checkpointing` changes only what scans keep, and none of the bits that they compute."""
     return run_passes(
         step,
+        on_graph(unroll_short_scans),
         on_graph(simplify),
         on_graph(recognise_attention),
         on_graph(keep_adapters_apart),

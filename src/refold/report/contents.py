@@ -67,6 +67,7 @@ class Detail(NamedTuple):
     setting: str | int | None  # of `memory`
     chosen: Trace
     kept: Trace | None  # the same step under memory="keep", unless that is what was chosen
+    kept_loops: int = 0  # how many it then has, as a recurrent layer does
 
     def pack(self) -> str:
         return base64.b64encode(zlib.compress(json.dumps(self).encode(), 1)).decode()
@@ -76,8 +77,8 @@ class Detail(NamedTuple):
         def trace(nanoseconds: list[int], backward: int, tensors: list[Any], peak: int) -> Trace:
             return Trace(nanoseconds, backward, list(map(PlannedTensor._make, tensors)), peak)
 
-        setting, chosen, kept = json.loads(zlib.decompress(base64.b64decode(packed)))
-        return cls(setting, trace(*chosen), trace(*kept) if kept else None)
+        setting, chosen, kept, *loops = json.loads(zlib.decompress(base64.b64decode(packed)))
+        return cls(setting, trace(*chosen), trace(*kept) if kept else None, *loops)
 
 
 @dataclass(frozen=True, repr=False)

@@ -102,7 +102,7 @@ class Findings:
     @cached_property
     def alternatives(self) -> list[Alternative]:
         """The settings to compare, `keep` and this plan among them, from the highest peak down."""
-        kept = Alternative("keep", self.kept.peak_bytes, 0.0, 0, 0)
+        kept = Alternative("keep", self.kept.peak_bytes, 0.0, 0, self._detail.kept_loops)
         by_setting = {x.setting: x for x in (kept, *self.others, self.chosen)}
         return sorted(by_setting.values(), key=lambda x: -x.peak_bytes)
 

@@ -9,7 +9,7 @@ import numpy as np
 from refold.ir.step import Signature
 from refold.plan import Plan
 from refold.runtime.device import Device, HostStep, Launcher
-from refold.runtime.loops import LoopRunner
+from refold.runtime.loops import LoopLayout, LoopRunner
 from refold.runtime.program import HostCall, Program, Section
 from refold.runtime.tensors import Memory, Storage, Tensor, typed
 
@@ -36,6 +36,7 @@ class LinkedProgram:
         self.program = program
         self._linked = device.link(program, kernels)
         self._hosts = {k: partial(_call_host, x, device) for k, x in program.host_calls.items()}
+        self._layouts = {key: LoopLayout(loop) for key, loop in program.loops.items()}
         self.bodies = {
             key: [LinkedProgram(body, kernels, device) for body, _ in loop.iterations]
             for key, loop in program.loops.items()
@@ -44,7 +45,7 @@ class LinkedProgram:
     def launcher(self) -> Launcher:
         steps: dict[str, HostStep] = dict(self._hosts)
         for key, bodies in self.bodies.items():
-            steps[key] = LoopRunner(self.program.loops[key], [body.launcher() for body in bodies])
+            steps[key] = LoopRunner(self._layouts[key], [body.launcher() for body in bodies])
         return self._linked(steps)
 
 

@@ -1,7 +1,8 @@
 """Runs a loop node: its compiled body, pointed at one slice after another."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,136 +17,140 @@ MOST_POINTERS = 8192  # for the trips that a launcher is given at once, so that 
 
 
 class _Batch(NamedTuple):
-    """Trips of one body, in the order in which they run. They count from that body's first."""
+    """Trips of one body, by their numbers in the loop and in the order in which they run."""
 
     body: int
     trips: range
 
 
-class LoopRunner:
-    """The host step that runs a loop. Its scratch holds the slots, and then the bodies' arena.
-
-    A body sees an operand where it lies, unless it has a slot. See `LoopOperand.slot_bytes`.
+class LoopLayout:
+    """Where each trip of a loop finds its operands. The loop's scratch holds the slots, and then
+    the bodies' arena. An operand with no slot (see `LoopOperand.slot_bytes`) is used where it lies.
     """
 
-    def __init__(self, loop: LoopProgram, bodies: Sequence[Launcher]) -> None:
-        self._loop, self._bodies = loop, bodies
-        operands = loop.operands
+    def __init__(self, loop: LoopProgram) -> None:
+        self.loop, operands = loop, loop.operands
         *self._slots, arena = itertools.accumulate([x.slot_bytes for x in operands], initial=0)
-        self._scattered = [number for number, x in enumerate(operands) if x.rows > 1]
-        carried = [number for number, x in enumerate(operands) if x.is_carried]
-        self._carried = [(number, number + loop.inputs) for number in carried[: len(carried) // 2]]
+        *self._firsts, self.trips = itertools.accumulate([n for _, n in loop.iterations], initial=0)
+        self.scattered = [number for number, x in enumerate(operands) if x.rows > 1]
+        carried = [number for number in range(loop.inputs) if operands[number].is_carried]
+        self.carried = [(number, loop.inputs + number) for number in carried]  # input and output
 
-        # By home, with the arena last: where it begins, how far it moves for each trip of each
-        # body, and how far it moves on every other trip.
-        self._starts = self._by_home(self._slots, arena) * self._by_home(
-            [x.slot_bytes > 0 for x in operands], 1
+        # By home: where it would begin on trip 0 and how far it moves on each, for every body.
+        self._origins, self._strides = [], []
+        for body, first in enumerate(self._firsts):
+            strides = [x.widths[body] if x.rows == 1 else 0 for x in operands]
+            origins = [
+                self._slots[n] if x.slot_bytes else self.start(n, first) - first * strides[n]
+                for n, x in enumerate(operands)
+            ]
+            self._origins.append(self._by_home(origins, arena))
+            self._strides.append(self._by_home(strides))
+        swaps = [0] * len(operands)  # how far it moves on every other trip
+        for given, made in self.carried:
+            swaps[given] = self._slots[made] - self._slots[given]
+            swaps[made] = -swaps[given]
+        self._swaps = self._by_home(swaps)
+        pointers = max(
+            sum(len(x.arguments) for x in body.instructions) for body, _ in loop.iterations
         )
-        self._strides = [
-            self._by_home([x.widths[body] if x.rows == 1 else 0 for x in operands])
-            for body in range(len(bodies))
-        ]
-        swings = [0] * len(operands)
-        for given, made in self._carried:
-            swings[given] = self._slots[made] - self._slots[given]
-            swings[made] = -swings[given]
-        self._swings = self._by_home(swings)
+        self._at_once = 1 if self.scattered else max(MOST_POINTERS // max(pointers, 1), 1)
 
     def _by_home(self, numbers: Sequence[int], for_the_arena: int = 0) -> Array:
         found = np.full(len(numbers) + 1, for_the_arena, INT64)
-        found[list(self._loop.homes)] = numbers
+        found[list(self.loop.homes)] = numbers
         return found
 
+    def start(self, number: int, trip: int) -> int:
+        """The bytes that all earlier trips take from each row of an operand."""
+        operand = self.loop.operands[number]
+        bodies = zip(self._firsts, self.loop.iterations, operand.widths, strict=True)
+        taken = sum(min(max(trip - first, 0), times) * width for first, (_, times), width in bodies)
+        return taken if operand.rows else 0
+
+    def slot(self, scratch: Memory, number: int, size: int) -> Memory:
+        return scratch[self._slots[number] : self._slots[number] + size]
+
+    def batches(self, count: int) -> list[_Batch]:
+        """Divides the first `count` trips, in the order in which they run."""
+        found = []
+        for body, (first, stop) in enumerate(itertools.pairwise([*self._firsts, self.trips])):
+            trips = range(first, min(stop, count))
+            starts = range(0, len(trips), self._at_once)
+            found += [_Batch(body, trips[at : at + self._at_once]) for at in starts]
+        if self.loop.reverse:
+            return [_Batch(body, trips[::-1]) for body, trips in reversed(found)]
+        return found
+
+    def offsets(self, batch: _Batch, done: int) -> Array:
+        """Where each home begins on each trip of a batch, when `done` others have run."""
+        body, trips = batch
+        numbers = np.arange(trips.start, trips.stop, trips.step, dtype=INT64)
+        offsets: Array = self._origins[body] + numbers[:, None] * self._strides[body]
+        offsets[1 - done % 2 :: 2] += self._swaps
+        return offsets
+
+
+@dataclass(frozen=True)
+class LoopRunner:
+    """The host step that runs a loop."""
+
+    layout: LoopLayout
+    bodies: Sequence[Launcher]
+
     def __call__(self, blocks: Sequence[Memory]) -> None:
-        loop, scratch = self._loop, blocks[-1]
+        layout, loop, scratch = self.layout, self.layout.loop, blocks[-1]
         operands = [block[: x.size] for block, x in zip(blocks, loop.operands, strict=False)]
         memories = [scratch] * len(blocks)
         for home, operand, memory in zip(loop.homes, loop.operands, operands, strict=True):
             if not operand.slot_bytes:
                 memories[home] = memory
-        count = self._count(operands)
+        count, done = self._count(operands), 0
         self._clear(operands, count)
-        for given, _ in self._carried:
-            self._slot(scratch, given, loop.operands[given].size)[...] = operands[given]
-        done = 0
+        for given, _ in layout.carried:
+            layout.slot(scratch, given, operands[given].size)[...] = operands[given]
         try:
-            for batch in self._batches(count):
+            for batch in layout.batches(count):
                 self._run(batch, done, operands, memories)
                 done += len(batch.trips)
         finally:  # keeps no arena alive that its owner has outgrown
-            for body in self._bodies:
+            for body in self.bodies:
                 body.unbind()
-        for given, made in self._carried:
+        for given, made in layout.carried:
             last = made if done % 2 else given
-            operands[made][...] = self._slot(scratch, last, loop.operands[made].size)
+            operands[made][...] = layout.slot(scratch, last, operands[made].size)
 
     def _count(self, operands: Sequence[Memory]) -> int:
         """How many trips run."""
-        most = sum(times for _, times in self._loop.iterations)
-        if self._loop.counter is None:
-            return most
-        given = np.asarray(typed(operands[self._loop.counter], TensorType((1,), INT64)))
-        return min(max(int(given[0]), 0), most)
+        if (counter := self.layout.loop.counter) is None:
+            return self.layout.trips
+        given = np.asarray(typed(operands[counter], TensorType((1,), INT64)))
+        return min(max(int(given[0]), 0), self.layout.trips)
 
     def _clear(self, operands: Sequence[Memory], count: int) -> None:
         """Zeroes the sums, and the slices that no trip will write."""
-        for number in range(self._loop.inputs + len(self._carried), len(operands)):
-            operand = self._loop.operands[number]
-            if not operand.rows:
+        layout, loop = self.layout, self.layout.loop
+        for number in range(loop.inputs + len(layout.carried), len(operands)):
+            if not (rows := loop.operands[number].rows):
                 operands[number].fill(0)
-            elif self._loop.counter is not None:
-                rows = operands[number].reshape(operand.rows, -1)
-                rows[:, self._width_of(number, count) :].fill(0)
-
-    def _width_of(self, number: int, trips: int) -> int:
-        """The bytes that the first trips take from each row of an operand."""
-        width, widths = 0, self._loop.operands[number].widths
-        for (_, times), each in zip(self._loop.iterations, widths, strict=True):
-            width += min(trips, times) * each
-            trips = max(trips - times, 0)
-        return width
-
-    def _batches(self, count: int) -> Iterator[_Batch]:
-        batches = []
-        for body, (program, times) in enumerate(self._loop.iterations):
-            pointers = sum(len(instruction.arguments) for instruction in program.instructions)
-            most = 1 if self._scattered else max(MOST_POINTERS // max(pointers, 1), 1)
-            trips = range(min(count, times))
-            batches += [_Batch(body, trips[at : at + most]) for at in trips[::most]]
-            count -= len(trips)
-        if self._loop.reverse:
-            return (_Batch(body, trips[::-1]) for body, trips in reversed(batches))
-        return iter(batches)
+            elif count < layout.trips:
+                operands[number].reshape(rows, -1)[:, layout.start(number, count) :].fill(0)
 
     def _run(
         self, batch: _Batch, done: int, operands: Sequence[Memory], memories: Sequence[Memory]
     ) -> None:
-        """Runs trips after `done` others, copying scattered slices in and out of their slots."""
-        loop, (body, trips) = self._loop, batch
-        offsets = self._starts + np.outer(
-            np.arange(trips.start, trips.stop, trips.step), self._strides[body]
-        )
-        earlier = 0  # the trips of the bodies before this one
-        for strides, (_, times) in zip(self._strides[:body], loop.iterations, strict=False):
-            offsets += strides * times
-            earlier += times
-        offsets[1 - done % 2 :: 2] += self._swings
-
-        copies = {}
-        for number in self._scattered:
-            operand, start = loop.operands[number], self._width_of(number, earlier + trips.start)
-            part = operands[number].reshape(operand.rows, -1)[
-                :, start : start + operand.widths[body]
-            ]
-            copies[number] = part, self._slot(memories[-1], number, part.size).reshape(part.shape)
+        """Runs some trips, copying scattered slices in and out of their slots."""
+        layout, loop, copies = self.layout, self.layout.loop, {}
+        for number in layout.scattered:
+            operand, start = loop.operands[number], layout.start(number, batch.trips.start)
+            rows = operands[number].reshape(operand.rows, -1)
+            part = rows[:, start : start + operand.widths[batch.body]]
+            copies[number] = part, layout.slot(memories[-1], number, part.size).reshape(part.shape)
         for number, (part, slot) in copies.items():
             if number < loop.inputs:
                 slot[...] = part
-        instructions = tuple(range(len(loop.iterations[body][0].instructions)))
-        self._bodies[body].run_trips(instructions, memories, offsets)
+        instructions = tuple(range(len(loop.iterations[batch.body][0].instructions)))
+        self.bodies[batch.body].run_trips(instructions, memories, layout.offsets(batch, done))
         for number, (part, slot) in copies.items():
             if number >= loop.inputs:
                 part[...] = slot
-
-    def _slot(self, scratch: Memory, number: int, size: int) -> Memory:
-        return scratch[self._slots[number] : self._slots[number] + size]

@@ -13,7 +13,7 @@ from refold.ir.dtypes import INT64
 from refold.ir.elementwise import Copy, not_equal
 from refold.ir.graph import Value
 from refold.ir.random import key_at
-from refold.ir.recurrence import Trip, scan
+from refold.ir.scanning import Trip, scan
 from refold.ir.types import Count, Shape, require
 from refold.ir.views import iota, reshape
 from refold.mx.graph import json_format

@@ -14,7 +14,8 @@ from refold.ir.contractions import MatMul, swap_last
 from refold.ir.dtypes import widened
 from refold.ir.elementwise import add
 from refold.ir.graph import Graph, Node, Value
-from refold.ir.recurrence import Recurrence, Source, Use, computed_from, varying_values
+from refold.ir.recurrence import Recurrence, Source, Use, computed_from
+from refold.ir.scanning import varying_values
 from refold.ir.views import Reshape, Transpose, pad, reshape, slice_axis
 from refold.passes.pack import from_panels, to_panels
 from refold.target import CpuTarget, Target
@@ -140,17 +141,21 @@ def _with_packed_weights(body: Graph, shared: Collection[Value], target: CpuTarg
     varying = varying_values(body, set(body.parameters) - set(shared))
     products = set(_products(body, varying))
 
+    def is_worthwhile(y: Value) -> bool:
+        """A product of one row becomes a sum, which is faster if the weight is in the cache.
+        Otherwise it is given a second row, of zeros."""
+        weight = y.node.inputs[1]
+        fewest_rows = 1 if weight.type.nbytes > target.cached_bytes else 2
+        return y.shape[0] >= fewest_rows and min(weight.shape) > 1
+
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-        if (
-            (y := node.outputs[0]) not in products
-            or 1 in (*y.shape, inputs[0].shape[1])
-            or not y.size
-        ):
+        if (y := node.outputs[0]) not in products or not is_worthwhile(y):
             return None
-        (x, weight), columns = inputs, y.shape[1]
-        lanes = target.lanes(widened(y.dtype))
-        panel = min(target.panel(widened(y.dtype), columns), -(-columns // lanes) * lanes)
+        (x, weight), (rows, columns), dtype = inputs, y.shape, widened(y.dtype)
+        lanes = target.lanes(dtype)
+        panel = min(target.panel(dtype, columns), -(-columns // lanes) * lanes)
         packed = to_panels(pad(swap_last(weight), 0, 0, -columns % panel), panel)
-        return slice_axis(MatMul()(x, swap_last(from_panels(packed))), 1, 0, columns)
+        product = MatMul()(pad(x, 0, 0, max(2 - rows, 0)), swap_last(from_panels(packed)))
+        return slice_axis(slice_axis(product, 0, 0, rows), 1, 0, columns)
 
     return body.rewrite(visit)

@@ -6,46 +6,52 @@ each trip, and then goes back through those trips.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import NamedTuple
 
 from refold.ir.dtypes import INT64
 from refold.ir.elementwise import cast
 from refold.ir.graph import Graph, Node, Origin, Value, current_origin, origin_scope
 from refold.ir.loop import Loop
-from refold.ir.recurrence import (
-    LoopGradient,
-    Recurrence,
-    Source,
-    Trip,
-    Use,
-    by_source,
-    sweep,
-    used_as,
-)
+from refold.ir.recurrence import LoopGradient, Recurrence, Source, Use, by_source, by_use
 from refold.ir.reductions import reduce_sum
+from refold.ir.scanning import Stretch, Trip, loop_over
 from refold.ir.types import divisors
-from refold.ir.views import iota, reshape
+from refold.ir.views import full, iota, reshape
 from refold.passes.recurrence.kept import costly_values
 from refold.passes.recurrence.products import MANY_ROWS, TripCompiler, products_with_weights
 from refold.target import Target
 
-SEGMENT_SECONDS = 1e-3  # of forward work, beside which Python's time for a segment is small
+MANY_TRIPS = 128  # each reads the weights, so that a segment's packing of them hardly counts
+SEGMENT_SECONDS = 0.5e-3  # of forward work, beside which Python's time for a segment is small
 
 
-class Checkpointing(Enum):
-    """What a forward loop keeps for its gradient, from the fastest choice to the smallest."""
+class Checkpointing(NamedTuple):
+    """What a forward loop keeps for its gradient, beside the checkpoints."""
 
-    PRODUCTS = "products"  # enough of each trip that a replay is only elementwise work
-    SEGMENTS = "segments"  # the checkpoints alone
-    SHORT_SEGMENTS = "short segments"  # the same, with the segments that need the least memory
+    # The share of the segments that keep their costly values, so that their replay is only
+    # elementwise work. The others compute those again.
+    keeping: float = 1
+    is_short: bool = False  # segments have the length that needs the least memory, however slow
+
+
+KEEP_ALL, KEEP_HALF = Checkpointing(1), Checkpointing(0.5)
+CHECKPOINTINGS = KEEP_ALL, KEEP_HALF, Checkpointing(0), Checkpointing(0, is_short=True)
+
+
+class _Segments(NamedTuple):
+    """Consecutive segments that are alike."""
+
+    size: int  # trips in each
+    times: int
+    keep: bool  # their costly values
 
 
 class _Saved(NamedTuple):
     """What a forward loop leaves for the backward ones. The keys are values of its body."""
 
+    layout: Sequence[_Segments]
     checkpoints: Mapping[Value, Value]
     kept: Mapping[Value, Value]
     origin: Origin
@@ -67,8 +73,8 @@ def segment_scans(
     for (loop, _), nodes in scans.items():
         gradients = [node.op.trip for node in nodes if isinstance(node.op, LoopGradient)]
         costly = costly_values(loop.body, loop.carried, gradients) if gradients else None
-        may_repeat = nodes[0].origin.remat_hint is not False
-        own = checkpointing if may_repeat else Checkpointing.PRODUCTS
+        may_repeat = all(x.origin.remat_hint is not False for x in (nodes[0], *loop.body.nodes))
+        own = checkpointing if may_repeat else KEEP_ALL
         rewriters.update(dict.fromkeys(nodes, _ScanRewriter(loop, costly, own, compiler)))
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
@@ -99,75 +105,77 @@ class _ScanRewriter:
     def forward(self, inputs: Sequence[Value], wanted: Collection[int]) -> dict[int, Value]:
         """Returns the wanted outputs, by position."""
         scan = Recurrence.of(self.loop, inputs)
-        outputs = scan.sources(self.loop.body.results, self.loop.joined)
-        keeps = self.costly if self.costly and self.checkpointing is Checkpointing.PRODUCTS else []
-        kept = [Source(Use.STACKED, x) for x in keeps]
+        layout, outputs = self._layout(scan), scan.sources(self.loop.body.results, self.loop.joined)
+        sources = [outputs[at] for at in wanted]
+        kept = [Source(Use.STACKED, x) for x in self.costly or ()]
         starts = [] if self.costly is None else [Source(Use.STACKED, x) for x in scan.first]
-        sources = [*[outputs[at] for at in wanted], *kept]
-        scan = scan.only_for([source.value for source in (*sources, *starts)])
 
-        def segment(part: Recurrence) -> dict[Source, Value]:
-            lasts = [Source(Use.LAST, x) for x in part.first]
-            checkpoints = {x: reshape(part.first[x.value], (1, *x.value.shape)) for x in starts}
-            return self.compiler.forward(part, [*lasts, *sources]) | checkpoints
+        def segment(part: Recurrence, keeps: bool) -> dict[Source, Value]:
+            made = {x: full((0, *x.value.shape), 0, x.value.dtype) for x in kept}
+            made |= self.compiler.forward(part, [*part.lasts, *sources, *(kept if keeps else ())])
+            return made | {x: reshape(part.first[x.value], (1, *x.value.shape)) for x in starts}
 
-        made = _in_segments(scan, self._size(inputs), [*sources, *starts], segment)
+        everything = [*sources, *kept, *starts]
+        scan = scan.only_for([source.value for source in everything])
+        made = _in_segments(scan, layout, everything, segment)
         checkpoints, stacks = ({x.value: made[x] for x in group} for group in (starts, kept))
-        self.saved = _Saved(checkpoints, stacks, current_origin())
+        self.saved = _Saved(layout, checkpoints, stacks, current_origin())
         return {at: made[outputs[at]] for at in wanted}
 
     def backward(
         self, op: LoopGradient, inputs: Sequence[Value], wanted: Collection[int]
     ) -> dict[int, Value]:
         """Returns the wanted gradients, by position."""
-        given = inputs[: len(self.loop.sliced)]
         if self.saved is None:  # the graph has no forward loop
-            self.forward(given, ())
+            self.forward(inputs[: len(self.loop.sliced)], ())
         assert self.saved is not None
-        (checkpoints, kept, origin), (forward, backward) = self.saved, op.recurrences(inputs)
+        (layout, checkpoints, kept, origin), (forward, backward) = (
+            self.saved,
+            op.recurrences(inputs),
+        )
         outputs = op.sources(backward)
         sources = [outputs[at] for at in wanted]
-        missing = [*forward.first, *[x for x in self.costly or () if x not in kept]]
-        recomputes = self.checkpointing is not Checkpointing.PRODUCTS
-        replaying = origin._replace(recomputed=recomputes)
 
-        def segment(part: Recurrence) -> dict[Source, Value]:
-            lasts = [Source(Use.LAST, x) for x in part.first]
-            slices = {x: y for x, y in part.scanned.items() if x not in checkpoints}
-            with origin_scope(replaying):
+        def segment(part: Recurrence, keeps: bool) -> dict[Source, Value]:
+            missing = [*checkpoints, *(() if keeps else kept)]
+            slices = {x: y for x, y in part.scanned.items() if x not in missing}
+            with origin_scope(origin._replace(recomputed=not keeps)):
                 first = {x: reshape(part.scanned[x], x.shape) for x in checkpoints}
                 replay = replace(
                     forward, first=first, scanned=slices, length=part.length, trips=part.trips
                 )
                 history = self.compiler.forward(replay, [Source(Use.STACKED, x) for x in missing])
-            slices |= {
-                source.value: stack
-                for source, stack in history.items()
-                if source.use is Use.STACKED
-            }
-            return self.compiler.backward(replace(part, scanned=slices), [*lasts, *sources])
+            slices |= {x: history[Source(Use.STACKED, x)] for x in missing}
+            return self.compiler.backward(replace(part, scanned=slices), [*part.lasts, *sources])
 
         backward = replace(backward, scanned={**backward.scanned, **kept, **checkpoints})
         backward = backward.only_for([source.value for source in sources])
-        made = _in_segments(backward, self._size(given), sources, segment)
+        made = _in_segments(backward, layout, sources, segment, checkpoints, kept)
         return {at: made[outputs[at]] for at in wanted}
 
-    def _size(self, inputs: Sequence[Value]) -> int:
+    def _layout(self, scan: Recurrence) -> list[_Segments]:
+        """The first segments are those that keep, since they run however few the trips are."""
+        size = self._size(scan)
+        count, rest = divmod(scan.length, size)
+        share = self.checkpointing.keeping if self.costly else 1
+        keeping = math.floor(count * share)
+        layout = (size, keeping, True), (size, count - keeping, False), (rest, 1, share == 1)
+        return [_Segments(*each) for each in layout if each[0] and each[1]]
+
+    def _size(self, scan: Recurrence) -> int:
         """Chooses the number of trips in a segment."""
-        body, length = self.loop.body, self.loop.slices
-        carried = sum(x.type.nbytes for x in body.parameters[: self.loop.carried])
+        body, carried = self.loop.body, sum(x.type.nbytes for x in scan.first)
         replayed = carried + 2 * sum(x.type.nbytes for x in self.costly or ())  # and gradients
         # This makes the checkpoints as large as all that one segment needs, so their sum is least.
-        size = math.sqrt(length * carried / max(replayed, 1))
+        size = math.sqrt(scan.length * carried / max(replayed, 1))
         sums = None in self.loop.joined[self.loop.carried :]  # whose bits follow the segments
-        if sums or self.checkpointing is not Checkpointing.SHORT_SEGMENTS:
-            products = products_with_weights(Recurrence.of(self.loop, inputs), body)
-            rows = min([y.shape[0] for y in products], default=MANY_ROWS)
+        if sums or not self.checkpointing.is_short:
+            rows = min([y.shape[0] for y in products_with_weights(scan, body)], default=MANY_ROWS)
             multiply_adds = sum(node.op.multiply_adds(node) for node in body.nodes)
             elements = sum(node.outputs[0].size for node in body.nodes)
             seconds = self.compiler.target.seconds(multiply_adds, elements, 0)
-            size = max(size, MANY_ROWS / max(rows, 1), SEGMENT_SECONDS / seconds)
-        return _even_size(length, max(size, 1))
+            size = max(size, min(MANY_ROWS / max(rows, 1), MANY_TRIPS), SEGMENT_SECONDS / seconds)
+        return _even_size(scan.length, max(size, 1))
 
 
 def _even_size(length: int, size: float) -> int:
@@ -180,32 +188,43 @@ def _even_size(length: int, size: float) -> int:
 
 def _in_segments(
     scan: Recurrence,
-    size: int,
+    layout: Sequence[_Segments],
     sources: Collection[Source],
-    segment: Callable[[Recurrence], Mapping[Source, Value]],
+    segment: Callable[[Recurrence, bool], Mapping[Source, Value]],
+    checkpoints: Container[Value] = (),
+    kept: Container[Value] = (),
 ) -> dict[Source, Value]:
-    """Runs a scan as a loop over segments. `segment` is given the scan of one, and gives the
-    sources and the last carried values."""
-    sources = [*[Source(Use.LAST, x) for x in scan.first], *sources]
+    """Runs a scan as a loop over segments.
+
+    `segment` is given the scan of one and whether that keeps, and gives the sources and the last
+    carried values. Among the scanned values, `checkpoints` have one row for each segment, and those
+    that are `kept` have none for a segment that does not keep.
+    """
+    sources, first = [*scan.lasts, *sources], list(scan.first.values())
     scanned, segments = list(scan.scanned.values()), None
     if scan.trips:  # each segment is told how many trips are left at its start
-        left = reshape(scan.trips, (1,)) - iota((-(-scan.length // size),), INT64) * size
-        scanned.append(left)
+        starts = iota((sum(each.times for each in layout),), INT64) * layout[0].size
+        scanned.append(left := reshape(scan.trips, (1,)) - starts)
         segments = reduce_sum(cast(left > 0, INT64), [0])
 
-    def trip(carried: Sequence[Value], slices: Sequence[Value], length: int) -> Trip:
-        made = segment(
-            replace(
+    def stretch(size: int, times: int, keeps: bool) -> Stretch:
+        def trip(carried: Sequence[Value], slices: Sequence[Value]) -> Trip:
+            part = replace(
                 scan,
                 first=dict(zip(scan.first, carried, strict=True)),
                 scanned=dict(zip(scan.scanned, slices, strict=False)),
-                length=length,
+                length=size,
                 trips=slices[-1] if scan.trips else None,
             )
-        )
-        return Trip(*[[made[Source(use, x)] for x in used_as(use, sources)] for use in Use])
+            return by_use(segment(part, keeps), sources)
 
-    first = list(scan.first.values())
-    return by_source(
-        sources, sweep(trip, first, scanned, scan.length, size, scan.reverse, segments)
-    )
+        def rows(x: Value) -> int:
+            if x in checkpoints:
+                return 1
+            return 0 if x in kept and not keeps else size
+
+        counts = [*map(rows, scan.scanned), *([1] if scan.trips else [])]
+        return Stretch.of(trip, first, scanned, counts, times)
+
+    stretches = [stretch(*each) for each in layout]
+    return by_source(sources, loop_over(stretches, first, scanned, scan.reverse, segments))

@@ -21,7 +21,7 @@ from refold.mx.recurrent.sequences import turned
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
-LONGEST_PIECE = 8  # steps; what is left over goes in smaller powers of two
+LONGEST_PIECE = 256  # steps; what is left over goes in smaller powers of two
 
 
 class _RNNLayer(HybridBlock):
@@ -207,8 +207,7 @@ class _RNNLayer(HybridBlock):
 
     def _cell_by_cell(self, x: Any, own: Mapping[str, Any], states: States, lengths: Any) -> Any:
         """Computes what the operator `RNN` does, one cell at a time and in pieces of a few fixed
-        lengths. The operator itself is unrolled, so it would be compiled for each length of
-        sequence."""
+        lengths. The operator itself would be planned anew for each length of sequence."""
         lasts: list[States] = []
         for layer, cells in groupby(self._cells(), key=lambda cell: cell[0]):
             if layer and self._dropout:
