@@ -140,6 +140,15 @@ def test_each_step_of_a_loop_has_its_own_custom_operator():
     assert executor.grad_dict["x"].asnumpy().ravel().tolist() == [2, 4, 6]
 
 
+def test_a_loss_head_in_a_loop_has_a_gradient_for_each_step():
+    weight = mx.sym.var("weight")
+    net = mx.sym.contrib.foreach(lambda x, _: (mx.sym.make_loss(x + weight), []), X, [])[0]
+    executor = net.simple_bind(mx.cpu(), **{X.name: (6, 1), "weight": (1,)})
+    executor.forward(is_train=True)
+    executor.backward(mx.nd.zeros((6, 1)))
+    assert executor.grad_dict["weight"].asscalar() == 6
+
+
 def test_a_loop_is_saved_as_mxnet_reads_it():
     x, weight = mx.sym.var("x"), mx.sym.var("weight")
     net = mx.sym.contrib.foreach(lambda row, _: (weight * row, []), x, [])[0]

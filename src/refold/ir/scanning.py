@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 from refold.ir.composites import widen
 from refold.ir.dtypes import INT64
 from refold.ir.elementwise import cast, select
-from refold.ir.graph import Graph, Origin, Value, current_origin, origin_scope, parameter
+from refold.ir.graph import Graph, Origin, Primitive, Value, current_origin, origin_scope, parameter
 from refold.ir.host import HostPrimitive
 from refold.ir.loop import Iterations, Loop
 from refold.ir.types import TensorType, replaced, require
-from refold.ir.views import Broadcast, Fill, Reshape, Transpose, concat, reshape, slice_axis
+from refold.ir.views import Broadcast, Fill, Reshape, Transpose, concat, full, reshape, slice_axis
 
 
 class Trip(NamedTuple):
@@ -47,10 +47,23 @@ def scan(
         return trip._replace(stacked=[reshape(y, (1, *y.shape)) for y in trip.stacked])
 
     require(all(x.shape[:1] == (length,) for x in scanned), f"each sequence needs {length} steps")
+    start = _serial_now()
     stretch = Stretch.of(on_slices, carried, scanned, [1] * len(scanned), length)
-    if stretch.needs_a_node_for_each_trip:
+    made = range(start, _serial_now())
+    nodes = Graph(stretch.parameters, tuple(y for group in stretch.trip for y in group)).nodes
+    if any(_is_needed_for_each_trip(node.op) for node in nodes if node.serial in made):
         return unrolled(on_slices, carried, scanned, length, reverse, trips)
     return loop_over([stretch], carried, scanned, reverse, trips)
+
+
+def _serial_now() -> int:
+    return full((), 0, INT64).node.serial
+
+
+def _is_needed_for_each_trip(op: Primitive) -> bool:
+    """A loss head has a gradient whether or not it is given one, and a user's own operator may keep
+    anything from its forward pass. One node in a loop can stand for neither."""
+    return op.is_loss or (isinstance(op, HostPrimitive) and not op.repeatable)
 
 
 class Stretch(NamedTuple):
@@ -81,18 +94,6 @@ class Stretch(NamedTuple):
         for x, y in zip(carried, trip.carried, strict=True):
             require(x.type == y.type, f"a step takes a state of {x.type}, but gives {y.type}")
         return cls((*states, *slices), trip, times)
-
-    @property
-    def needs_a_node_for_each_trip(self) -> bool:
-        """A loss head has a gradient whether or not it is given one, and a user's own operator may
-        keep anything from its forward pass. A loop can stand for neither."""
-        body = Graph(self.parameters, tuple(y for group in self.trip for y in group))
-        varying = varying_values(body, body.parameters)
-        return any(
-            node.op.is_loss or (isinstance(node.op, HostPrimitive) and not node.op.repeatable)
-            for node in body.nodes
-            if node.outputs[0] in varying
-        )
 
 
 def loop_over(
