@@ -15,6 +15,7 @@ from refold.errors import Error
 from refold.system import usable_cpus
 
 MEMORY_MODES = ("keep", "auto", "sublinear")
+PRECISIONS = ("full", "half")
 MOST_THREADS = 1024
 WORKER_TIMEOUT, LONGEST_TIMEOUT = 600, 1_000_000  # seconds
 
@@ -35,6 +36,7 @@ class Options:
     stream: bool = True
     threads: int = 1
     tf32: bool = False
+    precision: str = "full"  # one of PRECISIONS
 
 
 @contextmanager
@@ -45,11 +47,13 @@ def options(
     stream: bool | None = None,
     threads: int | None = None,
     tf32: bool | None = None,
+    precision: str | None = None,
 ) -> Iterator[None]:
     """Settings for the graphs that this thread binds or plans inside the `with` block.
 
     `memory` is "keep", "auto", "sublinear", or a size such as 500_000_000, "1.5GB" or "400MiB".
     `tf32` lets a GPU round the inputs of float32 products to 10 bits, for its tensor cores.
+    `precision="half"` lets products round their factors, at least as finely as bfloat16 does.
     Blocks nest; a setting left out keeps its value.
     """
     chosen = dict(_chosen.get({}))
@@ -57,6 +61,10 @@ def options(
         chosen["memory"] = parse_memory(memory, "memory")
     if threads is not None:
         chosen["threads"] = _parse_threads(threads, "threads")
+    if precision is not None:
+        if precision not in PRECISIONS:
+            raise Error(f'precision must be "full" or "half", not {precision!r}')
+        chosen["precision"] = precision
     for name, switch in (("fuse", fuse), ("stream", stream), ("tf32", tf32)):
         if switch is not None:
             if switch not in (True, False):

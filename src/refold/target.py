@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from refold.ir.dtypes import FLOAT16, FLOAT32, DType
+from refold.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT16, INT32, DType
 
 CACHED_COST = 0.5  # the share that moving a value costs while it is in the cache
 
@@ -34,12 +34,37 @@ class Resources(NamedTuple):
     extra_seconds: float = 0  # beyond one pass over its inputs and outputs
 
 
+class HalfTile(NamedTuple):
+    """A processor's fastest way to multiply factors that are at least as accurate as bfloat16.
+
+    Its instruction takes two neighbouring factors from each 32 bits of two vectors, and gives the
+    sum of their two products in those 32 bits.
+    """
+
+    factor: DType
+    sum: DType
+    intrinsic: str
+    accumulates: bool  # it also takes a vector to add to, first
+    gain: float  # in speed, over float32
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.factor.kind == "i"
+
+
 class Target(ABC):
     """A device as the passes and the planner see it: its sizes, and a model of its speed."""
 
     cached_bytes: ClassVar[int]  # a value this small is still in the cache for the next kernel
     alignment: ClassVar[int]  # of the offsets in the arena, if the planner's own is too little
     library_products: ClassVar[bool]  # another library runs contractions, so nothing fuses there
+
+    is_half = False  # every product may round its factors
+
+    @property
+    def half_tile(self) -> HalfTile | None:
+        """What products that round their factors run on, if Refold's own kernels have a way."""
+        return None
 
     @property
     def library_bytes(self) -> int:
@@ -75,6 +100,20 @@ class CpuTarget(Target):
     registers: int
     has_fma: bool
     threads: int = 1
+    is_half: bool = False
+
+    @property
+    def half_tile(self) -> HalfTile | None:
+        features, bits = self.features.split(","), 8 * self.vector_bytes
+        if "+avx2" not in features or bits < 256:
+            return None
+        # On Intel's cores, this instruction is slower than float32.
+        if bits == 512 and "+avx512bf16" in features and self.cpu.startswith("znver"):
+            return HalfTile(BFLOAT16, FLOAT32, "llvm.x86.avx512bf16.dpbf16ps.512", True, 2)
+        if ("+avx512vnni" if bits == 512 else "+avxvnni") in features:
+            return HalfTile(INT16, INT32, f"llvm.x86.avx512.vpdpwssd.{bits}", True, 1.8)
+        intrinsic = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
+        return HalfTile(INT16, INT32, intrinsic, False, 1.4)
 
     @property
     def is_arm(self) -> bool:

@@ -38,6 +38,7 @@ class TiledAttention(Composite):
     weight: Graph
     empty_is_zero: bool  # as in Softmax
     skips_rows: bool = field(default=False, kw_only=True)
+    rounds: bool = field(default=False, kw_only=True)  # its factors, to 16 bits, if it is faster
 
     def terms(self, inputs: Sequence[Value]) -> Sequence[Value]:
         """The last of the inputs: the masks, biases and dropout."""

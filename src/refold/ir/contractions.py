@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Contraction(Primitive):
     """Sums products of the elements of two inputs."""
 
     kind = Kind.CONTRACTION
+    rounds: bool = field(default=False, kw_only=True)  # its factors, to 16 bits, if it is faster
 
     def shape(self, a: Shape, b: Shape) -> Shape:
         """The output's shape, given the inputs'. Raises TypeMismatch."""

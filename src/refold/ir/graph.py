@@ -35,6 +35,7 @@ class Origin(NamedTuple):
     remat_hint: bool | None = None  # the user's demand that it be recomputed, or that it not be
     stage: Stage = Stage.FORWARD
     recomputed: bool = False  # forward work, copied into the backward stage
+    rounds: bool = False  # its products may round their factors, as under autocast
 
 
 class Kind(Enum):
@@ -334,6 +335,8 @@ def _describe(origin: Origin) -> str:
     notes = [repr(origin.name)] if origin.name else []
     if origin.stage is Stage.BACKWARD:
         notes.append("recomputed" if origin.recomputed else "backward")
+    if origin.rounds:
+        notes.append("rounds")
     if origin.remat_hint is not None:
         notes.append(f"mirror={origin.remat_hint}")
     return "  # " + " ".join(notes) if notes else ""

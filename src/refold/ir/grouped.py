@@ -3,7 +3,7 @@
 A mixture of experts sorts its tokens by expert, and multiplies each run by that expert's matrix.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from refold.ir.composites import Composite
 from refold.ir.contractions import matmul, swap_last
@@ -26,6 +26,7 @@ class Grouped(Composite):
     """
 
     kind = Kind.CONTRACTION
+    rounds: bool = field(default=False, kw_only=True)  # its factors, to 16 bits, if it is faster
 
     def shape(self, a: TensorType, b: TensorType, groups: int) -> tuple[int, ...]:
         raise NotImplementedError

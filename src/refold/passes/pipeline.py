@@ -16,6 +16,7 @@ from refold.passes.boundary import lift_constants, separate_results, snapshot_st
 from refold.passes.decompose import decompose
 from refold.passes.experts import keep_adapters_apart, spell_out_groups
 from refold.passes.fusion.groups import fuse
+from refold.passes.half_precision import round_factors
 from refold.passes.hoist import hoist
 from refold.passes.layout import assign_layouts
 from refold.passes.low_rank import lower_low_rank
@@ -75,6 +76,7 @@ def settle_forward_values(step: Step, target: Target, checkpointing: Checkpointi
         on_graph(lower_small_contractions, target),
         on_graph(assign_layouts, target),
         on_graph(lower_low_rank, target),
+        on_graph(round_factors, target),
         partial(skip_rows, target=target),
         on_graph(split_reductions, Stage.FORWARD),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from refold.ir.graph import Graph, Node, Value
+from refold.ir.graph import Graph, Kind, Node, Value
 from refold.ir.host import HostPrimitive
 from refold.ir.views import full_like
 
@@ -25,7 +25,9 @@ def simplify(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         op = node.op
-        outputs = first.setdefault((op, inputs, node.origin.stage, node.origin.remat_hint), [])
+        origin = node.origin
+        rounds = origin.rounds and op.kind is Kind.CONTRACTION
+        outputs = first.setdefault((op, inputs, origin.stage, origin.remat_hint, rounds), [])
         if not outputs or (isinstance(op, HostPrimitive) and not op.repeatable):
             if (shorter := _shortcut(node, inputs)) is None:
                 outputs[:] = node.again(inputs)

@@ -36,7 +36,9 @@ class Setting(NamedTuple):
 
     def now(self) -> settings.Options:
         memory = None if self.is_pinned else settings.chosen_memory()
-        return replace(self.options, memory=memory) if memory else self.options
+        options = replace(self.options, memory=memory) if memory else self.options
+        precision = settings.chosen_options().get("precision")
+        return replace(options, precision=precision) if precision else options
 
 
 class Preparation:

@@ -55,7 +55,9 @@ class Differentiation:
     def _go_back_through(self, node: Node) -> None:
         arriving = [self._sums.pop(value, None) for value in node.outputs]
         if any(arriving) or (node.op.is_loss and node.outputs[0] in self._varying):
-            with origin_scope(Origin(node.origin.name, stage=Stage.BACKWARD)):
+            with origin_scope(
+                Origin(node.origin.name, stage=Stage.BACKWARD, rounds=node.origin.rounds)
+            ):
                 self._contribute(node.inputs, _pullback(node, arriving, self._varying))
 
     def _contribute(self, values: Sequence[Value], gradients: Gradients) -> None:

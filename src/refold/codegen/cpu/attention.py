@@ -19,7 +19,6 @@ from refold.codegen.cpu.attention_masks import LiveTiles
 from refold.codegen.cpu.attention_tiles import PARTIALS, Tiles
 from refold.codegen.cpu.blocking import ceil_div
 from refold.codegen.cpu.scratch import Scratch, filled, for_each, reduction, repeated, when
-from refold.codegen.cpu.tiles import Multiply
 from refold.codegen.functions import exp_of_negative
 from refold.codegen.loop_nest import Kernel, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import BufferMap
@@ -31,6 +30,7 @@ from refold.ir.index import ZERO, Guard, Index, Variable
 from refold.target import CpuTarget
 
 MOST_PARTS = 8  # threads that share a head's keys, each with gradients of its own for them
+HALF_GAIN = 1.6  # of products in bfloat16, with their rounding
 SUMMING_COST = 1.1  # the time with a phase that sums those gradients, over the time without
 
 
@@ -45,7 +45,9 @@ def describe_attention(
     else:
         assert isinstance(node.op, AttentionGradient)
         _backward(tiles, live, node.op)
-    kernel.multiply_adds += node.op.multiply_adds(node)
+    half = target.half_tile if node.op.rounds else None
+    gain = HALF_GAIN if half and not half.is_scaled else 1
+    kernel.multiply_adds += int(node.op.multiply_adds(node) / gain)
 
 
 def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
@@ -259,7 +261,7 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
             weights.set(at, t.only_inside(*at, evaluate(op.weight, *at, probability), 0)),
         ]
 
-    def by_keys(a: Scratch, b: Scratch, c: Scratch, adds: bool) -> list[Multiply]:
+    def by_keys(a: Scratch, b: Scratch, c: Scratch, adds: bool) -> list[Statement]:
         """c = a @ b, or c += a @ b, where a and c have a row for each key of the tile, and only the
         current block of b is used."""
         sizes = t.height, a.shape[1], c.shape[1]

@@ -8,11 +8,12 @@ columns change no bit, and may depend on anything.
 import math
 from dataclasses import dataclass
 
+from refold.codegen.cpu.halves import MOST_IN_A_GROUP, SPAN
 from refold.codegen.cpu.products import Product
 from refold.codegen.cpu.tiles import tile_heights
 from refold.ir.dtypes import DType
 from refold.ir.types import divisors
-from refold.target import CpuTarget
+from refold.target import CpuTarget, HalfTile
 
 DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache
 SUMS_BYTES = 512 * 1024  # a block of the result, while it waits for its epilogue
@@ -34,6 +35,7 @@ class Blocking:
     depth: int
     steps: int  # to a chunk
     parts: int  # chunks whose results are summed afterwards
+    group: int  # terms that are rounded together, and packed whole or not at all
 
     @property
     def rows(self) -> int:
@@ -55,13 +57,14 @@ def choose_blocking(
     rows_contiguous: bool,
     has_epilogue: bool,
     splits: bool,
+    half: HalfTile | None = None,
 ) -> Blocking:
     """Chooses the blocking with the least predicted time.
 
     `rows_contiguous` says that `a` is stored column by column, and `splits` that the depth may be
     split into parts.
     """
-    depth = _depth(product)
+    depth, group = _half_depth(product.depth, half) if half else (_depth(product), 1)
     blocks = ceil_div(product.depth, depth)
     results = product.batch * ceil_div(product.rows, 256) * ceil_div(product.columns, 256)
     most_parts = max(min(ENOUGH_CHUNKS // results, blocks // 4), 1) if splits else 1
@@ -83,7 +86,8 @@ def choose_blocking(
     def cut(row_blocks: int, column_blocks: int) -> Blocking:
         bands, panels = ceil_div(all_bands, row_blocks), ceil_div(all_panels, column_blocks)
         by_rows = strip, strips, bands, ceil_div(all_bands, bands)
-        return Blocking(*by_rows, panel, panels, ceil_div(all_panels, panels), depth, steps, parts)
+        by_columns = panel, panels, ceil_div(all_panels, panels)
+        return Blocking(*by_rows, *by_columns, depth, steps, parts, group)
 
     def time(option: Blocking) -> float:
         chunks = product.batch * parts * option.row_blocks * option.column_blocks
@@ -99,7 +103,9 @@ def choose_blocking(
         too_long = max(option.rows * option.columns * depth * steps / 2**31, 1)  # to interrupt
         return rounds * each * overflow * too_long
 
-    fewest = ceil_div(all_panels, max(target.panels_bytes // (depth * panel * dtype.itemsize), 1))
+    # Scaled integers keep their floats beside them, but seldom read those again.
+    panel_bytes = depth * panel * (half.factor if half else dtype).itemsize
+    fewest = ceil_div(all_panels, max(target.panels_bytes // panel_bytes, 1))
     options = [cut(r, c) for r in _counts(1, all_bands) for c in _counts(fewest, all_panels)]
     return min(options, key=time)
 
@@ -124,6 +130,20 @@ def _depth(product: Product) -> int:
         return vector_multiples[-1] if vector_multiples else exact
     unit = 8 if run == 1 else run
     return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
+
+
+def _half_depth(total: int, half: HalfTile) -> tuple[int, int]:
+    """Chooses a block's depth and its groups, so that few zeros pad the last."""
+    unit = 2 * SPAN
+    groups = range(unit, MOST_IN_A_GROUP + 1, unit) if half.is_scaled else [unit]
+    deepest = DEEPEST if half.is_scaled else 2 * DEEPEST
+
+    def time(option: tuple[int, int]) -> float:
+        depth, group = option
+        each = 1 + 16 / depth + (8 / group if half.is_scaled else 0)  # for the ends of tiles
+        return ceil_div(total, depth) * depth * each
+
+    return min(((n, group) for group in groups for n in range(group, deepest + 1, group)), key=time)
 
 
 def choose_strip(rows: int, panel: int, dtype: DType, target: CpuTarget) -> int:

@@ -1,17 +1,27 @@
 """Describes a contraction and its epilogue as loops round the register tile.
 
 A chunk packs a block of `b` into panels, then takes strips of `a` in turn: packs each, multiplies
-it by every panel, and hands the sums to the epilogue while they are in the cache. Packing follows
-views and evaluates cheap producers. A factor that already lies as the tile wants it is not packed.
+it by every panel, and hands the sums to the epilogue while they are in the cache. See `packing.py`,
+and `halves.py` for factors that are rounded as they are packed.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.extents import Cut, Extent, Share
-from refold.codegen.cpu.products import Product, Runs, Selection, as_products
+from refold.codegen.cpu.halves import (
+    SPAN,
+    pack_bfloat16,
+    pack_scaled,
+    scaled_multiply,
+    staged,
+    words_for,
+)
+from refold.codegen.cpu.packing import Block, Packed, pack
+from refold.codegen.cpu.products import Map, Product, Runs, Selection, as_products
 from refold.codegen.cpu.scratch import repeated
 from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch, Rows
 from refold.codegen.loop_nest import Counters, Kernel, LoopNest, SerialLoop, Statement, Store
@@ -27,16 +37,21 @@ from refold.codegen.scalar import (
     load,
     walk,
 )
+from refold.ir.contractions import Contraction
 from refold.ir.dtypes import INT32, widened
 from refold.ir.fused import TiledGroup
 from refold.ir.graph import Value
+from refold.ir.grouped import Grouped
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, undecided, unflatten
+from refold.ir.masked import unmasked
 from refold.target import CpuTarget
 
 BUSY_ROWS = 4  # a tile with fewer takes as long, waiting for its sums
-ROWS_AHEAD = 6  # packing reads short pieces of distant rows, which no processor foresees
 FULL_ROUNDS = 4  # with so many chunks for each thread, their number need not be a multiple
 ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
+
+# What packs the band of `a`, what packs the block of `b`, and what multiplies a strip by a panel.
+_Work = tuple[Sequence[LoopNest], Sequence[LoopNest], Statement]
 
 
 def describe_contraction(
@@ -88,6 +103,9 @@ class _Description:
         self.storage = storage
         self.target = target
         self.dtype = widened(product.a.dtype)
+        op = unmasked(tiled_group.values[0].op)
+        assert isinstance(op, Contraction | Grouped)
+        self.half = target.half_tile if op.rounds else None
 
     def add_phases(self) -> None:
         if not self.product.depth:
@@ -114,6 +132,7 @@ class _Description:
             rows_contiguous=self._rows_contiguous,
             has_epilogue=self.has_epilogue,
             splits=self.tiled_group.is_gradient and product.live_rows is None,
+            half=self.half,
         )
 
         self.batch, self.part = Variable("batch", product.batch), Variable("part", cut.parts)
@@ -134,7 +153,7 @@ class _Description:
         rows = Cut(product.rows, self.row_block, cut.rows)
         self.rows = self._extent(rows, product.live_rows, cut.strips * cut.strip, team)
         terms = Cut(product.depth, self.part, cut.steps * cut.depth)
-        self.terms = self._extent(terms, product.live_depth, 1, cut.parts)
+        self.terms = self._extent(terms, product.live_depth, cut.group, cut.parts)
 
     def _extent(self, cut: Cut, live: Selection | Runs | None, unit: int, team: int) -> Extent:
         if live is None:
@@ -168,17 +187,18 @@ class _Description:
         if not isinstance(self.terms, Share):
             return None
         left = self.terms.count - Position(self.first_k, INT32)
-        return Lookup(apply("minimum", left, self.cut.depth), self.cut.depth + 1, "depth").index
+        terms = apply("minimum", left, self.cut.depth)
+        return Lookup(words_for(terms) if self.half else terms, self.cut.depth + 1, "depth").index
 
     def _multiply(self, c: Matrix | Rows, *after_strip: Statement) -> None:
         """Adds the phase that sums the product into `c`, and counts its cost."""
         product, cut = self.product, self.cut
-        b, pack_b = self._right()
-        a, pack_a = self._left()
-        ahead = self._next_block(b) if not pack_b and b.row_stride == cut.panel else None
-        sizes, fresh = (cut.strip, cut.panel, cut.depth), Guard(self.step.index, 1)
-        has_row = None if self.rows.is_fixed else lambda i: self.rows.has(self.strip_row + i)
-        multiply = Multiply(a, b, c, *sizes, fresh, ahead, self._live_depth(), has_row)
+        if self.half is None:
+            pack_a, pack_b, multiply = self._in_full(c)
+        elif self.half.is_scaled:
+            pack_a, pack_b, multiply = self._in_integers(c)
+        else:
+            pack_a, pack_b, multiply = self._in_bfloat16(c)
         panels = repeated(self.panel, [multiply], Guard(self.panel_column, product.columns))
         strips = repeated(self.strip, [panels, *after_strip], self.rows.has(self.strip_row))
         bands = repeated(self.band, [*pack_a, strips], self.rows.has(self.band_row))
@@ -191,10 +211,60 @@ class _Description:
             rows = ceil_div(rows, product.batch)
         if isinstance(product.live_depth, Runs):
             depth = ceil_div(depth, product.batch)
-        packed = len(pack_a) * cut.column_blocks * rows / 2
-        packed += len(pack_b) * ceil_div(rows, cut.rows) * product.columns
-        each_depth = max(rows, BUSY_ROWS) * product.columns + self.target.packing_cost * packed
+        packed = min(len(pack_a), 2) * cut.column_blocks * rows / 2
+        packed += min(len(pack_b), 2) * ceil_div(rows, cut.rows) * product.columns
+        products = max(rows, BUSY_ROWS) * product.columns / (self.half.gain if self.half else 1)
+        each_depth = products + self.target.packing_cost * packed
         self.kernel.multiply_adds += int(product.batch * depth * each_depth)
+
+    def _tile(self, a: Matrix | Rows, b: Matrix, c: Matrix | Rows) -> Multiply:
+        cut, fresh = self.cut, Guard(self.step.index, 1)
+        has_row = None if self.rows.is_fixed else lambda i: self.rows.has(self.strip_row + i)
+        sizes = cut.strip, cut.panel, cut.depth // 2 if self.half else cut.depth
+        return Multiply(a, b, c, *sizes, fresh, None, self._live_depth(), has_row, bool(self.half))
+
+    def _in_full(self, c: Matrix | Rows) -> _Work:
+        """A factor that already lies as the tile wants it is not packed."""
+        cut, k = self.cut, Variable("k", self.cut.depth)
+        pack_a, pack_b, b = [], [], self._panel_as_it_lies
+        if not (b and b.column_stride == 1 and (b.row_stride == cut.panel or cut.rows <= 18)):
+            packed, nest = pack(self._right(), self.kernel, self.dtype)
+            b, pack_b = packed.right(self.panel.index), [nest]
+        a = self._strip_in_place(partial(self._element_of_a, k=self.first_k + k.index), k)
+        if a is None:
+            packed, nest = pack(self._left(), self.kernel, self.dtype)
+            a, pack_a = packed.left(self.strip.index), [nest]
+        ahead = self._next_block(b) if not pack_b and b.row_stride == cut.panel else None
+        return pack_a, pack_b, replace(self._tile(a, b, c), ahead=ahead)
+
+    def _in_bfloat16(self, c: Matrix | Rows) -> _Work:
+        def packed(block: Block) -> tuple[Packed, list[LoopNest]]:
+            if self.product.depth_run % SPAN == 0 or self.product.depth_run == 1:
+                words, nest = pack_bfloat16(block, self.kernel, ahead=1)
+                return words, [nest]
+            # A vector of terms would straddle two runs, but one that is shorter need not.
+            _, block, staging = staged(block, self.kernel)
+            words, nest = pack_bfloat16(block, self.kernel)
+            return words, [staging, nest]
+
+        (b, pack_b), (a, pack_a) = packed(self._right()), packed(self._left())
+        return pack_a, pack_b, self._tile(a.left(self.strip.index), b.right(self.panel.index), c)
+
+    def _in_integers(self, c: Matrix | Rows) -> _Work:
+        cut = self.cut
+        b, pack_b = pack_scaled(self._right(), cut.group, self.kernel)
+        a, pack_a = pack_scaled(self._left(), cut.group, self.kernel)
+        group = Variable("group", cut.depth // cut.group)
+        first = self.first_k + group.index * cut.group
+        model = self._tile(a.words.left(ZERO), b.words.right(ZERO), c)
+        model = replace(model, fresh=Guard(first, 1), live_depth=None)
+        places = self.strip.index, self.panel.index, group.index
+        each = scaled_multiply(a, b, places, model, self.kernel)
+        if self.terms.is_fixed:
+            return pack_a, pack_b, repeated(group, each)
+        # With no terms at all, the first group still runs, to write zeros.
+        is_due = Guard(self._terms_left() - group.index * cut.group, self.terms.cut.size)
+        return pack_a, pack_b, repeated(group, each, is_due)
 
     def _next_block(self, b: Matrix) -> Prefetch:
         """The part of `b` to prefetch.
@@ -228,89 +298,78 @@ class _Description:
         return convert(Reader(self.storage).read_or(0, x, guarded), self.dtype)
 
     def _element_of_a(self, row: Index, k: Index) -> Scalar:
-        p, k = self.product, self.terms.at(k)
-        return self._element(
-            p.a, p.in_a(self.batch.index, row, k), Guard(row, p.rows), Guard(k, p.depth)
-        )
+        p, is_live, k = self.product, self._is_live(k), self.terms.at(k)
+        source = p.in_a(self.batch.index, row, k)
+        return self._element(p.a, source, Guard(row, p.rows), Guard(k, p.depth), *is_live)
 
     def _element_of_b(self, k: Index, column: Index) -> Scalar:
-        p, k = self.product, self.terms.at(k)
+        p, is_live, k = self.product, self._is_live(k), self.terms.at(k)
         source = p.in_b(self.batch.index, k, column)
-        return self._element(p.b, source, Guard(k, p.depth), Guard(column, p.columns))
+        return self._element(p.b, source, Guard(k, p.depth), Guard(column, p.columns), *is_live)
+
+    def _is_live(self, k: Index) -> list[Guard]:
+        """The guard that a term counts, where a group is filled up with zeros after the last."""
+        return [self.terms.has(k)] if self.half and not self.terms.is_fixed else []
 
     @cached_property
     def _rows_contiguous(self) -> bool:
         """Whether the neighbours in memory of an element of `a` are in other rows."""
-        product, next_one = self.product, Variable("next", 2)
+        return self._adjacent_axes(self.product.a, self.product.in_a) == (True, False)
 
-        def is_adjacent(row: Index, k: Index) -> bool:
-            element = Reader(self.storage).read(product.a, product.in_a(ZERO, row, k).position)
+    @cached_property
+    def _columns_contiguous(self) -> bool:
+        """Whether those of an element of `b` are not just its neighbours in the depth."""
+        return self._adjacent_axes(self.product.b, self.product.in_b) != (True, False)
+
+    def _adjacent_axes(self, x: Value, place: Map) -> tuple[bool, bool]:
+        """For the rows of a factor and for its columns, whether the next one is next in memory."""
+        next_one = Variable("next", 2)
+
+        def is_adjacent(row: Index, column: Index) -> bool:
+            element = Reader(self.storage).read(x, place(ZERO, row, column).position)
             loads = [scalar for scalar in walk([element]) if isinstance(scalar, Load)]
             largest = max(loads, key=lambda load: load.buffer.size, default=None)
             return largest is not None and largest.offset.stride(next_one) == 1
 
-        return not is_adjacent(ZERO, next_one.index) and is_adjacent(next_one.index, ZERO)
+        return is_adjacent(next_one.index, ZERO), is_adjacent(ZERO, next_one.index)
 
-    def _left(self) -> tuple[Matrix | Rows, list[LoopNest]]:
-        """The current strip of `a` as a matrix, with the loop nest that packs it if it needs
-        one."""
+    def _left(self) -> Block:
+        """The current band of `a`."""
         cut = self.cut
-        k = Variable("k", cut.depth)
-        if found := self._strip_in_place(partial(self._element_of_a, k=self.first_k + k.index), k):
-            return found, []
-
-        packed = self.kernel.private(self.dtype, cut.strips * cut.strip * cut.depth)
-        strides = (1, cut.strip) if self._rows_contiguous else (cut.depth, 1)
         row_at = self.rows.at if self._rows_contiguous else self.rows.at_or_last
 
-        def stores(counters: Counters) -> list[Store]:
-            extents = {"s": cut.strips, "i": cut.strip, "k": cut.depth}
-            at = {
-                n: counters.count(n, extents[n])
-                for n in ("ksi" if self._rows_contiguous else "sik")
-            }
-            offset = at["s"] * (cut.strip * cut.depth) + at["i"] * strides[0] + at["k"] * strides[1]
-            row = row_at(self.band_row + at["s"] * cut.strip + at["i"])
-            self._only_live_terms(counters, at["k"])
-            return [Store(packed, offset, self._element_of_a(row, self.first_k + at["k"]))]
+        def element(strip: Index, i: Index, k: Index) -> Scalar:
+            row = row_at(self.band_row + strip * cut.strip + i)
+            return self._element_of_a(row, self.first_k + k)
 
-        start = self.strip.index * (cut.strip * cut.depth)
-        nest = LoopNest(stores, ahead=ROWS_AHEAD if self._rows_contiguous else 0)
-        return Matrix(packed, start, *strides), [nest]
+        sizes = cut.strips, cut.strip, cut.depth
+        return Block(element, *sizes, False, self._rows_contiguous, self._worth_packing)
 
-    def _right(self) -> tuple[Matrix, list[LoopNest]]:
-        """The current panel of `b` as a matrix, with the loop nest that packs it if it needs
-        one."""
+    def _right(self) -> Block:
+        """The current block of `b`."""
         cut = self.cut
-        k, j = Variable("k", cut.depth), Variable("j", cut.panel)
-        found = _as_matrix(
-            self._element_of_b(self.first_k + k.index, self.panel_column + j.index), k, j
-        )
-        if found and found.column_stride == 1 and (found.row_stride == cut.panel or cut.rows <= 18):
-            return found, []
 
-        # A cache line between the panels keeps their rows from competing for one set of it.
-        size = cut.panel * (cut.depth + 1)
-        packed = self.kernel.private(self.dtype, cut.panels * size)
-        columns_contiguous = found is None or found.column_stride == 1
+        def element(panel: Index, j: Index, k: Index) -> Scalar:
+            return self._element_of_b(self.first_k + k, self.first_column + panel * cut.panel + j)
 
-        def stores(counters: Counters) -> list[Store]:
-            extents = {"p": cut.panels, "k": cut.depth, "j": cut.panel}
-            at = {
-                n: counters.count(n, extents[n]) for n in ("kpj" if columns_contiguous else "pjk")
-            }
-            column = self.first_column + at["p"] * cut.panel + at["j"]
-            offset = at["p"] * size + at["k"] * cut.panel + at["j"]
-            self._only_live_terms(counters, at["k"])
-            return [Store(packed, offset, self._element_of_b(self.first_k + at["k"], column))]
+        sizes = cut.panels, cut.panel, cut.depth
+        return Block(element, *sizes, True, self._columns_contiguous, self._worth_packing)
 
-        nest = LoopNest(stores, ahead=ROWS_AHEAD if columns_contiguous else 0)
-        return Matrix(packed, self.panel.index * size, cut.panel), [nest]
+    @cached_property
+    def _panel_as_it_lies(self) -> Matrix | None:
+        k, j = Variable("k", self.cut.depth), Variable("j", self.cut.panel)
+        element = self._element_of_b(self.first_k + k.index, self.panel_column + j.index)
+        return _as_matrix(element, k, j)
 
-    def _only_live_terms(self, counters: Counters, k: Index) -> None:
-        """Stops packing at the last term that counts. A fixed depth is padded with zeros."""
-        if not self.terms.is_fixed:
-            counters.guards.append(self.terms.has(self.first_k + k))
+    def _worth_packing(self, k: Index) -> list[Guard]:
+        """Stops packing after the last term that counts. A fixed depth is padded with zeros."""
+        if self.terms.is_fixed:
+            return []
+        if self.half is None:
+            return [self.terms.has(self.first_k + k)]
+        return [
+            Guard(self._terms_left() - k // self.cut.group * self.cut.group, self.terms.cut.size)
+        ]
 
     def _result_in_place(self) -> Matrix | Rows | None:
         """The result itself, if the tiles can write straight to it."""
@@ -323,7 +382,8 @@ class _Description:
 
         # A last strip that is not full must repeat a row, which one packed in vectors cannot.
         overruns = product.rows % cut.strip if self.rows.is_fixed else self._rows_contiguous
-        if overruns or product.columns % cut.panel:
+        is_mended = self.half and self.half.is_scaled and not self.rows.is_fixed  # row by row
+        if overruns or is_mended or product.columns % cut.panel:
             return None
         return self._strip_in_place(element, j)
 

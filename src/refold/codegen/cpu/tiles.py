@@ -8,13 +8,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from refold.codegen.cpu.arithmetic import compute
-from refold.codegen.cpu.builder import POINTER, Closure, Function, Register
+from refold.codegen.cpu.builder import BRAIN_HALF, POINTER, Closure, Function, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.loop_nest import CACHE_LINE, Statement
-from refold.codegen.scalar import MemRef
-from refold.ir.dtypes import BOOL, INT64, DType
+from refold.codegen.scalar import Load, MemRef
+from refold.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, DType
 from refold.ir.index import Guard, Index
-from refold.target import CpuTarget
+from refold.target import CpuTarget, HalfTile
 
 UNROLL = 4
 
@@ -47,7 +47,8 @@ class Multiply(Statement):
     """c = a @ b, for a strip of rows and one panel of columns. The rows of b and c are
     contiguous. The product is added to c unless `fresh` holds.
 
-    The last two fields are for sizes that are known only at run time.
+    If `a` and `b` are words of two halves, it runs on the target's `half_tile`, and `depth` counts
+    words. `live_depth` and `has_row` are for sizes that are known only at run time.
     """
 
     a: Matrix | Rows
@@ -60,6 +61,8 @@ class Multiply(Statement):
     ahead: Prefetch | None = None
     live_depth: Index | None = None  # the number of terms, in place of `depth`
     has_row: Callable[[int], Guard] | None = None  # a tile runs only if it has its first row
+    is_half: bool = False
+    scales: tuple[Load, Load] | None = None  # of integers: the first row's, and the first column's
 
 
 class _Strides(NamedTuple):
@@ -99,15 +102,19 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
             return [point.address(x.buffer, x.offset_of(row)) for row in rows]
         return [point.address(x.buffer, x.offset + rows.start * x.row_stride)]
 
+    half = point.target.half_tile if statement.is_half else None
     row = 0
     for height in tile_heights(statement.rows, statement.columns, dtype, point.target):
         shape = height, statement.columns, None if live_depth else statement.depth
         left, out = (addresses(x, range(row, row + height)) for x in (a, c))
+        firsts = zip(statement.scales or (), (row, 0), strict=False)
+        scales = [point.address(x.buffer, x.offset + first) for x, first in firsts]
+        tile = _tile(shape, strides, dtype, half, statement.fresh.always, point.target)
         with ExitStack() as stack:
             if row and statement.has_row:
                 stack.enter_context(code.when(point.holds([statement.has_row(row)])))
             code.call_closure(
-                code.closure(_tile(shape, strides, dtype, statement.fresh.always, point.target)),
+                code.closure(tile),
                 left[0],
                 point.address(b.buffer, b.offset),
                 out[0],
@@ -115,6 +122,7 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
                 fresh,
                 *left[1:],
                 *out[1:],
+                *scales,
                 *live_depth,
             )
         row += height
@@ -125,13 +133,14 @@ def _tile(
     shape: tuple[int, int, int | None],
     strides: _Strides,
     dtype: DType,
+    half: HalfTile | None,
     always_fresh: bool,
     target: CpuTarget,
 ) -> Closure:
     """Emits a register tile, as a function of its own so that every register is free for it.
 
-    Its further parameters are the addresses of any rows without a stride, and the depth if the
-    shape has none.
+    Its further parameters are the addresses of any rows without a stride, those of any scales, and
+    the depth if the shape has none.
     """
     rows, width, depth = shape
     a_row, a_column, b_row, c_row, pace = strides
@@ -142,7 +151,19 @@ def _tile(
     outs = [out, *[code.add_parameter(POINTER) for _ in range(1, rows) if c_row is None]]
     columns = range(0, width, lanes)
     places = list(itertools.product(range(rows), columns))
-    sums = {place: code.cell(code.constant(0, dtype, lanes)) for place in places}
+    scales = [code.add_parameter(POINTER) for _ in range(2) if half and half.is_scaled]
+    word, zeros = INT32 if half else dtype, code.constant(0, half.sum if half else dtype, lanes)
+    sums = {place: code.cell(zeros) for place in places}
+
+    def multiply_add(x: Register, y: Register, total: Register) -> Register:
+        if half is None:
+            return compute("fma", [x, y, total], dtype, target)
+        factor = BRAIN_HALF if half.factor == BFLOAT16 else half.factor
+        given = [*([total] if half.accumulates else []), *[z.reinterpreted(factor) for z in (y, x)]]
+        made = code.pure(
+            code.call_text(half.intrinsic, total.type, *given), half.sum, lanes, *given
+        )
+        return made if half.accumulates else total + made
 
     def in_c(i: int, j: int) -> Register:
         if c_row is None or not i:
@@ -186,15 +207,21 @@ def _tile(
                         for i, x in enumerate(xs):
                             totals[i, j] = compute("fma", [x, y, totals[i, j]], dtype, target)
                     continue
-                ys = [code.load(y, dtype, lanes) for y in at]
+                ys = [code.load(y, word, lanes) for y in at]
                 for i in range(rows):
-                    x = code.splat(code.load(in_a(i, k, n), dtype), lanes)
+                    x = code.splat(code.load(in_a(i, k, n), word), lanes)
                     for j, y in zip(columns, ys, strict=True):
-                        totals[i, j] = compute("fma", [x, y, totals[i, j]], dtype, target)
+                        totals[i, j] = multiply_add(x, y, totals[i, j])
             for place, total in totals.items():
                 sums[place].set(total)
 
     with code.region():
+        for i, j in places if scales else ():
+            total = sums[i, j].get().convert("sitofp", dtype)
+            of_row = code.splat(code.load(code.element(scales[0], i, dtype), dtype), lanes)
+            of_columns = code.load(code.element(scales[1], j, dtype), dtype, lanes)
+            # In this order, since the product of two scales might vanish.
+            sums[i, j] = code.cell(total.combine("fmul", of_row).combine("fmul", of_columns))
         if not always_fresh:
             with code.when(fresh.combine("xor", True)):
                 for place in places:

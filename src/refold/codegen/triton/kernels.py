@@ -20,7 +20,8 @@ class TritonKernels(KernelCache[GpuTarget]):
     """The code generator for a GPU."""
 
     def __init__(self, options: Options, has_cublas: bool = True) -> None:
-        super().__init__(GpuTarget(options.tf32, BLAS_WORKSPACE if has_cublas else 0))
+        tf32 = options.tf32 or options.precision == "half"
+        super().__init__(GpuTarget(tf32, BLAS_WORKSPACE if has_cublas else 0))
 
     def measure(self, fused: Fused) -> Resources:
         return needs(describe(fused, self.target), self.target)

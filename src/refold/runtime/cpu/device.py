@@ -25,7 +25,8 @@ class CpuDevice(Device):
     name = "this machine"
 
     def kernel_cache(self, options: Options) -> CpuKernels:
-        return CpuKernels(replace(llvm.host(), threads=options.threads), llvm.VERSION)
+        target = replace(llvm.host(), threads=options.threads, is_half=options.precision == "half")
+        return CpuKernels(target, llvm.VERSION)
 
     def load(self, compiled: Compiled, threads: int) -> dict[str, LoadedKernel]:
         return load_kernels(compiled)

@@ -121,7 +121,7 @@ class Lowering:
     def _lower(self, position: int) -> None:
         call = self.trace.calls[position]
         operation, inputs = call.operation, [self._value(x) for x in call.inputs]
-        with origin_scope(Origin(call.name, stage=self._stage(position))):
+        with origin_scope(Origin(call.name, stage=self._stage(position), rounds=operation.rounds)):
             for at, learns in enumerate(operation.learns_from):
                 if self._requires_grad[call.inputs[at]] and not learns:
                     inputs[at] = stop_gradient(inputs[at])

@@ -63,6 +63,9 @@ class Operation:
     faults: tuple[Fault, ...] = ()
     is_view = False  # its results are had from its one input for nothing
     is_random = False  # its last input is a random key
+    rounds = (
+        False  # autocast has given it bfloat16 results, so its products may round their factors
+    )
 
     @cached_property
     def learns(self) -> bool:
@@ -82,7 +85,12 @@ class Operation:
     def form(self) -> Form:
         """All that a step depends on, but for its graph."""
         return form_of(
-            (type(self), self.learns_from, tuple([y.requires_grad for y in self.results]))
+            (
+                type(self),
+                self.rounds,
+                self.learns_from,
+                tuple([y.requires_grad for y in self.results]),
+            )
         )
 
     def lowered(self, numbers: Numbers) -> Lowered:
@@ -132,6 +140,8 @@ class AtenOperation(Operation):
         self.returned, self.results, self.written = first.returned, first.results, first.written
         self.faults, self.is_random = first.faults, first.is_random
         self.learns_from = (*[x.learns for x in operands], *([False] if self.is_random else []))
+        is_narrow = any(y.layout.dtype is precision.autocast for y in self.results)
+        self.rounds = is_narrow and precision.autocast is torch.bfloat16
         self.is_view = bool(self.results) and all(y.view_offset is not None for y in self.results)
 
     def __repr__(self) -> str:

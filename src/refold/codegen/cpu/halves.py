@@ -1,0 +1,164 @@
+"""Products of factors that are rounded to 16 bits as they are packed.
+
+The instructions take two terms of a sum from each 32-bit *word*. Any two may share one, so long as
+both factors agree. Here they lie `SPAN` apart, so that a vector of words is made of two plain
+vectors of terms, whichever way the factor lies in memory.
+
+The halves are bfloat16 if the processor has that. Otherwise they are integers of 13 bits, with a
+scale for each line and each *group* of at most 128 terms, whose sum therefore cannot overflow. A
+scale serves badly where a few terms dwarf the others, or are not finite. Such a group of a line is
+*irregular*: its scale is zero, and its sums are made in float32 instead. That is decided for each
+line alone, so that no result depends on which lines share a tile.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from refold.codegen.cpu.packing import Block, Packed, pack
+from refold.codegen.cpu.scratch import ALWAYS, Scratch, for_each, reduction, when
+from refold.codegen.cpu.tiles import Matrix, Multiply
+from refold.codegen.loop_nest import Kernel, LoopNest, Statement, Store
+from refold.codegen.scalar import Apply, Immediate, Scalar, apply, fma, load, reinterpret, select
+from refold.ir.dtypes import FLOAT32, INT32
+from refold.ir.index import ZERO, Guard, Index
+
+SPAN = 16
+MOST_IN_A_GROUP = 128
+LARGEST = 4095  # 128 products of these are just under 2**31
+SAFEST = 2.0**100  # a largest magnitude beyond this, or below its reciprocal, is irregular
+_ROUNDER = 1.5 * 2**23  # a float this large has no fraction, and its low bits count in ones
+
+
+def words_for(terms: Scalar) -> Scalar:
+    """Returns how many words hold so many terms."""
+    return (terms + (2 * SPAN - 1)) / (2 * SPAN) * SPAN
+
+
+def _in_words(block: Block, word: Callable[[Scalar, Scalar], Scalar]) -> Block:
+    def element(set: Index, line: Index, at: Index) -> Scalar:
+        first = at // SPAN * (2 * SPAN) + at % SPAN
+        return word(block.element(set, line, first), block.element(set, line, first + SPAN))
+
+    def needs(at: Index) -> Sequence[Guard]:
+        return block.needs(at // SPAN * (2 * SPAN))
+
+    return replace(block, element=element, depth=block.depth // 2, needs=needs)
+
+
+def staged(block: Block, kernel: Kernel) -> tuple[Packed, Block, LoopNest]:
+    """Packs a block in float32. Returns that, the block as it then lies, and the loop nest."""
+    floats, nest = pack(block, kernel, FLOAT32)
+    return floats, replace(block, element=floats.element, lines_adjacent=floats.line == 1), nest
+
+
+def pack_bfloat16(block: Block, kernel: Kernel, ahead: int = 0) -> tuple[Packed, LoopNest]:
+    words = _in_words(block, lambda low, high: Apply("bfloat16_pair", (low, high), INT32))
+    return pack(words, kernel, INT32, ahead)
+
+
+class Scaled(NamedTuple):
+    """A block as integers."""
+
+    words: Packed
+    floats: Packed
+    scales: Scratch  # by set, group and line
+    irregular: Scratch  # the same: 1 or 0
+    any_irregular: Scratch  # by set and group
+    group: int  # terms
+
+
+def pack_scaled(block: Block, group: int, kernel: Kernel) -> tuple[Scaled, list[LoopNest]]:
+    """`block.needs` must hold for all of a group, or for none of it."""
+    floats, block, staging = staged(block, kernel)
+    shape = block.sets, block.depth // group, block.lines
+    largest, oddness, scales, factors, irregular = (
+        Scratch.new(kernel.private, FLOAT32, *shape) for _ in range(5)
+    )
+    any_irregular = Scratch.new(kernel.private, FLOAT32, *shape[:2])
+
+    def over_groups(extents: tuple[int, ...], stores: Callable[..., list[Store]]) -> LoopNest:
+        count = len(block.needs(ZERO))
+        limits = [lambda _, at, *__, n=n: block.needs(at * group)[n] for n in range(count)]
+        return for_each(extents, stores, *limits)
+
+    def reduced(function: str, term: Callable[[Scalar], Scalar], *place: Index) -> Scalar:
+        set, at, line = place
+
+        def each(k: Index) -> Scalar:
+            return term(apply("absolute", block.element(set, line, at * group + k)))
+
+        return reduction(function, (group,), each, in_lanes=not block.lines_adjacent)
+
+    def find_largest(*place: Index) -> list[Store]:
+        return [largest.set(place, reduced("larger", lambda size: size, *place))]
+
+    def find_oddness(*place: Index) -> list[Store]:
+        votes = reduced("add", lambda size: _vote(size, largest[place]), *place)
+        return [oddness.set(place, votes)]
+
+    def choose_scales(*place: Index) -> list[Store]:
+        most = largest[place]
+        is_tame = apply("bit_and", apply("less_equal", oddness[place], 0), most < SAFEST)
+        is_scaled = apply("bit_and", is_tame, apply("less", 1 / SAFEST, most))
+        is_regular = apply("bit_or", is_scaled, apply("bit_and", is_tame, apply("equal", most, 0)))
+        return [
+            scales.set(place, select(is_scaled, most * (1 / LARGEST), 0)),
+            factors.set(place, select(is_scaled, apply("divide", LARGEST, most), 0)),
+            irregular.set(place, select(is_regular, 0, Immediate(1, FLOAT32))),
+        ]
+
+    def note_any(*place: Index) -> list[Store]:
+        found = reduction("add", shape[2:], lambda line: irregular[*place, line], in_lanes=True)
+        return [any_irregular.set(place, found)]
+
+    def integer(set: Index, line: Index, k: Index) -> Scalar:
+        factor = factors[set, k // group, line]
+        return reinterpret(fma(block.element(set, line, k), factor, _ROUNDER), INT32)
+
+    def word(low: Scalar, high: Scalar) -> Scalar:
+        return apply("bit_or", apply("bit_and", low, 0xFFFF), apply("shift_left", high, 16))
+
+    words, rounding = pack(_in_words(replace(block, element=integer), word), kernel, INT32, 0)
+    nests = [over_groups(shape, stores) for stores in (find_largest, find_oddness, choose_scales)]
+    nests = [staging, *nests, over_groups(shape[:2], note_any), rounding]
+    return Scaled(words, floats, scales, irregular, any_irregular, group), nests
+
+
+def _vote(size: Scalar, largest: Scalar) -> Scalar:
+    """A group is irregular unless these add up to 0 or less. So it is if two in five of its terms
+    would round to almost nothing, or if a handful are 64 times all the rest. Zeros have no say,
+    and an infinity or a NaN makes the sum NaN."""
+    small = select(size < largest * 2.0**-12, 3, Immediate(0.125, FLOAT32))
+    vote = select(size < largest * 2.0**-6, small, -2)
+    return fma(size, 0, select(apply("equal", size, 0), 0, vote))
+
+
+def scaled_multiply(
+    a: Scaled, b: Scaled, places: tuple[Index, Index, Index], model: Multiply, kernel: Kernel
+) -> list[Statement]:
+    """Does as `model` does, for one strip, one panel and one group, which are the `places`."""
+    (strip, panel, at), c, group = places, model.c, a.group
+    assert isinstance(c, Matrix)
+    scales = a.scales[strip, at, ZERO], b.scales[panel, at, ZERO]
+    words = a.words.left(strip, at * (group // 2)), b.words.right(panel, at * (group // 2))
+    integers = replace(model, a=words[0], b=words[1], depth=group // 2, scales=scales)
+
+    sums = Scratch.new(kernel.private, FLOAT32, model.rows, model.columns)
+    floats = a.floats.left(strip, at * group), b.floats.right(panel, at * group)
+    plainly = Multiply(*floats, sums.matrix(), model.rows, model.columns, group, ALWAYS)
+
+    def add_irregular(i: Index, j: Index) -> list[Store]:
+        is_regular = apply("equal", a.irregular[strip, at, i] + b.irregular[panel, at, j], 0)
+        offset = c.offset + i * c.row_stride + j
+        so_far = load(c.buffer, offset)
+        return [Store(c.buffer, offset, select(is_regular, so_far, so_far + sums[i, j]))]
+
+    count = a.any_irregular[strip, at] + b.any_irregular[panel, at]
+    mending = [plainly, for_each(sums.shape, add_irregular)]
+    return [integers, when(apply("less", 0, count), mending)]
+
+
+def padded_depth(depth: int) -> int:
+    return math.ceil(depth / (2 * SPAN)) * 2 * SPAN
