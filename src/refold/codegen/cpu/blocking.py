@@ -103,7 +103,6 @@ def choose_blocking(
         too_long = max(option.rows * option.columns * depth * steps / 2**31, 1)  # to interrupt
         return rounds * each * overflow * too_long
 
-    # Scaled integers keep their floats beside them, but seldom read those again.
     panel_bytes = depth * panel * (half.factor if half else dtype).itemsize
     fewest = ceil_div(all_panels, max(target.panels_bytes // panel_bytes, 1))
     options = [cut(r, c) for r in _counts(1, all_bands) for c in _counts(fewest, all_panels)]

@@ -47,11 +47,12 @@ from refold.ir.masked import unmasked
 from refold.target import CpuTarget
 
 BUSY_ROWS = 4  # a tile with fewer takes as long, waiting for its sums
+SCALING_COST = 2  # of packing scaled integers, over that of packing floats
 FULL_ROUNDS = 4  # with so many chunks for each thread, their number need not be a multiple
 ELEMENTS_TO_FINISH = 8192  # in a chunk of a phase that only runs the epilogue
 
 # What packs the band of `a`, what packs the block of `b`, and what multiplies a strip by a panel.
-_Work = tuple[Sequence[LoopNest], Sequence[LoopNest], Statement]
+_Work = tuple[Sequence[Statement], Sequence[Statement], Statement]
 
 
 def describe_contraction(
@@ -211,8 +212,9 @@ class _Description:
             rows = ceil_div(rows, product.batch)
         if isinstance(product.live_depth, Runs):
             depth = ceil_div(depth, product.batch)
-        packed = min(len(pack_a), 2) * cut.column_blocks * rows / 2
-        packed += min(len(pack_b), 2) * ceil_div(rows, cut.rows) * product.columns
+        packed = len(pack_a) * cut.column_blocks * rows / 2
+        packed += len(pack_b) * ceil_div(rows, cut.rows) * product.columns
+        packed *= SCALING_COST if self.half and self.half.is_scaled else 1
         products = max(rows, BUSY_ROWS) * product.columns / (self.half.gain if self.half else 1)
         each_depth = products + self.target.packing_cost * packed
         self.kernel.multiply_adds += int(product.batch * depth * each_depth)
@@ -243,7 +245,7 @@ class _Description:
                 words, nest = pack_bfloat16(block, self.kernel, ahead=1)
                 return words, [nest]
             # A vector of terms would straddle two runs, but one that is shorter need not.
-            _, block, staging = staged(block, self.kernel)
+            block, staging = staged(block, self.kernel)
             words, nest = pack_bfloat16(block, self.kernel)
             return words, [staging, nest]
 
@@ -261,10 +263,10 @@ class _Description:
         places = self.strip.index, self.panel.index, group.index
         each = scaled_multiply(a, b, places, model, self.kernel)
         if self.terms.is_fixed:
-            return pack_a, pack_b, repeated(group, each)
+            return [pack_a], [pack_b], repeated(group, each)
         # With no terms at all, the first group still runs, to write zeros.
         is_due = Guard(self._terms_left() - group.index * cut.group, self.terms.cut.size)
-        return pack_a, pack_b, repeated(group, each, is_due)
+        return [pack_a], [pack_b], repeated(group, each, is_due)
 
     def _next_block(self, b: Matrix) -> Prefetch:
         """The part of `b` to prefetch.

@@ -16,13 +16,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from refold.codegen.cpu.packing import Block, Packed, pack
-from refold.codegen.cpu.scratch import ALWAYS, Scratch, for_each, reduction, when
+from refold.codegen.cpu.packing import Block, Packed, filling, pack, place_for
+from refold.codegen.cpu.scratch import ALWAYS, Scratch, for_each, reduction, repeated, when
 from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.loop_nest import Kernel, LoopNest, Statement, Store
 from refold.codegen.scalar import Apply, Immediate, Scalar, apply, fma, load, reinterpret, select
 from refold.ir.dtypes import FLOAT32, INT32
-from refold.ir.index import ZERO, Guard, Index
+from refold.ir.index import ZERO, Guard, Index, Variable
 
 SPAN = 16
 MOST_IN_A_GROUP = 128
@@ -47,10 +47,10 @@ def _in_words(block: Block, word: Callable[[Scalar, Scalar], Scalar]) -> Block:
     return replace(block, element=element, depth=block.depth // 2, needs=needs)
 
 
-def staged(block: Block, kernel: Kernel) -> tuple[Packed, Block, LoopNest]:
-    """Packs a block in float32. Returns that, the block as it then lies, and the loop nest."""
-    floats, nest = pack(block, kernel, FLOAT32)
-    return floats, replace(block, element=floats.element, lines_adjacent=floats.line == 1), nest
+def staged(block: Block, kernel: Kernel) -> tuple[Block, LoopNest]:
+    """Copies a block in float32, in the order that it has. Returns the copy, and the loop nest."""
+    floats, nest = pack(replace(block, is_right=False), kernel, FLOAT32)
+    return replace(block, element=floats.element), nest
 
 
 def pack_bfloat16(block: Block, kernel: Kernel, ahead: int = 0) -> tuple[Packed, LoopNest]:
@@ -62,32 +62,37 @@ class Scaled(NamedTuple):
     """A block as integers."""
 
     words: Packed
-    floats: Packed
+    source: Block
     scales: Scratch  # by set, group and line
     irregular: Scratch  # the same: 1 or 0
     any_irregular: Scratch  # by set and group
     group: int  # terms
 
 
-def pack_scaled(block: Block, group: int, kernel: Kernel) -> tuple[Scaled, list[LoopNest]]:
-    """`block.needs` must hold for all of a group, or for none of it."""
-    floats, block, staging = staged(block, kernel)
-    shape = block.sets, block.depth // group, block.lines
-    largest, oddness, scales, factors, irregular = (
-        Scratch.new(kernel.private, FLOAT32, *shape) for _ in range(5)
+def pack_scaled(source: Block, group: int, kernel: Kernel) -> tuple[Scaled, Statement]:
+    """Goes through one set at a time, which stays in the cache for its four passes.
+
+    `source.needs` must hold for all of a group, or for none of it.
+    """
+    current = Variable("set", source.sets)
+    block, staging = staged(source.part(current.index), kernel)
+    shape = source.depth // group, source.lines
+    largest, oddness, factors = (Scratch.new(kernel.private, FLOAT32, *shape) for _ in range(3))
+    scales, irregular = (
+        Scratch.new(kernel.private, FLOAT32, source.sets, *shape) for _ in range(2)
     )
-    any_irregular = Scratch.new(kernel.private, FLOAT32, *shape[:2])
+    any_irregular = Scratch.new(kernel.private, FLOAT32, source.sets, shape[0])
 
     def over_groups(extents: tuple[int, ...], stores: Callable[..., list[Store]]) -> LoopNest:
         count = len(block.needs(ZERO))
-        limits = [lambda _, at, *__, n=n: block.needs(at * group)[n] for n in range(count)]
+        limits = [lambda at, *_, n=n: block.needs(at * group)[n] for n in range(count)]
         return for_each(extents, stores, *limits)
 
     def reduced(function: str, term: Callable[[Scalar], Scalar], *place: Index) -> Scalar:
-        set, at, line = place
+        at, line = place
 
         def each(k: Index) -> Scalar:
-            return term(apply("absolute", block.element(set, line, at * group + k)))
+            return term(apply("absolute", block.element(ZERO, line, at * group + k)))
 
         return reduction(function, (group,), each, in_lanes=not block.lines_adjacent)
 
@@ -104,26 +109,31 @@ def pack_scaled(block: Block, group: int, kernel: Kernel) -> tuple[Scaled, list[
         is_scaled = apply("bit_and", is_tame, apply("less", 1 / SAFEST, most))
         is_regular = apply("bit_or", is_scaled, apply("bit_and", is_tame, apply("equal", most, 0)))
         return [
-            scales.set(place, select(is_scaled, most * (1 / LARGEST), 0)),
+            scales.set((current.index, *place), select(is_scaled, most * (1 / LARGEST), 0)),
             factors.set(place, select(is_scaled, apply("divide", LARGEST, most), 0)),
-            irregular.set(place, select(is_regular, 0, Immediate(1, FLOAT32))),
+            irregular.set((current.index, *place), select(is_regular, 0, Immediate(1, FLOAT32))),
         ]
 
-    def note_any(*place: Index) -> list[Store]:
-        found = reduction("add", shape[2:], lambda line: irregular[*place, line], in_lanes=True)
+    def note_any(at: Index) -> list[Store]:
+        place = current.index, at
+        found = reduction("add", shape[1:], lambda line: irregular[*place, line], in_lanes=True)
         return [any_irregular.set(place, found)]
 
-    def integer(set: Index, line: Index, k: Index) -> Scalar:
-        factor = factors[set, k // group, line]
-        return reinterpret(fma(block.element(set, line, k), factor, _ROUNDER), INT32)
+    def integer(_: Index, line: Index, k: Index) -> Scalar:
+        scaled = fma(block.element(ZERO, line, k), factors[k // group, line], _ROUNDER)
+        return reinterpret(scaled, INT32)
 
     def word(low: Scalar, high: Scalar) -> Scalar:
         return apply("bit_or", apply("bit_and", low, 0xFFFF), apply("shift_left", high, 16))
 
-    words, rounding = pack(_in_words(replace(block, element=integer), word), kernel, INT32, 0)
-    nests = [over_groups(shape, stores) for stores in (find_largest, find_oddness, choose_scales)]
-    nests = [staging, *nests, over_groups(shape[:2], note_any), rounding]
-    return Scaled(words, floats, scales, irregular, any_irregular, group), nests
+    words = place_for(replace(source, depth=source.depth // 2), kernel, INT32)
+    each = [
+        staging,
+        *[over_groups(shape, stores) for stores in (find_largest, find_oddness, choose_scales)],
+        over_groups(shape[:1], note_any),
+        filling(words, _in_words(replace(block, element=integer), word), 0, current.index),
+    ]
+    return Scaled(words, source, scales, irregular, any_irregular, group), repeated(current, each)
 
 
 def _vote(size: Scalar, largest: Scalar) -> Scalar:
@@ -146,8 +156,11 @@ def scaled_multiply(
     integers = replace(model, a=words[0], b=words[1], depth=group // 2, scales=scales)
 
     sums = Scratch.new(kernel.private, FLOAT32, model.rows, model.columns)
-    floats = a.floats.left(strip, at * group), b.floats.right(panel, at * group)
-    plainly = Multiply(*floats, sums.matrix(), model.rows, model.columns, group, ALWAYS)
+    left, pack_left = pack(a.source.part(strip, at * group, group), kernel, FLOAT32)
+    right, pack_right = pack(b.source.part(panel, at * group, group), kernel, FLOAT32)
+    plainly = Multiply(
+        left.left(ZERO), right.right(ZERO), sums.matrix(), model.rows, model.columns, group, ALWAYS
+    )
 
     def add_irregular(i: Index, j: Index) -> list[Store]:
         is_regular = apply("equal", a.irregular[strip, at, i] + b.irregular[panel, at, j], 0)
@@ -156,7 +169,7 @@ def scaled_multiply(
         return [Store(c.buffer, offset, select(is_regular, so_far, so_far + sums[i, j]))]
 
     count = a.any_irregular[strip, at] + b.any_irregular[panel, at]
-    mending = [plainly, for_each(sums.shape, add_irregular)]
+    mending = [pack_left, pack_right, plainly, for_each(sums.shape, add_irregular)]
     return [integers, when(apply("less", 0, count), mending)]
 
 

@@ -4,8 +4,10 @@ A *line* is a row of the left factor or a column of the right one. A block has s
 which are strips or panels. Packing follows views and evaluates cheap producers as it goes.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from refold.codegen.cpu.tiles import Matrix
@@ -33,6 +35,16 @@ class Block:
     lines_adjacent: bool  # neighbours in memory are in different lines, and not different terms
     needs: Callable[[Index], Sequence[Guard]] = _always  # the guards that a term is worth packing
 
+    def part(self, set: Index, first_term: Index = ZERO, depth: int | None = None) -> Block:
+        """Returns one set, or some of its terms."""
+        return replace(
+            self,
+            element=lambda _, line, k: self.element(set, line, first_term + k),
+            sets=1,
+            depth=depth or self.depth,
+            needs=lambda k: self.needs(first_term + k),
+        )
+
 
 class Packed(NamedTuple):
     """A block in a thread's scratch. The last three are strides."""
@@ -55,24 +67,29 @@ class Packed(NamedTuple):
         return Matrix(self.buffer, self.offset(panel, ZERO, first_term), self.term)
 
 
-def pack(
-    block: Block, kernel: Kernel, dtype: DType, ahead: int = ROWS_AHEAD
-) -> tuple[Packed, LoopNest]:
-    """Returns a place for the block, and the loop nest that fills it.
-
-    The tile takes vectors along the lines of the right factor. The left one keeps the order it has.
-    """
+def place_for(block: Block, kernel: Kernel, dtype: DType) -> Packed:
+    """The tile takes vectors along the lines of the right factor. The left one keeps its order."""
     # A cache line between the panels keeps their rows from competing for one set of the cache.
     size = block.lines * (block.depth + block.is_right)
     strides = (1, block.lines) if block.is_right or block.lines_adjacent else (block.depth, 1)
-    packed = Packed(kernel.private(dtype, block.sets * size), size, *strides)
+    return Packed(kernel.private(dtype, block.sets * size), size, *strides)
 
+
+def filling(packed: Packed, block: Block, ahead: int, first_set: Index = ZERO) -> LoopNest:
     def stores(counters: Counters) -> list[Store]:
         extents = {"set": block.sets, "line": block.lines, "k": block.depth}
         order = ("k", "set", "line") if block.lines_adjacent else ("set", "line", "k")
         at = {name: counters.count(name, extents[name]) for name in order}
-        place = at["set"], at["line"], at["k"]
         counters.guards += block.needs(at["k"])
-        return [Store(packed.buffer, packed.offset(*place), block.element(*place))]
+        offset = packed.offset(first_set + at["set"], at["line"], at["k"])
+        return [Store(packed.buffer, offset, block.element(at["set"], at["line"], at["k"]))]
 
-    return packed, LoopNest(stores, ahead=ahead if block.lines_adjacent else 0)
+    return LoopNest(stores, ahead=ahead if block.lines_adjacent else 0)
+
+
+def pack(
+    block: Block, kernel: Kernel, dtype: DType, ahead: int = ROWS_AHEAD
+) -> tuple[Packed, LoopNest]:
+    """Returns a place for the block, and the loop nest that fills it."""
+    packed = place_for(block, kernel, dtype)
+    return packed, filling(packed, block, ahead)

@@ -64,7 +64,7 @@ class Operation:
     is_view = False  # its results are had from its one input for nothing
     is_random = False  # its last input is a random key
     rounds = (
-        False  # autocast has given it bfloat16 results, so its products may round their factors
+        False  # autocast gives it bfloat16 results, so its products may round their factors
     )
 
     @cached_property
