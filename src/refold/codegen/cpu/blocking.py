@@ -16,6 +16,7 @@ from refold.ir.types import divisors
 from refold.target import CpuTarget, HalfTile
 
 DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache
+DEEPEST_IN_HALVES = 576  # any deeper, and too few columns of `b` share each packing of `a`
 SUMS_BYTES = 512 * 1024  # a block of the result, while it waits for its epilogue
 BAND_ROWS = 64  # packed in one go where rows are contiguous, to use whole cache lines
 ENOUGH_CHUNKS = 8  # a product with a small result and a long depth is split into this many
@@ -91,9 +92,8 @@ def choose_blocking(
 
     def time(option: Blocking) -> float:
         chunks = product.batch * parts * option.row_blocks * option.column_blocks
-        each = option.rows * option.columns + target.packing_cost * (
-            option.rows + 2 * option.columns
-        )
+        products = option.rows * option.columns / (half.gain if half else 1)
+        each = products + target.packing_cost * (option.rows + 2 * option.columns)
         # A thread that is held up delays the others by a part of its chunk.
         delay = 0.25 if target.threads > 1 else 0
         rounds = ceil_div(chunks, target.threads) + delay
@@ -135,7 +135,7 @@ def _half_depth(total: int, half: HalfTile) -> tuple[int, int]:
     """Chooses a block's depth and its groups, so that few zeros pad the last."""
     unit = 2 * SPAN
     groups = range(unit, MOST_IN_A_GROUP + 1, unit) if half.is_scaled else [unit]
-    deepest = DEEPEST if half.is_scaled else 2 * DEEPEST
+    deepest = DEEPEST if half.is_scaled else DEEPEST_IN_HALVES
 
     def time(option: tuple[int, int]) -> float:
         depth, group = option
