@@ -65,6 +65,7 @@ emulated: .venv/ready
 # Trains published models beside eager PyTorch. Downloads about 2 GB of weights.
 pretrained: .venv/ready
 	$(BIN)/python benchmarks/pretrained.py
+	$(BIN)/python benchmarks/pretrained.py --half
 
 # Builds the wheel, installs it outside the checkout, and uses it.
 package:

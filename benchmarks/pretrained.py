@@ -1,14 +1,18 @@
 """Published models with their real weights, on Refold's kernels beside eager PyTorch.
 
-    python benchmarks/pretrained.py [NAME ...]
+    python benchmarks/pretrained.py [--half] [NAME ...]
 
 Each must give eager's loss and gradients with no fallback, under `auto` and with half the memory
 that `auto` takes for activations. Dropout is off, since the two draw different numbers.
 
 In a ReLU network, rounding alone flips a few units, which moves the gradient by about 1e-3. Past
 the tolerance, Refold must therefore be about as near to a run in float64 as eager PyTorch is.
+
+With --half, both run under bfloat16 autocast, and Refold's gradient must be no further from that of
+float64 than eager's is.
 """
 
+import argparse
 import copy
 import re
 import sys
@@ -101,9 +105,10 @@ MODELS = {
 }
 
 
-def loss_and_gradients(model, batch):
+def loss_and_gradients(model, batch, casts=False):
     model.zero_grad()
-    loss = model(**batch).loss
+    with torch.autocast("cpu", torch.bfloat16, enabled=casts):
+        loss = model(**batch).loss
     loss.backward()
     gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
     model.zero_grad()
@@ -114,19 +119,32 @@ def distance(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def in_float64(eager, batch):
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
+    return loss_and_gradients(copy.deepcopy(eager).double(), wide)[1]
+
+
+def compare_under_autocast(name):
+    torch.manual_seed(0)
+    eager, batch = MODELS[name](name)
+    exact, models = in_float64(eager, batch), (refold.torch.prepare(copy.deepcopy(eager)), eager)
+    ours, theirs = (distance(loss_and_gradients(x, batch, casts=True)[1], exact) for x in models)
+    verdict = "ok  " if ours <= theirs else "FAIL"
+    print(f"{verdict} {name}: {ours:.2%} from float64, and eager {theirs:.2%}", flush=True)
+    yield ours <= theirs
+
+
 def compare(name):
     torch.manual_seed(0)
     eager, batch = MODELS[name](name)
     model, expected, memory = copy.deepcopy(eager), loss_and_gradients(eager, batch), "auto"
-    model.training = True  # so it returns only its loss, while its layers still drop nothing
     for _ in range(2):
         plan = refold.torch.plan(refold.torch.prepare(model, memory), **batch)
         found = loss_and_gradients(model, batch)
         errors, note = list(map(distance, found, expected)), ""
         holds = max(errors) < TOLERANCE
         if not holds and errors[0] < TOLERANCE:
-            wide = {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
-            _, exact = loss_and_gradients(copy.deepcopy(eager).double(), wide)
+            exact = in_float64(eager, batch)
             ours, theirs = (distance(run[1], exact) for run in (found, expected))
             holds, note = ours < 2 * theirs, f"; from float64 {ours:.1e}, and eager {theirs:.1e}"
         holds &= not plan.fallbacks
@@ -143,4 +161,9 @@ def compare(name):
 if __name__ == "__main__":
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    sys.exit(not all([holds for name in sys.argv[1:] or MODELS for holds in compare(name)]))  # noqa: C419
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=list(MODELS))
+    parser.add_argument("--half", action="store_true", help="under bfloat16 autocast")
+    chosen = parser.parse_args()
+    check = compare_under_autocast if chosen.half else compare
+    sys.exit(not all([holds for name in chosen.names for holds in check(name)]))  # noqa: C419

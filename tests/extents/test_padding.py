@@ -29,6 +29,7 @@ from refold.ir.windows import Col2Im, Unfold
 from refold.ops import (
     convolution,
     indexing,
+    matrices,
     normalization,
     pooling,
     products,
@@ -97,6 +98,15 @@ def row(w):
     return reshape(slice_axis(w, 0, 0, 1), (WIDTH,))
 
 
+def pooled_to_the_end(x, w):
+    window = pooling.with_count(sliding((2,), (2,)), x.shape, (0, 0, -(-x.shape[2] // 2)))
+    return pooling.max_pool_with_places(x, window)[0] + composites.sum_pool(x, window)
+
+
+def self_similarity(x, w):
+    return x * reshape(matrices.diagonal(matmul(x, swap_last(x))), (*x.shape[:2], 1)) / 4
+
+
 def folded(x, w):
     window = sliding((3,), (2,), pad=(1,))
     return Col2Im(window, x.shape)(ew.tanh(Unfold(window, 0.5)(x)))
@@ -162,6 +172,8 @@ LAYERS = {
     ),
     "max_pool": over_time(lambda x, w: pooling.max_pool(x, sliding((2,), pad=(1,)))),
     "average_pool": over_time(lambda x, w: pooling.average_pool(x, sliding((3,), pad=(1,)), False)),
+    "pooled_to_the_end": over_time(pooled_to_the_end),
+    "diagonal": self_similarity,
     "fold": over_time(folded),
     "resize": over_time(lambda x, w: resizing.resize_linear(x, [x.shape[2] + 3], True, [None])),
     "scan": recur,
@@ -229,7 +241,7 @@ def plans_for(layers, sizes):
     return len(members)
 
 
-SIZES = (7, 31), (5, 11), (2, 23), (4, 29), (7, 8), (3, 31)
+SIZES = (7, 31), (5, 11), (2, 23), (4, 28), (7, 8), (3, 31)
 
 
 @pytest.mark.parametrize("name", [*LAYERS, *HEADS])

@@ -18,6 +18,7 @@ from refold.ops.attention import attention
 from refold.ops.convolution import convolution, sliding
 from refold.ops.products import linear
 from refold.passes.pipeline import settle_forward_values
+from refold.passes.recurrence.segments import KEEP_ALL
 from refold.passes.rows import skip
 from refold.runtime.devices import cpu_device
 from refold.runtime.reference import evaluate
@@ -31,7 +32,7 @@ def _skips_in_small_steps(monkeypatch):
 
 
 def settled(step):
-    return settle_forward_values(step, cpu_device().kernel_cache(Options()).target)
+    return settle_forward_values(step, cpu_device().kernel_cache(Options()).target, KEEP_ALL)
 
 
 def expectations(seed):

@@ -442,3 +442,18 @@ def test_a_tensor_that_is_only_shaped_like_an_output_needs_no_gradient():
         return [x.requires_grad for x in made], gradients(net)
 
     agree(scenario)
+
+
+@pytest.mark.parametrize("then", ["hook", "again", "write"])
+def test_a_retained_gradient_is_that_of_the_last_value_after_its_hooks(then):
+    def scenario(way):
+        (y := way.prepare(mlp())(X) * 1).retain_grad()
+        {
+            "hook": lambda: y.register_hook(lambda gradient: gradient * 10),
+            "again": y.retain_grad,
+            "write": lambda: y.mul_(3),
+        }[then]()
+        y.square().sum().backward()
+        return y.grad
+
+    agree(scenario)

@@ -92,10 +92,10 @@ class Analysis:
             op, rule = node.op, rule_of(node.op)
             axes.update({y: self._new_axes(y.shape) for y in node.outputs})
             site = Site(node, [axes[x] for x in node.inputs], [axes[y] for y in node.outputs])
-            if rule.offset(op) is not None:
-                site.offset_slot = len(self._slots)
-                self.offset_slots.append(site.offset_slot)
-                self._slots.append(None)
+            if offsets := rule.offsets(op):
+                site.offset_slots = range(len(self._slots), len(self._slots) + len(offsets))
+                self.offset_slots += site.offset_slots
+                self._slots += [None] * len(offsets)
             if rule.constant(op) is not None:
                 site.constant_slot = len(self.constant_sites)
                 self.constant_sites.append(site)

@@ -79,8 +79,7 @@ def _described(graph: Graph, sizes: list[int], constants: list[bytes]) -> Hashab
         for y in node.outputs:
             numbers[y] = len(numbers)
             sizes += y.shape
-        if (offset := rule.offset(op)) is not None:
-            sizes.append(offset)
+        sizes += rule.offsets(op)
         if (constant := rule.constant(op)) is not None:
             constants.append(constant)
         body = rule.body(op)

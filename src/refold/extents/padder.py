@@ -45,7 +45,7 @@ class Padder(Builder):
         return [new[y].value for y in graph.results]
 
     def _padded(self, site: Site, inputs: Sequence[Padded]) -> Sequence[Value]:
-        has_slots = (site.offset_slot, site.constant_slot, site.body) != (None, None, None)
+        has_slots = site.offset_slots or site.constant_slot is not None or site.body
         if not has_slots and not any(self.bounds.vary(*x) for x in (*site.inputs, *site.outputs)):
             return site.node.again(x.value for x in inputs)
         made = rule_of(site.node.op).pad(site.node.op, site, self, *inputs)

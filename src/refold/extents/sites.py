@@ -17,7 +17,7 @@ class Site:
     node: Node
     inputs: Sequence[Axes]
     outputs: Sequence[Axes]
-    offset_slot: int | None = None
+    offset_slots: Sequence[int] = ()
     constant_slot: int | None = None
     body: Piece | None = None
 

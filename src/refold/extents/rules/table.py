@@ -37,12 +37,12 @@ class Rule:
     """This base serves any primitive, by fixing all its axes."""
 
     def form(self, op: Any) -> object:
-        """Returns a key for its attributes, but for its sizes, offset, constant and body."""
+        """Returns a key for its attributes, but for its sizes, offsets, constant and body."""
         return op
 
-    def offset(self, op: Any) -> int | None:
-        """Returns a position along an axis, which may differ between calls."""
-        return None
+    def offsets(self, op: Any) -> Sequence[int]:
+        """Returns positions and distances along an axis, which may differ between calls."""
+        return ()
 
     def constant(self, op: Any) -> bytes | None:
         """Returns the data that it holds, which may differ between calls."""

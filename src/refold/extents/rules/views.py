@@ -131,9 +131,11 @@ def _derive_slice(notes: Notes, part: Axis, whole: Axis, step: int) -> None:
         notes.derive(part, [whole], lambda size: part.size - (whole.size - size) // step)
 
 
-def _sliced(padder: Padder, x: Padded, at: int, start: Value | int, step: int, axes: Axes) -> Value:
+def _sliced(
+    padder: Padder, x: Padded, at: int, start: Value | int, step: Value | int, axes: Axes
+) -> Value:
     y = padder.compacted(x.value, at, x.axes[at])
-    if isinstance(start, Value):
+    if isinstance(start, Value) or isinstance(step, Value):
         y = take(y, padder.positions(axes[at]) * step + start, at)
     else:
         y = padder.spread(slice_axis(y, at, start, None, step), at, axes)
@@ -143,23 +145,24 @@ def _sliced(padder: Padder, x: Padded, at: int, start: Value | int, step: int, a
 @rule_for(Slice)
 class Slicing(Rule):
     def form(self, op: Slice) -> object:
-        return Slice, op.axis, op.step
+        return Slice, op.axis
 
-    def offset(self, op: Slice) -> int:
-        return op.start
+    def offsets(self, op: Slice) -> Sequence[int]:
+        return op.start, op.step
 
     def relate(self, op: Slice, site: Site, notes: Notes) -> None:
         equate_around(op.axis, site.inputs[0], site.outputs[0])
         whole, part = site.inputs[0][op.axis], site.outputs[0][op.axis]
         _derive_slice(notes, part, whole, abs(op.step))
-        assert site.offset_slot is not None
-        notes.selections.append(Selection(part, whole, op.start, site.offset_slot))
+        notes.selections.append(Selection(part, whole, op.start, site.offset_slots[0]))
 
     def pad(self, op: Slice, site: Site, padder: Padder, x: Padded) -> Value:
-        start = padder.variable("offset", site.offset_slot)
-        if not start and not padder.bounds.vary(x.axes[op.axis], site.outputs[0][op.axis]):
+        start, step = (padder.variable("offset", slot) for slot in site.offset_slots)
+        if not (start or step) and not padder.bounds.vary(
+            x.axes[op.axis], site.outputs[0][op.axis]
+        ):
             return op(x.value)
-        return _sliced(padder, x, op.axis, start or op.start, op.step, site.outputs[0])
+        return _sliced(padder, x, op.axis, start or op.start, step or op.step, site.outputs[0])
 
 
 @rule_for(composites.Split)
@@ -192,8 +195,8 @@ class Bordering(Rule):
     def form(self, op: Pad) -> object:
         return Pad, op.axis, op.gap, repr(op.value)
 
-    def offset(self, op: Pad) -> int:
-        return op.before
+    def offsets(self, op: Pad) -> Sequence[int]:
+        return (op.before,)
 
     def relate(self, op: Pad, site: Site, notes: Notes) -> None:
         equate_around(op.axis, site.inputs[0], site.outputs[0])
@@ -202,7 +205,7 @@ class Bordering(Rule):
 
     def pad(self, op: Pad, site: Site, padder: Padder, x: Padded) -> Value:
         at, (axes,) = op.axis, site.outputs
-        before = padder.variable("offset", site.offset_slot)
+        before = padder.variable("offset", site.offset_slots[0])
         if not before and not padder.bounds.vary(x.axes[at], axes[at]):
             return op(x.value)
         y = padder.compacted(masked(padder, x, op.value), at, x.axes[at])

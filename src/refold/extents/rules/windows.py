@@ -15,6 +15,7 @@ from refold.ir.graph import Value
 from refold.ir.reductions import Reduce
 from refold.ir.types import Shape
 from refold.ir.windows import Col2Im, Unfold, Window
+from refold.ops.pooling import with_count
 
 
 def _slack(window: Window, i: int) -> int:
@@ -58,6 +59,11 @@ def _leaving(padder: Padder, y: Value, positions: Sequence[int], axes: Axes, *x:
     return guarded(padder, y, axes, *x)
 
 
+def _without_far_padding(window: Window) -> Window:
+    """That only decides how many windows there are, which the output's shape says too."""
+    return replace(window, after=(0,) * len(window.axes))
+
+
 def _pixels(padder: Padder, window: Window, windows: Shape, pixels: Axes) -> Shape:
     """Returns a shape over which the window slides to give `windows`, and that holds `pixels`."""
     shape = list(padder.bounds.shape(pixels))
@@ -96,6 +102,9 @@ class Convolving(Rule):
 
 @rule_for(MaxPool)
 class Pooling(Rule):
+    def form(self, op: MaxPool) -> object:
+        return replace(op, window=_without_far_padding(op.window))
+
     def relate(self, op: MaxPool, site: Site, notes: Notes) -> None:
         equate(*site.outputs)
         equate_around(op.window.axes, site.inputs[0], site.outputs[0])
@@ -106,14 +115,16 @@ class Pooling(Rule):
         if not _slides_over_padding(padder, sides, x.axes, axes):
             return op.apply(x.value)
         lowest = Reduce(maximum, ()).identity(x.value.dtype)
-        largest, winner = op.apply(_entering(padder, x, sides, lowest))
+        given = _entering(padder, x, sides, lowest)
+        window = with_count(op.window, given.shape, padder.bounds.shape(axes))
+        largest, winner = replace(op, window=window).apply(given)
         return _leaving(padder, largest, sides, axes, x), _leaving(padder, winner, sides, axes)
 
 
 @rule_for(Unfold)
 class Unfolding(Rule):
     def form(self, op: Unfold) -> object:
-        return op, repr(op.value)
+        return Unfold, _without_far_padding(op.window), repr(op.value)
 
     def relate(self, op: Unfold, site: Site, notes: Notes) -> None:
         taps, *windows = site.outputs[0]
@@ -125,7 +136,9 @@ class Unfolding(Rule):
         sides, (axes,) = op.window.axes, site.outputs
         if not _slides_over_padding(padder, sides, x.axes, axes[1:]):
             return op(x.value)
-        y = op(_entering(padder, x, sides, op.value))
+        given = _entering(padder, x, sides, op.value)
+        window = with_count(op.window, given.shape, padder.bounds.shape(axes[1:]))
+        y = Unfold(window, op.value)(given)
         return _leaving(padder, y, [at + 1 for at in sides], axes, x)
 
 

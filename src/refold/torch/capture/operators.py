@@ -56,6 +56,10 @@ def leaves_of(parts: Any) -> list[Any]:
     ]
 
 
+def tensors_among(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return [x for x in leaves_of([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
+
+
 def replaced(part: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """Returns an operator's arguments or results, with `function` applied to those of one kind."""
     if isinstance(part, kind):

@@ -19,7 +19,15 @@ from refold.torch.aten import recurrent
 from refold.torch.aten.table import Call, Lowering
 from refold.torch.capture.derivatives import attach_derivative
 from refold.torch.capture.fallback import InPyTorch
-from refold.torch.capture.operators import Facts, facts_of, frozen, leaves_of, mapped, nested_like
+from refold.torch.capture.operators import (
+    Facts,
+    facts_of,
+    frozen,
+    leaves_of,
+    mapped,
+    nested_like,
+    tensors_among,
+)
 from refold.torch.capture.recorder import Precision, Recorder
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.tensors import TensorState, Traced
@@ -88,7 +96,7 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
             return args[0] if isinstance(args[0], Traced) else self._constant(args[0])
         facts = facts_of(op)
-        tensors = [x for x in leaves_of([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
+        tensors = tensors_among(args, kwargs)
         is_real = not any(x.is_complex() for x in tensors) and not _asks_for_complex(kwargs)
         has_masks = facts.name == "index" and any(
             x.dtype in (torch.bool, torch.uint8) for x in tensors[1:]

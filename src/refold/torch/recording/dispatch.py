@@ -11,7 +11,14 @@ import torch
 from refold.errors import Error
 from refold.torch import internals
 from refold.torch.capture.calls import Given, Made, Operand
-from refold.torch.capture.operators import facts_of, leaves_of, mapped, replaced, written_by
+from refold.torch.capture.operators import (
+    facts_of,
+    leaves_of,
+    mapped,
+    replaced,
+    tensors_among,
+    written_by,
+)
 from refold.torch.layouts import CPU, layout_of
 from refold.torch.plans import stops_at_the_plan
 from refold.torch.preparation import Scope
@@ -88,13 +95,11 @@ def _pass_on(op: Any, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return [x for x in leaves_of([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
-
-
 def _dense(args: Any, kwargs: Any) -> list[torch.Tensor]:
     """Returns the tensors among the arguments that have a storage of their own."""
-    return [x for x in _tensors(args, kwargs) if is_plain(x) and not internals.is_wrapper(type(x))]
+    return [
+        x for x in tensors_among(args, kwargs) if is_plain(x) and not internals.is_wrapper(type(x))
+    ]
 
 
 def _record(op: Any, args: Any, kwargs: Any, scope: Scope) -> Any:
@@ -270,7 +275,7 @@ def _without_a_graph(op: Any, args: Any, kwargs: Any, scope: Scope) -> Any:
             parts = [x.nonzero(as_tuple=True) if _is_mask(x) else [x] for x in args[1]]
             return op(args[0], leaves_of(parts), *args[2:], **kwargs)
     if internals.is_composite(op) and not facts_of(op).needs_data:
-        with _Nested(), internals.autocast_as_caller(op, _tensors(args, kwargs)):
+        with _Nested(), internals.autocast_as_caller(op, tensors_among(args, kwargs)):
             return internals.run_composite(op, args, kwargs)
     return run_in_pytorch(op, args, kwargs, scope)
 
@@ -349,7 +354,7 @@ def _writing_to_data(op: Any, args: Any, kwargs: Any, scope: Scope) -> Any:
     homes = [handles[id(x)].base.home if isinstance(x, Deferred) else x for x in targets]
     if any(home is None for home in homes):
         return NotImplemented
-    tensors = _tensors(args, kwargs)
+    tensors = tensors_among(args, kwargs)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return NotImplemented
     if any(address_of(x) in state.written for x in _dense(tensors, {})):

@@ -13,7 +13,14 @@ from refold.compiler.ledger import Claim
 from refold.errors import Error
 from refold.torch import internals
 from refold.torch.capture.calls import Given
-from refold.torch.capture.operators import facts_of, leaves_of, mapped, replaced, written_by
+from refold.torch.capture.operators import (
+    facts_of,
+    leaves_of,
+    mapped,
+    replaced,
+    tensors_among,
+    written_by,
+)
 from refold.torch.layouts import CPU, layout_of
 from refold.torch.memories import footprint_of
 from refold.torch.preparation import Scope
@@ -154,7 +161,7 @@ def _noting_saved_tensors(saved: list[torch.Tensor]) -> Any:
 
 def run_in_pytorch(op: Any, args: Any, kwargs: Any, scope: Scope) -> Any:
     """Computes an operator's inputs, and runs it now. This is called by the dispatch mode."""
-    tensors = [x for x in leaves_of([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
+    tensors = tensors_among(args, kwargs)
     tensors = list({id(x): x for x in tensors}.values())
     targets, is_tracked = {id(x) for x in written_by(op, args, kwargs)}, torch.is_grad_enabled()
     is_strided = "as_strided" in facts_of(op).name and isinstance(args[0], Deferred)

@@ -33,7 +33,7 @@ from refold.torch.recording.deferred import (
 from refold.torch.recording.functions import ordinary
 from refold.torch.recording.handover import hand_over
 from refold.torch.recording.operations import alias
-from refold.torch.recording.snapshots import Snapshot
+from refold.torch.recording.snapshots import RETAINING, Snapshot
 from refold.torch.recording.state import recording, state, suspended, update_mode
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -249,7 +249,7 @@ def _hook_on(snapshot: Snapshot, hook: Callable[[torch.Tensor], Any]) -> Removab
     if snapshot.hooks is None:
         snapshot.hooks = OrderedDict()
     removable = RemovableHandle(snapshot.hooks)
-    snapshot.hooks[removable.id] = hook
+    snapshot.add_hook(removable.id, hook)
     return removable
 
 
@@ -270,7 +270,9 @@ def retain_grad(self: Deferred) -> None:
 
     if not self.requires_grad:
         raise Error("can't retain_grad on Tensor that has requires_grad=False")
-    if not self.is_leaf:
+    if (snapshot := _current(self)).original is None and not self.is_leaf:
+        snapshot.add_hook(RETAINING, keep)
+    elif not self.is_leaf:
         register_hook(self, keep)
 
 

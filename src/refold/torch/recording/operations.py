@@ -63,9 +63,7 @@ class Operation:
     faults: tuple[Fault, ...] = ()
     is_view = False  # its results are had from its one input for nothing
     is_random = False  # its last input is a random key
-    rounds = (
-        False  # autocast gives it bfloat16 results, so its products may round their factors
-    )
+    rounds = False  # autocast gives it bfloat16 results, so its products may round their factors
 
     @cached_property
     def learns(self) -> bool:

@@ -6,6 +6,7 @@ Neither points forwards, so a record is freed with the last tensor that needs it
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from refold.torch.preparation import Scope
 from refold.torch.recording.operations import Numbers, Operation
 
 serials = itertools.count()
+RETAINING = -1  # the key of the hook that `retain_grad` adds
 
 
 class Record:
@@ -98,8 +100,15 @@ class Snapshot:
         self.original: torch.Tensor | None = None  # to this tensor, in autograd's own graph
         self.call: PythonCall | None = None
         self.leaf: Callable[[], Any] | None = None  # a weak reference to what keeps it as `grad`
-        self.hooks: dict[int, Callable[[torch.Tensor], Any]] | None = None
+        self.hooks: OrderedDict[int, Callable[[torch.Tensor], Any]] | None = None
         self.is_freed = False  # a backward pass has let go of its history
+
+    def add_hook(self, key: int, hook: Callable[[torch.Tensor], Any]) -> None:
+        """A gradient is retained as all the other hooks have left it."""
+        self.hooks = self.hooks if self.hooks is not None else OrderedDict()
+        self.hooks[key] = hook
+        if RETAINING in self.hooks:
+            self.hooks.move_to_end(RETAINING)
 
     def predecessors(self) -> Sequence[Snapshot]:
         """Returns the snapshots that its gradient goes on to."""

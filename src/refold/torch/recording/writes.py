@@ -9,7 +9,7 @@ from refold.torch.recording import pending
 from refold.torch.recording.backward import with_history
 from refold.torch.recording.deferred import Base, Deferred, apply, deferred, handles
 from refold.torch.recording.operations import write_back
-from refold.torch.recording.snapshots import Snapshot
+from refold.torch.recording.snapshots import RETAINING, Snapshot
 from refold.torch.recording.state import state, suspended
 
 
@@ -17,7 +17,7 @@ def assign(tensor: torch.Tensor, new: Snapshot, scope: Scope, is_tracked: bool) 
     """Writes a value of the same shape into a tensor. Autograd knows of it if it `is_tracked`."""
     handle = handles.get(id(tensor))
     base, views = (handle.base, handle.views) if handle else (Base(None, home=tensor), ())
-    old = base.current()
+    old, own = base.current(), handle.current() if handle else None
     if is_tracked and not all(view.is_tracked for view in views):
         if new.requires_grad and not isinstance(base.home, torch.Tensor) and base.count == 1:
             handles[id(tensor)].move_to(Base(new))  # a detached tensor that outlived its original
@@ -37,6 +37,8 @@ def assign(tensor: torch.Tensor, new: Snapshot, scope: Scope, is_tracked: bool) 
         base.snapshot, base.was_declined = new, False
     else:
         _assign_to_data(base.home, new, scope)
+    if handle and is_tracked and own and own.hooks and RETAINING in own.hooks:
+        handle.current().add_hook(RETAINING, own.hooks.pop(RETAINING))  # as PyTorch moves it
 
 
 def _assign_to_data(tensor: torch.Tensor, new: Snapshot, scope: Scope) -> None:
