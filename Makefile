@@ -38,7 +38,7 @@ trainers: .venv/trainers/ready
 .venv/trainers/ready: pyproject.toml
 	$(PYTHON) -m venv .venv/trainers
 	.venv/trainers/bin/pip install --quiet --no-compile --editable ".[dev]" \
-		"trl~=1.21" lightning sentence-transformers
+		"trl~=1.21" lightning sentence-transformers bitsandbytes torchao
 	touch $@
 
 # The tests that need a GPU, those that matter most first. Each group is cut off, so that all end

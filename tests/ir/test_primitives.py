@@ -11,7 +11,7 @@ from refold.ir.contractions import LowRankMatMul
 from refold.ir.fused import Fused
 from refold.ir.graph import Parameter, Primitive
 from refold.ir.masked import MaskedContraction, Merge
-from refold.ir.paging import PageIn, PageRows
+from refold.ir.paging import PageGroups, PageIn, PageRows
 from refold.runtime.reference import evaluate
 
 CASES = [pytest.param(s, dtype, id=f"{s.name}-{dtype}") for s in SAMPLES for dtype in s.dtypes]
@@ -32,10 +32,11 @@ def test_every_primitive_has_a_sample():
         for kind in descendants(Primitive)
         if kind.__module__.startswith("refold.ir")
         and not kind.__subclasses__()
-        and kind.__module__ != "refold.ir.losses"
+        and kind.__module__ not in ("refold.ir.losses", "refold.ir.quantised")  # tested apart
     }
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
-    made_by_passes = {AttentionGradient, LowRankMatMul, MaskedContraction, Merge, PageIn, PageRows}
+    made_by_passes = {AttentionGradient, LowRankMatMul, MaskedContraction, Merge}
+    made_by_passes |= {PageGroups, PageIn, PageRows}
     # Loss heads and these composites have gradients that are not their derivatives, on purpose.
     assert declared - sampled - made_by_passes == {
         Parameter,

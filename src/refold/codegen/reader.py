@@ -18,18 +18,21 @@ from refold.codegen.scalar import (
     convert,
     fma,
     load,
+    reinterpret,
     select,
 )
 from refold.ir.contractions import LowRankMatMul
 from refold.ir.dtypes import FLOAT32, UINT64, DType, saturated, truncation_type, widened
-from refold.ir.elementwise import Cast, Copy, Elementwise
+from refold.ir.elementwise import Cast, Copy, Elementwise, Reinterpret
 from refold.ir.graph import Value
 from refold.ir.index import ZERO, Access, Guard, Index, flatten, undecided
 from refold.ir.indexing import Gather
 from refold.ir.masked import Merge
 from refold.ir.types import Shape
-from refold.ir.views import Fill, Iota, View, Widen
+from refold.ir.views import Decode, Fill, Iota, View, Widen
 from refold.ir.windows import Col2Im
+
+SHORTEST_RUN = 16  # of weights that share a scale
 
 Place = tuple[Index, ...]  # an element's position: one index for each axis
 Guards = tuple[Guard, ...]
@@ -60,6 +63,7 @@ class Reader:
         # Set by the caller: what `read` gives for these values, whatever position is asked for.
         self.at_hand: dict[Value, Scalar] = {}
         self._read: dict[tuple[Value, Place, Guards], Scalar] = {}
+        self._expanded: dict[Value, Value] = {}
 
     def read(self, value: Value, position: Place, guards: Guards = ()) -> Scalar:
         """Loads one element if the value is stored, and otherwise computes it.
@@ -100,6 +104,12 @@ class Reader:
                 )
             case Widen():
                 return convert(self.read(inputs[0], position, guards), value.dtype)
+            case Decode():
+                if value not in self._expanded:
+                    self._expanded[value] = op.expand(*inputs)
+                return self.read(self._expanded[value], position, tuple(map(_by_runs, guards)))
+            case Reinterpret():
+                return reinterpret(self.read(inputs[0], position, guards), value.dtype)
             case View():
                 return self.read_or(
                     op.outside, inputs[0], op.source(position, inputs[0].shape), guards
@@ -142,6 +152,13 @@ class Reader:
         inside = apply("minimum", apply("maximum", found, 0), saturated(extent - 1, found.dtype))
         # The count of reads only serves to give the index a name.
         return Lookup(inside, extent, len(self._read)).index
+
+
+def _by_runs(guard: Guard) -> Guard:
+    """The same condition, on runs of elements where it can be. It then holds for all of a vector
+    or for none, so a scale that the lanes share is loaded once."""
+    run = math.gcd(guard.bound, SHORTEST_RUN)
+    return Guard(guard.at // run, guard.bound // run)
 
 
 def _apply_with_varying_constants(function: str, a: Scalar, b: Scalar) -> Scalar:

@@ -173,6 +173,20 @@ OPERATORS["cast"] = cast
 
 
 @dataclass(frozen=True)
+class Reinterpret(Pointwise):
+    """The same bits, as another type of the same size."""
+
+    to: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.itemsize == self.to.itemsize, f"has another size than {self.to}")
+        return TensorType(x.shape, self.to)
+
+    def reference(self, x: Array) -> Array:
+        return x.view(self.to)
+
+
+@dataclass(frozen=True)
 class Copy(Pointwise):
     """Stores its input in a buffer of its own."""
 

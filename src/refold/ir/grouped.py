@@ -19,7 +19,8 @@ from refold.ir.views import Transpose, full, iota, reshape
 class Grouped(Composite):
     """Takes two factors, and then the start and the stop of each group on the ragged axis.
 
-    The groups must follow one another from 0 to the end of that axis. Any may be empty.
+    The groups must follow one another from 0 to the end of that axis. Any may be empty. Only in
+    a loop that `fills` may they cover less, since a kernel leaves the other rows as they are.
 
     `expand` multiplies everything by every group, so it serves only as the definition, and for a
     device that has no kernel.

@@ -31,6 +31,9 @@ class Loop(Primitive):
     The input at `counter` holds one int64. Only the first that many slices are then run, or all
     if there are fewer, and joined results are zero beyond them. With `reverse`, the slices that run
     do so from the last to the first.
+
+    With `fills`, each trip gives only some rows of the results, in which all others give zeros. It
+    writes those rows in place, and nothing is added.
     """
 
     kind = Kind.HOST
@@ -41,6 +44,7 @@ class Loop(Primitive):
     carried: int = 0
     reverse: bool = False
     counter: int | None = None
+    fills: bool = False
 
     @property
     def slices(self) -> int:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refold.ir.dtypes import UINT8, Array
+from refold.ir.dtypes import BOOL, UINT8, Array
 from refold.ir.graph import Node
 from refold.ir.host import HostPrimitive
-from refold.ir.types import TensorType
+from refold.ir.types import TensorType, require
 from refold.support import mappings
 
 OPERATIONS_PER_BYTE = 16  # what one thread's copy from the system's cache is worth
@@ -52,6 +52,38 @@ class PageRows(HostPrimitive):
 
     def working_bytes(self, node: Node) -> int:
         return 0
+
+
+@dataclass(frozen=True)
+class PageGroups(HostPrimitive):
+    """Reads the chosen matrices of a stack from its file. The others may hold anything.
+
+    It takes a slice of a longer stack, and two bools for each matrix: whether it is chosen, and
+    whether the one `ahead` places later is, which the system is then asked to prefetch.
+    """
+
+    ahead: int
+
+    def infer(self, stack: TensorType, chosen: TensorType, coming: TensorType) -> TensorType:
+        require(chosen == coming == TensorType(stack.shape[:1], BOOL), "needs bools for each")
+        return stack
+
+    def reference(self, stack: Array, chosen: Array, coming: Array) -> Array:
+        return stack
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        stack, chosen, coming = inputs
+        size = stack[0].nbytes
+        for number in coming.nonzero()[0].tolist():
+            mappings.prefetch(stack.ctypes.data + (number + self.ahead) * size, size)
+        for number in chosen.nonzero()[0].tolist():
+            mappings.read(_bytes(stack[number]), _bytes(outputs[0][number]))
+
+    def operations(self, node: Node) -> float:
+        return OPERATIONS_PER_BYTE * node.outputs[0].type.nbytes
+
+    def working_bytes(self, node: Node) -> int:
+        return node.outputs[0].type.nbytes // 64
 
 
 def _bytes(x: Array) -> Array:

@@ -8,10 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from refold.ir.dtypes import Array, DType, converted, dtype_of, widened
-from refold.ir.graph import OPERATORS, AxisMap, Gradients, Kind, Node, Primitive, Value, alike
+from refold.ir.dtypes import Array, DType, converted, widened
+from refold.ir.graph import (
+    OPERATORS,
+    AxisMap,
+    Gradients,
+    Kind,
+    Node,
+    Primitive,
+    Value,
+    alike,
+    trace,
+)
 from refold.ir.index import ZERO, Access, Guard, Index, flatten, unflatten
-from refold.ir.types import Axes, Shape, TensorType, inverse, replaced, require
+from refold.ir.types import Axes, Shape, TensorType, inverse, replaced, require, type_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -148,8 +158,33 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 
 @dataclass(frozen=True)
-class Widen(View):
-    """16-bit floats, read as float32. Unlike a cast it is a view, so no pass stores the result."""
+class Decode(Primitive):
+    """Floats, from the arrays that hold them in some format. Each subclass is a format.
+
+    It counts as a view, so no pass stores the result: a kernel that reads an element decodes it.
+    The inputs and the result differ only on their last axis.
+    """
+
+    kind = Kind.VIEW
+
+    def expand(self, *parts: Value) -> Value:
+        """Builds the result from views and elementwise primitives."""
+        raise NotImplementedError
+
+    def reference(self, *parts: Array) -> Array:
+        graph = trace(self.expand, *map(type_of, parts))
+        arrays = dict(zip(graph.parameters, parts, strict=True))
+        for node in graph.nodes:
+            arrays[node.outputs[0]] = node.op.reference(*[arrays[x] for x in node.inputs])
+        return arrays[graph.results[0]]
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return alike(node, range(node.outputs[0].rank - 1))
+
+
+@dataclass(frozen=True)
+class Widen(View, Decode):
+    """16-bit floats, read as float32. For the quantised formats, see `quantised.py`."""
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.shape, widened(x.dtype))
@@ -157,8 +192,8 @@ class Widen(View):
     def source(self, position: tuple[Index, ...], shape: Shape) -> Access:
         return Access(position)
 
-    def reference(self, x: Array) -> Array:
-        return x.astype(widened(dtype_of(x)))
+    def expand(self, *parts: Value) -> Value:
+        return OPERATORS["cast"](parts[0], widened(parts[0].dtype))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
         return [OPERATORS["cast"](dy, x.dtype)]

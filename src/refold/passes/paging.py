@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from refold.ir.contractions import MatMul
-from refold.ir.elementwise import cast
+from refold.ir.contractions import MatMul, swap_last
 from refold.ir.graph import Graph, Node, Stage, Value, origin_scope
+from refold.ir.grouped import GroupedMatMul
 from refold.ir.indexing import Gather
 from refold.ir.loop import Loop, over_slices
 from refold.ir.masked import unmasked
-from refold.ir.paging import PageIn, PageRows
+from refold.ir.paging import PageGroups, PageIn, PageRows
 from refold.ir.step import Role, Step
-from refold.ir.views import Broadcast, Transpose, Widen, broadcast, reshape, transpose
+from refold.ir.types import divisors
+from refold.ir.views import Broadcast, Decode, Transpose, broadcast, pad, reshape, slice_axis
 from refold.passes.fusion.materialise import underlying
 
 LARGEST_PANEL = 32 * 2**20
 FEWEST_ROWS = 64  # in a panel, and it has a multiple of them
+GROUPS_BYTES = 8 * 2**20  # of experts that are read together, and are then still in the cache
+AHEAD_BYTES = 16 * 2**20  # how far the disk is asked to keep ahead of the experts in use
 
 
 def mark_paged(step: Step) -> Step:
@@ -29,7 +32,8 @@ def mark_paged(step: Step) -> Step:
 def panel_bytes(step: Step) -> int:
     """Returns how much of a weight to read at once: as much as a typical weight, unless that is
     small. It does not follow from the budget, so a floor found for one holds for another."""
-    sizes = sorted(x.type.nbytes for x in step.inputs_with(Role.MAPPED)) or [0]
+    weights = [*step.inputs_with(Role.MAPPED), *step.inputs_with(Role.PAGED)]
+    sizes = sorted(x.type.nbytes for x in weights) or [0]
     return min(max(sizes[len(sizes) * 9 // 10], 2**21), LARGEST_PANEL)
 
 
@@ -54,9 +58,11 @@ def page_in(step: Step, most_bytes: int) -> Step:
             return replace(node.op, paged=tuple(at)).apply(*given)
         inputs = tuple(map(resident, inputs))
         if isinstance(node.op, Gather):
-            return _rows_of(node, inputs[1], paged) or node.again(inputs)
+            return _rows_of(node, *inputs) or node.again(inputs)
         if type(unmasked(node.op)) is MatMul:
-            return _in_panels(node, inputs, paged, most_bytes) or node.again(inputs)
+            return _in_panels(node, inputs, most_bytes) or node.again(inputs)
+        if isinstance(node.op, GroupedMatMul):
+            return _by_groups(node, inputs) or node.again(inputs)
         return node.again(inputs)
 
     if not paged:
@@ -74,51 +80,99 @@ def _passes_through(node: Node, position: int, paged: set[Value]) -> bool:
     return underlying(x) in paged and math.prod(x.shape[: axis or 0]) == 1
 
 
-class _Matrix(NamedTuple):
-    """A paged weight, as a view shows it."""
+class _Weight(NamedTuple):
+    """A paged weight, as a view shows it. Its parts can all be cut along their first axis."""
 
-    weight: Value
-    is_transposed: bool
+    parts: tuple[Value, ...]
+    paged: tuple[int, ...]  # the parts that are still in their files
+    decode: Decode | None
+    is_transposed: bool  # on its last two axes
+
+    @property
+    def length(self) -> int:
+        """The size of the first axis."""
+        return self.parts[0].shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.parts[at].type.nbytes for at in self.paged)
+
+    def shown(self, parts: Sequence[Value]) -> Value:
+        """The same view of some rows of the parts."""
+        x = self.decode(*parts) if self.decode else parts[0]
+        return swap_last(x) if self.is_transposed else x
 
 
-def _matrix_behind(x: Value, paged: set[Value]) -> _Matrix | None:
-    """Looks through the transpositions and widenings of x for a paged matrix."""
-    is_transposed = False
-    while isinstance(x.op, Widen | Transpose):
-        is_transposed, x = is_transposed ^ isinstance(x.op, Transpose), x.node.inputs[0]
-    if x.rank != 2 or underlying(x) not in paged:
+def _weight_behind(x: Value, rank: int) -> _Weight | None:
+    """Looks through the transpositions and the decoding of x for a weight that is paged in."""
+    swap, is_transposed = Transpose((*range(rank - 2), rank - 1, rank - 2)), False
+    while x.op == swap:
+        is_transposed, x = not is_transposed, x.node.inputs[0]
+    decode = x.op if isinstance(x.op, Decode) else None
+    parts = list(x.node.inputs if decode else [x])
+    paged = tuple(at for at, part in enumerate(parts) if isinstance(underlying(part).op, PageIn))
+    if x.rank != rank or 0 not in paged:
         return None
-    return _Matrix(reshape(underlying(x), x.shape), is_transposed)
+    for at in paged:
+        parts[at] = reshape(underlying(parts[at]).node.inputs[0], parts[at].shape)
+    return _Weight(tuple(parts), paged, decode, is_transposed)
 
 
-def _rows_of(node: Node, numbers: Value, paged: set[Value]) -> Value | None:
+def _rows_of(node: Node, table: Value, numbers: Value) -> Value | None:
     """Turns a lookup in a paged table into a read of just those rows."""
-    table = _matrix_behind(node.inputs[0], paged)
+    weight = _weight_behind(table, 2)
     takes_rows = isinstance(numbers.op, Broadcast) and numbers.node.inputs[0].shape[1:] == (1,)
-    if table is None or table.is_transposed or node.op != Gather(0) or not takes_rows:
+    if weight is None or weight.is_transposed or node.op != Gather(0) or not takes_rows:
         return None
-    rows = PageRows()(table.weight, broadcast(numbers.node.inputs[0], (numbers.shape[0], 1)))
-    return cast(rows, node.outputs[0].dtype)
+    numbers = broadcast(numbers.node.inputs[0], (numbers.shape[0], 1))
+
+    def rows(at: int, part: Value) -> Value:
+        if at in weight.paged:
+            return PageRows()(part, numbers)
+        return node.op(part, broadcast(numbers, (numbers.size, part.shape[1])))
+
+    return weight.shown([rows(*pair) for pair in enumerate(weight.parts)])
 
 
-def _in_panels(
-    node: Node, inputs: Sequence[Value], paged: set[Value], most_bytes: int
-) -> Value | None:
+def _in_panels(node: Node, inputs: Sequence[Value], most_bytes: int) -> Value | None:
     """Turns a product with a large paged weight into a loop over panels of the weight's rows."""
-    if (matrix := _matrix_behind(node.inputs[1], paged)) is None:
+    if (weight := _weight_behind(inputs[1], 2)) is None:
         return None
-    weight, is_transposed = matrix
-    if not is_transposed and node.origin.stage is Stage.FORWARD:
+    if not weight.is_transposed and node.origin.stage is Stage.FORWARD:
         return None  # the rows are the depth, and cutting that would change a forward value's bits
-    rows = max(most_bytes * weight.shape[0] // weight.type.nbytes // FEWEST_ROWS, 1) * FEWEST_ROWS
-    if weight.type.nbytes <= most_bytes or weight.shape[0] <= rows:
+    rows = max(most_bytes * weight.length // weight.nbytes // FEWEST_ROWS, 1) * FEWEST_ROWS
+    if weight.nbytes <= most_bytes or weight.length <= rows:
         return None
+    count = len(weight.parts)
 
-    def product(a: Value, panel: Value, *mask: Value) -> Value:
-        wide = panel if panel.dtype == a.dtype else Widen()(panel)
-        return node.op(a, transpose(wide, (1, 0)) if is_transposed else wide, *mask)
+    def product(a: Value, *rest: Value) -> Value:
+        return node.op(a, weight.shown(rest[:count]), *rest[count:])
 
     # The weight's rows are the second input's columns, or else its rows.
-    axes = list(next(x for x, _ in node.op.axis_maps(node) if x[1] == int(is_transposed)))
-    axes[1], given = 0, (inputs[0], weight, *inputs[2:])
-    return replace(over_slices(product, given, axes, rows), paged=(1,))(*given)
+    left, _, *others = next(x for x, _ in node.op.axis_maps(node) if x[1] == weight.is_transposed)
+    given, axes = (inputs[0], *weight.parts, *inputs[2:]), (left, *[0] * count, *others)
+    loop = over_slices(product, given, axes, rows)
+    return replace(loop, paged=tuple(1 + at for at in weight.paged))(*given)
+
+
+def _by_groups(node: Node, inputs: Sequence[Value]) -> Value | None:
+    """Turns a grouped product with a paged stack into a loop over a few matrices at a time, which
+    reads only those that have rows."""
+    a, stack, starts, stops = inputs
+    if (weight := _weight_behind(stack, 3)) is None:
+        return None
+    each = weight.nbytes // weight.length
+    size = max(n for n in divisors(weight.length) if n == 1 or n * each <= GROUPS_BYTES)
+    ahead = min(max(AHEAD_BYTES // each, size), weight.length)
+    chosen = starts < stops
+    coming = slice_axis(pad(chosen, 0, 0, ahead), 0, ahead, None)
+
+    def product(a: Value, starts: Value, stops: Value, *rest: Value) -> Value:
+        flags, parts = rest[:2], list(rest[2:])
+        for at in weight.paged:
+            parts[at] = PageGroups(ahead)(parts[at], *flags)
+        return node.op(a, weight.shown(parts), starts, stops)
+
+    given = a, starts, stops, chosen, coming, *weight.parts
+    loop = over_slices(product, given, (None, *[0] * (len(given) - 1), None), size)
+    return replace(loop, fills=True)(*given)

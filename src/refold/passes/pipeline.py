@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from refold.ir.graph import Graph, Node, Stage
-from refold.ir.step import Step
+from refold.ir.step import Role, Step
 from refold.passes.attention.recognise import recognise_attention
 from refold.passes.attention.spell_out import spell_out_attention
 from refold.passes.boundary import lift_constants, separate_results, snapshot_states
@@ -18,6 +18,7 @@ from refold.passes.experts import keep_adapters_apart, spell_out_groups
 from refold.passes.fusion.groups import fuse
 from refold.passes.half_precision import round_factors
 from refold.passes.hoist import hoist
+from refold.passes.integer_weights import recognise_integer_weights
 from refold.passes.layout import assign_layouts
 from refold.passes.low_rank import lower_low_rank
 from refold.passes.manager import Pass, on_graph, run_passes
@@ -44,6 +45,7 @@ def before_differentiation(forward: Step) -> Step:
         forward,
         on_graph(unroll_short_scans),
         on_graph(simplify),
+        on_graph(recognise_integer_weights),
         on_graph(recognise_attention),
         on_graph(keep_adapters_apart),
     )
@@ -64,6 +66,7 @@ def settle_forward_values(step: Step, target: Target, checkpointing: Checkpointi
         step,
         on_graph(unroll_short_scans),
         on_graph(simplify),
+        on_graph(recognise_integer_weights),
         on_graph(recognise_attention),
         on_graph(keep_adapters_apart),
         _segmenting(target, checkpointing),
@@ -141,11 +144,14 @@ class CandidatePasses:
         )
 
     def _save_memory(self, step: Step, strategy: Strategy) -> Step:
-        if not strategy.recomputes:  # the baseline spends memory instead
-            return run_passes(step, partial(pack_weights, target=self.target))
-        step = run_passes(step, on_graph(rematerialise))
+        if strategy.recomputes:
+            step = run_passes(step, on_graph(rematerialise))
+        else:  # the baseline spends memory instead
+            step = run_passes(step, partial(pack_weights, target=self.target))
         if strategy.pages:
-            step = run_passes(step, mark_paged, partial(page_in, most_bytes=panel_bytes(self.step)))
+            step = run_passes(step, mark_paged)
+        if step.inputs_with(Role.PAGED):  # a placeholder is, under every strategy
+            step = run_passes(step, partial(page_in, most_bytes=panel_bytes(self.step)))
         return step
 
     def fusion(self, step: Step, strategy: Strategy) -> Step:

@@ -7,7 +7,6 @@ the file's, and is copied from memory. It needs Linux's /proc; elsewhere nothing
 import ctypes
 import mmap
 import os
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from refold.errors import Error
+from refold.support import placeholders
+from refold.support.placeholders import Bytes, File
 from refold.system import kernel_lines
 
 MOST_WRITTEN = 2  # pages of a clean array: those at its ends, which it shares with its neighbours
@@ -24,8 +24,6 @@ MOST_REMEMBERED = 2**16  # reads
 _LARGE_PAGE = 2**21
 _PAGE_OUT = 21  # MADV_PAGEOUT
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # in `pagemap`
-
-Bytes = NDArray[np.uint8]
 
 
 class _Mapping(NamedTuple):
@@ -38,15 +36,7 @@ class _Mapping(NamedTuple):
     path: str
 
 
-class _File:
-    """A file descriptor that is closed when this object is collected."""
-
-    def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-
-_opened: dict[_Mapping, _File] = {}
+_opened: dict[_Mapping, File] = {}
 
 
 def in_files(spans: Sequence[tuple[int, int]]) -> list[bool]:
@@ -69,26 +59,34 @@ def in_files(spans: Sequence[tuple[int, int]]) -> list[bool]:
 
 
 def read(source: Bytes, into: Bytes, ahead: bool = False) -> None:
-    """Copies `source` into `into`, from its file if it has one.
+    """Copies `source` into `into`, from its file if it maps one or is a placeholder.
 
     With `ahead`, the system then prefetches what is likely to be read next.
     """
     address = source.ctypes.data
-    if (mapping := _find(address, source.size)) is None:
+    if found := placeholders.find(address):
+        pieces, start = found
+        pieces.read(start, into)
+    elif mapping := _find(address, source.size):
+        _opened[mapping].read(mapping.offset + address - mapping.start, into)
+        for page in _written(address, source.size):
+            part = slice(max(page - address, 0), page - address + mmap.PAGESIZE)
+            into[part] = source[part]
+    else:
         into[...] = source
         return
-    file = _opened[mapping]
-    offset = mapping.offset + address - mapping.start
-    done = 0
-    while done < source.size:
-        if not (count := os.preadv(file.descriptor, [into[done:].data], offset + done)):
-            raise Error(f"{mapping.path}, which holds weights of this model, has been cut short")
-        done += count
-    for page in _written(address, source.size):
-        part = slice(max(page - address, 0), page - address + mmap.PAGESIZE)
-        into[part] = source[part]
     if ahead:
         _read_ahead.after(address, source.size)
+
+
+def prefetch(address: int, size: int) -> None:
+    """Has the system start to read the bytes that `read` would give, if a file holds them."""
+    if found := placeholders.find(address):
+        pieces, start = found
+        for file, offset, length in pieces.within(start, size):
+            file.prefetch(offset, length)
+    elif mapping := _find(address, 1):
+        _opened[mapping].prefetch(mapping.offset + address - mapping.start, size)
 
 
 def page_out(spans: Sequence[tuple[int, int]]) -> None:
@@ -126,10 +124,7 @@ class _ReadAhead:
             self._next.clear()
         self._next[self._last_two] = address, size
         self._last_two = self._last_two[1], address
-        address, size = self._next.get(self._last_two, (address + size, size))
-        if mapping := _find(address, 1):
-            offset = mapping.offset + address - mapping.start
-            os.posix_fadvise(_opened[mapping].descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        prefetch(*self._next.get(self._last_two, (address + size, size)))
 
 
 _read_ahead = _ReadAhead()
@@ -147,7 +142,7 @@ def _open(mappings: Sequence[_Mapping], address: int, size: int) -> _Mapping | N
     """
     for mapping in [x for x in mappings if x.start <= address <= x.stop - size]:
         with suppress(OSError):
-            file = _File(mapping.path)
+            file = File(mapping.path)
             if os.fstat(file.descriptor).st_ino == mapping.inode:
                 _opened[mapping] = file
                 return mapping

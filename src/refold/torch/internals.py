@@ -220,6 +220,10 @@ def is_transforming() -> bool:
 _wrapper = torch.Tensor._make_wrapper_subclass
 _DATA = torch._C.TensorBase.__dict__["data"]
 get_data, set_data = _DATA.__get__, _DATA.__set__
+no_function_handler: Any = torch._C._disabled_torch_function_impl  # as a `__torch_function__`
+
+CAST = torch.ops.aten._to_copy.default  # what `to` comes down to
+COPIES = torch.ops.aten.clone.default, torch.ops.aten._unsafe_view.default  # and `reshape`
 
 
 def without_memory(

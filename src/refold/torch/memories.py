@@ -14,7 +14,7 @@ from refold.runtime.device import Device
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.devices import cpu_device, gpu_device
 from refold.runtime.tensors import Tensor
-from refold.support import mappings
+from refold.support import mappings, placeholders
 
 FEWEST_PAGED_BYTES = 2**16
 
@@ -86,6 +86,11 @@ def footprint_of(tensors: Iterable[torch.Tensor]) -> Footprint:
 def gradient_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """Returns the size of the gradients that earlier backward passes have left."""
     return sum(x.grad.nbytes for x in tensors if x.is_leaf and x.grad is not None)
+
+
+def is_placeholder(tensor: torch.Tensor | None) -> bool:
+    """Whether it only stands for bytes in files, and has no memory that could be read."""
+    return type(tensor) is torch.nn.Parameter and bool(placeholders.find(tensor.data_ptr()))
 
 
 def in_files(tensors: Sequence[torch.Tensor]) -> list[bool]:

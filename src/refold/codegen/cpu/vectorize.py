@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from refold.codegen.loop_nest import Loops
-from refold.codegen.scalar import Apply, Load, Reduction, walk
+from refold.codegen.scalar import Apply, Load, Reduction, Scalar, evaluate, variables_of, walk
 from refold.ir.index import Index, Variable
 from refold.ir.types import divisors
 from refold.target import CpuTarget
@@ -65,10 +65,19 @@ def choose_vectors(nest: Loops, target: CpuTarget) -> Vectors | None:
         options.append((reading + cost(loop, stores, min(width, lanes)), Vectors(loop, lanes)))
         for other in nest.loops:
             transposes = other is not loop and all(offset.stride(other) == 1 for offset in stores)
-            simple = not reductions and operations <= LONG_BODY and not nest.stores[0].adds
-            if transposes and simple and divides_into_squares(loop) and divides_into_squares(other):
+            simple = not reductions and not nest.stores[0].adds
+            fits = transposes and divides_into_squares(loop) and divides_into_squares(other)
+            if fits and simple and (operations <= LONG_BODY or _varying(nest, loop) <= LONG_BODY):
                 options.append((reading + 3 * len(stores) / square, Vectors(loop, square, other)))
     return min(options, key=lambda option: option[0])[1] if options else None
+
+
+def _varying(nest: Loops, loop: Variable) -> int:
+    """Counts the operations that differ along a loop. A weight's scale, for one, does not."""
+    varies: dict[Scalar, bool] = {}
+    for store in nest.stores:
+        evaluate(store.value, varies, lambda x: loop in variables_of(x), lambda _, xs, __: any(xs))
+    return sum(isinstance(scalar, Apply) for scalar in varies if varies[scalar])
 
 
 class Jam(NamedTuple):

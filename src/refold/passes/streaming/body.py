@@ -17,6 +17,8 @@ def body_step(body: Graph, loop: Loop) -> Step:
     body's results form the step's group of gradients, keyed by their own positions.
     """
     summed = [at for at, axis in enumerate(loop.joined) if axis is None and at >= loop.carried]
+    if loop.fills:
+        summed = []
     totals = {position: parameter("sum", body.results[position].type) for position in summed}
     results = dict(enumerate(_add_to(body, totals).results))
     step = Step.of(Arguments(body.parameters, accumulators=totals), Results((), gradients=results))

@@ -8,6 +8,7 @@ from refold.torch.aten import (  # noqa: F401 (each fills the table)
     embeddings,
     indexing,
     layers,
+    quantised,
     recurrent,
     reductions,
     sampling,

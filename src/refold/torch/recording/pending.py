@@ -79,7 +79,7 @@ def choose(
     required = [*wanted, *[x.snapshot for x in state.written.values()]]
     found = candidates()
     records = [x.snapshot.record for x in found]
-    if required and any(x and x.scope.preparation is not scope.preparation for x in records):
+    if any(x and x.scope.preparation is not scope.preparation for x in records):
         # Another model's values wait for a step of its own.
         owners = {x.scope.preparation for x in needed_records(required)} | {scope.preparation}
         found = [

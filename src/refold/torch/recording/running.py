@@ -32,7 +32,14 @@ from refold.settings import Options
 from refold.support import mappings
 from refold.torch import internals, memories
 from refold.torch.layouts import Layout
-from refold.torch.memories import empty, footprint_of, gradient_bytes, in_order, shared
+from refold.torch.memories import (
+    empty,
+    footprint_of,
+    gradient_bytes,
+    in_order,
+    is_placeholder,
+    shared,
+)
 from refold.torch.plans import stops_at_the_plan
 from refold.torch.preparation import Scope
 from refold.torch.recording import fitting
@@ -63,16 +70,19 @@ class Ending(Protocol):
 class _Definition:
     member: Member[Trace]
     mapped: tuple[int, ...]  # the inputs that lie in files
+    placeholders: tuple[int, ...]  # those that lie nowhere else
     ending: Ending | None = None
 
     def step(self) -> Step | DeferredStep:
         if self.member.padding:  # its graph is the same whichever sizes came first
             return self._built()
-        return DeferredStep((self.member.program.text(), self.mapped, self.ending), self._built)
+        key = self.member.program.text(), self.mapped, self.placeholders, self.ending
+        return DeferredStep(key, self._built)
 
     def _built(self) -> Step:
         lowering = Lowering(self.member.program, self.member.padding)
         lowering.step = lowering.step.with_role(Role.MAPPED, set(self.mapped))
+        lowering.step = lowering.step.with_role(Role.PAGED, set(self.placeholders))
         return self.ending(lowering) if self.ending else lowering.step
 
 
@@ -198,16 +208,17 @@ class Run:
     ) -> Call | None:
         """Returns a call of the first of these that there is memory for, if any are given."""
         function, refusal = self._owner.function, None
+        placeholders = tuple(at for at, x in enumerate(inputs) if x and is_placeholder(x.data))
         for fit in fits:
             mapped, arrays = tuple[int, ...](), None
             if self.ledger.has_size:
                 mapped = _in_files(inputs, fit)
-                paged = {inputs[at] for at in mapped}
+                paged = {inputs[at] for at in (*mapped, *placeholders)}
                 resident = _tensors_of([x for x in self.inputs if x not in paged])
                 arrays = footprint_of(resident)
                 if weights := [x for x in resident if isinstance(x, torch.nn.Parameter)]:
                     function.keep_between_calls(self.ledger, footprint_of(weights))
-            definition = _Definition(fit.member, mapped, ending)
+            definition = _Definition(fit.member, mapped, placeholders, ending)
             variant = function.variant(definition, lambda: definition)  # noqa: B023
             copies = fit.member.copied_bytes
             try:

@@ -1,0 +1,1 @@
+"""`load_pretrained`: models of transformers whose weights stay in their files."""

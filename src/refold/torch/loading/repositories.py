@@ -1,0 +1,33 @@
+"""Finds a model's files, in a folder or on the Hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.hub import cached_file
+
+from refold.errors import Error
+
+HUB_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies"),
+    *("revision", "subfolder", "token"),
+)
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    options: dict[str, Any]  # some of HUB_OPTIONS
+
+    def find(self, file: str) -> Path | None:
+        if Path(file).is_absolute():
+            return Path(file) if Path(file).is_file() else None
+        found = cached_file(
+            self.name, file, _raise_exceptions_for_missing_entries=False, **self.options
+        )
+        return Path(found) if found else None
+
+    def file(self, file: str) -> Path:
+        if (found := self.find(file)) is None:
+            raise Error(f"{self.name} has no file {file}")
+        return found

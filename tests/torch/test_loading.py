@@ -1,0 +1,197 @@
+"""`load_pretrained`, beside transformers' own loader."""
+
+import copy
+import io
+import json
+import os
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from torch_memory import gradient_error
+
+import refold
+from refold.passes import paging
+from refold.support.placeholders import File
+from refold.torch import last_plan, load_pretrained, prepare
+from refold.torch.loading import piecewise
+from refold.torch.loading.weights import StoredWeight
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs preadv")
+
+AUTO, KINDS = hf.AutoModelForCausalLM, gguf.GGMLQuantizationType
+TOKENS = torch.tensor([[5, 9, 200, 3, 9]])
+SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+
+
+def write_gguf(path, architecture="llama", kind=KINDS.Q8_0, **splitting):
+    file, rng = gguf.GGUFWriter(path, architecture, **splitting), np.random.default_rng(0)
+    file.add_block_count(1), file.add_context_length(64), file.add_vocab_size(256)
+    file.add_embedding_length(64), file.add_feed_forward_length(96)
+    file.add_head_count(2), file.add_head_count_kv(1), file.add_rope_dimension_count(32)
+    shapes = {"attn_q": (64, 64), "attn_k": (32, 64), "attn_v": (32, 64), "attn_output": (64, 64)}
+    shapes |= {"ffn_gate": (96, 64), "ffn_up": (96, 64), "ffn_down": (64, 96)}
+    shapes = {f"blk.0.{name}": shape for name, shape in shapes.items()}
+    for name, shape in (shapes | {"token_embd": (256, 64), "output": (256, 64)}).items():
+        blocks = gguf.quantize(rng.normal(0, 0.2, shape).astype("f4"), KINDS.Q8_0)
+        if kind is KINDS.IQ4_NL:
+            blocks = np.zeros((shape[0], shape[1] // 32 * 18), "u1")
+        file.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
+    for name in "blk.0.attn_norm", "blk.0.ffn_norm", "output_norm":
+        file.add_tensor(f"{name}.weight", rng.random(64, "f4"))
+    file.write_header_to_file(), file.write_kv_data_to_file(), file.write_tensors_to_file()
+    file.close()
+    return path
+
+
+def from_gguf(path):
+    return load_pretrained(AUTO, path.parent, gguf_file=path.name)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """A folder of shards, in which each expert's matrices lie apart."""
+    torch.manual_seed(0)
+    config = hf.MixtralConfig(**SIZES, num_local_experts=8, num_experts_per_tok=1)
+    folder = tmp_path_factory.mktemp("mixture")
+    hf.MixtralForCausalLM(config).bfloat16().save_pretrained(folder, max_shard_size="500KB")
+    return folder
+
+
+def assert_same_weights(ours, theirs):
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+    for name, weight in theirs.state_dict().items():
+        assert torch.equal(ours.state_dict()[name], weight), name
+
+
+def assert_same_step(ours, theirs):
+    for model in (ours, theirs):
+        model.requires_grad_(False).model.layers[0].input_layernorm.requires_grad_()
+        model(TOKENS, labels=TOKENS).loss.backward()
+    norms = [model.model.layers[0].input_layernorm for model in (ours, theirs)]
+    assert gradient_error(*norms) < 1e-4
+
+
+def test_a_split_gguf_file_trains_and_generates(tmp_path, monkeypatch):
+    monkeypatch.setattr(piecewise, "PANEL", 64 * 64)
+    theirs = AUTO.from_pretrained(tmp_path, gguf_file=write_gguf(tmp_path / "whole.gguf").name)
+    write_gguf(tmp_path / "split.gguf", split_max_tensors=5)
+    ours = from_gguf(tmp_path / "split-00001-of-00003.gguf")
+    assert_same_weights(ours, theirs)
+    assert_same_step(prepare(ours), theirs)
+    assert last_plan(ours).paged_bytes > 60_000
+    assert not last_plan(ours).fallbacks
+    with torch.inference_mode():
+        assert torch.equal(*[x.generate(TOKENS, max_new_tokens=2) for x in (ours, theirs)])
+
+
+def test_only_the_chosen_experts_are_read_and_once_in_a_pass(mixture, monkeypatch):
+    monkeypatch.setattr(paging, "GROUPS_BYTES", 2**18)
+    ours, theirs = load_pretrained(AUTO, mixture), AUTO.from_pretrained(mixture, dtype=torch.float)
+    assert_same_weights(ours, theirs)
+    with torch.no_grad():
+        output = theirs(TOKENS, output_router_logits=True)
+        torch.testing.assert_close(ours(TOKENS).logits, output.logits)
+    chosen = output.router_logits[0].argmax(1).unique().tolist()
+
+    reads, read = [], File.read
+    monkeypatch.setattr(File, "read", lambda *args: reads.append(args[:2]) or read(*args))
+    assert_same_step(prepare(ours, memory="keep"), theirs)
+    pieces = ours.model.layers[0].mlp.experts.down_proj.place.parts[0].pieces.pieces
+    assert [reads.count(x[:2]) for x in pieces] == [2 * (n in chosen) for n in range(8)]
+
+
+def test_fp8_with_a_scale_for_each_block(tmp_path):
+    theirs = hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, num_local_experts=2))
+    theirs.save_pretrained(tmp_path)
+    plain, quantised = load_file(tmp_path / "model.safetensors"), {}
+    for name in [name for name in plain if "_proj" in name or ".experts." in name]:
+        codes = (plain[name] * 100).to(torch.float8_e4m3fn)
+        scales = torch.rand(codes.shape[0] // 32, codes.shape[1] // 64) / 50
+        quantised |= {name: codes, f"{name}_scale_inv": scales}
+        plain[name] = codes.float() * torch.kron(scales, torch.ones(32, 64))
+    theirs = type(theirs).from_pretrained(None, config=theirs.config, state_dict=dict(plain))
+    settings = json.loads((tmp_path / "config.json").read_text())
+    settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 64]}
+    (folder := tmp_path / "fp8").mkdir()
+    (folder / "config.json").write_text(json.dumps(settings))
+    save_file(plain | quantised, folder / "model.safetensors")
+    ours = load_pretrained(AUTO, folder)
+    assert_same_weights(ours, theirs)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(TOKENS).logits, theirs(TOKENS).logits)
+    assert_same_step(prepare(ours), theirs)
+
+
+def test_a_stored_weight_is_copied_cast_saved_and_unfrozen(mixture, tmp_path):
+    model = load_pretrained(AUTO, mixture)
+    values = model.lm_head.weight.clone()
+    head = copy.deepcopy(model.lm_head).bfloat16()
+    assert isinstance(head.weight, StoredWeight)
+    assert torch.equal(head.weight.T[3:5], values.bfloat16().T[3:5])
+    torch.save(head.state_dict(), file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], values.bfloat16())
+    model.save_pretrained(tmp_path)
+    assert_same_weights(model, AUTO.from_pretrained(tmp_path))
+    weight = model.lm_head.weight.requires_grad_()
+    assert type(weight) is torch.nn.Parameter
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert torch.equal(weight, values)
+    assert weight.grad.any()
+
+
+def test_a_stored_weight_is_never_written_or_trained(tmp_path):
+    weight = from_gguf(write_gguf(tmp_path / "a.gguf")).lm_head.weight
+    with pytest.raises(refold.Error, match=r"output.weight \(Q8_0, in .*a.gguf\) is quantised"):
+        weight.requires_grad = True
+    with pytest.raises(refold.Error, match=r"would write to output\.weight"):
+        weight.data.T[0] = 0
+
+
+def test_a_file_that_changes_or_is_cut_short(tmp_path):
+    model = from_gguf(path := write_gguf(tmp_path / "a.gguf"))
+    os.utime(path, ns=(0, 0))
+    with pytest.raises(refold.Error, match=r"a\.gguf, which holds .* has changed"):
+        model(TOKENS)
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises(refold.Error, match=r"a\.gguf is cut short"):
+        from_gguf(path)
+    hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES)).save_pretrained(tmp_path)
+    os.truncate(tmp_path / "model.safetensors", 100_000)
+    with pytest.raises(refold.Error, match=r"model\.safetensors is cut short"):
+        load_pretrained(AUTO, tmp_path)
+
+
+def test_what_cannot_be_loaded_is_named(tmp_path):
+    with pytest.raises(refold.Error, match=r"attn_q\.weight, in .* has the type IQ4_NL"):
+        from_gguf(write_gguf(tmp_path / "a.gguf", kind=KINDS.IQ4_NL))
+    with pytest.raises(refold.Error, match="whose architecture is alpaca"):
+        from_gguf(write_gguf(tmp_path / "b.gguf", "alpaca"))
+    with pytest.raises(refold.Error, match=r"has no file c\.gguf"):
+        from_gguf(tmp_path / "c.gguf")
+
+
+class Integers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        codes = torch.randint(-127, 128, (1024, 512), dtype=torch.int8)
+        self.codes = torch.nn.Parameter(codes, requires_grad=False)
+        self.scales, self.x = (torch.nn.Parameter(torch.rand(n)) for n in ((1024, 1), (4, 512)))
+
+    def forward(self):
+        y = self.x @ self.codes.float().mul_(self.scales.detach()).T
+        return (y * (self.x @ self.codes.T.float())).mean()
+
+
+def test_int8_weights_that_the_model_decodes_are_not_stored():
+    eager = Integers()
+    model = prepare(copy.deepcopy(eager), memory="keep")
+    for each in (model, eager):
+        each().backward()
+    torch.testing.assert_close(model.x.grad, eager.x.grad, rtol=1e-3, atol=1e-3)
+    assert last_plan(model).peak_bytes < 4 * eager.codes.numel()
