@@ -85,7 +85,7 @@ def elementwise_samples():
     yield Sample("integer power", special.integer_power, [(3, 7), (7,)], ("int32", "uint8"))
     yield Sample("cube root", special.CubeRoot(), [(3, 7)], FLOATS, 0.2)
     yield Sample("straight cast", composites.StraightThroughCast(FLOAT64), [(3, 7)])
-    yield Sample("reinterpret", elementwise.Reinterpret(DType.of("int32")), [(3, 7)], ("float32",))
+    yield Sample("reinterpret", elementwise.Reinterpret(DType.of("uint32")), [(3, 7)], ("int32",))
     yield Sample("copy", elementwise.Copy(), [(5, 3)])
     for shape in [(), (1,), (0,), (2, 0, 3), (8,), (257, 129), (131101,)]:
         yield Sample(f"chain{shape}", lambda a, b: elementwise.tanh(a * b) + a, [shape, shape])

@@ -128,7 +128,7 @@ def test_fp8_with_a_scale_for_each_block(tmp_path):
     assert_same_step(prepare(ours), theirs)
 
 
-def test_a_stored_weight_is_copied_cast_saved_and_unfrozen(mixture, tmp_path):
+def test_a_stored_weight_is_copied_cast_saved_and_unfrozen(mixture):
     model = load_pretrained(AUTO, mixture)
     values = model.lm_head.weight.clone()
     head = copy.deepcopy(model.lm_head).bfloat16()
@@ -136,8 +136,8 @@ def test_a_stored_weight_is_copied_cast_saved_and_unfrozen(mixture, tmp_path):
     assert torch.equal(head.weight.T[3:5], values.bfloat16().T[3:5])
     torch.save(head.state_dict(), file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], values.bfloat16())
-    model.save_pretrained(tmp_path)
-    assert_same_weights(model, AUTO.from_pretrained(tmp_path))
+    with pytest.raises(refold.Error, match="Save only what has been trained"):
+        model.lm_head.weight.untyped_storage()
     weight = model.lm_head.weight.requires_grad_()
     assert type(weight) is torch.nn.Parameter
     model(TOKENS, labels=TOKENS).loss.backward()

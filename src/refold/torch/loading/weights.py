@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 
@@ -160,6 +160,12 @@ class StoredWeight(torch.Tensor):
     def _ordinary(self) -> torch.Tensor:
         with suspended():
             return self.decoded()
+
+    def untyped_storage(self) -> NoReturn:
+        raise Error(
+            f"{self.place} stays in its file, and has no memory to share or save. Save only what "
+            "has been trained, as a PEFT model does"
+        )
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._ordinary().numpy()
