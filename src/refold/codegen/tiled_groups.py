@@ -22,6 +22,7 @@ from refold.ir.windows import Unfold
 TILE = 16384  # elements: stays in the cache, and is worth handing to a thread
 LARGEST_ROW = 2**17
 SHORTEST_ROW = 256
+NARROWEST_ROW = 32  # that still fills vectors
 SHORT_AXIS = 3
 LINE = 16  # elements
 
@@ -144,13 +145,15 @@ def _tile(shape: Shape, work: int, most_rows: int, in_lanes: bool, tile: int) ->
         w for w in itertools.accumulate((1, *shape[::-1]), lambda a, b: a * b) if w > 1 or in_lanes
     ]
     width = next((w for w in widths if w * work >= SHORTEST_ROW * size), size)
+    if width * work > LARGEST_ROW * size:  # a short row is better than a part of a long one
+        width = max([w for w in widths if NARROWEST_ROW <= w < width], default=width)
     for wider in widths:  # a short axis joins the row, where its iterations can share their loads
         if work > size and width < wider <= min(SHORT_AXIS * width, tile):
             width = wider
     rows = math.gcd(size // width, most_rows)
     if work // rows > LARGEST_ROW:
         finer = [rows * n for n in divisors(most_rows // rows)]
-        wide_enough = [n for n in finer if in_lanes or size // n >= 32 or n == size]
+        wide_enough = [n for n in finer if in_lanes or size // n >= NARROWEST_ROW or n == size]
         if wide_enough:
             rows = next((n for n in wide_enough if work // n <= tile), wide_enough[-1])
     most = min(rows, max(tile * rows // work, 32 if rows == size and not in_lanes else 1))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 
 from refold.codegen.cpu.builder import POINTER, Closure, Function, Register
@@ -12,7 +13,7 @@ from refold.codegen.cpu.reductions import emit_reductions
 from refold.codegen.cpu.tiles import Multiply, emit_multiply
 from refold.codegen.cpu.vectorize import MOST_JAMMED, Jam, Vectors, choose_jam, choose_vectors
 from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, SerialLoop, Statement, Store
-from refold.codegen.scalar import Load, MemRef, Reduction, Space, walk
+from refold.codegen.scalar import Apply, Load, MemRef, Reduction, Space, variables_of, walk
 from refold.ir.dtypes import INT64, widened
 from refold.ir.index import Guard, Index, Variable, unflatten
 from refold.target import CpuTarget
@@ -127,10 +128,26 @@ def _emit_nest(point: Point, nest: Loops, ahead: int) -> None:
     loops = [loop for loop in nest.loops if loop is not along]
     steps = {} if jam is None else {jam.loop: jam.copies}
     with _guarded_loops(point, loops, nest.guards, steps, along) as outer:
-        for inner in _vector_points(outer, nest, vectors) if vectors else [outer]:
-            if ahead and inner.count > 1:
-                _prefetch(inner, nest, ahead)
-            _emit_stores(inner, nest.stores, jam)
+        for branch, own in _unswitched(outer, nest, along):
+            for inner in _vector_points(branch, own, vectors) if vectors else [branch]:
+                if ahead and inner.count > 1:
+                    _prefetch(inner, own, ahead)
+                _emit_stores(inner, own.stores, jam)
+
+
+def _unswitched(point: Point, nest: Loops, along: Variable | None) -> Iterator[tuple[Point, Loops]]:
+    """Runs the caller's vector loop. If that only stores a choice which a mask makes for the whole
+    row, there is a loop for each branch, so that a row pays only for its own."""
+    store, choice = nest.stores[0], nest.stores[0].value
+    is_choice = len(nest.stores) == 1 and isinstance(choice, Apply) and choice.function == "select"
+    mask, *branches = choice.operands if is_choice else [choice]
+    if not branches or along is None or not isinstance(mask, Load) or along in variables_of(mask):
+        yield point, nest
+        return
+    holds = point.value(mask)
+    for test, value in zip((holds, holds.combine("xor", True)), branches, strict=True):
+        with point.code.when(test):
+            yield point, replace(nest, stores=(replace(store, value=value),))
 
 
 def _vector_points(point: Point, nest: Loops, vectors: Vectors) -> Iterator[Point]:

@@ -10,6 +10,7 @@ from refold.ir.attention import TiledAttention
 from refold.ir.contractions import LowRankMatMul
 from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.indexing import Gather
+from refold.ir.masked import Merge
 from refold.ir.views import Broadcast, Concat, Reshape, Slice
 from refold.ir.windows import Unfold
 
@@ -147,7 +148,8 @@ def _expressions(graph: Graph, stored: set[Value], epilogues: bool) -> dict[Valu
             found[node.outputs[0]] = _Expression(
                 frozenset().union(*[part.leaves for part in parts]),
                 _operations_each(node) + sum(part.operations for part in parts),
-                any(part.follows_product for part in parts),
+                # A merge has more live rows than the product, so it cannot be its epilogue.
+                any(part.follows_product for part in parts) and not isinstance(node.op, Merge),
             )
     return found
 

@@ -11,7 +11,7 @@ from refold.ir.attention import AttentionGradient, TiledAttention
 from refold.ir.contractions import Contraction
 from refold.ir.dtypes import BOOL
 from refold.ir.elementwise import select
-from refold.ir.graph import Graph, Node, Origin, Value, origin_scope, parameter
+from refold.ir.graph import Graph, Node, Origin, Stage, Value, origin_scope, parameter
 from refold.ir.masked import MaskedContraction, Merge
 from refold.ir.step import Step
 from refold.ir.types import TensorType
@@ -25,6 +25,7 @@ from refold.passes.simplify import simplify
 from refold.target import Target
 
 FEWEST_MULTIPLY_ADDS = 2**20  # in a step that is worth its masks
+FEWEST_ELEMENTS = 2**18  # in elementwise work that is worth a mask of its own
 
 
 def skip_rows(step: Step, target: Target) -> Step:
@@ -89,9 +90,19 @@ class _Rewrite:
                 made = self._attention(op, node, inputs)
         elif op == select and is_partial:
             made = self._choice(node, inputs)
+        elif op == select and self._starts_dead_rows(node):
+            y, is_partial = node.outputs[0], True
+            made = Merge().apply(*inputs, self._array(self.demand.needed[y], y.shape))
         if is_partial:
             self.partial.update(y for y in node.outputs if self.demand.needed[y] != ALL)
         return made or node.again(inputs)
+
+    def _starts_dead_rows(self, node: Node) -> bool:
+        """Whether a select masks the rows of a large value that is whole so far. As a merge, it lets
+        the work on both sides of it skip."""
+        y, masks = node.outputs[0], self.arrays.condition(node.inputs[0]).mask != ALL
+        is_large = node.origin.stage is Stage.FORWARD and y.size >= FEWEST_ELEMENTS
+        return masks and is_large and self.demand.needed[y] != ALL
 
     def _attention(self, op: TiledAttention, node: Node, inputs: list[Value]) -> Sequence[Value]:
         (batch, queries, _, _), keys = inputs[0].shape, inputs[1].shape[1]
