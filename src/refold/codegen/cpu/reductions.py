@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial, reduce
 
 from refold.codegen.cpu.builder import Local, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.cpu.vectorize import FOLD_VECTORS, Jam
-from refold.codegen.scalar import Apply, Immediate, Load, Reduction, Scalar, variables_of
+from refold.codegen.scalar import Apply, Immediate, Load, Reduction, Scalar, apply, variables_of
 from refold.ir.index import Variable
 from refold.ir.types import power_of_two
 
@@ -22,19 +23,20 @@ def emit_reductions(
     """Emits the reductions, and returns the value of each, for each unrolled copy in turn."""
     code, loops = point.code, reductions[0].loops
     copies = list(itertools.product(point.copies(jam), reductions))
-    first, *others = [_masks(x, factor) for x in reductions for factor in x.factors]
-    masks = [mask for mask in first if all(mask in own for own in others)]
+    masks = [_masks(reduction, factor) for reduction in reductions for factor in reduction.factors]
 
     def begin(lanes: int) -> list[Local]:
         return [code.cell(code.constant(f.start.value, f.dtype, lanes)) for _, f in copies]
 
     def advance(at: Point, totals: Sequence[Local]) -> None:
+        """Adds the terms at a point, unless masks say that all of them are zero."""
         shared = {at.along, jam and jam.loop}  # the iterations that go side by side
-        tests = [mask for mask in masks if shared.isdisjoint(variables_of(mask))]
-        if not tests:
+        tests = [[x for x in own if shared.isdisjoint(variables_of(x))] for own in masks]
+        if not all(tests):
             add_terms(at, totals)
             return
-        with code.when(at.value(tests[0])), code.region():
+        counts = reduce(partial(apply, "bit_or"), dict.fromkeys(own[0] for own in tests))
+        with code.when(at.value(counts)), code.region():
             add_terms(replace(at), totals)  # a new point, which has emitted nothing yet
 
     def add_terms(at: Point, totals: Sequence[Local]) -> None:
