@@ -10,7 +10,7 @@ from refold.ir.composites import StopGradient, WithGradient
 from refold.ir.contractions import LowRankMatMul
 from refold.ir.fused import Fused
 from refold.ir.graph import Parameter, Primitive
-from refold.ir.masked import MaskedContraction, Merge
+from refold.ir.masked import MaskedContraction, Merge, Unsliced
 from refold.ir.paging import PageGroups, PageIn, PageRows
 from refold.runtime.reference import evaluate
 
@@ -35,7 +35,7 @@ def test_every_primitive_has_a_sample():
         and kind.__module__ not in ("refold.ir.losses", "refold.ir.quantised")  # tested apart
     }
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
-    made_by_passes = {AttentionGradient, LowRankMatMul, MaskedContraction, Merge}
+    made_by_passes = {AttentionGradient, LowRankMatMul, MaskedContraction, Merge, Unsliced}
     made_by_passes |= {PageGroups, PageIn, PageRows}
     # Loss heads and these composites have gradients that are not their derivatives, on purpose.
     assert declared - sampled - made_by_passes == {

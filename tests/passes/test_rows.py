@@ -29,6 +29,7 @@ from refold.train.steps import with_gradients
 @pytest.fixture(autouse=True)
 def _skips_in_small_steps(monkeypatch):
     monkeypatch.setattr(skip, "FEWEST_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(skip, "FEWEST_ELEMENTS", 0)
 
 
 def settled(step):

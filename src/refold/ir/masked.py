@@ -10,7 +10,7 @@ import numpy as np
 
 from refold.ir.contractions import Contraction
 from refold.ir.dtypes import BOOL, Array
-from refold.ir.elementwise import Pointwise
+from refold.ir.elementwise import Copy, Pointwise
 from refold.ir.graph import AxisMap, Kind, Node, Primitive
 from refold.ir.types import TensorType, require
 
@@ -75,3 +75,11 @@ class Merge(Pointwise):
 
     def reference(self, first: Array, a: Array, b: Array, live: Array) -> Array:
         return np.where(first, a, b)
+
+
+@dataclass(frozen=True)
+class Unsliced(Copy):
+    """A copy that streaming cannot pass. It keeps the making of masks out of loops."""
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return []

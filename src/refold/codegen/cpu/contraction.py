@@ -107,10 +107,12 @@ class _Description:
         op = unmasked(tiled_group.values[0].op)
         assert isinstance(op, Contraction | Grouped)
         self.half = target.half_tile if op.rounds else None
+        self.batch = Variable("batch", product.batch)
 
     def add_phases(self) -> None:
         if not self.product.depth:
-            self._finish_apart(lambda *_: Immediate(0, self.dtype))
+            rows = Cut(self.product.rows, Variable("rows", 1), self.product.rows)
+            self._finish_apart(Extent(rows), lambda *_: Immediate(0, self.dtype))
             return
         self._block()
         if self.cut.parts > 1:
@@ -132,11 +134,11 @@ class _Description:
             self.target,
             rows_contiguous=self._rows_contiguous,
             has_epilogue=self.has_epilogue,
-            splits=self.tiled_group.is_gradient and product.live_rows is None,
             half=self.half,
+            splits=self.tiled_group.is_gradient and not isinstance(product.live_rows, Runs),
         )
 
-        self.batch, self.part = Variable("batch", product.batch), Variable("part", cut.parts)
+        self.part = Variable("part", cut.parts)
         self.row_block = Variable("rows", cut.row_blocks)
         self.column_block = Variable("columns", cut.column_blocks)
         self.step, self.band = Variable("step", cut.steps), Variable("band", cut.bands)
@@ -286,14 +288,16 @@ class _Description:
         rows, columns = cut.row_blocks * cut.rows, cut.column_blocks * cut.columns
         shape = cut.parts, self.product.batch, rows, columns
         parts = self.kernel.shared(self.dtype, math.prod(shape))
-        corner = self.part.index, self.batch.index, self.rows.at(self.strip_row), self.panel_column
+        first_row = self.row_block.index * cut.rows  # a chunk's rows lie together, listed or not
+        corner = self.part.index, self.batch.index, first_row + self.strip_row, self.panel_column
         self._multiply(Matrix(parts, flatten(corner, shape), columns))
 
-        def total(*place: Index) -> Scalar:
+        def total(row: Index, column: Index) -> Scalar:
+            place = self.batch.index, first_row + row, column
             terms = [load(parts, flatten((ZERO + p, *place), shape)) for p in range(cut.parts)]
             return sum(terms[1:], terms[0])
 
-        self._finish_apart(total)
+        self._finish_apart(self.rows, total)
 
     def _element(self, x: Value, source: Access, *guards: Guard) -> Scalar:
         guarded = Access(source.position, (*source.guards, *guards))
@@ -435,22 +439,20 @@ class _Description:
 
         return Matrix(sums, start + self.panel.index * cut.panel, width), LoopNest(stores)
 
-    def _finish_apart(self, total: Callable[[Index, Index, Index], Scalar]) -> None:
-        """Adds a phase that runs the epilogue on `total(batch, row, column)`."""
-        product = self.product
-        height = min(max(ELEMENTS_TO_FINISH // product.columns, 1), product.rows)
-        batch = Variable("batch", product.batch)
-        block = Variable("rows", ceil_div(product.rows, height))
+    def _finish_apart(self, rows: Extent, total: Callable[[Index, Index], Scalar]) -> None:
+        """Adds a phase that runs the epilogue on `total(row, column)`, for each chunk's rows."""
+        product, most = self.product, rows.cut.size
+        height = min(max(ELEMENTS_TO_FINISH // product.columns, 1), most)
+        piece = Variable("piece", ceil_div(most, height))
 
         def stores(counters: Counters) -> list[Store]:
-            row = block.index * height + counters.count("i", height)
-            place = batch.index, row, counters.count("j", product.columns)
-            counters.guards.append(Guard(row, product.rows))
-            return epilogue(
-                self.tiled_group, self.storage, counters, product.in_result(*place), total(*place)
-            )
+            row = piece.index * height + counters.count("i", height)
+            column = counters.count("j", product.columns)
+            counters.guards += Guard(row, most), rows.has(row)
+            at = product.in_result(self.batch.index, rows.at(row), column)
+            return epilogue(self.tiled_group, self.storage, counters, at, total(row, column))
 
-        self.kernel.add_phase([batch, block], [LoopNest(stores)])
+        self.kernel.add_phase([self.batch, rows.cut.block, piece], [LoopNest(stores)])
 
 
 def _as_matrix(element: Scalar, row: Variable, column: Variable) -> Matrix | None:

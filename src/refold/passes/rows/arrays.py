@@ -2,6 +2,9 @@
 
 A flag's array is always *light*: the forward pass can compute it from its arguments before any
 contraction. So a mask is ready in time for every kernel that it concerns.
+
+Masks are made between `Unsliced` copies, and so ahead of any loop that streaming makes. Inside one,
+they would cut it in two, or have it import what the samples share, such as a causal triangle.
 """
 
 import math
@@ -14,7 +17,6 @@ from refold.ir.contractions import Convolution, MatMul
 from refold.ir.dtypes import BOOL, FLOAT32, INT32
 from refold.ir.elementwise import (
     Cast,
-    Copy,
     bit_and,
     bit_or,
     cast,
@@ -24,6 +26,7 @@ from refold.ir.elementwise import (
 )
 from refold.ir.graph import Graph, Kind, Node, Primitive, Stage, Value
 from refold.ir.indexing import Scatter
+from refold.ir.masked import Unsliced
 from refold.ir.reductions import reduce_max, reduce_sum
 from refold.ir.step import Step
 from refold.ir.types import Shape, replaced
@@ -226,7 +229,7 @@ class MaskArrays:
         found = reduce(
             bit_or, [reduce(bit_and, map(partial(_laid_out, digits), x)) for x in clauses]
         )
-        return Copy()(reshape(found, (found.size,)))
+        return Unsliced()(reshape(found, (found.size,)))
 
 
 def _rows(node: Node) -> int:
@@ -263,7 +266,8 @@ def _laid_out(digits: Sequence[Digit], flag: Flag) -> Value:
         for axis, digit in enumerate(digits)
         if stride <= digit.stride < stride * size
     ]
-    x = reshape(flag.array if flag.holds else flag.array ^ True, [digits[a].size for a in axes])
+    x = Unsliced()(flag.array)
+    x = reshape(x if flag.holds else x ^ True, [digits[a].size for a in axes])
     x = transpose(x, sorted(range(len(axes)), key=axes.__getitem__))
     return reshape(x, [digit.size if axis in axes else 1 for axis, digit in enumerate(digits)])
 
@@ -282,7 +286,7 @@ def _touching(pixels: Value, window: Window) -> Value:
 
 
 def _hit(indices: Value, axis: int, size: int) -> Value:
-    return Scatter(axis, size)(full(indices.shape, 1, INT32), indices) > 0
+    return Scatter(axis, size)(full(indices.shape, 1, INT32), Unsliced()(indices)) > 0
 
 
 def _may_pad(term: Value) -> bool:
@@ -298,6 +302,7 @@ def _seen(score: Graph, terms: list[Value]) -> Value:
     key at all has NaN or zeros whatever the keys hold, unless its mask is finite.
     """
     shape = tuple(map(max, zip(*[term.shape for term in terms], strict=True)))
+    terms = [Unsliced()(term) if 1 in term.shape[2:] else term for term in terms]
 
     def bound(extreme: Primitive, most: float) -> Value:
         ends = (full(shape, end, score.parameters[0].dtype) for end in (-most, most))

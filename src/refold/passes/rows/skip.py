@@ -98,8 +98,8 @@ class _Rewrite:
         return made or node.again(inputs)
 
     def _starts_dead_rows(self, node: Node) -> bool:
-        """Whether a select masks the rows of a large value that is whole so far. As a merge, it lets
-        the work on both sides of it skip."""
+        """Whether a select masks the rows of a large value that is whole so far. As a merge, it
+        lets the work on both sides of it skip."""
         y, masks = node.outputs[0], self.arrays.condition(node.inputs[0]).mask != ALL
         is_large = node.origin.stage is Stage.FORWARD and y.size >= FEWEST_ELEMENTS
         return masks and is_large and self.demand.needed[y] != ALL
