@@ -334,10 +334,11 @@ class _Description:
         def is_adjacent(row: Index, column: Index) -> bool:
             element = Reader(self.storage).read(x, place(ZERO, row, column).position)
             loads = [scalar for scalar in walk([element]) if isinstance(scalar, Load)]
-            largest = max(loads, key=lambda load: load.buffer.size, default=None)
-            return largest is not None and largest.offset.stride(next_one) == 1
+            most = max([load.buffer.size for load in loads], default=0)
+            return any(y.offset.stride(next_one) == 1 for y in loads if y.buffer.size == most)
 
-        return is_adjacent(next_one.index, ZERO), is_adjacent(ZERO, next_one.index)
+        steps = next_one.index, next_one.index * 2  # two weights may share a byte
+        return any(is_adjacent(n, ZERO) for n in steps), any(is_adjacent(ZERO, n) for n in steps)
 
     def _left(self) -> Block:
         """The current band of `a`."""
