@@ -1,9 +1,11 @@
 """Teaches a chat model a few facts with LoRA, under Hugging Face's Trainer and a memory budget.
 
-    pip install 'refold[torch]' transformers peft accelerate
+    pip install 'refold[pretrained]' peft accelerate
     python examples/finetune_lora.py
+    python examples/finetune_lora.py --model FOLDER --gguf-file model-Q4_K_M.gguf --memory 1GiB
 
-All that differs from an ordinary script is the call of `refold.torch.prepare`.
+Two calls differ from an ordinary script: `load_pretrained` leaves the weights in their file, and
+`prepare` sets the budget.
 """
 
 import argparse
@@ -51,11 +53,13 @@ def reply_to(model, tokenizer, question):
 
 
 def finetune(chosen):
-    revision = REVISION if chosen.model == MODEL else "main"
-    tokenizer = AutoTokenizer.from_pretrained(chosen.model, revision=revision)
-    model = AutoModelForCausalLM.from_pretrained(
-        chosen.model, revision=revision, dtype=torch.float32
-    )
+    where = {
+        "revision": REVISION if chosen.model == MODEL else "main",
+        "gguf_file": chosen.gguf_file,
+    }
+    tokenizer = AutoTokenizer.from_pretrained(chosen.model, **where)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = refold.torch.load_pretrained(AutoModelForCausalLM, chosen.model, **where)
     model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
     model = refold.torch.prepare(model, memory=chosen.memory)
 
@@ -74,13 +78,15 @@ def finetune(chosen):
     trainer = Trainer(model, arguments, DataCollatorForSeq2Seq(tokenizer), examples)
     trainer.train()
     trainer.save_model()
+    print(refold.torch.last_plan(model))
     print(f"after: {reply_to(model, tokenizer, question)}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--memory", default="700MiB")
+    parser.add_argument("--gguf-file", help="the name of a GGUF file of that model")
+    parser.add_argument("--memory", default="150MiB")
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--save", default="adapter", help="a folder for the trained adapter")
     try:

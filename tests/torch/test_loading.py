@@ -138,6 +138,8 @@ def test_a_stored_weight_is_copied_cast_saved_and_unfrozen(mixture):
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], values.bfloat16())
     with pytest.raises(refold.Error, match="Save only what has been trained"):
         model.lm_head.weight.untyped_storage()
+    torch.nn.utils.parametrize.register_parametrization(head, "weight", torch.nn.Tanh())
+    assert torch.equal(head.weight, values.bfloat16().tanh())
     weight = model.lm_head.weight.requires_grad_()
     assert type(weight) is torch.nn.Parameter
     model(TOKENS, labels=TOKENS).loss.backward()

@@ -7,6 +7,8 @@ from refold.ir.quantised import Int8
 from refold.ir.types import inverse
 from refold.ir.views import Broadcast, Fill, Reshape, Transpose, broadcast, full, transpose
 
+FEWEST_WEIGHTS = 2**14
+
 
 def recognise_integer_weights(graph: Graph) -> Graph:
     """Turns the cast of an int8 matrix to float32, and a scale for each row, into `Int8`."""
@@ -18,7 +20,7 @@ def recognise_integer_weights(graph: Graph) -> Graph:
             stored = transpose(codes, inverse(order))
             return transpose(Int8()(stored, full((stored.shape[0], 1), 1, FLOAT32)), order)
         if isinstance(node.op, Copy) and isinstance(inputs[0].op, Int8):
-            return inputs[0]
+            return inputs[0].op(*inputs[0].node.inputs)  # anew, since it may be in a later stage
         if node.op == multiply and _is_unscaled(inputs[0]) and isinstance(inputs[1].op, Broadcast):
             codes, ones = inputs[0].node.inputs
             if (scales := inputs[1].node.inputs[0]).shape[1] == 1:
@@ -33,7 +35,7 @@ def _casts_a_weight(node: Node) -> bool:
         return False
     while isinstance(x.op, Reshape | Transpose):
         x = x.node.inputs[0]
-    return x.op.kind is Kind.PARAMETER
+    return x.op.kind is Kind.PARAMETER and x.size >= FEWEST_WEIGHTS
 
 
 def _is_unscaled(x: Value) -> bool:

@@ -67,6 +67,8 @@ class StoredWeight(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, facts = kwargs or {}, facts_of(op)
+        if op is aten.set_.source_Tensor and args[0] is args[1]:  # as `parametrize` does
+            return args[0]
         for target in written_by(op, args, kwargs):
             if isinstance(target, StoredWeight):
                 raise Error(
