@@ -12,6 +12,7 @@ from refold.ir.fused import Fused
 from refold.ir.graph import Parameter, Primitive
 from refold.ir.masked import MaskedContraction, Merge, Unsliced
 from refold.ir.paging import PageGroups, PageIn, PageRows
+from refold.ir.recurrence import LoopGradient
 from refold.runtime.reference import evaluate
 
 CASES = [pytest.param(s, dtype, id=f"{s.name}-{dtype}") for s in SAMPLES for dtype in s.dtypes]
@@ -36,7 +37,7 @@ def test_every_primitive_has_a_sample():
     }
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
     made_by_passes = {AttentionGradient, LowRankMatMul, MaskedContraction, Merge, Unsliced}
-    made_by_passes |= {PageGroups, PageIn, PageRows}
+    made_by_passes |= {LoopGradient, PageGroups, PageIn, PageRows}
     # Loss heads and these composites have gradients that are not their derivatives, on purpose.
     assert declared - sampled - made_by_passes == {
         Parameter,

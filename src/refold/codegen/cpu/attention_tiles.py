@@ -28,10 +28,12 @@ from refold.ir.dtypes import DType, widened
 from refold.ir.graph import Graph, Node, Value
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, flatten, undecided
 from refold.ir.types import Shape
+from refold.ir.views import Fill
 from refold.target import CpuTarget
 
 MOST_KEYS = 64  # in a tile. The number sets the order of sums, so it follows from the length alone
 MOST_QUERIES = 64  # in a tile
+MOST_RAGGED_QUERIES = 32  # where rows are padded, so that a row's last tile wastes less
 BAND = 256  # queries that share one packing of the keys
 PARTIALS = 4  # a column is reduced in so many parts, to hide the latency of each step
 
@@ -57,7 +59,9 @@ class Tiles:
             return ceil_div(self.queries, width) * (width + 8)  # a narrow tile does less at a go
 
         lanes = target.lanes(self.dtype)
-        self.width = min(range(2 * lanes, MOST_QUERIES + 1, lanes), key=padded)
+        is_ragged = self.op.skips_rows and not isinstance(self.terms[-1].op, Fill)
+        most = MOST_RAGGED_QUERIES if is_ragged else MOST_QUERIES
+        self.width = min(range(2 * lanes, most + 1, lanes), key=padded)
         self.tile = Variable("tile", ceil_div(self.keys, MOST_KEYS))
         self.height = ceil_div(self.keys, self.tile.extent * PARTIALS) * PARTIALS
         self.band = Variable("band", ceil_div(self.queries, BAND))
