@@ -29,8 +29,8 @@ SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_h
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 
 
-def write_gguf(path, architecture="llama", kind=KINDS.Q8_0, **splitting):
-    file, rng = gguf.GGUFWriter(path, architecture, **splitting), np.random.default_rng(0)
+def write_gguf(path, architecture="llama", kind=KINDS.Q8_0, **settings):
+    file, rng = gguf.GGUFWriter(path, architecture, **settings), np.random.default_rng(0)
     file.add_block_count(1), file.add_context_length(64), file.add_vocab_size(256)
     file.add_embedding_length(64), file.add_feed_forward_length(96)
     file.add_head_count(2), file.add_head_count_kv(1), file.add_rope_dimension_count(32)
@@ -174,6 +174,8 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
         from_gguf(write_gguf(tmp_path / "a.gguf", kind=KINDS.IQ4_NL))
     with pytest.raises(refold.Error, match="whose architecture is alpaca"):
         from_gguf(write_gguf(tmp_path / "b.gguf", "alpaca"))
+    with pytest.raises(refold.Error, match="is big-endian"):
+        from_gguf(write_gguf(tmp_path / "b.gguf", endianess=gguf.GGUFEndian.BIG))
     with pytest.raises(refold.Error, match=r"has no file c\.gguf"):
         from_gguf(tmp_path / "c.gguf")
 

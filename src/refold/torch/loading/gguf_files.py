@@ -49,6 +49,8 @@ class Checkpoint:
             raise Error(
                 f"{path} is cut short, or is no GGUF file that the gguf package can read: {error}"
             ) from None
+        if reader.endianess is not gguf.GGUFEndian.LITTLE:
+            raise Error(f"{path} is big-endian, which Refold cannot decode")
         for key, field in reader.fields.items():
             if len(field.types) == 1:
                 self._settings.setdefault(key, field.contents())
