@@ -42,11 +42,11 @@ def _cpu_quota(root: Path) -> float:
     return min(quotas)
 
 
-def usable_memory() -> float:
-    """The bytes that the process holds and could still get, swap included."""
+def usable_memory(held: float = math.inf) -> float:
+    """The bytes that the process could still get, swap included, and up to `held` of its own."""
     resident = resident_bytes()
     on_machine = psutil.virtual_memory().available + _free_swap()
-    return resident + min(on_machine, _free_in_cgroups(resident))
+    return min(resident, held) + min(on_machine, _free_in_cgroups(resident))
 
 
 def free_memory() -> float:

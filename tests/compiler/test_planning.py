@@ -5,6 +5,7 @@ import pytest
 
 import refold
 from refold import mx
+from refold.compiler.repeats import RepeatedBodies
 
 S = mx.sym
 
@@ -44,6 +45,20 @@ def test_each_setting_needs_less_and_costs_no_more_than_it_may():
     assert auto.extra_time <= 0.03
     assert sublinear.extra_time < 0.45
     assert "relu3" in auto.recomputed
+
+
+def test_like_loops_are_lowered_once_and_keep_their_own_names(monkeypatch):
+    x = S.Variable("data")
+    for i in range(2):
+        wide = S.tanh(S.FullyConnected(x, num_hidden=4096, name=f"up{i}"), name=f"tanh{i}")
+        x = S.BatchNorm(S.FullyConnected(wide, num_hidden=16, name=f"down{i}"), name=f"bn{i}")
+    monkeypatch.setenv("REFOLD_CACHE", "")
+    arguments = {"net": S.MakeLoss(S.sum(x)), "shapes": {"data": (2048, 16)}, "memory": "24MiB"}
+    shared = plan(**arguments)
+    monkeypatch.setattr(RepeatedBodies, "lowered", lambda self, body, context, lower: lower())
+    assert len(shared.streamed) >= 2
+    alone = plan(**arguments)
+    assert (alone, alone._detail) == (shared, shared._detail)
 
 
 def test_auto_recomputes_nothing_where_that_frees_nothing():

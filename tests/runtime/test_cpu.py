@@ -243,10 +243,10 @@ def test_packed_weights_follow_the_bound_array():
             each.arg_dict["fc0_weight"][::2] *= -0.5
 
 
-def test_a_step_larger_than_the_machine_is_refused_with_a_budget():
+def test_a_size_larger_than_the_machine_is_refused_with_a_budget():
     x = mx.sym.Variable("x")
     square = mx.sym.dot(x, x, transpose_b=True)
-    with refold.options(memory="keep"):
+    with refold.options(memory=2**50, stream=False):
         executor = mx.sym.dot(square, x).simple_bind(mx.cpu(), "null", x=(2_000_000, 2))
     with pytest.raises(refold.Error, match=r"needs 14\.55 TiB.*memory=\"\d+MiB\""):
         executor.forward()

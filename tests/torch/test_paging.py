@@ -9,7 +9,8 @@ from torch import nn
 from torch_memory import gradient_error
 
 import refold
-from refold.torch import plan, prepare
+from refold.runtime.cpu.device import CpuDevice
+from refold.torch import last_plan, plan, prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="paging needs Linux")
 
@@ -57,6 +58,16 @@ def test_weights_train_in_less_than_their_size(file):
     assert_same_step(model, eager)
     assert file.read_bytes() == before
     assert model(TOKENS).item() == prepare(copy.deepcopy(model), "keep")(TOKENS).item()
+
+
+def test_with_no_size_weights_are_paged_if_the_machine_is_too_small(file, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "usable_bytes", lambda self, held=0: 11 * 2**20)
+    model, eager = prepare(mapped(file)), copy.deepcopy(mapped(file)).float()
+    assert not plan(model, TOKENS).paged_bytes  # which is the same on any machine
+    with pytest.warns(UserWarning, match=r"takes a budget of 7\.0+ MiB"):
+        assert_same_step(model, eager)
+    assert_same_step(model, eager)
+    assert last_plan(model).peak_bytes <= BUDGET < last_plan(model).paged_bytes
 
 
 def test_with_room_nothing_is_paged_or_widened(file):

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 from refold import cache
 from refold.codegen.kernel_cache import KernelCache
 from refold.compiler.candidates import choose
+from refold.compiler.capacity import require_memory
 from refold.compiler.instructions import Listing, list_instructions
 from refold.compiler.lowerings import Lowerings
 from refold.compiler.memo import Memo, foreign_primitives
 from refold.compiler.summary import summarise
-from refold.errors import BudgetError, Error
+from refold.errors import BudgetError
 from refold.ir.step import Signature, Step
 from refold.plan import Plan
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable
 from refold.settings import Options
 from refold.support.collector import collecting_by_hand
-from refold.support.text import format_bytes
 
 WORTH_RELEASING = 100  # kernels
 
@@ -49,7 +49,7 @@ def compile_step(step: Step | PlannedStep, options: Options, device: Device) -> 
     kernels = device.kernel_cache(options)
     planned = recall_or_plan(step, options, kernels) if isinstance(step, Step) else step
     plan, signature, listing = planned
-    _require_memory(plan, device)
+    require_memory(plan, device)
     with collecting_by_hand():
         loaded = device.load(kernels.compile(listing.kernels, options.threads), options.threads)
     release_memory(plan, device)
@@ -110,13 +110,3 @@ def release_memory(plan: Plan, device: Device) -> None:
     """Gives back what compiling left behind, so that a first run stays within its plan too."""
     if len(plan.steps) > WORTH_RELEASING:
         device.release_memory()
-
-
-def _require_memory(plan: Plan, device: Device) -> None:
-    """Refuses at once, since a system may grant the memory and then kill the process using it."""
-    if plan.peak_bytes > (usable := device.usable_bytes()):
-        raise Error(
-            f"the step needs {format_bytes(plan.peak_bytes)}, but {device.name} has only "
-            f"{format_bytes(int(usable))} to give; set a budget, such as "
-            f'refold.options(memory="{int(0.8 * usable) >> 20}MiB")'
-        )

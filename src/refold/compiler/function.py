@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
+from refold.compiler.capacity import budget_within, shortfall
 from refold.compiler.driver import (
     DeferredStep,
     PlannedStep,
@@ -93,6 +95,7 @@ class PlannedVariant:
         self.plan, self.signature, self.options = planned.plan, planned.signature, options
         self._step: PlannedStep | Executable = planned
         self._device, self._lock = device, threading.Lock()
+        self.fits_device: bool | None = None  # as its first call found, so that the choice lasts
 
     @property
     def executable(self) -> Executable:
@@ -110,12 +113,15 @@ class Variant(Generic[_D]):
         self.definition = definition
         self.crowding = 0  # what other calls wanted of the size while its last call was open
         self._plans: dict[tuple[Options, Device], list[PlannedVariant]] = {}
+        self.own_budgets: dict[tuple[Options, Device], int] = {}  # taken where no size was given
         self._refusals: dict[tuple[Options, Device], BudgetError] = {}
         self._lock = threading.RLock()
 
     def planned(self, options: Options, device: Device, taken: int = 0) -> PlannedVariant:
         """Returns the fastest plan that leaves `taken` bytes of a size. Raises BudgetError."""
         with self._lock:
+            if budget := self.own_budgets.get((options, device)):
+                options, taken = replace(options, memory=budget), 0
             plans = self._plans.setdefault((options, device), [])
             if not isinstance(options.memory, int):
                 return plans[0] if plans else self._plan(options, options.memory, device)
@@ -199,7 +205,10 @@ class Call:
         return self._leased().arena
 
     def compile(self) -> Executable:
-        """Makes the machine code now, and not when the call first runs."""
+        """Makes the machine code now, and not when the call first runs. If no size was given and
+        the device lacks the memory, the call first takes a budget, or raises BudgetError."""
+        if not isinstance(self._planned.options.memory, int) and self.exceeds_the_device:
+            self.take_a_budget(self.variant)
         return self._planned.executable
 
     def run(self, arguments: Arguments[Tensor], results: Results[Tensor]) -> None:
@@ -234,7 +243,7 @@ class Call:
             if variant not in (None, self.variant) or not self._fits():
                 self.variant = variant or self.variant
                 self._planned = self._choose()
-            executable = self._planned.executable
+            executable = self.compile()
             if not (self.frame and self.frame.executable is executable and self.holds_forward):
                 unseen = [Tensor(y.memory, Storage()) for y in results.outputs]
                 with self._running(arguments, replace(results, outputs=unseen)) as frame:
@@ -254,6 +263,43 @@ class Call:
         if self._lease:
             self.ledger.end(self._lease)
         self._lease, self._claim, self.frame, self._bound = None, None, None, (None, None)
+
+    # Fitting the device
+
+    @property
+    def exceeds_the_device(self) -> bool:
+        planned = self._planned
+        if planned.fits_device is None:
+            planned.fits_device = planned.plan.peak_bytes <= self._usable_bytes()
+        return not planned.fits_device
+
+    def take_a_budget(self, variant: Variant[Any], paged_bytes: int = 0) -> None:
+        """Changes to a plan that the device has the memory for, or raises BudgetError.
+
+        `variant` is the call's own, or the same step with `paged_bytes` of its inputs in files.
+        """
+        ledger, key = self.ledger, (self._options, self.ledger.device)
+        if key not in variant.own_budgets:
+            usable = self._usable_bytes(paged_bytes)
+            budget, reason = budget_within(usable), shortfall(self.plan, ledger.device, usable)
+            try:
+                variant.planned(replace(self._options, memory=budget), ledger.device)
+            except BudgetError as refusal:
+                message = f"{reason}, and no budget helps: {refusal}"
+                raise BudgetError(message, refusal.smallest_bytes) from None
+            variant.own_budgets[key] = budget
+            if not ledger.has_warned:
+                ledger.has_warned = True
+                message = f"{reason}, so it takes a budget of {format_bytes(budget)}"
+                warnings.warn(f"{message}. Set `memory` to choose another", stacklevel=2)
+        self.variant = variant
+        self._planned = self._choose()
+
+    def _usable_bytes(self, paged_bytes: int = 0) -> float:
+        """Of what the process holds, only the step's tensors and an idle arena are of use to it."""
+        plan = self._planned.plan
+        tensors = max(plan.peak_bytes - plan.arena_bytes - paged_bytes, 0)
+        return self.ledger.device.usable_bytes(tensors + self.ledger.reusable_bytes)
 
     # Choosing the plan
 
@@ -332,7 +378,7 @@ class Call:
         with ledger.turn():
             if ledger.has_size and not self._fits():  # another thread has called since it chose
                 self._planned = self._choose()
-            executable = self._planned.executable
+            executable = self.compile()
             lease = self._leased()
             if ledger.has_size:
                 spare = ledger.size - self._taken - executable.plan.peak_bytes

@@ -130,6 +130,7 @@ class Ledger:
         self._dropped_leases: deque[tuple[ref[Lease], _Share]] = deque()
         self._orphan: Arena | None = None
         self.most_wanted = 0  # by claims and leases at once, since there last was no lease
+        self.has_warned = False  # that a step has taken a budget of its own accord
         self._only_arena = only_arena
         self._lock = threading.RLock()
         self._sizes: dict[int, list[int]] = {}  # by address, with an item for each claim
@@ -155,6 +156,11 @@ class Ledger:
         with self._lock:
             self._forget_dropped()
             return self._lease_count
+
+    @property
+    def reusable_bytes(self) -> int:
+        """The size of the arenas that the next call may take over."""
+        return self._only_arena.block.size if self._only_arena else self._idle.nbytes
 
     def note_dropped(self, lease: Lease) -> None:
         """Takes no lock, since the collector may run it anywhere. The sums are done later."""

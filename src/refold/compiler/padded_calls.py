@@ -148,6 +148,6 @@ class SharedPlans:
                 break
             with suppress(BudgetError):
                 call = call_for(fit)
-                if call and call.plan.peak_bytes <= call.ledger.device.usable_bytes():
+                if call and not call.exceeds_the_device:
                     return call
         return None

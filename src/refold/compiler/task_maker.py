@@ -3,11 +3,14 @@
 import math
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from refold.codegen.kernel_cache import KernelCache
+from refold.compiler.repeats import RepeatedBodies
 from refold.compiler.tasks import (
     Body,
+    Candidate,
     KernelCall,
     Label,
     LoopCall,
@@ -44,6 +47,7 @@ class KernelMeter:
     def __init__(self, cache: KernelCache[Any]) -> None:
         self.target: Target = cache.target
         self.cache = cache
+        self.bodies = RepeatedBodies()
         self._described: dict[str, tuple[KernelCall, Resources]] = {}
         self._measured: dict[tuple[object, ...], _Measured] = {}
 
@@ -131,10 +135,7 @@ class TaskMaker(NamedTuple):
         return _Measured(call, resources, seconds)
 
     def _measure_loop(self, loop: Loop) -> _Measured:
-        bodies = []
-        for graph, times in loop.iterations:
-            step = self.passes.body_before_fusion(body_step(graph, loop), self.strategy)
-            bodies.append(Body(self.tasks(step).keeping_all(), times))
+        bodies = [Body(self._body(graph, loop), times) for graph, times in loop.iterations]
         operands, inputs = _loop_operands(loop), len(loop.sliced)
         zeroed = sum(x.size for x in operands[inputs:] if not x.rows)
         copied = sum(2 * x.size for x in operands if x.slot_bytes)
@@ -148,6 +149,14 @@ class TaskMaker(NamedTuple):
         working = max(body.candidate.tasks.working_bytes for body in bodies)
         call = LoopCall(operands, inputs, bodies, slicing, loop.reverse, loop.counter)
         return _Measured(call, Resources(working_bytes=working), 0)
+
+    def _body(self, graph: Graph, loop: Loop) -> Candidate:
+        def lower() -> Candidate:
+            step = self.passes.body_before_fusion(body_step(graph, loop), self.strategy)
+            return self.tasks(step).keeping_all()
+
+        context = replace(loop, iterations=()), self.strategy
+        return self.meter.bodies.lowered(graph, context, lower)
 
 
 def _outside(step: Step) -> Outside:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
 from refold import memory
@@ -140,6 +140,7 @@ class TaskGraph:
     def with_bodies(self, schedule: Callable[[Problem, int], memory.Schedule]) -> TaskGraph:
         """Schedules each body of a loop anew, given its problem and how often it runs."""
         tasks, work = list(self.problem.tasks), list(self.work)
+        schedule = cache(schedule)  # repeated blocks have equal problems
         for at, loop in self.loops.items():
             bodies = [
                 Body(Candidate(old.tasks, schedule(old.tasks.problem, times)), times)

@@ -1,5 +1,6 @@
 """What a device must provide."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
@@ -75,8 +76,8 @@ class Device(ABC):
         """Runs a host primitive on arrays in this device's memory."""
 
     @abstractmethod
-    def usable_bytes(self) -> float:
-        """The most memory that this process could hold on the device."""
+    def usable_bytes(self, held: float = math.inf) -> float:
+        """The most memory that a step could get, if it has `held` bytes of it already."""
 
     @abstractmethod
     def release_memory(self) -> None:

@@ -1,5 +1,6 @@
 """The CPU, as the compiler sees it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -39,8 +40,8 @@ class CpuDevice(Device):
     ) -> None:
         op.run(inputs, outputs)
 
-    def usable_bytes(self) -> float:
-        return usable_memory()
+    def usable_bytes(self, held: float = math.inf) -> float:
+        return usable_memory(held)
 
     def release_memory(self) -> None:
         trim_heap()

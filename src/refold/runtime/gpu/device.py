@@ -1,5 +1,6 @@
 """A GPU, as the compiler sees it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -59,9 +60,9 @@ class GpuDevice(Device):
         for array, result in zip(outputs, results, strict=True):
             array[...] = result
 
-    def usable_bytes(self) -> float:
+    def usable_bytes(self, held: float = math.inf) -> float:
         if self._interprets:
-            return usable_memory()
+            return usable_memory(held)
         return int(torch.cuda.get_device_properties(self.device).total_memory)
 
     def release_memory(self) -> None:

@@ -223,15 +223,30 @@ class Run:
             copies = fit.member.copied_bytes
             try:
                 call = Call(variant, self.options, self.ledger, arrays, reserved + copies)
+                if not (self.ledger.has_size or stops_at_the_plan()) and call.exceeds_the_device:
+                    mapped = self._page(call, fit, inputs)
             except BudgetError as error:
                 refusal = error
                 continue
-            if not copies or call.plan.peak_bytes <= self.ledger.device.usable_bytes():
+            if not (copies and call.exceeds_the_device):
                 self._fit, self._mapped = fit, [inputs[at] for at in mapped]
                 return call
         if refusal:
             raise refusal
         return None
+
+    def _page(
+        self, call: Call, fit: Fit[Trace], inputs: Sequence[Snapshot | None]
+    ) -> tuple[int, ...]:
+        """Has a call that is too large for the machine take a budget, with its frozen weights left
+        in their files. Returns their positions. Without any, the call is left as it is."""
+        if mapped := _in_files(inputs, fit):
+            definition = replace(call.variant.definition, mapped=mapped)
+            variant = self._owner.function.variant(definition, lambda: definition)
+            call.take_a_budget(
+                variant, sum(x.nbytes for x in _tensors_of([inputs[n] for n in mapped]))
+            )
+        return mapped
 
     @cached_property
     def _precedes_a_backward_pass(self) -> bool:
