@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle operators trainers gpu gpu-benchmark emulated pretrained
+.PHONY: test demo lint package browser oracle operators trainers libraries gpu gpu-benchmark emulated pretrained
 
 # PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,6 +39,23 @@ trainers: .venv/trainers/ready
 	$(PYTHON) -m venv .venv/trainers
 	.venv/trainers/bin/pip install --quiet --no-compile --editable ".[dev]" \
 		"trl~=1.21" lightning sentence-transformers bitsandbytes torchao
+	touch $@
+
+# GluonTS, Sockeye, GluonNLP and d2l, beside real MXNet. They ask for MXNet and old pins, so they
+# are installed without their dependencies. GluonNLP needs a C compiler.
+LIBRARIES = gluonts==0.17.0 sockeye==2.3.24 gluonnlp==0.10.0 d2l==1.0.3
+libraries: .venv/libraries/ready
+	PYTHONPATH=$(CURDIR)/.venv/libraries/packages MXNET_PYTHON=$(CURDIR)/.venv/mxnet/bin/python \
+		.venv/libraries/bin/pytest -q libraries
+
+# The C file that GluonNLP ships is too old for this Python, so Cython writes it again.
+.venv/libraries/ready: pyproject.toml libraries/requirements.txt .venv/mxnet/ready
+	$(PYTHON) -m venv .venv/libraries
+	.venv/mxnet/bin/pip install --quiet numpy==1.23.5 -r libraries/requirements.txt
+	.venv/libraries/bin/pip install --quiet --no-compile --editable ".[image]" \
+		pytest cython setuptools wheel -r libraries/requirements.txt
+	CYTHON_FORCE_REGEN=1 .venv/libraries/bin/pip install --quiet --no-deps --no-build-isolation \
+		--upgrade --target .venv/libraries/packages $(LIBRARIES)
 	touch $@
 
 # The tests that need a GPU, those that matter most first. Each group is cut off, so that all end

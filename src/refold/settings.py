@@ -25,6 +25,7 @@ _UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _chosen: ContextVar[Mapping[str, Any]] = ContextVar("options")
+_defaults: dict[str, Any] = {}  # of every thread
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,18 @@ def options(
         _chosen.reset(token)
 
 
+def set_default_precision(precision: str) -> None:
+    """Sets the precision of every thread, wherever no `options` block chooses one."""
+    _defaults["precision"] = precision
+
+
 def current_options(usual_threads: int | None = None) -> Options:
     """The settings in force.
 
     Each comes from the first that sets it: an `options` block, Refold's environment variables,
     MXNet's, or the default.
     """
-    chosen = dict(_chosen.get({}))
+    chosen = {**_defaults, **_chosen.get({})}
     if "memory" not in chosen:
         chosen["memory"] = _memory_from_environment()
     if "tf32" not in chosen:

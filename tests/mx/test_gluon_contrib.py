@@ -229,7 +229,7 @@ X, STATE = mx.sym.var("x"), mx.sym.var("state")
         (lambda: gluon.contrib.nn.SparseEmbedding(3, 4), "sparse storage"),
         (lambda: gluon.contrib.rnn.Conv1DGRUCell((1, 4), 2, 3, 2), "odd sizes"),
         (lambda: gluon.contrib.rnn.Conv2DGRUCell((1, 4), 2, 3, 3), "input_shape must have 3"),
-        (lambda: mx.contrib.amp.init(), "mixed precision"),
+        (lambda: mx.contrib.amp.init(fp32_ops=["dot"]), "a precision for each operator"),
         (lambda: mx.contrib.text.embedding.create("glove", embedding_root="absent"), "put the"),
         (lambda: mx.sym.contrib.foreach(lambda x, s: (x, x), X, STATE), "must read all"),
         (lambda: mx.sym.contrib.foreach(lambda x, s: (x + s, []), X, STATE), "but gives 0"),

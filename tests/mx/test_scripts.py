@@ -3,6 +3,7 @@
 import multiprocessing
 import subprocess
 import sys
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import refold
 from refold import mx
+from refold.mx.compat import private
 
 X = mx.sym.var("x")
 
@@ -40,6 +42,43 @@ def test_run_restores_numpys_old_names(tmp_path):
     )
     command = [sys.executable, "-m", "refold", "run", script]
     assert subprocess.check_output(command, text=True) == "True True True 6\n"
+
+
+def test_run_gives_libraries_what_they_reach_for(tmp_path):
+    (script := tmp_path / "library.py").write_text(
+        "import pickle, threading, multiprocessing, numpy as np, mxnet as mx, refold.settings\n"
+        "from mxnet.contrib.amp import amp\n"
+        "from mxnet.metric import ndarray\n"
+        "assert ndarray is mx.nd and multiprocessing.pool.Pool\n"
+        "assert float(mx.nd.full(1, 2.5).asnumpy()) == 2.5 and int(np.ones((1, 1))) == 1\n"
+        "try: float(np.ones(2))\n"
+        "except TypeError: print('refused')\n"
+        "assert mx.Context.__module__ == 'mxnet.context'\n"
+        "assert b'mxnet' not in pickle.dumps(mx.cpu())\n"
+        "assert not amp._amp_initialized\n"
+        "amp.init()\n"
+        "show = lambda: print(refold.settings.current_options().precision)\n"
+        "threading.Thread(target=show).start()"
+    )
+    command = [sys.executable, "-m", "refold", "run", script]
+    assert subprocess.check_output(command, text=True) == "refused\nhalf\n"
+
+
+def test_every_private_name_is_found():
+    for path in private.NAMES:
+        assert attrgetter(path)(mx) is not None
+
+
+def test_a_library_keeps_a_registry_of_its_own():
+    class Base:
+        def __init__(self, size=0):
+            self.size = size
+
+    mine = mx.registry.get_register_func(Base, "thing")(type("Mine", (Base,), {}))
+    create = mx.registry.get_create_func(Base, "thing")
+    assert mx.registry.get_registry(Base) == {"mine": mine}
+    assert (create("MINE", 2).size, create(thing="mine", size=3).size) == (2, 3)
+    assert mx.registry.get_registry(mx.optimizer.Optimizer)["sgd"] is mx.optimizer.SGD
 
 
 @pytest.mark.parametrize("first", ["pass", "import mxnet"])

@@ -61,6 +61,14 @@ class Context(Scope):
     def __repr__(self) -> str:
         return f"{self.device_type}({self.device_id})"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Names no class, whose module differs under `refold run`, so any process can load it."""
+        return _unpickled, (self.device_type, self.device_id)
+
+
+def _unpickled(device_type: str, device_id: int) -> Context:
+    return Context(device_type, device_id)
+
 
 def cpu(device_id: int = 0) -> Context:
     return Context("cpu", device_id)

@@ -1,4 +1,4 @@
-"""Classes that users may ask for by name: optimizers, initializers and metrics."""
+"""Classes that users may ask for by name: optimizers, initializers, metrics and their own."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -11,12 +11,16 @@ from refold.mx.compat.messages import require_known
 _T = TypeVar("_T")
 _Class = TypeVar("_Class", bound=type)
 
+_BY_BASE: dict[type, dict[str, Any]] = {}
+
 
 class Registry(Generic[_T]):
+    """The subclasses of `base`, by name. All registries of one base share their classes."""
+
     def __init__(self, base: type[_T], what: str, unknown: type[Error] = FailedCheck) -> None:
         """`unknown` is raised for a name that is not there."""
         self._base, self._what, self._unknown = base, what, unknown
-        self.classes: dict[str, Any] = {}
+        self.classes = _BY_BASE.setdefault(base, {})
 
     def register(self, klass: _Class, name: str | None = None) -> _Class:
         """Registers a class, and can decorate it. Names are not case-sensitive."""
@@ -65,3 +69,26 @@ class Registry(Generic[_T]):
             return given
         keywords = dict(given)
         return keywords.pop(self._what), keywords
+
+
+def get_registry(base_class: type) -> dict[str, Any]:
+    """Returns a copy of the table of registered subclasses."""
+    return dict(_BY_BASE.get(base_class, {}))
+
+
+def get_register_func(base_class: type, nickname: str) -> Callable[..., Any]:
+    return Registry(base_class, nickname).register
+
+
+def get_alias_func(base_class: type, nickname: str) -> Callable[..., Any]:
+    return Registry(base_class, nickname).alias
+
+
+def get_create_func(base_class: type, nickname: str) -> Callable[..., Any]:
+    """Returns `Registry.create`, which also takes the name as the keyword `nickname`."""
+    registry = Registry[Any](base_class, nickname)
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        return registry.create(*args, **kwargs) if args else registry.create(kwargs)
+
+    return create

@@ -1,10 +1,11 @@
-"""Loads the real NumPy in its own place, and gives it back the names that old scripts use.
+"""Loads the real NumPy in its own place, and gives it back what old scripts use.
 
 A script may use them before it imports MXNet, and may set NumPy's threads before it imports NumPy,
 so this is the one moment for it.
 """
 
 import builtins
+import ctypes
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -40,6 +41,9 @@ _RENAMED = {
     "unicode_": "str_",
 }
 
+_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)  # of a type's `tp_flags`
+_IMMUTABLE = 1 << 8
+
 
 def _real_numpy() -> Any:
     elsewhere = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
@@ -69,4 +73,25 @@ def _restore(np: Any) -> None:
         names.setdefault(name, value)
 
 
-_restore(_real_numpy())
+def _allow_single_elements(np: Any) -> None:
+    """Lets `float` and `int` take any array of one element, which NumPy refuses from 2.4 on.
+
+    MXNet's scalars have shape (1,), so `float(loss.asnumpy())` is common, and Sockeye needs it. The
+    array type is made mutable for a moment; on a Python that lays types out otherwise, it stays.
+    """
+    flags = ctypes.c_ulong.from_address(id(np.ndarray) + _FLAGS_OFFSET)
+    if np.lib.NumpyVersion(np.__version__) < "2.4.0" or flags.value != np.ndarray.__flags__:
+        return
+
+    def lenient(convert: Any) -> Any:
+        return lambda array: convert(np.asarray(array).reshape(()) if array.size == 1 else array)
+
+    flags.value &= ~_IMMUTABLE
+    for name in ("__float__", "__int__"):
+        setattr(np.ndarray, name, lenient(getattr(np.ndarray, name)))
+    flags.value |= _IMMUTABLE
+
+
+_numpy = _real_numpy()
+_restore(_numpy)
+_allow_single_elements(_numpy)

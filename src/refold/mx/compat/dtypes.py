@@ -18,7 +18,9 @@ CODED: tuple[DType, ...] = tuple(
 
 
 def as_dtype(given: Any) -> DType:
-    """Converts a user's element type to a `DType`. None means float32."""
+    """Converts a user's element type to a `DType`. None means float32. An array gives its own."""
+    if hasattr(given, "_storage"):
+        given = given.dtype
     try:
         dtype = np.dtype(FLOAT32 if given is None else given)
     except (TypeError, ValueError, SyntaxError):

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from types import FrameType, ModuleType
 from typing import Any
 
+from refold.mx.compat import private
 from refold.mx.compat.exceptions import MissingImport, MissingModule, MissingName
 
 ALIASES = {
@@ -25,6 +27,7 @@ ALIASES = {
     "sym": "symbol",
     "viz": "visualization",
     "error": "base",
+    "contrib.amp": "amp",
     "contrib.nd": "ndarray.contrib",
     "contrib.ndarray": "ndarray.contrib",
     "contrib.sym": "symbol.contrib",
@@ -71,6 +74,8 @@ def explain_missing(module: ModuleType) -> None:
 
     def lookup(name: str) -> Any:
         path = f"{module.__name__}.{name}".removeprefix(f"{_ROOT}.")
+        if path in private.NAMES:
+            return resolve_name(private.NAMES[path])
         may_be_module = is_package and name.isidentifier() and not name.startswith("__")
         if may_be_module and (found := own_name(path)):
             names[name] = importlib.import_module(found)
@@ -142,4 +147,4 @@ def install() -> None:
             del sys.modules[name]
     if _REDIRECTION not in sys.meta_path:
         sys.meta_path.insert(0, _REDIRECTION)
-    importlib.import_module("mxnet")
+    private.take_mxnets_names(importlib.import_module("mxnet"))

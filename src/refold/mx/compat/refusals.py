@@ -11,7 +11,7 @@ _ADVICE = {
     "the NumPy interface": "use mx.nd or NumPy itself; graphs exported in NumPy mode load as usual",
     "asynchronous distributed training": "use the 'dist_sync' kvstore",
     "other libraries for distributed training": "use the 'dist_sync' kvstore under torchrun",
-    "automatic mixed precision": "train in float32, with a memory budget if it must fit",
+    "a precision for each operator": 'use amp.init() or refold.options(precision="half")',
     "gradient compression": "leave it out, and gradients are summed exactly",
 }
 
@@ -44,6 +44,6 @@ class Counterpart:
 
         def __getattr__(self, name):
             kind = type(self)
-            if hasattr(kind, name) or not kind.__module__.startswith("refold."):
+            if hasattr(kind, name) or not kind.__module__.startswith(("refold.", "mxnet.")):
                 return object.__getattribute__(self, name)  # a property's error, or a subclass's
             raise MissingName(f"Refold has no {kind.__name__}.{name}")

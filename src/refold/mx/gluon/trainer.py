@@ -8,6 +8,7 @@ from refold.errors import Error
 from refold.mx import kvstore as kv
 from refold.mx.compat.exceptions import FailedCheck, InvalidType, InvalidValue, Misuse
 from refold.mx.compat.messages import listing
+from refold.mx.compat.private import TrainerInternals
 from refold.mx.compat.refusals import refuse
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.parameter import Parameter, ParameterDict
@@ -23,7 +24,7 @@ from refold.runtime.frame import interrupts_deferred
 __all__ = ["Trainer"]
 
 
-class Trainer:
+class Trainer(TrainerInternals):
     """Updates parameters with an optimizer. The first context's weights are updated, with one set
     of states, and copied to the others. Every worker does the same, so none is a server. With
     `kvstore=None`, each context learns from its own gradients alone."""

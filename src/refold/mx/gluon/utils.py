@@ -15,7 +15,7 @@ from refold.mx.imperative.sparse_rows import note_lookups
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.ops.relations import open_sizes
-from refold.settings import gluon_repository as _get_repo_url
+from refold.settings import gluon_repository
 
 __all__ = [
     "HookHandle",
@@ -113,4 +113,4 @@ def _indent(text: str, spaces: int) -> str:
 
 
 def _get_repo_file_url(namespace: str, filename: str) -> str:
-    return f"{_get_repo_url()}{namespace}/{filename}"
+    return f"{gluon_repository()}{namespace}/{filename}"

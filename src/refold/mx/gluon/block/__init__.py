@@ -1,9 +1,7 @@
 """`gluon.block`: the three kinds of block."""
 
-from refold.mx.compat.nested import regroup as _regroup  # noqa: F401 (libraries import it)
 from refold.mx.gluon.block.base import Block
 from refold.mx.gluon.block.hybrid import HybridBlock
-from refold.mx.gluon.block.hybrid import flatten as _flatten  # noqa: F401 (libraries import it)
 from refold.mx.gluon.block.symbolic import SymbolBlock
 from refold.mx.gluon.parameter import DeferredInitializationError, Parameter, ParameterDict
 

@@ -51,7 +51,7 @@ HASHES = {
 def short_hash(name: str) -> str:
     if name not in HASHES:
         raise InvalidValue(f"MXNet published no weights for {name!r}")
-    return HASHES[name]
+    return HASHES[name][:8]  # libraries add whole hashes
 
 
 def _folder(root: FileName | None) -> Path:
@@ -61,7 +61,7 @@ def _folder(root: FileName | None) -> Path:
 def get_model_file(name: str, root: FileName | None = None) -> str:
     """Returns the path of the published file, or else of `name`.params, which may hold any
     weights."""
-    names = [f"{name}-{HASHES[name]}.params"] if name in HASHES else []
+    names = [f"{name}-{short_hash(name)}.params"] if name in HASHES else []
     names.append(f"{name}.params")
     for path in (_folder(root) / each for each in names):
         if path.is_file():

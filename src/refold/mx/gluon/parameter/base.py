@@ -14,6 +14,7 @@ from refold.mx import initializer
 from refold.mx.compat.dtypes import CODED, as_dtype, as_shape
 from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.compat.messages import require_one_of
+from refold.mx.compat.private import ParameterInternals
 from refold.mx.compat.refusals import refuse
 from refold.mx.context import Context, cpu, usable
 from refold.mx.gluon.utils import shape_is_known
@@ -74,7 +75,7 @@ def _fill(values: NDArray, name: str, own: Any, default: Any) -> None:
         chosen(initializer.InitDesc(name), values)
 
 
-class Parameter:
+class Parameter(ParameterInternals):
     """A weight or a state, with a value and a gradient on each of its contexts. A size of 0 in
     `shape` is unknown."""
 
