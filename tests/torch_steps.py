@@ -24,7 +24,7 @@ def outputs_and_gradients(model, inputs, named):
     outputs = [y for y in tree_leaves(model(*inputs, **named)) if y is not None]
     leaves = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
     varying = [y for y in outputs if y.requires_grad]
-    seeds = [torch.arange(y.numel()).cos().reshape(y.shape).to(y.dtype) for y in varying]
+    seeds = [torch.arange(y.numel()).cos().reshape(y.shape).to(y.device, y.dtype) for y in varying]
     gradients = varying and torch.autograd.grad(varying, leaves, seeds, materialize_grads=True)
     return outputs, gradients, list(model.buffers())
 

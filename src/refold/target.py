@@ -21,7 +21,7 @@ SECONDS_PER_OPERAND = 3e-6  # and to that, for each operand
 # The rates of a data-centre GPU, at about two thirds of what its maker states.
 GPU_OPERATIONS_PER_SECOND = 22e12
 GPU_BYTES_PER_SECOND = 2.2e12
-TENSOR_CORE_GAIN = {FLOAT32: 6, FLOAT16: 12}
+TENSOR_CORE_GAIN = {FLOAT32: 6, FLOAT16: 12, BFLOAT16: 12}
 SECONDS_PER_LAUNCH = 4e-6  # inside a CUDA graph
 
 

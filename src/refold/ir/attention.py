@@ -17,6 +17,7 @@ from refold.ir.reductions import reduce_sum
 from refold.ir.types import Shape, require
 from refold.ir.views import Fill, broadcast, full, reshape, transpose
 
+SHORTEST = 32  # with fewer queries or keys, a tile would be mostly empty
 # What the backward pass reads for a dead query's statistics, which make its probabilities zero.
 DEAD_STATISTICS = math.inf, 0, 0
 
@@ -149,7 +150,7 @@ def pair_count(node: Node) -> int:
 
 def products(q: Value, k: Value) -> Value:
     """The dot product of every query with every key, in at least 32 bits."""
-    return widen(matmul(swap_heads(q), swap_last(_for_each_head(k, q))))
+    return matmul(swap_heads(widen(q)), swap_last(_for_each_head(widen(k), q)))
 
 
 def swap_heads(x: Value) -> Value:

@@ -6,10 +6,11 @@ It is spelled out here, as users spell it out. `passes/attention` finds both.
 import math
 from collections.abc import Callable
 
-from refold.ir.composites import Softmax
+from refold.ir.attention import SHORTEST
+from refold.ir.composites import Softmax, widen
 from refold.ir.contractions import matmul, swap_last
-from refold.ir.dtypes import BOOL
-from refold.ir.elementwise import select
+from refold.ir.dtypes import BOOL, FLOAT16
+from refold.ir.elementwise import cast, select
 from refold.ir.factorizations import diagonal_numbers
 from refold.ir.graph import Value
 from refold.ops.shapes import repeated
@@ -43,12 +44,16 @@ def attention(
         group = queries.shape[-3] // keys.shape[-3]
         keys, values = (repeated(x, x.rank - 3, group) for x in (keys, values))
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
-    if queries.dtype.itemsize < 4:  # or the products might overflow
-        queries, scale = queries * scale, 1
-    found = matmul(queries, swap_last(keys)) * scale
+    dtype = values.dtype
+    if min(queries.shape[-2], keys.shape[-2]) < SHORTEST:  # no kernel keeps its scores in 32 bits
+        queries, keys, values = map(widen, (queries, keys, values))
+    elif dtype == FLOAT16 and 0 < scale < 1:  # or the products might overflow
+        scale, exponent = math.frexp(scale)
+        queries = queries * 2.0**exponent  # which rounds nothing
+    found = widen(matmul(queries, swap_last(keys))) * scale
     if causal:
         found = select(diagonal_numbers(*found.shape[-2:]) <= 0, found, -math.inf)
     if mask is not None:
-        found = select(mask, found, -math.inf) if mask.dtype == BOOL else found + mask
+        found = select(mask, found, -math.inf) if mask.dtype == BOOL else found + widen(mask)
     weights = Softmax(found.rank - 1, empty_is_zero=True)(found)
-    return matmul(drop(weights) if drop else weights, values)
+    return cast(matmul(cast(drop(weights) if drop else weights, values.dtype), values), dtype)

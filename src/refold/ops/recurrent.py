@@ -31,23 +31,37 @@ def _advance(mode: Mode, cell: Cell, x: Value, state: Sequence[Value], limit: Li
     """One step of a cell: its next state, from the last and from this step's input."""
     given = matmul(x, swap_last(cell.input_weight))
     fed_back = matmul(state[0], swap_last(cell.state_weight))
+    biases = cell.input_bias, cell.state_bias
+    hidden_state, *others = gated(mode, given, fed_back, biases, state, limit)
+    if cell.projection is not None:
+        hidden_state = matmul(hidden_state, swap_last(cell.projection))
+    return [hidden_state, *others]
+
+
+def gated(
+    mode: Mode,
+    given: Value,
+    fed_back: Value,
+    biases: Sequence[Value],
+    state: Sequence[Value],
+    limit: Limit = lambda cell_state: cell_state,
+) -> list[Value]:
+    """A cell's next state, from the products of its input and of its last hidden state."""
+    input_bias, state_bias = biases
     if mode == "gru":
-        x_reset, x_update, x_candidate = equal_parts(given + cell.input_bias, 3, 1)
-        h_reset, h_update, h_candidate = equal_parts(fed_back + cell.state_bias, 3, 1)
+        x_reset, x_update, x_candidate = equal_parts(given + input_bias, 3, 1)
+        h_reset, h_update, h_candidate = equal_parts(fed_back + state_bias, 3, 1)
         update_gate = sigmoid(x_update + h_update)
         reset_gate = sigmoid(x_reset + h_reset)
         candidate = tanh(x_candidate + reset_gate * h_candidate)
         return [(1 - update_gate) * candidate + update_gate * state[0]]
-    total = given + fed_back + (cell.input_bias + cell.state_bias)
+    total = given + fed_back + (input_bias + state_bias)
     if mode != "lstm":
         activation = tanh if mode == "rnn_tanh" else relu
         return [activation(total)]
     input_gate, forget_gate, candidate, output_gate = equal_parts(total, 4, 1)
-    cell_state = limit(sigmoid(forget_gate) * state[1] + sigmoid(input_gate) * tanh(candidate))
-    hidden_state = sigmoid(output_gate) * tanh(cell_state)
-    if cell.projection is not None:
-        hidden_state = matmul(hidden_state, swap_last(cell.projection))
-    return [hidden_state, cell_state]
+    cell_state = limit(sigmoid(forget_gate) * state[-1] + sigmoid(input_gate) * tanh(candidate))
+    return [sigmoid(output_gate) * tanh(cell_state), cell_state]
 
 
 def bounded(cell_state: Value, low: float, high: float, catches_nan: bool) -> Value:

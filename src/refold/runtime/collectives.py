@@ -53,6 +53,7 @@ class Workers:
         self._groups: dict[str, Any] = {}  # by type of device
         self._waits: deque[Callable[[], object]] = deque()  # for the collectives under way
         self._widened: deque[torch.Tensor | None] = deque()  # for the sums among them
+        self._last_on_a_gpu: Any = None  # of the collectives in this step
         self._parted: str | None = None  # why, if this worker has left the others
         if not self._dist.is_available():
             raise Error("distributed training needs a PyTorch that has torch.distributed")
@@ -200,6 +201,9 @@ class Workers:
             raise Error(self._parted)
         try:
             yield
+            work, self._last_on_a_gpu = self._last_on_a_gpu, None
+            if work is not None:  # NCCL waits, and so notices a failure, only if given a limit
+                self._attempt(partial(work.wait, self._timeout))
         except BaseException as error:
             self._part(f"worker {self.rank} has left the others, after {error!r}")
             raise
@@ -218,8 +222,9 @@ class Workers:
     def _begin(self, collective: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> None:
         def begin() -> None:
             work = collective(tensor, group=self._group_for(tensor), async_op=True, **options)
-            # NCCL waits, and so notices a failure, only if it is given a limit.
-            self._waits.append(partial(work.wait, self._timeout) if tensor.is_cuda else work.wait)
+            self._waits.append(work.wait)  # with NCCL, that holds up only the device's stream
+            if tensor.is_cuda:
+                self._last_on_a_gpu = work
 
         self._attempt(begin)
 
@@ -251,6 +256,7 @@ class Workers:
         """Closes the connections, which fails whatever the others are waiting for."""
         self._parted = self._parted or reason
         self._waits.clear()
+        self._last_on_a_gpu = None
         if "cuda" in self._groups:
             self._groups["cuda"].abort()
         self._close()

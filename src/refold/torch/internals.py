@@ -220,6 +220,7 @@ def is_transforming() -> bool:
 _wrapper = torch.Tensor._make_wrapper_subclass
 _DATA = torch._C.TensorBase.__dict__["data"]
 get_data, set_data = _DATA.__get__, _DATA.__set__
+assert_on_device = torch._assert_async
 no_function_handler: Any = torch._C._disabled_torch_function_impl  # as a `__torch_function__`
 
 CAST = torch.ops.aten._to_copy.default  # what `to` comes down to
@@ -305,6 +306,11 @@ def searches_for_unused_weights() -> bool:
     """Whether DistributedDataParallel is making this call, and will follow its outputs' nodes."""
     wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return wrapper is not None and bool(wrapper.find_unused_parameters)
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether nn.DataParallel has made it."""
+    return "_is_replica" in vars(module)
 
 
 def restorer_of(module: torch.nn.Module) -> Callable[[], None]:

@@ -79,6 +79,13 @@ def tensor_from(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def array_from(tensor: torch.Tensor) -> Array:
+    """Returns its values on the host."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
 def footprint_of(tensors: Iterable[torch.Tensor]) -> Footprint:
     return {x.data_ptr(): x.nbytes for x in tensors if not x.is_meta}
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from refold.ir.types import Shape, TensorType
 from refold.torch import internals
@@ -20,6 +21,9 @@ from refold.train.updates import Update
 SAMPLE_SIZE = 16  # of each axis of a weight on which an unknown optimizer is tried
 
 Group = Mapping[str, Any]
+
+# The version and the value of each count of steps made here. Reading a GPU's would wait for it.
+_counts = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 class _Rule(NamedTuple):
@@ -114,12 +118,20 @@ class WeightUpdate:
 
     def commit(self, optimizer: torch.optim.Optimizer) -> None:
         if self._rule.counts_steps:
-            step = self._state.get("step", 0.0)  # reading it would wait for a GPU's whole step
-            self._state["step"] = (
-                torch.as_tensor(step, dtype=self._step_type, device=self._step_device) + 1
-            )
+            count = _steps_taken(self._state) + 1
+            step = torch.full((), count, dtype=self._step_type, device=self._step_device)
+            self._state["step"], _counts[step] = step, (internals.version_of(step), count)
         if self._state:
             optimizer.state[self._weight].update(self._state)
+
+
+def _steps_taken(state: Group) -> int:
+    step = state.get("step", 0)
+    if isinstance(step, torch.Tensor) and step in _counts:
+        version, count = _counts[step]
+        if version == internals.version_of(step):
+            return int(count)
+    return int(step)
 
 
 def groups_by_weight(optimizer: torch.optim.Optimizer) -> dict[int, Group]:
@@ -134,7 +146,7 @@ def updates_of(
     rule_for, groups, found = _RULES[type(optimizer)], groups_by_weight(optimizer), []
     for weight in weights:
         group, state = groups[id(weight)], optimizer.state.get(weight, {})
-        rule = rule_for(group, state, weight, int(state.get("step", 0)) + 1)
+        rule = rule_for(group, state, weight, _steps_taken(state) + 1)
         assert rule is not None
         found.append(WeightUpdate(rule, group, state, weight))
     return found

@@ -101,6 +101,10 @@ class Scope:
         self.weight_types = preparation.weight_types()
         self._precisions: dict[torch.dtype | None, Precision] = {}
 
+    @property
+    def has_used_float16(self) -> bool:
+        return any(torch.float16 in x.unrounded for x in self._precisions.values())
+
     def precision(self, autocast: torch.dtype | None) -> Precision:
         """A model with 16-bit weights computes as if they had been loaded in float32, and autocast
         only permits rounding. So results of those types are not rounded."""

@@ -165,6 +165,11 @@ def _call_prepared(
     preparation: PreparedModel, module: torch.nn.Module, args: Any, kwargs: Any
 ) -> Any:
     is_root = module is preparation.model
+    if internals.is_replica(module) and (preparation.uses_backend or torch.cuda.is_initialized()):
+        raise Error(
+            "nn.DataParallel cannot copy a prepared model to other GPUs. Start a process for each "
+            "with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"
+        )
     if is_root:
         preparation.choose_kernels()
     if preparation.uses_backend:

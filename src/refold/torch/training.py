@@ -1,5 +1,6 @@
 """`train_step`: forward, backward, clipping and the optimizer's update as one plan."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from refold.ir.step import Step
 from refold.plan import Plan
 from refold.runtime.collectives import Workers
 from refold.runtime.frame import interrupts_deferred
-from refold.torch import internals
+from refold.torch import internals, memories
 from refold.torch.optimizers import (
     WeightUpdate,
     bytes_of,
@@ -165,6 +166,12 @@ class TrainStep:
             raise Error(
                 f"the loss must be a tensor of one element, but has {got}; give the model its "
                 "labels, or give train_step a `loss`"
+            )
+        if scope.has_used_float16 and memories.is_gpu(loss.device):
+            warnings.warn(
+                "train_step does not scale the loss, so small gradients vanish in float16. Use "
+                "bfloat16, or `prepare` with a GradScaler",
+                stacklevel=2,
             )
         return loss
 

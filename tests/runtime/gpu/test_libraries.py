@@ -140,6 +140,7 @@ def test_an_upload_goes_through_pinned_memory_and_does_not_wait(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_step_and_its_uploads_never_wait_for_the_device():
     net = S.topk(S.FullyConnected(S.Dropout(X), num_hidden=8), k=2)
     executor = net.simple_bind(mx.gpu(), "null", x=(4, 8))

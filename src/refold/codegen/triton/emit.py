@@ -18,6 +18,7 @@ from refold.ir.index import ZERO, Index, Variable
 from refold.ir.types import power_of_two
 
 BLOCK = 1024  # elements that a program's 128 threads work on at once
+MOST_IN_ORDER = 64  # additions of a scatter. Each takes a barrier, so more are atomic, as in ATen
 
 
 def emit_kernel(kernel: Kernel) -> Iterator[KernelStage]:
@@ -93,8 +94,11 @@ def _spread(kernel: Kernel, phase: Phase, nest: Loops) -> Launch:
 
 
 def _in_turn(store: Store, loops: Sequence[Variable]) -> Sequence[Variable]:
-    """The loops that cannot run in parallel. Narrow types have no atomic addition."""
-    return loops if store.adds and store.buffer.dtype.itemsize < 4 else store.in_order
+    """The loops that do not run in parallel. Narrow types have no atomic addition."""
+    if store.adds and store.buffer.dtype.itemsize < 4:
+        return loops
+    is_short = math.prod(loop.extent for loop in store.in_order) <= MOST_IN_ORDER
+    return store.in_order if is_short else ()
 
 
 def _divide(

@@ -10,9 +10,9 @@ from refold.ir.host import ArgSort, HostPrimitive
 from refold.settings import Options
 from refold.target import GpuTarget, Resources
 
-# What PyTorch gives cuBLAS and cuBLASLt on the largest devices, for the caller's stream and for
-# the one that records graphs.
-BLAS_WORKSPACE = 2 * 33 * 2**20
+# PyTorch gives cuBLAS and cuBLASLt up to 33 MiB for each thread and stream. A step may run on the
+# caller's thread and on autograd's, and on the caller's stream and on the one that records graphs.
+BLAS_WORKSPACE = 2 * 2 * 33 * 2**20
 SORTING_COPIES = 4  # of the keys and their indices, which ATen's radix sort passes between
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from refold.ir import elementwise as ew
-from refold.ir.attention import Attention, swap_heads
+from refold.ir.attention import SHORTEST, Attention, swap_heads
 from refold.ir.composites import Softmax
 from refold.ir.contractions import MatMul, swap_last
 from refold.ir.dtypes import DType, widened
@@ -16,7 +16,6 @@ from refold.ir.views import Broadcast, Fill, Reshape, reshape
 from refold.passes.attention.terms import Terms
 from refold.passes.simplify import simplify
 
-SHORTEST = 32  # with fewer queries or keys, a tile would be mostly empty
 LONGEST_CHAIN = 24
 
 Chain = list[Value]  # each an input of the next, and of nothing else

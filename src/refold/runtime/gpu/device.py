@@ -12,12 +12,13 @@ from refold.codegen.kernel_cache import Compiled
 from refold.codegen.triton.kernels import TritonKernels
 from refold.codegen.triton.stages import KernelStage, Launch, parse_stages
 from refold.ir.host import ArgSort, HostPrimitive
+from refold.ir.scans import RunningSum
 from refold.runtime.device import Device, Linked
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.gpu import jit
 from refold.runtime.gpu.aten import SORTED, run_product, run_sort
 from refold.runtime.gpu.graphs import Recorder
-from refold.runtime.gpu.launcher import GpuProgram, LoadedStage
+from refold.runtime.gpu.launcher import GpuProgram, LoadedStage, is_recordable
 from refold.runtime.program import Program
 from refold.settings import Options, records_cuda_graphs
 from refold.system import usable_memory
@@ -51,6 +52,11 @@ class GpuDevice(Device):
     def run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if isinstance(op, ArgSort) and inputs[0].tensor.dtype in SORTED:
             run_sort(inputs[0].tensor, op.axis, outputs[0].tensor)
+            return
+        if is_recordable(op, outputs):
+            assert isinstance(op, RunningSum)
+            x, y = inputs[0].tensor, outputs[0].tensor
+            torch.cumsum(x, op.axis, dtype=y.dtype, out=y)
             return
         if op.takes_tensors:
             op.run([array.tensor for array in inputs], [array.tensor for array in outputs])

@@ -14,6 +14,7 @@ from weakref import WeakSet
 
 import torch
 
+from refold.support.collector import collecting_by_hand
 from refold.support.recent import Recent
 
 Launches: TypeAlias = Callable[[], None]
@@ -54,6 +55,7 @@ class Recorder:
             pool = None if other is None else other.pool()
             # Outside the capture, since that does not restore the stream if it fails.
             with (
+                collecting_by_hand(),  # freeing a dead step's graph would spoil the capture
                 torch.cuda.stream(torch.cuda.current_stream(self._device)),
                 torch.cuda.graph(graph, pool, self._side, "thread_local"),
             ):

@@ -9,6 +9,8 @@ import torch
 
 from refold.codegen.triton.stages import Place
 from refold.ir.dtypes import UINT8
+from refold.ir.host import HostPrimitive
+from refold.ir.scans import RunningSum
 from refold.ir.types import span
 from refold.runtime.device import HostStep, Launcher
 from refold.runtime.device_array import made_current
@@ -68,11 +70,17 @@ class GpuProgram:
         return self._segments[numbers]
 
 
+def is_recordable(op: HostPrimitive, outputs: Sequence[Any]) -> bool:
+    """Whether a host primitive only launches ATen's kernels, which a CUDA graph can hold."""
+    return isinstance(op, RunningSum) and outputs[0].dtype.kind in "if"
+
+
 def _needs_host(program: Program, key: str) -> bool:
     """Whether an instruction is a host primitive, or a loop that has one inside or must read its
     number of trips."""
     if (loop := program.loops.get(key)) is None:
-        return key in program.host_calls
+        call = program.host_calls.get(key)
+        return call is not None and not is_recordable(call.op, call.outputs)
     return loop.counter is not None or any(
         _needs_host(body, inner)
         for body, _ in loop.iterations

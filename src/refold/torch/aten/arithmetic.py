@@ -27,7 +27,8 @@ def _shifted_right(x: Value, count: Value) -> Value:
 
 
 def _require_divisor(call: Call, divisor: Value) -> None:
-    if divisor.dtype.kind != "f":
+    """CUDA's kernels raise nothing."""
+    if divisor.dtype.kind != "f" and call.capture.device.type == "cpu":
         call.capture.fail_if(
             ew.equal(divisor, 0), Fault("ZeroDivisionError: an integer is divided by 0")
         )

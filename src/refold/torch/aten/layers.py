@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from refold.ir.composites import stop_gradient, sum_pool
+from refold.ir.composites import stop_gradient, sum_pool, widen
 from refold.ir.contractions import matmul
 from refold.ir.dtypes import widened
 from refold.ir.elementwise import cast, not_equal, select
@@ -25,25 +25,28 @@ from refold.torch.faults import Fault
 Sizes = Sequence[int]
 _NONE, _MEAN = 0, 1  # of a loss's reductions; the third is the sum
 
-lowers("mm.default", "bmm.default", "mv", "dot", "matmul")(
+lowers("mm.default", "bmm.default", "mv", "dot", "matmul", takes_16_bits=True)(
     lambda call, a, b: products.matrix_product(a, b)
 )
 
 
-@lowers("linear")
+@lowers("linear", takes_16_bits=True)
 def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Any:
     is_usual = weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1])
     return products.linear(x, weight, bias) if is_usual else NotImplemented
 
 
-@lowers("addmm.default", "baddbmm.default")
+@lowers("addmm.default", "baddbmm.default", takes_16_bits=True)
 def add_product(
     call: Call, base: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1
 ) -> Value:
-    return matmul(a, b) * alpha + base * beta if beta else matmul(a, b) * alpha
+    product = matmul(a, b)
+    if alpha == beta == 1:
+        return product + base
+    return widen(product) * alpha + widen(base) * beta if beta else widen(product) * alpha
 
 
-@lowers("_grouped_mm")
+@lowers("_grouped_mm", takes_16_bits=True)
 def grouped_product(call: Call, a: Value, b: Value, ends: Value | None, bias: Any, _: Any) -> Any:
     if (
         bias
@@ -64,7 +67,7 @@ def grouped_product(call: Call, a: Value, b: Value, ends: Value | None, bias: An
 # Windows
 
 
-@lowers("convolution")
+@lowers("convolution", takes_16_bits=True)
 def convolve(
     call: Call,
     x: Value,
@@ -92,7 +95,7 @@ def _window(call: Call, x: Value, count: int, *settings: Sizes) -> Window:
 
 
 def _pools(count: int) -> None:
-    @lowers(f"max_pool{count}d", f"max_pool{count}d_with_indices")
+    @lowers(f"max_pool{count}d", f"max_pool{count}d_with_indices", takes_16_bits=True)
     def largest(call: Call, x: Value, *settings: Any) -> Sequence[Value]:
         window = _window(call, x, count, *settings[:4])
         return pooling.max_pool_with_places(x, window)[: len(call.results)]
@@ -156,7 +159,7 @@ def _affine(x: Value, size: int, gamma: Value | None, beta: Value | None) -> tup
     return reshape(gamma, (size,)), reshape(beta, (size,))
 
 
-@lowers("layer_norm")
+@lowers("layer_norm", takes_16_bits=True)
 def layer_norm(
     call: Call, x: Value, shape: Sizes, gamma: Any, beta: Any, eps: float, _: bool
 ) -> Value:
@@ -164,7 +167,7 @@ def layer_norm(
     return normalization.layer_norm(rows, *_affine(x, size, gamma, beta), eps).y
 
 
-@lowers("group_norm")
+@lowers("group_norm", takes_16_bits=True)
 def group_norm(
     call: Call, x: Value, groups: int, gamma: Any, beta: Any, eps: float, _: bool
 ) -> Value:
@@ -172,7 +175,7 @@ def group_norm(
     return normalization.group_norm(x, *_affine(x, x.shape[1], gamma, beta), eps, groups).y
 
 
-@lowers("batch_norm")
+@lowers("batch_norm", takes_16_bits=True)
 def batch_norm(
     call: Call,
     x: Value,
@@ -187,12 +190,14 @@ def batch_norm(
 ) -> Value:
     affine = _affine(x, x.shape[1], gamma, beta)
     if not training:
-        return normalization.frozen_batch_norm(x, *affine, running_mean, running_variance, eps).y
+        x, gamma, beta, mean, variance = map(widen, (x, *affine, running_mean, running_variance))
+        return normalization.frozen_batch_norm(x, gamma, beta, mean, variance, eps).y
     y, mean, variance, _scale = normalization.batch_norm(x, *affine, eps)
     if running_mean:
         count = x.size // max(mean.size, 1)
         news = stop_gradient(mean), stop_gradient(variance) * (count / max(count - 1, 1))
         for position, old, new in zip((3, 4), (running_mean, running_variance), news, strict=True):
+            old = widen(old)
             average = normalization.moving_average(old, cast(new, old.dtype), 1 - momentum)
             call.assignments.append((position, average))
     return y
@@ -208,7 +213,7 @@ def rms_norm(call: Call, x: Value, shape: Sizes, gamma: Value | None, eps: float
 # Sequences
 
 
-@lowers("scaled_dot_product_attention")
+@lowers("scaled_dot_product_attention", takes_16_bits=True)
 def attend(
     call: Call,
     queries: Value,
@@ -231,7 +236,7 @@ def _by_class(
     call: Call, each: Value, labels: Value, weights: Value | None, reduction: int, ignored: int
 ) -> Value:
     """Weights and reduces the loss of each label."""
-    counts = not_equal(labels, ignored)
+    each, weights, counts = widen(each), weights and widen(weights), not_equal(labels, ignored)
     shares = select(counts, embedding(weights, labels), 0) if weights else cast(counts, each.dtype)
     weighted = select(counts, each * shares if weights else each, 0)
     if reduction == _NONE:
@@ -247,7 +252,7 @@ def _classes_last(call: Call, scores: Value, labels: Value, ignored: int) -> Val
     return scores
 
 
-@lowers("cross_entropy_loss")
+@lowers("cross_entropy_loss", takes_16_bits=True)
 def cross_entropy(
     call: Call,
     scores: Value,
@@ -266,7 +271,7 @@ def cross_entropy(
     return _by_class(call, each, labels, weights, reduction, ignored)
 
 
-@lowers("nll_loss_nd", "nll_loss")
+@lowers("nll_loss_nd", "nll_loss", takes_16_bits=True)
 def negative_likelihood(
     call: Call, x: Value, labels: Value, weights: Value | None, reduction: int, ignored: int
 ) -> Value:

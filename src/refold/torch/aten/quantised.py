@@ -42,7 +42,7 @@ def from_nibbles(
     return reshape(FORMATS[format](*parts), shape)
 
 
-@lowers("bitsandbytes::gemm_4bit.default")
+@lowers("bitsandbytes::gemm_4bit.default", takes_16_bits=True)
 def product_with_nibbles(
     call: Call,
     x: Value,

@@ -14,11 +14,11 @@ from refold.ir.reductions import reduce_sum
 from refold.ir.scans import RunningSum
 from refold.ir.views import full, iota, move_axis, reshape
 from refold.ops.random import dropout
-from refold.ops.recurrent import Cell, Mode, recurrent
+from refold.ops.recurrent import Cell, Mode, gated, recurrent
 from refold.torch.aten.table import Call, lowers
 from refold.torch.faults import Fault
 
-_MODES: tuple[Mode, ...] = "lstm", "gru", "rnn_tanh", "rnn_relu"
+MODES: tuple[Mode, ...] = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
 def _layers(
@@ -71,6 +71,19 @@ def _packed(mode: Mode, call: Call, rows: Value, sizes: Value, states: Any, *oth
     return [take(reshape(y, (steps * batch, y.shape[2])), place, 0), *lasts]
 
 
+def _fused_cell(
+    mode: Mode, call: Call, given: Value, fed_back: Value, state: Value, *biases: Value | None
+) -> list[Value]:
+    """What `LSTMCell` and `GRUCell` call on CUDA. Only its own gradient reads its last result."""
+    zero = full((), 0, call.dtype)
+    states = gated(mode, given, fed_back, [bias or zero for bias in biases], [state])
+    return [*states, full(call.results[-1].shape, 0, call.dtype)]
+
+
+lowers("_thnn_fused_lstm_cell")(partial(_fused_cell, "lstm"))
+lowers("_thnn_fused_gru_cell")(partial(_fused_cell, "gru"))
+
+
 # PyTorch's own kernels for the meta device take every step, and cannot read the sizes of a packed
 # sequence. These rules have them check a single step.
 
@@ -90,11 +103,19 @@ def _packed_shapes(op: Any, rows: torch.Tensor, _: torch.Tensor, states: Any, *o
     return y.new_empty(len(rows), y.shape[2]), *lasts
 
 
-SHAPE_RULES: dict[Any, Callable[..., Any]] = {}
+def _fused_cell_shapes(count: int, given: Any, _: Any, state: torch.Tensor, *biases: Any) -> Any:
+    """PyTorch has none for a GRU, and that for an LSTM needs biases."""
+    return *[state.new_empty(state.shape) for _ in range(count)], given.new_empty(given.shape)
 
-for _mode in _MODES:
+
+SHAPE_RULES: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._thnn_fused_gru_cell.default: partial(_fused_cell_shapes, 1),
+    torch.ops.aten._thnn_fused_lstm_cell.default: partial(_fused_cell_shapes, 2),
+}
+
+for _mode in MODES:
     _overloads = getattr(torch.ops.aten, _mode)
-    lowers(f"{_mode}.input")(partial(_padded, _mode))
-    lowers(f"{_mode}.data")(partial(_packed, _mode))
+    lowers(f"{_mode}.input", takes_16_bits=True)(partial(_padded, _mode))
+    lowers(f"{_mode}.data", takes_16_bits=True)(partial(_packed, _mode))
     SHAPE_RULES[_overloads.input] = partial(_padded_shapes, _overloads.input)
     SHAPE_RULES[_overloads.data] = partial(_packed_shapes, _overloads.input)

@@ -113,17 +113,17 @@ def top(call: Call, x: Value, count: int, dim: int, largest: bool, ordered: bool
     return [gather(x, best, axis), best]
 
 
-@lowers("_softmax")
+@lowers("_softmax", takes_16_bits=True)
 def softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
     return activations.softmax(*_with_an_axis(call.typed(x), dim))
 
 
-@lowers("_log_softmax")
+@lowers("_log_softmax", takes_16_bits=True)
 def log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
     return activations.log_softmax(*_with_an_axis(call.typed(x), dim))
 
 
-@lowers("_safe_softmax")
+@lowers("_safe_softmax", takes_16_bits=True)
 def safe_softmax(call: Call, x: Value, dim: int, dtype: Any) -> Value:
     x, axis = _with_an_axis(call.typed(x), dim)
     return Softmax(axis, empty_is_zero=True)(x)

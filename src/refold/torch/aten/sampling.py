@@ -30,6 +30,11 @@ def grid_sample(
     return interpolated(widen(images), taps)
 
 
+@lowers("cudnn_grid_sampler")
+def grid_sample_in_cudnn(call: Call, images: Value, grid: Value) -> Value:
+    return grid_sample(call, images, grid, _LINEAR, _ZEROS, align_corners=True)
+
+
 def _taps(place: Value, size: int, mode: int, padding: int, align_corners: bool) -> list[Tap]:
     """The pixels that a place on one axis reads, each with its share."""
     if mode != _CUBIC:  # which pads each of its pixels instead

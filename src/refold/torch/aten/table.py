@@ -3,6 +3,9 @@
 A lowering takes the `Call`, the operator's positional arguments with values for its tensors, and
 whichever of its keyword arguments it names. It may return NotImplemented for a case that it leaves
 to a decomposition. Its results are then given the types and shapes that PyTorch's would have.
+
+As in ATen, an operator with a 16-bit result works in float32 and rounds once. So its lowering sees
+float32 values and results, unless it `takes_16_bits`.
 """
 
 import inspect
@@ -77,22 +80,29 @@ class Lowering(NamedTuple):
     function: Callable[..., Any]
     keywords: frozenset[str]
     only_forwards: bool
+    takes_16_bits: bool
 
 
 TABLE: dict[str, Lowering] = {}
 
 
-def lowers(*names: str, only_forwards: bool = False) -> Callable[[_Lowering], _Lowering]:
+def lowers(
+    *names: str, only_forwards: bool = False, takes_16_bits: bool = False
+) -> Callable[[_Lowering], _Lowering]:
     """A name such as "add" stands for every overload that has no entry such as "add.Scalar".
 
     The gradient comes from differentiating the lowering. If that is right `only_forwards`, as it
     may be at a tie or a pole, PyTorch's own formula for the gradient is traced instead.
+
+    One that `takes_16_bits` sees to its own precision, as a product or a composite does.
     """
 
     def declare(function: _Lowering) -> _Lowering:
         parameters = inspect.signature(function).parameters.values()
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        TABLE.update(dict.fromkeys(names, Lowering(function, keywords, only_forwards)))
+        TABLE.update(
+            dict.fromkeys(names, Lowering(function, keywords, only_forwards, takes_16_bits))
+        )
         return function
 
     return declare

@@ -1,7 +1,8 @@
 """Operators that Refold has no kernel for. They run in PyTorch, between its own kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, compress
@@ -20,6 +21,7 @@ from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
 from refold.torch import internals
 from refold.torch.capture.trees import Tree
+from refold.torch.memories import array_from, tensor_from
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,10 @@ class InPyTorch(HostPrimitive):
     """A complex tensor is a value with a last axis of 2. If it has a `stream`, its last input is
     the random key, from which it seeds PyTorch so that a second run draws the same."""
 
+    takes_tensors = True
     op: Any
     arguments: Tree
+    device: torch.device
     complexes: tuple[bool, ...]  # for each tensor among the arguments
     learning: tuple[bool, ...]  # likewise: whether it needs a gradient
     results: tuple[TensorType, ...]
@@ -50,8 +54,17 @@ class InPyTorch(HostPrimitive):
         return tuple(compress(types, self.learning)) if self.pulls_back else self.results
 
     def reference(self, *arrays: Array) -> tuple[Array, ...]:
-        tensors = [torch.from_numpy(np.require(x, requirements="W")) for x in arrays]
-        given, rest = tensors[: len(self.complexes)], tensors[len(self.complexes) :]
+        return tuple(map(array_from, self._results(list(map(_as_tensor, arrays)))))
+
+    def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        for output, result in zip(
+            outputs, self._results(list(map(_as_tensor, inputs))), strict=True
+        ):
+            _as_tensor(output).copy_(result)
+
+    def _results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        given = [x.to(self.device) for x in tensors[: len(self.complexes)]]
+        rest = list(tensors[len(self.complexes) :])
         key = None if self.stream is None else rest.pop(0)
         shapes = [x.shape for x in compress(given, self.learning)]
         for position, axis in self.padded:
@@ -59,20 +72,33 @@ class InPyTorch(HostPrimitive):
         learnt = [x.requires_grad_(self.pulls_back) for x in compress(given, self.learning)]
         with (
             torch.set_grad_enabled(self.pulls_back),
-            torch.autocast("cpu", enabled=False),
-            torch.random.fork_rng([], enabled=key is not None),
+            torch.autocast(self.device.type, enabled=False),
+            nullcontext() if key is None else self._seeded(key),
         ):
-            if key is not None:
-                low, high = key.tolist()
-                torch.default_generator.manual_seed((high << 32 | low) ^ self.stream)
             results = self._call(given)
             if self.pulls_back:
                 seeded = [results[at] for at in self.seeded]
-                seeds = [_resized(dy, y.shape) for dy, y in zip(rest, seeded, strict=True)]
+                seeds = [
+                    _resized(dy, y.shape).to(y.device) for dy, y in zip(rest, seeded, strict=True)
+                ]
                 results = _pulled_back(seeded, seeds, learnt)
         wanted = shapes if self.pulls_back else [type.shape for type in self.results]
         pairs = zip(results, wanted, strict=True)
-        return tuple(_resized(y.detach().resolve_neg(), shape).numpy() for y, shape in pairs)
+        return [_resized(y.detach().resolve_neg(), shape) for y, shape in pairs]
+
+    @contextmanager
+    def _seeded(self, key: torch.Tensor) -> Iterator[None]:
+        """A block in which the device's generator follows the key. It is put back afterwards."""
+        low, high = key.tolist()
+        generator = torch.default_generator
+        if self.device.type == "cuda":
+            generator = torch.cuda.default_generators[self.device.index]
+        before = generator.get_state()
+        generator.manual_seed((high << 32 | low) ^ self.stream)
+        try:
+            yield
+        finally:
+            generator.set_state(before)
 
     def _call(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         pairs = zip(given, self.complexes, strict=True)
@@ -97,8 +123,8 @@ class InPyTorch(HostPrimitive):
         return 100 * sum(x.size for x in (*node.inputs, *node.outputs))
 
     def working_bytes(self, node: Node) -> int:
-        # Another library's kernel may trust its inputs, and crash on made-up ones.
-        can_measure = self.op.namespace == "aten"
+        # Another library's kernel may trust its inputs, and crash on made-up ones. So may a GPU's.
+        can_measure = self.op.namespace == "aten" and self.device.type == "cpu"
         types, first = (
             [x.type for x in node.inputs],
             len(self.complexes) + (self.stream is not None),
@@ -138,6 +164,13 @@ class _Cropping(Rule):
             for at in range(len(axes)):
                 made[number] = padder.spread(made[number], at, axes)
         return made
+
+
+def _as_tensor(x: Any) -> torch.Tensor:
+    """A GPU's runtime gives tensors already."""
+    if isinstance(x, torch.Tensor):
+        return x.detach()
+    return tensor_from(np.require(x, requirements="W"))
 
 
 def _resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -21,7 +21,7 @@ from refold.torch.capture.refusal import refuse
 from refold.torch.capture.tensors import TensorState, Traced
 from refold.torch.faults import Fault
 from refold.torch.layouts import CPU, META
-from refold.torch.memories import dtype_from, working_type
+from refold.torch.memories import array_from, dtype_from, working_type
 
 MOST_FOLDED = 2**20  # elements of a constant condition that is worked out while tracing
 
@@ -104,7 +104,7 @@ class Recorder(internals.TorchDispatchMode):
     def _constant(self, tensor: torch.Tensor) -> Traced:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         dtype = self.dtype_for(tensor.dtype)
-        array = real.detach().to(CPU, getattr(torch, dtype.name)).numpy()
+        array = array_from(real.to(CPU, getattr(torch, dtype.name)))
         value = full(array.shape, array.item(), dtype) if array.size == 1 else constant(array)
         return self.wrap(torch.empty_like(tensor, device=META), value)
 

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 
 from refold.errors import Error
+from refold.ir.composites import widen
+from refold.ir.dtypes import widened
 from refold.ir.elementwise import cast
 from refold.ir.graph import Value
-from refold.ir.types import TypeMismatch
+from refold.ir.narrowing import narrowed
+from refold.ir.types import TensorType, TypeMismatch
 from refold.ir.views import full, reshape
 from refold.torch import internals
 from refold.torch.aten import recurrent
@@ -32,7 +35,7 @@ from refold.torch.capture.recorder import Precision, Recorder
 from refold.torch.capture.refusal import refuse
 from refold.torch.capture.tensors import TensorState, Traced
 from refold.torch.capture.trees import flatten
-from refold.torch.layouts import CPU, META
+from refold.torch.layouts import META
 
 aten = torch.ops.aten
 
@@ -73,11 +76,18 @@ _SHAPE_RULES: dict[Any, Callable[..., Any]] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten._grouped_mm.default: _grouped_product,  # the CPU has it for more types than bfloat16
+    aten.cudnn_grid_sampler.default: lambda *given: aten.grid_sampler_2d(*given, 0, 0, True),
     **recurrent.SHAPE_RULES,
     aten.ctc_loss.Tensor: _ctc_loss,
 }
 # These read values on the way to their kernels, though no shape depends on those.
 _LEFT_WHOLE = {aten.ctc_loss.Tensor}
+# CUDA's autocast has no rule for these, but has one for an operator inside, which their lowerings
+# pass by. None stands for autocast's own type.
+_CAST_INSIDE: dict[str, torch.dtype | None] = {
+    **dict.fromkeys(("cross_entropy_loss", "nll_loss_nd"), torch.float32),
+    **dict.fromkeys(recurrent.MODES),
+}
 
 
 class Tracer(Recorder):  # type: ignore[no-untyped-call]
@@ -96,6 +106,8 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
             return args[0] if isinstance(args[0], Traced) else self._constant(args[0])
         facts = facts_of(op)
+        if self._autocast and self._device.type == "cuda" and facts.name in _CAST_INSIDE:
+            args = self._autocasted(args, _CAST_INSIDE[facts.name] or self._autocast)
         tensors = tensors_among(args, kwargs)
         is_real = not any(x.is_complex() for x in tensors) and not _asks_for_complex(kwargs)
         has_masks = facts.name == "index" and any(
@@ -132,6 +144,13 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         if facts.mutates:
             refuse(f"{op} writes to its arguments, and Refold has no kernel for it")
         return self._left_to_pytorch(op, args, kwargs, tensors)
+
+    def _autocasted(self, args: Any, dtype: torch.dtype) -> Any:
+        def converted(x: torch.Tensor) -> torch.Tensor:
+            return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+
+        with self:
+            return mapped(args, converted)
 
     def _composite(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Autocast reaches the operators inside, unless it has a rule for this one."""
@@ -171,8 +190,17 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
         if leaves and not facts.is_view and not any(meta.numel() for meta in leaves):
             function = _nothing
         result_type = leaves[0].dtype if leaves else None
-        call = Call(self, operands, list(map(self.type_for, leaves)), result_type, [])
-        read = (lambda x: self.state_of(x).read()) if facts.is_view else self.read
+        types = list(map(self.type_for, leaves))
+        is_narrow = bool(types) and types[0].dtype != widened(types[0].dtype)
+        widens = is_narrow and not (facts.is_view or lowering.takes_16_bits)
+        working = [TensorType(x.shape, widened(x.dtype)) for x in types] if widens else types
+        call = Call(self, operands, working, result_type, [])
+
+        def read(tensor: torch.Tensor) -> Value:
+            if facts.is_view:
+                return self.state_of(tensor).read()
+            return widen(self.read(tensor)) if widens else self.read(tensor)
+
         given: list[Any] = [*mapped(args, read), *facts.defaults[len(args) :]]
         first, rest = given[0], given[1:]
         named = mapped({key: x for key, x in kwargs.items() if key in keywords}, read)
@@ -181,8 +209,8 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             made = function(call, first, *rest, **named)
             if made is NotImplemented:
                 return made
-            pairs = zip([made] if isinstance(made, Value) else made, call.results, strict=True)
-            return [cast(reshape(value, type.shape), type.dtype) for value, type in pairs]
+            pairs = zip([made] if isinstance(made, Value) else made, types, strict=True)
+            return [reshape(narrowed(value, type.dtype), type.shape) for value, type in pairs]
 
         try:
             if (values := lower(first)) is NotImplemented:
@@ -308,13 +336,15 @@ class Tracer(Recorder):  # type: ignore[no-untyped-call]
             refuse(f"{op} is called only for its effect, which a graph would not have")
         if not all(isinstance(meta, torch.Tensor) for meta in leaves) or not leaves:
             return metas  # a fact about shapes
-        tree, given = flatten((args, kwargs | ({"device": CPU} if "device" in kwargs else {})))
+        tree, given = flatten(
+            (args, kwargs | ({"device": self.device} if "device" in kwargs else {}))
+        )
         key, stream = (
             self.random.stream() if torch.Tag.nondeterministic_seeded in op.tags else (None, None)
         )
         types, complexes = tuple(map(self.type_for, leaves)), tuple(x.is_complex() for x in given)
         learning = tuple(_learns([x]) for x in given)
-        call = InPyTorch(op, tree, complexes, learning, types, stream)
+        call = InPyTorch(op, tree, self.device, complexes, learning, types, stream)
         inputs = [*map(self.read, given), *filter(None, [key])]
         values = call.apply(*inputs)
         made = iter(self._results(op, given, leaves, values, lambda x: call.apply(x, *inputs[1:])))

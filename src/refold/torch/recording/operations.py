@@ -31,6 +31,7 @@ from refold.torch.capture.refusal import Uncapturable
 from refold.torch.capture.tensors import written_through
 from refold.torch.faults import Fault
 from refold.torch.layouts import CPU, Layout, layout_of
+from refold.torch.memories import array_from
 
 MOST_OPERATIONS = 2**11  # of each kind, that are kept though they have not been used lately
 
@@ -202,7 +203,7 @@ class AtenOperation(Operation):
         """Raises any fault that these `checked_inputs` give cause for."""
         graph = self._conditions
         arrays = [
-            x.to(getattr(torch, value.dtype.name)).numpy(force=True)
+            array_from(x.to(getattr(torch, value.dtype.name)))
             for x, value in zip(tensors, graph.parameters, strict=True)
         ]
         for fault, holds in zip(self.faults, evaluate(graph, arrays), strict=True):

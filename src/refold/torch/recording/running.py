@@ -29,8 +29,9 @@ from refold.ir.step import Arguments, Results, Role, Step
 from refold.ir.types import TensorType, inverse
 from refold.runtime.device_array import upload
 from refold.settings import Options
-from refold.support import mappings
+from refold.support import mappings, placeholders
 from refold.torch import internals, memories
+from refold.torch.faults import raise_fault
 from refold.torch.layouts import Layout
 from refold.torch.memories import (
     empty,
@@ -326,9 +327,8 @@ class Run:
             if not is_pausing:
                 call.close()
         trace, _, positions = self._completion
-        if trace.faults and (number := int(made[len(trace.results)])):
-            fault = trace.faults[number - 1]
-            raise fault.kind(fault.message)
+        if trace.faults:
+            raise_fault(trace.faults, made[len(trace.results)])
         for snapshot in self.values:
             snapshot.has_failed = False
         return {
@@ -406,12 +406,18 @@ class Run:
 
         @cache
         def place(view: torch.Tensor) -> torch.Tensor:
-            if not view.is_cpu or view.numel() > MOST_STANDING:
-                return view.to(device).contiguous()
+            if placeholders.find(view.data_ptr()):  # the step pages it
+                return view
+            if view.device == device and not (view.is_cpu and view.numel() <= MOST_STANDING):
+                return view.contiguous()
             type = TensorType(tuple(view.shape), memories.dtype_from(view.dtype))
-            standing: Any = call.arena.standing(next(places), type)
-            upload(view.contiguous(), standing.tensor)
-            return standing.tensor  # type: ignore[no-any-return]
+            if view.numel() > MOST_STANDING:
+                target = empty(type, device)
+            else:
+                standing: Any = call.arena.standing(next(places), type)
+                target = standing.tensor
+            upload(view.contiguous(), target)
+            return target
 
         return views.map(place)
 

@@ -70,7 +70,12 @@ def _count_flops(node: Node) -> int:
     args, kwargs, result = _with_concrete_sizes(
         (*map_arg((node.args, node.kwargs), value_of), value_of(node))
     )
-    return int(formula(*args, **kwargs, out_val=result))
+    try:
+        return int(formula(*args, **kwargs, out_val=result))
+    except AssertionError:  # some releases' formulas for attention refuse heads that share keys
+        is_backward = str(family).endswith("backward")
+        queries, keys = args[is_backward : is_backward + 2]
+        return int((10 if is_backward else 4) * queries.numel() * keys.shape[-2])
 
 
 def _with_concrete_sizes(values: Any) -> Any:
