@@ -82,11 +82,14 @@ class PreparedModel(Preparation):
         state = {"model": self.model, "uses_backend": self.uses_backend}
         return type(self), (None, self.setting, self.keep, self.kernels), state
 
+    @property
+    def is_on_a_gpu(self) -> bool:
+        return next((weight.is_cuda for weight in self.model.parameters()), False)
+
     def choose_kernels(self) -> None:
         """A trainer may move the model to a GPU after it has been prepared."""
-        is_on_a_gpu = next((weight.is_cuda for weight in self.model.parameters()), False)
         if not self.uses_backend and (
-            self.kernels == "torch" or (not self.kernels and is_on_a_gpu)
+            self.kernels == "torch" or (not self.kernels and self.is_on_a_gpu)
         ):
             self.model.forward = RescheduledForward(self.model, self.setting, generates)
             self.uses_backend = True
@@ -165,7 +168,7 @@ def _call_prepared(
     preparation: PreparedModel, module: torch.nn.Module, args: Any, kwargs: Any
 ) -> Any:
     is_root = module is preparation.model
-    if internals.is_replica(module) and (preparation.uses_backend or torch.cuda.is_initialized()):
+    if internals.is_replica(module) and (preparation.uses_backend or preparation.is_on_a_gpu):
         raise Error(
             "nn.DataParallel cannot copy a prepared model to other GPUs. Start a process for each "
             "with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"

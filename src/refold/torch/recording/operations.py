@@ -23,7 +23,7 @@ from refold.ir.types import TypeMismatch
 from refold.ir.views import full
 from refold.runtime.reference import evaluate
 from refold.support.recent import Recent
-from refold.torch import internals
+from refold.torch import internals, memories
 from refold.torch.capture.calls import Captured, Given, Made, Operand, Result, capture
 from refold.torch.capture.operators import leaves_of, replaced
 from refold.torch.capture.recorder import Precision
@@ -150,9 +150,15 @@ class AtenOperation(Operation):
 
     @cached_property
     def size(self) -> float:
-        """PyTorch would round the results that a step leaves unrounded."""
+        """PyTorch would round the results that a step leaves unrounded.
+
+        On a GPU the floats that it reads count too, since a loss would allocate as many.
+        """
         is_rounded = any(y.layout.dtype in self.precision.unrounded for y in self.results)
-        return math.inf if is_rounded else super().size
+        if is_rounded:
+            return math.inf
+        floats = [x.layout.size for x in self.operands if x.layout.dtype.is_floating_point]
+        return max([super().size, *(floats if memories.is_gpu(self.device) else ())])
 
     @cached_property
     def kind(self) -> object:
