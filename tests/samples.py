@@ -330,6 +330,7 @@ def factorization_samples():
     f, square, dtypes = factorizations, (2, 3, 3), ("float32", "float64")
     for op in (f.Cholesky(), f.Inverse(), f.LogDeterminant(), f.SymmetricEigen()):
         yield Sample(op.name, of_definite(op), [square], dtypes)
+    yield Sample("svd", f.SingularFactors().apply, [(2, 3, 5)], dtypes)
     yield Sample("lq", f.FactorLQ().apply, [(2, 3, 5)], dtypes)
     for lower in (True, False):
         solve = f.SolveTriangular(lower)

@@ -192,15 +192,6 @@ def test_early_stopping(mode, epochs):
     assert stopper.current_epoch == epochs
 
 
-def test_numpy_functions_can_be_named_but_not_called():
-    normal = mx.np.random.normal
-    assert mx.npx.cpu() == mx.cpu()
-    assert mx.np.float32 is np.float32
-    assert not isinstance(mx.nd.ones(1), mx.np.ndarray)
-    with pytest.raises(refold.Error, match=r"mx\.np\.random\.normal: .* the NumPy interface"):
-        normal(0, 1)
-
-
 def test_an_operator_takes_any_value_as_a_note():
     """GluonCV gives an initializer."""
     assert mx.sym.relu(mx.sym.var("x"), attr={"__note__": 2}).attr("__note__") == "2"

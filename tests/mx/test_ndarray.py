@@ -189,7 +189,6 @@ def test_shapes_change_as_in_numpy():
         (lambda: nd.sparse.csr_matrix, "dense arrays"),
         (lambda: nd.ones(1).tostype("csr"), "sparse storage"),
         (lambda: nd.zeros(1, stype="row_sparse"), "sparse storage"),
-        (lambda: mx.npx.set_np(), "NumPy mode load as usual"),
     ],
 )
 def test_what_is_out_of_scope_says_what_to_do(touch, advice):

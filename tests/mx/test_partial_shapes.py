@@ -2,7 +2,6 @@
 
 import threading
 
-import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -108,5 +107,3 @@ def test_the_notation_is_set_for_a_block_a_function_or_a_class_in_one_thread():
         thread.join()
         seen.append(mx.set_np_shape(True))
     assert (seen, mx.is_np_shape()) == ([False, True], False)
-    with pytest.raises(mx.MXNetError, match="NumPy interface"):
-        mx.use_np(np.ones)(1)

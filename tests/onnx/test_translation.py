@@ -19,6 +19,7 @@ REFUSED = {
     "FactorLQ",
     "Inverse",
     "LogDeterminant",
+    "SingularFactors",
     "SolveTriangular",
     "SymmetricEigen",
     "LocateMaxima",

@@ -1,6 +1,7 @@
 """Factorizations and solvers for stacks of matrices. They run on the host, in LAPACK."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -189,3 +190,33 @@ class SymmetricEigen(_OnMatrices):
         middle = select(equal(gaps, 0), 0, (turn - swap_last(turn)) / (gaps * 2))
         middle = middle + identity_like(u) * reshape(dvalues, column.shape)
         return [matmul(swap_last(u), matmul(middle, u))]
+
+
+@dataclass(frozen=True)
+class SingularFactors(_OnMatrices):
+    """The square u, the descending singular values s, and the vt with orthonormal rows for which
+    (u * s) @ vt = x."""
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        _require_matrices(x, square=False)
+        require(0 < x.shape[-2] <= x.shape[-1], "needs rows, and at least as many columns")
+        square = TensorType((*x.shape[:-1], x.shape[-2]), x.dtype)
+        return square, TensorType(x.shape[:-1], x.dtype), x
+
+    def reference(self, x: Array) -> tuple[Array, ...]:
+        thin = partial(np.linalg.svd, full_matrices=False)
+        return tuple(_lapack(thin, x, "the singular values do not converge"))
+
+    def pullback(self, node: Node, arriving: Gradients) -> Gradients:
+        u, values, vt = node.outputs
+        du, dvalues, dvt = gradients_or_zeros(node, arriving)
+        column = reshape(values, (*values.shape, 1))
+        row = swap_last(column)
+        left, right = matmul(swap_last(u), du), matmul(vt, swap_last(dvt))
+        turns = (left - swap_last(left)) * row + column * (right - swap_last(right))
+        gaps = row * row - column * column
+        middle = select(equal(gaps, 0), 0, turns / gaps)
+        middle = middle + identity_like(u) * reshape(dvalues, column.shape)
+        # The part of the gradient of vt that lies outside the span of its rows.
+        outside = select(equal(column, 0), 0, (dvt - matmul(swap_last(right), vt)) / column)
+        return [matmul(u, matmul(middle, vt) + outside)]

@@ -117,10 +117,11 @@ def grad(
 ) -> list[NDArray]:
     """Returns the gradients of `variables` as new arrays, leaving each one's `grad` alone. With
     `create_graph` they are on the tape themselves, and can be differentiated in turn."""
-    asked = [array._tracked for array in _arrays(variables, "variables")]
+    arrays = _arrays(variables, "variables")
+    asked = [array._tracked for array in arrays]
     retain = create_graph if retain_graph is None else retain_graph
     found = find_gradients(_heads(heads, head_grads), asked, retain, create_graph, train_mode)
-    return [NDArray(*gradient) for gradient in found]
+    return [type(x)(*gradient) for x, gradient in zip(arrays, found, strict=True)]
 
 
 def get_symbol(x: NDArray) -> Symbol:
@@ -172,16 +173,22 @@ class Function:
         if not wanted_among(given):
             return returned
         # New arrays on the same memory, since `forward` may return an input or keep an output.
-        results = [y.detach()._tracked for y in _arrays(returned, f"the result of {name}.forward")]
-        outputs = [NDArray(*y) for y in _FunctionEntry(self, given, results).tracking(results)]
+        arrays = _arrays(returned, f"the result of {name}.forward")
+        results, kind = [y.detach()._tracked for y in arrays], type(arrays[0])
+        outputs = [kind(*y) for y in _FunctionEntry(self, given, results, kind).tracking(results)]
         return outputs[0] if isinstance(returned, NDArray) else type(returned)(outputs)
 
 
 class _FunctionEntry(Entry):
     def __init__(
-        self, function: Function, inputs: Sequence[Tracked], outputs: Sequence[Tracked]
+        self,
+        function: Function,
+        inputs: Sequence[Tracked],
+        outputs: Sequence[Tracked],
+        kind: type[NDArray],
     ) -> None:
         super().__init__(inputs, outputs)
+        self._kind = kind
         self._function: Function | None = function
         self._input_types = [x.type for x in inputs]
         given = enumerate(function.saved_tensors)
@@ -193,12 +200,12 @@ class _FunctionEntry(Entry):
         what = f"the result of {type(function).__name__}.backward"
         if self.saved:
             function.saved_tensors = tuple(
-                NDArray(*self.saved[at].read()) if at in self.saved else x
+                type(x)(*self.saved[at].read()) if at in self.saved else x
                 for at, x in enumerate(function.saved_tensors)
             )
         filled = self.zero_filled(seeds, range(len(seeds)))
         # Copies, since the user's code may write to them and other entries share them.
-        returned = function.backward(*[NDArray(*x).copyto(self.context) for x in filled if x])
+        returned = function.backward(*[self._kind(*x).copyto(self.context) for x in filled if x])
         types = self._input_types
         gradients, found = _one_each(_arrays(returned, what), types, what), {}
         for at in self.sources:

@@ -1,7 +1,7 @@
-"""The switch between MXNet's notation for shapes and NumPy's, and small helpers.
+"""The switches between MXNet's conventions and NumPy's, and small helpers.
 
-In MXNet's, a size of 0 is unknown and () is an unknown rank. In NumPy's those are an empty array
-and a scalar, and -1 and None are the unknowns.
+In MXNet's notation for shapes, a size of 0 is unknown and () is an unknown rank. In NumPy's
+those are an empty array and a scalar, and -1 and None are the unknowns.
 """
 
 import functools
@@ -9,61 +9,77 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
-from refold.mx.compat.exceptions import InvalidType
-from refold.mx.compat.refusals import refuse
+from refold.mx.compat.exceptions import InvalidType, InvalidValue
 from refold.mx.context import num_gpus as get_gpu_count
 
 __all__ = [
     "get_gpu_count",
     "getenv",
     "is_np_array",
+    "is_np_default_dtype",
     "is_np_shape",
     "np_array",
+    "np_default_dtype",
     "np_shape",
     "reset_np",
     "set_np",
+    "set_np_default_dtype",
     "set_np_shape",
     "setenv",
     "use_np",
     "use_np_array",
+    "use_np_default_dtype",
     "use_np_shape",
 ]
 
 _Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 
-class _Notation(threading.local):
-    is_numpy = False
+class _Choices(threading.local):
+    """Where this thread follows NumPy."""
+
+    shape = array = dtype = False
 
 
-_notation = _Notation()
+_choices = _Choices()
+
+
+def _choose(choice: str, active: bool) -> bool:
+    previous: bool = getattr(_choices, choice)
+    setattr(_choices, choice, bool(active))
+    return previous
 
 
 def is_np_shape() -> bool:
-    return _notation.is_numpy
+    return _choices.shape
 
 
 def set_np_shape(active: bool) -> bool:
     """Chooses NumPy's notation or MXNet's for this thread, and returns the previous choice."""
-    previous, _notation.is_numpy = _notation.is_numpy, bool(active)
-    return previous
+    return _choose("shape", active)
 
 
-class np_shape:
-    """Chooses the notation inside a `with` block."""
+class _Scope:
+    _choice: ClassVar[str]
 
     def __init__(self, active: bool = True) -> None:
         self._active = active
         self._outer: list[bool] = []
 
     def __enter__(self) -> Self:
-        self._outer.append(set_np_shape(self._active))
+        self._outer.append(_choose(self._choice, self._active))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        set_np_shape(self._outer.pop())
+        _choose(self._choice, self._outer.pop())
+
+
+class np_shape(_Scope):
+    """Chooses the notation inside a `with` block."""
+
+    _choice = "shape"
 
 
 def use_np_shape(func: _Decorated) -> _Decorated:
@@ -71,7 +87,7 @@ def use_np_shape(func: _Decorated) -> _Decorated:
     return cast(_Decorated, _inside(np_shape, func))
 
 
-def _inside(scope: Callable[[], np_shape], target: Any) -> Any:
+def _inside(scope: Callable[[], _Scope], target: Any) -> Any:
     if isinstance(target, type):
         for name in dir(target):
             member = inspect.getattr_static(target, name)
@@ -95,34 +111,54 @@ def _inside(scope: Callable[[], np_shape], target: Any) -> Any:
 
 
 def is_np_array() -> bool:
-    """Returns False, since Refold has no `mx.np` arrays."""
-    return False
+    """Returns whether Gluon and the functions that load data give `mx.np` arrays on this thread."""
+    return _choices.array
 
 
-def np_array(active: bool = True) -> np_shape:
-    """Returns a `with` block that changes nothing. `active=True` is refused."""
-    if active:
-        refuse("np_array", "the NumPy interface")
-    return np_shape(is_np_shape())
+def is_np_default_dtype() -> bool:
+    """Returns whether `mx.np` makes float64 arrays by default, as NumPy does."""
+    return _choices.dtype
+
+
+def set_np_default_dtype(is_np_default_dtype: bool = True) -> bool:
+    """Returns the previous choice."""
+    return _choose("dtype", is_np_default_dtype)
+
+
+class np_array(_Scope):
+    """Chooses the class of arrays inside a `with` block."""
+
+    _choice = "array"
+
+
+class np_default_dtype(_Scope):
+    """Chooses the default type inside a `with` block."""
+
+    _choice = "dtype"
 
 
 def use_np_array(func: _Decorated) -> _Decorated:
-    """Wraps a function that needs `mx.np` arrays. Only a call of it is refused, so that the rest of
-    its module can be used."""
     return cast(_Decorated, _inside(np_array, func))
 
 
-use_np = use_np_array
+def use_np_default_dtype(func: _Decorated) -> _Decorated:
+    return cast(_Decorated, _inside(np_default_dtype, func))
 
 
-def set_np(shape: bool = True, array: bool = True) -> None:
-    if array:
-        refuse("set_np(array=True)", "the NumPy interface")
-    set_np_shape(shape)
+def use_np(func: _Decorated) -> _Decorated:
+    """Makes a function, or the methods and properties of a class, run as under `set_np()`."""
+    return use_np_shape(use_np_array(func))
+
+
+def set_np(shape: bool = True, array: bool = True, dtype: bool = False) -> None:
+    """Chooses NumPy's notation for shapes, `mx.np` arrays, and NumPy's default type."""
+    if array and not shape:
+        raise InvalidValue("mx.np arrays need NumPy's notation for shapes; pass shape=True")
+    _choices.shape, _choices.array, _choices.dtype = bool(shape), bool(array), bool(dtype)
 
 
 def reset_np() -> None:
-    set_np_shape(False)
+    set_np(False, False, False)
 
 
 def getenv(name: str) -> str | None:

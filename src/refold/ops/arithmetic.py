@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from refold.ir import elementwise as ew
 from refold.ir import special
+from refold.ir.composites import widen
 from refold.ir.dtypes import FLOAT64, saturated
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.views import Broadcast, Fill, Reshape, full_like
+from refold.ir.views import Broadcast, Fill, Reshape, full_like, reshape, slice_axis
 
 Unary = Callable[[Value], Value]
 Binary = Callable[[Value, Value], Value]
@@ -102,3 +103,60 @@ def angle(y: Value, x: Value) -> Value:
     )
     half_turn = select((y < 0) | (1 / y < 0), -math.pi, full_like(slope, math.pi))
     return select(steep, half_turn / 2 - slope, slope + select((x < 0) | (1 / x < 0), half_turn, 0))
+
+
+def round_to(x: Value, decimals: int) -> Value:
+    """Rounds to a number of decimal places, and halves to the even neighbour."""
+    if x.dtype.kind != "f":
+        return x if decimals >= 0 else cast(round_to(cast(x, FLOAT64), decimals), x.dtype)
+    wide, scale = widen(x), 10.0 ** abs(decimals)
+    rounded = ew.rint(wide * scale) / scale if decimals >= 0 else ew.rint(wide / scale) * scale
+    return cast(rounded, x.dtype)
+
+
+def copy_sign(size: Value, sign: Value) -> Value:
+    return select((sign < 0) | (1 / sign < 0), -ew.absolute(size), ew.absolute(size))
+
+
+def log_add_exp(a: Value, b: Value) -> Value:
+    # Equal operands take a form of their own, which holds for infinities and shares the gradient.
+    is_tie = ew.equal(a, b)
+    gap = select(is_tie, 0, a) - select(is_tie, 0, b)
+    apart = ew.maximum(a, b) + ew.log1p(ew.exp(-ew.absolute(gap)))
+    return select(is_tie, a / 2 + b / 2 + math.log(2), apart)
+
+
+def ignoring_nan(extreme: Binary) -> Binary:
+    """Makes `maximum` or `minimum` give the other operand where one is NaN."""
+    return lambda a, b: select(ew.equal(a, a), select(ew.equal(b, b), extreme(a, b), a), b)
+
+
+def shift(x: Value, count: Value, left: bool) -> Value:
+    """Shifts bits. A count beyond the width of the type shifts them all out."""
+    bits = 8 * x.dtype.itemsize
+    is_inside = (count >= 0) & (count < bits)
+    if left:
+        return select(is_inside, x * special.integer_power(full_like(x, 2), count), 0)
+    return select(is_inside, x >> count, -cast(x < 0, x.dtype))
+
+
+def finite_in_place_of(x: Value, nan: float, above: float, below: float) -> Value:
+    """Replaces NaN and the two infinities."""
+    finite = select(ew.equal(x, math.inf), above, select(ew.equal(x, -math.inf), below, x))
+    return select(ew.equal(x, x), finite, nan)
+
+
+def polynomial(coefficients: Value, x: Value) -> Value:
+    """Horner's rule. The coefficient of the highest power comes first."""
+    y = full_like(x, 0)
+    for at in range(coefficients.size):
+        y = y * x + reshape(slice_axis(coefficients, 0, at, at + 1), ())
+    return y
+
+
+def differences(x: Value, axis: int, times: int) -> Value:
+    """Subtracts from each element the one before it, several times over."""
+    subtract = ew.not_equal if x.dtype.kind == "b" else ew.subtract
+    for _ in range(min(times, x.shape[axis])):
+        x = subtract(slice_axis(x, axis, 1, None), slice_axis(x, axis, 0, -1))
+    return x

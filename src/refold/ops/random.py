@@ -1,16 +1,31 @@
 """Dropout, and draws from distributions: one for each element of their parameters."""
 
 from refold.ir import random
+from refold.ir.checks import checked
+from refold.ir.composites import Sigmoid
+from refold.ir.contractions import matmul
 from refold.ir.dtypes import FLOAT64, INT32, INT64, DType
-from refold.ir.elementwise import cast, equal, floor, log, minimum, select
+from refold.ir.elementwise import (
+    cast,
+    equal,
+    exp,
+    expm1,
+    floor,
+    log,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+)
+from refold.ir.factorizations import Cholesky
 from refold.ir.graph import Value, parameter
 from refold.ir.host import ArgSort
-from refold.ir.indexing import take
+from refold.ir.indexing import Scatter, take
 from refold.ir.random import Draw, normal_from
 from refold.ir.reductions import reduce_sum
 from refold.ir.scans import RunningSum
 from refold.ir.types import Axes, Shape, require
-from refold.ir.views import reshape, slice_axis
+from refold.ir.views import concat, full, full_like, reshape, slice_axis
 from refold.ops.shapes import axis_of
 
 
@@ -106,3 +121,100 @@ def categorical(source: RandomSource, weights: Value, draws: int) -> Value:
 
 def shuffled(source: RandomSource, x: Value) -> Value:
     return take(x, ArgSort(0)(_unit(source, x.shape[:1], FLOAT64)), 0)
+
+
+def _open_unit(source: RandomSource, like: Value) -> Value:
+    """Draws from (0, 1), so that the logarithms of it and of its complement are finite."""
+    return maximum(_unit(source, like.shape, like.dtype), 2.0**-like.dtype.precision)
+
+
+def _standard_exponential(source: RandomSource, like: Value) -> Value:
+    return -log(_open_unit(source, like))
+
+
+def waiting_time(source: RandomSource, mean: Value) -> Value:
+    """The exponential distribution, by its mean."""
+    return _standard_exponential(source, mean) * mean
+
+
+def laplace(source: RandomSource, centre: Value, scale: Value) -> Value:
+    return centre + (waiting_time(source, scale) - waiting_time(source, scale))
+
+
+def gumbel(source: RandomSource, mode: Value, scale: Value) -> Value:
+    return mode - scale * log(_standard_exponential(source, mode))
+
+
+def logistic(source: RandomSource, centre: Value, scale: Value) -> Value:
+    chance = _open_unit(source, centre)
+    return centre + scale * log(chance / (1 - chance))
+
+
+def rayleigh(source: RandomSource, scale: Value) -> Value:
+    return scale * sqrt(_standard_exponential(source, scale) * 2)
+
+
+def weibull(source: RandomSource, shape: Value) -> Value:
+    return exp(log(_standard_exponential(source, shape)) / shape)
+
+
+def pareto(source: RandomSource, shape: Value) -> Value:
+    """Pareto's second kind, which starts at 0."""
+    return expm1(_standard_exponential(source, shape) / shape)
+
+
+def power_law(source: RandomSource, shape: Value) -> Value:
+    return exp(-_standard_exponential(source, shape) / shape)
+
+
+def beta(source: RandomSource, a: Value, b: Value) -> Value:
+    """Works on logarithms, since a gamma of a small shape underflows."""
+
+    def log_gamma(shape: Value) -> Value:
+        larger = gamma(source, shape + 1, full_like(shape, 1))
+        return log(larger) - _standard_exponential(source, shape) / shape
+
+    return Sigmoid()(log_gamma(a) - log_gamma(b))
+
+
+def chi_square(source: RandomSource, freedom: Value) -> Value:
+    return gamma(source, freedom / 2, full_like(freedom, 2))
+
+
+def variance_ratio(source: RandomSource, above: Value, below: Value) -> Value:
+    """The F distribution, by its two degrees of freedom."""
+    return chi_square(source, above) * below / (chi_square(source, below) * above)
+
+
+def correlated_normal(source: RandomSource, mean: Value, covariance: Value) -> Value:
+    noise = normal(source, full_like(mean, 0), full_like(mean, 1))
+    spread = matmul(Cholesky()(covariance), reshape(noise, (*mean.shape, 1)))
+    return mean + reshape(spread, mean.shape)
+
+
+def choices(
+    source: RandomSource, options: int, count: int, weights: Value | None, replace: bool
+) -> Value:
+    """Draws `count` numbers below `options`, as int64."""
+    if weights is None:
+        if replace:
+            return integers(source, 0, options, (count,))
+        weights = full((options,), 1, FLOAT64)
+    weights = cast(checked(weights, weights >= 0, "a chance cannot be {}"), FLOAT64)
+    if replace:
+        return cast(
+            reshape(categorical(source, reshape(weights, (1, options)), count), (count,)), INT64
+        )
+    # The options race, each at the rate of its weight, and the first to arrive are chosen.
+    return slice_axis(ArgSort(0)(_standard_exponential(source, weights) / weights), 0, 0, count)
+
+
+def outcome_counts(source: RandomSource, trials: int, chances: Value, rows: int) -> Value:
+    """Counts the outcomes of some trials, `rows` times over. The last outcome has the chance that
+    the others leave."""
+    others = cast(slice_axis(chances, 0, 0, -1), FLOAT64)
+    total = reduce_sum(others, [0])
+    total = checked(total, total <= 1 + 1e-6, "the chances add up to {}, which is more than 1")
+    weights = concat([others, maximum(1 - total, 0)], 0)
+    drawn = reshape(choices(source, chances.size, rows * trials, weights, True), (rows, trials))
+    return Scatter(1, chances.size)(full(drawn.shape, 1, INT64), drawn)

@@ -8,7 +8,6 @@ from refold.mx.compat.exceptions import MissingName
 
 _ADVICE = {
     "sparse storage": "use dense arrays",
-    "the NumPy interface": "use mx.nd or NumPy itself; graphs exported in NumPy mode load as usual",
     "asynchronous distributed training": "use the 'dist_sync' kvstore",
     "other libraries for distributed training": "use the 'dist_sync' kvstore under torchrun",
     "a precision for each operator": 'use amp.init() or refold.options(precision="half")',

@@ -5,7 +5,7 @@ import math
 import struct
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -184,3 +184,13 @@ def save(name: FileName, arrays: Sequence[Array], names: Sequence[str]) -> None:
         file.write(struct.pack("<Q", len(names)))
         for encoded in map(str.encode, names):
             file.write(struct.pack("<Q", len(encoded)) + encoded)
+
+
+def save_zip(name: FileName, arrays: Mapping[str, Array]) -> None:
+    """Writes NumPy's archive, as MXNet 2 does. Unlike `numpy.savez`, it takes any names."""
+    import zipfile
+
+    with writing(name) as file, zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=array.nbytes > 2**30) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

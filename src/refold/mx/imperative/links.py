@@ -35,4 +35,6 @@ class _Refusal(Entry):
         self._name = name
 
     def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
+        if self.types[0].dtype.kind != "f":  # a count or a test, which small changes leave alone
+            return {}
         raise Error(f"{self._name} has no gradient; call it inside autograd.pause()")

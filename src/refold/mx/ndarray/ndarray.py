@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib import import_module
 from itertools import starmap, zip_longest
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,7 +34,7 @@ from refold.mx.imperative.tape import Leaf, Source, Tracked, preserve_saved
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
-from refold.mx.util import is_np_shape
+from refold.mx.util import is_np_array, is_np_shape
 from refold.runtime.devices import wait_for_gpus
 from refold.runtime.tensors import Memory, Storage, Tensor, may_share_memory
 
@@ -167,7 +169,7 @@ class NDArray(Operand):
         return self._tracked.suits(context)
 
     def _view(self, array: Memory) -> NDArray:
-        return NDArray(array, self._context, self._storage)
+        return type(self)(array, self._context, self._storage)
 
     def _as_torch(self) -> torch.Tensor:
         """Returns a PyTorch tensor on the array's memory. A caller that writes to it must raise the
@@ -195,14 +197,17 @@ class NDArray(Operand):
     def _call(cls, name: str, /, *args: Any, **kwargs: Any) -> Any:
         op, out = OPERATORS[name], kwargs.pop("out", None)
         label = kwargs.pop("name", None) or name
-        given, attrs = cls._sort_arguments(op, args, kwargs)
+        given, attrs = NDArray._sort_arguments(op, args, kwargs)
         routine = routine_for(op, label, attrs, [None if x is None else x._type for x in given])
         inputs = [array for array in given if array is not None]
         context = inputs[0]._context if inputs else usable(kwargs.get("ctx"))
         results = routine([array._tracked for array in inputs], context)
         if op in _ROW_PRESERVING and inputs[0]._is_row_sparse:
             results = [NDArray(*results[0])._with_rows_of(*inputs)._tracked]
-        return hand_over(results, out, inputs)
+        # A classic function on `mx.np` arrays gives such arrays.
+        return hand_over(
+            results, out, inputs, type(inputs[0]) if inputs and cls is NDArray else cls
+        )
 
     @property
     def shape(self) -> Shape:
@@ -296,8 +301,9 @@ class NDArray(Operand):
     def as_nd_ndarray(self) -> NDArray:
         return self
 
-    def as_np_ndarray(self) -> NoReturn:
-        refuse("as_np_ndarray", "the NumPy interface")
+    def as_np_ndarray(self) -> NDArray:
+        """Returns an `mx.np` array with the same memory and the same place on the tape."""
+        return numpy_class()(*self._tracked)
 
     def tostype(self, stype: str) -> NDArray:
         require_dense(stype)
@@ -319,7 +325,7 @@ class NDArray(Operand):
 
     @property
     def grad(self) -> NDArray | None:
-        return NDArray(*self._source.gradient) if isinstance(self._source, Leaf) else None
+        return type(self)(*self._source.gradient) if isinstance(self._source, Leaf) else None
 
     @property
     def _fresh_grad(self) -> bool:
@@ -381,7 +387,7 @@ class NDArray(Operand):
         """Integers and slices give a view if its elements are adjacent and in order. Any other
         result is a copy. A single element has shape (1,), or () under `np_shape`."""
         try:
-            found = self._array[index := _index(key)]
+            found = self._array[index := as_index(key)]
         except (IndexError, TypeError, ValueError) as error:
             raise InvalidIndex(str(error)) from None
         found = found if found.ndim or is_np_shape() else found.reshape(1)
@@ -419,7 +425,7 @@ class NDArray(Operand):
         if self._is_recorded:
             raise Error(_IN_PLACE)
         key = ... if selects_all else key
-        self._write(_index(key), value._array if isinstance(value, NDArray) else value)
+        self._write(as_index(key), value._array if isinstance(value, NDArray) else value)
 
     def slice_assign(self, rhs: NDArray | float, begin: Any, end: Any, step: Any) -> NDArray:
         """Writes to what the operator `slice` would read, and returns this array."""
@@ -444,14 +450,26 @@ class NDArray(Operand):
         return f"\n{self._values}\n<NDArray {'x'.join(map(str, self.shape))} @{self._context}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NDArray._holding, (self._values, self._context)
+        return type(self)._holding, (self._values, self._context)
 
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
     __imod__ = _in_place("modulo")
 
 
-def _index(key: Any) -> tuple[Any, ...]:
+@cache
+def numpy_class() -> type[NDArray]:
+    """Returns `mx.np.ndarray`, a subclass whose module imports this one."""
+    kind: type[NDArray] = import_module("refold.mx.numpy").ndarray
+    return kind
+
+
+def current_class() -> type[NDArray]:
+    """Returns the class for arrays that are made from no other, as `set_np` has chosen it."""
+    return numpy_class() if is_np_array() else NDArray
+
+
+def as_index(key: Any) -> tuple[Any, ...]:
     """Returns numPy's form of an index. It has an ellipsis, so that even one element comes as an
     array."""
     parts = [_positions(part) for part in (key if isinstance(key, tuple) else (key,))]
@@ -482,10 +500,15 @@ def require_dense(stype: str | None) -> None:
         refuse(f"stype={stype!r}", "sparse storage")
 
 
-def hand_over(results: Sequence[Tracked], out: Any, inputs: Sequence[NDArray] = ()) -> Any:
+def hand_over(
+    results: Sequence[Tracked],
+    out: Any,
+    inputs: Sequence[NDArray] = (),
+    kind: type[NDArray] = NDArray,
+) -> Any:
     """Like `deliver`, for a call's own results, which need no copy and may be on the tape."""
     if out is None:
-        return NDArray(*results[0]) if len(results) == 1 else [NDArray(*y) for y in results]
+        return kind(*results[0]) if len(results) == 1 else [kind(*y) for y in results]
     targets = out if isinstance(out, list | tuple) else [out]
     if modes.recording:
         read = {x._storage for x in inputs} if results[0].source else set()

@@ -13,6 +13,8 @@ from refold.mx.ops import (  # noqa: F401
     losses,
     normalization,
     numpy,
+    numpy_matrices,
+    numpy_random,
     numpy_shaping,
     pooling,
     random,

@@ -10,6 +10,7 @@ from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.types import Count, Shape, replaced, require
 from refold.ir.views import (
+    broadcast,
     full,
     positions_along,
     reshape,
@@ -196,6 +197,27 @@ def gather_nd(data: Value, indices: Value) -> Value:
 def scatter_nd(data: Value, indices: Value, *, shape: tuple[Count, ...]) -> Value:
     offsets = _checked_offsets("scatter_nd", indices, shape)
     return put(full(shape, 0, data.dtype), offsets, data, indices.shape[0])
+
+
+def _updates_at(name: str, a: Value, ind: Value, val: Value) -> tuple[Value, Value]:
+    """Returns the offsets of the slices that `ind` names, and an update for each."""
+    offsets = _checked_offsets(name, ind, a.shape)
+    return offsets, broadcast(val, offsets.shape + a.shape[ind.shape[0] :])
+
+
+@operator("_npx_index_update", dtypes=lambda _, ins, outs: tie_dtypes(*ins[::2], *outs))
+def index_update(a: Value, ind: Value, val: Value) -> Value:
+    return put(a, *_updates_at("index_update", a, ind, val), ind.shape[0])
+
+
+@operator("_npx_index_add", dtypes=lambda _, ins, outs: tie_dtypes(*ins[::2], *outs))
+def index_add(a: Value, ind: Value, val: Value) -> Value:
+    offsets, updates = _updates_at("index_add", a, ind, val)
+    rest = math.prod(a.shape[ind.shape[0] :])
+    rows, places = reshape(a, (a.size // rest, rest)), reshape(offsets, (offsets.size, 1))
+    return reshape(
+        indexing.add_along(rows, places, reshape(updates, (offsets.size, rest)), 0), a.shape
+    )
 
 
 @operator("_contrib_boolean_mask", dtypes=dtype_of_first)

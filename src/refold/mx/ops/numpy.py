@@ -5,10 +5,12 @@ Unlike the classic ones they broadcast, promote types, compare to bool, and can 
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from refold.ir import elementwise as ew
+from refold.ir.checks import checked
 from refold.ir.composites import Relu, Sigmoid
 from refold.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from refold.ir.elementwise import cast, select
@@ -16,11 +18,12 @@ from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
 from refold.ir.types import Shape, require
 from refold.ir.views import full_like, reshape
+from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.ops.arithmetic import REAL_FUNCTIONS, ROUNDINGS
 from refold.mx.ops.reductions import Reducer
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import derived_dtype, fixed_dtype, same_shape
-from refold.ops import predicates
+from refold.ops import arithmetic, predicates
 from refold.ops.arithmetic import (
     Binary,
     Unary,
@@ -28,6 +31,7 @@ from refold.ops.arithmetic import (
     floor_divide,
     modulo,
     power,
+    remainder,
     with_number,
 )
 from refold.ops.reductions import first_largest, first_smallest, variance
@@ -49,7 +53,7 @@ def _as_given(dtype: DType) -> DType:
     return dtype
 
 
-def _floating(dtype: DType) -> DType:
+def floating(dtype: DType) -> DType:
     return dtype if dtype.kind == "f" else FLOAT32
 
 
@@ -67,7 +71,7 @@ def _unary(name: str, function: Unary, working: Typing = _as_given, tests: bool 
 
 
 for _name, _function in REAL_FUNCTIONS.items():
-    _unary(f"_npi_{_name}", _function, _floating)
+    _unary(f"_npi_{_name}", _function, floating)
 for _name in ("ceil", "fix", "floor", "rint", "trunc"):
     _unary(f"_npi_{_name}", ROUNDINGS[_name])
 _unary("_npi_absolute", ew.absolute)
@@ -78,12 +82,42 @@ _unary("_npi_reciprocal", lambda x: 1 / x)
 _unary("_npi_sign", ew.sign)
 _unary("_npi_square", lambda x: x * x)
 _unary("_npx_relu", Relu())
-_unary("_npx_sigmoid", Sigmoid(), _floating)
+_unary("_npx_sigmoid", Sigmoid(), floating)
 _unary("_npi_logical_not", lambda x: ew.equal(x, 0), tests=True)
 _unary("_npi_isnan", predicates.is_nan, tests=True)
 _unary("_npi_isinf", predicates.is_infinite, tests=True)
 _unary("_npi_isfinite", predicates.is_finite, tests=True)
+_unary("_npi_isposinf", lambda x: predicates.is_infinite(x) & (x > 0), tests=True)
+_unary("_npi_isneginf", lambda x: predicates.is_infinite(x) & (x < 0), tests=True)
 _unary("_npi_bitwise_not", lambda x: x ^ -1)
+
+
+@operator("_npi_around", shapes=same_shape)
+def around(x: Value, *, decimals: int = 0, decimal: int = 0) -> Value:
+    """MXNet 2.0.0b1 reads `decimals`, but writes `decimal`."""
+    return arithmetic.round_to(x, decimals or decimal)
+
+
+@operator("_npi_nan_to_num", shapes=same_shape)
+def nan_to_num(
+    data: Value,
+    *,
+    copy: bool = True,
+    nan: float = 0,
+    posinf: float | None = None,
+    neginf: float | None = None,
+) -> Value:
+    if data.dtype.kind != "f":
+        return data
+    above = data.dtype.highest if posinf is None else posinf
+    below = data.dtype.lowest if neginf is None else neginf
+    return arithmetic.finite_in_place_of(data, nan, above, below)
+
+
+@operator("_npx_constraint_check", dtypes=fixed_dtype(BOOL))
+def constraint_check(x: Value, *, msg: str = "Constraint violated.") -> Value:
+    holds = predicates.everywhere(cast(x, BOOL))
+    return checked(holds, holds, msg.replace("{", "{{").replace("}", "}}"), InvalidValue)
 
 
 def _binary(
@@ -118,14 +152,23 @@ def _binary(
         with_scalar(f"_npi_r{name}_scalar", lambda a, b: function(b, a))
 
 
-_binary("add", ew.add)
+_binary("add", lambda a, b: a | b if a.dtype == BOOL else a + b)
 _binary("subtract", ew.subtract, reflected=True)
 _binary("multiply", lambda a, b: a & b if a.dtype == BOOL else a * b)
-_binary("true_divide", ew.divide, _floating, reflected=True)
+_binary("true_divide", ew.divide, floating, reflected=True)
 _binary("floor_divide", floor_divide, reflected=True)
 _binary("mod", modulo, reflected=True)
 _binary("power", power, reflected=True)
-_binary("hypot", ew.hypot, _floating)
+_binary("fmod", lambda a, b: remainder(a, b)[0], reflected=True)
+_binary("hypot", ew.hypot, floating)
+_binary("arctan2", arithmetic.angle, floating, reflected=True)
+_binary("copysign", arithmetic.copy_sign, floating, reflected=True)
+_binary("ldexp", lambda a, b: a * ew.power(full_like(b, 2), b), floating, reflected=True)
+_binary("logaddexp", arithmetic.log_add_exp, floating)
+_binary("fmax", arithmetic.ignoring_nan(ew.maximum))
+_binary("fmin", arithmetic.ignoring_nan(ew.minimum))
+_binary("bitwise_left_shift", partial(arithmetic.shift, left=True), reflected=True)
+_binary("bitwise_right_shift", partial(arithmetic.shift, left=False), reflected=True)
 _binary("equal", ew.equal, tests=True)
 _binary("not_equal", ew.not_equal, tests=True)
 _binary("less", ew.less, tests=True)
@@ -161,14 +204,14 @@ def where_numbers(condition: Value, *, x: float = 0, y: float = 0) -> Value:
     return select(cast(condition, BOOL), x, full_like(cast(condition, FLOAT32), y))
 
 
-def _axes(x: Value, axis: Shape | None) -> list[int]:
+def axes_of(x: Value, axis: Shape | None) -> list[int]:
     axes = [axis_of(number, x.rank) for number in (range(x.rank) if axis is None else axis)]
     require(len(set(axes)) == len(axes), f"axis {axis} names an axis twice")
     return axes
 
 
-def _reduced(reducer: Reducer, x: Value, axis: Shape | None, keepdims: bool) -> Value:
-    axes = _axes(x, axis)
+def reduced(reducer: Reducer, x: Value, axis: Shape | None, keepdims: bool) -> Value:
+    axes = axes_of(x, axis)
     kept = [size for number, size in enumerate(x.shape) if number not in axes]
     return reducer(x, axes) if keepdims else reshape(reducer(x, axes), kept)
 
@@ -196,8 +239,8 @@ def _reduction(
     ) -> Value:
         dtype = result(dtype, a.dtype)
         x = cast(a, dtype if dtype == BOOL else promoted(a.dtype, dtype))
-        y = cast(_reduced(reducer, x, axis, keepdims), dtype)
-        reduces_nothing = any(a.shape[at] == 0 for at in _axes(a, axis))
+        y = cast(reduced(reducer, x, axis, keepdims), dtype)
+        reduces_nothing = any(a.shape[at] == 0 for at in axes_of(a, axis))
         has_value = has_identity or initial is not None or not reduces_nothing
         require(has_value, f"an empty axis has no {name}; give an initial value")
         require(initial is None or start is not None, "takes no initial value")
@@ -208,13 +251,13 @@ _reduction("sum", reduce_sum, _counting, ew.add)
 _reduction("prod", lambda x, axes: reduce(ew.multiply, x, axes), _counting, ew.multiply)
 _reduction("max", reduce_max, start=ew.maximum, has_identity=False)
 _reduction("min", reduce_min, start=ew.minimum, has_identity=False)
-_reduction("mean", reduce_mean, _floating)
+_reduction("mean", reduce_mean, floating)
 _reduction("any", reduce_max, _truth)
 _reduction("all", reduce_min, _truth)
 
 
 def _spread(name: str, finish: Unary) -> None:
-    @operator(name, dtypes=derived_dtype(lambda s, given: _floating(s.dtype or given)))
+    @operator(name, dtypes=derived_dtype(lambda s, given: floating(s.dtype or given)))
     def lower(
         a: Value,
         *,
@@ -223,7 +266,7 @@ def _spread(name: str, finish: Unary) -> None:
         keepdims: bool = False,
         ddof: int = 0,
     ) -> Value:
-        y = _reduced(variance, cast(a, _floating(dtype or a.dtype)), axis, keepdims)
+        y = reduced(variance, cast(a, floating(dtype or a.dtype)), axis, keepdims)
         count = a.size // max(y.size, 1)
         return finish(y * (count / (count - ddof) if count > ddof else math.nan))
 
@@ -236,7 +279,7 @@ def _search(name: str, find: Callable[[Value, int], Value]) -> None:
     @operator(name, dtypes=fixed_dtype(INT64))
     def lower(data: Value, *, axis: int | None = None, keepdims: bool = False) -> Value:
         x = reshape(data, (data.size,)) if axis is None else data
-        found = cast(_reduced(lambda x, axes: find(x, axes[0]), x, (axis or 0,), keepdims), INT64)
+        found = cast(reduced(lambda x, axes: find(x, axes[0]), x, (axis or 0,), keepdims), INT64)
         return reshape(found, (1,) * data.rank) if keepdims and axis is None else found
 
 

@@ -4,7 +4,8 @@ from typing import Literal
 
 from refold.ir import views
 from refold.ir.dtypes import FLOAT32, DType
-from refold.ir.factorizations import triangle
+from refold.ir.elementwise import cast, equal
+from refold.ir.factorizations import diagonal_numbers, triangle
 from refold.ir.graph import Value
 from refold.ir.types import Count, Shape, require
 from refold.ir.views import broadcast, concat, full, reshape
@@ -71,6 +72,34 @@ def arange(
         infer_range=infer_range,
         dtype=dtype or FLOAT32,
     )
+
+
+@operator("_npi_linspace", dtypes=_MADE)
+def linspace(
+    *,
+    num: Count,
+    endpoint: bool = True,
+    ctx: str = "",
+    dtype: DType | None = None,
+    start_double: float = 0,
+    stop_double: float = 0,
+    start_int: float = 0,
+    stop_int: float = 0,
+    start_uint: float = 0,
+    stop_uint: float = 0,
+    value_type: Literal["0", "1", "2"] = "2",
+) -> Value:
+    """`value_type` says which pair of ends counts."""
+    ends = (start_int, stop_int), (start_uint, stop_uint), (start_double, stop_double)
+    start, stop = ends[int(value_type)]
+    dtype = dtype or FLOAT32
+    return creation.linspace(start=start, stop=stop, num=num, endpoint=endpoint, dtype=dtype)
+
+
+@operator("_npi_eye", dtypes=_MADE)
+def eye(*, N: int, M: int, k: int = 0, ctx: str = "", dtype: DType | None = None) -> Value:
+    require(min(N, M) >= 0, f"shape {N, M} has a negative size")
+    return cast(equal(diagonal_numbers(N, M), k), dtype or FLOAT32)
 
 
 @operator("_np_reshape")

@@ -38,7 +38,7 @@ def _require_allowed(parameter: _Statistic, value: float) -> None:
     require(value > 0 or not parameter.positive, f"{name} must be above 0, not {value}")
 
 
-def _signed(
+def signed(
     lowering: Callable[..., Value], inputs: list[str], attributes: dict[str, tuple[Any, Any]]
 ) -> Callable[..., Value]:
     """Declares the inputs of a generic lowering, and each attribute's type and default."""
@@ -90,7 +90,7 @@ def _density(name: str, *parameters: str, event_rank: int = 0) -> None:
         f"_random_pdf_{name}",
         f"random_pdf_{name}",
         shapes=lambda _, ins, outs: tie_shapes(*ins[1:]),
-    )(_signed(lower, ["sample", *parameters], {"is_log": (bool, False)}))
+    )(signed(lower, ["sample", *parameters], {"is_log": (bool, False)}))
 
 
 def _distribution(
@@ -134,15 +134,15 @@ def _distribution(
     made = numbers | {"shape": (Shape | None, None), "ctx": (str, "")} | typed
     dtypes = derived_dtype(_result_dtype)
     operator(f"_random_{name}", f"random_{name}", *aliases, dtypes=dtypes, **_MADE)(
-        _signed(from_numbers, [], made)
+        signed(from_numbers, [], made)
     )
-    operator(f"_random_{name}_like", shapes=same_shape)(_signed(like, ["data"], numbers))
+    operator(f"_random_{name}_like", shapes=same_shape)(signed(like, ["data"], numbers))
     operator(
         f"_sample_{name}",
         f"sample_{name}",
         shapes=lambda _, ins, outs: tie_shapes(*ins),
         dtypes=dtypes,
-    )(_signed(from_arrays, [p.array for p in parameters], {"shape": (Shape, ())} | typed))
+    )(signed(from_arrays, [p.array for p in parameters], {"shape": (Shape, ())} | typed))
     _density(name, *[parameter.array for parameter in parameters])
 
 

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 
 from refold.ir import elementwise as ew
-from refold.ir.dtypes import DType
+from refold.ir.dtypes import BOOL, INT64, DType
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
 from refold.ir.reductions import reduce, reduce_max, reduce_mean, reduce_min, reduce_sum
 from refold.ir.types import Shape, require
 from refold.ir.views import reshape
 from refold.mx.ops.registry import operator
-from refold.mx.ops.relations import chosen_dtype
+from refold.mx.ops.relations import chosen_dtype, derived_dtype
 from refold.ops import reductions
 from refold.ops.reductions import first_largest, first_smallest, variance
 from refold.ops.shapes import axis_of
@@ -93,7 +93,14 @@ def moments(data: Value, *, axes: Shape | None = None, keepdims: bool = False) -
     return [_reduced(reducer, data, axes, keepdims) for reducer in (reduce_mean, variance)]
 
 
-@operator("_np_cumsum", "cumsum", "_npi_cumsum", dtypes=chosen_dtype())
+def _summed_as(chosen: DType | None, given: DType) -> DType:
+    return chosen or (INT64 if given == BOOL else given)
+
+
+@operator(
+    *("_np_cumsum", "cumsum", "_npi_cumsum"),
+    dtypes=derived_dtype(lambda settings, given: _summed_as(settings.dtype, given)),
+)
 def cumsum(a: Value, *, axis: int | None = None, dtype: DType | None = None) -> Value:
-    x = cast(reshape(a, (a.size,)) if axis is None else a, a.dtype if dtype is None else dtype)
+    x = cast(reshape(a, (a.size,)) if axis is None else a, _summed_as(dtype, a.dtype))
     return reductions.running_sum(x, axis_of(axis or 0, x.rank))
