@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from refold.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT16, INT32, DType
+from refold.ir.dtypes import FLOAT16, FLOAT32, INT16, INT32, DType
 
 CACHED_COST = 0.5  # the share that moving a value costs while it is in the cache
 
@@ -46,10 +46,6 @@ class HalfTile(NamedTuple):
     intrinsic: str
     accumulates: bool  # it also takes a vector to add to, first
     gain: float  # in speed, over float32
-
-    @property
-    def is_scaled(self) -> bool:
-        return self.factor.kind == "i"
 
 
 class Target(ABC):
@@ -107,9 +103,7 @@ class CpuTarget(Target):
         features, bits = self.features.split(","), 8 * self.vector_bytes
         if "+avx2" not in features or bits < 256:
             return None
-        # On Intel's cores, this instruction is slower than float32.
-        if bits == 512 and "+avx512bf16" in features and self.cpu.startswith("znver"):
-            return HalfTile(BFLOAT16, FLOAT32, "llvm.x86.avx512bf16.dpbf16ps.512", True, 2)
+        # Every processor with `vdpbf16ps` has VNNI, which is as fast and rounds far less.
         if ("+avx512vnni" if bits == 512 else "+avxvnni") in features:
             return HalfTile(INT16, INT32, f"llvm.x86.avx512.vpdpwssd.{bits}", True, 1.8)
         intrinsic = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"

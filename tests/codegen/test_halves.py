@@ -27,8 +27,8 @@ def without(target, *prefixes):
 def targets():
     host, found = llvm.host(), {}
     narrow = replace(without(host, "avx512"), vector_bytes=32, registers=16)
-    plain = without(host, "avx512bf16", "avx512vnni"), without(narrow, "avxvnni")
-    for target in host, without(host, "avx512bf16"), narrow, *plain:
+    plain = without(host, "avx512vnni"), without(narrow, "avxvnni")
+    for target in host, narrow, *plain:
         if tile := target.half_tile:
             found.setdefault(tile.intrinsic.split(".", 2)[2], target)
     return found
@@ -99,10 +99,10 @@ def test_layers_and_their_gradients_are_as_accurate_as_bfloat16(target, name):
     for ours, theirs in zip((*outputs, *gradients), exact, strict=True):
         if name == "no_rows":
             assert not ours.any()
-        elif name == "attention" and target.half_tile.is_scaled:
+        elif name == "attention":
             assert distance(ours, theirs) < 1e-5
         else:
-            assert 1e-5 < distance(ours, theirs) < (6e-4 if target.half_tile.is_scaled else 5e-3)
+            assert 1e-5 < distance(ours, theirs) < 6e-4
 
 
 def awkward_factors():

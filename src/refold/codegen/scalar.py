@@ -112,8 +112,8 @@ class Load(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Scalar):
-    """An elementwise primitive, or "cast", "reinterpret", "fma", "shift_left", "larger", which
-    is a maximum that may pass over a NaN, or "bfloat16_pair", which rounds two floats into 32 bits.
+    """An elementwise primitive, or "cast", "reinterpret", "fma", "shift_left" or "larger", which
+    is a maximum that may pass over a NaN.
 
     A float that is cast to an integer type must fit it.
     """

@@ -1,7 +1,7 @@
 """The functions of scalar expressions, in LLVM instructions. No flag lets LLVM reorder floats."""
 
-from refold.codegen.cpu.builder import BRAIN_HALF, HALF, Register
-from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT16, INT32, DType
+from refold.codegen.cpu.builder import HALF, Register
+from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from refold.target import CpuTarget
 
 # For floats, signed integers, and unsigned ones or bools.
@@ -44,11 +44,6 @@ def compute(function: str, operands: list[Register], dtype: DType, target: CpuTa
             return cast(a, dtype, target.converts_halves)
         case "reinterpret":
             return a.convert("bitcast", dtype)
-        case "bfloat16_pair":  # only where the processor converts, which flushes tiny numbers
-            lanes = [lane + half * a.lanes for lane in range(a.lanes) for half in (0, 1)]
-            both = code.join([a, b]) if a.lanes == 1 else code.shuffle(a, b, range(2 * a.lanes))
-            narrow = both.convert("fptrunc", BRAIN_HALF).convert("bitcast", INT16)
-            return code.shuffle(narrow, narrow, lanes).reinterpreted(INT32)
         case "fma" if is_float and target.has_fma:
             return code.intrinsic("fma", *operands)
         case "fma":

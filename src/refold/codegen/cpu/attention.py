@@ -30,7 +30,6 @@ from refold.ir.index import ZERO, Guard, Index, Variable
 from refold.target import CpuTarget
 
 MOST_PARTS = 8  # threads that share a head's keys, each with gradients of its own for them
-HALF_GAIN = 1.6  # of products in bfloat16, with their rounding
 SUMMING_COST = 1.1  # the time with a phase that sums those gradients, over the time without
 
 
@@ -45,9 +44,7 @@ def describe_attention(
     else:
         assert isinstance(node.op, AttentionGradient)
         _backward(tiles, live, node.op)
-    half = target.half_tile if node.op.rounds else None
-    gain = HALF_GAIN if half and not half.is_scaled else 1
-    kernel.multiply_adds += int(node.op.multiply_adds(node) / gain)
+    kernel.multiply_adds += node.op.multiply_adds(node)
 
 
 def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:

@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from refold.codegen.cpu.blocking import ceil_div
-from refold.codegen.cpu.halves import pack_bfloat16, padded_depth
-from refold.codegen.cpu.packing import Block
 from refold.codegen.cpu.scratch import ALWAYS, NEVER, Scratch, for_each, reduction
 from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.loop_nest import Kernel, LoopNest, Statement, Store
@@ -237,20 +235,11 @@ class Tiles:
         """The statements for c = a @ b, or c += a @ b. `sizes` are the rows, depth and columns."""
         rows, depth, columns = sizes
         found: list[Statement] = []
-        # Finding scales for tiles this small would cost all that integers save.
-        half = self.target.half_tile if self.op.rounds else None
-        is_half = half is not None and not half.is_scaled and depth >= 0.7 * padded_depth(depth)
-        if is_half:
-            turned = Matrix(b.buffer, b.offset, b.column_stride, b.row_stride)
-            left, pack_a = pack_bfloat16(_as_block(a, rows, depth, False), self.kernel)
-            right, pack_b = pack_bfloat16(_as_block(turned, columns, depth, True), self.kernel)
-            a, b, depth = left.left(ZERO), right.right(ZERO), padded_depth(depth) // 2
-            found += pack_a, pack_b
         panel, fresh = self.target.panel(self.dtype, columns), NEVER if adds else ALWAYS
         for at in range(0, columns, panel):
             part, out = (x._replace(offset=x.offset + at) for x in (b, c))
             width = min(panel, columns - at)
-            found.append(Multiply(a, part, out, rows, width, depth, fresh, is_half=is_half))
+            found.append(Multiply(a, part, out, rows, width, depth, fresh))
         return found
 
     # Masks, biases and dropout
@@ -302,13 +291,3 @@ class Tiles:
         for part in range(PARTIALS):
             first = apply(function, first, parts[ZERO + part, column])
         return first
-
-
-def _as_block(x: Matrix, lines: int, depth: int, is_right: bool) -> Block:
-    """Takes a matrix with a row for each line, and pads its depth with zeros to whole words."""
-
-    def element(_: Index, line: Index, k: Index) -> Scalar:
-        offset = x.offset + line * x.row_stride + k * x.column_stride
-        return load(x.buffer, offset, undecided([Guard(k, depth)]))
-
-    return Block(element, 1, lines, padded_depth(depth), is_right, x.row_stride == 1)

@@ -16,7 +16,6 @@ from refold.ir.types import divisors
 from refold.target import CpuTarget, HalfTile
 
 DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache
-DEEPEST_IN_HALVES = 576  # any deeper, and too few columns of `b` share each packing of `a`
 SUMS_BYTES = 512 * 1024  # a block of the result, while it waits for its epilogue
 BAND_ROWS = 64  # packed in one go where rows are contiguous, to use whole cache lines
 ENOUGH_CHUNKS = 8  # a product with a small result and a long depth is split into this many
@@ -65,7 +64,7 @@ def choose_blocking(
     `rows_contiguous` says that `a` is stored column by column, and `splits` that the depth may be
     split into parts.
     """
-    depth, group = _half_depth(product.depth, half) if half else (_depth(product), 1)
+    depth, group = _half_depth(product.depth) if half else (_depth(product), 1)
     blocks = ceil_div(product.depth, depth)
     results = product.batch * ceil_div(product.rows, 256) * ceil_div(product.columns, 256)
     most_parts = max(min(ENOUGH_CHUNKS // results, blocks // 4), 1) if splits else 1
@@ -131,18 +130,17 @@ def _depth(product: Product) -> int:
     return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
 
 
-def _half_depth(total: int, half: HalfTile) -> tuple[int, int]:
+def _half_depth(total: int) -> tuple[int, int]:
     """Chooses a block's depth and its groups, so that few zeros pad the last."""
     unit = 2 * SPAN
-    groups = range(unit, MOST_IN_A_GROUP + 1, unit) if half.is_scaled else [unit]
-    deepest = DEEPEST if half.is_scaled else DEEPEST_IN_HALVES
+    groups = range(unit, MOST_IN_A_GROUP + 1, unit)
 
     def time(option: tuple[int, int]) -> float:
         depth, group = option
-        each = 1 + 16 / depth + (8 / group if half.is_scaled else 0)  # for the ends of tiles
+        each = 1 + 16 / depth + 8 / group  # for the ends of tiles
         return ceil_div(total, depth) * depth * each
 
-    return min(((n, group) for group in groups for n in range(group, deepest + 1, group)), key=time)
+    return min(((n, group) for group in groups for n in range(group, DEEPEST + 1, group)), key=time)
 
 
 def choose_strip(rows: int, panel: int, dtype: DType, target: CpuTarget) -> int:

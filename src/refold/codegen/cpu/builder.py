@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refold.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from refold.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from refold.ir.types import power_of_two
 
 POINTER = DType("ptr", "O", object)
@@ -30,8 +30,7 @@ NAME = "@function"  # stands for the name of each, which is a hash of its text
 _NUMBER = re.compile(r"#(-?\d+)")
 # A float of 16 bits is kept as an integer, and is LLVM's own type only while it is converted.
 HALF = DType("half", "f", np.float16)
-BRAIN_HALF = DType("bfloat", "f", BFLOAT16.dtype)
-_FLOATS = {HALF: "half", BRAIN_HALF: "bfloat", FLOAT32: "float", FLOAT64: "double"}
+_FLOATS = {HALF: "half", FLOAT32: "float", FLOAT64: "double"}
 
 
 @cache

@@ -12,15 +12,8 @@ from functools import cached_property, partial
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.extents import Cut, Extent, Share
-from refold.codegen.cpu.halves import (
-    SPAN,
-    pack_bfloat16,
-    pack_scaled,
-    scaled_multiply,
-    staged,
-    words_for,
-)
-from refold.codegen.cpu.packing import Block, Packed, pack
+from refold.codegen.cpu.halves import pack_scaled, scaled_multiply
+from refold.codegen.cpu.packing import Block, pack
 from refold.codegen.cpu.products import Map, Product, Runs, Selection, as_products
 from refold.codegen.cpu.scratch import repeated
 from refold.codegen.cpu.tiles import Matrix, Multiply, Prefetch, Rows
@@ -190,18 +183,12 @@ class _Description:
         if not isinstance(self.terms, Share):
             return None
         left = self.terms.count - Position(self.first_k, INT32)
-        terms = apply("minimum", left, self.cut.depth)
-        return Lookup(words_for(terms) if self.half else terms, self.cut.depth + 1, "depth").index
+        return Lookup(apply("minimum", left, self.cut.depth), self.cut.depth + 1, "depth").index
 
     def _multiply(self, c: Matrix | Rows, *after_strip: Statement) -> None:
         """Adds the phase that sums the product into `c`, and counts its cost."""
         product, cut = self.product, self.cut
-        if self.half is None:
-            pack_a, pack_b, multiply = self._in_full(c)
-        elif self.half.is_scaled:
-            pack_a, pack_b, multiply = self._in_integers(c)
-        else:
-            pack_a, pack_b, multiply = self._in_bfloat16(c)
+        pack_a, pack_b, multiply = self._in_integers(c) if self.half else self._in_full(c)
         panels = repeated(self.panel, [multiply], Guard(self.panel_column, product.columns))
         strips = repeated(self.strip, [panels, *after_strip], self.rows.has(self.strip_row))
         bands = repeated(self.band, [*pack_a, strips], self.rows.has(self.band_row))
@@ -216,7 +203,7 @@ class _Description:
             depth = ceil_div(depth, product.batch)
         packed = len(pack_a) * cut.column_blocks * rows / 2
         packed += len(pack_b) * ceil_div(rows, cut.rows) * product.columns
-        packed *= SCALING_COST if self.half and self.half.is_scaled else 1
+        packed *= SCALING_COST if self.half else 1
         products = max(rows, BUSY_ROWS) * product.columns / (self.half.gain if self.half else 1)
         each_depth = products + self.target.packing_cost * packed
         self.kernel.multiply_adds += int(product.batch * depth * each_depth)
@@ -224,8 +211,8 @@ class _Description:
     def _tile(self, a: Matrix | Rows, b: Matrix, c: Matrix | Rows) -> Multiply:
         cut, fresh = self.cut, Guard(self.step.index, 1)
         has_row = None if self.rows.is_fixed else lambda i: self.rows.has(self.strip_row + i)
-        sizes = cut.strip, cut.panel, cut.depth // 2 if self.half else cut.depth
-        return Multiply(a, b, c, *sizes, fresh, None, self._live_depth(), has_row, bool(self.half))
+        sizes = cut.strip, cut.panel, cut.depth
+        return Multiply(a, b, c, *sizes, fresh, None, self._live_depth(), has_row)
 
     def _in_full(self, c: Matrix | Rows) -> _Work:
         """A factor that already lies as the tile wants it is not packed."""
@@ -240,19 +227,6 @@ class _Description:
             a, pack_a = packed.left(self.strip.index), [nest]
         ahead = self._next_block(b) if not pack_b and b.row_stride == cut.panel else None
         return pack_a, pack_b, replace(self._tile(a, b, c), ahead=ahead)
-
-    def _in_bfloat16(self, c: Matrix | Rows) -> _Work:
-        def packed(block: Block) -> tuple[Packed, list[LoopNest]]:
-            if self.product.depth_run % SPAN == 0 or self.product.depth_run == 1:
-                words, nest = pack_bfloat16(block, self.kernel, ahead=1)
-                return words, [nest]
-            # A vector of terms would straddle two runs, but one that is shorter need not.
-            block, staging = staged(block, self.kernel)
-            words, nest = pack_bfloat16(block, self.kernel)
-            return words, [staging, nest]
-
-        (b, pack_b), (a, pack_a) = packed(self._right()), packed(self._left())
-        return pack_a, pack_b, self._tile(a.left(self.strip.index), b.right(self.panel.index), c)
 
     def _in_integers(self, c: Matrix | Rows) -> _Work:
         cut = self.cut
@@ -389,7 +363,7 @@ class _Description:
 
         # A last strip that is not full must repeat a row, which one packed in vectors cannot.
         overruns = product.rows % cut.strip if self.rows.is_fixed else self._rows_contiguous
-        is_mended = self.half and self.half.is_scaled and not self.rows.is_fixed  # row by row
+        is_mended = self.half and not self.rows.is_fixed  # row by row
         if overruns or is_mended or product.columns % cut.panel:
             return None
         return self._strip_in_place(element, j)

@@ -4,14 +4,13 @@ The instructions take two terms of a sum from each 32-bit *word*. Any two may sh
 both factors agree. Here they lie `SPAN` apart, so that a vector of words is made of two plain
 vectors of terms, whichever way the factor lies in memory.
 
-The halves are bfloat16 if the processor has that. Otherwise they are integers of 13 bits, with a
-scale for each line and each *group* of at most 128 terms, whose sum therefore cannot overflow. A
-scale serves badly where a few terms dwarf the others, or are not finite. Such a group of a line is
-*irregular*: its scale is zero, and its sums are made in float32 instead. That is decided for each
-line alone, so that no result depends on which lines share a tile.
+The halves are integers of 13 bits, with a scale for each line and each *group* of at most 128
+terms, whose sum therefore cannot overflow. A scale serves badly where a few terms dwarf the others,
+or are not finite. Such a group of a line is *irregular*: its scale is zero, and its sums are made
+in float32 instead. That is decided for each line alone, so that no result depends on which lines
+share a tile.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from refold.codegen.cpu.packing import Block, Packed, filling, pack, place_for
 from refold.codegen.cpu.scratch import ALWAYS, Scratch, for_each, reduction, repeated, when
 from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.loop_nest import Kernel, LoopNest, Statement, Store
-from refold.codegen.scalar import Apply, Immediate, Scalar, apply, fma, load, reinterpret, select
+from refold.codegen.scalar import Immediate, Scalar, apply, fma, load, reinterpret, select
 from refold.ir.dtypes import FLOAT32, INT32
 from refold.ir.index import ZERO, Guard, Index, Variable
 
@@ -29,11 +28,6 @@ MOST_IN_A_GROUP = 128
 LARGEST = 4095  # 128 products of these are just under 2**31
 SAFEST = 2.0**100  # a largest magnitude beyond this, or below its reciprocal, is irregular
 _ROUNDER = 1.5 * 2**23  # a float this large has no fraction, and its low bits count in ones
-
-
-def words_for(terms: Scalar) -> Scalar:
-    """Returns how many words hold so many terms."""
-    return (terms + (2 * SPAN - 1)) / (2 * SPAN) * SPAN
 
 
 def _in_words(block: Block, word: Callable[[Scalar, Scalar], Scalar]) -> Block:
@@ -45,17 +39,6 @@ def _in_words(block: Block, word: Callable[[Scalar, Scalar], Scalar]) -> Block:
         return block.needs(at // SPAN * (2 * SPAN))
 
     return replace(block, element=element, depth=block.depth // 2, needs=needs)
-
-
-def staged(block: Block, kernel: Kernel) -> tuple[Block, LoopNest]:
-    """Copies a block in float32, in the order that it has. Returns the copy, and the loop nest."""
-    floats, nest = pack(replace(block, is_right=False), kernel, FLOAT32)
-    return replace(block, element=floats.element), nest
-
-
-def pack_bfloat16(block: Block, kernel: Kernel, ahead: int = 0) -> tuple[Packed, LoopNest]:
-    words = _in_words(block, lambda low, high: Apply("bfloat16_pair", (low, high), INT32))
-    return pack(words, kernel, INT32, ahead)
 
 
 class Scaled(NamedTuple):
@@ -75,7 +58,9 @@ def pack_scaled(source: Block, group: int, kernel: Kernel) -> tuple[Scaled, Stat
     `source.needs` must hold for all of a group, or for none of it.
     """
     current = Variable("set", source.sets)
-    block, staging = staged(source.part(current.index), kernel)
+    block = source.part(current.index)
+    floats, staging = pack(replace(block, is_right=False), kernel, FLOAT32)  # in its own order
+    block = replace(block, element=floats.element)
     shape = source.depth // group, source.lines
     largest, oddness, factors = (Scratch.new(kernel.private, FLOAT32, *shape) for _ in range(3))
     scales, irregular = (
@@ -171,7 +156,3 @@ def scaled_multiply(
     count = a.any_irregular[strip, at] + b.any_irregular[panel, at]
     mending = [pack_left, pack_right, plainly, for_each(sums.shape, add_irregular)]
     return [integers, when(apply("less", 0, count), mending)]
-
-
-def padded_depth(depth: int) -> int:
-    return math.ceil(depth / (2 * SPAN)) * 2 * SPAN

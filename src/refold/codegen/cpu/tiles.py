@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from refold.codegen.cpu.arithmetic import compute
-from refold.codegen.cpu.builder import BRAIN_HALF, POINTER, Closure, Function, Register
+from refold.codegen.cpu.builder import POINTER, Closure, Function, Register
 from refold.codegen.cpu.expressions import Point
 from refold.codegen.loop_nest import CACHE_LINE, Statement
 from refold.codegen.scalar import Load, MemRef
-from refold.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, DType
+from refold.ir.dtypes import BOOL, INT32, INT64, DType
 from refold.ir.index import Guard, Index
 from refold.target import CpuTarget, HalfTile
 
@@ -47,8 +47,8 @@ class Multiply(Statement):
     """c = a @ b, for a strip of rows and one panel of columns. The rows of b and c are
     contiguous. The product is added to c unless `fresh` holds.
 
-    If `a` and `b` are words of two halves, it runs on the target's `half_tile`, and `depth` counts
-    words. `live_depth` and `has_row` are for sizes that are known only at run time.
+    With `scales`, `a` and `b` are words of two integers, it runs on the target's `half_tile`, and
+    `depth` counts words. `live_depth` and `has_row` are for sizes that are known only at run time.
     """
 
     a: Matrix | Rows
@@ -61,8 +61,7 @@ class Multiply(Statement):
     ahead: Prefetch | None = None
     live_depth: Index | None = None  # the number of terms, in place of `depth`
     has_row: Callable[[int], Guard] | None = None  # a tile runs only if it has its first row
-    is_half: bool = False
-    scales: tuple[Load, Load] | None = None  # of integers: the first row's, and the first column's
+    scales: tuple[Load, Load] | None = None  # the first row's, and the first column's
 
 
 class _Strides(NamedTuple):
@@ -102,7 +101,7 @@ def emit_multiply(point: Point, statement: Multiply) -> None:
             return [point.address(x.buffer, x.offset_of(row)) for row in rows]
         return [point.address(x.buffer, x.offset + rows.start * x.row_stride)]
 
-    half = point.target.half_tile if statement.is_half else None
+    half = point.target.half_tile if statement.scales else None
     row = 0
     for height in tile_heights(statement.rows, statement.columns, dtype, point.target):
         shape = height, statement.columns, None if live_depth else statement.depth
@@ -151,15 +150,15 @@ def _tile(
     outs = [out, *[code.add_parameter(POINTER) for _ in range(1, rows) if c_row is None]]
     columns = range(0, width, lanes)
     places = list(itertools.product(range(rows), columns))
-    scales = [code.add_parameter(POINTER) for _ in range(2) if half and half.is_scaled]
+    scales = [code.add_parameter(POINTER) for _ in range(2) if half]
     word, zeros = INT32 if half else dtype, code.constant(0, half.sum if half else dtype, lanes)
     sums = {place: code.cell(zeros) for place in places}
 
     def multiply_add(x: Register, y: Register, total: Register) -> Register:
         if half is None:
             return compute("fma", [x, y, total], dtype, target)
-        factor = BRAIN_HALF if half.factor == BFLOAT16 else half.factor
-        given = [*([total] if half.accumulates else []), *[z.reinterpreted(factor) for z in (y, x)]]
+        factors = [z.reinterpreted(half.factor) for z in (y, x)]
+        given = [total, *factors] if half.accumulates else factors
         made = code.pure(
             code.call_text(half.intrinsic, total.type, *given), half.sum, lanes, *given
         )
