@@ -79,7 +79,7 @@ def test_neon_s_tile_fills_the_registers_and_loads_four_steps_at_once(columns):
     rows, vectors = max(tiles.tile_heights(840, columns, FLOAT32, target)), columns // 4
     assert 30 <= rows * (vectors + 1) + 2 <= 32
     strides = 256, 1, columns, 512, 0
-    source = tiles._tile((rows, columns, 256), strides, FLOAT32, True, target).source
+    source = tiles._tile((rows, columns, 256), strides, FLOAT32, None, True, target).source
     assert len(re.findall(r"= load .*float.*align 4", source)) == rows + 4 * vectors
     assert source.count("= call <4 x float> @llvm.fma") == 4 * rows * vectors
 

@@ -18,6 +18,7 @@ REFUSED = {
     "Draw",
     "FactorLQ",
     "Inverse",
+    "Reinterpret",
     "LogDeterminant",
     "SingularFactors",
     "SolveTriangular",

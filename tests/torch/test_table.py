@@ -248,4 +248,6 @@ def test_draws_have_their_distributions():
 def test_every_entry_names_an_operator():
     for entry in TABLE:
         name, _, overload = entry.removeprefix("complex ").partition(".")
-        assert (overload or "default") in [*getattr(torch.ops.aten, name).overloads(), "default"]
+        space, _, name = name.rpartition("::")
+        operator = getattr(getattr(torch.ops, space or "aten"), name)
+        assert (overload or "default") in [*operator.overloads(), "default"]

@@ -78,12 +78,12 @@ class StoredWeight(torch.Tensor):
         if internals.is_composite(op) and (facts.is_view or state.scope is None):
             return internals.run_composite(op, args, kwargs)
         if isinstance(first := args[0], StoredWeight) and _can_wait(op, kwargs):
-            return first._followed_by(_Link(op, args[1:], kwargs))
+            return first.followed_by(_Link(op, args[1:], kwargs))
         if _is_loading.get() and op in (aten.stack.default, aten.cat.default):
             return _combined(op, *args, **kwargs)
         if state.scope is None and op in piecewise.OPERATORS:
             position, function = piecewise.OPERATORS[op]
-            if isinstance(weight := args[position], StoredWeight) and (rows := weight._by_rows()):
+            if isinstance(weight := args[position], StoredWeight) and (rows := weight.by_rows()):
                 given = replaced([*args[:position], rows, *args[position + 1 :]], cls, cls.decoded)
                 if (made := function(*given, **kwargs)) is not NotImplemented:
                     return made
@@ -99,14 +99,14 @@ class StoredWeight(torch.Tensor):
             values = link(values)
         return values
 
-    def _by_rows(self) -> piecewise.Rows | None:
+    def by_rows(self) -> piecewise.Rows | None:
         rank = len(self.place.shape)
         if not all(link.keeps_rows(rank) for link in self.links):
             return None
         swaps = sum(link.op is not internals.CAST for link in self.links)
         return piecewise.Rows(self.place, self._linked, swaps % 2 == 1)
 
-    def _followed_by(self, link: _Link) -> Any:
+    def followed_by(self, link: _Link) -> Any:
         with internals.ordinary_dispatch():
             memory = torch.empty(self.numel() + self._reach(), dtype=self.dtype, device=META)
             before = memory.as_strided(self.shape, self.stride(), self.storage_offset())
