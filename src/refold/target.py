@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from refold.ir.dtypes import FLOAT16, FLOAT32, INT16, INT32, DType
+from refold.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT16, INT32, DType
 
 CACHED_COST = 0.5  # the share that moving a value costs while it is in the cache
 

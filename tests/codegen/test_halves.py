@@ -99,8 +99,6 @@ def test_layers_and_their_gradients_are_as_accurate_as_bfloat16(target, name):
     for ours, theirs in zip((*outputs, *gradients), exact, strict=True):
         if name == "no_rows":
             assert not ours.any()
-        elif name == "attention":
-            assert distance(ours, theirs) < 1e-5
         else:
             assert 1e-5 < distance(ours, theirs) < 6e-4
 

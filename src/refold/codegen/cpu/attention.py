@@ -106,11 +106,11 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
         pairs = zip(statistics, (largest, total), strict=True)
         return [t.write(output, place, own[block, column]) for output, own in pairs]
 
-    scores_sizes = t.height, k.shape[3], t.width
+    scores = t.dot_products(keys, queries, tile)
     sums_sizes = v.shape[3], t.height, t.width
     each_block = [
         *pack_terms,
-        *t.multiply(keys.matrix(), queries.matrix(block), tile.matrix(), scores_sizes, adds=False),
+        *scores.each_block,
         for_each(tile.shape, score),
         t.reduced("larger", tile, partials),
         for_each(correction.shape, raise_largest),
@@ -123,9 +123,11 @@ def _forward(t: Tiles, live: LiveTiles, op: Attention) -> None:
             values.matrix(transposed=True), tile.matrix(), sums.matrix(block), sums_sizes, adds=True
         ),
     ]
-    sweep = [filled(sums, 0), filled(total, 0), live.loop([pack_keys, pack_values], each_block)]
+    each_tile = [pack_keys, pack_values, *scores.each_tile]
+    sweep = [filled(sums, 0), filled(total, 0), live.loop(each_tile, each_block)]
     band = [
         pack_queries,
+        *scores.each_band,
         *_again_after_overflow(t, sweep, sums, largest),
         for_each(total.shape, invert),
         for_each(total.shape, keep_statistics, lambda b, c: Guard(t.query(c, b), t.queries)),
@@ -258,31 +260,36 @@ def _backward(t: Tiles, live: LiveTiles, op: AttentionGradient) -> None:
             weights.set(at, t.only_inside(*at, evaluate(op.weight, *at, probability), 0)),
         ]
 
-    def by_keys(a: Scratch, b: Scratch, c: Scratch, adds: bool) -> list[Statement]:
-        """c = a @ b, or c += a @ b, where a and c have a row for each key of the tile, and only the
-        current block of b is used."""
+    def by_keys(a: Scratch, b: Scratch, c: Scratch) -> list[Statement]:
+        """c += a @ b, where a and c have a row for each key of the tile, and only the current block
+        of b is used."""
         sizes = t.height, a.shape[1], c.shape[1]
-        return t.multiply(a.matrix(), b.matrix(block), c.matrix(), sizes, adds)
+        return t.multiply(a.matrix(), b.matrix(block), c.matrix(), sizes, adds=True)
 
+    scores = t.dot_products(keys, queries_t, weights)
+    d_weights = t.dot_products(values, seeds_t, slopes)
     sizes = q.shape[3], t.height, t.width
     each_block = [
         *pack_terms,
-        *by_keys(keys, queries_t, weights, adds=False),
-        *by_keys(values, seeds_t, slopes, adds=False),
+        *scores.each_block,
+        *d_weights.each_block,
         for_each(weights.shape, differentiate),
-        *by_keys(weights, seeds, value_sums, adds=True),
-        *by_keys(slopes, queries, key_sums, adds=True),
+        *by_keys(weights, seeds, value_sums),
+        *by_keys(slopes, queries, key_sums),
         *t.multiply(
             keys.matrix(transposed=True), slopes.matrix(), query_sums.matrix(block), sizes, True
         ),
     ]
+    each_tile = [pack_keys, pack_values, *scores.each_tile, *d_weights.each_tile]
     shared = _SharedGradients(t, (dk, dv))
     band = [
         *(pack_queries, pack_seeds, transpose_queries, transpose_seeds),
+        *scores.each_band,
+        *d_weights.each_band,
         for_each(largest.shape, pack_statistics),
         filled(query_sums, 0),
         live.loop(
-            [pack_keys, pack_values, filled(key_sums, 0), filled(value_sums, 0)],
+            [*each_tile, filled(key_sums, 0), filled(value_sums, 0)],
             each_block,
             [shared.adding(dk, key_sums), shared.adding(dv, value_sums)],
         ),

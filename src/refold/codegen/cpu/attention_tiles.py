@@ -6,9 +6,12 @@ queries, so a softmax never sums across a vector, and keys and values are never 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from refold.codegen.cpu.blocking import ceil_div
-from refold.codegen.cpu.scratch import ALWAYS, NEVER, Scratch, for_each, reduction
+from refold.codegen.cpu.halves import MOST_IN_A_GROUP, SPAN, pack_scaled, scaled_multiply
+from refold.codegen.cpu.packing import Block
+from refold.codegen.cpu.scratch import ALWAYS, NEVER, Scratch, for_each, reduction, repeated
 from refold.codegen.cpu.tiles import Matrix, Multiply
 from refold.codegen.loop_nest import Kernel, LoopNest, Statement, Store
 from refold.codegen.reader import BufferMap, Reader
@@ -36,6 +39,14 @@ BAND = 256  # queries that share one packing of the keys
 PARTIALS = 4  # a column is reduced in so many parts, to hide the latency of each step
 
 
+class DotProducts(NamedTuple):
+    """The statements that multiply keys by queries, by how often they run."""
+
+    each_band: list[Statement]
+    each_tile: list[Statement]
+    each_block: list[Statement]
+
+
 class Tiles:
     """The sizes and loops of one attention kernel, and the packing of its operands.
 
@@ -59,7 +70,10 @@ class Tiles:
         lanes = target.lanes(self.dtype)
         is_ragged = self.op.skips_rows and not isinstance(self.terms[-1].op, Fill)
         most = MOST_RAGGED_QUERIES if is_ragged else MOST_QUERIES
-        self.width = min(range(2 * lanes, most + 1, lanes), key=padded)
+        widths = list(range(2 * lanes, most + 1, lanes))
+        if self.op.rounds:  # integers are packed in whole panels
+            widths = [width for width in widths if width % target.panel(self.dtype, width) == 0]
+        self.width = min(widths, key=padded)
         self.tile = Variable("tile", ceil_div(self.keys, MOST_KEYS))
         self.height = ceil_div(self.keys, self.tile.extent * PARTIALS) * PARTIALS
         self.band = Variable("band", ceil_div(self.queries, BAND))
@@ -241,6 +255,31 @@ class Tiles:
             width = min(panel, columns - at)
             found.append(Multiply(a, part, out, rows, width, depth, fresh))
         return found
+
+    def dot_products(self, keys: Scratch, queries: Scratch, tile: Scratch) -> DotProducts:
+        """Fills a tile from packed keys and transposed queries, in integers if that is permitted.
+
+        These factors serve many tiles. The other products of attention each have a factor that
+        serves one, and finding its scales would cost all that integers save.
+        """
+        block, depth = self.block.index, keys.shape[1]
+        if not self.op.rounds or depth % (2 * SPAN) or depth > MOST_IN_A_GROUP:
+            matrices = keys.matrix(), queries.matrix(block), tile.matrix()
+            return DotProducts([], [], self.multiply(*matrices, (*keys.shape, self.width), False))
+        columns = self.target.panel(self.dtype, self.width)
+        panel = Variable("panel", self.width // columns)
+
+        def of_query(at: Index, column: Index, k: Index) -> Scalar:
+            return queries[at // panel.extent, k, at % panel.extent * columns + column]
+
+        left = Block(lambda _, row, k: keys[row, k], 1, self.height, depth, False, False)
+        right = Block(of_query, self.block.extent * panel.extent, columns, depth, True, True)
+        (a, pack_a), (b, pack_b) = (pack_scaled(x, depth, self.kernel) for x in (left, right))
+        c = Matrix(tile.memory, panel.index * columns, self.width)
+        model = Multiply(c, c, c, self.height, columns, depth, ALWAYS)
+        places = ZERO, block * panel.extent + panel.index, ZERO
+        each = repeated(panel, scaled_multiply(a, b, places, model, self.kernel))
+        return DotProducts([pack_b], [pack_a], [each])
 
     # Masks, biases and dropout
 

@@ -238,6 +238,11 @@ class Function:
         """The same value, such that what is computed from it stays inside the current scope."""
         return Register(self, value.name, value.dtype, value.lanes, len(self._scopes) - 1)
 
+    def opaque(self, vector: Register) -> Register:
+        """The same vector on x86, but LLVM cannot regroup the sums that it is part of."""
+        text = f'call {vector.type} asm sideeffect "", "=v,0"({vector})'
+        return self.effect(text, vector.dtype, vector.lanes)
+
     def constant(self, value: Any, dtype: DType = INT64, lanes: int = 1) -> Register:
         text = str(value) if dtype is INT64 and type(value) is int else _literal(value, dtype)
         name = text if lanes == 1 else f"splat ({type_name(dtype)} {text})"

@@ -162,7 +162,8 @@ def _tile(
         made = code.pure(
             code.call_text(half.intrinsic, total.type, *given), half.sum, lanes, *given
         )
-        return made if half.accumulates else total + made
+        # LLVM would add the unrolled steps' products to each other first, and spill them.
+        return made if half.accumulates else code.opaque(total + made)
 
     def in_c(i: int, j: int) -> Register:
         if c_row is None or not i:
