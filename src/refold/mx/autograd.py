@@ -33,7 +33,7 @@ __all__ = [
 
 
 def is_recording() -> bool:
-    return modes.recording
+    return bool(modes.trace.recording if modes.trace else modes.recording)
 
 
 def is_training() -> bool:

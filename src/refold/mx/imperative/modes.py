@@ -1,11 +1,13 @@
 """Whether this thread records on the tape, and whether its layers behave as in training."""
 
 import threading
+from typing import Any
 
 
 class _Modes(threading.local):
     recording = False
     training = False
+    trace: Any = None  # the `Trace` that its calls add to, while a block is traced
 
 
 modes = _Modes()

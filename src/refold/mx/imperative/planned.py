@@ -142,15 +142,20 @@ def inputs_of(net: Net) -> list[SymbolNode]:
 class PlannedNet:
     """A net as a compiled function. Threads may share one."""
 
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: Net, sibling: PlannedNet | None = None) -> None:
+        """A `sibling` is the same network for other shapes. They share their memory, and the plans
+        that serve several shapes."""
         self.net = net
         # The indices of sparse embeddings may be computed inside, so they are further outputs.
         self._lookups = sparse_lookups(net)
         self._extended = Net([*net.heads, *[x for found in self._lookups.values() for x in found]])
         self.plan: Plan | None = None  # of the last call
         self.unused: tuple[int, ...] = ()  # as in the last backward pass, so a loop never replays
-        self._function = CompiledFunction[_Definition]()
+        self._function: CompiledFunction[_Definition] = CompiledFunction()
         self._shared = SharedPlans()
+        if sibling:
+            self.unused = sibling.unused
+            self._function, self._shared = sibling._function, sibling._shared
         self._weights: Collection[int] = ()
 
     def __call__(
@@ -199,7 +204,7 @@ class PlannedNet:
 
     def variant(self, kind: _Kind) -> Variant[_Definition]:
         return self._function.variant(
-            kind, lambda: _Definition(self._extended, kind, self._weights)
+            (self.net, kind), lambda: _Definition(self._extended, kind, self._weights)
         )
 
     def padded_variant(

@@ -38,6 +38,7 @@ from refold.mx.imperative.tape import (
     gradients_of,
     wanted_among,
 )
+from refold.mx.imperative.tracing import is_traced
 from refold.mx.random import next_key
 from refold.settings import current_memory
 from refold.train.differentiate import differentiate
@@ -56,6 +57,8 @@ class Routine:
 
     def __call__(self, inputs: Sequence[Tracked], context: Context) -> list[Tracked]:
         """Updates the inputs that are states, and gives the outputs."""
+        if modes.trace and (self.step.has_key or is_traced(inputs)):
+            return self._traced(inputs)
         arguments = with_key(inputs, self.step.has_key, context)
         if modes.recording and isinstance(size := current_memory(), int):
             Ledger.shared(device_of(context), size).set_aside(self._result_bytes)
@@ -69,7 +72,15 @@ class Routine:
         outputs = self.outputs_among(results)
         if not (wanted := wanted_among(arguments)):
             return outputs
+        if modes.trace:
+            return self._traced(arguments)
         return _RoutineEntry(self, wanted, arguments, results).tracking(outputs)
+
+    def _traced(self, inputs: Sequence[Tracked]) -> list[Tracked]:
+        outputs: list[Tracked] = modes.trace.call(
+            self.node, inputs, [y.type for y in self.step.outputs]
+        )
+        return outputs
 
     def outputs_among(self, results: Sequence[Tracked]) -> list[Tracked]:
         return [results[at] for at in self.step.result_positions.outputs]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refold.errors import Error
-from refold.ir.dtypes import INT64, Array
+from refold.ir.dtypes import INT64, Array, DType
 from refold.ir.types import Shape, TensorType, type_of
 from refold.mx.calls.operands import Operand
 from refold.mx.compat.dtypes import as_dtype, as_shape
@@ -31,6 +31,7 @@ from refold.mx.imperative.modes import modes
 from refold.mx.imperative.operators import routine_for
 from refold.mx.imperative.sparse_rows import RowSparse, looked_up, note_lookups
 from refold.mx.imperative.tape import Leaf, Source, Tracked, preserve_saved
+from refold.mx.imperative.tracing import Placeholder, placeholder
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.ops.shaping import reshaped
@@ -105,6 +106,8 @@ class NDArray(Operand):
     def _holding(cls, values: Memory, context: Context, dtype: Any = None) -> NDArray:
         """Returns a new array with a copy of `values`."""
         dtype = values.dtype if dtype is None else as_dtype(dtype)
+        if isinstance(values, Placeholder):
+            return cls(placeholder(TensorType(values.shape, DType.of(dtype))), usable(context))
         array = cls._zeros(TensorType(values.shape, dtype), usable(context))
         array._write(..., values)
         return array
@@ -310,6 +313,9 @@ class NDArray(Operand):
         return self.copy()
 
     def detach(self) -> NDArray:
+        if isinstance(self._array, Placeholder):
+            stopped: NDArray = self._call("BlockGrad", self)
+            return stopped
         return self._view(self._array)
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
@@ -370,11 +376,16 @@ class NDArray(Operand):
         if options:
             raise InvalidType(f"reshape takes shape and reverse, not {', '.join(options)}")
         codes = as_shape(shape[0] if len(shape) == 1 else sizes)
+        if isinstance(self._array, Placeholder):  # the codes suit other shapes too
+            traced: NDArray = self._call("Reshape", self, shape=codes, reverse=reverse)
+            return traced
         with raising(InvalidValue if codes else FailedCheck):
             return self._reshaped(reshaped(self.shape, codes, reverse))
 
     def _reshaped(self, shape: Shape) -> NDArray:
         found = self._part(self._array.reshape(shape))
+        if isinstance(self._array, Placeholder):
+            return found._noting("_np_reshape", self, newshape=spell(shape))
         return found._noting("reshape_like", self, found)
 
     def _part(self, found: Memory) -> NDArray:
