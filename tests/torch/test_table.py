@@ -249,5 +249,7 @@ def test_every_entry_names_an_operator():
     for entry in TABLE:
         name, _, overload = entry.removeprefix("complex ").partition(".")
         space, _, name = name.rpartition("::")
+        if space not in ("", "refold"):  # it exists only where its library is installed
+            continue
         operator = getattr(getattr(torch.ops, space or "aten"), name)
         assert (overload or "default") in [*operator.overloads(), "default"]
