@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,7 +70,10 @@ def _from_gguf(kind: Any, repository: Repository, file: str, dtype: Any, options
 
     checkpoint = Checkpoint(repository, file)
     try:
-        config, options = _config(kind, repository, options | {"gguf_file": checkpoint.first})
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint.write_summary(summary := Path(folder, "summary.gguf"))
+            here = replace(repository, name=folder, options={})
+            config, options = _config(kind, here, options | {"gguf_file": summary.name})
     except (ValueError, KeyError) as error:
         raise Error(
             f"transformers cannot describe {file}, whose architecture is "
