@@ -56,6 +56,7 @@ class Target(ABC):
     library_products: ClassVar[bool]  # another library runs contractions, so nothing fuses there
 
     is_half = False  # every product may round its factors
+    threads = 1  # of the host
 
     @property
     def half_tile(self) -> HalfTile | None:

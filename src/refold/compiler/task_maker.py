@@ -21,6 +21,7 @@ from refold.compiler.tasks import (
 )
 from refold.ir.fused import Fused
 from refold.ir.graph import Graph, Kind, Node, Stage, Value
+from refold.ir.grouped import Grouped
 from refold.ir.host import HostPrimitive
 from refold.ir.indexing import Gather
 from refold.ir.loop import Loop
@@ -232,7 +233,9 @@ def _predict_seconds(body: Graph, resources: Resources, target: Target) -> float
     others = sum(n.op.operations(n) for n in _distinct(body))
     read = sum(_bytes_read(body, x) * _traffic_share(x, target) for x in body.parameters)
     written = sum(y.type.nbytes * _traffic_share(y, target) for y in body.results)
-    return target.seconds(resources.multiply_adds, others, read + written) + resources.extra_seconds
+    turns = max([n.op.turns for n in body.nodes if isinstance(n.op, Grouped)], default=1)
+    moved = (read + written) / turns
+    return target.seconds(resources.multiply_adds, others, moved) + resources.extra_seconds
 
 
 def _distinct(body: Graph) -> Iterable[Node]:

@@ -28,6 +28,7 @@ class Grouped(Composite):
 
     kind = Kind.CONTRACTION
     rounds: bool = field(default=False, kw_only=True)  # its factors, to 16 bits, if it is faster
+    turns: int = field(default=1, kw_only=True)  # of a loop that `fills`, which share the rows
 
     def shape(self, a: TensorType, b: TensorType, groups: int) -> tuple[int, ...]:
         raise NotImplementedError
@@ -49,7 +50,7 @@ class Grouped(Composite):
         return None if a.size and b.size else full(shape, 0, a.dtype)
 
     def multiply_adds(self, node: Node) -> int:
-        return node.inputs[0].size * node.inputs[1].shape[-1]
+        return node.inputs[0].size * node.inputs[1].shape[-1] // self.turns
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ OPERATIONS_PER_BYTE = 16  # what one thread's copy from the system's cache is wo
 
 @dataclass(frozen=True)
 class PageIn(HostPrimitive):
-    """Copies a weight from its file."""
+    """Copies a weight from its file, and has the system prefetch what is likely to follow."""
+
+    threads: int
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -23,7 +25,9 @@ class PageIn(HostPrimitive):
         return x
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        mappings.read(_bytes(inputs[0]), _bytes(outputs[0]), ahead=True)
+        source, into = _bytes(inputs[0]), _bytes(outputs[0])
+        coming = mappings.likely_after(source.ctypes.data, source.size)
+        mappings.read_all([(source, into)], [coming], self.threads)
 
     def operations(self, node: Node) -> float:
         return OPERATIONS_PER_BYTE * node.outputs[0].type.nbytes
@@ -63,6 +67,7 @@ class PageGroups(HostPrimitive):
     """
 
     ahead: int
+    threads: int
 
     def infer(self, stack: TensorType, chosen: TensorType, coming: TensorType) -> TensorType:
         require(chosen == coming == TensorType(stack.shape[:1], BOOL), "needs bools for each")
@@ -73,11 +78,10 @@ class PageGroups(HostPrimitive):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         stack, chosen, coming = inputs
-        size = stack[0].nbytes
-        for number in coming.nonzero()[0].tolist():
-            mappings.prefetch(stack.ctypes.data + (number + self.ahead) * size, size)
-        for number in chosen.nonzero()[0].tolist():
-            mappings.read(_bytes(stack[number]), _bytes(outputs[0][number]))
+        start, size = stack.ctypes.data, stack[0].nbytes
+        spans = [(start + (n + self.ahead) * size, size) for n in coming.nonzero()[0].tolist()]
+        copies = [(_bytes(stack[n]), _bytes(outputs[0][n])) for n in chosen.nonzero()[0].tolist()]
+        mappings.read_all(copies, spans, self.threads)
 
     def operations(self, node: Node) -> float:
         return OPERATIONS_PER_BYTE * node.outputs[0].type.nbytes

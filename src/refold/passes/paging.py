@@ -37,7 +37,7 @@ def panel_bytes(step: Step) -> int:
     return min(max(sizes[len(sizes) * 9 // 10], 2**21), LARGEST_PANEL)
 
 
-def page_in(step: Step, most_bytes: int) -> Step:
+def page_in(step: Step, most_bytes: int, threads: int) -> Step:
     """Puts a read between each paged weight and its readers."""
     paged = set(step.inputs_with(Role.PAGED))
     copies: dict[Value, Value] = {}
@@ -45,7 +45,7 @@ def page_in(step: Step, most_bytes: int) -> Step:
     def resident(x: Value) -> Value:
         if x in paged and x not in copies:
             with origin_scope(x.node.origin._replace(stage=step.graph.readers[x][0].origin.stage)):
-                copies[x] = PageIn()(x)
+                copies[x] = PageIn(threads)(x)
         return copies.get(x, x)
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value]:
@@ -62,7 +62,7 @@ def page_in(step: Step, most_bytes: int) -> Step:
         if type(unmasked(node.op)) is MatMul:
             return _in_panels(node, inputs, most_bytes) or node.again(inputs)
         if isinstance(node.op, GroupedMatMul):
-            return _by_groups(node, inputs) or node.again(inputs)
+            return _by_groups(node, inputs, threads) or node.again(inputs)
         return node.again(inputs)
 
     if not paged:
@@ -155,23 +155,24 @@ def _in_panels(node: Node, inputs: Sequence[Value], most_bytes: int) -> Value | 
     return replace(loop, paged=tuple(1 + at for at in weight.paged))(*given)
 
 
-def _by_groups(node: Node, inputs: Sequence[Value]) -> Value | None:
+def _by_groups(node: Node, inputs: Sequence[Value], threads: int) -> Value | None:
     """Turns a grouped product with a paged stack into a loop over a few matrices at a time, which
     reads only those that have rows."""
+    assert isinstance(node.op, GroupedMatMul)
     a, stack, starts, stops = inputs
     if (weight := _weight_behind(stack, 3)) is None:
         return None
     each = weight.nbytes // weight.length
     size = max(n for n in divisors(weight.length) if n == 1 or n * each <= GROUPS_BYTES)
     ahead = min(max(AHEAD_BYTES // each, size), weight.length)
-    chosen = starts < stops
+    chosen, multiply = starts < stops, replace(node.op, turns=weight.length // size)
     coming = slice_axis(pad(chosen, 0, 0, ahead), 0, ahead, None)
 
     def product(a: Value, starts: Value, stops: Value, *rest: Value) -> Value:
         flags, parts = rest[:2], list(rest[2:])
         for at in weight.paged:
-            parts[at] = PageGroups(ahead)(parts[at], *flags)
-        return node.op(a, weight.shown(parts), starts, stops)
+            parts[at] = PageGroups(ahead, threads)(parts[at], *flags)
+        return multiply(a, weight.shown(parts), starts, stops)
 
     given = a, starts, stops, chosen, coming, *weight.parts
     loop = over_slices(product, given, (None, *[0] * (len(given) - 1), None), size)

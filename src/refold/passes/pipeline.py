@@ -151,7 +151,8 @@ class CandidatePasses:
         if strategy.pages:
             step = run_passes(step, mark_paged)
         if step.inputs_with(Role.PAGED):  # a placeholder is, under every strategy
-            step = run_passes(step, partial(page_in, most_bytes=panel_bytes(self.step)))
+            most_bytes, threads = panel_bytes(self.step), self.target.threads
+            step = run_passes(step, partial(page_in, most_bytes=most_bytes, threads=threads))
         return step
 
     def fusion(self, step: Step, strategy: Strategy) -> Step:

@@ -9,6 +9,7 @@ import mmap
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ from numpy.typing import NDArray
 
 from refold.support import placeholders
 from refold.support.placeholders import Bytes, File
+from refold.support.threads import call_all
 from refold.system import kernel_lines
 
 MOST_WRITTEN = 2  # pages of a clean array: those at its ends, which it shares with its neighbours
 MOST_REMEMBERED = 2**16  # reads
+LEAST_SHARED = 2**20  # bytes, which take longer to read than a thread takes to start
 _LARGE_PAGE = 2**21
 _PAGE_OUT = 21  # MADV_PAGEOUT
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # in `pagemap`
@@ -58,11 +61,20 @@ def in_files(spans: Sequence[tuple[int, int]]) -> list[bool]:
     return [is_in_file(*span) for span in spans]
 
 
-def read(source: Bytes, into: Bytes, ahead: bool = False) -> None:
-    """Copies `source` into `into`, from its file if it maps one or is a placeholder.
+def read_all(
+    copies: Sequence[tuple[Bytes, Bytes]], coming: Sequence[tuple[int, int]], threads: int
+) -> None:
+    """Does `read` for each pair, and `prefetch` for each address and size, on several threads."""
+    calls = [partial(prefetch, *span) for span in coming]
+    for source, into in copies:
+        size = max(-(-source.size * len(copies) // threads), LEAST_SHARED)
+        parts = [slice(start, start + size) for start in range(0, source.size, size)]
+        calls += [partial(read, source[part], into[part]) for part in parts]
+    call_all(calls, min(threads, sum(into.size for _, into in copies) // LEAST_SHARED))
 
-    With `ahead`, the system then prefetches what is likely to be read next.
-    """
+
+def read(source: Bytes, into: Bytes) -> None:
+    """Copies `source` into `into`, from its file if it maps one or is a placeholder."""
     address = source.ctypes.data
     if found := placeholders.find(address):
         pieces, start = found
@@ -74,9 +86,6 @@ def read(source: Bytes, into: Bytes, ahead: bool = False) -> None:
             into[part] = source[part]
     else:
         into[...] = source
-        return
-    if ahead:
-        _read_ahead.after(address, source.size)
 
 
 def prefetch(address: int, size: int) -> None:
@@ -108,8 +117,8 @@ def page_out(spans: Sequence[tuple[int, int]]) -> None:
         advise(start, stop - start, _PAGE_OUT)
 
 
-class _ReadAhead:
-    """Predicts the next read, and asks the system to prefetch it.
+class _Predictor:
+    """Predicts the next read.
 
     Steps repeat, so what followed two reads last time will follow them again. The first time, the
     best guess is what comes next in the file.
@@ -119,15 +128,16 @@ class _ReadAhead:
         self._last_two = (0, 0)  # the addresses of the latest reads
         self._next: dict[tuple[int, int], tuple[int, int]] = {}  # the address and size after them
 
-    def after(self, address: int, size: int) -> None:
+    def after(self, address: int, size: int) -> tuple[int, int]:
+        """Notes a read, and returns the address and size of the likely next one."""
         if len(self._next) > MOST_REMEMBERED:
             self._next.clear()
         self._next[self._last_two] = address, size
         self._last_two = self._last_two[1], address
-        prefetch(*self._next.get(self._last_two, (address + size, size)))
+        return self._next.get(self._last_two, (address + size, size))
 
 
-_read_ahead = _ReadAhead()
+likely_after = _Predictor().after
 
 
 def _find(address: int, size: int) -> _Mapping | None:

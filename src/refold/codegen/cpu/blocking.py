@@ -12,6 +12,7 @@ from refold.codegen.cpu.halves import MOST_IN_A_GROUP, SPAN
 from refold.codegen.cpu.products import Product
 from refold.codegen.cpu.tiles import tile_heights
 from refold.ir.dtypes import DType
+from refold.ir.quantised import Quantised
 from refold.ir.types import divisors
 from refold.target import CpuTarget, HalfTile
 
@@ -104,8 +105,11 @@ def choose_blocking(
 
     panel_bytes = depth * panel * (half.factor if half else dtype).itemsize
     fewest = ceil_div(all_panels, max(target.panels_bytes // panel_bytes, 1))
-    options = [cut(r, c) for r in _counts(1, all_bands) for c in _counts(fewest, all_panels)]
-    return min(options, key=time)
+    counts = _counts(fewest, all_panels)
+    if isinstance(product.b.op, Quantised):  # columns share scales, in runs of a power of two
+        halved = [ceil_div(all_panels, 2**power) for power in range(all_panels.bit_length())]
+        counts = [n for n in halved if n >= fewest]
+    return min([cut(r, c) for r in _counts(1, all_bands) for c in counts], key=time)
 
 
 def _counts(least: int, most: int) -> list[int]:

@@ -100,6 +100,7 @@ class _Description:
         op = unmasked(tiled_group.values[0].op)
         assert isinstance(op, Contraction | Grouped)
         self.half = target.half_tile if op.rounds else None
+        self.turns = op.turns if isinstance(op, Grouped) else 1
         self.batch = Variable("batch", product.batch)
 
     def add_phases(self) -> None:
@@ -198,7 +199,7 @@ class _Description:
         # Groups share out the rows or the terms. How many a mask leaves is not known: count all.
         rows, depth = product.rows, product.depth
         if isinstance(product.live_rows, Runs):
-            rows = ceil_div(rows, product.batch)
+            rows = ceil_div(rows, product.batch * self.turns)
         if isinstance(product.live_depth, Runs):
             depth = ceil_div(depth, product.batch)
         packed = len(pack_a) * cut.column_blocks * rows / 2
