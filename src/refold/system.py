@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import re
 import signal
@@ -139,6 +140,19 @@ def trim_heap() -> None:
     """Returns the C heap's free memory to the system."""
     with suppress(OSError, AttributeError, TypeError):  # only glibc keeps it, and has this
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_code(library: str) -> None:
+    """Gives back the pages of a library's code and constants, where they are as its file has them.
+    The system reads them again if they are needed."""
+    # A mapping that is read-only, and that the loader did not write to before it made it so.
+    clean = rf"^(\w+)-(\w+) r-.p .*/{re.escape(library)}.*\n(?:[A-Z].*\n)*?Anonymous: +0 kB"
+    if sys.platform == "linux":
+        with suppress(OSError):
+            for span in re.findall(clean, "\n".join(kernel_lines(PROCESS / "smaps")), re.MULTILINE):
+                start, stop = (int(address, 16) for address in span)
+                pages = ctypes.c_void_p(start), ctypes.c_size_t(stop - start)
+                ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
 
 
 # Processes and threads

@@ -6,7 +6,7 @@ import sys
 import pytest
 from codegen.errands import OURS, dying_abroad, failing, where
 
-from refold.codegen.workers import Workers
+from refold.codegen.workers import Workers, call_apart
 
 
 @pytest.fixture
@@ -43,3 +43,8 @@ def test_without_an_interpreter_all_is_done_here(interpreter, monkeypatch):
     monkeypatch.setattr(sys, "executable", interpreter)
     with Workers(2, where.__module__) as workers:
         assert dict(workers.map(abs, [-1, -2])) == {-1: 1, -2: 2}
+
+
+def test_a_call_apart_is_made_here_only_if_its_process_dies(items):
+    assert call_apart(where, items[0]) != os.getpid()
+    assert call_apart(dying_abroad, items[7]) == 7

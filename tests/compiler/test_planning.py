@@ -5,6 +5,7 @@ import pytest
 
 import refold
 from refold import mx
+from refold.compiler import driver
 from refold.compiler.repeats import RepeatedBodies
 
 S = mx.sym
@@ -153,3 +154,15 @@ def test_float16_gradients_are_summed_over_slices_in_float32():
         found.append(executor.grad_dict["second_weight"].asnumpy())
     assert executor.plan.streamed[0].slices >= 32
     np.testing.assert_allclose(*found, rtol=1.5e-3)
+
+
+def test_a_large_step_is_planned_in_another_process_just_as_here(monkeypatch):
+    monkeypatch.setenv("REFOLD_CACHE", "")
+    net, shapes = attention(1024)
+    here = plan(net, shapes=shapes, memory="2MiB")
+    monkeypatch.setattr(driver, "WORTH_A_WORKER", 0)
+    monkeypatch.setattr(driver, "run_pipeline", None)
+    assert here.streamed
+    assert plan(net, shapes=shapes, memory="2MiB") == here
+    with pytest.raises(refold.BudgetError, match="KiB"):
+        plan(net, shapes=shapes, memory="1KiB")

@@ -16,9 +16,10 @@ from torch_memory import gradient_error
 
 import refold
 from refold.passes import paging
-from refold.support.placeholders import File
-from refold.torch import last_plan, load_pretrained, prepare
-from refold.torch.loading import piecewise
+from refold.support import mappings
+from refold.support.placeholders import File, Piece, Pieces, placeholder
+from refold.torch import last_plan, load_pretrained, plan, prepare
+from refold.torch.loading import gguf_files, piecewise
 from refold.torch.loading.weights import StoredWeight
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs preadv")
@@ -88,6 +89,47 @@ def test_a_split_gguf_file_trains_and_generates(tmp_path, monkeypatch):
     assert not last_plan(ours).fallbacks
     with torch.inference_mode():
         assert torch.equal(*[x.generate(TOKENS, max_new_tokens=2) for x in (ours, theirs)])
+
+
+def test_a_vocabulary_is_counted_but_not_read(tmp_path, monkeypatch):
+    def add_words(file, size):
+        file.add_token_list([f"w{n}" for n in range(size)]), file.add_token_types([1] * size)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_vocab_size", add_words)
+    monkeypatch.setattr(gguf_files, "LONGEST_LIST", 100)
+    theirs = AUTO.from_pretrained(tmp_path, gguf_file=write_gguf(tmp_path / "a.gguf").name)
+    ours = from_gguf(tmp_path / "a.gguf")
+    assert ours.config.to_dict().items() <= theirs.config.to_dict().items()
+    assert_same_weights(ours, theirs)
+    assert len(gguf_files._Reader(tmp_path / "a.gguf").fields["tokenizer.ggml.tokens"].parts) < 9
+
+
+def test_threads_share_a_read_and_any_of_them_may_fail(tmp_path, monkeypatch):
+    monkeypatch.setattr(mappings, "LEAST_SHARED", 100)
+    (content := np.random.default_rng(0).integers(256, size=1001, dtype="u1")).tofile(
+        path := tmp_path / "bytes"
+    )
+    source, into = placeholder(Pieces([Piece(File(path), 0, 1001)])), np.zeros(1001, "u1")
+    mappings.read_all([(source, into)], [(source.ctypes.data, 2000)], threads=3)
+    assert np.array_equal(into, content)
+    os.truncate(path, 0)
+    with pytest.raises(refold.Error, match="cut short"):
+        mappings.read_all([(source, into)], [], threads=3)
+
+
+def test_a_size_leaves_room_for_the_optimizer_if_it_can(mixture):
+    model = load_pretrained(AUTO, mixture)
+    weight = model.model.layers[0].self_attn.k_proj.weight.requires_grad_()
+    tokens = torch.arange(256).view(1, -1)
+
+    def peak(memory):
+        return plan(prepare(model, memory=memory), tokens, labels=tokens).peak_bytes
+
+    with pytest.raises(refold.BudgetError) as refusal:
+        peak(1)
+    assert peak(refusal.value.smallest_bytes) == refusal.value.smallest_bytes
+    most = peak("1GiB")
+    assert peak(most + weight.nbytes) <= most - weight.nbytes
 
 
 def test_only_the_chosen_experts_are_read_and_once_in_a_pass(mixture, monkeypatch):

@@ -7,6 +7,7 @@ again. A worker that cannot start, or that fails, only leaves its share to this 
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ from typing import IO, Any, Self, TypeVar
 
 from refold import cache
 from refold.support.collector import collecting_by_hand
+from refold.support.progress import is_suppressed
 from refold.system import free_memory
 
 _T = TypeVar("_T")
@@ -34,15 +36,11 @@ class Workers:
     def __init__(self, most: int, module: str, bytes_each: int = 1) -> None:
         # This process does a share of the work, and needs as much memory for it as a worker.
         count = int(min(most, free_memory() // bytes_each - 1)) if most else 0
-        if not sys.executable or hasattr(sys, "frozen"):
-            count = 0  # a frozen program is no interpreter, and would start itself again
         self._offers: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
-        command = [sys.executable, "-c", _START.format(__name__), module, *map(str, sys.path)]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with suppress(OSError):
             for _ in range(count):
-                process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **pipes)
+                process = _start(module, is_quiet=True)
                 self._processes.append(process)
                 threading.Thread(target=self._feed, args=[process], daemon=True).start()
 
@@ -80,6 +78,37 @@ class Workers:
                 return  # Refold was upgraded under this process
             while job := self._offers.get():
                 job.serve(orders, replies)
+
+
+def call_apart(function: Callable[[_T], _R], item: _T) -> _R:
+    """Calls a function in a process of its own, or here if that fails in any way.
+
+    Python returns memory to the system only in blocks of 1 MiB that hold no object at all, so work
+    that makes millions of objects leaves its process larger for good.
+    """
+    with suppress(Exception):  # whatever was not the worker's own fault shows again below
+        order = pickle.dumps((function, [item]))
+        with _start(function.__module__, is_suppressed()) as process:
+            try:
+                assert process.stdin
+                assert process.stdout
+                if pickle.load(process.stdout) == cache.key_for():
+                    process.stdin.write(order)
+                    process.stdin.flush()
+                    found: _R = pickle.load(process.stdout)[0]
+                    return found
+            finally:
+                process.kill()
+    return function(item)
+
+
+def _start(module: str, is_quiet: bool) -> "subprocess.Popen[bytes]":
+    """Starts a worker. Unless it `is_quiet`, it may show its progress. Raises OSError."""
+    if not sys.executable or hasattr(sys, "frozen"):
+        raise OSError("a frozen program is no interpreter, and would start itself again")
+    command = [sys.executable, "-c", _START.format(__name__), module, *map(str, sys.path)]
+    stderr = subprocess.DEVNULL if is_quiet else None
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr)
 
 
 class _Job:
@@ -122,9 +151,11 @@ def serve(module: str) -> None:
     """Runs in a worker: imports `module`, and then answers batches until its pipe is closed."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing that prints can spoil them
-    __import__(module)
-    _send(cache.key_for(), replies)
-    while True:
-        function, batch = pickle.load(sys.stdin.buffer)
-        with collecting_by_hand():
-            _send(list(map(function, batch)), replies)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # its parent gets Ctrl-C too, and ends it
+    with suppress(Exception):  # its parent does the work again, and reports what goes wrong
+        __import__(module)
+        _send(cache.key_for(), replies)
+        while True:
+            function, batch = pickle.load(sys.stdin.buffer)
+            with collecting_by_hand():
+                _send(list(map(function, batch)), replies)

@@ -1,12 +1,15 @@
 """Plans a step, or recalls its plan from the cache, and compiles its kernels for a device."""
 
 import functools
+import gc
+import pickle
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from refold import cache
 from refold.codegen.kernel_cache import KernelCache
+from refold.codegen.workers import call_apart
 from refold.compiler.candidates import choose
 from refold.compiler.capacity import require_memory
 from refold.compiler.instructions import Listing, list_instructions
@@ -20,8 +23,10 @@ from refold.runtime.device import Device
 from refold.runtime.executable import Executable
 from refold.settings import Options
 from refold.support.collector import collecting_by_hand
+from refold.target import CpuTarget
 
 WORTH_RELEASING = 100  # kernels
+WORTH_A_WORKER = 3000  # nodes, whose planning would leave this process tens of MiB larger
 
 
 class PlannedStep(NamedTuple):
@@ -67,18 +72,40 @@ def recall_or_plan(
     return planned
 
 
+class _Request(NamedTuple):
+    """All that planning needs."""
+
+    build: Callable[[], Step]
+    options: Options
+    kernels: KernelCache[Any]
+    memo: Memo
+
+
 def _plan_or_refusal(
     step: Step | DeferredStep, options: Options, kernels: KernelCache[Any]
 ) -> PlannedStep | BudgetError:
-    build, memo = _memo_of(step, (replace(options, memory=0), kernels.target, kernels.version))
+    context = replace(options, memory=0), kernels.target, kernels.version
+    build = functools.cache(step.build if isinstance(step, DeferredStep) else lambda: step)
+    memo, nodes = _memo_of(step, build, context)
 
     def work() -> PlannedStep | BudgetError:
-        try:
-            return run_pipeline(Lowerings(build, options, kernels, memo), options)
-        except BudgetError as refusal:  # it takes as long to find as a plan, so is cached too
-            return BudgetError(str(refusal), refusal.smallest_bytes)
+        # A front end's own primitives, and a GPU's libraries, are only in this process.
+        if nodes < WORTH_A_WORKER or memo.hosts or not isinstance(kernels.target, CpuTarget):
+            return _answer(_Request(build, options, kernels, memo))
+        load = functools.partial(pickle.loads, pickle.dumps(replace(build())))  # its fields alone
+        build.cache_clear()
+        gc.collect(1)  # so that the plan can take the graph's place in the heap
+        return call_apart(_answer, _Request(load, options, kernels, memo))
 
     return memo.recall(("plan", options.memory), work, always=True)
+
+
+def _answer(request: _Request) -> PlannedStep | BudgetError:
+    build, options, kernels, memo = request
+    try:
+        return run_pipeline(Lowerings(functools.cache(build), options, kernels, memo), options)
+    except BudgetError as refusal:  # it takes as long to find as a plan, so is cached too
+        return BudgetError(str(refusal), refusal.smallest_bytes)
 
 
 def run_pipeline(lowerings: Lowerings, options: Options) -> PlannedStep:
@@ -93,17 +120,22 @@ def run_pipeline(lowerings: Lowerings, options: Options) -> PlannedStep:
     return PlannedStep(plan, outline.signature, listing)
 
 
-def _memo_of(step: Step | DeferredStep, context: object) -> tuple[Callable[[], Step], Memo]:
-    """Returns a function that gives the step, and the step's entries in the cache.
+def _memo_of(
+    step: Step | DeferredStep, build: Callable[[], Step], context: object
+) -> tuple[Memo, int]:
+    """Returns the step's entries in the cache, and its number of nodes.
 
     A deferred step is looked up by its name, unless it has to be built for its host primitives.
     """
     if isinstance(step, Step):
-        return lambda: step, Memo.of(step, context)
-    build, key = functools.cache(step.build), cache.key_for(step.name, context)
-    if cache.recall(key, lambda: any(foreign_primitives(build().graph)), always=True):
-        return build, Memo.of(build(), context)
-    return build, Memo(key)
+        return Memo.of(step, context), len(step.graph.nodes)
+    key = cache.key_for(step.name, context)
+
+    def survey() -> tuple[bool, int]:
+        return any(foreign_primitives(build().graph)), len(build().graph.nodes)
+
+    has_hosts, nodes = cache.recall(key, survey, always=True)
+    return Memo.of(build(), context) if has_hosts else Memo(key), nodes
 
 
 def release_memory(plan: Plan, device: Device) -> None:

@@ -117,14 +117,15 @@ class Variant(Generic[_D]):
         self._refusals: dict[tuple[Options, Device], BudgetError] = {}
         self._lock = threading.RLock()
 
-    def planned(self, options: Options, device: Device, taken: int = 0) -> PlannedVariant:
+    def planned(self, options: Options, ledger: Ledger, taken: int = 0) -> PlannedVariant:
         """Returns the fastest plan that leaves `taken` bytes of a size. Raises BudgetError."""
+        device = ledger.device
         with self._lock:
             if budget := self.own_budgets.get((options, device)):
                 options, taken = replace(options, memory=budget), 0
             plans = self._plans.setdefault((options, device), [])
             if not isinstance(options.memory, int):
-                return plans[0] if plans else self._plan(options, options.memory, device)
+                return plans[0] if plans else self._plan(options, options.memory, ledger)
             allowed = max(options.memory - taken, 1)
             for planned in plans:
                 is_recent = int(planned.options.memory) >= allowed * (1 - SLACK)
@@ -132,15 +133,18 @@ class Variant(Generic[_D]):
                     return planned
             if len(plans) > 1:
                 try:
-                    return self._plan(options, max(int(allowed * (1 - SLACK / 2)), 1), device)
+                    return self._plan(options, max(int(allowed * (1 - SLACK / 2)), 1), ledger)
                 except BudgetError:
                     pass
-            return self._plan(options, allowed, device)
+            return self._plan(options, allowed, ledger)
 
-    def _plan(self, options: Options, memory: str | int, device: Device) -> PlannedVariant:
+    def _plan(self, options: Options, memory: str | int, ledger: Ledger) -> PlannedVariant:
+        device = ledger.device
         refusal = self._refusals.get((options, device))
         if refusal and int(memory) < refusal.smallest_bytes:
             raise BudgetError(str(refusal), refusal.smallest_bytes)
+        if isinstance(memory, int):  # planning and compiling then use the budget's own memory
+            ledger.drop_idle_arenas()
         own = replace(options, memory=memory)
         try:
             step = recall_or_plan(self.definition.step(), own, device.kernel_cache(own))
@@ -158,7 +162,8 @@ class Call:
     """One call, from its forward pass to its last backward pass. It may also be run again.
 
     Making one chooses its plan, and raises BudgetError. `arrays` are those that exist already and
-    that the plan counts. `reserved` bytes of the size are left for something outside the ledger.
+    that the plan counts. `reserved` bytes of the size are left for something outside the ledger,
+    and so are `spared` bytes more if any plan then fits.
     """
 
     def __init__(
@@ -169,6 +174,7 @@ class Call:
         arrays: Footprint | None = None,
         reserved: int = 0,
         can_replay: bool = True,
+        spared: int = 0,
     ) -> None:
         self.variant, self.ledger, self.reserved = variant, ledger, reserved
         self.frame: Frame | None = None
@@ -178,7 +184,7 @@ class Call:
         self._bound: tuple[object, object] = None, None
         self._taken = 0  # of the size, by all that is not in the plan and cannot be freed
         with ledger.turn():
-            self._planned = self._choose(variant.crowding)
+            self._planned = self._choose(max(variant.crowding, spared))
 
     @property
     def plan(self) -> Plan:
@@ -283,7 +289,7 @@ class Call:
             usable = self._usable_bytes(paged_bytes)
             budget, reason = budget_within(usable), shortfall(self.plan, ledger.device, usable)
             try:
-                variant.planned(replace(self._options, memory=budget), ledger.device)
+                variant.planned(replace(self._options, memory=budget), ledger)
             except BudgetError as refusal:
                 message = f"{reason}, and no budget helps: {refusal}"
                 raise BudgetError(message, refusal.smallest_bytes) from None
@@ -315,16 +321,16 @@ class Call:
         ledger, options = self.ledger, self._options
         self._taken = self.reserved
         if not ledger.has_size:
-            return self.variant.planned(options, ledger.device, self.reserved)
+            return self.variant.planned(options, ledger, self.reserved)
         others = ledger.fixed_bytes(self._arrays, self._lease)
         self._taken += others
         if others < crowding <= MOST_LEFT_FOR_OTHERS * ledger.size:
             try:
-                return self.variant.planned(options, ledger.device, self.reserved + crowding)
+                return self.variant.planned(options, ledger, self.reserved + crowding)
             except BudgetError:
                 pass
         try:
-            return self.variant.planned(options, ledger.device, self._taken)
+            return self.variant.planned(options, ledger, self._taken)
         except BudgetError as refusal:
             if others:
                 gc.collect()  # a dead cycle may hold claims

@@ -17,6 +17,8 @@ from refold.memory import DoesNotFit, Problem, Progress, Schedule, TooDear
 EASY_SHRINKING = 2  # how many times smaller a little recomputation makes an arena
 MOST_SHRINKING = 4  # how many times smaller much recomputation is hoped to make a loop's arena
 UNLIMITED_SECONDS = 1e9
+SLOW_TO_SEARCH = 1000  # tasks, for which the planner takes several seconds
+LEAST_GAIN = 0.01  # the share of a step's time that is worth such a search
 
 
 def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: bool) -> Candidate:
@@ -29,7 +31,7 @@ def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: 
     is_easy = lowerings.baseline.schedule.arena_bytes <= EASY_SHRINKING * arena_limit
     if is_easy:
         search.attempt(unstreamed)
-    for tilings in lowerings.partitions():
+    for tilings in sorted(lowerings.partitions(), key=lambda each: each[0].overhead_seconds):
         _SliceSearch(search, lowerings, tilings, paged).run()
     if not is_easy:
         search.attempt(unstreamed)
@@ -69,7 +71,21 @@ class BudgetSearch:
         if _peak_bound(tasks) > self.budget:
             self._hopeless.append(tasks)
             return False
-        return self._schedule(tasks)
+        return self._is_unpromising(tasks) or self._schedule(tasks)
+
+    def _is_unpromising(self, tasks: TaskGraph) -> bool:
+        """Spares a slow search, unless what these tasks free may save enough of the best's repeats.
+
+        The last bytes that repeats free are taken to cost twice as much as the average byte.
+        """
+        if self.best is None or len(tasks.problem.tasks) < SLOW_TO_SEARCH:
+            return False
+        known = self.best.tasks
+        old, new = (x.keeping_all().peak_bytes - self.budget for x in (known, tasks))
+        if min(old, new) <= 0:
+            return False
+        saved = 2 * (self.best_cost - known.cost) * (1 - new / old)
+        return saved - (tasks.cost - known.cost) < LEAST_GAIN * self.best_cost
 
     def result(self) -> Candidate:
         """Returns the best candidate, or raises a BudgetError with the lowest peak found."""

@@ -258,6 +258,12 @@ class Ledger:
             if not self._only_arena:
                 self._idle.add(lease.arena)
 
+    def drop_idle_arenas(self) -> None:
+        with self._lock:
+            self._forget_dropped()
+            while self._idle:
+                self._idle.drop_oldest()
+
     def pin(self, lease: Lease, is_pinned: bool) -> None:
         """Says whether a lease's block must stay, and counts what its arena holds now."""
         with self._lock:

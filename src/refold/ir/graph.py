@@ -324,11 +324,37 @@ class Graph:
             lines.append(f"{outputs} = {node.op!r}{inputs}{note(node.origin)}")
         return "\n".join([*lines, "return " + ", ".join(names[value] for value in self.results)])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles it as flat lists, since a chain of nodes is far deeper than Python's stack."""
+        values = (*self.parameters, *[value for node in self.nodes for value in node.outputs])
+        number = {value: position for position, value in enumerate(values)}
+        given: list[_Pickled] = [
+            (Parameter(x.node.origin.name, x.type), x.node.origin, [], [x.type])
+            for x in self.parameters
+        ]
+        made = [
+            (node.op, node.origin, [number[x] for x in node.inputs], [y.type for y in node.outputs])
+            for node in self.nodes
+        ]
+        return _restore, ([*given, *made], len(self.parameters), [number[y] for y in self.results])
+
     def __str__(self) -> str:
         return self.text()
 
     def __repr__(self) -> str:
         return "{" + self.text(origins=False).replace("\n", "; ") + "}"
+
+
+_Pickled = tuple[Primitive, Origin, list[int], list[TensorType]]  # a node
+
+
+def _restore(nodes: list[_Pickled], parameters: int, results: list[int]) -> Graph:
+    """Rebuilds a pickled graph, in which values are given by their numbers."""
+    values: list[Value] = []
+    for op, origin, inputs, types in nodes:
+        with origin_scope(origin):
+            values += Node(op, tuple([values[number] for number in inputs]), types).outputs
+    return Graph(tuple(values[:parameters]), tuple([values[number] for number in results]))
 
 
 def _describe(origin: Origin) -> str:

@@ -21,6 +21,10 @@ def suppressed() -> Iterator[None]:
         _suppressed.reset(token)
 
 
+def is_suppressed() -> bool:
+    return _suppressed.get()
+
+
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with the fraction done. Short work and pipes get no output."""

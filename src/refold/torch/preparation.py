@@ -44,6 +44,8 @@ class Setting(NamedTuple):
 class Preparation:
     """Every module of a prepared model refers to the same one."""
 
+    leaves_room = False  # for an optimizer that it does not run
+
     def __init__(self, model: torch.nn.Module, setting: Setting) -> None:
         self.model, self.setting = model, setting
         self.function = CompiledFunction[Any]()

@@ -68,6 +68,8 @@ def preparation_of(model: torch.nn.Module) -> PreparedModel | None:
 class PreparedModel(Preparation):
     """A copy, or one that was pickled, starts without any steps."""
 
+    leaves_room = True
+
     def __init__(
         self, model: torch.nn.Module, setting: Setting, keep: tuple[str, ...], kernels: str | None
     ) -> None:

@@ -13,13 +13,14 @@ from refold.ir.dtypes import UINT8, Array
 from refold.ir.host import HostPrimitive
 from refold.ir.types import TensorType
 from refold.memory import ALIGNMENT
+from refold.runtime.cpu import pool
 from refold.runtime.cpu.launcher import link
 from refold.runtime.cpu.library import LoadedKernel, load_kernels
 from refold.runtime.device import Device, Linked
 from refold.runtime.program import Program
 from refold.runtime.tensors import address, allocate
 from refold.settings import Options
-from refold.system import trim_heap, usable_memory
+from refold.system import release_code, trim_heap, usable_memory
 
 
 class CpuDevice(Device):
@@ -30,6 +31,7 @@ class CpuDevice(Device):
         return CpuKernels(target, llvm.VERSION)
 
     def load(self, compiled: Compiled, threads: int) -> dict[str, LoadedKernel]:
+        pool.native()  # now, so that nothing needs LLVM after `release_memory`
         return load_kernels(compiled)
 
     def link(self, program: Program, kernels: Mapping[str, LoadedKernel]) -> Linked:
@@ -45,6 +47,7 @@ class CpuDevice(Device):
 
     def release_memory(self) -> None:
         trim_heap()
+        release_code("libllvmlite")
 
     def _allocate(self, size: int) -> Array:
         block = np.empty(size + ALIGNMENT, UINT8)

@@ -65,7 +65,7 @@ class Table:
         seconds = sum(entry.seconds for entry in shared)
         wakes = seconds > max(WORTH_WAKING_SECONDS / times, WORTH_SHARING_SECONDS)
         self._helpers = min(threads, max(entry.chunks for entry in shared)) - 1 if wakes else 0
-        self._work, self._stop = _native()
+        self._work, self._stop = native()
 
     def run(self, pointers: int) -> None:
         job = _Job.from_buffer_copy(self._job)  # a helper that comes late must find it spent
@@ -99,7 +99,7 @@ class _Helpers:
             self._invitations.put((job, thread))
 
     def _serve(self) -> None:
-        work = _native()[0]
+        work = native()[0]
         while True:
             work(*self._invitations.get(), 2**62)
 
@@ -112,7 +112,7 @@ _libraries: list[Library] = []  # never unloaded, even if two threads race to lo
 
 
 @cache
-def _native() -> tuple[Any, Any]:
+def native() -> tuple[Any, Any]:
     """Loads the pool's generated functions, `work` and `stop`."""
     host = llvm.host()
     code = disk.recall(

@@ -210,6 +210,7 @@ class Run:
         """Returns a call of the first of these that there is memory for, if any are given."""
         function, refusal = self._owner.function, None
         placeholders = tuple(at for at, x in enumerate(inputs) if x and is_placeholder(x.data))
+        spared = self._optimizer_bytes() if placeholders else 0
         for fit in fits:
             mapped, arrays = tuple[int, ...](), None
             if self.ledger.has_size:
@@ -223,7 +224,9 @@ class Run:
             variant = function.variant(definition, lambda: definition)  # noqa: B023
             copies = fit.member.copied_bytes
             try:
-                call = Call(variant, self.options, self.ledger, arrays, reserved + copies)
+                call = Call(
+                    variant, self.options, self.ledger, arrays, reserved + copies, spared=spared
+                )
                 if not (self.ledger.has_size or stops_at_the_plan()) and call.exceeds_the_device:
                     mapped = self._page(call, fit, inputs)
             except BudgetError as error:
@@ -235,6 +238,13 @@ class Run:
         if refusal:
             raise refusal
         return None
+
+    def _optimizer_bytes(self) -> int:
+        """Guesses what the user's own optimizer holds: two states for each weight, as Adam has."""
+        if not any(scope.preparation.leaves_room for scope in self._scopes):
+            return 0
+        weights = {x.original for x in self.inputs if x.is_weight and x.original is not None}
+        return 2 * sum(x.nbytes for x in weights if x.requires_grad)
 
     def _page(
         self, call: Call, fit: Fit[Trace], inputs: Sequence[Snapshot | None]
