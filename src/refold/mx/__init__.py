@@ -14,6 +14,7 @@ from refold.mx.base import MXNetError
 from refold.mx.compat import importing as _importing
 from refold.mx.compat.importing import install
 from refold.mx.context import Context, cpu, cpu_pinned, current_context, gpu
+from refold.mx.device import Device, current_device
 from refold.mx.graph import loops as _loops  # noqa: F401 (declares an operator)
 from refold.mx.recurrent import packing as _packing
 from refold.mx.symbol import exporting as _exporting  # noqa: F401 (lets refold.onnx export symbols)
@@ -31,10 +32,12 @@ from refold.mx.util import (
 __all__ = [
     "AttrScope",
     "Context",
+    "Device",
     "MXNetError",
     "cpu",
     "cpu_pinned",
     "current_context",
+    "current_device",
     "gpu",
     "install",
     "is_np_array",

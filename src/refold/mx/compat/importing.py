@@ -37,6 +37,11 @@ ALIASES = {
     "contrib.sym": "symbol.contrib",
     "contrib.symbol": "symbol.contrib",
     # MXNet's inner modules, whose names its packages hold too.
+    "gluon.contrib.cnn.conv_layers": "gluon.nn.deformable",
+    "gluon.contrib.data.sampler": "gluon.data.sampler",
+    "gluon.contrib.nn.basic_layers": "gluon.nn.extra_layers",
+    "gluon.contrib.rnn.conv_rnn_cell": "gluon.rnn.conv_rnn_cell",
+    "gluon.contrib.rnn.rnn_cell": "gluon.rnn.variants",
     "image.image": "image",
     "io.io": "io",
     "ndarray.op": "ndarray",

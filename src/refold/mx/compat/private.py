@@ -33,7 +33,7 @@ class ParameterInternals:
     _ctx_list = _ctx_map = _trainer = None
 
     def _check_and_get(self: Any, arrays: Sequence[Any] | None, ctx: Any) -> Any:
-        return self._on(arrays or self.list_data(), ctx)
+        return self._on(arrays or self._arrays, ctx)
 
 
 class TrainerInternals:

@@ -1,6 +1,6 @@
 """`mx.gluon`: networks as objects that own their parameters.
 
-`data`, `model_zoo` and `contrib` are imported when they are first used.
+`data`, `metric`, `model_zoo` and `contrib` are imported when they are first used.
 """
 
 from refold.mx.gluon import loss, nn, rnn, utils
@@ -26,6 +26,7 @@ __all__ = [
     "contrib",
     "data",
     "loss",
+    "metric",
     "model_zoo",
     "nn",
     "rnn",

@@ -1,6 +1,7 @@
 """`gluon.loss`: losses as blocks. Most give one number for each sample.
 
-`weight` scales a whole loss, and a call's `sample_weight` is broadcast against its elements.
+`weight` scales a whole loss, and a call's `sample_weight` is broadcast against its elements. Under
+`set_np`, the few that MXNet 2 reduces differently follow it.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import Any
 from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.compat.messages import require_one_of
 from refold.mx.gluon.block import HybridBlock
+from refold.mx.util import is_np_array
 
 __all__ = [
     "CTCLoss",
@@ -134,10 +136,12 @@ class TripletLoss(_WithMargin):
     """Penalises a `positive` that is not nearer than `negative` by `margin`, in squared
     distance."""
 
-    def hybrid_forward(self, F: Any, pred: Any, positive: Any, negative: Any) -> Any:
+    def hybrid_forward(
+        self, F: Any, pred: Any, positive: Any, negative: Any, sample_weight: Any = None
+    ) -> Any:
         near, far = (F.square(_reshape_like(F, x, pred) - pred) for x in (positive, negative))
         lead = F.sum(near - far, axis=self._batch_axis, exclude=True)
-        return _apply_weighting(F, F.relu(lead + self._margin), self._weight)
+        return _apply_weighting(F, F.relu(lead + self._margin), self._weight, sample_weight)
 
 
 class LogisticLoss(_Elementwise):
@@ -233,6 +237,8 @@ class KLDivLoss(Loss):
     def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         logs = pred if self._from_logits else F.log_softmax(pred, axis=self._axis)
         terms = label * (F.log(label + _TINY) - logs)
+        if is_np_array():
+            return self._per_sample(F, terms, sample_weight)
         weighted = _apply_weighting(F, terms, self._weight, sample_weight)
         return F.sum(weighted, axis=self._batch_axis, exclude=True)
 
@@ -298,6 +304,8 @@ class PoissonNLLLoss(Loss):
         if self._compute_full:
             n = F.maximum(counts, 1)  # a count of 0 would give NaN, even times 0
             losses = losses + (n * F.log(n) - n + F.log(n * math.tau) / 2) * (counts > 1)
+        if is_np_array():
+            return self._per_sample(F, losses, sample_weight)
         return F.mean(_apply_weighting(F, losses, self._weight, sample_weight))
 
 
@@ -319,6 +327,8 @@ class CosineEmbeddingLoss(Loss):
         cosine = (F.sum(first * input2, axis=-1) / lengths).reshape((-1, 1))
         label = label.reshape((-1, 1))
         losses = (1 - cosine) * (label == 1) + F.relu(cosine - self._margin) * (label == -1)
+        if is_np_array():
+            return self._per_sample(F, losses, sample_weight)
         return _apply_weighting(F, losses, self._weight, sample_weight)
 
 

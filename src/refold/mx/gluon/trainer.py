@@ -15,6 +15,7 @@ from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.imperative.modes import ModeScope
 from refold.mx.imperative.sparse_rows import looked_up, note_lookups
 from refold.mx.module.replicas import add_into
+from refold.mx.ndarray.conversion import as_chosen
 from refold.mx.optimizer import Optimizer, Updater, create
 from refold.mx.optimizer.compiled import UpdateStep, Weight
 from refold.mx.optimizer.summing import sum_over_workers
@@ -131,7 +132,7 @@ class Trainer(TrainerInternals):
         stale = [
             parameter.name
             for _, parameter in self._learning
-            if not enough(x._fresh_grad for x in parameter.list_data())
+            if not enough(x._fresh_grad for x in parameter._arrays)
         ]
         if stale:
             raise Misuse(
@@ -143,13 +144,13 @@ class Trainer(TrainerInternals):
         """Sums the gradients. A context or a worker that has no new gradient adds nothing to those
         that have."""
         ready = {index: x for index, x in self._learning if x._data is not None}
-        has_copies = any(len(x.list_data()) > 1 for x in ready.values())
+        has_copies = any(len(x._arrays) > 1 for x in ready.values())
         if self._kvstore is None or not (has_copies or self._workers):
             return
-        fresh = {i for i, x in ready.items() if any(data._fresh_grad for data in x.list_data())}
+        fresh = {i for i, x in ready.items() if any(data._fresh_grad for data in x._arrays)}
         anywhere = self._agree(len(ready), fresh)
         for index, parameter in ready.items():
-            (total, *others), values = parameter.list_grad(), parameter.list_data()
+            (total, *others), values = parameter._gradients, parameter._arrays
             counts = [x._fresh_grad or index not in anywhere for x in values]
             if not counts[0]:
                 total._write(..., 0)
@@ -157,10 +158,10 @@ class Trainer(TrainerInternals):
                 if is_counted:
                     add_into(total, gradient)
         if self._workers:
-            sum_over_workers(self._workers, [x.list_grad()[0] for x in ready.values()])
+            sum_over_workers(self._workers, [x._gradients[0] for x in ready.values()])
         for index, parameter in ready.items():
-            _spread(parameter.list_grad())
-            for data in parameter.list_data():
+            _spread(parameter._gradients)
+            for data in parameter._arrays:
                 data._fresh_grad = index in anywhere
 
     def _agree(self, learning: int, fresh: set[int]) -> set[int]:
@@ -173,10 +174,10 @@ class Trainer(TrainerInternals):
             doing = f"updating {counts} with {self._updaters[0]._summary()}"
             agreed = workers.agree(doing, with_gradient=fresh, changed=due)
             due, fresh = sorted(agreed.changed), agreed.with_gradient
-            if tensors := {f"parameter {i}": self._params[i].list_data()[0]._tensor for i in due}:
+            if tensors := {f"parameter {i}": self._params[i]._arrays[0]._tensor for i in due}:
                 workers.broadcast_all("broadcasting a model", tensors)
         for index in due:
-            _spread(held[index].list_data())
+            _spread(held[index]._arrays)
             self._shared[index] = held[index]._writes
         return fresh
 
@@ -198,14 +199,16 @@ class Trainer(TrainerInternals):
         due = {
             index: copies for index, copies in used.items() if any(x._fresh_grad for x in copies)
         }
-        gradients = {index: self._params[index].list_grad()[number] for index in due}
+        gradients = {index: self._params[index]._gradients[number] for index in due}
         together = [index for index in due if not updates_lazily(self._optimizer, gradients[index])]
         weights = [Weight(index, self._params[index].name, due[index][0]) for index in together]
         # A network that uses other parameters at each step would compile for each choice.
         if together and len(due) == len(used) and (step := self._step_for(number, weights)):
             step([gradients.pop(index) for index in together])
         for index, gradient in gradients.items():
-            self._updaters[number](index, gradient, due[index][0])
+            arrays = gradient, due[index][0]
+            is_own = type(self._optimizer).__module__.startswith("refold.")
+            self._updaters[number](index, *(arrays if is_own else as_chosen(arrays)))
         for copies in due.values():
             _spread(copies)
             for x in copies:

@@ -12,6 +12,7 @@ from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.context import Context
 from refold.mx.formats.downloads import check_sha1, download, replace_file
 from refold.mx.imperative.sparse_rows import note_lookups
+from refold.mx.ndarray.conversion import as_chosen, on_classic_arrays
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.ops.relations import open_sizes
@@ -29,6 +30,7 @@ __all__ = [
 ]
 
 
+@on_classic_arrays
 def clip_global_norm(
     arrays: Sequence[NDArray], max_norm: float, check_isfinite: bool = True
 ) -> Any:
@@ -48,6 +50,7 @@ def clip_global_norm(
     return norm if check_isfinite else array([norm], arrays[0].context)
 
 
+@on_classic_arrays
 def split_data(
     data: NDArray, num_slice: int, batch_axis: int = 0, even_split: bool = True
 ) -> list[NDArray]:
@@ -71,7 +74,7 @@ def split_data(
 def split_and_load(
     data: Any, ctx_list: Sequence[Context], batch_axis: int = 0, even_split: bool = True
 ) -> list[NDArray]:
-    batch = data if isinstance(data, NDArray) else array(data, ctx_list[0])
+    batch = data if isinstance(data, NDArray) else as_chosen(array(data, ctx_list[0]))
     parts = split_data(batch, len(ctx_list), batch_axis, even_split) if ctx_list[1:] else [batch]
     return [part.as_in_context(ctx) for part, ctx in zip(parts, ctx_list, strict=True)]
 

@@ -11,6 +11,7 @@ from refold.errors import Error
 from refold.ir.dtypes import Array
 from refold.mx.context import cpu
 from refold.mx.formats.files import FileName, reading
+from refold.mx.ndarray.conversion import as_chosen
 from refold.mx.ndarray.ndarray import NDArray, deliver
 from refold.mx.pictures import codecs, geometry
 from refold.mx.pictures.geometry import Box, Size
@@ -20,7 +21,7 @@ RANDOM = cast(random.Random, random)  # scripts seed these functions with `rando
 
 
 def wrapped(pixels: Array, out: NDArray | None = None) -> NDArray:
-    result: NDArray = deliver([pixels], cpu(), out)
+    result: NDArray = as_chosen(deliver([pixels], cpu(), out))
     return result
 
 

@@ -19,6 +19,7 @@ from refold.mx.image.functions import RANDOM, imdecode, imread
 from refold.mx.io.batches import BatchIter, DataBatch, DataDesc
 from refold.mx.io.images import RecordFile, checked_label, checked_shape, described_labels
 from refold.mx.io.order import Order, checked_ending, share
+from refold.mx.ndarray.conversion import as_chosen
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.pictures import objects
@@ -108,7 +109,9 @@ class ImageIter(BatchIter):
             return None
         rows, pad = taken
         pictures, labels = zip(*[self._sample(self._keys[row]) for row in rows], strict=True)
-        return DataBatch([array(pictures)], [array(labels, dtype=self.dtype)], pad)
+        return DataBatch(
+            as_chosen([array(pictures)]), as_chosen([array(labels, dtype=self.dtype)]), pad
+        )
 
 
 class ImageDetIter(ImageIter):

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from refold.mx.compat.exceptions import InvalidType, InvalidValue
+from refold.mx.ndarray.conversion import on_classic_arrays
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.pictures.geometry import rotations
 
 
+@on_classic_arrays
 def imrotate(
     src: NDArray, rotation_degrees: Any, zoom_in: bool = False, zoom_out: bool = False
 ) -> Any:

@@ -13,7 +13,7 @@ from refold.mx.metric.base import EvalMetric, Names, alias, check_label_shapes, 
 from refold.mx.ndarray.ndarray import NDArray
 
 
-class _Pairwise(EvalMetric):
+class Pairwise(EvalMetric):
     """Measures each label against its prediction."""
 
     _default_name: str
@@ -37,7 +37,7 @@ class _Pairwise(EvalMetric):
         raise NotImplementedError
 
 
-def _classes(label: Array, count: int) -> Array:
+def classes_of(label: Array, count: int) -> Array:
     if label.size != count:
         raise InvalidValue(f"labels of shape {label.shape} do not match {count} predictions")
     return label.ravel().astype(np.int64)
@@ -45,7 +45,7 @@ def _classes(label: Array, count: int) -> Array:
 
 @register
 @alias("acc")
-class Accuracy(_Pairwise):
+class Accuracy(Pairwise):
     """How often the prediction is the label. Predictions are scores along `axis`, or class numbers
     if they have the labels' shape."""
 
@@ -61,12 +61,12 @@ class Accuracy(_Pairwise):
 
     def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
         best = pred if pred.shape == label.shape else pred.argmax(self.axis)
-        return int((best.ravel().astype(np.int64) == _classes(label, best.size)).sum()), best.size
+        return int((best.ravel().astype(np.int64) == classes_of(label, best.size)).sum()), best.size
 
 
 @register
 @alias("top_k_accuracy", "top_k_acc")
-class TopKAccuracy(_Pairwise):
+class TopKAccuracy(Pairwise):
     """How often the label is among the `top_k` highest scores."""
 
     def __init__(
@@ -84,10 +84,10 @@ class TopKAccuracy(_Pairwise):
             raise InvalidValue(f"{self.name} needs scores of 2 dimensions, not {pred.shape}")
         k = min(self.top_k, pred.shape[1])
         best = np.argpartition(pred, -k)[:, -k:]
-        return int((best == _classes(label, len(pred))[:, None]).sum()), len(pred)
+        return int((best == classes_of(label, len(pred))[:, None]).sum()), len(pred)
 
 
-class _Pooled(_Pairwise):
+class Pooled(Pairwise):
     """A function of some sums. "macro" averages it over updates, and "micro" pools the sums."""
 
     def __init__(
@@ -130,7 +130,7 @@ class _Pooled(_Pairwise):
     def _sums(self, label: Array, pred: Array) -> Array:
         """Returns the counts of one batch: by default the confusion of two classes, indexed by 2 *
         label + prediction."""
-        truth, guess = _classes(label, len(pred)), pred.argmax(1)
+        truth, guess = classes_of(label, len(pred)), pred.argmax(1)
         if len(np.unique(truth)) > 2:
             raise Error(f"{self.name} is defined for two classes only")
         return np.bincount(2 * (truth == 1) + (guess == 1), minlength=4).astype(float)
@@ -140,7 +140,7 @@ class _Pooled(_Pairwise):
 
 
 @register
-class F1(_Pooled):
+class F1(Pooled):
     """The harmonic mean of precision and recall, for two classes."""
 
     _default_name = "f1"
@@ -151,7 +151,7 @@ class F1(_Pooled):
 
 
 @register
-class MCC(_Pooled):
+class MCC(Pooled):
     """Matthews' correlation coefficient, for two classes."""
 
     _default_name = "mcc"
@@ -163,7 +163,7 @@ class MCC(_Pooled):
 
 
 @register
-class PCC(_Pooled):
+class PCC(Pooled):
     """Matthews' correlation coefficient for any number of classes, over all updates."""
 
     def __init__(
@@ -178,8 +178,8 @@ class PCC(_Pooled):
 
     def _sums(self, label: Array, pred: Array) -> Array:
         """Returns how often each class is the label, is predicted, and is both."""
-        guess = _classes(pred if pred.shape == label.shape else pred.argmax(1), label.size)
-        truth = _classes(label, label.size)
+        guess = classes_of(pred if pred.shape == label.shape else pred.argmax(1), label.size)
+        truth = classes_of(label, label.size)
         if min(truth.min(initial=0), guess.min(initial=0)) < 0:
             raise InvalidValue(f"{self.name} needs classes from 0 up")
         count = 1 + max(truth.max(initial=0), guess.max(initial=0))
@@ -202,7 +202,7 @@ class PCC(_Pooled):
 
 @register
 @alias("pearsonr")
-class PearsonCorrelation(_Pooled):
+class PearsonCorrelation(Pooled):
     _default_name = "pearsonr"
 
     def _sums(self, label: Array, pred: Array) -> Array:
@@ -226,17 +226,17 @@ class PearsonCorrelation(_Pooled):
         return xy / math.sqrt(xx * yy) if xx * yy > 0 else math.nan
 
 
-def _likelihoods(label: Array, pred: Array, axis: int) -> Array:
+def likelihoods(label: Array, pred: Array, axis: int) -> Array:
     """Returns the score of each label's class. A negative label counts from the end."""
     scores = np.moveaxis(pred, axis, -1).reshape(-1, pred.shape[axis])
-    classes, count = _classes(label, len(scores)), scores.shape[1]
+    classes, count = classes_of(label, len(scores)), scores.shape[1]
     if (outside := classes[(classes < -count) | (classes >= count)]).size:
         raise OutOfRange(f"label {outside[0]} is out of range for {count} classes")
     return np.asarray(scores[np.arange(len(scores)), classes], float)
 
 
 @register
-class Perplexity(_Pairwise):
+class Perplexity(Pairwise):
     """The exponential of the mean cross entropy, over the labels other than `ignore_label`."""
 
     def __init__(
@@ -252,7 +252,7 @@ class Perplexity(_Pairwise):
 
     def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
         nearest = label.clip(0, pred.shape[self.axis] - 1)  # as MXNet reads them, with `pick`
-        counted = _likelihoods(nearest, pred, self.axis)[label.ravel() != self.ignore_label]
+        counted = likelihoods(nearest, pred, self.axis)[label.ravel() != self.ignore_label]
         return -np.log(np.maximum(counted, 1e-10)).sum(), counted.size
 
     def _summary(self, total: Any, count: int) -> Any:
@@ -261,7 +261,7 @@ class Perplexity(_Pairwise):
 
 @register
 @alias("ce")
-class CrossEntropy(_Pairwise):
+class CrossEntropy(Pairwise):
     """The mean of -log(probability of the label + `eps`)."""
 
     _default_name = "cross-entropy"
@@ -277,7 +277,7 @@ class CrossEntropy(_Pairwise):
         self.eps = eps
 
     def _measure(self, label: Array, pred: Array) -> tuple[Any, int]:
-        return -np.log(_likelihoods(label, pred, 1) + self.eps).sum(), label.size
+        return -np.log(likelihoods(label, pred, 1) + self.eps).sum(), label.size
 
 
 @register
@@ -295,7 +295,7 @@ def _errors(label: Array, pred: Array) -> Array:
 
 
 @register
-class MAE(_Pairwise):
+class MAE(Pairwise):
     """The mean absolute error of each batch, averaged."""
 
     _default_name = "mae"
@@ -305,7 +305,7 @@ class MAE(_Pairwise):
 
 
 @register
-class MSE(_Pairwise):
+class MSE(Pairwise):
     """The mean squared error of each batch, averaged."""
 
     _default_name = "mse"
@@ -315,7 +315,7 @@ class MSE(_Pairwise):
 
 
 @register
-class RMSE(_Pairwise):
+class RMSE(Pairwise):
     """The root mean squared error of each batch, averaged."""
 
     _default_name = "rmse"
@@ -326,7 +326,7 @@ class RMSE(_Pairwise):
 
 @register
 @alias("torch", "caffe")
-class Loss(_Pairwise):
+class Loss(Pairwise):
     """The mean of the outputs, for a network that computes its own loss."""
 
     _default_name = "loss"

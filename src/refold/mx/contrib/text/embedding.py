@@ -14,6 +14,7 @@ from refold.mx.base import data_dir
 from refold.mx.compat.exceptions import FailedCheck, InvalidValue, UnknownKey
 from refold.mx.contrib.text.vocab import Vocabulary
 from refold.mx.formats.files import FileName, as_path, reading
+from refold.mx.ndarray.conversion import as_chosen
 from refold.mx.ndarray.creation import array, zeros
 from refold.mx.ndarray.ndarray import NDArray
 
@@ -45,12 +46,15 @@ class _TokenEmbedding(Vocabulary):
             return self.get_vecs_by_tokens([tokens], lower_case_backup)[0]
         if lower_case_backup:
             tokens = [word if word in self.token_to_idx else word.lower() for word in tokens]
-        return array(np.asarray(self.idx_to_vec)[self.to_indices(tokens)])
+        return as_chosen(array(np.asarray(self.idx_to_vec)[self.to_indices(tokens)]))
 
     def update_token_vectors(self, tokens: Any, new_vectors: NDArray) -> None:
         words = tokens if isinstance(tokens, list) else [tokens]
         shape = (len(words), self.vec_len)
-        if not isinstance(new_vectors, NDArray) or np.atleast_2d(new_vectors).shape != shape:
+        if (
+            not isinstance(new_vectors, NDArray)
+            or np.atleast_2d(new_vectors._values).shape != shape
+        ):
             raise FailedCheck(f"new_vectors must be an NDArray of shape {shape}")
         if unknown := [word for word in words if word not in self.token_to_idx]:
             raise InvalidValue(
@@ -99,8 +103,8 @@ class CustomEmbedding(_TokenEmbedding):
         vectors = _read(as_path(pretrained_file_path).expanduser(), elem_delim, encoding)
         unknown = np.asarray(init_unknown_vec(shape=next(iter(vectors.values())).shape))
         self._number(list(dict.fromkeys([*self.idx_to_token, *vectors])))
-        self.idx_to_vec = array(
-            np.stack([vectors.get(word, unknown) for word in self.idx_to_token])
+        self.idx_to_vec = as_chosen(
+            array([vectors.get(word, unknown) for word in self.idx_to_token])
         )
         if vocabulary is not None:
             self._take_words_of(vocabulary, [self])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from refold.errors import Error
@@ -15,13 +15,17 @@ from refold.mx.context import Context
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.block.base import Block
 from refold.mx.gluon.block.running import OpHook, Runner
+from refold.mx.gluon.block.traced import Traces, input_names
 from refold.mx.gluon.parameter import DeferredInitializationError, Parameter
 from refold.mx.graph.inference import Inference
 from refold.mx.graph.nodes import Output
+from refold.mx.imperative.modes import modes
+from refold.mx.ndarray.conversion import as_chosen, as_classic, as_numpy, has_numpy
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.ops.relations import Slot, open_sizes
-from refold.mx.symbol.checkpoints import save_checkpoint
+from refold.mx.symbol.checkpoints import epoch_file, save_checkpoint
 from refold.mx.symbol.symbol import Symbol
+from refold.mx.util import is_np_array, np_array, np_shape
 from refold.plan import Plan
 from refold.settings import chosen_options
 
@@ -29,6 +33,7 @@ Graph = tuple[list[Symbol], Symbol]  # the variables for a call's arrays, and th
 
 # They tune MXNet's memory use and its engine.
 _IGNORED_FLAGS = (
+    "partition_if_dynamic",
     "static_alloc",
     "static_shape",
     "inline_limit",
@@ -53,7 +58,8 @@ def flatten(nested: Any, what: str) -> tuple[list[Any], Form]:
 
 class HybridBlock(Block):
     """A subclass writes `hybrid_forward(F, x, ...)`, where `F` is `mx.nd` or `mx.sym`. Its own
-    parameters come as keywords."""
+    parameters come as keywords. Or, as in Gluon 2, it writes `forward(x, ...)` on `mx.np` arrays,
+    and `infer_shape` if it has parameters whose shapes are open."""
 
     def __init__(self, prefix: str | None = None, params: Any = None) -> None:
         super().__init__(prefix, params)
@@ -63,12 +69,13 @@ class HybridBlock(Block):
         self._op_hook: OpHook | None = None
         self._cached_graph: Graph | tuple[()] = ()
         self._cached_op: Runner | None = None
+        self._traces: Traces | None = None  # of its calls with `mx.np` arrays
         self._in_format: Form = []
         self._out_format: Form = []
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the compiled graph out, so that a copy compiles its own."""
-        return vars(self) | {"_cached_op": None}
+        return vars(self) | {"_cached_op": None, "_traces": None}
 
     def hybrid_forward(self, F: Any, *args: Any, **kwargs: Any) -> Any:
         raise Unimplemented(f"{type(self).__name__} has no hybrid_forward method")
@@ -87,7 +94,7 @@ class HybridBlock(Block):
         own = {name: x for name, x in flags.items() if name not in _IGNORED_FLAGS}
         self._active, self._options = active, chosen_options()
         self._backend = (backend, own) if backend else None
-        self._cached_op = None
+        self._cached_op = self._traces = None
         if clear:
             self._clear_cached_op()
         if active and (self._forward_hooks or self._forward_pre_hooks):
@@ -107,7 +114,15 @@ class HybridBlock(Block):
         self._runner((x, *args))
 
     def _clear_cached_op(self) -> None:
-        self._cached_graph, self._cached_op = (), None
+        self._cached_graph, self._cached_op, self._traces = (), None, None
+
+    def _register_parameter(self, attribute: str, parameter: Parameter) -> None:
+        super()._register_parameter(attribute, parameter)
+        self._traces = None
+
+    def _take_shared(self, shared: Mapping[str, Parameter], path: str) -> Iterator[Parameter]:
+        self._clear_cached_op()
+        return super()._take_shared(shared, path)
 
     def register_child(self, block: Block, name: str | None = None) -> None:
         if not isinstance(block, HybridBlock):
@@ -125,30 +140,60 @@ class HybridBlock(Block):
     def register_op_hook(self, callback: Callable[..., Any], monitor_all: bool = False) -> None:
         """While the block is hybridized, `callback(name, operator, array)` gets each operator's
         outputs, and with `monitor_all` its inputs. All of them are then kept."""
-        self._op_hook, self._cached_op = OpHook(callback, monitor_all), None
+        self._op_hook, self._cached_op, self._traces = OpHook(callback, monitor_all), None, None
         super().register_op_hook(callback, monitor_all)
 
     def last_plan(self) -> Plan:
         """The plan of the block's last hybridized call."""
-        if self._cached_op is None or self._cached_op.plan is None:
-            raise Error(f"{self.name!r} has no plan until it is hybridized and called")
-        return self._cached_op.plan
+        runner = self._traces.last.runner if self._traces else self._cached_op
+        if runner is None or runner.plan is None:
+            raise Error(f"{self.name!r} has no plan: {self._lack_of_a_graph}")
+        return runner.plan
+
+    @property
+    def _lack_of_a_graph(self) -> str:
+        if self._traces and self._traces.obstacle:
+            return f"it cannot be traced, since {self._traces.obstacle}"
+        return "hybridize it and call it once first"
 
     # Calling it
+
+    def _on_numpy(self, inputs: tuple[Any, ...]) -> Any:
+        if not is_np_array():
+            with np_shape(), np_array():
+                return self._on_numpy(inputs)
+        waiting = [x for x in self._reg_params.values() if x._deferred_init]
+        if waiting and type(self).hybrid_forward is HybridBlock.hybrid_forward:
+            self._settle(inputs, waiting)
+        if not self._active or modes.trace:
+            return self.forward(*inputs)
+        self._traces = traces = self._traces or Traces(self._op_hook)
+        return traces(self, inputs, self._options)
 
     def forward(self, x: Any, *args: Any) -> Any:
         context = self._context_of(inputs := (x, *args))
         if context is None:
             return self._on_symbols(inputs)
+        is_numpy = has_numpy(inputs)
         with context:
-            if self._active:
+            if self._active and not (is_numpy or modes.trace):
                 return self._call_cached_op(*inputs)
             try:
                 own = {key: held.data(context) for key, held in self._reg_params.items()}
             except DeferredInitializationError:
                 self._settle(inputs, [*self.params.values(), *self._reg_params.values()])
                 own = {key: held.data(context) for key, held in self._reg_params.items()}
-            return self.hybrid_forward(ndarray, *inputs, **own)
+            if is_numpy and not self._is_written_for_classic_arrays:
+                return self.hybrid_forward(ndarray, *inputs, **own)
+            own = {key: held.as_nd_ndarray() for key, held in own.items()}
+            if not is_numpy:
+                return self.hybrid_forward(ndarray, *inputs, **own)
+            return as_numpy(self.hybrid_forward(ndarray, *as_classic(inputs), **own))
+
+    @property
+    def _is_written_for_classic_arrays(self) -> bool:
+        is_own = type(self).hybrid_forward.__module__.startswith("refold.")
+        return is_own and not self._is_container
 
     def _context_of(self, inputs: Sequence[Any]) -> Context | None:
         """Returns the context of the first input array, or None if the inputs are symbols."""
@@ -183,7 +228,7 @@ class HybridBlock(Block):
         if self._backend:
             name, options = self._backend
             outputs = outputs.optimize_for(name, **options)
-        names, parameters = [str(x.name) for x in variables], self.collect_params()
+        names, parameters = [str(x.name) for x in variables], self.collect_params()._by_name()
         used = set(outputs.list_inputs())
         idle = [f"input {number}" for number, name in enumerate(names) if name not in used]
         if idle := idle + [name for name in parameters if name not in used]:
@@ -199,8 +244,7 @@ class HybridBlock(Block):
         if self._cached_graph:
             return self._cached_graph
         flat, in_format = flatten(inputs, "input")
-        count = sum(x is not None for x in flat)
-        variables = [symbol.var(f"data{n}" if count > 1 else "data") for n in range(count)]
+        variables = list(map(symbol.var, input_names(sum(x is not None for x in flat))))
         remaining = iter(variables)
         stand_ins = regroup([None if x is None else next(remaining) for x in flat], in_format)
         outputs, out_format = flatten(self._on_symbols(stand_ins), "output")
@@ -228,7 +272,7 @@ class HybridBlock(Block):
             self._cached_graph = ()
         arrays = (x for x in leaves(inputs) if x is not None)
         given = {x.name: array._type for x, array in zip(variables, arrays, strict=False)}
-        parameters, nodes = self.collect_params(), outputs._net.variables
+        parameters, nodes = self.collect_params()._by_name(), outputs._net.variables
         types = {node: given[node.name] for node in nodes if node.name in given}
         held = {x: parameters[x.name] for x in nodes if x.name in parameters and x not in types}
         inference, dtypes = Inference(outputs._net), {n: type.dtype for n, type in types.items()}
@@ -241,6 +285,8 @@ class HybridBlock(Block):
 
     def infer_shape(self, *args: Any) -> None:
         """Completes the parameters' shapes from those of the inputs."""
+        if type(self).hybrid_forward is HybridBlock.hybrid_forward:
+            raise Unimplemented(f"give the whole shape, or write {type(self).__name__}.infer_shape")
         for parameter, slot in self._inferred(args, shapes=True):
             if slot.complete:
                 parameter.shape = slot.shape
@@ -251,17 +297,30 @@ class HybridBlock(Block):
             if slot.dtype is not None:
                 parameter.cast(slot.dtype.type)
 
-    def export(self, path: FileName, epoch: int = 0, remove_amp_cast: bool = True) -> None:
-        """Writes the checkpoint that `SymbolBlock.imports` and `Module.load` read."""
-        if not self._cached_graph:
-            raise Error(f"to export {self.name!r}, hybridize it and call it once first")
-        outputs = Symbol(self._cached_op.net.heads) if self._cached_op else self._cached_graph[1]
-        parameters = self.collect_params()
+    def export(self, path: FileName | None, epoch: int = 0, remove_amp_cast: bool = True) -> Any:
+        """Writes the checkpoint that `SymbolBlock.imports` and `Module.load` read, and returns the
+        names of its two files. With no path, it returns the symbol and the arrays instead."""
+        if self._traces and self._traces.last.runner:
+            outputs, arrays = self._traces.last.exported()
+        elif self._cached_graph:
+            outputs = (
+                Symbol(self._cached_op.net.heads) if self._cached_op else self._cached_graph[1]
+            )
+            used, parameters = set(outputs.list_inputs()), self.collect_params()._by_name()
+            arrays = {name: x._reduce() for name, x in parameters.items() if name in used}
+        else:
+            raise Error(f"cannot export {self.name!r}: {self._lack_of_a_graph}")
         arguments, states = (
-            {name: parameters[name]._reduce() for name in names if name in parameters}
+            {name: arrays[name] for name in names if name in arrays}
             for names in (outputs.list_arguments(), outputs.list_auxiliary_states())
         )
+        if path is None:
+            kinds = ("arg", arguments), ("aux", states)
+            return outputs, {
+                f"{k}:{n}": as_chosen(x) for k, group in kinds for n, x in group.items()
+            }
         save_checkpoint(path, epoch, outputs, arguments, states, remove_amp_cast)
+        return f"{path}-symbol.json", epoch_file(path, epoch)
 
     def _graph_record(self) -> dict[str, Any]:
         if not self._cached_graph:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from refold.ir.types import TensorType
 from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.compat.messages import listing
-from refold.mx.gluon.parameter import ParameterDict
+from refold.mx.gluon.parameter import Parameter, ParameterDict
 from refold.mx.graph.inference import infer_from
 from refold.mx.graph.labels import label_names
 from refold.mx.graph.nodes import Net, Output, SymbolNode, names_of
+from refold.mx.imperative.modes import modes
 from refold.mx.imperative.planned import PlannedNet, inputs_of
 from refold.mx.ndarray.ndarray import NDArray
 from refold.plan import Plan
@@ -39,11 +40,18 @@ class OpHook(NamedTuple):
 
 class Runner:
     def __init__(
-        self, net: Net, inputs: Sequence[str], parameters: ParameterDict, hook: OpHook | None
+        self,
+        net: Net,
+        inputs: Sequence[str],
+        parameters: ParameterDict | Mapping[str, Parameter],
+        hook: OpHook | None,
+        sibling: "Runner | None" = None,
     ) -> None:
+        """A `sibling` is another graph of the same block, with which it shares plans and memory."""
         self.net, self._inputs, self._hook = net, inputs, hook
         self._watched = list(hook.watched(net)) if hook else []
-        self._planned = PlannedNet(Net([*net.heads, *[value for *_, value in self._watched]]))
+        watching = Net([*net.heads, *[value for *_, value in self._watched]])
+        self._planned: PlannedNet = PlannedNet(watching, sibling._planned if sibling else None)
         self._variables = inputs_of(self._planned.net)
         others = [name for name in names_of(self._variables) if name not in inputs]
         self.parameters = {name: parameters[name] for name in others if name in parameters}
@@ -70,6 +78,9 @@ class Runner:
             types = {x: given[x.name]._type for x in self._variables if x.name in given}
             key = tuple(types.values()), context
             given |= self._blanks.get(key, lambda: self._blank_labels(types, arrays[0]))
+        if trace := modes.trace:
+            inlined = trace.inline(self.net, {x: given[x.name]._tracked for x in self._variables})
+            return [NDArray(*y) for y in inlined]
         chosen = replace(current_options(), **{**options, **chosen_options()})
         inputs = [given[x.name]._tracked for x in self._variables]
         results = self._planned(inputs, context, chosen, self._weights)

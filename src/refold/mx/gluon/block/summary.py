@@ -27,7 +27,7 @@ def shapes_of(nested: Any) -> str:
 
 
 def _size(parameters: Sequence[Parameter]) -> int:
-    return sum(parameter.list_data()[0].size for parameter in parameters)
+    return sum(parameter._arrays[0].size for parameter in parameters)
 
 
 def table(inputs: Sequence[Any], rows: Sequence[Row]) -> str:

@@ -20,6 +20,7 @@ from refold.mx.gluon.parameter.loading import Loading
 from refold.mx.graph.inference import Inference
 from refold.mx.graph.labels import label_names
 from refold.mx.graph.nodes import Net, Output, SymbolNode
+from refold.mx.ndarray.conversion import takes_device
 from refold.mx.symbol.checkpoints import read_params
 from refold.mx.symbol.creation import Group, load, var
 from refold.mx.symbol.symbol import Symbol
@@ -32,6 +33,7 @@ class SymbolBlock(HybridBlock):
     def __init__(self, outputs: Any, inputs: Any, params: Any = None) -> None:
         super().__init__()
         self._prefix, self._params = "", ParameterDict("", params)
+        self._is_numpy = False  # its parameters go by the names in its graph
         is_alone = isinstance(outputs, list | tuple) and len(outputs) == 1
         heads, self._out_format = flatten(outputs[0] if is_alone else outputs, "output")
         listed = list(inputs) if isinstance(inputs, Symbol) else inputs
@@ -65,6 +67,7 @@ class SymbolBlock(HybridBlock):
         return net.copy(replaced)
 
     @staticmethod
+    @takes_device
     def imports(
         symbol_file: FileName,
         input_names: str | Sequence[str],
@@ -100,6 +103,7 @@ class SymbolBlock(HybridBlock):
         their full names, which MXNet can read back."""
         return super()._collect_params_with_prefix(prefix) if prefix else dict(self.params.items())
 
+    @takes_device
     def load_parameters(
         self,
         filename: FileName,
@@ -126,6 +130,9 @@ class SymbolBlock(HybridBlock):
             if node.name not in self.params:
                 node.attrs.pop("__dtype__", None)
         self._clear_cached_op()
+
+    def _on_numpy(self, inputs: tuple[Any, ...]) -> Any:
+        return self.forward(*inputs)
 
     def forward(self, x: Any, *args: Any) -> Any:
         if (context := self._context_of(inputs := (x, *args))) is not None:

@@ -21,30 +21,18 @@ from refold.errors import Error
 from refold.mx import random as mx_random
 from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.context import Context, cpu, cpu_pinned
+from refold.mx.gluon.data.batchify import stacked
 from refold.mx.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 from refold.mx.gluon.data.workers import ProcessPool
-from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray
-from refold.mx.util import is_np_shape, set_np_shape
+from refold.mx.util import is_np_array, is_np_default_dtype, is_np_shape, set_np
 
 Batchify = Callable[[list[Any]], Any]
 
 
 def default_batchify_fn(data: Sequence[Any]) -> Any:
     """Stacks the samples. Tuples give a list, with a batch of each part."""
-    if isinstance(data[0], tuple):
-        if len(sizes := {len(sample) for sample in data}) > 1:
-            raise InvalidValue(f"the samples of a batch have {sorted(sizes)} parts")
-        return [default_batchify_fn(parts) for parts in zip(*data, strict=True)]
-    if len(shapes := {np.shape(sample) for sample in data}) > 1:
-        raise InvalidValue(
-            f"cannot stack samples of shapes {', '.join(map(str, sorted(shapes)[:4]))}; "
-            "resize them, or pass a batchify_fn that pads"
-        )
-    if isinstance(data[0], NDArray):
-        return NDArray._call("stack", *data)
-    values = np.asarray(data)
-    return array(values, dtype=values.dtype)
+    return stacked(data, tuple)
 
 
 default_mp_batchify_fn = default_batchify_fn  # a batch needs no special memory to leave a worker
@@ -54,6 +42,12 @@ def _as_in_context(data: Any, ctx: Context) -> Any:
     if isinstance(data, list | tuple):
         return [_as_in_context(part, ctx) for part in data]
     return data.as_in_context(ctx) if isinstance(data, NDArray) else data
+
+
+def _adopt(conventions: tuple[bool, bool, bool]) -> None:
+    """Gives a worker thread the choices that `set_np` has made for its loader's thread."""
+    shape, array, dtype = conventions
+    set_np(shape or array, array, dtype)
 
 
 def _thread_worker_fn(samples: Sequence[int], batchify_fn: Batchify, dataset: Any) -> Any:
@@ -143,7 +137,8 @@ class _ProcessIter(_MultiWorkerIter):
 
 class DataLoader:
     """The batches of a data set. `num_workers` processes, or threads with `thread_pool`, read
-    `prefetch` batches ahead. With `auto_reload` they begin each pass before it is asked for."""
+    `prefetch` batches ahead. With `auto_reload` they begin each pass before it is asked for.
+    `try_nopython` has no effect."""
 
     def __init__(
         self,
@@ -161,6 +156,7 @@ class DataLoader:
         thread_pool: bool = False,
         timeout: float = 120,
         auto_reload: bool = False,
+        try_nopython: bool | None = None,
     ) -> None:
         if timeout <= 0:
             raise InvalidValue(f"timeout must be above 0, not {timeout}")
@@ -189,11 +185,12 @@ class DataLoader:
     def _start_workers(self) -> None:
         """Starts the workers. A thread does each job, or waits for the process that does."""
         self._worker_fn: Callable[..., Any] = _thread_worker_fn
+        conventions = is_np_shape(), is_np_array(), is_np_default_dtype()
         if not self._thread_pool:
             read = partial(_read_in_process, self._dataset, self._batchify_fn)
             self._worker_fn = workers = ProcessPool(read, self._num_workers)
             Finalize(self, workers.stop, exitpriority=0)  # unlike weakref's, not in a forked child
-        self._worker_pool = ThreadPool(self._num_workers, set_np_shape, [is_np_shape()])
+        self._worker_pool = ThreadPool(self._num_workers, _adopt, [conventions])
         Finalize(self, self._worker_pool.terminate, exitpriority=1)
 
     def _new_pass(self) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refold.mx.compat.exceptions import InvalidValue
+from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.compat.messages import require_one_of
 
 _ENDINGS = ("keep", "discard", "rollover")
@@ -44,6 +44,16 @@ class FilterSampler(ListedSampler):
 
     def __init__(self, fn: Callable[[Any], Any], dataset: Any) -> None:
         super().__init__([index for index in range(len(dataset)) if fn(dataset[index])])
+
+
+class IntervalSampler(ListedSampler):
+    """Every `interval`-th index from 0. With `rollover`, then those from 1, from 2, and so on."""
+
+    def __init__(self, length: int, interval: int, rollover: bool = True) -> None:
+        if not 1 <= interval <= length:
+            raise FailedCheck(f"interval must be from 1 to the length, {length}, not {interval}")
+        starts = range(interval if rollover else 1)
+        super().__init__([index for start in starts for index in range(start, length, interval)])
 
 
 class RandomSampler(Sampler):

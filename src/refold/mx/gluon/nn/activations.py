@@ -6,7 +6,7 @@ from refold.mx import initializer
 from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.gluon.block import HybridBlock
 
-__all__ = ["ELU", "GELU", "SELU", "Activation", "LeakyReLU", "PReLU", "Swish"]
+__all__ = ["ELU", "GELU", "SELU", "Activation", "LeakyReLU", "PReLU", "SiLU", "Swish"]
 
 _USUAL_SLOPE = initializer.Constant(0.25)
 
@@ -88,3 +88,10 @@ class Swish(HybridBlock):
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return x * F.sigmoid(self._beta * x, name="fwd")
+
+
+class SiLU(Swish):
+    """The input times its sigmoid."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(1.0, **kwargs)

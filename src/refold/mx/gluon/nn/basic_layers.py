@@ -1,16 +1,19 @@
 """Containers, dense layers, embeddings and normalisations."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from refold.ir.dtypes import FLOAT16
-from refold.mx import ndarray, symbol
+from refold.mx import ndarray
 from refold.mx.compat.dtypes import as_dtype
 from refold.mx.compat.exceptions import FailedCheck, InvalidValue
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn.activations import Activation
 from refold.mx.gluon.parameter import Parameter
+from refold.mx.ndarray.conversion import has_numpy
+from refold.mx.util import is_np_array
 
 __all__ = [
     "BatchNorm",
@@ -39,10 +42,13 @@ class _Chain(Block):
         for block in blocks:
             self.register_child(block)
 
-    def _through(self, x: Any) -> Any:
+    def _through(self, x: Any, *rest: Any) -> Any:
+        """In Gluon 2, a child with several outputs gives the next one as many inputs."""
+        inputs = x, *rest
         for block in self._children.values():
-            x = block(x)
-        return x
+            x = block(*inputs)
+            inputs = tuple(x) if self._is_numpy and isinstance(x, list | tuple) else (x,)
+        return inputs if len(inputs) > 1 else inputs[0]
 
     def __len__(self) -> int:
         return len(self._children)
@@ -59,8 +65,8 @@ class _Chain(Block):
 class Sequential(_Chain):
     """Runs each child on the output of the one before."""
 
-    def forward(self, x: Any) -> Any:
-        return self._through(x)
+    def forward(self, x: Any, *args: Any) -> Any:
+        return self._through(x, *args)
 
     def hybridize(self, active: bool = True, **kwargs: Any) -> None:
         if self._children and all(isinstance(x, HybridBlock) for x in self._children.values()):
@@ -75,8 +81,8 @@ class Sequential(_Chain):
 class HybridSequential(_Chain, HybridBlock):
     """A `Sequential` that can be hybridized into one graph."""
 
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
-        return self._through(x)
+    def hybrid_forward(self, F: Any, x: Any, *args: Any) -> Any:
+        return self._through(x, *args)
 
 
 def deferred(block: Block, name: str, shape: Any, init: Any, **settings: Any) -> Parameter:
@@ -325,7 +331,8 @@ class InstanceNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """Normalises each group of channels of each sample. A group has one factor and one offset."""
+    """Normalises each group of channels of each sample. A group has one factor and one offset, or
+    in Gluon 2 each channel has."""
 
     def __init__(
         self,
@@ -337,48 +344,74 @@ class GroupNorm(_Norm):
         gamma_initializer: Any = "ones",
         prefix: str | None = None,
         params: Any = None,
+        in_channels: int = 0,
     ) -> None:
         super().__init__(prefix, params)
+        self._is_per_channel = self._is_numpy or in_channels > 0
         self._kwargs = {"eps": epsilon, "num_groups": num_groups, "center": center, "scale": scale}
         self._num_groups, self._epsilon = num_groups, epsilon
-        self._make_affine(num_groups, scale, center, gamma_initializer, beta_initializer)
+        size = in_channels if self._is_per_channel else num_groups
+        self._make_affine(size, scale, center, gamma_initializer, beta_initializer)
+
+    def infer_shape(self, *args: Any) -> None:
+        if self._is_per_channel:
+            self.gamma.shape = self.beta.shape = (args[0].shape[1],)
 
     def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
         return F.GroupNorm(x, gamma, beta, num_groups=self._num_groups, eps=self._epsilon)
 
 
 class _Wrapper(Block):
-    """A function, or the name of one that each of `_namespaces` has, as a layer."""
+    """A function, or the name of one, as a layer. A name is looked for in `F` or, for `mx.np`
+    arrays, in `mx.np` and `mx.npx`."""
 
-    _namespaces: tuple[Any, ...] = (ndarray,)
+    _runs_users_code = True
 
     def __init__(self, function: str | Callable[..., Any], prefix: str | None = None) -> None:
         super().__init__(prefix)
+        self._function = function
         if isinstance(function, str):
-            if not all(hasattr(namespace, function) for namespace in self._namespaces):
-                raise FailedCheck(f"there is no operator {function!r}")
+            self._named(ndarray, self._is_numpy)
         elif not callable(function):
             raise InvalidValue(f"expected a function or an operator's name, not {function!r}")
-        self._function = function
+
+    def _named(self, F: Any, is_numpy: bool) -> Any:
+        for namespace in (F.np, F.npx) if is_numpy else (F,):
+            if hasattr(namespace, str(self._function)):
+                return getattr(namespace, str(self._function))
+        raise FailedCheck(f"there is no operator {self._function!r}")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({getattr(self._function, '__name__', self._function)})"
 
 
 class Lambda(_Wrapper):
-    """A layer that calls `function(*inputs)`, or the function of that name in `mx.nd`."""
+    """A layer that calls `function(*inputs)`."""
 
     def forward(self, *args: Any) -> Any:
-        function = self._function
-        return (getattr(ndarray, function) if isinstance(function, str) else function)(*args)
+        if isinstance(self._function, str):
+            return self._named(ndarray, has_numpy(args))(*args)
+        return self._function(*args)
 
 
 class HybridLambda(_Wrapper, HybridBlock):
-    """A layer that calls `function(F, *inputs)`, or the function of that name in `F`."""
+    """A layer that calls `function(F, *inputs)` or, as in Gluon 2, `function(*inputs)`."""
 
-    _namespaces = (ndarray, symbol)
+    _is_written_for_classic_arrays = False
 
-    def hybrid_forward(self, F: Any, x: Any, *args: Any) -> Any:
+    def hybrid_forward(self, F: Any, *inputs: Any) -> Any:
         if isinstance(self._function, str):
-            return getattr(F, self._function)(x, *args)
-        return self._function(F, x, *args)
+            return self._named(F, has_numpy(inputs) or is_np_array())(*inputs)
+        if (has_numpy(inputs) or is_np_array()) and not _takes_namespace(self._function, inputs):
+            return self._function(*inputs)
+        return self._function(F, *inputs)
+
+
+def _takes_namespace(function: Callable[..., Any], inputs: tuple[Any, ...]) -> bool:
+    """Returns whether the function's first argument is `F`."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*inputs)
+    except TypeError:
+        return True
+    return next(iter(signature.parameters)) == "F"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,15 +20,37 @@ from refold.mx.compat.private import ParameterInternals
 from refold.mx.compat.refusals import refuse
 from refold.mx.context import Context, cpu, usable
 from refold.mx.gluon.utils import shape_is_known
-from refold.mx.imperative.modes import ModeScope
+from refold.mx.imperative.modes import ModeScope, modes
+from refold.mx.imperative.tracing import tracing
+from refold.mx.ndarray.conversion import as_chosen, as_classic, as_numpy, takes_device
 from refold.mx.ndarray.creation import array
 from refold.mx.ndarray.ndarray import NDArray, require_dense
 from refold.mx.symbol.creation import var
 from refold.mx.symbol.symbol import Symbol
-from refold.mx.util import is_np_shape
+from refold.mx.util import is_np_array, is_np_shape
 
 _REQUESTS = ("write", "add", "null")
 _STORAGE = ("default", "row_sparse", "csr")
+
+StandIn = Callable[["Parameter", NDArray], NDArray]
+_stand_in: ContextVar[StandIn] = ContextVar("stand_in")
+
+
+@contextmanager
+def stand_ins(make: StandIn) -> Iterator[None]:
+    """While a block is traced, each parameter's `data` is what `make` gave for its array."""
+    made: dict[Parameter, NDArray] = {}
+
+    def once(parameter: Parameter, array: NDArray) -> NDArray:
+        if parameter not in made:
+            made[parameter] = make(parameter, array)
+        return made[parameter]
+
+    token = _stand_in.set(once)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 class DeferredInitializationError(Error):
@@ -59,7 +83,7 @@ def _merged(first: Shape, second: Shape) -> Shape | None:
     return tuple(map(max, pairs))
 
 
-def _fill(values: NDArray, name: str, own: Any, default: Any) -> None:
+def fill(values: NDArray, name: str, own: Any, default: Any) -> None:
     """Initializes a parameter's values. An `Initializer` fills them as a weight, whatever the name
     ends in. `Mixed` and `Load` go by the name."""
     default = default if callable(default) else initializer.create(default)
@@ -72,16 +96,16 @@ def _fill(values: NDArray, name: str, own: Any, default: Any) -> None:
         )
         outer(initializer.InitDesc(name, attrs), values)
     else:
-        chosen(initializer.InitDesc(name), values)
+        chosen(initializer.InitDesc(name, None, default), values)
 
 
 class Parameter(ParameterInternals):
-    """A weight or a state, with a value and a gradient on each of its contexts. A size of 0 in
-    `shape` is unknown."""
+    """A weight or a state, with a value and a gradient on each of its contexts. A size of 0 or -1
+    in `shape` is unknown. One that has no name, as in Gluon 2, gives `mx.np` arrays."""
 
     def __init__(
         self,
-        name: str,
+        name: str | None = None,
         grad_req: str = "write",
         shape: Any = None,
         dtype: Any = np.float32,
@@ -98,8 +122,12 @@ class Parameter(ParameterInternals):
         require_dense(stype)
         if grad_stype != "row_sparse":
             require_dense(grad_stype)
-        self.name, self.lr_mult, self.wd_mult, self.init = name, lr_mult, wd_mult, init
-        self._shape = None if shape is None else as_shape(shape, f"the shape of {name!r}")
+        self.name = "weight" if name is None else name
+        self._is_numpy = name is None or is_np_array()
+        self.lr_mult, self.wd_mult, self.init = lr_mult, wd_mult, init
+        self._shape: Shape | None = None
+        if shape is not None:
+            self.shape = shape
         self._dtype, self._stype, self._grad_stype = dtype, "default", grad_stype
         self._allow_deferred_init, self._differentiable = allow_deferred_init, differentiable
         self._data: list[NDArray] | None = None
@@ -150,7 +178,7 @@ class Parameter(ParameterInternals):
     @shape.setter
     def shape(self, shape: Any) -> None:
         """Fills in the unknown sizes. The known ones cannot change."""
-        given = as_shape(shape, f"the shape of {self.name!r}")
+        given = tuple(max(size, 0) for size in as_shape(shape, f"the shape of {self.name!r}"))
         if (merged := _merged(self._shape, given) if self._shape else given) is None:
             raise FailedCheck(f"parameter {self.name!r} has shape {self.shape}, not {given}")
         self._shape = merged
@@ -178,6 +206,7 @@ class Parameter(ParameterInternals):
 
     # Getting a value
 
+    @takes_device
     def initialize(
         self,
         init: Any = None,
@@ -217,15 +246,15 @@ class Parameter(ParameterInternals):
             )
         own, contexts, default = self._deferred_init
         values = NDArray._zeros(TensorType(self.shape, as_dtype(self.dtype)), cpu())
-        with ModeScope(recording=False, training=False):
-            _fill(values, self.name, own, default)
-        self._hold([values.as_in_context(context) for context in contexts])
+        with tracing(None), ModeScope(recording=False, training=False):
+            fill(self._given_out(values), self.name, own, default)
+            self._hold([values.as_in_context(context) for context in contexts])
 
     def _init_impl(self, data: NDArray, ctx_list: Sequence[Context]) -> None:
         self._hold([array(data.detach(), context, self.dtype) for context in ctx_list])
 
     def _hold(self, values: list[NDArray]) -> None:
-        self._data, self._deferred_init = values, None
+        self._data, self._deferred_init = as_classic(values), None
         self._writes += 1
         self._attach()
 
@@ -288,6 +317,7 @@ class Parameter(ParameterInternals):
         for values in self._data:
             values._write(..., given._array)
 
+    @takes_device
     def reset_ctx(self, ctx: Any) -> None:
         """Moves the parameter to a context, or to several."""
         if self._data is not None:
@@ -296,6 +326,8 @@ class Parameter(ParameterInternals):
             self._deferred_init = self._deferred_init._replace(contexts=_contexts(ctx))
         else:
             raise InvalidValue(self._uninitialized)
+
+    reset_device = reset_ctx
 
     # Reading it
 
@@ -306,7 +338,12 @@ class Parameter(ParameterInternals):
             "load_parameters on its block, which must be a child of the network"
         )
 
-    def list_data(self) -> list[NDArray]:
+    def _given_out(self, arrays: Any) -> Any:
+        return as_numpy(arrays) if self._is_numpy else as_chosen(arrays)
+
+    @property
+    def _arrays(self) -> list[NDArray]:
+        """The values on each context, always as `mx.nd` arrays."""
         if self._data is not None:
             return self._data
         if not self._deferred_init:
@@ -316,24 +353,35 @@ class Parameter(ParameterInternals):
             "run one, or give its layer in_units or in_channels"
         )
 
-    def list_grad(self) -> list[NDArray]:
-        self.list_data()
-        if self._grad is None:
+    @property
+    def _gradients(self) -> list[NDArray]:
+        if self._arrays and self._grad is None:
             raise Error(f"parameter {self.name!r} has no gradient, since its grad_req is 'null'")
-        return self._grad
+        return self._grad or []
+
+    def list_data(self) -> Any:
+        return self._given_out([self._visible(x) for x in self._arrays])
+
+    def list_grad(self) -> Any:
+        return self._given_out(self._gradients)
 
     def list_ctx(self) -> list[Context]:
         if self._deferred_init:
             return self._deferred_init.contexts
-        return [x.context for x in self.list_data()]
+        return [x.context for x in self._arrays]
 
-    def data(self, ctx: Context | None = None) -> NDArray:
+    list_device = list_ctx
+
+    def data(self, ctx: Context | None = None, device: Context | None = None) -> Any:
         """Returns the parameter's own array, not a copy. If it is on several contexts, the default
         is the current one."""
-        return self._on(self.list_data(), ctx)
+        return self._given_out(self._visible(self._on(self._arrays, ctx or device)))
 
-    def grad(self, ctx: Context | None = None) -> NDArray:
-        return self._on(self.list_grad(), ctx)
+    def grad(self, ctx: Context | None = None, device: Context | None = None) -> Any:
+        return self._given_out(self._on(self._gradients, ctx or device))
+
+    def _visible(self, array: NDArray) -> NDArray:
+        return _stand_in.get()(self, array) if modes.trace else array
 
     def _on(self, arrays: list[NDArray], ctx: Context | None) -> NDArray:
         if ctx is arrays[0]._context or (ctx is None and len(arrays) == 1):
@@ -347,7 +395,7 @@ class Parameter(ParameterInternals):
     def _reduce(self) -> NDArray:
         """Returns the mean over the contexts, since states such as BatchNorm's differ between
         them."""
-        first, *others = (x.detach().as_in_context(cpu()) for x in self.list_data())
+        first, *others = (x.detach().as_in_context(cpu()) for x in self._arrays)
         if all(np.array_equal(first._values, x._values) for x in others):
             return first
         mean: NDArray = NDArray._call("add_n", first, *others) / (len(others) + 1)
@@ -364,13 +412,16 @@ class Parameter(ParameterInternals):
 
 
 class Constant(Parameter):
-    """A parameter that starts as `value` and never learns."""
+    """A parameter that starts as `value` and never learns. Gluon 2 gives it no name."""
 
-    def __init__(self, name: str, value: Any) -> None:
-        self.value = value if isinstance(value, NDArray) else array(value)
+    def __init__(self, name: Any = None, value: Any = None) -> None:
+        if value is None:
+            name, value = None, name
+        self.value = value if isinstance(value, NDArray) else as_chosen(array(value))
         init = initializer.Constant(self.value)
         shape, dtype = self.value.shape, self.value.dtype
         super().__init__(name, "null", shape, dtype, init=init, differentiable=False)
+        self.name = name or "const"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "grad_req" and value != "null":

@@ -16,6 +16,7 @@ from refold.mx.context import Context
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.parameter.base import Constant, Parameter
 from refold.mx.gluon.parameter.loading import Loading
+from refold.mx.ndarray.conversion import takes_device
 from refold.mx.ndarray.creation import save
 from refold.mx.symbol.checkpoints import read_params, untagged
 
@@ -26,15 +27,21 @@ class ParameterDict:
     def __init__(self, prefix: str = "", shared: Any = None) -> None:
         self._prefix, self._shared = prefix, shared
         self._params: dict[str, Parameter] = {}
+        self._owner: Any = None  # the block that it was collected from
 
     def __repr__(self) -> str:
         lines = "\n".join(f"  {parameter}" for parameter in self.values())
         return f"{self._prefix} (\n{lines}\n)".lstrip(" ")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_owner": None}
+
     def __getitem__(self, name: str) -> Parameter:
-        if name not in self._params:
+        """Takes a full name or, as in Gluon 2, one without the prefix."""
+        found = self._params.get(name) or self._params.get(self._prefix + name)
+        if found is None:
             raise UnknownKey(f"there is no parameter {name!r}; there are {listing(self._params)}")
-        return self._params[name]
+        return found
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._params)
@@ -57,6 +64,15 @@ class ParameterDict:
 
     def items(self) -> ItemsView[str, Parameter]:
         return self._params.items()
+
+    def _by_name(self) -> ParameterDict:
+        return self
+
+    def _by_path(self) -> dict[str, Parameter]:
+        if self._owner is None:
+            return {name.removeprefix(self._prefix): x for name, x in self.items()}
+        held = set(self.values())
+        return {p: x for p, x in self._owner._collect_params_with_prefix().items() if x in held}
 
     @property
     def prefix(self) -> str:
@@ -105,6 +121,7 @@ class ParameterDict:
                 )
         self._params.update(other.items())
 
+    @takes_device
     def initialize(
         self, init: Any = None, ctx: Any = None, verbose: bool = False, force_reinit: bool = False
     ) -> None:
@@ -119,6 +136,7 @@ class ParameterDict:
         for parameter in self.values():
             parameter.zero_grad()
 
+    @takes_device
     def reset_ctx(self, ctx: Any) -> None:
         for parameter in self.values():
             parameter.reset_ctx(ctx)
@@ -171,6 +189,57 @@ class ParameterDict:
         arrays = {restore_prefix + untagged(name): x for name, x in dict(param_dict).items()}
         how = Loading(ctx, allow_missing, ignore_extra, cast_dtype, dtype_source)
         how.fill(self._params, arrays, filename or "the dict")
+
+
+class ParametersByPath(ParameterDict):
+    """Parameters by their paths of attributes, such as "features.0.weight", as Gluon 2 collects
+    them. MXNet 1.x has `mx.np` too, and its scripts still find each by its full name."""
+
+    def __init__(self, prefix: str, found: Mapping[str, Parameter]) -> None:
+        super().__init__(prefix)
+        self._params = dict(found)
+
+    def _by_name(self) -> ParameterDict:
+        named = ParameterDict(self._prefix)
+        for parameter in self.values():
+            named.update({parameter.name: parameter})
+        return named
+
+    def _by_path(self) -> dict[str, Parameter]:
+        return self._params
+
+    def _find(self, name: str) -> Parameter | None:
+        return self._params.get(name) or next((x for x in self.values() if x.name == name), None)
+
+    def __getitem__(self, name: str) -> Parameter:
+        return self._find(name) or super().__getitem__(name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._find(name) is not None
+
+    def __setitem__(self, name: str, parameter: Parameter) -> None:
+        self._params[name] = parameter
+
+    def __delitem__(self, name: str) -> None:
+        del self._params[name]
+
+    def pop(self, name: str, *default: Any) -> Any:
+        return self._params.pop(name, *default)
+
+    def get(self, name: str, default: Any = None, **kwargs: Any) -> Any:
+        return super().get(name, **kwargs) if kwargs else self._find(name) or default
+
+    def update(self, other: ParameterDict | Mapping[str, Parameter]) -> None:
+        """Adds parameters. Two networks may have the same paths, and none is lost."""
+        for path, parameter in other.items():
+            while self._params.setdefault(path, parameter) is not parameter:
+                path += "_"
+
+    def save(self, filename: FileName, strip_prefix: str = "") -> None:
+        self._by_name().save(filename, strip_prefix)
+
+    def load_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._by_name().load_dict(*args, **kwargs)
 
 
 def _comparable(key: str, setting: Any) -> Any:

@@ -7,6 +7,7 @@ from refold.mx import ndarray, symbol
 from refold.mx.compat.exceptions import FailedCheck, Unimplemented
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn.activations import LeakyReLU
+from refold.mx.ndarray.conversion import as_chosen, as_classic, on_classic_arrays
 from refold.mx.recurrent.sequences import (
     arranged,
     as_steps,
@@ -18,6 +19,16 @@ from refold.mx.recurrent.sequences import (
 
 States = list[Any]
 Stepped = tuple[Any, States]  # the output or outputs, and the next states
+
+
+def first_state(func: Callable[..., Any], name: str, settings: dict[str, Any]) -> Any:
+    """Makes one state with a function of `mx.nd`, `mx.sym` or `mx.np`."""
+    if "device" in settings:
+        settings["ctx"] = settings.pop("device")
+    if not getattr(func, "__module__", "").startswith("refold.mx.numpy"):
+        return as_chosen(func(name=name, **settings))
+    settings.pop("__layout__", None)
+    return func(**settings)
 
 
 class RecurrentCell(Block):
@@ -54,7 +65,7 @@ class RecurrentCell(Block):
         for info in self.state_info(batch_size):
             self._init_counter += 1
             name = f"{self._prefix}begin_state_{self._init_counter}"
-            states.append(func(name=name, **(info or {}) | kwargs))
+            states.append(first_state(func, name, (info or {}) | kwargs))
         return states
 
     def _first_states(self, given: States | None, inputs: Any, layout: str) -> States:
@@ -65,10 +76,11 @@ class RecurrentCell(Block):
             return self.begin_state(func=symbol.zeros, batch_size=0)
         like, axis = (inputs, layout.index("N")) if is_merged(inputs) else (inputs[0], 0)
         with like.context:
-            states = self.begin_state(func=ndarray.zeros, batch_size=like.shape[axis])
+            states = as_classic(self.begin_state(func=ndarray.zeros, batch_size=like.shape[axis]))
         is_real = like._type.dtype.kind == "f"
         return [state.astype(like.dtype, copy=False) if is_real else state for state in states]
 
+    @on_classic_arrays
     def unroll(
         self,
         length: int,

@@ -8,6 +8,7 @@ from refold.mx import ndarray, symbol
 from refold.mx.base import numeric_types
 from refold.mx.compat.exceptions import FailedCheck, Unimplemented
 from refold.mx.gluon.rnn.base import HybridRecurrentCell, RecurrentCell, States, Stepped
+from refold.mx.ndarray.conversion import on_classic_arrays
 from refold.mx.recurrent.sequences import (
     arranged,
     as_steps,
@@ -64,6 +65,7 @@ class SequentialRNNCell(_Compound):
             following += own
         return inputs, following
 
+    @on_classic_arrays
     def unroll(
         self,
         length: int,
@@ -107,6 +109,7 @@ class BidirectionalCell(_Compound, HybridRecurrentCell):
     def forward(self, inputs: Any, states: States) -> Stepped:
         raise Unimplemented("a BidirectionalCell cannot take single steps; use unroll")
 
+    @on_classic_arrays
     def unroll(
         self,
         length: int,
@@ -155,6 +158,7 @@ class DropoutCell(HybridRecurrentCell):
             inputs = F.Dropout(inputs, p=self._rate, axes=self._axes, name=f"t{self._counter}_fwd")
         return inputs, states
 
+    @on_classic_arrays
     def unroll(
         self,
         length: int,
@@ -244,6 +248,7 @@ class ResidualCell(ModifierCell):
         output, states = self.base_cell(inputs, states)
         return F.elemwise_add(output, inputs, name=f"t{self._counter}_fwd"), states
 
+    @on_classic_arrays
     def unroll(
         self,
         length: int,

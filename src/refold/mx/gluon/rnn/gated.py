@@ -14,6 +14,7 @@ class GatedCell(HybridRecurrentCell):
     _mode: str
     _state_count = 1
     _activation: Any = "tanh"
+    _recurrent_activation: Any = "sigmoid"
 
     def __init__(
         self,
@@ -90,11 +91,8 @@ class RNNCell(GatedCell):
         return [self._get_activation(F, total, self._activation, name=f"{step}out")]
 
 
-class LSTMCell(GatedCell):
-    """An LSTM cell, whose states are the hidden state and the cell state. The gates use
-    `recurrent_activation`."""
-
-    _mode, _state_count = "lstm", 2
+class _WithGates(GatedCell):
+    """A cell whose gates use `recurrent_activation`."""
 
     def __init__(
         self,
@@ -105,6 +103,12 @@ class LSTMCell(GatedCell):
     ) -> None:
         super().__init__(*args, **kwargs)
         self._activation, self._recurrent_activation = activation, recurrent_activation
+
+
+class LSTMCell(_WithGates):
+    """An LSTM cell, whose states are the hidden state and the cell state."""
+
+    _mode, _state_count = "lstm", 2
 
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
         total = F.elemwise_add(i2h, h2h, name=f"{step}plus0")
@@ -122,7 +126,7 @@ class LSTMCell(GatedCell):
         return [F.elemwise_mul(output_gate, activated, name=f"{step}out"), cell_state]
 
 
-class GRUCell(GatedCell):
+class GRUCell(_WithGates):
     """A GRU cell. The reset gate applies after the state is projected, as in the layer."""
 
     _mode = "gru"
@@ -130,8 +134,10 @@ class GRUCell(GatedCell):
     def _advance(self, F: Any, i2h: Any, h2h: Any, states: Sequence[Any], step: str) -> States:
         from_input = F.SliceChannel(i2h, num_outputs=3, name=f"{step}i2h_slice")
         from_state = F.SliceChannel(h2h, num_outputs=3, name=f"{step}h2h_slice")
-        reset_gate = F.sigmoid(from_input[0] + from_state[0], name=f"{step}r_act")
-        update_gate = F.sigmoid(from_input[1] + from_state[1], name=f"{step}z_act")
+        reset_gate, update_gate = (
+            self._get_activation(F, x + h, self._recurrent_activation, name=f"{step}{gate}_act")
+            for gate, x, h in zip("rz", from_input, from_state, strict=False)
+        )
         total = from_input[2] + reset_gate * from_state[2]
         candidate = self._get_activation(F, total, self._activation, name=f"{step}h_act")
         added, kept = (1 - update_gate) * candidate, update_gate * states[0]

@@ -1,6 +1,6 @@
 """`gluon.contrib.cnn`: convolutions that learn where to look."""
 
-from refold.mx.gluon.contrib.cnn.conv_layers import (
+from refold.mx.gluon.nn.deformable import (
     DeformableConvolution,
     ModulatedDeformableConvolution,
 )

@@ -1,5 +1,5 @@
 """`gluon.contrib.data`: one more sampler, and data sets of text."""
 
-from refold.mx.gluon.contrib.data.sampler import IntervalSampler
+from refold.mx.gluon.data.sampler import IntervalSampler
 
 __all__ = ["IntervalSampler"]

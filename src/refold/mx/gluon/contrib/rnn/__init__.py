@@ -1,8 +1,9 @@
 """`gluon.contrib.rnn`: convolutional cells, a projected LSTM, and variational dropout."""
 
-from refold.mx.gluon.contrib.rnn import conv_rnn_cell, rnn_cell
-from refold.mx.gluon.contrib.rnn.conv_rnn_cell import *  # noqa: F403
-from refold.mx.gluon.contrib.rnn.rnn_cell import LSTMPCell, VariationalDropoutCell
+from refold.mx.gluon.rnn import conv_rnn_cell
+from refold.mx.gluon.rnn import variants as rnn_cell
+from refold.mx.gluon.rnn.conv_rnn_cell import *  # noqa: F403
+from refold.mx.gluon.rnn.variants import LSTMPCell, VariationalDropoutCell
 
 __all__ = ["LSTMPCell", "VariationalDropoutCell", "rnn_cell"]
 __all__ += conv_rnn_cell.__all__

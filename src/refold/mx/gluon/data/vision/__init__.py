@@ -7,6 +7,7 @@ from refold.mx.gluon.data.vision.datasets import (
     MNIST,
     FashionMNIST,
     ImageFolderDataset,
+    ImageListDataset,
     ImageRecordDataset,
 )
 
@@ -16,6 +17,7 @@ __all__ = [
     "MNIST",
     "FashionMNIST",
     "ImageFolderDataset",
+    "ImageListDataset",
     "ImageRecordDataset",
     "transforms",
 ]

@@ -9,11 +9,13 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.dtypes import INT32, UINT8, Array
-from refold.mx.formats import idx
+from refold.mx.compat.exceptions import InvalidValue
+from refold.mx.formats import idx, lists
 from refold.mx.formats.files import FileName, as_path
 from refold.mx.gluon.data.dataset import Dataset, RecordFileDataset, Transform, labelled
 from refold.mx.gluon.data.public import PublicDataset
 from refold.mx.image.functions import imdecode, imread
+from refold.mx.ndarray.conversion import as_chosen
 from refold.mx.ndarray.creation import array
 from refold.mx.recordio import unpack
 
@@ -31,7 +33,10 @@ class MNIST(PublicDataset):
         part = "train" if self._train else "t10k"
         names = f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte"
         images, labels = idx.read_pair(*[self._find(f"{name}.gz", name) for name in names])
-        self._data, self._label = array(images[..., None], dtype=UINT8), labels.astype(INT32)
+        self._data, self._label = (
+            as_chosen(array(images[..., None], dtype=UINT8)),
+            labels.astype(INT32),
+        )
 
 
 class FashionMNIST(MNIST):
@@ -56,7 +61,7 @@ class CIFAR10(PublicDataset):
     def _get_data(self) -> None:
         records = np.concatenate([self._records(name) for name in self._file_names()])
         planes = records[:, self._labels :].reshape(-1, 3, 32, 32)
-        self._data = array(planes.transpose(0, 2, 3, 1), dtype=UINT8)
+        self._data = as_chosen(array(planes.transpose(0, 2, 3, 1), dtype=UINT8))
         self._label = records[:, self._chosen_label].astype(INT32)
 
     def _records(self, name: str) -> Array:
@@ -136,3 +141,24 @@ class ImageFolderDataset(Dataset):
 
     def __len__(self) -> int:
         return len(self.items)
+
+
+class ImageListDataset(Dataset):
+    """Pictures under `root`. `imglist` is the name of a `.lst` file there, or a list whose entries
+    are the labels and then the path."""
+
+    def __init__(self, root: FileName = ".", imglist: Any = None, flag: int = 1) -> None:
+        self._root, self._flag = as_path(root).expanduser(), flag
+        if isinstance(imglist, list):
+            self._items = [(entry[-1], np.ravel(entry[:-1])) for entry in imglist]
+        elif isinstance(imglist, str | Path):
+            self._items = [(x.name, x.label) for x in lists.read_list(self._root / imglist)]
+        else:
+            raise InvalidValue(f"imglist must be a file's name or a list, not {imglist!r}")
+
+    def __getitem__(self, idx: int) -> Any:
+        name, label = self._items[idx]
+        return imread(self._root / name, self._flag), as_chosen(array(label))
+
+    def __len__(self) -> int:
+        return len(self._items)

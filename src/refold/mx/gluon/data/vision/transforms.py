@@ -10,7 +10,7 @@ from refold.mx import image
 from refold.mx.compat.exceptions import InvalidValue
 from refold.mx.gluon.block import Block, HybridBlock
 from refold.mx.gluon.nn import Sequential
-from refold.mx.image.functions import RANDOM
+from refold.mx.image.functions import RANDOM, wrapped
 from refold.mx.pictures.geometry import Size
 from refold.ops.images import LINEAR
 
@@ -19,13 +19,17 @@ __all__ = [
     "CenterCrop",
     "Compose",
     "CropResize",
+    "HybridCompose",
+    "HybridRandomApply",
     "Normalize",
     "RandomApply",
     "RandomBrightness",
     "RandomColorJitter",
     "RandomContrast",
+    "RandomCrop",
     "RandomFlipLeftRight",
     "RandomFlipTopBottom",
+    "RandomGray",
     "RandomHue",
     "RandomLighting",
     "RandomResizedCrop",
@@ -35,6 +39,8 @@ __all__ = [
     "Rotate",
     "ToTensor",
 ]
+
+_LUMINANCE = 0.2989, 0.587, 0.114  # of red, green and blue
 
 
 def _pair(size: int | Size) -> Size:
@@ -60,6 +66,9 @@ class RandomApply(Block):
 
     def forward(self, x: Any) -> Any:
         return self.transforms(x) if RANDOM.random() < self.p else x
+
+
+HybridCompose, HybridRandomApply = Compose, RandomApply
 
 
 class Cast(HybridBlock):
@@ -188,14 +197,45 @@ class RandomRotation(Block):
         return image.random_rotate(x, *self._settings) if np.random.rand() < self._chance else x
 
 
+class RandomCrop(Block):
+    """Crops a part at a random place, after a border of `pad_value`. `pad` is its width, or those
+    at the top, the bottom, the left and the right."""
+
+    def __init__(
+        self, size: int | Size, pad: Any = None, pad_value: float = 0, interpolation: int = LINEAR
+    ) -> None:
+        super().__init__()
+        self._widths = tuple(pad[:4]) if isinstance(pad, Sequence) else (pad or 0,) * 4
+        self._value, self._settings = pad_value, (_pair(size), interpolation)
+
+    def forward(self, x: Any) -> Any:
+        top, bottom, left, right = self._widths
+        framed = image.copyMakeBorder(x, top, bottom, left, right, value=self._value)
+        return image.random_crop(framed, *self._settings)[0]
+
+
+class RandomGray(Block):
+    """Converts a picture to float32, and with probability `p` to three equal channels."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: Any) -> Any:
+        pixels = np.asarray(x, np.float32)
+        if RANDOM.random() < self.p:
+            pixels = (pixels @ np.array(_LUMINANCE, np.float32))[..., None].repeat(3, axis=-1)
+        return wrapped(pixels)
+
+
 class RandomFlipLeftRight(_ImageOperator):
-    def __init__(self) -> None:
-        super().__init__("random_flip_left_right")
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__("random_flip_left_right", p)
 
 
 class RandomFlipTopBottom(_ImageOperator):
-    def __init__(self) -> None:
-        super().__init__("random_flip_top_bottom")
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__("random_flip_top_bottom", p)
 
 
 def _around_one(reach: float) -> tuple[float, float]:

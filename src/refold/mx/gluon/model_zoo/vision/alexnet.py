@@ -6,6 +6,7 @@ from typing import Any
 from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
 from refold.mx.gluon.model_zoo.vision.parts import Classifier, chain, finished
+from refold.mx.ndarray.conversion import takes_device
 
 __all__ = ["AlexNet", "alexnet"]
 
@@ -37,6 +38,7 @@ class AlexNet(Classifier):
             self.output = nn.Dense(classes)
 
 
+@takes_device
 def alexnet(
     pretrained: bool = False, ctx: Any = None, root: FileName | None = None, **kwargs: Any
 ) -> Any:

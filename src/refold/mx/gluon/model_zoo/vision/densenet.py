@@ -6,7 +6,6 @@ from typing import Any
 
 from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
-from refold.mx.gluon.contrib.nn import Identity
 from refold.mx.gluon.model_zoo.vision.parts import (
     Classifier,
     branches,
@@ -17,6 +16,8 @@ from refold.mx.gluon.model_zoo.vision.parts import (
     norm_and_relu,
     stem,
 )
+from refold.mx.gluon.nn import Identity
+from refold.mx.ndarray.conversion import takes_device
 
 __all__ = ["DenseNet", "densenet121", "densenet161", "densenet169", "densenet201"]
 
@@ -71,6 +72,7 @@ class DenseNet(Classifier):
             self.output = nn.Dense(classes)
 
 
+@takes_device
 def get_densenet(
     num_layers: int,
     pretrained: bool = False,

@@ -13,6 +13,7 @@ from refold.mx.gluon.model_zoo.vision.parts import (
     finished,
     norm_and_relu,
 )
+from refold.mx.ndarray.conversion import takes_device
 
 __all__ = ["Inception3", "inception_v3"]
 
@@ -97,6 +98,7 @@ class Inception3(Classifier):
             self.output = nn.Dense(classes)
 
 
+@takes_device
 def inception_v3(
     pretrained: bool = False, ctx: Any = None, root: FileName | None = None, **kwargs: Any
 ) -> Any:

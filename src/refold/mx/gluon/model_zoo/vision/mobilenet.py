@@ -9,6 +9,7 @@ from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
 from refold.mx.gluon.block import HybridBlock
 from refold.mx.gluon.model_zoo.vision.parts import Classifier, chain, convolution, finished
+from refold.mx.ndarray.conversion import takes_device
 
 __all__ = [
     "MobileNet",
@@ -99,6 +100,7 @@ class MobileNetV2(Classifier):
 
 
 def _getter(kind: type[MobileNet | MobileNetV2], name: str) -> Any:
+    @takes_device
     def get(
         multiplier: float,
         pretrained: bool = False,

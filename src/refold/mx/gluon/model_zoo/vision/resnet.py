@@ -17,6 +17,7 @@ from refold.mx.gluon.model_zoo.vision.parts import (
     norm_and_relu,
     stem,
 )
+from refold.mx.ndarray.conversion import takes_device
 
 __all__ = [
     "BasicBlockV1",
@@ -195,6 +196,7 @@ resnet_block_versions: list[dict[str, type[_Unit]]] = [
 ]
 
 
+@takes_device
 def get_resnet(
     version: int,
     num_layers: int,

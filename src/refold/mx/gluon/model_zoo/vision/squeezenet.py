@@ -7,6 +7,7 @@ from typing import Any
 from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
 from refold.mx.gluon.model_zoo.vision.parts import Classifier, branches, chain, choose, finished
+from refold.mx.ndarray.conversion import takes_device
 
 __all__ = ["SqueezeNet", "squeezenet1_0", "squeezenet1_1"]
 
@@ -42,6 +43,7 @@ class SqueezeNet(Classifier):
             self.output = chain([*_rectified(classes, 1), nn.AvgPool2D(13), nn.Flatten()])
 
 
+@takes_device
 def get_squeezenet(
     version: str,
     pretrained: bool = False,

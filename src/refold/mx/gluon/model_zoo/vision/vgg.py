@@ -9,6 +9,7 @@ from refold.mx.formats.files import FileName
 from refold.mx.gluon import nn
 from refold.mx.gluon.model_zoo.vision.parts import Classifier, chain, choose, finished
 from refold.mx.initializer import Xavier
+from refold.mx.ndarray.conversion import takes_device
 
 __all__ = [
     "VGG",
@@ -59,6 +60,7 @@ class VGG(Classifier):
             self.output = nn.Dense(classes, weight_initializer="normal")
 
 
+@takes_device
 def get_vgg(
     num_layers: int,
     pretrained: bool = False,

@@ -8,6 +8,7 @@ from refold.mx.gluon.nn.basic_layers import deferred, mapping
 from refold.mx.gluon.rnn.base import RecurrentCell, States, Stepped
 from refold.mx.gluon.rnn.compound import BidirectionalCell, ModifierCell
 from refold.mx.gluon.rnn.gated import LSTMCell
+from refold.mx.ndarray.conversion import on_classic_arrays
 from refold.mx.recurrent.sequences import arranged, masked, namespace_of
 
 
@@ -56,6 +57,7 @@ class VariationalDropoutCell(ModifierCell):
         output, states = self.base_cell(dropped("input", inputs, self.drop_inputs), states)
         return dropped("output", output, self.drop_outputs), states
 
+    @on_classic_arrays
     def unroll(
         self,
         length: int,
@@ -131,6 +133,7 @@ class LSTMPCell(LSTMCell):
         return output, [output, cell_state]
 
 
+@on_classic_arrays
 def dynamic_unroll(
     cell: RecurrentCell,
     inputs: Any,

@@ -1,4 +1,4 @@
-"""The layers of `gluon.contrib.nn`."""
+"""The layers of `gluon.contrib.nn`, most of which MXNet 2 has in `gluon.nn`."""
 
 import numbers
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from refold.mx.compat.exceptions import FailedCheck
 from refold.mx.compat.refusals import refuse
 from refold.mx.context import num_gpus
 from refold.mx.gluon.block import Block, HybridBlock
-from refold.mx.gluon.nn import BatchNorm, HybridSequential, Sequential
+from refold.mx.gluon.nn.basic_layers import BatchNorm, HybridSequential, Sequential
 
 __all__ = [
     "Concurrent",
