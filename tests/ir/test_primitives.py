@@ -5,7 +5,7 @@ import pytest
 from native import assert_matches_reference, draw, draw_heads, floats_of, reference_gradients
 from samples import SAMPLES
 
-from refold.ir.attention import AttentionGradient
+from refold.ir.attention import AttentionGradient, PlainAttentionGradient
 from refold.ir.composites import StopGradient, WithGradient
 from refold.ir.contractions import LowRankMatMul
 from refold.ir.fused import Fused
@@ -37,7 +37,7 @@ def test_every_primitive_has_a_sample():
     }
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
     made_by_passes = {AttentionGradient, LowRankMatMul, MaskedContraction, Merge, Unsliced}
-    made_by_passes |= {LoopGradient, PageGroups, PageIn, PageRows}
+    made_by_passes |= {LoopGradient, PlainAttentionGradient, PageGroups, PageIn, PageRows}
     # Loss heads and these composites have gradients that are not their derivatives, on purpose.
     assert declared - sampled - made_by_passes == {
         Parameter,

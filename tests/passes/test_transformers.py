@@ -30,8 +30,6 @@ from refold.ops.activations import gelu
 from refold.ops.attention import attention
 from refold.ops.indexing import embedding
 from refold.ops.products import grouped_product, linear
-from refold.passes import experts
-from refold.passes.attention import spell_out
 from refold.passes.attention.recognise import recognise_attention
 from refold.passes.simplify import simplify
 from refold.runtime.devices import cpu_device
@@ -87,13 +85,6 @@ def test_mxnet_attention_is_rewritten():
     assert executor.plan.peak_bytes < 4096 * 4096
 
 
-def test_a_gpu_takes_a_block_of_queries_at_a_time(gpu, monkeypatch):
-    monkeypatch.setattr(spell_out, "MOST_SCORES", 2 * 40 * 16)
-    graph = graph_of(lambda q, k, v: attention(q, k, v, causal=True), *[(2, 40, 8)] * 3)
-    plan = assert_matches_reference(graph, device=mx.context.device_of(gpu))
-    assert [loop.slices for loop in plan.streamed] == [3, 3]
-
-
 def block(x, w, up, down):
     heads = reshape(linear(x, w), (x.shape[0], 1, *x.shape[1:]))
     x = x + reshape(attention(heads, heads * 2, heads * 3, causal=True), x.shape)
@@ -147,8 +138,7 @@ def test_a_tied_embedding_has_one_gradient():
     assert plan.arena_bytes < 4096 * 256 * 4 / 2
 
 
-def test_a_gpu_multiplies_a_few_groups_at_a_time(gpu, monkeypatch):
-    monkeypatch.setattr(experts, "MOST_ELEMENTS", 1000)
-    ends = np.array([3, 3, 11, 12, 18], "int32")
-    graph = graph_of(lambda a, b: grouped_product(a, b, constant(ends)), (20, 6), (5, 6, 16))
+def test_a_gpu_multiplies_groups_of_very_unequal_sizes(gpu):
+    ends = np.array([3, 3, 11, 12, 75], "int32")
+    graph = graph_of(lambda a, b: grouped_product(a, b, constant(ends)), (77, 40), (5, 40, 70))
     assert_matches_reference(graph, device=device_of(gpu))

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 
 from refold.ir.composites import Composite, softmax_parts, widen
 from refold.ir.contractions import matmul, swap_last
-from refold.ir.elementwise import cast, exp, select
-from refold.ir.graph import AxisMap, Graph, Kind, Node, Value
-from refold.ir.reductions import reduce_sum
+from refold.ir.elementwise import cast, exp, log, select
+from refold.ir.factorizations import diagonal_numbers
+from refold.ir.graph import AxisMap, Graph, Kind, Node, Value, alike
+from refold.ir.reductions import reduce_sum, sum_products
 from refold.ir.types import Shape, require
 from refold.ir.views import Fill, broadcast, full, reshape, transpose
 
 SHORTEST = 32  # with fewer queries or keys, a tile would be mostly empty
+UNDERFLOW = -750  # the exponential of anything lower is zero, even in float64
 # What the backward pass reads for a dead query's statistics, which make its probabilities zero.
 DEAD_STATISTICS = math.inf, 0, 0
 
@@ -114,13 +116,8 @@ class AttentionGradient(TiledAttention):
             rest = (*[select(queries, x, dead) for x, dead in pairs], *rest[3:])
         found, weights, arriving = self.spelled_out(q, k, v, dy, *rest)
         terms = self.terms(rest)
-        slopes = cast(elementwise(self.slope, found, arriving, *terms), q.dtype)
-        weights = cast(elementwise(self.weight, weights, *terms), v.dtype)
-        return [
-            widen(swap_heads(matmul(slopes, _for_each_head(k, q)))),
-            _over_each_group(matmul(swap_last(slopes), swap_heads(q)), k),
-            _over_each_group(matmul(swap_last(weights), swap_heads(dy)), v),
-        ]
+        slopes = elementwise(self.slope, found, arriving, *terms)
+        return _gradients(q, k, v, dy, slopes, elementwise(self.weight, weights, *terms))
 
     def spelled_out(self, *inputs: Value) -> tuple[Value, Value, Value]:
         """The products, the probabilities, and the gradients of the scores. After the result's
@@ -136,6 +133,62 @@ class AttentionGradient(TiledAttention):
 
     def axis_maps(self, node: Node) -> list[AxisMap]:
         return self._axis_maps(node, (1, None, None, 1, 2, 2, 2), (1, None, None))
+
+
+@dataclass(frozen=True)
+class PlainAttention(Composite):
+    """Attention with only a scale and perhaps a causal mask, which a library has kernels for.
+
+    Beside the result, it gives the logarithm of each query's sum of exponentials.
+    """
+
+    kind = Kind.ATTENTION
+    scale: float
+    is_causal: bool
+
+    def expand(self, *inputs: Value) -> list[Value]:
+        q, k, v = inputs
+        exponentials, largest, share = softmax_parts(self._scores(q, k), 3, False)
+        weights = cast(exponentials * share, v.dtype)
+        return [swap_heads(matmul(weights, _for_each_head(v, q))), largest - log(share)]
+
+    def _scores(self, q: Value, k: Value) -> Value:
+        scores = products(q, k) * self.scale
+        is_earlier = diagonal_numbers(q.shape[1], k.shape[1]) <= 0
+        return select(is_earlier, scores, -math.inf) if self.is_causal else scores
+
+    def multiply_adds(self, node: Node) -> int:
+        return 2 * pair_count(node) * node.inputs[0].shape[3] // (1 + self.is_causal)
+
+    def axis_maps(self, node: Node) -> list[AxisMap]:
+        return alike(node, [0])
+
+
+@dataclass(frozen=True)
+class PlainAttentionGradient(PlainAttention):
+    """Also takes the result's gradient and the two results. Its own are in the inputs' type."""
+
+    def expand(self, *inputs: Value) -> list[Value]:
+        q, k, v, dy, y, logarithms = inputs
+        weights = exp(self._scores(q, k) - logarithms)
+        total = swap_heads(sum_products(widen(dy), widen(y), [3]))
+        slopes = weights * (products(dy, v) - total) * self.scale
+        return [cast(dx, q.dtype) for dx in _gradients(q, k, v, dy, slopes, weights)]
+
+    def multiply_adds(self, node: Node) -> int:
+        return super().multiply_adds(node) * 5 // 2
+
+
+def _gradients(
+    q: Value, k: Value, v: Value, dy: Value, slopes: Value, weights: Value
+) -> list[Value]:
+    """Those of the queries, keys and values, given the products' and the weights themselves."""
+    slopes, weights = cast(slopes, q.dtype), cast(weights, v.dtype)
+    return [
+        widen(swap_heads(matmul(slopes, _for_each_head(k, q)))),
+        _over_each_group(matmul(swap_last(slopes), swap_heads(q)), k),
+        _over_each_group(matmul(swap_last(weights), swap_heads(dy)), v),
+    ]
 
 
 def pairs_shape(q: Value, k: Value) -> Shape:

@@ -62,7 +62,7 @@ class AxisMap(NamedTuple):
 
 def alike(node: Node, axes: Iterable[int]) -> list[AxisMap]:
     """Maps for axes that every operand has in the same place."""
-    return [AxisMap((axis,) * (len(node.inputs) + 1)) for axis in axes]
+    return [AxisMap((axis,) * (len(node.inputs) + len(node.outputs))) for axis in axes]
 
 
 _origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039 (immutable)

@@ -23,7 +23,7 @@ class Grouped(Composite):
     a loop that `fills` may they cover less, since a kernel leaves the other rows as they are.
 
     `expand` multiplies everything by every group, so it serves only as the definition, and for a
-    device that has no kernel.
+    type that a device has no kernel for.
     """
 
     kind = Kind.CONTRACTION
@@ -31,10 +31,6 @@ class Grouped(Composite):
     turns: int = field(default=1, kw_only=True)  # of a loop that `fills`, which share the rows
 
     def shape(self, a: TensorType, b: TensorType, groups: int) -> tuple[int, ...]:
-        raise NotImplementedError
-
-    def by_group(self) -> AxisMap:
-        """How `expand` can take some of the groups at a time. A kernel needs them all."""
         raise NotImplementedError
 
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
@@ -75,9 +71,6 @@ class GroupedMatMul(Grouped):
     def axis_maps(self, node: Node) -> list[AxisMap]:
         return [AxisMap((None, 2, None, None, 1)), AxisMap((1, 1, None, None, None))]
 
-    def by_group(self) -> AxisMap:
-        return AxisMap((None, 0, 0, 0, None))
-
 
 @dataclass(frozen=True)
 class GroupedSums(Grouped):
@@ -97,9 +90,6 @@ class GroupedSums(Grouped):
 
     def axis_maps(self, node: Node) -> list[AxisMap]:
         return [AxisMap((0, None, None, None, 1)), AxisMap((None, 1, None, None, 2))]
-
-    def by_group(self) -> AxisMap:
-        return AxisMap((None, None, 0, 0, 0))
 
 
 def _members(count: int, starts: Value, stops: Value) -> Value:

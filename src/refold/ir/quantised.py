@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from refold.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, DType
 from refold.ir.elementwise import Reinterpret, cast, select
-from refold.ir.graph import Gradients, Node, Value
+from refold.ir.graph import Gradients, Node, Value, trace
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import TensorType, require
 from refold.ir.views import Decode, full, full_like, iota, reshape, slice_axis
@@ -22,6 +22,20 @@ OPERATIONS_EACH = 8  # about what a weight takes to decode
 class Quantised(Decode):
     def operations(self, node: Node) -> float:
         return OPERATIONS_EACH * node.outputs[0].size
+
+
+@dataclass(frozen=True)
+class Rounded(Quantised):
+    """The weights of another format, rounded to a 16-bit type."""
+
+    format: Decode
+    to: DType
+
+    def infer(self, *parts: TensorType) -> TensorType:
+        return TensorType(trace(self.format, *parts).results[0].shape, self.to)
+
+    def expand(self, *parts: Value) -> Value:
+        return cast(self.format.expand(*parts), self.to)
 
 
 # GGUF's formats

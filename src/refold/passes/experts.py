@@ -5,14 +5,12 @@ from functools import reduce
 from typing import NamedTuple
 
 from refold.ir.contractions import MatMul, swap_last
+from refold.ir.dtypes import FLOAT64
 from refold.ir.elementwise import add, multiply
 from refold.ir.graph import Graph, Node, Value
 from refold.ir.grouped import Grouped, GroupedMatMul
-from refold.ir.loop import over_slices
 from refold.ir.views import Broadcast, Fill, Reshape, Transpose
 from refold.target import Target
-
-MOST_ELEMENTS = 2**24  # that the groups of one slice make, where each takes all the rows
 
 
 class _Term(NamedTuple):
@@ -69,16 +67,16 @@ def _as_scalar(x: Value) -> Value | float:
 
 
 def spell_out_groups(graph: Graph, target: Target) -> Graph:
-    """Where products are a library's, a loop multiplies all the rows by a few groups at a time."""
+    """A GPU's kernel has no float64. There, all the rows are multiplied by every group."""
+
+    def applies(node: Node) -> bool:
+        return isinstance(node.op, Grouped) and node.outputs[0].dtype == FLOAT64
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value] | None:
-        if not isinstance(op := node.op, Grouped):
-            return None
-        a, b, starts, _ = inputs
-        size = max(MOST_ELEMENTS // max(a.size + max(a.shape) * b.shape[-1], 1), 1)
-        if size >= starts.size:
-            return op.expand(*inputs)
-        return over_slices(op.expand, inputs, op.by_group().axes, size).apply(*inputs)
+        return node.op.expand(*inputs) if isinstance(node.op, Grouped) and applies(node) else None
 
-    has_any = any(isinstance(node.op, Grouped) for node in graph.nodes)
-    return graph.rewrite(visit) if has_any and target.library_products else graph
+    return (
+        graph.rewrite(visit)
+        if target.library_products and any(map(applies, graph.nodes))
+        else graph
+    )

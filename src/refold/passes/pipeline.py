@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from refold.ir.graph import Graph, Node, Stage
 from refold.ir.step import Role, Step
+from refold.passes.attention.methods import choose_attention_methods
 from refold.passes.attention.recognise import recognise_attention
-from refold.passes.attention.spell_out import spell_out_attention
 from refold.passes.boundary import lift_constants, separate_results, snapshot_states
 from refold.passes.decompose import decompose
 from refold.passes.experts import keep_adapters_apart, spell_out_groups
@@ -23,6 +23,7 @@ from refold.passes.layout import assign_layouts
 from refold.passes.low_rank import lower_low_rank
 from refold.passes.manager import Pass, on_graph, run_passes
 from refold.passes.min_cut import rematerialise
+from refold.passes.narrow_weights import narrow_weights
 from refold.passes.pack import pack_weights
 from refold.passes.paging import mark_paged, page_in, panel_bytes
 from refold.passes.recurrence.segments import Checkpointing, segment_scans
@@ -70,10 +71,11 @@ def settle_forward_values(step: Step, target: Target, checkpointing: Checkpointi
         on_graph(recognise_attention),
         on_graph(keep_adapters_apart),
         _segmenting(target, checkpointing),
-        on_graph(spell_out_attention, target),
+        on_graph(choose_attention_methods, target),
         on_graph(spell_out_groups, target),
         snapshot_states,
         on_graph(decompose),
+        on_graph(narrow_weights, target),
         on_graph(simplify),
         lift_constants,
         on_graph(lower_small_contractions, target),

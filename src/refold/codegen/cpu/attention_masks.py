@@ -14,13 +14,12 @@ from refold.codegen.cpu.blocking import ceil_div
 from refold.codegen.cpu.scratch import Scratch, filled, for_each, reduction, repeated, when
 from refold.codegen.loop_nest import LoopNest, SerialLoop, Statement, Store
 from refold.codegen.scalar import Immediate, Inside, Scalar, apply, holds, select
-from refold.ir.attention import AttentionGradient
+from refold.ir.attention import UNDERFLOW, AttentionGradient
 from refold.ir.graph import Graph, Value
 from refold.ir.index import ZERO, Guard, Index, Variable
 
 MOST_PRODUCT = 2.0**24  # far above the products of any sound model, and far below a mask of -1e9
 MOST_FACTOR = 2.0**32  # for values, gradients and weights, so that no product of them overflows
-UNDERFLOW = -750  # the exponential of anything lower is zero, even in float64
 
 
 def _any(conditions: Iterable[Scalar]) -> Scalar:

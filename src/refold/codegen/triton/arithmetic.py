@@ -42,7 +42,7 @@ def compute(code: TritonSource, function: str, operands: list[Term], dtype: DTyp
         return compute(code, function, list(operands), b.dtype)
 
     # Triton's bools are integers of one bit.
-    if b.dtype == BOOL and function not in ("select", "cast"):
+    if b.dtype == BOOL and function not in ("select", "cast", "bit_and", "bit_or", "bit_xor"):
         wide = [cast(code, x, UINT8) for x in operands]
         result = BOOL if function in COMPARISONS else UINT8
         return cast(code, compute(code, function, wide, result), dtype)
@@ -85,14 +85,8 @@ def _divide_integers(code: TritonSource, a: Term, b: Term) -> Term:
 def cast(code: TritonSource, x: Term, to: DType) -> Term:
     if x.dtype == to:
         return x
-    if x.dtype == BFLOAT16:
-        bits = f"{x}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16"
-        return cast(code, code.let(f"({bits}).to(tl.float32, bitcast=True)", FLOAT32, x), to)
-    if to == BFLOAT16:  # by its bits, since Triton's interpreter would not round to the nearest
-        x = cast(code, x, FLOAT32)
-        bits = f"{x}.to(tl.uint32, bitcast=True)"
-        rounded = f"tl.where({x} != {x}, {bits} | 0x400000, {bits} + 0x7FFF + ({bits} >> 16 & 1))"
-        return code.let(f"({rounded} >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)", to, x)
+    if BFLOAT16 in (x.dtype, to) and FLOAT32 not in (x.dtype, to):
+        return cast(code, cast(code, x, FLOAT32), to)
     if to == BOOL:
         return code.let(f"{x} != {code.constant(0, x.dtype)}", BOOL, x)
     return code.let(f"{x}.to({type_name(to)})", to, x)

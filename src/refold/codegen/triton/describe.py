@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from refold.codegen.loop_nest import Kernel, Phase
+from refold.codegen.loop_nest import Kernel, LoopNest, Phase
 from refold.codegen.tiled_groups import describe_tiled_group, lay_out_storage
-from refold.codegen.triton.products import LibraryCall, describe_product
+from refold.codegen.triton.attention import describe_attention
+from refold.codegen.triton.grouped import describe_grouped_product
+from refold.codegen.triton.plain_attention import describe_plain_attention
+from refold.codegen.triton.products import LibraryCall, Places, describe_product
+from refold.ir.attention import PlainAttention, TiledAttention
 from refold.ir.fused import Fused
 from refold.ir.graph import Kind
+from refold.ir.grouped import Grouped
 from refold.target import SECONDS_PER_LAUNCH, GpuTarget, Resources
 
 TILE = 4096  # elements: what a program writes of one is still in its cache when it reads it back
@@ -38,9 +43,15 @@ def describe(fused: Fused, target: GpuTarget) -> Kernel:
     """Describes a fused node as phases of loop nests and library calls."""
     kernel, storage = lay_out_storage(fused)
     for tiled_group in fused.tiled_groups:
-        if tiled_group.values[0].op.kind is Kind.CONTRACTION:
-            (result,) = tiled_group.values
-            describe_product(result, kernel, storage, target, TILE)
+        first = tiled_group.values[0]
+        if isinstance(first.op, TiledAttention):
+            describe_attention(first.node, kernel, storage, target)
+        elif isinstance(first.op, PlainAttention):
+            describe_plain_attention(first.node, Places(kernel, storage, TILE), target)
+        elif isinstance(first.op, Grouped):
+            describe_grouped_product(first, kernel, storage, target)
+        elif first.op.kind is Kind.CONTRACTION:
+            describe_product(first, kernel, storage, target, TILE)
         else:
             describe_tiled_group(tiled_group, kernel, storage, TILE)
     return kernel
@@ -55,7 +66,7 @@ def in_order(kernel: Kernel) -> Iterator[PhaseGroup | LibraryCall]:
     for phase in kernel.phases:
         first = phase.body[0]
         is_long = phase.work > 2 * TILE * phase.chunks
-        if not isinstance(first, LibraryCall) and phase.chunks == 1 and not is_long:
+        if isinstance(first, LoopNest) and phase.chunks == 1 and not is_long:
             small.append(phase)
             continue
         if small:
@@ -80,6 +91,6 @@ def needs(kernel: Kernel, target: GpuTarget) -> Resources:
     return Resources(
         kernel.shared_bytes + max([run.private_bytes for run in runs], default=0),
         kernel.multiply_adds,
-        max([call.product.working_bytes for call in calls], default=0),
+        max([call.stage.working_bytes for call in calls], default=0),
         target.seconds(0, 0, copied) + (launches - 2) * SECONDS_PER_LAUNCH,
     )

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, Store
-from refold.codegen.scalar import MemRef, Reduction, Space
+from refold.codegen.scalar import Reduction
 from refold.codegen.triton.arithmetic import cast
 from refold.codegen.triton.describe import MOST_PROGRAMS, PhaseGroup, in_order
 from refold.codegen.triton.expressions import PointBlock, stored_type
-from refold.codegen.triton.products import locate
+from refold.codegen.triton.function import OwnLaunch, TritonFunction
 from refold.codegen.triton.reductions import count_lanes, emit_reductions
-from refold.codegen.triton.source import POINTS, Term, TritonSource
-from refold.codegen.triton.stages import KernelStage, Launch, Place
+from refold.codegen.triton.source import POINTS, Term
+from refold.codegen.triton.stages import KernelStage, Launch
 from refold.ir.dtypes import INT32
-from refold.ir.index import ZERO, Index, Variable
+from refold.ir.index import Variable
 from refold.ir.types import power_of_two
 
 BLOCK = 1024  # elements that a program's 128 threads work on at once
@@ -24,7 +24,9 @@ MOST_IN_ORDER = 64  # additions of a scatter. Each takes a barrier, so more are 
 def emit_kernel(kernel: Kernel) -> Iterator[KernelStage]:
     for part in in_order(kernel):
         if not isinstance(part, PhaseGroup):
-            yield part.product
+            yield part.stage
+        elif isinstance(first := part.phases[0].body[0], OwnLaunch):
+            yield _own(kernel, part.phases[0], first)
         elif part.spread:
             (phase,) = part.phases
             yield from (_spread(kernel, phase, nest) for nest in _nests(phase))
@@ -36,36 +38,17 @@ def _nests(phase: Phase) -> list[Loops]:
     return [nest.build() for nest in phase.body if isinstance(nest, LoopNest)]
 
 
-class _TritonFunction:
-    """A launch in the making."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.code, self._kernel = TritonSource(), kernel
-        self.program = self.code.let("tl.program_id(0)", INT32)
-        self._pointers: dict[Place, str] = {}
-
-    def block(self, phase: Phase, owner: Variable) -> PointBlock:
-        """Starts a block of points in a phase, with private memory for each value of `owner`."""
-
-        def base(buffer: MemRef) -> tuple[str, Index]:
-            argument, at = locate(buffer, self._kernel.arguments)
-            start = ZERO
-            if buffer.space is Space.PRIVATE:
-                at += self._kernel.shared_bytes
-                start = owner.index * (phase.private_bytes // buffer.dtype.itemsize)
-            size = start.high + buffer.size
-            place = Place(argument, at, stored_type(buffer.dtype).name, (size,), (1,))
-            return self._pointers.setdefault(place, f"p{len(self._pointers)}"), start
-
-        return PointBlock(self.code, base)
-
-    def launch(self, programs: int) -> Launch:
-        return Launch(list(self._pointers), self.code.text(len(self._pointers)), programs)
+def _own(kernel: Kernel, phase: Phase, launch: OwnLaunch) -> Launch:
+    function, program = TritonFunction(kernel), Variable("program", phase.chunks)
+    launch.write(
+        function.block().bind(program, function.program).counting(phase.grid, program.index)
+    )
+    return function.launch(phase.chunks)
 
 
 def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
     """One launch in which each program takes its tiles through every nest of the phases."""
-    function = _TritonFunction(kernel)
+    function = TritonFunction(kernel)
     first = phases[0]
     programs = min(first.chunks, MOST_PROGRAMS) if first.private_bytes else first.chunks
     code, owner = function.code, Variable("program", programs)
@@ -75,7 +58,8 @@ def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
         for number, (phase, nest) in enumerate(nests):
             if number or rounds.extent > 1:
                 code.barrier()
-            block = function.block(phase, owner).bind(owner, function.program).bind(rounds, counter)
+            block = function.block(phase.private_bytes, owner.index)
+            block = block.bind(owner, function.program).bind(rounds, counter)
             block = block.counting(phase.grid, rounds.index * programs + owner.index)
             loops, step, shape = _divide(nest, nest.loops)
             with code.loop(step.extent) as at:
@@ -85,10 +69,10 @@ def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
 
 def _spread(kernel: Kernel, phase: Phase, nest: Loops) -> Launch:
     """One launch that deals the points of a single nest, in all tiles, out to programs."""
-    function = _TritonFunction(kernel)
+    function = TritonFunction(kernel)
     (tile,) = phase.grid
     loops, step, shape = _divide(nest, (tile, *nest.loops))
-    block = replace(function.block(phase, tile), shape=shape)
+    block = replace(function.block(phase.private_bytes, tile.index), shape=shape)
     _emit_points(block.bind(step, function.program), nest, loops, step)
     return function.launch(step.extent)
 

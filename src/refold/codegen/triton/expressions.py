@@ -37,6 +37,14 @@ def stored_type(dtype: DType) -> DType:
     return UINT8 if dtype == BOOL else dtype
 
 
+@dataclass(frozen=True, eq=False)
+class Computed(Scalar):
+    """A term that the function has already, as a leaf of an expression."""
+
+    term: Term
+    dtype: DType
+
+
 @dataclass(frozen=True)
 class PointBlock:
     """The points of a loop nest that a program computes at once.
@@ -150,6 +158,8 @@ class PointBlock:
 
     def _leaf(self, scalar: Scalar) -> Term:
         match scalar:
+            case Computed():
+                return scalar.term
             case Immediate():
                 return self.code.constant(scalar.value, scalar.dtype)
             case Position():

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 from refold.codegen.loop_nest import Kernel, Statement
 from refold.codegen.reader import BufferMap, Reader
-from refold.codegen.scalar import Load, MemRef, Space
+from refold.codegen.scalar import Load
 from refold.codegen.tiled_groups import describe_tiled_group
-from refold.codegen.triton.stages import LibraryProduct, Place, ProductKind
+from refold.codegen.triton.function import locate
+from refold.codegen.triton.stages import LibraryAttention, LibraryProduct, Place, ProductKind
 from refold.errors import Error
 from refold.ir.contractions import ConvDataGradient, Convolution, ConvWeightGradient, swap_last
 from refold.ir.elementwise import Copy
@@ -20,7 +21,7 @@ from refold.ir.fused import TiledGroup
 from refold.ir.graph import Value
 from refold.ir.index import Variable
 from refold.ir.types import Shape
-from refold.ir.views import move_axis, pad, reshape
+from refold.ir.views import Transpose, move_axis, pad, reshape
 from refold.ir.windows import Window
 from refold.target import GpuTarget
 
@@ -36,7 +37,7 @@ PIXEL_WORKSPACE, FILTER_WORKSPACE = 36 / 16, 36 / 9
 class LibraryCall(Statement):
     """The statement that calls ATen, with what the cost model needs to know of it."""
 
-    product: LibraryProduct
+    stage: LibraryProduct | LibraryAttention
     launches: int = 1
     copied_bytes: int = 0  # read and written in moving its result into place
 
@@ -45,7 +46,7 @@ def describe_product(
     result: Value, kernel: Kernel, storage: dict[Value, BufferMap], target: GpuTarget, tile: int
 ) -> None:
     """Adds the call for a contraction, after a phase for each input that must be copied first."""
-    op, places = result.op, _Places(kernel, storage, tile)
+    op, places = result.op, Places(kernel, storage, tile)
     if isinstance(op, Convolution):
         call = _convolution(result, op, places, target)
     else:
@@ -55,13 +56,8 @@ def describe_product(
     kernel.add_phase([], [call])
 
 
-def locate(buffer: MemRef, arguments: int) -> tuple[int, int]:
-    """The argument that holds a buffer, and the offset in it. Scratch is argument `arguments`."""
-    return (buffer.at, 0) if buffer.space is Space.ARGUMENT else (arguments, buffer.at)
-
-
 @dataclass(frozen=True)
-class _Places:
+class Places:
     """Finds values as strided arrays that ATen accepts, and copies those that lie otherwise."""
 
     kernel: Kernel
@@ -70,6 +66,7 @@ class _Places:
 
     def stack(self, x: Value) -> Place:
         """Finds a value as [count, rows, columns], with either rows or columns contiguous."""
+        is_turned = isinstance(x.op, Transpose) and x.op.order[-1] == x.rank - 2
         x = reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
         _, rows, columns = x.shape
         if place := self._strided(x):
@@ -77,10 +74,18 @@ class _Places:
             if (across == 1 and down >= columns) or (down == 1 and across >= rows):
                 return place
         load, variables = self._element(x)
-        if load is None or load.offset.stride(variables[1]) != 1:
+        if not (is_turned if load is None else load.offset.stride(variables[1]) == 1):
             return self.dense(x)
         turned = self.dense(swap_last(x))  # which is how its source lies
         return turned._replace(shape=x.shape, strides=(rows * columns, 1, rows))
+
+    def rows(self, x: Value) -> Place:
+        """Finds a value with its last axis contiguous, and each row at a multiple of 16 bytes."""
+        if (place := self._strided(x)) and place.strides[-1] == 1 and min(place.strides) > 0:
+            starts = place.offset, *[n * x.dtype.itemsize for n in place.strides[:-1]]
+            if not any(start % 16 for start in starts):
+                return place
+        return self.dense(x)
 
     def images(self, x: Value, channels_last: bool) -> Place:
         """Finds a value with channels first in its shape, and first or last in memory."""
@@ -129,7 +134,7 @@ def _row_major(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _convolution(result: Value, op: Convolution, places: _Places, target: GpuTarget) -> LibraryCall:
+def _convolution(result: Value, op: Convolution, places: Places, target: GpuTarget) -> LibraryCall:
     """The call for a convolution or one of its gradients, in parts of the batch if it is large."""
     a, b = result.node.inputs
     if result.dtype.kind != "f" or len(op.window.axes) > 3:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,10 +76,19 @@ class TritonSource:
         if count == 1:
             yield self.constant(0, INT32)
             return
+        with self._loop(str(count), index_type(count)) as counter:
+            yield counter
+
+    def loop_between(self, start: Term, stop: Term) -> AbstractContextManager[Term]:
+        """Opens a loop whose ends are known only as it runs."""
+        return self._loop(f"{start}, {stop}", INT32)
+
+    @contextmanager
+    def _loop(self, ends: str, dtype: DType) -> Iterator[Term]:
         counter = f"i{len(self._lines)}"
-        self.write(f"for {counter} in range({count}):")
+        self.write(f"for {counter} in range({ends}):")
         self._known.append({})
-        dtype = index_type(count)  # the interpreter's counter is a Python int
+        # The interpreter's counter is a Python int.
         yield self.let(f"tl.cast({counter}, {type_name(dtype)})", dtype)
         self._known.pop()
 

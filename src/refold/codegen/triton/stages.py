@@ -44,15 +44,28 @@ class LibraryProduct(NamedTuple):
     working_bytes: int = 0  # that the plan leaves it, for its result and its workspace
 
 
-KernelStage: TypeAlias = Launch | LibraryProduct
+class LibraryAttention(NamedTuple):
+    """Calls of a fused kernel of ATen's, on a `PlainAttention`'s inputs and results."""
+
+    places: Sequence[Place]
+    is_gradient: bool
+    scale: float
+    is_causal: bool
+    samples: int  # to each call of the library
+    key_heads: int  # likewise
+    working_bytes: int
+
+
+KernelStage: TypeAlias = Launch | LibraryProduct | LibraryAttention
+_KINDS = {kind.__name__: kind for kind in (Launch, LibraryProduct, LibraryAttention)}
 
 
 def dump_stages(stages: Sequence[KernelStage]) -> bytes:
-    return json.dumps([[isinstance(stage, Launch), *stage] for stage in stages]).encode()
+    return json.dumps([[type(stage).__name__, *stage] for stage in stages]).encode()
 
 
 def parse_stages(stored: bytes) -> list[KernelStage]:
     return [
-        (Launch if is_launch else LibraryProduct)([Place(*place) for place in places], *rest)
-        for is_launch, places, *rest in json.loads(stored)
+        _KINDS[kind]([Place(*place) for place in places], *rest)
+        for kind, places, *rest in json.loads(stored)
     ]

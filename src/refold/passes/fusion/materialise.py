@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refold.ir.attention import TiledAttention
 from refold.ir.contractions import LowRankMatMul
 from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.indexing import Gather
@@ -116,7 +115,7 @@ def _required(graph: Graph, into_products: bool) -> set[Value]:
         if node.op.kind is Kind.HOST:
             stored.update(map(underlying, node.inputs))
         runs_in_library = node.op.kind is Kind.CONTRACTION and not into_products
-        if runs_in_library or isinstance(node.op, TiledAttention | LowRankMatMul):
+        if runs_in_library or node.op.kind is Kind.ATTENTION or isinstance(node.op, LowRankMatMul):
             stored.update(source for source in sources if source.op.kind is not Kind.VIEW)
         for source in sources:  # whether to repeat forward work is not ours to decide
             if source.node.origin.stage < node.origin.stage and source.op.kind is not Kind.VIEW:

@@ -10,13 +10,14 @@ import torch
 
 from refold.codegen.kernel_cache import Compiled
 from refold.codegen.triton.kernels import TritonKernels
-from refold.codegen.triton.stages import KernelStage, Launch, parse_stages
+from refold.codegen.triton.stages import KernelStage, Launch, LibraryAttention, parse_stages
 from refold.ir.host import ArgSort, HostPrimitive
 from refold.ir.scans import RunningSum
 from refold.runtime.device import Device, Linked
 from refold.runtime.device_array import DeviceArray
 from refold.runtime.gpu import jit
 from refold.runtime.gpu.aten import SORTED, run_product, run_sort
+from refold.runtime.gpu.attention import run_attention
 from refold.runtime.gpu.graphs import Recorder
 from refold.runtime.gpu.launcher import GpuProgram, LoadedStage, is_recordable
 from refold.runtime.program import Program
@@ -44,6 +45,8 @@ class GpuDevice(Device):
     def _load(self, stage: KernelStage) -> LoadedStage:
         if isinstance(stage, Launch):
             return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
+        if isinstance(stage, LibraryAttention):
+            return LoadedStage(partial(run_attention, stage), stage.places)
         return LoadedStage(partial(run_product, stage), stage.places)
 
     def link(self, program: Program, kernels: Mapping[str, list[LoadedStage]]) -> Linked:

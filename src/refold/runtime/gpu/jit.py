@@ -3,19 +3,26 @@
 import linecache
 import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from subprocess import CalledProcessError
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+from triton.runtime.interpreter import (
+    InterpretedFunction,
+    InterpreterBuilder,
+    TensorHandle,
+    interpreter_builder,
+)
 
 from refold import cache
 from refold.codegen.triton.arithmetic import LIBRARY_NAMES
@@ -24,6 +31,7 @@ from refold.codegen.triton.stages import Launch
 from refold.codegen.workers import Workers
 from refold.errors import Error
 from refold.ir import special  # noqa: F401  (declares its functions)
+from refold.ir.dtypes import BFLOAT16
 from refold.ir.elementwise import Elementwise
 from refold.ir.graph import OPERATORS
 from refold.runtime.device_array import made_current
@@ -31,6 +39,7 @@ from refold.support.progress import progress
 
 OPTIONS = {
     "num_warps": 4,
+    "num_stages": 2,  # with three, attention's tiles would outgrow a small GPU's shared memory
     "enable_fp_fusion": False,  # or the bits would follow what fusion happens to bring together
     "enable_reflect_ftz": False,  # libdevice keeps subnormal numbers
     "sanitize_overflow": False,  # integers are meant to wrap
@@ -126,13 +135,44 @@ def _interpreted(source: str) -> Any:
 
 
 def _interpret(start: Callable[..., None], tensors: Sequence[torch.Tensor]) -> None:
-    with _interpreting, np.errstate(all="ignore"):
-        usual = interpreter_builder.options  # it takes none from a launch
-        interpreter_builder.options = replace(usual, sanitize_overflow=False)
-        try:
-            start(*tensors)
-        finally:
-            interpreter_builder.options = usual
+    mended = {
+        "options": replace(interpreter_builder.options, sanitize_overflow=False),  # as in OPTIONS
+        "cast_impl": _cast,
+        "create_dot": _dot,
+        "create_splat": _splat,
+    }
+    with (
+        _interpreting,
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # of a row of NaNs
+        patch.dict(vars(interpreter_builder), mended),
+    ):
+        start(*tensors)
+
+
+# The interpreter holds a bfloat16 as its bits. It would multiply those, and round towards zero.
+
+
+def _widened(x: TensorHandle) -> TensorHandle:
+    if x.dtype.scalar != tl.bfloat16:
+        return x
+    return TensorHandle(x.data.view(BFLOAT16).astype(np.float32), tl.float32)
+
+
+def _cast(x: TensorHandle, to: Any) -> TensorHandle:
+    if to.scalar == tl.bfloat16:
+        return TensorHandle(x.data.astype(BFLOAT16).view(np.uint16), tl.bfloat16)
+    return InterpreterBuilder.cast_impl(interpreter_builder, _widened(x), to)
+
+
+def _dot(a: TensorHandle, b: TensorHandle, *rest: Any) -> TensorHandle:
+    return InterpreterBuilder.create_dot(interpreter_builder, _widened(a), _widened(b), *rest)
+
+
+def _splat(to: Any, x: TensorHandle) -> TensorHandle:
+    """The interpreter takes a comparison of scalars to have the type of what was compared."""
+    x = TensorHandle(x.data, tl.int1) if x.data.dtype == np.bool_ else x
+    return InterpreterBuilder.create_splat(interpreter_builder, to, x)
 
 
 def _in_numpy(op: Elementwise, *operands: Any) -> Any:

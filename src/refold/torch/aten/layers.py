@@ -57,8 +57,6 @@ def grouped_product(call: Call, a: Value, b: Value, ends: Value | None, bias: An
         return NotImplemented
     if ends is None:
         return matmul(a, b)
-    if call.capture.device.type != "cpu":  # PyTorch's own kernel skips more than our loop does
-        return NotImplemented
     starts = pad(slice_axis(ends, 0, 0, -1), 0, 1, 0)
     call.capture.fail_if(ends < starts, Fault("the offsets of grouped_mm must ascend from 0"))
     return products.grouped_product(a, b, ends)
