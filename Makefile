@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle operators trainers libraries gpu gpu-benchmark emulated pretrained
+.PHONY: test demo lint package browser oracle operators trainers libraries gpu gpu-sweeps gpu-benchmark emulated pretrained
 
 # PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,7 +29,7 @@ oracle: .venv/ready .venv/mxnet/ready
 
 # PyTorch's own database of operators, at its samples, at edge values and at its errors.
 operators: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 sweeps
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 sweeps/test_operators.py
 
 # Other libraries' trainers on prepared models. They get an environment of their own.
 trainers: .venv/trainers/ready
@@ -68,6 +68,10 @@ gpu: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
 	$(ON_GPU) $(RUN) -c "from refold import mx; mx.nd.zeros(1, mx.gpu())"
 	$(ON_GPU) timeout -s INT 250 $(GPU_TESTS) $(FIRST_ON_GPU)
 	$(ON_GPU) timeout -s INT 320 $(GPU_TESTS) tests $(addprefix --ignore=,$(FIRST_ON_GPU))
+
+# What can be checked of the GPU runtime without a GPU, but takes too long for `make test`.
+gpu-sweeps: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu" sweeps/gpu
 
 # Time and peak beside PyTorch. Inductor compiles for minutes, so name one workload at a time.
 WORKLOAD ?= resnet50

@@ -92,6 +92,16 @@ def gpu(request, monkeypatch):
     return context_named(request.param, monkeypatch)
 
 
+@pytest.fixture
+def note_peak(request):
+    """Gives a function that puts a measured peak, beside its plan's, in `make gpu`'s report."""
+
+    def note(measured, plan):
+        request.node.user_properties.append(("peak", f"{measured} {plan.peak_bytes}"))
+
+    return note
+
+
 @pytest.fixture(params=["cpu", *GPUS])
 def device(request, monkeypatch):
     return device_of(context_named(request.param, monkeypatch))

@@ -1,6 +1,7 @@
 """Memory by the allocator's records, and gradients beside eager PyTorch's."""
 
 import gc
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
@@ -34,6 +35,22 @@ def peak_of(step, model, *inputs):
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()
     return before + most_allocated(profile)
+
+
+@contextmanager
+def allocations(device):
+    """Gives a list, to which it then adds the most bytes that PyTorch gained on the device."""
+    peak = []
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+        yield peak
+        peak.append(torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before)
+        return
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield peak
+    peak.append(most_allocated(profile))
 
 
 def most_allocated(profile):

@@ -76,8 +76,8 @@ def test_the_bits_stay_when_a_step_is_really_recomputed_and_streamed(network):
     assert max(loop.slices for loop in streamed.streamed) > 1
 
 
-@pytest.mark.parametrize("network", DEEP, ids=str)
-def test_so_they_do_on_a_gpu(network, gpu):
-    *_, unstreamed, streamed = check_every_setting(*network, device_of(gpu))
+def test_so_they_do_on_a_gpu(gpu):
+    """`sweeps/gpu` has the other networks."""
+    *_, unstreamed, streamed = check_every_setting(*DEEP[0], device_of(gpu))
     assert unstreamed.recomputed
     assert streamed.streamed

@@ -1,8 +1,6 @@
-"""What the GPU runtime asks of ATen and of the allocator. Stand-ins answer for CUDA's parts."""
+"""What the GPU runtime asks of ATen."""
 
-import threading
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from numpy.testing import assert_array_equal
 from samples import window
 
 from refold import mx
-from refold.codegen.triton.stages import LibraryProduct
 from refold.ir.contractions import Conv
 from refold.mx.context import device_of
 from refold.report.findings import Findings
@@ -20,7 +17,6 @@ from refold.runtime import device_array
 from refold.runtime.gpu import aten
 
 S, X = mx.sym, mx.sym.Variable("x")
-MIB = 2**20
 
 
 def test_a_sort_stays_on_the_device(gpu, monkeypatch):
@@ -77,66 +73,6 @@ def test_a_convolution_writes_straight_into_its_place(tf32, gpu, monkeypatch):
         monkeypatch.setattr(torch.ops.aten, "convolution", None)
         slack = 200 if on_a_device and tf32 else 1
         assert_matches_reference(graph, None, slack, device=device_of(gpu), tf32=tf32)
-
-
-@pytest.fixture
-def allocator(monkeypatch):
-    """A device of 1,000 MiB, of which PyTorch holds 100 and the user allows 900."""
-    state = SimpleNamespace(share=0.9)
-    monkeypatch.setattr(aten, "_has_cudnn", lambda _: True)
-    monkeypatch.setattr(aten, "_thread", threading.local())
-    for name, stand_in in {
-        "is_current_stream_capturing": lambda: False,
-        "memory_reserved": lambda _: 100 * MIB,
-        "get_device_properties": lambda _: SimpleNamespace(total_memory=1000 * MIB),
-        "get_per_process_memory_fraction": lambda _: state.share,
-        "set_per_process_memory_fraction": lambda share, _: vars(state).update(share=share),
-    }.items():
-        assert hasattr(torch.cuda, name)
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    return state
-
-
-CONVOLUTION = LibraryProduct([], "Conv", False, working_bytes=78 * MIB)
-
-
-def test_cudnn_chooses_its_method_with_no_more_memory_than_was_planned(allocator):
-    shares = []
-    for _ in range(2):
-        aten._run_with_planned_workspace(
-            CONVOLUTION, "cuda", lambda: shares.append(allocator.share)
-        )
-    assert (shares, allocator.share) == ([0.2, 0.9], 0.9)
-
-
-def test_a_convolution_that_no_method_fits_runs_with_a_warning(allocator):
-    def hungry():
-        if allocator.share < 0.5:
-            raise torch.OutOfMemoryError
-        ran.append(allocator.share)
-
-    ran = []
-    with pytest.warns(UserWarning, match="more memory than was planned"):
-        aten._run_with_planned_workspace(CONVOLUTION, "cuda", hungry)
-    assert (ran, allocator.share) == ([0.9], 0.9)
-
-
-def test_an_upload_goes_through_pinned_memory_and_does_not_wait(monkeypatch):
-    class OnADevice(torch.Tensor):
-        is_cuda = True
-
-        def copy_(self, source, non_blocking=False):
-            copies.append((source is pinned[0], non_blocking))
-            return super().copy_(source)
-
-    def empty(*shape, pin_memory, **options):
-        pinned.extend([made := real(*shape, **options)] * pin_memory)
-        return made
-
-    copies, pinned, real = [], [], torch.empty
-    monkeypatch.setattr(torch, "empty", empty)
-    device_array.upload(torch.arange(3.0), target := torch.zeros(2, 3).as_subclass(OnADevice))
-    assert (copies, target.tolist()) == ([(True, True)], [[0, 1, 2]] * 2)
 
 
 @pytest.mark.gpu

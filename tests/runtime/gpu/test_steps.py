@@ -7,13 +7,14 @@ import pytest
 import torch
 from native import assert_matches_reference, draw, graph_of, inference_step, run_step
 from numpy.testing import assert_allclose, assert_array_equal
+from runtime.gpu.sm90 import launches_of
 from samples import SAMPLES, window
 
 import refold
 from refold import mx
 from refold.ir import composites, elementwise, indexing, reductions, views
 from refold.ir.contractions import Conv
-from refold.ir.dtypes import FLOAT32, INT32, INT64
+from refold.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
 from refold.ir.graph import trace
 from refold.ir.types import TensorType
 from refold.mx.context import device_of
@@ -141,6 +142,21 @@ def test_a_forward_scatter_adds_in_order(gpu):
     arguments = [draw(rng, types[0]) * 1e4, rng.integers(0, 2, (40, 3), "int32")]
     (result,), _, _ = run_step(inference_step(graph), arguments, device=device_of(gpu))
     assert_array_equal(result, evaluate(graph, arguments)[0])
+
+
+def test_a_long_scatter_is_shared_out_among_programs(gpu):
+    types = TensorType((3000, 3), FLOAT32), TensorType((3000, 3), INT32)
+    graph, rng = trace(indexing.Scatter(0, 5), *types), np.random.default_rng(0)
+    assert not [x for x in launches_of([inference_step(graph)]) if "range(3000)" in x.source]
+    arguments = [draw(rng, types[0]), rng.integers(0, 5, (3000, 3), "int32")]
+    assert_matches_reference(graph, arguments, device=device_of(gpu))
+
+
+def test_a_cast_through_the_other_16_bit_type_still_rounds(gpu):
+    cast = elementwise.cast
+    graph = trace(lambda x: cast(cast(x, BFLOAT16), FLOAT16), TensorType((1,), FLOAT16))
+    (y,), _, _ = run_step(inference_step(graph), [np.float16([1.001])], device=device_of(gpu))
+    assert y == 1
 
 
 def test_special_values_come_through(gpu):
