@@ -135,6 +135,11 @@ def current_memory() -> str | int:
     return chosen_memory() or _memory_from_environment()
 
 
+def current_precision() -> str:
+    """Returns `current_options().precision`, and takes far less time."""
+    return str(chosen_options().get("precision") or _defaults.get("precision", "full"))
+
+
 def chosen_memory() -> str | int | None:
     return chosen_options().get("memory")
 

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import refold
 from refold import mx
 from refold.mx import autograd, nd
-from refold.mx.imperative import evaluation
 
 
 def leaf(values, grad_req="write", dtype=None):
@@ -203,25 +202,6 @@ def test_a_long_tape_does_not_recurse():
             y = y + 1
     y.backward()
     assert x.grad.asscalar() == 1
-
-
-def test_only_large_operators_compile_and_each_only_once(monkeypatch):
-    compiled, real = [], evaluation.compile_step
-    monkeypatch.setattr(evaluation, "compile_step", lambda *how: compiled.append(1) or real(*how))
-    w = leaf(np.full((96, 96), 0.01))
-
-    def step(rows):
-        with autograd.record():
-            y = nd.dot(nd.ones((rows, 96)), w).tanh().sum()
-        y.backward()
-        assert_allclose(w.grad, rows / np.cosh(0.96) ** 2, 1e-4)
-
-    for rows in range(1, 12):
-        step(rows)
-    assert not compiled
-    for _ in range(3):
-        step(97)
-    assert len(compiled) == 2
 
 
 def test_a_tape_that_outgrows_the_budget_is_refused():

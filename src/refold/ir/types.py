@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Annotated, Any, TypeAlias
 
 from refold.errors import Error
-from refold.ir.dtypes import DType, dtype_of
+from refold.ir.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
@@ -52,7 +52,13 @@ def _text(code: str, shape: Shape) -> str:
 
 
 def type_of(array: Any) -> TensorType:
-    return TensorType(array.shape, dtype_of(array))
+    return tensor_type(array.shape, array.dtype)
+
+
+@lru_cache(maxsize=4096)
+def tensor_type(shape: Shape, dtype: Any) -> TensorType:
+    """The type for a shape and one of NumPy's dtypes. Finding one is quicker than making it."""
+    return TensorType(shape, DType.of(dtype))
 
 
 def replaced(shape: Shape, axis: int, size: int) -> Shape:

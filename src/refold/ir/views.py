@@ -322,8 +322,8 @@ class Slice(View):
         return Access((*position[: self.axis], moved, *position[self.axis + 1 :]))
 
     def reference(self, x: Array) -> Array:
-        along = np.moveaxis(x, self.axis, 0)[self.start :: self.step][: self.count]
-        return np.moveaxis(along, 0, self.axis)
+        before = (slice(None),) * self.axis
+        return x[(*before, slice(self.start, None, self.step))][(*before, slice(self.count))]
 
     def gradient(self, dy: Value, y: Value, x: Value) -> Gradients:
         if not self.count:

@@ -43,6 +43,7 @@ def is_training() -> bool:
 def set_recording(is_recording: bool) -> bool:
     """Turns recording on or off for this thread, and returns the previous setting."""
     before, modes.recording = modes.recording, bool(is_recording)
+    modes.usual_memory = None
     return before
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from itertools import zip_longest
+from itertools import repeat, zip_longest
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -94,6 +94,12 @@ def _in_order(
     return [named.get(name, value) for name, value in zip_longest(names, placed)]
 
 
+def _spelled(op: Operator, attrs: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: spell(value) for key, value in attrs.items() if value is not None or key in op.nullable
+    }
+
+
 def _sign(function: str, reflected: bool = False) -> Callable[[_Operand, Any], _Operand]:
     def method(self: _Operand, other: Any) -> _Operand:
         result: _Operand = self._binary(function, *((other, self) if reflected else (self, other)))
@@ -119,6 +125,10 @@ class Operand(Counterpart):
         """Returns the inputs of a call, in order and with None for those left out, and its
         attributes."""
         count = len(args) if op.variadic else len(op.inputs)
+        if len(args) <= count and not op.named_inputs:  # most calls need no sorting
+            is_plain = kwargs.keys() <= op.attributes.keys()
+            if is_plain and all(map(isinstance, args, repeat(cls))):
+                return list(args), _spelled(op, kwargs)
         if len(args) > count + len(op.attributes):
             raise Error(f"{op.name} got too many arguments")
         attrs = dict(zip(op.attributes, args[count:], strict=False))
@@ -137,11 +147,7 @@ class Operand(Counterpart):
                 raise FailedCheck(
                     f"input {which!r} of {op.name} must be of type {cls.__name__}, not {kind}"
                 )
-        texts = {
-            key: spell(value)
-            for key, value in attrs.items()
-            if value is not None or op.accepts_none(key)
-        }
+        texts = _spelled(op, attrs)
         return _in_order(op, texts, list(args[:count]), named), texts
 
     @classmethod

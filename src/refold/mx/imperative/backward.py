@@ -32,16 +32,20 @@ def fill_gradients(heads: Sequence[Head], retain: bool, training: bool) -> None:
         raise Error("backward finds no array with a gradient attached behind these heads")
     for leaf in leaves:
         preserve_saved(leaf.gradient.storage)
-    read = {seed.storage for _, seed in heads if seed}
-    sums = _Sums({leaf for leaf in leaves if leaf.gradient.storage not in read})
+    written = {leaf.gradient.storage for leaf in leaves}
+    heads = [
+        Head(y, Tracked.holding(dy.memory, dy.context) if dy and dy.storage in written else dy)
+        for y, dy in heads
+    ]
+    sums = _Sums(set(leaves))
     sums.totals.update((leaf, leaf.gradient) for leaf in leaves if leaf.request == "add")
     sparse = [leaf for leaf in leaves if isinstance(leaf.gradient.storage, RowSparse)]
     lookups = {leaf: _lookups(leaf, entries) for leaf in sparse}
     with ModeScope(recording=False, training=training):
         _walk(heads, entries, sums, retain)
     for leaf in leaves:
-        if (total := sums.totals.get(leaf)) is not leaf.gradient:
-            leaf.gradient.write(0 if total is None else total.memory)
+        if leaf not in sums.totals:
+            leaf.gradient.write(0)
         leaf.is_fresh = True
     for leaf, rows in lookups.items():
         note_lookups(leaf.gradient.storage, *rows)
@@ -122,26 +126,25 @@ class _Sums:
     def take(self, port: Port) -> Tracked | None:
         return self.totals.get(port) if port in self._asked else self.totals.pop(port, None)
 
-    def count(self, source: Source | None, ledger: Ledger | None) -> None:
+    def count(self, source: Source | None, ledger: Ledger) -> None:
         """Counts a source's gradient against a size, while it waits for its entry."""
-        if ledger and source not in self._housed and (total := self.totals.get(source)):
+        if source not in self._housed and (total := self.totals.get(source)):
             self._claims[source] = ledger.claim(footprint([total.memory]))
 
     def forget(self, entry: Entry) -> None:
         """Stops counting the gradients that an entry has used up."""
-        for number in range(len(entry.types)):
+        for number in range(len(entry.types) if self._claims else 0):
             if (port := Port(entry, number)) not in self._asked:
                 self._claims.pop(port, None)
 
     def homes(self, entry: Entry) -> dict[int, Home]:
-        firsts = {source: position for position, source in reversed(entry.sources.items())}
-        return {
-            position: Home(leaf.gradient, adds=leaf in self.totals)
-            for leaf, position in firsts.items()
-            if isinstance(leaf, Leaf)
-            and leaf in self._housed
-            and leaf.gradient.suits(entry.context)
-        }
+        homes, seen = {}, set()
+        for position, leaf in entry.sources.items():
+            if isinstance(leaf, Leaf) and leaf in self._housed and leaf not in seen:
+                seen.add(leaf)
+                if leaf.gradient.suits(entry.context):
+                    homes[position] = Home(leaf.gradient, leaf in self.totals)
+        return homes
 
     def add(self, source: Source | None, term: Tracked) -> None:
         home = source.gradient if isinstance(source, Leaf) and source in self._housed else None
@@ -160,11 +163,11 @@ def _adder(type: TensorType) -> Routine:
     return Routine(Step.forward(trace(lambda total, term: total + term, type, type)))
 
 
+@np.errstate(all="ignore")
 def _add_in_place(total: Tracked, term: Tracked) -> None:
     """Adds without a third array, which for a shared weight could be the largest of the step."""
     memory = np.asarray(total.memory)
-    with np.errstate(all="ignore"):
-        memory += np.asarray(term.memory)
+    memory += np.asarray(term.memory)
     total.storage.version += 1
 
 
@@ -186,5 +189,6 @@ def _pull_back(entry: Entry, sums: _Sums) -> None:
         # A gradient in its home goes first, since the same leaf may get another.
         for position, term in sorted(entry.pull_back(arriving, sums.homes(entry)).items()):
             sums.add(entry.sources[position], term)
-            sums.count(entry.sources[position], entry.ledger)
+            if entry.ledger:
+                sums.count(entry.sources[position], entry.ledger)
     sums.forget(entry)

@@ -1,8 +1,8 @@
 """Evaluates one small graph at once: in NumPy or, where that pays, compiled.
 
-For an operator the choice depends on the graph alone, so equal calls give equal bits. For an
-optimizer's update it also depends on where the arrays lie, since compiled code changes them in
-place.
+For an operator the choice depends on the graph and on how often it has run, never on a clock, so
+a script gives the same bits each time. For an optimizer's update it depends on the size and on
+where the arrays lie, since compiled code changes them in place.
 """
 
 import threading
@@ -14,29 +14,24 @@ from itertools import combinations
 import numpy as np
 
 from refold.compiler import compile_step
-from refold.ir.checks import Check
+from refold.errors import Error
 from refold.ir.dtypes import Array
-from refold.ir.elementwise import Copy, select
-from refold.ir.graph import Graph, Kind, Primitive
-from refold.ir.loop import Loop
-from refold.ir.recurrence import LoopGradient
+from refold.ir.elementwise import Copy
+from refold.ir.graph import Graph
 from refold.ir.step import Step
+from refold.ir.types import type_of
 from refold.mx.context import Context, device_of
-from refold.mx.imperative.tape import Tracked
+from refold.mx.imperative.interpreter import Interpreter, interpreter_of
+from refold.mx.imperative.payback import MANY_ELEMENTS, Payback
+from refold.mx.imperative.tape import Tracked, as_tracked
 from refold.runtime.arena import Arena
 from refold.runtime.device import Device
 from refold.runtime.executable import Executable
 from refold.runtime.frame import Frame
-from refold.runtime.reference import evaluate
 from refold.runtime.tensors import Storage, may_share_memory
-from refold.settings import Options, current_options
+from refold.settings import Options, current_options, current_precision
+from refold.support.text import format_bytes
 from refold.train.updates import Update, update_graph
-
-# Below these, NumPy takes a fraction of a millisecond, and compiling takes hundreds of times that.
-MANY_MULTIPLY_ADDS = 2**19
-MANY_ELEMENTS = 2**18
-MANY_TRIPS = 16
-FEW_PASSES = 3  # over the data, which NumPy makes about as fast as a kernel would, at any size
 
 
 class _Arenas(threading.local):
@@ -51,8 +46,12 @@ _arenas = _Arenas()
 
 
 class Evaluator:
-    def __init__(self, graph: Graph, may_compile: bool = True) -> None:
-        self.graph, self.is_compiled = graph, may_compile and _is_worth_compiling(graph)
+    def __init__(self, graph: Graph, may_compile: bool = True, is_random: bool = False) -> None:
+        self.graph, self._interpret = graph, Interpreter(graph)
+        payback = Payback(graph, self._interpret, is_random)
+        self._is_large = may_compile and payback.is_large
+        self._has_products = payback.has_products
+        self._calls_left = payback.calls if may_compile else None  # in NumPy
         self._executables: dict[tuple[Options, Device], Executable] = {}
 
     def __call__(
@@ -60,11 +59,30 @@ class Evaluator:
     ) -> list[Tracked]:
         """Evaluates the graph. The results are new arrays, except those that compiled code can
         write straight into `homes`."""
-        if self.is_compiled:
+        is_host = context._gpu is None
+        if (self._is_large or self._calls_left is not None) and self._is_due(is_host):
             return self._natively(arguments, context, homes)
         values = [np.asarray(x.memory) for x in arguments]
-        taken = set(map(_owner, values))
-        return [_adopted(result, context, taken) for result in evaluate(self.graph, values)]
+        results, taken = [], None
+        for result, is_new in zip(self._interpret(values), self._interpret.is_new, strict=True):
+            if is_new and is_host and result.flags.c_contiguous:
+                results.append(as_tracked((result, context, Storage(), None)))
+                continue
+            if taken is None:
+                taken = set(map(_owner, values))
+            results.append(_adopted(result, context, taken))
+        return results
+
+    def _is_due(self, is_host: bool) -> bool:
+        """Counts a call, and returns whether it should run compiled."""
+        # NumPy would copy a GPU's arrays. And only kernels round the factors of products, which is
+        # too large a change to make in the middle of a run.
+        if not is_host or (self._has_products and current_precision() != "full"):
+            return self._is_large
+        if self._calls_left:
+            self._calls_left -= 1
+            return False
+        return self._calls_left == 0
 
     def _natively(
         self, arguments: Sequence[Tracked], context: Context, homes: Mapping[int, Tracked]
@@ -95,7 +113,7 @@ def update_in_place(update: Update, arrays: Sequence[Tracked]) -> None:
         Frame(executable, [x.tensor for x in arrays]).run()
         return
     # A result may be one of the inputs, which an earlier result would overwrite.
-    results = [np.array(y) for y in evaluate(graph, [np.asarray(x.memory) for x in arrays])]
+    results = [np.array(y) for y in interpreter_of(graph)([np.asarray(x.memory) for x in arrays])]
     with np.errstate(all="ignore"):  # a state of a narrower type may overflow
         for target, result in zip([weight, *states], results, strict=True):
             target.write(result)
@@ -131,30 +149,6 @@ def _can_run_in_place(graph: Graph, arrays: Sequence[Tracked]) -> bool:
     )
 
 
-def _is_worth_compiling(graph: Graph) -> bool:
-    hosts = [node.op for node in graph.nodes if node.op.kind is Kind.HOST]
-    if not all(isinstance(op, Check | Loop) for op in hosts):
-        return False
-    ops = [node.op.loop if isinstance(node.op, LoopGradient) else node.op for node in graph.nodes]
-    if any(isinstance(op, Loop) and op.slices >= MANY_TRIPS for op in ops):
-        return True
-    if sum(node.op.multiply_adds(node) for node in graph.nodes) >= MANY_MULTIPLY_ADDS:
-        return True
-    passes = [
-        max(value.size for value in (*node.inputs, *node.outputs))
-        for node in graph.nodes
-        if node.op.kind is not Kind.VIEW
-        for _ in range(FEW_PASSES + 1 if _is_slow_in_numpy(node.op) else 1)
-    ]
-    return sum(passes) >= max(MANY_ELEMENTS, FEW_PASSES * max(passes, default=0) + 1)
-
-
-def _is_slow_in_numpy(op: Primitive) -> bool:
-    """Returns whether NumPy runs the primitive slowly, as it does when it takes a branch for each
-    element."""
-    return op.kind is Kind.COMPOSITE or op == select
-
-
 def _owner(array: Array) -> int:
     return id(array if array.base is None else array.base)
 
@@ -162,12 +156,20 @@ def _owner(array: Array) -> int:
 def _adopted(result: Array, context: Context, taken: set[int]) -> Tracked:
     """Wraps a NumPy result as an array. It is copied unless it fills a block of memory that is not
     among those `taken`."""
+    if context._gpu is not None:
+        return Tracked.holding(result, context)
     block, flags = result if result.base is None else result.base, result.flags
     fills_block = (
         isinstance(block, np.ndarray) and block.flags.owndata and block.size == result.size
     )
-    is_free = flags.writeable and flags.c_contiguous and id(block) not in taken
-    if not (fills_block and is_free and context._gpu is None):
-        return Tracked.holding(result, context)
+    if not (fills_block and flags.writeable and flags.c_contiguous and id(block) not in taken):
+        return Tracked(_copied(result), context, Storage())
     taken.add(id(block))
     return Tracked(result, context, Storage())
+
+
+def _copied(values: Array) -> Array:
+    try:
+        return values.copy()
+    except (MemoryError, ValueError):
+        raise Error(f"cannot allocate {type_of(values)} ({format_bytes(values.nbytes)})") from None

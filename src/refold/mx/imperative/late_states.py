@@ -37,6 +37,8 @@ class LateStates:
 
     def bound_to(self, arguments: Sequence[Tracked]) -> StateArrays:
         """Picks each primitive's states from the graph's arguments."""
+        if not self._users:
+            return {}
         return {
             op: [None if position is None else arguments[position] for position in positions]
             for op, positions in self._users.items()

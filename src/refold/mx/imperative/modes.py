@@ -3,14 +3,26 @@
 import threading
 from typing import Any
 
+from refold.settings import chosen_memory, current_memory
+
 
 class _Modes(threading.local):
     recording = False
     training = False
     trace: Any = None  # the `Trace` that its calls add to, while a block is traced
+    usual_memory: str | int | None = None  # the environment's setting, which is slow to read
 
 
 modes = _Modes()
+
+
+def recording_memory() -> str | int:
+    """Returns the memory setting. The environment is read once for each spell of recording."""
+    if chosen := chosen_memory():
+        return chosen
+    if modes.usual_memory is None:
+        modes.usual_memory = current_memory()
+    return modes.usual_memory
 
 
 class ModeScope:
@@ -23,6 +35,7 @@ class ModeScope:
     def __enter__(self) -> None:
         self._outer.append((modes.recording, modes.training))
         if self._recording is not None:
+            modes.usual_memory = None
             modes.recording = bool(self._recording)
         if self._training is not None:
             modes.training = bool(self._training)

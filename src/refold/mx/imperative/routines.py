@@ -17,16 +17,19 @@ from refold.compiler.ledger import Claim, Ledger, footprint
 from refold.errors import Error
 from refold.ir.composites import Composite, StopGradient, definition
 from refold.ir.dtypes import BOOL, UINT32
+from refold.ir.elementwise import maximum, minimum
 from refold.ir.graph import Graph, Node, Primitive, Value, parameter
 from refold.ir.host import HostPrimitive
 from refold.ir.loop import Loop
+from refold.ir.reductions import Reduce
+from refold.ir.scanning import unreshaped
 from refold.ir.step import Step
 from refold.ir.views import is_zero
 from refold.mx.context import Context, device_of
 from refold.mx.graph.nodes import Output, SymbolNode
 from refold.mx.imperative.evaluation import Evaluator
 from refold.mx.imperative.late_states import LateStates, write_late_states
-from refold.mx.imperative.modes import modes
+from refold.mx.imperative.modes import modes, recording_memory
 from refold.mx.imperative.sparse_rows import is_sparse_lookup, rows_at
 from refold.mx.imperative.tape import (
     Entry,
@@ -40,7 +43,6 @@ from refold.mx.imperative.tape import (
 )
 from refold.mx.imperative.tracing import is_traced
 from refold.mx.random import next_key
-from refold.settings import current_memory
 from refold.train.differentiate import differentiate
 
 
@@ -49,8 +51,10 @@ class Routine:
 
     def __init__(self, step: Step, node: SymbolNode | None = None) -> None:
         may_compile = not (node and node.op and node.op.ever_new_shapes)
-        self.step, self.node, self.evaluate = step, node, Evaluator(step.graph, may_compile)
+        self.step, self.node = step, node
+        self.evaluate = Evaluator(step.graph, may_compile, is_random=step.has_key)
         self.is_loss, self.is_repeatable = has_loss(step), is_repeatable(step)
+        self.is_sparse_lookup = node is not None and is_sparse_lookup(node)
         self.late_states = LateStates(step.graph)
         self._result_bytes = sum(y.type.nbytes for y in step.graph.results)
         self._pullbacks: dict[tuple[tuple[int, ...], tuple[int, ...]], Pullback] = {}
@@ -60,7 +64,7 @@ class Routine:
         if modes.trace and (self.step.has_key or is_traced(inputs)):
             return self._traced(inputs)
         arguments = with_key(inputs, self.step.has_key, context)
-        if modes.recording and isinstance(size := current_memory(), int):
+        if modes.recording and isinstance(size := recording_memory(), int):
             Ledger.shared(device_of(context), size).set_aside(self._result_bytes)
         results = self.evaluate(arguments, context)
         for state, result in self.step.result_positions.states.items():
@@ -125,10 +129,14 @@ class Pullback:
         arriving = [None if x.dtype == BOOL or at in unused else x for at, x in enumerate(seeds)]
         found = differentiate(Graph(given, outputs), arriving, [given[i] for i in wanted])
         gradients = {i: dx for i, dx in zip(wanted, found, strict=True) if not is_zero(dx)}
+        # A gradient that is a seed itself, as in a sum, is passed on without a copy.
+        self._passed = {i: seeds.index(dx) for i, dx in gradients.items() if dx in seeds}
+        gradients = {i: dx for i, dx in gradients.items() if i not in self._passed}
         self.gives = list(gradients)
 
         stand_ins = [parameter("result", y.type) for y in step.graph.results]
-        new = dict(zip(step.graph.results, stand_ins, strict=True))
+        saved = zip(step.graph.results, stand_ins, strict=True)
+        new = {y: stand_in for y, stand_in in saved if not _is_computed_extreme(y)}
         new |= {x: x for x in (*given, *seeds)}
         for node in Graph(tuple(new), tuple(gradients.values())).nodes:
             made = node.again(new[x] for x in node.inputs)
@@ -148,24 +156,41 @@ class Pullback:
         self, entry: Entry, saved: Sequence[Tracked], seeds: Seeds, homes: Mapping[int, Home]
     ) -> dict[int, Tracked]:
         """`saved` holds the arrays that it `needs`."""
-        arguments = [*saved, *[seed for at in self.reads.seeds if (seed := seeds[at])]]
+        gradients = {}
+        for at, number in self._passed.items():
+            if seed := seeds[number]:
+                gradients[at] = seed.suiting(entry.context)
         if not self.gives:
-            return {}
+            return gradients
+        arguments = [*saved, *[seed for at in self.reads.seeds if (seed := seeds[at])]]
         if modes.recording:  # for a gradient of this gradient, which passes through the outputs too
             first = len(self.reads.arguments)
             for at, number in enumerate(self.reads.results, first):
                 if number < len(seeds):
                     arguments[at] = arguments[at]._replace(source=Port(entry, number))
             found = self._differentiable(arguments, entry.context)
+        elif not homes:
+            found = self._evaluate(arguments, entry.context)
         else:
             offers = enumerate(map(homes.get, self.gives))
             empty = {at: home.array for at, home in offers if home and not home.adds}
             found = self._evaluate(arguments, entry.context, empty)
-        return dict(zip(self.gives, found, strict=True))
+        gradients.update(zip(self.gives, found, strict=True))
+        return gradients
 
     @cached_property
     def _differentiable(self) -> Routine:
         return Routine(Step.forward(self._evaluate.graph.rewrite(_spelled_out)))
+
+
+def _is_computed_extreme(y: Value) -> bool:
+    """Returns whether it is the largest or smallest of values that the gradient computes again.
+
+    The gradient looks for it among them. NumPy and kernels round them differently, and the two
+    passes need not run the same way, so it must be computed again too.
+    """
+    is_extreme = isinstance(y.op, Reduce) and y.op.combine in (maximum, minimum)
+    return is_extreme and bool(unreshaped(y.node.inputs[0]).node.inputs)
 
 
 def _spelled_out(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
@@ -196,13 +221,14 @@ class _RoutineEntry(Entry):
         super().__init__(arguments, routine.outputs_among(results))
         self._routine, self._wanted, self.is_loss = routine, wanted, routine.is_loss
         self._late_states = routine.late_states.bound_to(arguments)
-        arrays = [*arguments, *results]
-        self.saved = {at: Saved(arrays[at]) for at in routine.pullback(wanted).needs}
-        if routine.node and is_sparse_lookup(routine.node):
+        if needs := routine.pullback(wanted).needs:
+            arrays = [*arguments, *results]
+            self.saved = {at: Saved(arrays[at]) for at in needs}
+        if routine.is_sparse_lookup:
             indices, table = arguments
             self.lookups[1] = rows_at(indices.memory, len(table.memory))
         self._claim: Claim | None = None
-        if isinstance(size := current_memory(), int):
+        if isinstance(size := recording_memory(), int):
             self._claim = self._claimed(size, arguments, results)
 
     def _claimed(
@@ -231,7 +257,8 @@ class _RoutineEntry(Entry):
         if self.ledger:
             self.ledger.set_aside(self._gradient_bytes)
         gradients = pullback(self, [self.saved[at].read() for at in pullback.needs], seeds, homes)
-        write_late_states(self._late_states)
+        if self._late_states:
+            write_late_states(self._late_states)
         return gradients
 
     def as_symbol(self, inputs: Sequence[Output]) -> Sequence[Output] | None:

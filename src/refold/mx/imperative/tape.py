@@ -5,9 +5,10 @@ Nothing points forwards, so an entry and what it keeps are freed with the last a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 from weakref import ref
 
 from refold.compiler.ledger import Ledger
@@ -64,6 +65,10 @@ class Tracked(NamedTuple):
         if self.suits(context):
             return self
         return self.holding(self.memory, context)._replace(source=self.source)
+
+
+# Makes one from a tuple of its fields, in half the time of its own constructor.
+as_tracked: Callable[[tuple[Any, ...]], Tracked] = partial(tuple.__new__, Tracked)
 
 
 class Saved:
@@ -166,14 +171,14 @@ class Entry:
     ledger: Ledger | None = None  # that of the size which it was recorded under
 
     def __init__(self, inputs: Sequence[Tracked], outputs: Sequence[Tracked]) -> None:
-        self.context, self.types = outputs[0].context, [y.type for y in outputs]
+        self.context, self.types = outputs[0].context, [type_of(y.memory) for y in outputs]
         self.input_count = len(inputs)
         self.sources = {i: x.source for i, x in enumerate(inputs) if x.source and x.source.is_live}
         self.saved: Mapping[int, Saved] = {}  # what its backward pass reads
         self.lookups: dict[int, Array] = {}  # the rows read, of inputs with a sparse gradient
 
     def tracking(self, outputs: Iterable[Tracked]) -> list[Tracked]:
-        return [Tracked(*y[:3], Port(self, number)) for number, y in enumerate(outputs)]
+        return [as_tracked((*y[:3], Port(self, number))) for number, y in enumerate(outputs)]
 
     def pull_back(self, seeds: Seeds, homes: Mapping[int, Home]) -> Mapping[int, Tracked]:
         """Returns the gradient of each input in `sources`, unless it is zero. One that was left in

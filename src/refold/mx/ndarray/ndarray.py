@@ -13,7 +13,7 @@ import numpy as np
 from refold.errors import Error
 from refold.ir.dtypes import INT64, Array, DType
 from refold.ir.types import Shape, TensorType, type_of
-from refold.mx.calls.operands import Operand
+from refold.mx.calls.operands import BINARY, Operand
 from refold.mx.compat.dtypes import as_dtype, as_shape
 from refold.mx.compat.exceptions import (
     FailedCheck,
@@ -30,7 +30,7 @@ from refold.mx.imperative.links import linked
 from refold.mx.imperative.modes import modes
 from refold.mx.imperative.operators import routine_for
 from refold.mx.imperative.sparse_rows import RowSparse, looked_up, note_lookups
-from refold.mx.imperative.tape import Leaf, Source, Tracked, preserve_saved
+from refold.mx.imperative.tape import Leaf, Source, Tracked, as_tracked, preserve_saved
 from refold.mx.imperative.tracing import Placeholder, placeholder
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
@@ -51,6 +51,9 @@ _ROW_PRESERVING_NAMES = """
     elemwise_mul elemwise_sub negative sign sqrt square
 """
 _ROW_PRESERVING = {OPERATORS[name] for name in _ROW_PRESERVING_NAMES.split()}
+
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "true_divide"}
+_LARGE_FLOAT32 = 1e38
 
 _IN_PLACE = (
     "an array on the tape cannot take part in a write in place (+=, x[i] = ..., out=) inside "
@@ -118,7 +121,7 @@ class NDArray(Operand):
 
     @property
     def _tracked(self) -> Tracked:
-        return Tracked(self._array, self._context, self._storage, self._source)
+        return as_tracked((self._array, self._context, self._storage, self._source))
 
     @property
     def _is_recorded(self) -> bool:
@@ -149,7 +152,7 @@ class NDArray(Operand):
         """Returns this array, recorded as the result of the operator `name`, although it was
         computed more cheaply."""
         if inputs[0]._is_recorded:
-            routine = routine_for(OPERATORS[name], name, attrs, [x._type for x in inputs])
+            routine = routine_for(OPERATORS[name], name, attrs, [x._array for x in inputs])
             result = self._tracked._replace(context=inputs[0]._context, source=None)
             self._source = routine.recorded([x._tracked for x in inputs], [result])[0].source
         return self
@@ -183,11 +186,11 @@ class NDArray(Operand):
 
         return torch.from_numpy(self._array)
 
+    @np.errstate(all="ignore")
     def _write(self, key: Any, values: Any) -> None:
         preserve_saved(self._storage)
         try:
-            with np.errstate(all="ignore"):
-                self._array[key] = values
+            self._array[key] = values
         except IndexError as error:
             raise InvalidIndex(str(error)) from None
         except (ValueError, TypeError, OverflowError) as error:
@@ -201,7 +204,7 @@ class NDArray(Operand):
         op, out = OPERATORS[name], kwargs.pop("out", None)
         label = kwargs.pop("name", None) or name
         given, attrs = NDArray._sort_arguments(op, args, kwargs)
-        routine = routine_for(op, label, attrs, [None if x is None else x._type for x in given])
+        routine = routine_for(op, label, attrs, [None if x is None else x._array for x in given])
         inputs = [array for array in given if array is not None]
         context = inputs[0]._context if inputs else usable(kwargs.get("ctx"))
         results = routine([array._tracked for array in inputs], context)
@@ -211,6 +214,28 @@ class NDArray(Operand):
         return hand_over(
             results, out, inputs, type(inputs[0]) if inputs and cls is NDArray else cls
         )
+
+    @classmethod
+    def _binary(cls, function: str, lhs: Any, rhs: Any, **kwargs: Any) -> Any:
+        if isinstance(lhs, NDArray) and isinstance(rhs, NDArray):
+            return cls._call(BINARY[function].broadcast, lhs, rhs, **kwargs)
+        x, number = (lhs, rhs) if isinstance(lhs, NDArray) else (rhs, lhs)
+        if isinstance(x, NDArray) and (held := x._held_for(function, number)) is not None:
+            return cls._binary(function, *((x, held) if x is lhs else (held, x)), **kwargs)
+        return super()._binary(function, lhs, rhs, **kwargs)
+
+    def _held_for(self, function: str, number: Any) -> NDArray | None:
+        """Returns a number as an array, if a function of it and this array gives the same that way.
+
+        As an attribute, each new number would need a new routine, and rates keep changing.
+        """
+        if modes.recording or function not in _ARITHMETIC or not isinstance(number, float | int):
+            return None
+        values = self._array
+        is_plain = isinstance(values, np.ndarray) and not isinstance(self._storage, RowSparse)
+        if not (is_plain and values.dtype.char in "fd" and abs(number) < _LARGE_FLOAT32):
+            return None
+        return type(self)(np.array(float(number), values.dtype, ndmin=values.ndim), self._context)
 
     @property
     def shape(self) -> Shape:

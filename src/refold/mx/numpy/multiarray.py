@@ -38,6 +38,7 @@ class Binary(NamedTuple):
     arrays: str
     number_right: str
     number_left: str
+    promotes: bool = True
 
 
 def _binary(name: str, mirrored: str | None = None) -> Binary:
@@ -58,8 +59,8 @@ BINARY |= {
     "greater_equal": _binary("greater_equal", "less_equal"),
     "left_shift": _binary("bitwise_left_shift", "rbitwise_left_shift"),
     "right_shift": _binary("bitwise_right_shift", "rbitwise_right_shift"),
-    "maximum": Binary("broadcast_maximum", "_maximum_scalar", "_maximum_scalar"),
-    "minimum": Binary("broadcast_minimum", "_minimum_scalar", "_minimum_scalar"),
+    "maximum": Binary("broadcast_maximum", "_maximum_scalar", "_maximum_scalar", False),
+    "minimum": Binary("broadcast_minimum", "_minimum_scalar", "_minimum_scalar", False),
 }
 
 
@@ -73,6 +74,8 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
 def binary(function: str, a: Any, b: Any, out: Any = None) -> Any:
     """Applies a function of two operands. Two numbers give a number."""
     forms = BINARY[function]
+    if type(a) is type(b) is ndarray and forms.promotes:
+        return ndarray._call(forms.arrays, a, b, out=out)
     if type(b) is not ndarray and isinstance(b, NUMBER):
         if type(a) is not ndarray and isinstance(a, NUMBER):
             return getattr(onp, function)(a, b)
@@ -81,9 +84,11 @@ def binary(function: str, a: Any, b: Any, out: Any = None) -> Any:
         name, x, number = forms.number_left, operand(b), a
     else:
         a, b = operand(a, b), operand(b, a)
-        if function in ("maximum", "minimum"):  # MXNet's operators for these do not promote
+        if not forms.promotes:
             a, b = alike(a, b)
         return apply(forms.arrays, a, b, out=out)
+    if isinstance(x, NDArray) and (held := x._held_for(function, number)) is not None:
+        return apply(forms.arrays, *((held, x) if number is a else (x, held)), out=out)
     is_int = isinstance(number, int | onp.integer | onp.bool_)
     return apply(name, x, scalar=int(number) if is_int else float(number), is_int=is_int, out=out)
 
@@ -108,8 +113,10 @@ def copied(values: Any, dtype: Any, device: Context | None) -> ndarray:
 
 def alike(*given: Any) -> list[Any]:
     """Returns the arguments as arrays of their common type."""
-    first = next((x for x in given if isinstance(x, NDArray)), None)
-    arrays = [operand(x, first) for x in given]
+    arrays = list(given)
+    if set(map(type, given)) != {ndarray}:
+        first = next((x for x in given if isinstance(x, NDArray)), None)
+        arrays = [operand(x, first) for x in given]
     if len(dtypes := {x._array.dtype for x in arrays if isinstance(x, NDArray)}) < 2:
         return arrays
     common = promoted(*map(DType.of, dtypes))

@@ -14,6 +14,7 @@ from refold.mx.compat.dtypes import CODED
 
 Bounds: TypeAlias = tuple[int | None, ...]
 
+_PLAIN = {int, float, bool, NoneType}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _INTEGER = re.compile(r"([+-]?\d{1,19})(?:L|\.0*)?")  # Python 2 wrote 3L
 _INNER = re.compile(r"[(\[][^()\[\]]*[)\]]")  # a tuple within a tuple
@@ -21,6 +22,8 @@ _INNER = re.compile(r"[(\[][^()\[\]]*[)\]]")  # a tuple within a tuple
 
 def spell(value: Any) -> str:
     """Returns the text of a Python or NumPy value."""
+    if type(value) in _PLAIN:
+        return str(value)
     if isinstance(value, str):
         return value
     if isinstance(value, np.ndarray):

@@ -82,9 +82,15 @@ class Operator:
         """Whether the operator also takes any other attribute, as text."""
         return any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
-    def accepts_none(self, attribute: str) -> bool:
-        declared = self.attributes.get(attribute)
-        return declared is not None and type(None) in get_args(declared.annotation)
+    @cached_property
+    def takes_context(self) -> bool:
+        """Whether it may draw, update states, or differ in training."""
+        return "run" in self._parameters
+
+    @cached_property
+    def nullable(self) -> set[str]:
+        """The attributes that may be None."""
+        return {n for n, p in self.attributes.items() if type(None) in get_args(p.annotation)}
 
     def input_names(self, settings: Settings) -> tuple[str, ...]:
         """Returns the inputs that the operator takes with these settings."""
@@ -105,7 +111,7 @@ class Operator:
     def lower(
         self, settings: Settings, inputs: Sequence[Value], run: LoweringContext
     ) -> Sequence[Value]:
-        extra = {"run": run} if "run" in self._parameters else {}
+        extra = {"run": run} if self.takes_context else {}
         given: Sequence[Value | None] = inputs
         if self.named_inputs and not self.variadic:
             by_name = dict(zip(self.input_names(settings), inputs, strict=True))
