@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from refold.codegen.cpu.blocking import ceil_div
-from refold.codegen.cpu.halves import MOST_IN_A_GROUP, SPAN, pack_scaled, scaled_multiply
+from refold.codegen.cpu.halves import MOST_TERMS, SPAN, pack_scaled, scaled_multiply
 from refold.codegen.cpu.packing import Block
 from refold.codegen.cpu.scratch import ALWAYS, NEVER, Scratch, for_each, reduction, repeated
 from refold.codegen.cpu.tiles import Matrix, Multiply
@@ -263,7 +263,7 @@ class Tiles:
         serves one, and finding its scales would cost all that integers save.
         """
         block, depth = self.block.index, keys.shape[1]
-        if not self.op.rounds or depth % (2 * SPAN) or depth > MOST_IN_A_GROUP:
+        if not self.op.rounds or depth % (2 * SPAN) or depth > MOST_TERMS:
             matrices = keys.matrix(), queries.matrix(block), tile.matrix()
             return DotProducts([], [], self.multiply(*matrices, (*keys.shape, self.width), False))
         columns = self.target.panel(self.dtype, self.width)
@@ -274,11 +274,11 @@ class Tiles:
 
         left = Block(lambda _, row, k: keys[row, k], 1, self.height, depth, False, False)
         right = Block(of_query, self.block.extent * panel.extent, columns, depth, True, True)
-        (a, pack_a), (b, pack_b) = (pack_scaled(x, depth, self.kernel) for x in (left, right))
+        (a, pack_a), (b, pack_b) = (pack_scaled(x, self.kernel) for x in (left, right))
         c = Matrix(tile.memory, panel.index * columns, self.width)
         model = Multiply(c, c, c, self.height, columns, depth, ALWAYS)
-        places = ZERO, block * panel.extent + panel.index, ZERO
-        each = repeated(panel, scaled_multiply(a, b, places, model, self.kernel))
+        at = block * panel.extent + panel.index
+        each = repeated(panel, scaled_multiply(a, b, ZERO, at, model, self.kernel))
         return DotProducts([pack_b], [pack_a], [each])
 
     # Masks, biases and dropout

@@ -8,7 +8,7 @@ columns change no bit, and may depend on anything.
 import math
 from dataclasses import dataclass
 
-from refold.codegen.cpu.halves import MOST_IN_A_GROUP, SPAN
+from refold.codegen.cpu.halves import SPAN
 from refold.codegen.cpu.products import Product
 from refold.codegen.cpu.tiles import tile_heights
 from refold.ir.dtypes import DType
@@ -36,7 +36,6 @@ class Blocking:
     depth: int
     steps: int  # to a chunk
     parts: int  # chunks whose results are summed afterwards
-    group: int  # terms that are rounded together, and packed whole or not at all
 
     @property
     def rows(self) -> int:
@@ -65,7 +64,7 @@ def choose_blocking(
     `rows_contiguous` says that `a` is stored column by column, and `splits` that the depth may be
     split into parts.
     """
-    depth, group = _half_depth(product.depth) if half else (_depth(product), 1)
+    depth = _half_depth(product.depth) if half else _depth(product)
     blocks = ceil_div(product.depth, depth)
     results = product.batch * ceil_div(product.rows, 256) * ceil_div(product.columns, 256)
     most_parts = max(min(ENOUGH_CHUNKS // results, blocks // 4), 1) if splits else 1
@@ -88,7 +87,7 @@ def choose_blocking(
         bands, panels = ceil_div(all_bands, row_blocks), ceil_div(all_panels, column_blocks)
         by_rows = strip, strips, bands, ceil_div(all_bands, bands)
         by_columns = panel, panels, ceil_div(all_panels, panels)
-        return Blocking(*by_rows, *by_columns, depth, steps, parts, group)
+        return Blocking(*by_rows, *by_columns, depth, steps, parts)
 
     def time(option: Blocking) -> float:
         chunks = product.batch * parts * option.row_blocks * option.column_blocks
@@ -134,17 +133,13 @@ def _depth(product: Product) -> int:
     return ceil_div(ceil_div(total, ceil_div(total, DEEPEST)), unit) * unit
 
 
-def _half_depth(total: int) -> tuple[int, int]:
-    """Chooses a block's depth and its groups, so that few zeros pad the last."""
-    unit = 2 * SPAN
-    groups = range(unit, MOST_IN_A_GROUP + 1, unit)
+def _half_depth(total: int) -> int:
+    """Chooses the depth of a block of integers, so that few zeros pad the last."""
 
-    def time(option: tuple[int, int]) -> float:
-        depth, group = option
-        each = 1 + 16 / depth + 8 / group  # for the ends of tiles
-        return ceil_div(total, depth) * depth * each
+    def time(depth: int) -> int:
+        return ceil_div(total, depth) * (depth + 32)  # for the ends of tiles, and the scales
 
-    return min(((n, group) for group in groups for n in range(group, DEEPEST + 1, group)), key=time)
+    return min(range(2 * SPAN, DEEPEST + 1, 2 * SPAN), key=time)
 
 
 def choose_strip(rows: int, panel: int, dtype: DType, target: CpuTarget) -> int:

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 
 from refold.codegen.cpu.blocking import ceil_div, choose_blocking
 from refold.codegen.cpu.extents import Cut, Extent, Share
-from refold.codegen.cpu.halves import pack_scaled, scaled_multiply
+from refold.codegen.cpu.halves import pack_scaled, scaled_multiply, words_for
 from refold.codegen.cpu.packing import Block, pack
 from refold.codegen.cpu.products import Map, Product, Runs, Selection, as_products
 from refold.codegen.cpu.scratch import repeated
@@ -150,7 +150,7 @@ class _Description:
         rows = Cut(product.rows, self.row_block, cut.rows)
         self.rows = self._extent(rows, product.live_rows, cut.strips * cut.strip, team)
         terms = Cut(product.depth, self.part, cut.steps * cut.depth)
-        self.terms = self._extent(terms, product.live_depth, cut.group, cut.parts)
+        self.terms = self._extent(terms, product.live_depth, 1, cut.parts)
 
     def _extent(self, cut: Cut, live: Selection | Runs | None, unit: int, team: int) -> Extent:
         if live is None:
@@ -180,11 +180,12 @@ class _Description:
         return Guard(self._terms_left(), self.cut.depth)
 
     def _live_depth(self) -> Index | None:
-        """The number of terms in this step, if that is not fixed."""
+        """The number of terms in this step, or of words of them, if that is not fixed."""
         if not isinstance(self.terms, Share):
             return None
         left = self.terms.count - Position(self.first_k, INT32)
-        return Lookup(apply("minimum", left, self.cut.depth), self.cut.depth + 1, "depth").index
+        terms = Lookup(apply("minimum", left, self.cut.depth), self.cut.depth + 1, "depth").index
+        return words_for(terms) if self.half else terms
 
     def _multiply(self, c: Matrix | Rows, *after_strip: Statement) -> None:
         """Adds the phase that sums the product into `c`, and counts its cost."""
@@ -230,20 +231,11 @@ class _Description:
         return pack_a, pack_b, replace(self._tile(a, b, c), ahead=ahead)
 
     def _in_integers(self, c: Matrix | Rows) -> _Work:
-        cut = self.cut
-        b, pack_b = pack_scaled(self._right(), cut.group, self.kernel)
-        a, pack_a = pack_scaled(self._left(), cut.group, self.kernel)
-        group = Variable("group", cut.depth // cut.group)
-        first = self.first_k + group.index * cut.group
-        model = self._tile(a.words.left(ZERO), b.words.right(ZERO), c)
-        model = replace(model, fresh=Guard(first, 1), live_depth=None)
-        places = self.strip.index, self.panel.index, group.index
-        each = scaled_multiply(a, b, places, model, self.kernel)
-        if self.terms.is_fixed:
-            return [pack_a], [pack_b], repeated(group, each)
-        # With no terms at all, the first group still runs, to write zeros.
-        is_due = Guard(self._terms_left() - group.index * cut.group, self.terms.cut.size)
-        return [pack_a], [pack_b], repeated(group, each, is_due)
+        b, pack_b = pack_scaled(self._right(), self.kernel)
+        a, pack_a = pack_scaled(self._left(), self.kernel)
+        model = self._tile(a.first.words.left(ZERO), b.first.words.right(ZERO), c)
+        each = scaled_multiply(a, b, self.strip.index, self.panel.index, model, self.kernel)
+        return [pack_a], [pack_b], SerialLoop((), tuple(each))
 
     def _next_block(self, b: Matrix) -> Prefetch:
         """The part of `b` to prefetch.
@@ -289,7 +281,7 @@ class _Description:
         return self._element(p.b, source, Guard(k, p.depth), Guard(column, p.columns), *is_live)
 
     def _is_live(self, k: Index) -> list[Guard]:
-        """The guard that a term counts, where a group is filled up with zeros after the last."""
+        """The guard that a term counts, where a block is filled up with zeros after the last."""
         return [self.terms.has(k)] if self.half and not self.terms.is_fixed else []
 
     @cached_property
@@ -344,14 +336,8 @@ class _Description:
         return _as_matrix(element, k, j)
 
     def _worth_packing(self, k: Index) -> list[Guard]:
-        """Stops packing after the last term that counts. A fixed depth is padded with zeros."""
-        if self.terms.is_fixed:
-            return []
-        if self.half is None:
-            return [self.terms.has(self.first_k + k)]
-        return [
-            Guard(self._terms_left() - k // self.cut.group * self.cut.group, self.terms.cut.size)
-        ]
+        """Stops packing after the last term that counts. Otherwise a block is filled with zeros."""
+        return [] if self.terms.is_fixed or self.half else [self.terms.has(self.first_k + k)]
 
     def _result_in_place(self) -> Matrix | Rows | None:
         """The result itself, if the tiles can write straight to it."""

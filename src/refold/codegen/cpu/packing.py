@@ -35,15 +35,9 @@ class Block:
     lines_adjacent: bool  # neighbours in memory are in different lines, and not different terms
     needs: Callable[[Index], Sequence[Guard]] = _always  # the guards that a term is worth packing
 
-    def part(self, set: Index, first_term: Index = ZERO, depth: int | None = None) -> Block:
-        """Returns one set, or some of its terms."""
-        return replace(
-            self,
-            element=lambda _, line, k: self.element(set, line, first_term + k),
-            sets=1,
-            depth=depth or self.depth,
-            needs=lambda k: self.needs(first_term + k),
-        )
+    def part(self, set: Index) -> Block:
+        """Returns one set."""
+        return replace(self, element=lambda _, line, k: self.element(set, line, k), sets=1)
 
 
 class Packed(NamedTuple):
@@ -60,11 +54,11 @@ class Packed(NamedTuple):
     def element(self, set: Index, line: Index, term: Index) -> Scalar:
         return load(self.buffer, self.offset(set, line, term))
 
-    def left(self, strip: Index, first_term: Index = ZERO) -> Matrix:
-        return Matrix(self.buffer, self.offset(strip, ZERO, first_term), self.line, self.term)
+    def left(self, strip: Index) -> Matrix:
+        return Matrix(self.buffer, strip * self.set, self.line, self.term)
 
-    def right(self, panel: Index, first_term: Index = ZERO) -> Matrix:
-        return Matrix(self.buffer, self.offset(panel, ZERO, first_term), self.term)
+    def right(self, panel: Index) -> Matrix:
+        return Matrix(self.buffer, panel * self.set, self.term)
 
 
 def place_for(block: Block, kernel: Kernel, dtype: DType) -> Packed:
