@@ -111,6 +111,9 @@ def awkward_factors():
     a[6, 7], b[7, :32] = 1e9, 0  # an outlier that meets zeros
     a[7, ::2] *= 1e8
     b[::2, 40] = 0
+    a[8, 7], a[9, 7], a[10, ::2] = 2e3, 1e5, a[10, ::2] * 3e3  # a second plane resolves these
+    a[5, 11] = 0
+    a[11:, 11], b[11, 33:36] = 0, [-900, 2e4, 1e8]
     b[9, 50], b[150, 51], b[:, 52] = -np.inf, np.nan, 0
     b[:, 53] *= 1e-4
     return a, b
@@ -128,9 +131,17 @@ def test_special_values_and_outliers_come_out_as_in_bfloat16(target, turns):
     assert (np.abs(found[is_finite] - expected[is_finite]) <= allowed[is_finite]).all()
 
 
-def test_no_sum_of_integers_overflows(target):
-    a, b = np.full((32, 1024), -3, "float32"), np.full((1024, 32), -5, "float32")
-    np.testing.assert_allclose(product(a, b), 15 * 1024, rtol=1e-6)
+@pytest.mark.parametrize("depth", [32, 1024])
+def test_no_sum_of_integers_overflows(target, depth):
+    # A row times itself gives the largest sum. These have any number of terms, of any size.
+    sizes = np.linspace(1, 2, 64, dtype="float32")[:, None]
+    a = sizes * (np.arange(depth) < np.geomspace(1, depth, 32).repeat(2)[:, None])
+    np.testing.assert_allclose(product(a, a.T.copy()), a @ a.T, rtol=1e-3)
+
+
+def test_small_integers_are_exact(target):
+    a, b = (np.round(x * 20) for x in normal(2, (32, 500), (500, 32)))
+    np.testing.assert_array_equal(product(a, b), a @ b)
 
 
 def test_a_row_has_the_same_bits_beside_any_others(target):

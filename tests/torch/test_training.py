@@ -156,6 +156,26 @@ def test_autocast(x):
     assert_same_training(Chain(), use, tolerance=1e-3)
 
 
+def test_autocast_is_nearer_to_float32_than_pytorchs_under_every_setting():
+    torch.manual_seed(0)
+    model, x = Chain(last=torch.square, layers=3, width=64), torch.randn(512, 64)
+
+    def gradient(model, casts):
+        with torch.autocast("cpu", torch.bfloat16, enabled=casts):
+            y = model(x)
+        y.float().sum().backward()
+        return y, torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    (_, exact), (_, theirs) = (gradient(deepcopy(model), casts) for casts in (False, True))
+    (y, ours), (again, _) = (
+        gradient(refold.torch.prepare(deepcopy(model), memory), True)
+        for memory in ("keep", "sublinear")
+    )
+    assert y.dtype == torch.bfloat16
+    assert torch.equal(y, again)
+    assert (ours - exact).norm() < (theirs - exact).norm()
+
+
 def test_tied_and_frozen_parameters(x):
     model = Chain()
     model.layers[4].weight = model.layers[2].weight

@@ -68,7 +68,8 @@ def words_for(terms: Index) -> Index:
 
 def pack_scaled(source: Block, kernel: Kernel) -> tuple[Scaled, Statement]:
     """Goes through one set at a time, which stays in the cache for all the passes over it."""
-    assert source.depth <= MOST_TERMS and source.depth % (2 * SPAN) == 0
+    assert source.depth <= MOST_TERMS
+    assert source.depth % (2 * SPAN) == 0
 
     def new(*shape: int, dtype: DType = FLOAT32) -> Scratch:
         return Scratch.new(kernel.private, dtype, *shape)
@@ -200,9 +201,8 @@ def scaled_multiply(
     sums = Scratch.new(kernel.private, FLOAT32, model.rows, model.columns)
     left, pack_left = pack(a.source.part(strip), kernel, FLOAT32)
     right, pack_right = pack(b.source.part(panel), kernel, FLOAT32)
-    plainly = Multiply(
-        left.left(ZERO), right.right(ZERO), sums.matrix(), *sums.shape, depth, ALWAYS
-    )
+    matrices = left.left(ZERO), right.right(ZERO), sums.matrix()
+    plainly = Multiply(*matrices, model.rows, model.columns, depth, ALWAYS)
 
     def add_irregular(i: Index, j: Index) -> list[Store]:
         is_regular = apply("equal", a.irregular[strip, i] + b.irregular[panel, j], 0)
