@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple, TypeAlias
 
-from refold.ir.composites import widen
+from refold.ir.composites import stop_gradient, widen
 from refold.ir.dtypes import INT64
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Graph, Origin, Primitive, Value, current_origin, origin_scope, parameter
@@ -155,9 +155,13 @@ def unrolled(
     """Computes a scan with no loop. The function takes and gives slices of one row."""
     made = {}
     for at in reversed(range(length)) if reverse else range(length):
-        trip = function(carried, [slice_axis(x, 0, at, at + 1) for x in scanned])
-        if trips:
-            runs = reshape(trips, ()) > at
+        given = carried, [slice_axis(x, 0, at, at + 1) for x in scanned]
+        if not trips:
+            trip = function(*given)
+        else:
+            # A trip that does not run must pass back no gradient, not even a loss head's or a NaN.
+            runs = cast(reshape(trips, ()), INT64) > at
+            trip = function(*[[select(runs, x, stop_gradient(x)) for x in xs] for xs in given])
             trip = Trip(
                 [select(runs, new, old) for new, old in zip(trip.carried, carried, strict=True)],
                 [select(runs, y, 0) for y in trip.stacked],

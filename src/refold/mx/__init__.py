@@ -15,6 +15,7 @@ from refold.mx.compat import importing as _importing
 from refold.mx.compat.importing import install
 from refold.mx.context import Context, cpu, cpu_pinned, current_context, gpu
 from refold.mx.device import Device, current_device
+from refold.mx.graph import branches as _branches  # noqa: F401 (declares an operator)
 from refold.mx.graph import loops as _loops  # noqa: F401 (declares an operator)
 from refold.mx.recurrent import packing as _packing
 from refold.mx.symbol import exporting as _exporting  # noqa: F401 (lets refold.onnx export symbols)

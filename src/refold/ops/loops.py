@@ -1,4 +1,4 @@
-"""Loops that end when a condition fails."""
+"""Loops that end when a condition fails, and work that is done only if one holds."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from refold.ir.dtypes import INT64
 from refold.ir.elementwise import cast, select
 from refold.ir.graph import Value
-from refold.ir.scanning import Trip, scan
+from refold.ir.scanning import Trip, TripFunction, scan
 from refold.ir.views import full
+from refold.ops.shapes import drop_axis, expand_dims
 
 
 def count_trips(
@@ -38,3 +39,15 @@ def count_trips(
     starts = holds(first, start)
     _, last, *_ = scan(run, [starts, start, *first], [], -(-most // run_length)).carried
     return select(starts, last + 1, 0)
+
+
+def only_if(
+    holds: Value, function: TripFunction, states: Sequence[Value], operands: Sequence[Value]
+) -> Trip:
+    """Runs a function as a loop of one trip or none. With none, the states stay as they are, and
+    the outputs and the gradients of the operands are zeros.
+
+    What it computes from anything but its states and operands is computed in either case.
+    """
+    trip = scan(function, states, [expand_dims(x, 0) for x in operands], 1, trips=holds)
+    return trip._replace(stacked=[drop_axis(y, 0) for y in trip.stacked])

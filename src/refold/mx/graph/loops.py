@@ -4,7 +4,6 @@ above `ops`.
 The outputs of both are those of the steps, stacked, and then the last states.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,53 +11,30 @@ from typing import Any, NamedTuple
 from refold.ir.dtypes import INT64
 from refold.ir.elementwise import Copy, not_equal
 from refold.ir.graph import Value
-from refold.ir.random import key_at
 from refold.ir.scanning import Trip, scan
 from refold.ir.types import Count, Shape, require
 from refold.ir.views import iota, reshape
-from refold.mx.graph import json_format
-from refold.mx.graph.inference import Inference, infer_from
-from refold.mx.graph.lowering import lower_nodes
-from refold.mx.graph.nodes import Net, Output, SymbolNode
+from refold.mx.graph.inference import Inference
+from refold.mx.graph.nodes import Net, Output
+from refold.mx.graph.subgraphs import StepContext, Subgraph, input_count, nets_in, updated_inputs
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import LoweringContext, numbered_outputs, operator
 from refold.mx.ops.relations import Sizes, Slots, tie_batch, tie_dtypes, tie_shapes
 from refold.ops.loops import count_trips
 
 
-class _Subgraph(NamedTuple):
-    net: Net
-    inputs: dict[SymbolNode, int]  # for each variable, the position of the operator's input
-
-
 class _Loop(NamedTuple):
     """What the attributes of either operator say."""
 
-    body: _Subgraph
-    condition: _Subgraph | None
+    body: Subgraph
+    condition: Subgraph | None
     sequences: int  # the first inputs, of which each step takes one row
     carried: Sequence[int]  # the positions of the inputs that are the first states
     stacked: int  # how many outputs each step has
 
     @property
-    def subgraphs(self) -> list[_Subgraph]:
+    def subgraphs(self) -> list[Subgraph]:
         return [self.body, self.condition] if self.condition else [self.body]
-
-    @property
-    def input_count(self) -> int:
-        return 1 + max(at for subgraph in self.subgraphs for at in subgraph.inputs.values())
-
-    @property
-    def updated(self) -> list[int]:
-        """The positions of the inputs that are auxiliary states."""
-        return sorted({x.inputs[state] for x in self.subgraphs for state in x.net.states})
-
-
-def _nets(subgraphs: str, count: int) -> list[Net]:
-    nested = json.loads(subgraphs)
-    is_right = isinstance(nested, list) and len(nested) == count
-    require(is_right, "needs one subgraph" if count == 1 else f"needs {count} subgraphs")
-    return [Net(json_format.from_json(json.dumps(each))) for each in nested]
 
 
 def _require_outputs(net: Net, stacked: int, states: int, outputs: int) -> None:
@@ -73,13 +49,13 @@ def _require_outputs(net: Net, stacked: int, states: int, outputs: int) -> None:
 def _parsed_foreach(
     subgraphs: str, data: Shape, states: Shape, rest: Shape, stacked: int, outputs: int
 ) -> _Loop:
-    (net,), places = _nets(subgraphs, 1), (*data, *states, *rest)
+    (net,), places = nets_in(subgraphs, 1), (*data, *states, *rest)
     require(
         bool(data) and sorted(places) == list(range(len(net.variables))),
         "needs a sequence, and an input for each variable of its body",
     )
     _require_outputs(net, stacked, len(states), outputs)
-    body = _Subgraph(net, {net.variables[place]: at for at, place in enumerate(places)})
+    body = Subgraph(net, {net.variables[place]: at for at, place in enumerate(places)})
     return _Loop(body, None, len(data), range(len(data), len(data) + len(states)), stacked)
 
 
@@ -87,7 +63,7 @@ def _parsed_foreach(
 def _parsed_while(
     subgraphs: str, tested: Shape, given: Shape, states: Shape, stacked: int, outputs: int
 ) -> _Loop:
-    condition, net = _nets(subgraphs, 2)
+    condition, net = nets_in(subgraphs, 2)
     positions = {*tested, *given}
     require(
         (len(tested), len(given)) == (len(condition.variables), len(net.variables))
@@ -99,8 +75,8 @@ def _parsed_while(
     require(len(condition.heads) == 1, "its condition must have one output")
     _require_outputs(net, stacked, len(states), outputs)
     return _Loop(
-        _Subgraph(net, dict(zip(net.variables, given, strict=True))),
-        _Subgraph(condition, dict(zip(condition.variables, tested, strict=True))),
+        Subgraph(net, dict(zip(net.variables, given, strict=True))),
+        Subgraph(condition, dict(zip(condition.variables, tested, strict=True))),
         0,
         [given[place] for place in states],
         stacked,
@@ -124,20 +100,10 @@ def _carried_slots(loop: _Loop, inputs: Slots, outputs: Slots) -> Iterator[Slots
         yield [inputs[at], last]
 
 
-def _known_dtypes(subgraph: _Subgraph, inputs: Slots) -> dict[SymbolNode, Any]:
-    return {x: inputs[at].dtype for x, at in subgraph.inputs.items() if inputs[at].dtype}
-
-
 def _dtypes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
     loop = _loop(settings)
     for subgraph in loop.subgraphs:
-        inside = Inference(subgraph.net)
-        inside.solve_dtypes(_known_dtypes(subgraph, inputs))
-        for variable, at in subgraph.inputs.items():
-            inputs[at].learn_dtype(inside.slot(Output(variable)).dtype)
-        if subgraph is loop.body:
-            for slot, head in zip(outputs, subgraph.net.heads, strict=True):
-                slot.learn_dtype(inside.slot(head).dtype)
+        subgraph.relate_dtypes(inputs, outputs if subgraph is loop.body else ())
     for pair in _carried_slots(loop, inputs, outputs):
         tie_dtypes(*pair)
 
@@ -154,7 +120,7 @@ def _shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
             variable: _one_step(inputs[at].shape) if at < loop.sequences else inputs[at].shape
             for variable, at in subgraph.inputs.items()
         }
-        inside.solve(shapes, _known_dtypes(subgraph, inputs))
+        inside.solve(shapes, subgraph.known_dtypes(inputs))
         for variable, at in subgraph.inputs.items():
             if at >= loop.sequences:
                 inputs[at].learn_shape(inside.slot(Output(variable)).shape)
@@ -168,27 +134,6 @@ def _shapes(settings: Settings, inputs: Slots, outputs: Slots) -> None:
 
 
 # Lowering
-
-
-class _StepContext(LoweringContext):
-    """The context of one step. Its random numbers depend on its position.
-
-    `streams` holds those that the subgraph has taken from the outer context, so that it draws the
-    same numbers however often it is lowered.
-    """
-
-    def __init__(
-        self, outer: LoweringContext, position: Value, streams: list[tuple[Value, int]]
-    ) -> None:
-        super().__init__(outer.training)
-        self._outer, self._position, self._taken = outer, position, streams
-
-    def stream(self) -> tuple[Value, int]:
-        if self._streams == len(self._taken):
-            self._taken.append(self._outer.stream())
-        key, number = self._taken[self._streams]
-        self._streams += 1
-        return key_at(key, self._position), number
 
 
 class _Steps:
@@ -212,7 +157,7 @@ class _Steps:
     def outputs(self, length: int, trips: Value | None = None) -> list[Value]:
         """Builds the loop. Auxiliary states are carried through it too."""
         loop, run, count = self._loop, self._run, len(self.first)
-        auxiliary = list(dict.fromkeys(self._inputs[at] for at in loop.updated))
+        auxiliary = list(dict.fromkeys(self._inputs[at] for at in updated_inputs(loop.subgraphs)))
         changed: set[Value] = set()
 
         def step(carried: Sequence[Value], scanned: Sequence[Value]) -> Trip:
@@ -233,7 +178,7 @@ class _Steps:
 
     def _lower(
         self,
-        subgraph: _Subgraph,
+        subgraph: Subgraph,
         states: Sequence[Value],
         position: Value,
         rows: Sequence[Value] = (),
@@ -243,20 +188,17 @@ class _Steps:
         inputs = [*[reshape(x, x.shape or (1,)) for x in rows], *self._inputs[len(rows) :]]
         for at, state in zip(self._loop.carried, states, strict=True):
             inputs[at] = state
-        given = {variable: inputs[at] for variable, at in subgraph.inputs.items()}
-        inside = infer_from(subgraph.net, {variable: x.type for variable, x in given.items()})
-        context = _StepContext(self._run, position, self._streams.setdefault(subgraph.net, []))
+        context = StepContext(self._run, position, self._streams.setdefault(subgraph.net, []))
         context.updates.update(updates or {})
-        results = lower_nodes(inside, {variable: [x] for variable, x in given.items()}, context)
-        return results, context.updates
+        return subgraph.lower(inputs, context), context.updates
 
 
 _FACTS: dict[str, Any] = {
     "shapes": _shapes,
     "dtypes": _dtypes,
     "outputs": lambda settings: numbered_outputs(settings.num_outputs),
-    "named_inputs": lambda settings: [f"input{at}" for at in range(_loop(settings).input_count)],
-    "states": lambda settings: [f"input{at}" for at in _loop(settings).updated],
+    "named_inputs": lambda s: [f"input{at}" for at in range(input_count(_loop(s).subgraphs))],
+    "states": lambda s: [f"input{at}" for at in updated_inputs(_loop(s).subgraphs)],
 }
 
 

@@ -182,12 +182,13 @@ class Net:
         names = {node: node.output_names for node in {head.node for head in self.heads}}
         return [names[node][port] for node, port in self.heads]
 
-    def copy(self, replaced: Mapping[SymbolNode, Output]) -> Net:
-        """Returns a net of new nodes, in which other outputs stand for some variables."""
+    def copy(self, replaced: Mapping[SymbolNode, Output], attrs: Mapping[str, str] = {}) -> Net:
+        """Returns a net of new nodes, in which other outputs stand for some variables. Each new
+        node also gets `attrs`."""
         new = {Output(node): output for node, output in replaced.items()}
         for node in self.nodes:
             if node not in replaced:
-                twin = SymbolNode(node.op, node.name, node.attrs, node.value)
+                twin = SymbolNode(node.op, node.name, {**node.attrs, **attrs}, node.value)
                 twin.inputs = tuple(new[source] for source in node.inputs)
                 new.update(zip(node.outputs, twin.outputs, strict=True))
         return Net(new[head] for head in self.heads)

@@ -16,6 +16,7 @@ import numpy as np
 
 from refold.errors import Error
 from refold.ir.types import TensorType
+from refold.mx.attribute import scoped
 from refold.mx.context import Context
 from refold.mx.graph.inference import infer_from
 from refold.mx.graph.nodes import Net, Output, SymbolNode
@@ -78,7 +79,7 @@ class Trace:
         self.captured: dict[SymbolNode, Tracked] = {}
         self._variables: dict[tuple[int, int], Output] = {}  # of the captured arrays
         self._versions: dict[Storage, int] = {}
-        self._numbers = count()
+        self.numbers = count()  # which tell the names of its nodes apart
 
     def variable(self, name: str, type: TensorType) -> Tracked:
         return self.placeholders([Output(SymbolNode(None, name, {}))], [type])[0]
@@ -95,14 +96,15 @@ class Trace:
             raise Untraceable("it differentiates, or changes a mode of mx.autograd")
         if any(x.context != self.context for x in inputs if x.source):
             raise Untraceable("it works on several devices")
-        node = SymbolNode(use.op, f"{use.name.strip('_').lower()}{next(self._numbers)}", use.attrs)
+        name = f"{use.name.strip('_').lower()}{next(self.numbers)}"
+        node = SymbolNode(use.op, name, scoped(use.attrs))
         node.connect([self.symbol_of(x) for x in inputs])
         return self.placeholders(node.outputs, types)
 
     def inline(self, net: Net, inputs: dict[SymbolNode, Tracked]) -> list[Tracked]:
         """Adds a copy of a net, and returns its outputs."""
         inference = infer_from(net, {node: x.type for node, x in inputs.items()})
-        copy = net.copy({node: self.symbol_of(x) for node, x in inputs.items()})
+        copy = net.copy({node: self.symbol_of(x) for node, x in inputs.items()}, scoped({}))
         return self.placeholders(copy.heads, list(map(inference.type_of, net.heads)))
 
     def symbol_of(self, array: Tracked) -> Output:

@@ -7,6 +7,6 @@ from refold.mx.ndarray import updates as _updates
 from refold.mx.ndarray.ndarray import NDArray as _NDArray
 
 _functions = _namespaces.prefixed(_NDArray, "_contrib_") | _eager.CONTRIB | _updates.CONTRIB
-_functions |= {"foreach": _control_flow.foreach, "while_loop": _control_flow.while_loop}
+_functions |= {name: getattr(_control_flow, name) for name in ("cond", "foreach", "while_loop")}
 globals().update(_functions)
 __all__ = list(_functions)

@@ -1,4 +1,4 @@
-"""`nd.contrib.foreach` and `while_loop`: loops in Python, whose steps the tape records."""
+"""`nd.contrib.foreach`, `while_loop` and `cond`. They run in Python, and the tape records that."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,3 +48,8 @@ def while_loop(
 
     stacks = regroup(map(stacked, zip(*rows, strict=True)), form_of(outputs))
     return stacks, states[0] if isinstance(loop_vars, NDArray) else states
+
+
+def cond(pred: Any, then_func: Callable[[], Any], else_func: Callable[[], Any]) -> Any:
+    """Calls `then_func()` if `pred`, which holds one number, is not zero, and else the other."""
+    return then_func() if pred else else_func()

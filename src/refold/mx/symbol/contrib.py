@@ -5,6 +5,6 @@ from refold.mx.symbol import control_flow as _control_flow
 from refold.mx.symbol.symbol import Symbol as _Symbol
 
 _functions = _namespaces.prefixed(_Symbol, "_contrib_")
-_functions |= {"foreach": _control_flow.foreach, "while_loop": _control_flow.while_loop}
+_functions |= {name: getattr(_control_flow, name) for name in ("cond", "foreach", "while_loop")}
 globals().update(_functions)
 __all__ = list(_functions)

@@ -1,4 +1,5 @@
-"""`sym.contrib.foreach` and `while_loop`: each calls its body once, and makes a node of that."""
+"""`sym.contrib.foreach`, `while_loop` and `cond`. Each calls its functions once, and makes a node
+of them."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from refold.mx.compat.looping import listed, most_steps, one_step
 from refold.mx.compat.nested import Form, form_of, leaves, regroup
 from refold.mx.graph import json_format
 from refold.mx.graph.nodes import Net, Output, SymbolNode, post_order
+from refold.mx.imperative.modes import modes
 from refold.mx.ops.attributes import spell
 from refold.mx.ops.registry import OPERATORS
 from refold.mx.symbol.symbol import Symbol
@@ -53,7 +55,7 @@ def foreach(
         "in_state_locs": places[len(sequences) : len(stand_ins)],
         "remain_locs": places[len(stand_ins) :],
     }
-    made = _loop_node("_foreach", label, [traced], [*sequences, *first, *rest], settings)
+    made = _node("_foreach", label, [traced], [*sequences, *first, *rest], settings)
     return tuple(regroup(made, form_of([outputs, states])))
 
 
@@ -83,15 +85,35 @@ def while_loop(
         "func_var_locs": body.places(stand_ins),
     }
     given = [*first, *inputs[len(first) :]]
-    made = _loop_node("_while_loop", label, [condition, body], given, settings)
+    made = _node("_while_loop", label, [condition, body], given, settings)
     return tuple(regroup(made, form_of([outputs, loop_vars])))
+
+
+def cond(
+    pred: Symbol, then_func: Callable[[], Any], else_func: Callable[[], Any], name: str = "cond"
+) -> Any:
+    """Builds the choice of `nd.contrib.cond`. Only the branch that is chosen will run."""
+    _, condition = _trace(lambda: pred, [], [], f"{name}_pred")
+    outputs, first = _trace(then_func, [], [], f"{name}_then")
+    others, second = _trace(else_func, [], [], f"{name}_else")
+    if form_of(outputs) != form_of(others) or not first.net.heads:
+        raise InvalidValue("the branches of cond must give the same number of outputs, above 0")
+    inputs = list(dict.fromkeys([*condition.variables, *first.variables, *second.variables]))
+    settings = {
+        "cond_input_locs": condition.positions_in(inputs),
+        "then_input_locs": first.positions_in(inputs),
+        "else_input_locs": second.positions_in(inputs),
+    }
+    label = str(naming.current().get(None, "_cond" if name == "cond" else name))
+    made = _node("_cond", label, [condition, first, second], inputs, settings)
+    return regroup(made, form_of(outputs))
 
 
 def _trace(
     function: Callable[..., Any], stand_ins: Sequence[Output], form: Form, name: str
 ) -> tuple[Any, _Traced]:
     """Calls a function on the stand-ins, nested in that form. Returns what it gave too."""
-    owner = f"{name}{next(_loops)}"
+    owner = f"{name}{next(modes.trace.numbers if modes.trace else _loops)}"
     with AttrScope(**{_OWNER: owner}):
         given = function(*regroup((Symbol([x]) for x in stand_ins), form))
         # MXNet wants each result to have a node of its own.
@@ -109,14 +131,14 @@ def _require_states(
         raise error(f"the body of {loop} must read all its data and states, but not {unused}")
 
 
-def _loop_node(
+def _node(
     op: str,
     label: str,
     subgraphs: Sequence[_Traced],
     inputs: Sequence[Output],
     settings: dict[str, Any],
 ) -> Symbol:
-    """The last of the subgraphs is the body."""
+    """The node has as many outputs as the last of the subgraphs."""
     settings = {
         "subgraphs": f"[{', '.join(json_format.to_json(x.net) for x in subgraphs)}]",
         "num_args": len(inputs) + len(subgraphs),
@@ -130,7 +152,7 @@ def _loop_node(
 
 def _outputs_of(nested: Any) -> list[Output]:
     if not all(isinstance(x, Symbol) for x in leaves(nested)):
-        raise FailedCheck("a loop and its body take and give Symbols, or lists of them")
+        raise FailedCheck("loops and branches take and give Symbols, or lists of them")
     return [x._only_output() for x in leaves(nested)]
 
 
