@@ -11,6 +11,7 @@ from refold.ir.grouped import GroupedMatMul, GroupedSums
 from refold.ir.reductions import reduce_sum
 from refold.ir.types import require
 from refold.ir.views import concat, full, iota, pad, reshape, slice_axis, transpose
+from refold.ops.matrices import diagonal
 from refold.ops.shapes import along, as_matrix
 
 
@@ -79,6 +80,26 @@ def _arranged(term: _Term, letters: str) -> Value:
     return reshape(y, y.shape[: len(order)])
 
 
+def _without_repeats(x: Value, word: str) -> _Term:
+    """Takes the diagonal of the axes that share a letter."""
+    for first, letter in enumerate(word):
+        if (second := word.find(letter, first + 1)) > 0:
+            require(x.shape[first] == x.shape[second], f"the sizes of {letter} differ")
+            rest = [axis for axis in range(x.rank) if axis not in (first, second)]
+            letters = "".join(word[axis] for axis in rest) + letter
+            return _without_repeats(diagonal(transpose(x, [*rest, first, second])), letters)
+    return x, word
+
+
+def _without_broadcasts(terms: Sequence[_Term]) -> list[_Term]:
+    """Drops each axis of size 1 whose letter has another size elsewhere."""
+    axes = [list(zip(word, x.shape, strict=True)) for x, word in terms]
+    long = {letter for own in axes for letter, size in own if size != 1}
+    kept = [{letter: n for letter, n in own if n != 1 or letter not in long} for own in axes]
+    pairs = zip(terms, kept, strict=True)
+    return [(reshape(x, tuple(sizes.values())), "".join(sizes)) for (x, _), sizes in pairs]
+
+
 def _multiplied(first: _Term, second: _Term, needed: str) -> _Term:
     """Contracts two terms of an einsum, keeping the letters that are still `needed`."""
     _, a = first
@@ -116,10 +137,10 @@ def einsum(subscripts: str, data: Sequence[Value]) -> Value:
     ]
     once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
     wanted = wanted.replace("...", unnamed) if arrow else unnamed + "".join(once)
-    fits = all(len(set(word)) == len(word) == x.rank for x, word in zip(data, words, strict=True))
+    fits = all(len(word) == x.rank for x, word in zip(data, words, strict=True))
     fits = fits and len(set(wanted)) == len(wanted) and set(wanted) <= set("".join(words))
-    require(fits, f"{subscripts!r} must name each axis of each input once")
-    term = data[0], words[0]
-    for at in range(1, len(data)):
-        term = _multiplied(term, (data[at], words[at]), wanted + "".join(words[at + 1 :]))
+    require(fits, f"{subscripts!r} must name each axis of each input, and of the result only once")
+    term, *others = _without_broadcasts(list(map(_without_repeats, data, words)))
+    for at, other in enumerate(others, 1):
+        term = _multiplied(term, other, wanted + "".join(word for _, word in others[at:]))
     return _arranged(term, wanted)

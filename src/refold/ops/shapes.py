@@ -8,6 +8,7 @@ from refold.ir.composites import Split
 from refold.ir.dtypes import BOOL, DType
 from refold.ir.elementwise import select
 from refold.ir.graph import Value
+from refold.ir.reductions import reduce_max, reduce_min
 from refold.ir.types import Shape, replaced, require
 from refold.ir.views import broadcast, concat, full, pad, reshape, reverse, slice_axis
 
@@ -82,8 +83,10 @@ def padded(x: Value, axis: int, before: int, after: int, mode: str, value: float
     if mode == "constant" or not (before or after):
         return pad(x, axis, before, after, value)
     size = x.shape[axis]
-    if mode == "edge":
+    if mode in ("edge", "maximum", "minimum"):
         first, last = slice_axis(x, axis, 0, 1), slice_axis(x, axis, -1, None)
+        if mode != "edge":
+            first = last = (reduce_max if mode == "maximum" else reduce_min)(x, [axis])
         head = broadcast(first, replaced(x.shape, axis, before))
         tail = broadcast(last, replaced(x.shape, axis, after))
     else:

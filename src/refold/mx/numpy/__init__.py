@@ -34,6 +34,10 @@ methods.install(_functions, {name: getattr(linalg, name) for name in linalg.__al
 _constants = {name: getattr(_onp, name) for name in _FROM_NUMPY.split()}
 _constants |= {"bool": _onp.bool_, "NAN": _onp.nan, "NaN": _onp.nan, "PZERO": 0.0, "NZERO": -0.0}
 _constants |= {"Inf": _onp.inf, "PINF": _onp.inf, "NINF": -_onp.inf}
+_integers = [_onp.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]
+_floats = [_onp.dtype(f"f{size}") for size in (2, 4, 8)]
+_constants |= {"integer_dtypes": _integers, "floating_dtypes": _floats}
+_constants |= {"numeric_dtypes": _integers + _floats, "boolean_dtypes": [_onp.dtype(bool)]}
 
 __all__ = ["linalg", "ndarray", "random"]
 __all__ += [*_functions, *_constants]

@@ -21,7 +21,7 @@ _NAMES = """
     nanargmax nanargmin nancumprod nancumsum nanmax nanmedian nanmin nanpercentile nanprod
     nanquantile nanstd nansum nanvar nonzero packbits partition piecewise poly polyadd polydiv
     polyfit polyint polymul polysub ptp real roots searchsorted select setdiff1d setxor1d signbit
-    spacing trapezoid tril_indices_from trim_zeros triu_indices_from union1d unique unique_all
+    spacing trapezoid tril_indices_from trim_zeros triu_indices_from union1d unique_all
     unique_counts unique_inverse unique_values unpackbits unwrap vander
 """
 
@@ -80,7 +80,20 @@ def fallback(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+) -> Any:
+    """As in MXNet, and in NumPy before 2.0, the inverse is a vector."""
+    found = in_numpy(onp.unique, ar, return_index, return_inverse, return_counts, axis)
+    return (found[0], *[x.reshape(-1) for x in found[1:]]) if return_inverse else found
+
+
 FUNCTIONS = {name: fallback(getattr(onp, name)) for name in _NAMES.split() if hasattr(onp, name)}
+FUNCTIONS["unique"] = unique
 FUNCTIONS["trapz"] = FUNCTIONS["trapezoid"]
 FUNCTIONS["in1d"] = lambda a, b, **options: in_numpy(onp.isin, a, b, **options).reshape(-1)
 for _name in ("blackman", "genfromtxt", "hamming", "hanning", "loadtxt", "logspace", "tri"):

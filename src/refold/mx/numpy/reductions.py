@@ -83,6 +83,10 @@ def sort(
     return apply("sort", operand(a), axis=axis, is_ascend=not descending)
 
 
+def msort(a: Any) -> Any:
+    return sort(a, 0)
+
+
 def argsort(
     a: Any,
     axis: Any = -1,
@@ -123,6 +127,7 @@ def median(
 FUNCTIONS = {name: _typed(name) for name in ("sum", "prod", "mean")}
 FUNCTIONS |= {name: _untyped(name) for name in ("max", "min", "any", "all", "argmax", "argmin")}
 FUNCTIONS |= {name: _spread(name) for name in ("std", "var")}
-FUNCTIONS |= {f.__name__: f for f in (argsort, average, cumsum, median, percentile, quantile, sort)}
+FUNCTIONS |= {f.__name__: f for f in (argsort, msort, sort, average, cumsum)}
+FUNCTIONS |= {f.__name__: f for f in (median, percentile, quantile)}
 _SYNONYMS = {"amax": "max", "amin": "min", "product": "prod", "sometrue": "any", "alltrue": "all"}
 FUNCTIONS |= {other: FUNCTIONS[name] for other, name in _SYNONYMS.items()}

@@ -20,7 +20,8 @@ _SAME_NAME = """
 _CONTRIB = """
     arange_like bipartite_matching box_decode box_encode box_iou box_nms
     interleaved_matmul_encdec_qk interleaved_matmul_encdec_valatt interleaved_matmul_selfatt_qk
-    interleaved_matmul_selfatt_valatt round_ste sign_ste
+    interleaved_matmul_selfatt_valatt round_ste sign_ste sldwin_atten_context
+    sldwin_atten_mask_like sldwin_atten_score
 """
 _OWN = "constraint_check index_add index_update relu sigmoid"
 _OTHER_NAME = {

@@ -39,6 +39,8 @@ from refold.ops.shapes import axis_of
 
 Typing = Callable[[DType], DType]
 
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")  # beside a number, these keep booleans
+
 
 def promoted(*dtypes: DType) -> DType:
     """Returns the common type. As in MXNet, any float outranks any integer, and mixed signs need a
@@ -128,7 +130,7 @@ def _binary(
     reflected: bool = False,
 ) -> None:
     def beside(dtype: DType, is_int: bool) -> DType:
-        own = working(_counting(dtype))
+        own = working(dtype if name in _BITWISE else _counting(dtype))
         return own if is_int or own.kind == "f" else working(FLOAT64)
 
     def result(dtype: DType) -> DType:

@@ -170,7 +170,7 @@ def pad(
     data: Value,
     *,
     pad_width: tuple[Shape, ...],
-    mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant",
+    mode: Literal["constant", "edge", "reflect", "symmetric", "maximum", "minimum"] = "constant",
     constant_values: float = 0,
     reflect_type: Literal["even"] = "even",
 ) -> Value:

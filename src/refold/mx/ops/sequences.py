@@ -3,13 +3,14 @@
 from typing import Literal
 
 from refold.ir.contractions import matmul
+from refold.ir.elementwise import cast
 from refold.ir.graph import Value
 from refold.ir.types import Count, require
 from refold.ir.views import reshape, transpose
 from refold.mx.ops.attributes import Settings
 from refold.mx.ops.registry import operator
 from refold.mx.ops.relations import Slots, dtype_of_first
-from refold.ops import losses, sequences
+from refold.ops import losses, sequences, sliding
 from refold.ops.attention import scaled, scores
 from refold.ops.shapes import equal_parts
 
@@ -144,3 +145,25 @@ def cross_scores(queries: Value, keys_values: Value, *, heads: Count) -> Value:
 @operator("_contrib_interleaved_matmul_encdec_valatt")
 def cross_attended(keys_values: Value, attention: Value, *, heads: Count) -> Value:
     return _attended(attention, _heads(keys_values, heads, 2)[1], heads)
+
+
+def _window(w: int, symmetric: bool) -> tuple[int, int]:
+    require(w >= 0, f"w cannot be {w}")
+    return w, w + 1 + w * symmetric
+
+
+@operator("_contrib_sldwin_atten_score", "_npx_sldwin_atten_score", dtypes=dtype_of_first)
+def window_scores(query: Value, key: Value, dilation: Value, *, w: int, symmetric: bool) -> Value:
+    return sliding.scores(query, key, dilation, *_window(w, symmetric))
+
+
+@operator("_contrib_sldwin_atten_context", "_npx_sldwin_atten_context", dtypes=dtype_of_first)
+def in_windows(score: Value, value: Value, dilation: Value, *, w: int, symmetric: bool) -> Value:
+    return sliding.attended(score, value, dilation, *_window(w, symmetric))
+
+
+@operator("_contrib_sldwin_atten_mask_like", "_npx_sldwin_atten_mask_like", dtypes=dtype_of_first)
+def window_mask(
+    score: Value, dilation: Value, valid_length: Value, *, w: int, symmetric: bool
+) -> Value:
+    return cast(sliding.mask(score, dilation, valid_length, *_window(w, symmetric)), score.dtype)
