@@ -20,6 +20,7 @@ lint: .venv/ready
 # Records real MXNet's answers anew, and compares. Installing it needs Linux on x86-64 and Python 3.11.
 oracle: .venv/ready .venv/mxnet/ready
 	.venv/mxnet/bin/python oracle/record.py
+	$(if $(ORACLE2_PYTHON),$(ORACLE2_PYTHON) oracle/arrays.py)
 	$(BIN)/pytest -q tests/mx/test_*_answers.py oracle
 
 .venv/mxnet/ready:

@@ -135,7 +135,7 @@ def shapes(mx, rng):
 
 
 # How many steps of each are run.
-STEPS = {mlp: 1000, small_mlp: 3000, scratch_lstm: 100, lstm: 200, lstm_cell: 200, shapes: 300}
+STEPS = {mlp: 500, small_mlp: 1000, scratch_lstm: 50, lstm: 200, lstm_cell: 200, shapes: 150}
 SCRIPTS = {script.__name__: script for script in STEPS}
 
 
@@ -182,7 +182,7 @@ def main():
     parser.add_argument("names", nargs="*", default=list(SCRIPTS))
     parser.add_argument("--mxnet", help="a Python that has MXNet")
     parser.add_argument("--threads", default=str(len(os.sched_getaffinity(0))))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--scale", default="1", help="multiplies the number of steps")
     parser.add_argument("--here", nargs=4, help=argparse.SUPPRESS)
     chosen = parser.parse_args()
