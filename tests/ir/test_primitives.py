@@ -13,6 +13,7 @@ from refold.ir.graph import Parameter, Primitive
 from refold.ir.masked import MaskedContraction, Merge, Unsliced
 from refold.ir.paging import PageGroups, PageIn, PageRows
 from refold.ir.recurrence import LoopGradient
+from refold.ir.views import StoredConcat
 from refold.runtime.reference import evaluate
 
 CASES = [pytest.param(s, dtype, id=f"{s.name}-{dtype}") for s in SAMPLES for dtype in s.dtypes]
@@ -38,6 +39,7 @@ def test_every_primitive_has_a_sample():
     sampled = {type(node.op) for s in SAMPLES for node in s.graph(s.dtypes[0]).nodes}
     made_by_passes = {AttentionGradient, LowRankMatMul, MaskedContraction, Merge, Unsliced}
     made_by_passes |= {LoopGradient, PlainAttentionGradient, PageGroups, PageIn, PageRows}
+    made_by_passes |= {StoredConcat}
     # Loss heads and these composites have gradients that are not their derivatives, on purpose.
     assert declared - sampled - made_by_passes == {
         Parameter,

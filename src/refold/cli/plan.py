@@ -127,7 +127,7 @@ def _show(findings: Findings) -> None:
     heading("How it saves memory")
     rows = Rows("", "")
     rows.add("recomputed", some_names(plan.recomputed))
-    loops = [f"{some_names(x.nodes)} in {x.slices} slices" for x in plan.streamed[:LOOPS_SHOWN]]
+    loops = [f"{some_names(x.nodes)} in {x.slices} {x.pieces}" for x in plan.streamed[:LOOPS_SHOWN]]
     if len(plan.streamed) > LOOPS_SHOWN:
         loops.append(f"and {len(plan.streamed) - LOOPS_SHOWN} more loops")
     for number, line in enumerate(loops or ["nothing"]):
@@ -169,7 +169,10 @@ def _as_data(findings: Findings, job: Job) -> dict[str, object]:
             for x in findings.largest
         ],
         "recomputed": plan.recomputed,
-        "streamed": [{"nodes": loop.nodes, "slices": loop.slices} for loop in plan.streamed],
+        "streamed": [
+            {"nodes": loop.nodes, "slices": loop.slices, "tiled": loop.tiled}
+            for loop in plan.streamed
+        ],
         "settings": [
             {"memory": x.setting, "peak_bytes": x.peak_bytes, "extra_time": x.extra_time}
             for x in findings.alternatives

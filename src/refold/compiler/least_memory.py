@@ -7,6 +7,9 @@ from refold.compiler.lowerings import CACHE_GAIN, Lowerings, TilingEstimate
 from refold.compiler.tasks import Candidate, TaskGraph
 from refold.memory import Problem, Progress, Schedule
 
+WORTH_SWEEPING = 16 * 2**20  # bytes in one sample of a feature map; with less, slices serve
+SWEEPING_ATTEMPTS = 3  # at strips within the time, since theirs is at first a guess
+
 
 def lowest_peak(tasks: TaskGraph, most_cost: float, advance: Progress) -> Candidate:
     """Spends the time that is left on repeats: in the loops if they set the peak, then outside."""
@@ -23,7 +26,7 @@ def lowest_peak(tasks: TaskGraph, most_cost: float, advance: Progress) -> Candid
 
 @dataclass
 class LeastMemory:
-    """Compares the baseline, the unstreamed lowering, and one tiling of each partition."""
+    """Compares the baseline, the unstreamed lowering, one tiling of each partition, and strips."""
 
     lowerings: Lowerings
     most_cost: float
@@ -40,7 +43,21 @@ class LeastMemory:
             for tilings in lowerings.partitions():
                 if tasks := self._finest_affordable(tilings):
                     found.append(lowest_peak(tasks, self.most_cost, self.advance))
+            if tasks := self._affordable_strips():
+                found.append(lowest_peak(tasks, self.most_cost, self.advance))
         return min(found, key=lambda candidate: candidate.peak_bytes)
+
+    def _affordable_strips(self) -> TaskGraph | None:
+        lowerings = self.lowerings
+        if not lowerings.allows_strips or lowerings.outline.map_bytes < WORTH_SWEEPING:
+            return None
+        spare = self.most_cost - lowerings.unstreamed(paged=False).cost
+        for _ in range(SWEEPING_ATTEMPTS):
+            tasks = lowerings.leanest_strips(spare, paged=False)
+            if tasks is None or tasks.cost <= self.most_cost:
+                return tasks
+            spare -= 1.25 * (tasks.cost - self.most_cost)
+        return None
 
     def _finest_affordable(self, tilings: list[TilingEstimate]) -> TaskGraph | None:
         """Tries the finest slices that would fit the time if the cache sped them up, and then the

@@ -19,6 +19,8 @@ MOST_SHRINKING = 4  # how many times smaller much recomputation is hoped to make
 UNLIMITED_SECONDS = 1e9
 SLOW_TO_SEARCH = 1000  # tasks, for which the planner takes several seconds
 LEAST_GAIN = 0.01  # the share of a step's time that is worth such a search
+AMPLE_MAPS = 16  # an arena that holds so many of one sample's largest map has little use for strips
+FITTINGS = 4  # attempts to bring strips within the arena, since their size is at first a guess
 
 
 def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: bool) -> Candidate:
@@ -31,6 +33,9 @@ def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: 
     is_easy = lowerings.baseline.schedule.arena_bytes <= EASY_SHRINKING * arena_limit
     if is_easy:
         search.attempt(unstreamed)
+    is_cramped = arena_limit < AMPLE_MAPS * lowerings.outline.map_bytes
+    if lowerings.allows_strips and is_cramped and (baseline is None or search.best is not baseline):
+        _attempt_strips(search, lowerings, arena_limit, paged)
     for tilings in sorted(lowerings.partitions(), key=lambda each: each[0].overhead_seconds):
         _SliceSearch(search, lowerings, tilings, paged).run()
     if not is_easy:
@@ -39,7 +44,26 @@ def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: 
         last_resort = lowerings.fused_for_memory(paged)
         if _peak_bound(last_resort) < _peak_bound(unstreamed):
             search.attempt(last_resort)
+    if search.best is None and lowerings.allows_strips:
+        if not is_cramped:
+            _attempt_strips(search, lowerings, arena_limit, paged)
+        # These do not depend on the budget, so the floor that a refusal names is accepted.
+        if search.best is None and (tasks := lowerings.leanest_strips(math.inf, paged)):
+            search.attempt(tasks)
     return search.result()
+
+
+def _attempt_strips(search: "BudgetSearch", lowerings: Lowerings, room: int, paged: bool) -> None:
+    """Strips choose their own repeats, so those that need too much are chosen again for less."""
+    for fitting in range(1, FITTINGS + 1):
+        tasks = lowerings.fastest_strips(room, paged) if room > 0 else None
+        if tasks is None or tasks.cost >= search.best_cost:
+            return
+        excess = tasks.keeping_all().peak_bytes - search.budget
+        if excess <= 0 or fitting == FITTINGS:
+            search.attempt(tasks)
+            return
+        room -= excess + fitting * room // 100
 
 
 class _Misfit(NamedTuple):

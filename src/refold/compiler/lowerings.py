@@ -6,6 +6,7 @@ that it needs in the cache, a new budget runs no pass.
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,11 +21,13 @@ from refold.ir.recurrence import LoopGradient
 from refold.ir.step import Role, Signature, Step
 from refold.passes.pipeline import CandidatePasses, Strategy, settle_forward_values
 from refold.passes.recurrence.segments import CHECKPOINTINGS, KEEP_ALL, Checkpointing
+from refold.passes.streaming.strips.tilings import StripPlanner, StripTiling, largest_map_bytes
 from refold.passes.streaming.tilings import LoopTiling, find_tilings
 from refold.settings import Options
 from refold.support.collector import collect_young
 
 CACHE_GAIN = 0.04  # the share of the time that slices may win back by staying in the CPU's cache
+WORTH_STRIPS = 4 * 2**20  # bytes in one sample of a feature map, below which none are tried
 
 _T = TypeVar("_T")
 
@@ -39,6 +42,7 @@ class Outline(NamedTuple):
     tensor_bytes: int
     mapped_bytes: int
     goes_back_through_scans: bool
+    map_bytes: int  # the most that one sample of a large picture takes, beside a window
 
 
 class LoopEstimate(NamedTuple):
@@ -88,6 +92,7 @@ class Lowerings:
                 step.tensor_bytes,
                 step.bytes_with(Role.MAPPED),
                 any(isinstance(node.op, LoopGradient) for node in self._build().graph.nodes),
+                largest_map_bytes(step.graph),
             )
 
         return self._memo.recall("outline", work, always=True)
@@ -147,6 +152,24 @@ class Lowerings:
                 return
             yield estimates
 
+    @property
+    def allows_strips(self) -> bool:
+        return self._options.stream and self.outline.map_bytes >= WORTH_STRIPS
+
+    def fastest_strips(self, arena_bytes: int, paged: bool) -> TaskGraph | None:
+        """Returns the fastest lowering in strips whose arena is guessed to be within that size."""
+        return self._recall(
+            ("fastest strips", arena_bytes, paged),
+            lambda: self._lower_strips(self._strips.fastest(arena_bytes), paged),
+        )
+
+    def leanest_strips(self, extra_seconds: float, paged: bool) -> TaskGraph | None:
+        """Returns the smallest lowering in strips that is guessed to add at most that time."""
+        return self._recall(
+            ("leanest strips", extra_seconds, paged),
+            lambda: self._lower_strips(self._strips.leanest(extra_seconds), paged),
+        )
+
     def cost_bound(self, estimate: TilingEstimate, paged: bool) -> float:
         """Guesses a tiling's time from below, so that most tilings need never be lowered."""
         return self.unstreamed(paged).cost * (1 - CACHE_GAIN) + estimate.overhead_seconds
@@ -154,6 +177,13 @@ class Lowerings:
     def _lower(self, strategy: Strategy, tiling: LoopTiling | None = None) -> TaskGraph:
         step = self._passes.before_fusion(strategy, tiling)
         return TaskMaker(self._meter, self._passes, strategy).tasks(step)
+
+    def _lower_strips(self, tiling: StripTiling | None, paged: bool) -> TaskGraph | None:
+        if tiling is None:
+            return None
+        passes, strategy = self._passes_for_strips, Strategy(recomputes=True, pages=paged)
+        step = passes.before_fusion(strategy, tiling)
+        return TaskMaker(self._meter, passes, strategy).tasks(step)
 
     def _would_equal_the_baseline(self, step: Step) -> bool:
         """Whether the passes that save memory found nothing to do, so fusing again is no use."""
@@ -174,6 +204,17 @@ class Lowerings:
         step = settle_forward_values(self._build(), self._target, self._checkpointing)
         collect_young()
         return CandidatePasses(step, self._target, self._options.fuse)
+
+    @cached_property
+    def _passes_for_strips(self) -> CandidatePasses:
+        """A mask of dead rows would be one more whole map, so strips compute every row."""
+        build, checkpointing = self._build, self._checkpointing
+        step = settle_forward_values(build(), self._target, checkpointing, skips_rows=False)
+        return replace(self._passes, step=step)
+
+    @cached_property
+    def _strips(self) -> StripPlanner:
+        return StripPlanner(self._passes_for_strips.step, self._target)
 
     @cached_property
     def _further_tilings(self) -> Iterator[list[LoopTiling]]:

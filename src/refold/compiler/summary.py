@@ -32,7 +32,8 @@ def summarise(chosen: Candidate, baseline: Candidate, setting: str | int) -> Pla
         steps=tuple(_planned_kernel(x.work, x.slices) for x in walk.kernels),
         recomputed=tuple(filter(None, dict.fromkeys(_recomputed(chosen)))),
         streamed=tuple(
-            PlannedLoop(_names(tasks.work[at]), loop.slices) for at, loop in tasks.loops.items()
+            PlannedLoop(_names(tasks.work[at]), loop.slices, loop.is_sweep)
+            for at, loop in tasks.loops.items()
         ),
         _detail=detail.pack(),
         paged_bytes=tasks.outside.paged_bytes,

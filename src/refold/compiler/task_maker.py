@@ -24,7 +24,7 @@ from refold.ir.graph import Graph, Kind, Node, Stage, Value
 from refold.ir.grouped import Grouped
 from refold.ir.host import HostPrimitive
 from refold.ir.indexing import Gather
-from refold.ir.loop import Loop
+from refold.ir.loop import Loop, Strips
 from refold.ir.step import Role, Step
 from refold.ir.views import Reshape, Slice
 from refold.memory import Buffer, Problem, Repeat, Task
@@ -90,7 +90,7 @@ class TaskMaker(NamedTuple):
         def task(node: Node, measured: _Measured, work: Work) -> Task:
             reads = tuple([number[underlying(value)] for value in node.inputs])
             writes = tuple([number[value] for value in node.outputs])
-            pairs = node.op.overwrites if isinstance(node.op, Fused | HostPrimitive) else ()
+            pairs = node.op.overwrites if isinstance(node.op, Fused | HostPrimitive | Loop) else ()
             if node in stateful:  # a replay skips it, so nothing else may come to live in its array
                 pairs = tuple((y, x) for y, x in pairs if node.inputs[x] in homes)
             for y, x in _same_home(node, homes) if node in updating else ():
@@ -139,7 +139,7 @@ class TaskMaker(NamedTuple):
         bodies = [Body(self._body(graph, loop), times) for graph, times in loop.iterations]
         operands, inputs = _loop_operands(loop), len(loop.sliced)
         zeroed = sum(x.size for x in operands[inputs:] if not x.rows)
-        copied = sum(2 * x.size for x in operands if x.slot_bytes)
+        copied = sum(2 * x.size for x in operands if x.rows > 1 or x.is_carried or x.overwrites)
         calls = [work.call for body in bodies for work in body.candidate.tasks.work]
         is_native = all(isinstance(call, KernelCall) for call in calls)
         # Streaming pays for Python even where it needs none, which keeps its slices thick.
@@ -255,19 +255,26 @@ def _traffic_share(value: Value, target: Target) -> float:
 
 def _loop_operands(loop: Loop) -> list[LoopOperand]:
     operands = []
-    parts = zip(*[(*body.parameters, *body.results) for body, _ in loop.iterations], strict=True)
+    parts = zip(*[loop.operands(body) for body, _ in loop.iterations], strict=True)
     carried = {at + start for at in range(loop.carried) for start in (0, len(loop.sliced))}
     for at, (axis, values) in enumerate(zip(loop.axes, parts, strict=True)):
         sizes = [value.type.nbytes for value in values]
         if axis is None or not any(sizes):
             operands.append(LoopOperand(sizes[0], 0, sizes, at in carried))
+        elif loop.strips and (strips := loop.strips[at]):
+            rows, count, _ = values[0].shape
+            in_bytes = Strips(*[n * sizes[0] // (rows * count) for n in strips])
+            overwrites = any(len(loop.sliced) + result == at for result, _ in loop.overwrites)
+            size, widths = rows * in_bytes.extent, [sizes[0] // rows]
+            operands.append(LoopOperand(size, rows, widths, False, in_bytes, overwrites))
         else:
             rows = math.prod(values[0].shape[:axis])
             total = sum(
                 size * times for size, (_, times) in zip(sizes, loop.iterations, strict=True)
             )
             operands.append(LoopOperand(total, rows, [size // rows for size in sizes]))
-    return operands
+    histories = [x.type.nbytes for x in loop.body.parameters[len(loop.sliced) :]]
+    return operands + [LoopOperand(size, 0, [size], is_history=True) for size in histories]
 
 
 def _bytes_read(body: Graph, value: Value) -> int:

@@ -43,6 +43,10 @@ class LoopCall(NamedTuple):
         return sum(body.times for body in self.bodies)
 
     @property
+    def is_sweep(self) -> bool:
+        return any(operand.strips for operand in self.operands)
+
+    @property
     def slot_bytes(self) -> int:
         """The size of the copies of slices, which precede the body's arena in its scratch."""
         return sum(operand.slot_bytes for operand in self.operands)

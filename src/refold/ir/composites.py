@@ -19,9 +19,11 @@ from refold.ir.reductions import (
     reduce_sum,
     sum_products,
 )
-from refold.ir.types import Axes, TensorType, require
+from refold.ir.types import Axes, TensorType, divisors, require
 from refold.ir.views import concat, full, full_like, positions_along, reshape, slice_axis
-from refold.ir.windows import Col2Im, Unfold, Window
+from refold.ir.windows import LARGE_PICTURE, Col2Im, Unfold, Window
+
+RUNS = range(16, 128)  # how many pixels of a row may share a mean, on the way to a picture's
 
 
 @dataclass(frozen=True)
@@ -212,7 +214,15 @@ class Normalize(Composite):
 
     def _moments(self, x: Value) -> tuple[Value, Value]:
         """The mean and the biased variance."""
-        if 0 not in self.axes or x.size <= 2**16:  # it stays in the cache for a second pass
+        pixels = [axis for axis in self.axes if axis and x.shape[axis] > 1]
+        is_large = x.rank > 2 and math.prod(x.shape[axis] for axis in pixels) >= LARGE_PICTURE
+        if is_large and x.size:
+            width = x.shape[pixels[-1]]
+            run = max([n for n in divisors(width) if n in RUNS], default=width)
+            if RUNS.start <= run < LARGE_PICTURE:
+                return self._moments_by_runs(x, pixels[-1], run)
+        # A small value stays in the cache for a second pass.
+        if is_large or 0 not in self.axes or x.size <= 2**16:
             mean = reduce_mean(x, self.axes)
             return mean, reduce_mean((x - mean) * (x - mean), self.axes)
         # One pass over the batch. Measuring from the mean of a few samples, and not from zero,
@@ -225,6 +235,17 @@ class Normalize(Composite):
         offsets = x - sample
         drift = reduce_mean(offsets, self.axes)
         return sample + drift, maximum(reduce_mean(offsets * offsets, self.axes) - drift * drift, 0)
+
+    def _moments_by_runs(self, x: Value, axis: int, run: int) -> tuple[Value, Value]:
+        """One pass, in which no row waits for another. Each run of pixels has its own mean and
+        variance. The whole variance is the mean of those, plus the variance of the means."""
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        runs = reshape(x, (*before, x.shape[axis] // run, run, *after))
+        means = reduce_mean(runs, [axis + 1])
+        within = reduce_mean((runs - means) * (runs - means), [axis + 1])
+        means, within = (reshape(v, (*before, runs.shape[axis], *after)) for v in (means, within))
+        mean = reduce_mean(means, self.axes)
+        return mean, reduce_mean(within + (means - mean) * (means - mean), self.axes)
 
     def _padded_moments(self, x: Value, valid: Value, count: Value) -> tuple[Value, Value]:
         mean = reduce_sum(x, self.axes) / count

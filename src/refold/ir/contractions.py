@@ -12,6 +12,8 @@ from refold.ir.types import Shape, TensorType, require
 from refold.ir.views import Transpose, broadcast, full, move_axis
 from refold.ir.windows import Col2Im, Unfold, Window
 
+TALL = 64  # rows, from which a convolution has the same bits in strips, whatever their number
+
 
 @dataclass(frozen=True)
 class Contraction(Primitive):

@@ -8,7 +8,7 @@ import numpy as np
 
 from refold.ir.dtypes import INT64, Array
 from refold.ir.graph import Graph, Kind, Node, Primitive, Value, trace
-from refold.ir.types import TensorType, replaced, require
+from refold.ir.types import TensorType, replaced, require, type_of
 
 
 class Iterations(NamedTuple):
@@ -16,6 +16,26 @@ class Iterations(NamedTuple):
 
     body: Graph
     times: int
+
+
+class Strips(NamedTuple):
+    """Slices that may overlap, and may pass the ends of an axis of `extent` rows.
+
+    That of trip `t` begins at `start + t * step`. Beyond the ends, an input reads as zeros, and a
+    result is dropped.
+    """
+
+    start: int
+    step: int
+    extent: int
+
+    def inside(self, trip: int, count: int) -> tuple[slice, slice]:
+        """The rows of a strip of `count` that exist: where they lie in the array, and in it."""
+        first = self.start + trip * self.step
+        low = min(max(first, 0), self.extent)
+        high = max(min(first + count, self.extent), low)
+        offset = min(max(low - first, 0), count)
+        return slice(low, high), slice(offset, offset + high - low)
 
 
 @dataclass(frozen=True)
@@ -34,6 +54,10 @@ class Loop(Primitive):
 
     With `fills`, each trip gives only some rows of the results, in which all others give zeros. It
     writes those rows in place, and nothing is added.
+
+    With `strips`, there is one body, and each cut operand is [outer, rows, inner]. The body has
+    `histories` further parameters and results, which the loop does not show. They start as zeros,
+    and pass from each trip to the next.
     """
 
     kind = Kind.HOST
@@ -45,6 +69,9 @@ class Loop(Primitive):
     reverse: bool = False
     counter: int | None = None
     fills: bool = False
+    strips: tuple[Strips | None, ...] = ()  # for each input, and then for each result
+    histories: int = 0
+    overwrites: tuple[tuple[int, int], ...] = ()  # (result, input): it writes only rows done with
 
     @property
     def slices(self) -> int:
@@ -57,13 +84,18 @@ class Loop(Primitive):
     @property
     def is_scan(self) -> bool:
         """Whether each trip takes one position of the first axis, as in a front end's loop."""
-        pairs = zip((*self.body.parameters, *self.body.results), self.axes, strict=True)
+        pairs = zip(self.operands(self.body), self.axes, strict=True)
         cuts = {(axis, x.shape[axis]) for x, axis in pairs if axis is not None}
-        return len(self.iterations) == 1 and cuts <= {(0, 1)}
+        return len(self.iterations) == 1 and not self.strips and cuts <= {(0, 1)}
 
     @property
     def axes(self) -> tuple[int | None, ...]:
         return *self.sliced, *self.joined
+
+    def operands(self, body: Graph) -> tuple[Value, ...]:
+        """The loop's inputs and then its results, as a body has them."""
+        inputs, results = (len(x) - self.histories for x in (body.parameters, body.results))
+        return *body.parameters[:inputs], *body.results[:results]
 
     def multiply_adds(self, node: Node) -> int:
         return sum(n * x.op.multiply_adds(x) for body, n in self.iterations for x in body.nodes)
@@ -71,9 +103,14 @@ class Loop(Primitive):
     def infer(self, *types: TensorType) -> tuple[TensorType, ...]:
         require(min([times for _, times in self.iterations], default=0) > 0, "must run each body")
         axes, carried = self.axes, self.carried
-        parts = [[x.type for x in (*body.parameters, *body.results)] for body, _ in self.iterations]
+        parts = [[x.type for x in self.operands(body)] for body, _ in self.iterations]
         require(all(len(of_body) == len(axes) for of_body in parts), "needs an axis for each value")
         outer = tuple(map(self._outer_type, axes, zip(*parts, strict=True)))
+        if self.strips:
+            outer = tuple(
+                TensorType(replaced(x.shape, 1, strips.extent), x.dtype) if strips else x
+                for x, strips in zip(outer, self.strips, strict=True)
+            )
         require(types == outer[: len(self.sliced)], f"takes {outer[: len(self.sliced)]}")
         results = outer[len(self.sliced) :]
         are_whole = {*self.sliced[:carried], *self.joined[:carried]} <= {None}
@@ -98,6 +135,8 @@ class Loop(Primitive):
         self, run: Callable[[Graph, Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
     ) -> list[Array]:
         """Computes the loop's results in NumPy, with `run` to evaluate a body."""
+        if self.strips:
+            return self._iterate_strips(run, inputs)
         bodies = [body for body, times in self.iterations for _ in range(times)]
         rests, arguments = list(inputs), []
         for body in bodies:
@@ -122,6 +161,31 @@ class Loop(Primitive):
             for axis, pieces in columns[self.carried :]
         ]
         return [*carried, *combined]
+
+    def _iterate_strips(
+        self, run: Callable[[Graph, Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
+    ) -> list[Array]:
+        body, count = self.body, len(inputs)
+        results = [np.zeros(y.shape, y.dtype) for y in self.infer(*map(type_of, inputs))]
+        histories: Sequence[Array] = [np.zeros(x.shape, x.dtype) for x in body.parameters[count:]]
+        for trip in range(self.slices):
+            given = list(inputs)
+            for at, (x, strips) in enumerate(
+                zip(body.parameters, self.strips[:count], strict=False)
+            ):
+                if strips:
+                    in_array, in_strip = strips.inside(trip, x.shape[1])
+                    given[at] = np.zeros(x.shape, x.dtype)
+                    given[at][:, in_strip] = inputs[at][:, in_array]
+            made = run(body, [*given, *histories])
+            histories = made[len(results) :]
+            for result, y, strips in zip(results, made, self.strips[count:], strict=False):
+                if strips:
+                    in_array, in_strip = strips.inside(trip, y.shape[1])
+                    result[:, in_array] = y[:, in_strip]
+                else:
+                    result += y
+        return results
 
 
 def over_slices(

@@ -333,7 +333,7 @@ class Slice(View):
         return [pad(dy, self.axis, first, x.shape[self.axis] - 1 - last, gap=abs(self.step) - 1)]
 
     def simplified(self, x: Value) -> Value | None:
-        if isinstance(x.op, Concat) and x.op.axis == self.axis:
+        if x.op == Concat(self.axis):
             start = 0
             for piece in x.node.inputs:
                 inside = range(start, start + piece.shape[self.axis])
@@ -464,6 +464,11 @@ class Concat(Primitive):
 
     def independent_rows(self, node: Node, position: int) -> int:
         return math.prod(node.outputs[0].shape[: self.axis])
+
+
+@dataclass(frozen=True)
+class StoredConcat(Concat):
+    """A concatenation whose slices are read from it, and never from its pieces."""
 
 
 def concat(pieces: Sequence[Value], axis: int) -> Value:

@@ -13,6 +13,8 @@ from refold.ir.index import Access, Guard, Index, flatten, unflatten
 from refold.ir.types import Axes, Shape, TensorType, require
 from refold.ir.views import View, full
 
+LARGE_PICTURE = 2**14  # pixels, from which sums go row by row, so that strips can take them
+
 
 @dataclass(frozen=True)
 class Window:

@@ -1,6 +1,5 @@
 """Batch, layer, group, instance, L2 and local response normalisation."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -72,9 +71,11 @@ def group_norm(x: Value, gamma: Value, beta: Value, epsilon: float, groups: int)
     require(channels % groups == 0, f"{channels} channels cannot form {groups} groups")
     fits = gamma.shape in ((groups,), (channels,))
     require(fits, "gamma must have an element for each group or each channel")
-    grouped = reshape(x, (count, groups, channels // groups, math.prod(pixels)))
-    gamma, beta = (reshape(v, (1, groups, v.size // groups, 1)) for v in (gamma, beta))
-    y, *statistics = Normalize((2, 3), epsilon).apply(grouped, gamma, beta)
+    grouped = reshape(x, (count, groups, channels // groups, *pixels))
+    gamma, beta = (
+        reshape(v, (1, groups, v.size // groups, *[1] * len(pixels))) for v in (gamma, beta)
+    )
+    y, *statistics = Normalize(tuple(range(2, grouped.rank)), epsilon).apply(grouped, gamma, beta)
     return Normalised(reshape(y, x.shape), *[reshape(v, (count, groups)) for v in statistics])
 
 

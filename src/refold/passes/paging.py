@@ -77,6 +77,8 @@ def _passes_through(node: Node, position: int, paged: set[Value]) -> bool:
     if node.op.carried or node.op.counter is not None:  # its trips are too short to read on each
         return False
     x, axis = node.inputs[position], node.op.sliced[position]
+    if node.op.strips and node.op.strips[position]:  # it may have to copy the slice
+        return False
     return underlying(x) in paged and math.prod(x.shape[: axis or 0]) == 1
 
 

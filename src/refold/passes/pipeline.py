@@ -34,6 +34,8 @@ from refold.passes.simplify import simplify
 from refold.passes.small_contractions import lower_small_contractions
 from refold.passes.split_reductions import split_reductions
 from refold.passes.streaming.loops import stream
+from refold.passes.streaming.strips.loops import stream_strips
+from refold.passes.streaming.strips.tilings import StripTiling
 from refold.passes.streaming.tilings import LoopTiling
 from refold.target import Target
 
@@ -61,8 +63,11 @@ def after_adding_the_optimizer(step: Step, urgent: Container[Node]) -> Step:
 # choice about memory.
 
 
-def settle_forward_values(step: Step, target: Target, checkpointing: Checkpointing) -> Step:
-    """`checkpointing` changes only what scans keep, and none of the bits that they compute."""
+def settle_forward_values(
+    step: Step, target: Target, checkpointing: Checkpointing, skips_rows: bool = True
+) -> Step:
+    """`checkpointing` changes only what scans keep, and none of the bits that they compute.
+    Nor does `skips_rows` change any."""
     return run_passes(
         step,
         on_graph(unroll_short_scans),
@@ -82,7 +87,7 @@ def settle_forward_values(step: Step, target: Target, checkpointing: Checkpointi
         on_graph(assign_layouts, target),
         on_graph(lower_low_rank, target),
         on_graph(round_factors, target),
-        partial(skip_rows, target=target),
+        *[partial(skip_rows, target=target)] * skips_rows,
         on_graph(split_reductions, Stage.FORWARD),
     )
 
@@ -125,10 +130,15 @@ class CandidatePasses:
     target: Target
     fuses: bool  # the `fuse` option
 
-    def before_fusion(self, strategy: Strategy, tiling: LoopTiling | None = None) -> Step:
+    def before_fusion(
+        self, strategy: Strategy, tiling: LoopTiling | StripTiling | None = None
+    ) -> Step:
         if tiling is None:
             return self._save_memory(self.unstreamed, strategy)
-        streamed = run_passes(self.step, on_graph(stream, tiling))
+        if isinstance(tiling, StripTiling):
+            streamed = run_passes(self.step, on_graph(stream_strips, tiling))
+        else:
+            streamed = run_passes(self.step, on_graph(stream, tiling))
         return self.body_before_fusion(streamed, strategy)
 
     def body_before_fusion(self, body: Step, strategy: Strategy) -> Step:

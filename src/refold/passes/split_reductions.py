@@ -11,6 +11,7 @@ from refold.ir.graph import Graph, Node, Stage, Value
 from refold.ir.reductions import Reduce
 from refold.ir.types import divisors
 from refold.ir.views import pad, reshape, transpose
+from refold.ir.windows import LARGE_PICTURE
 from refold.passes.simplify import simplify
 
 BLOCK_ELEMENTS = 16384
@@ -23,7 +24,9 @@ MOST_BLOCKS = 4096  # that are summed in one go
 def split_reductions(graph: Graph, stage: Stage) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if isinstance(node.op, Reduce) and is_long(node):
-            return reshape(_blocked(node.op, inputs), node.outputs[0].shape)
+            return reshape(
+                _blocked(node.op, inputs, by_rows=stage is Stage.FORWARD), node.outputs[0].shape
+            )
         return None
 
     def is_long(node: Node) -> bool:
@@ -33,10 +36,13 @@ def split_reductions(graph: Graph, stage: Stage) -> Graph:
     return simplify(graph.rewrite(visit)) if any(map(is_long, graph.nodes)) else graph
 
 
-def _blocked(op: Reduce, factors: tuple[Value, ...], most_rows: int = 0) -> Value:
+def _blocked(
+    op: Reduce, factors: tuple[Value, ...], most_rows: int = 0, by_rows: bool = False
+) -> Value:
     """Reduces block by block, and then the blocks' results.
 
-    Fewer than `most_rows` rows are one block.
+    Fewer than `most_rows` rows are one block. With `by_rows`, no block takes from two rows of a
+    large picture, which a strip might part.
     """
     shape = factors[0].shape
     long = [axis for axis, size in enumerate(shape) if size > 1]
@@ -55,6 +61,12 @@ def _blocked(op: Reduce, factors: tuple[Value, ...], most_rows: int = 0) -> Valu
     if rows < max(2 * target, most_rows):
         return op(*factors)
     size = _block_size([shape[axis] for axis in outer], target)
+    pixels = [shape[axis] for axis in outer if axis]
+    line = math.prod(pixels[1:])
+    is_picture = math.prod(pixels) * row >= LARGE_PICTURE and line * row >= FEWEST_ROWS
+    if by_rows and pixels and is_picture and line % size:
+        sizes = [n for n in divisors(line) if n * row >= FEWEST_ROWS]
+        size = min(sizes, key=lambda n: abs(math.log2(n / target)))
     others = [axis for axis in range(len(shape)) if axis not in outer]
     flat = (rows, *[shape[axis] for axis in others])
     cut = [_cut(op, reshape(transpose(x, outer + others), flat), 0, size) for x in factors]

@@ -28,6 +28,12 @@ class PlannedLoop:
 
     nodes: tuple[str, ...]
     slices: int
+    tiled: bool = False  # each slice is a tile: some rows of a picture, or planes of a volume
+
+    @property
+    def pieces(self) -> str:
+        """The word for its slices."""
+        return "tiles" if self.tiled else "slices"
 
 
 class Use(IntEnum):
@@ -110,7 +116,7 @@ class PlanContents:
             f"  arena     {format_bytes(self.arena_bytes)} (at most {live} alive)\n"
         )
         streamed = "\n            ".join(
-            f"{some_names(loop.nodes)} in {loop.slices} slices"
+            f"{some_names(loop.nodes)} in {loop.slices} {loop.pieces}"
             for loop in self.streamed[:LOOPS_SHOWN]
         )
         if len(self.streamed) > LOOPS_SHOWN:

@@ -113,7 +113,10 @@ def _savings(plan: PlanContents) -> str:
         return f"<details><summary>{summary}</summary><p>{shown}</p></details>"
 
     lines = [
-        listed(f"<b>{len(loop.nodes):,}</b> nodes run in <b>{loop.slices}</b> slices", loop.nodes)
+        listed(
+            f"<b>{len(loop.nodes):,}</b> nodes run in <b>{loop.slices}</b> {loop.pieces}",
+            loop.nodes,
+        )
         for loop in plan.streamed[:LOOPS_LISTED]
     ]
     if len(plan.streamed) > LOOPS_LISTED:

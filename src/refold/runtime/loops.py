@@ -32,14 +32,14 @@ class LoopLayout:
         self.loop, operands = loop, loop.operands
         *self._slots, arena = itertools.accumulate([x.slot_bytes for x in operands], initial=0)
         *self._firsts, self.trips = itertools.accumulate([n for _, n in loop.iterations], initial=0)
-        self.scattered = [number for number, x in enumerate(operands) if x.rows > 1]
+        self.scattered = [number for number, x in enumerate(operands) if x.rows > 1 or x.strips]
         carried = [number for number in range(loop.inputs) if operands[number].is_carried]
         self.carried = [(number, loop.inputs + number) for number in carried]  # input and output
 
         # By home: where it would begin on trip 0 and how far it moves on each, for every body.
         self._origins, self._strides = [], []
         for body, first in enumerate(self._firsts):
-            strides = [x.widths[body] if x.rows == 1 else 0 for x in operands]
+            strides = [x.widths[body] if x.rows == 1 and not x.strips else 0 for x in operands]
             origins = [
                 self._slots[n] if x.slot_bytes else self.start(n, first) - first * strides[n]
                 for n, x in enumerate(operands)
@@ -67,6 +67,16 @@ class LoopLayout:
         bodies = zip(self._firsts, self.loop.iterations, operand.widths, strict=True)
         taken = sum(min(max(trip - first, 0), times) * width for first, (_, times), width in bodies)
         return taken if operand.rows else 0
+
+    def cut(self, number: int, body: int, trip: int) -> tuple[slice, slice]:
+        """The bytes of each row that a trip's slice has: where they lie in the operand, and in
+        its slot."""
+        operand = self.loop.operands[number]
+        width = operand.widths[body]
+        if operand.strips:
+            return operand.strips.inside(trip, width)
+        start = self.start(number, trip)
+        return slice(start, start + width), slice(0, width)
 
     def slot(self, scratch: Memory, number: int, size: int) -> Memory:
         return scratch[self._slots[number] : self._slots[number] + size]
@@ -100,8 +110,11 @@ class LoopRunner:
 
     def __call__(self, blocks: Sequence[Memory]) -> None:
         layout, loop, scratch = self.layout, self.layout.loop, blocks[-1]
-        operands = [block[: x.size] for block, x in zip(blocks, loop.operands, strict=False)]
-        memories = [scratch] * len(blocks)
+        operands = [
+            layout.slot(scratch, number, x.size) if x.is_history else blocks[number][: x.size]
+            for number, x in enumerate(loop.operands)
+        ]
+        memories = [scratch] * (len(operands) + 1)
         for home, operand, memory in zip(loop.homes, loop.operands, operands, strict=True):
             if not operand.slot_bytes:
                 memories[home] = memory
@@ -128,7 +141,7 @@ class LoopRunner:
         return min(max(int(given[0]), 0), self.layout.trips)
 
     def _clear(self, operands: Sequence[Memory], count: int) -> None:
-        """Zeroes the sums, and the slices that no trip will write."""
+        """Zeroes the sums, the histories, and the slices that no trip will write."""
         layout, loop = self.layout, self.layout.loop
         for number in range(loop.inputs + len(layout.carried), len(operands)):
             if not (rows := loop.operands[number].rows):
@@ -140,17 +153,25 @@ class LoopRunner:
         self, batch: _Batch, done: int, operands: Sequence[Memory], memories: Sequence[Memory]
     ) -> None:
         """Runs some trips, copying scattered slices in and out of their slots."""
-        layout, loop, copies = self.layout, self.layout.loop, {}
+        layout, loop, scratch = self.layout, self.layout.loop, memories[-1]
+        memories, offsets, leaving = list(memories), layout.offsets(batch, done), []
         for number in layout.scattered:
-            operand, start = loop.operands[number], layout.start(number, batch.trips.start)
-            rows = operands[number].reshape(operand.rows, -1)
-            part = rows[:, start : start + operand.widths[batch.body]]
-            copies[number] = part, layout.slot(memories[-1], number, part.size).reshape(part.shape)
-        for number, (part, slot) in copies.items():
-            if number < loop.inputs:
-                slot[...] = part
-        instructions = tuple(range(len(loop.iterations[batch.body][0].instructions)))
-        self.bodies[batch.body].run_trips(instructions, memories, layout.offsets(batch, done))
-        for number, (part, slot) in copies.items():
+            operand, home = loop.operands[number], loop.homes[number]
+            width = operand.widths[batch.body]
+            in_array, in_slot = layout.cut(number, batch.body, batch.trips.start)
+            is_inside = in_slot == slice(0, width)
+            if is_inside and operand.rows == 1 and not operand.overwrites:
+                memories[home], offsets[0, home] = operands[number], in_array.start
+                continue
+            part = operands[number].reshape(operand.rows, -1)[:, in_array]
+            slot = layout.slot(scratch, number, operand.rows * width).reshape(operand.rows, -1)
             if number >= loop.inputs:
-                part[...] = slot
+                leaving.append((part, slot[:, in_slot]))
+                continue
+            if not is_inside:
+                slot.fill(0)
+            slot[:, in_slot] = part
+        instructions = tuple(range(len(loop.iterations[batch.body][0].instructions)))
+        self.bodies[batch.body].run_trips(instructions, memories, offsets)
+        for part, slot in leaving:
+            part[...] = slot

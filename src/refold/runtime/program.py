@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from refold.ir.constants import Constant
 from refold.ir.host import HostPrimitive
+from refold.ir.loop import Strips
 from refold.ir.step import DerivedBuffer
 from refold.ir.types import TensorType
 from refold.memory import ALIGNMENT
@@ -62,12 +63,16 @@ class LoopOperand(NamedTuple):
     rows: int  # 0 if it is not sliced
     widths: Sequence[int]  # of a slice of a row, for each body
     is_carried: bool = False
+    strips: Strips | None = None  # in bytes of a row
+    overwrites: bool = False  # a result that may lie where an input does
+    is_history: bool = False  # it lies in its slot alone, and comes after all other operands
 
     @property
     def slot_bytes(self) -> int:
         """The scratch for a contiguous copy of one slice, which is scattered if it has several
-        rows. A carried value has one as an input and one as an output, and trips swap them."""
-        if self.rows <= 1 and not self.is_carried:
+        rows. A carried value has one as an input and one as an output, and trips swap them.
+        A strip needs one where it passes an end."""
+        if self.rows <= 1 and not (self.is_carried or self.strips or self.is_history):
             return 0
         return -(-max(self.rows, 1) * max(self.widths) // ALIGNMENT) * ALIGNMENT
 

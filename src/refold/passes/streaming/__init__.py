@@ -8,4 +8,6 @@ A value that is made and used inside such a loop never exists at its full size. 
 4. `tilings.py` offers the compiler a few partitions, each at several sizes of slices.
 5. `loops.py` is the pass, which rewrites the graph for one such tiling.
 6. `body.py` makes a step of a loop's body, which is then compiled as any other step is.
+
+Slices along a picture do interact, through windows. `strips` takes those from step 1 to step 6.
 """

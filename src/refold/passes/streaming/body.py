@@ -14,14 +14,17 @@ def body_step(body: Graph, loop: Loop) -> Step:
     """Returns one iteration as a step.
 
     A loop's output that is a sum over the slices is accumulated just as a gradient is. So the
-    body's results form the step's group of gradients, keyed by their own positions.
+    body's results form the step's group of gradients, keyed by their own positions. A history is
+    written over its parameter in the same way.
     """
     summed = [at for at, axis in enumerate(loop.joined) if axis is None and at >= loop.carried]
     if loop.fills:
         summed = []
     totals = {position: parameter("sum", body.results[position].type) for position in summed}
     results = dict(enumerate(_add_to(body, totals).results))
-    step = Step.of(Arguments(body.parameters, accumulators=totals), Results((), gradients=results))
+    inputs, histories = body.parameters[: len(loop.sliced)], body.parameters[len(loop.sliced) :]
+    replaced = totals | dict(enumerate(histories, len(loop.joined)))
+    step = Step.of(Arguments(inputs, accumulators=replaced), Results((), gradients=results))
     return replace(step, joint=True).with_role(Role.PAGED, loop.paged)
 
 

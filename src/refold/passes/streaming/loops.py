@@ -111,7 +111,7 @@ def _build_body(loop: LoopRegion, size: int) -> Graph:
         shape = slicing.slice_shape(y.shape, size) if slicing else y.shape
         with origin_scope(node.origin._replace(recomputed=is_recomputed)):
             if slicing and isinstance(node.op, Iota):
-                made[outputs[0]] = reshape(_slice_of_iota(y, slicing, indices), shape)
+                made[outputs[0]] = reshape(slice_of_iota(y, slicing, indices), shape)
             else:
                 inputs = [made[part] for part in input_parts(node, slicings)]
                 made.update(zip(outputs, node.op.resized(node, shape).apply(*inputs), strict=True))
@@ -134,7 +134,7 @@ def _type_at_the_edge(part: Part, size: int) -> TensorType:
     return TensorType((outer, size, inner), part.value.dtype)
 
 
-def _slice_of_iota(unsliced: Value, slicing: Slicing, indices: Value) -> Value:
+def slice_of_iota(unsliced: Value, slicing: Slicing, indices: Value) -> Value:
     """Counts as the unsliced iota does, so that a slice draws the same random numbers."""
     outer, extent, inner = slicing.flat_shape(unsliced.shape)
     dtype = unsliced.dtype if unsliced.dtype.kind in "iu" else INT64

@@ -72,11 +72,16 @@ def find_tilings(step: Step) -> Iterator[list[LoopTiling]]:
             yield _coarse_to_fine(partition, max(saved))
 
 
+def lasting_nodes(step: Step) -> set[Node]:
+    """The nodes that change a state or write over an argument, which no loop may do."""
+    lasting = [*step.results.updates, *[step.graph.results[at] for at in step.replaced]]
+    return {underlying(value).node for value in lasting}
+
+
 def _region_choices(step: Step, largest_bytes: int) -> Iterator[list[Region]]:
     """Yields the region along the batch, and then those round the values of each tier."""
     graph = step.graph
-    lasting = [*step.results.updates, *[graph.results[at] for at in step.replaced]]
-    excluded = {underlying(value).node for value in lasting}  # no loop may change a state
+    excluded = lasting_nodes(step)
     yield along_the_batch(graph, step.batch_axes, excluded)
     for tier in TIERS:
         yield around_large_values(graph, largest_bytes // tier, excluded)

@@ -15,6 +15,7 @@ from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, SPAN, TAPS, in_two_di
 from refold.codegen.loop_nest import Counters, LoopNest, SerialLoop, Statement, Store
 from refold.codegen.reader import Reader
 from refold.codegen.scalar import Immediate, Inside, MemRef, Reduction, Scalar, apply, holds, select
+from refold.ir.contractions import TALL
 from refold.ir.dtypes import FLOAT32
 from refold.ir.index import ZERO, Access, Guard, Index, Variable, undecided, unflatten
 
@@ -145,9 +146,13 @@ class _TileResults:
         return smallest
 
     def _smallest_along(self, axis: int, line: Sequence[Scalar]) -> Scalar:
-        """The smallest of a row or column of the tile, leaving out what lies beyond the image."""
+        """The smallest of a row or column of the tile, leaving out what lies beyond the image.
+
+        A strip of a tall image cannot tell which of its rows those are, so there they count.
+        """
         size = self.tiling.result[2 + axis]
-        always_inside = size % OUTPUTS or OUTPUTS
+        is_tall = axis == 0 and size >= TALL
+        always_inside = OUTPUTS if is_tall else size % OUTPUTS or OUTPUTS
         smallest = smallest_of(line[:always_inside])
         if always_inside == OUTPUTS:
             return smallest
