@@ -20,6 +20,7 @@ from refold.mx.calls.operands import Operand
 from refold.mx.compat.dtypes import as_dtype, as_shape
 from refold.mx.compat.exceptions import InvalidType, InvalidValue
 from refold.mx.context import Context, usable
+from refold.mx.imperative.tracing import Placeholder
 from refold.mx.ndarray import creation
 from refold.mx.ndarray.ndarray import NDArray
 from refold.mx.numpy.indexing import select
@@ -277,6 +278,8 @@ class ndarray(NDArray):
         return operator.index(self.item())
 
     def __repr__(self) -> str:
+        if isinstance(self._array, Placeholder):
+            return str(self)
         values, opening = self._values, "array("
         notes = [onp.array2string(values, separator=", ", prefix=opening)]
         if not values.size and values.shape != (0,):
@@ -288,6 +291,8 @@ class ndarray(NDArray):
         return f"{opening}{', '.join(notes)})"
 
     def __str__(self) -> str:
+        if isinstance(self._array, Placeholder):
+            return f"<traced array of shape {self.shape} and type {self.dtype}>"
         place = f" @{self._context}" if self._context._gpu is not None and self.ndim else ""
         return f"{self._values}{place}"
 
