@@ -157,6 +157,17 @@ def lamb(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequ
     return lamb_step(n, weight, direction, _norm(weight), _norm(direction)), *moments
 
 
+def lans(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+    """Blends two of LAMB's steps: along the mean, and along the gradient, which has length 1."""
+    length = _norm(grad)
+    grad = _clipped(grad / select(length > 0, length, 1), n.clip)
+    mean, square = _moments(n, grad, *states)
+    root = sqrt(square * n.unbias2) + n.epsilon
+    directions = [x / root + _decay(n, weight) for x in (mean * n.unbias1, grad)]
+    slow, fast = (lamb_step(n, weight, x, _norm(weight), _norm(x)) for x in directions)
+    return _average(slow, fast, n.beta1), mean, square
+
+
 # A rate for each element
 
 
@@ -169,6 +180,21 @@ def adamw(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Seq
     mean, square = _moments(n, _clipped(grad, n.clip), *states)
     descent = n.eta * n.lr * mean / (sqrt(square) + n.epsilon)
     return weight * (1 - n.eta * n.wd) - descent, mean, square
+
+
+def adabelief(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:
+    grad = _clipped(grad + _decay(n, weight), n.clip)
+    mean = _average(states[0], grad, n.beta1)
+    variance = _average(states[1], (grad - mean) * (grad - mean), n.beta2) + n.epsilon
+    return weight - n.lr * n.correction * mean / (sqrt(variance) + n.epsilon), mean, variance
+
+
+def adam_with_direct_decay(
+    n: Hyperparameters, weight: Value, grad: Value, *states: Value
+) -> Sequence[Value]:
+    """`adamw`, in which the corrected rate scales the decay too."""
+    scaled = SimpleNamespace(**vars(n) | {"lr": 1, "eta": n.lr * n.correction})
+    return adamw(scaled, weight, grad, *states)
 
 
 def adamax(n: Hyperparameters, weight: Value, grad: Value, *states: Value) -> Sequence[Value]:

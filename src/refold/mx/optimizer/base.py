@@ -22,7 +22,8 @@ Index = int | str  # which parameter
 
 class Optimizer:
     """A subclass writes `create_state` and `update`, which may call `_update_count`, `_get_lr`
-    and `_get_wd`."""
+    and `_get_wd`. Or, as in MXNet 2, it writes `step`. `aggregate_num` and `use_fused_step` have no
+    effect."""
 
     opt_registry: ClassVar[dict[str, Any]]
 
@@ -42,6 +43,8 @@ class Optimizer:
         begin_num_update: int = 0,
         multi_precision: bool = False,
         param_dict: Mapping[Index, Any] | None = None,
+        aggregate_num: int | None = None,
+        use_fused_step: bool | None = None,
     ) -> None:
         self.rescale_grad, self.wd, self.clip_gradient = rescale_grad, wd, clip_gradient
         self.lr = 0.01 if learning_rate is None else learning_rate
@@ -71,7 +74,11 @@ class Optimizer:
 
     def update(self, index: Index, weight: NDArray, grad: NDArray, state: Any) -> None:
         """Changes `weight` and `state` in place."""
-        raise NotImplementedError
+        self.step([index], [weight], [grad], [state])
+
+    def step(self, indices: Any, weights: Any, grads: Any, states: Any) -> None:
+        """Like `update`, with a list for each argument."""
+        raise NotImplementedError(f"{type(self).__name__} has neither update nor step")
 
     def _has_master_copy(self, dtype: Any) -> bool:
         return self.multi_precision and np.dtype(dtype) == np.float16

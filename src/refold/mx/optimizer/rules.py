@@ -102,6 +102,36 @@ class Adam(TracedOptimizer):
 
 
 @OPTIMIZERS.register
+class AdamW(Adam):
+    """Adam with weight decay that bypasses the averages."""
+
+    _rule = staticmethod(optimizers.adam_with_direct_decay)
+    _sources = ("correct_bias",)
+
+    def __init__(
+        self,
+        learning_rate: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-6,
+        correct_bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta1, beta2, epsilon, False, **kwargs)
+        self.correct_bias = correct_bias
+
+    def _derive(self, index: Index, step: int) -> Sequence[float]:
+        return super()._derive(index, step) if self.correct_bias else [1]
+
+
+@OPTIMIZERS.register
+class AdaBelief(AdamW):
+    """Scales the mean gradient by how far the gradients stray from it. Its decay is Adam's."""
+
+    _rule = staticmethod(optimizers.adabelief)
+
+
+@OPTIMIZERS.register
 class Adamax(TracedOptimizer):
     """Adam with a decaying maximum for the root mean square."""
 
@@ -160,8 +190,8 @@ class AdaGrad(TracedOptimizer):
     _derived, _sources, _state_count = ("epsilon",), ("float_stable_eps",), 1
 
     def __init__(self, eps: float = 1e-7, **kwargs: Any) -> None:
+        self.float_stable_eps = kwargs.pop("epsilon", eps)
         super().__init__(**kwargs)
-        self.float_stable_eps = eps
 
     def _is_lazy(self) -> bool:
         return True
@@ -191,7 +221,7 @@ class GroupAdaGrad(AdaGrad):
 @OPTIMIZERS.register
 class RMSProp(TracedOptimizer):
     """Scales the gradient by its root mean square or, if `centered`, by its standard deviation
-    and with momentum `gamma2`."""
+    and with momentum `gamma2`. MXNet 2 calls the gammas `rho` and `momentum`."""
 
     _rule = staticmethod(optimizers.rmsprop)
     _settings, _derived = ("gamma1", "gamma2", "epsilon"), ("bound",)
@@ -207,8 +237,9 @@ class RMSProp(TracedOptimizer):
         clip_weights: float | None = None,
         **kwargs: Any,
     ) -> None:
+        self.gamma1, self.gamma2 = kwargs.pop("rho", gamma1), kwargs.pop("momentum", gamma2)
         super().__init__(learning_rate=learning_rate, **kwargs)
-        self.gamma1, self.gamma2, self.epsilon = gamma1, gamma2, epsilon
+        self.epsilon = epsilon
         self.centered, self.clip_weights = centered, clip_weights
 
     @property
@@ -299,6 +330,13 @@ class LAMB(TracedOptimizer):
 
 
 @OPTIMIZERS.register
+class LANS(LAMB):
+    """LAMB on gradients of length 1, with Nesterov's momentum."""
+
+    _rule = staticmethod(optimizers.lans)
+
+
+@OPTIMIZERS.register
 class LARS(SGD):
     """Scales each layer's rate by `eta` times the norm of its weight over that of its gradient,
     but for a gamma, a beta or a bias. With `momentum_correction`, momentum follows the rate."""
@@ -316,8 +354,9 @@ class LARS(SGD):
         momentum_correction: bool = True,
         **kwargs: Any,
     ) -> None:
+        self.eps = kwargs.pop("epsilon", eps)
         super().__init__(momentum, lazy_update, **kwargs)
-        self.eta, self.eps, self.momentum_correction = eta, eps, momentum_correction
+        self.eta, self.momentum_correction = eta, momentum_correction
         self._last_rates: dict[Index, float] = {}
 
     def _rule_for(self, index: Index) -> Formula:

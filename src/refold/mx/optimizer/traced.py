@@ -1,5 +1,6 @@
 """Optimizers whose rule is a graph, which is evaluated by hand or compiled into a step."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, TypeGuard
@@ -72,10 +73,16 @@ class TracedOptimizer(Optimizer):
     @interrupts_deferred()
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         """Updates a weight and its state in place. Each argument may be a list."""
-        if isinstance(index, list | tuple):
-            for each in zip(index, weight, grad, state, strict=True):
-                TracedOptimizer.update(self, *each)
-            return
+        given = index, weight, grad, state
+        step = type(self).step if _has_own_step(self) else TracedOptimizer.step
+        step(self, *(given if isinstance(index, list | tuple) else [[x] for x in given]))
+
+    @interrupts_deferred()
+    def step(self, indices: Any, weights: Any, grads: Any, states: Any) -> None:
+        for each in zip(indices, weights, grads, states, strict=True):
+            self._apply_rule(*each)
+
+    def _apply_rule(self, index: Index, weight: NDArray, grad: NDArray, state: Any) -> None:
         name, states = self.idx2name.get(index, index), present_leaves(state)
         # The one state that may come and go is that of a momentum which a script changes.
         if len(states) != self._state_count and (
@@ -86,6 +93,13 @@ class TracedOptimizer(Optimizer):
         require_shapes(f"weight {name!r}", update, grad, states)
         lazy = updates_lazily(self, grad)
         take_step(update, weight, grad, states, self._advance(index), lazy)
+
+
+def _has_own_step(optimizer: TracedOptimizer) -> bool:
+    """Returns whether a subclass writes MXNet 2's `step`. Older ones may reuse the name."""
+    step = type(optimizer).step
+    is_own = step is not TracedOptimizer.step and inspect.isfunction(step)
+    return is_own and len(inspect.signature(step).parameters) == 5
 
 
 def updates_lazily(optimizer: Optimizer, gradient: NDArray) -> bool:
@@ -106,7 +120,9 @@ def foreign_state(name: Index, optimizer: TracedOptimizer, count: int) -> str:
 def is_compilable(optimizer: Optimizer) -> TypeGuard[TracedOptimizer]:
     """Returns whether the optimizer's rule is all that it does to a weight."""
     hooks = "update", "update_multi_precision", "create_state", "create_state_multi_precision"
-    return isinstance(optimizer, TracedOptimizer) and all(
+    if not isinstance(optimizer, TracedOptimizer) or _has_own_step(optimizer):
+        return False
+    return all(
         getattr(getattr(optimizer, name), "__func__", None) is getattr(TracedOptimizer, name)
         for name in hooks
     )
