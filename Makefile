@@ -18,14 +18,20 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 # Records real MXNet's answers anew, and compares. Installing it needs Linux on x86-64 and Python 3.11.
-oracle: .venv/ready .venv/mxnet/ready
+oracle: .venv/ready .venv/mxnet/ready .venv/mxnet2/ready
 	.venv/mxnet/bin/python oracle/record.py
-	$(if $(ORACLE2_PYTHON),$(ORACLE2_PYTHON) oracle/arrays.py)
+	.venv/mxnet2/bin/python oracle/arrays.py
+	.venv/mxnet2/bin/python oracle/record.py
 	$(BIN)/pytest -q tests/mx/test_*_answers.py oracle
 
 .venv/mxnet/ready:
 	$(PYTHON) -m venv .venv/mxnet
 	.venv/mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5
+	touch $@
+
+.venv/mxnet2/ready:
+	$(PYTHON) -m venv .venv/mxnet2
+	.venv/mxnet2/bin/pip install --quiet mxnet==2.0.0b1 numpy==1.23.5
 	touch $@
 
 # PyTorch's own database of operators, at its samples, at edge values and at its errors.

@@ -1,8 +1,12 @@
-"""Rewrites `answers/` with what real MXNet gives for each case, a line for each."""
+"""Rewrites `answers/` with what real MXNet gives for each case, a line for each.
+
+MXNet 2.0 gives the answers of Gluon 2, and MXNet 1.9.1 all others.
+"""
 
 import json
 from pathlib import Path
 
+import gluon_two
 import mxnet
 import numpy as np
 import probe
@@ -41,17 +45,19 @@ def operators():
     return sorted({name for name in names if "__" not in name and "_backward" not in name})
 
 
-def record_training():
+def record_runs(module, file):
     lines = []
-    for name in training.RUNS:
-        seen = training.observe(mxnet, name)
+    for name in module.RUNS:
+        seen = module.observe(mxnet, name)
         answer = [x if isinstance(x, str) else written(np.asarray(x)) for x in seen]
         lines.append(f"{json.dumps(name)}:{json.dumps(answer, separators=(',', ':'))}")
-    (ANSWERS / "training.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (ANSWERS / file).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-if __name__ == "__main__":
-    record_training()
+if __name__ == "__main__" and mxnet.__version__.startswith("2."):
+    record_runs(gluon_two, "gluon_two.json")
+elif __name__ == "__main__":
+    record_runs(training, "training.json")
     (ANSWERS / "operators.txt").write_text("\n".join(operators()) + "\n")
     for family in FAMILIES:
         answers = [[case.name, answer(case)] for case in CASES if case.family == family]

@@ -1,21 +1,40 @@
-"""Each run of `oracle/training.py` against what real MXNet gave to `make oracle`."""
+"""Each run of `oracle/training.py` and `oracle/gluon_two.py` against what real MXNet gave."""
 
 import json
 from pathlib import Path
 
+import gluon_two
 import numpy as np
 import pytest
 import training
 
 from refold import mx
 
-ANSWERS = json.loads((Path(training.__file__).parent / "answers/training.json").read_text())
+FOLDER = Path(training.__file__).parent / "answers"
+ANSWERS, ANSWERS_OF_TWO = (
+    json.loads((FOLDER / f"{name}.json").read_text()) for name in ("training", "gluon_two")
+)
+# The other layers are traced alike, and each takes a moment to compile.
+HYBRIDIZED = ["own block", "BatchNorm(momentum=0.7)", "GRUCell(3)", "GRU(3, 1, 'NTC', 0, True)"]
 
 
 @pytest.mark.parametrize("name", training.RUNS)
 def test_answer(name):
-    pairs = zip(training.observe(mx, name), ANSWERS[name], strict=True)
-    for i, (seen, recorded) in enumerate(pairs):
+    compare(training.observe(mx, name), ANSWERS[name])
+
+
+@pytest.mark.parametrize("name", gluon_two.RUNS)
+def test_answer_of_gluon_2(name):
+    compare(gluon_two.observe(mx, name), ANSWERS_OF_TWO[name])
+
+
+@pytest.mark.parametrize("name", HYBRIDIZED)
+def test_hybridized_answer_of_gluon_2(name):
+    compare(gluon_two.observe(mx, name, hybridized=True), ANSWERS_OF_TWO[name])
+
+
+def compare(results, answers):
+    for i, (seen, recorded) in enumerate(zip(results, answers, strict=True)):
         if isinstance(recorded, str):
             assert seen == recorded
             continue

@@ -41,7 +41,7 @@ def clip_global_norm(
     wide = (x.astype("float32") if x.dtype == np.float16 else x for x in arrays)
     norm = math.hypot(*[NDArray._call("norm", x).asscalar() for x in wide])
     if check_isfinite and not math.isfinite(norm):
-        warnings.warn("the arrays hold NaN or infinity, so clipping cannot work", stacklevel=2)
+        warnings.warn("the arrays hold NaN or infinity, so clipping cannot work", stacklevel=3)
     if (scale := max_norm / (norm + 1e-8)) < 1:
         for x in arrays:
             x *= scale

@@ -140,9 +140,11 @@ class Block:
             yield from child._descendants()
 
     def _is_named_by_path(self) -> bool:
-        """Returns whether the network is Gluon 2's, which has no `hybrid_forward`."""
+        """Returns whether the network is Gluon 2's, which lacks `hybrid_forward` and `params=`."""
         blocks = list(self._descendants())
         if not any(block._is_numpy for block in blocks):
+            return False
+        if any(block._params._shared is not None for block in blocks):
             return False
         written = (getattr(block, "hybrid_forward", Block) for block in blocks)
         return all(method.__module__.startswith("refold.") for method in written)

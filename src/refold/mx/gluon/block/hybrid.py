@@ -15,8 +15,9 @@ from refold.mx.context import Context
 from refold.mx.formats.files import FileName
 from refold.mx.gluon.block.base import Block
 from refold.mx.gluon.block.running import OpHook, Runner
-from refold.mx.gluon.block.traced import Traces, input_names
+from refold.mx.gluon.block.traced import Backend, Traces, input_names, partitioned
 from refold.mx.gluon.parameter import DeferredInitializationError, Parameter
+from refold.mx.gluon.utils import shape_is_known
 from refold.mx.graph.inference import Inference
 from refold.mx.graph.nodes import Output
 from refold.mx.imperative.modes import modes
@@ -64,7 +65,7 @@ class HybridBlock(Block):
     def __init__(self, prefix: str | None = None, params: Any = None) -> None:
         super().__init__(prefix, params)
         self._active = False
-        self._backend: tuple[str, dict[str, Any]] | None = None
+        self._backend: Backend | None = None
         self._options: Mapping[str, Any] = {}
         self._op_hook: OpHook | None = None
         self._cached_graph: Graph | tuple[()] = ()
@@ -111,7 +112,10 @@ class HybridBlock(Block):
         if not backend:
             raise InvalidValue("optimize_for needs a backend")
         self.hybridize(True, backend, clear, **flags)
-        self._runner((x, *args))
+        if has_numpy([x, *args]):
+            self(x, *args)
+        else:
+            self._runner((x, *args))
 
     def _clear_cached_op(self) -> None:
         self._cached_graph, self._cached_op, self._traces = (), None, None
@@ -167,7 +171,7 @@ class HybridBlock(Block):
             self._settle(inputs, waiting)
         if not self._active or modes.trace:
             return self.forward(*inputs)
-        self._traces = traces = self._traces or Traces(self._op_hook)
+        self._traces = traces = self._traces or Traces(self._op_hook, self._backend)
         return traces(self, inputs, self._options)
 
     def forward(self, x: Any, *args: Any) -> Any:
@@ -225,9 +229,7 @@ class HybridBlock(Block):
 
     def _runner(self, inputs: Sequence[Any]) -> Runner:
         variables, outputs = self._get_graph(*inputs)
-        if self._backend:
-            name, options = self._backend
-            outputs = outputs.optimize_for(name, **options)
+        outputs = partitioned(outputs, self._backend)
         names, parameters = [str(x.name) for x in variables], self.collect_params()._by_name()
         used = set(outputs.list_inputs())
         idle = [f"input {number}" for number, name in enumerate(names) if name not in used]
@@ -257,7 +259,8 @@ class HybridBlock(Block):
     def _settle(self, inputs: Sequence[Any], waiting: Sequence[Parameter]) -> None:
         """Initializes the parameters whose shapes were waiting for these inputs."""
         try:
-            self.infer_shape(*inputs)
+            if not all(shape_is_known(x.shape) for x in waiting):
+                self.infer_shape(*inputs)
         except (Error, AttributeError, TypeError) as error:
             names = listing([x.name for x in waiting if x._deferred_init])
             raise InvalidValue(f"cannot infer the shape of {names}: {error}") from error

@@ -21,10 +21,13 @@ from refold.mx.imperative.modes import modes
 from refold.mx.imperative.tracing import Placeholder, Trace, Untraceable, tracing
 from refold.mx.ndarray.conversion import as_numpy
 from refold.mx.ndarray.ndarray import NDArray
+from refold.mx.symbol.creation import var
 from refold.mx.symbol.symbol import Symbol
 from refold.support.recent import Recent
 
 MOST_TRACES = 256
+
+Backend = tuple[str, dict[str, Any]]  # its name and its options
 
 
 class _Attribute(NamedTuple):
@@ -66,8 +69,9 @@ class Traced(NamedTuple):
 class Traces:
     """The traces of one block."""
 
-    def __init__(self, hook: OpHook | None) -> None:
-        self._hook, self.last = hook, Traced(None)
+    def __init__(self, hook: OpHook | None, backend: Backend | None) -> None:
+        partitioned(var("data"), backend)  # raises for a bad one, of which a trace would only warn
+        self._hook, self._backend, self.last = hook, backend, Traced(None)
         self._traces: Recent[list[Traced]] = Recent(MOST_TRACES)
         self._runners: Recent[Runner] = Recent(MOST_TRACES)
         self.obstacle: str | None = None  # why a call could not be traced
@@ -136,11 +140,18 @@ class Traces:
             raise Untraceable("one of its outputs is not an array")
         net = trace.net_of([y._tracked for y in results])
         captured = {node.name: NDArray(*x) for node, x in trace.captured.items()}
-        runner = self._runners.get(
-            (to_json(net), len(names), len(captured), *parameters.values()),
-            lambda: Runner(net, [*names, *captured], parameters, self._hook, self.last.runner),
-        )
+
+        def new_runner() -> Runner:
+            graph = partitioned(Symbol(net.heads), self._backend)._net
+            return Runner(graph, [*names, *captured], parameters, self._hook, self.last.runner)
+
+        key = to_json(net), len(names), len(captured), *parameters.values()
+        runner = self._runners.get(key, new_runner)
         return Traced(runner, form_of(outputs), captured, list(_attributes(block)))
+
+
+def partitioned(outputs: Symbol, backend: Backend | None) -> Symbol:
+    return outputs.optimize_for(backend[0], **backend[1]) if backend else outputs
 
 
 def input_names(count: int) -> list[str]:

@@ -96,7 +96,7 @@ def activation_of(block: Block, activation: str | None) -> Activation | None:
 
 
 def mapping(inputs: int, outputs: int) -> str:
-    return f"{inputs if inputs > 0 else None} -> {outputs}"
+    return f"{inputs or None} -> {outputs}"
 
 
 class Dense(HybridBlock):

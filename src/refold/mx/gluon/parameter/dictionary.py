@@ -129,7 +129,7 @@ class ParameterDict:
         and defaults to `Uniform`."""
         if verbose:
             init = initializer.create("uniform" if init is None else init).set_verbosity(True)
-        for parameter in self.values():
+        for parameter in dict.fromkeys(self.values()):  # a shared one has several paths
             parameter.initialize(None, ctx, init, force_reinit)
 
     def zero_grad(self) -> None:
@@ -222,6 +222,9 @@ class ParametersByPath(ParameterDict):
 
     def __delitem__(self, name: str) -> None:
         del self._params[name]
+
+    def copy(self) -> ParametersByPath:
+        return ParametersByPath(self._prefix, self._params)
 
     def pop(self, name: str, *default: Any) -> Any:
         return self._params.pop(name, *default)

@@ -51,6 +51,20 @@ class RecurrentCell(Block):
         """Returns the shape and the layout of each state."""
         raise Unimplemented(f"{type(self).__name__} has no state_info method")
 
+    def infer_shape(self, *args: Any) -> None:
+        """Gluon 2 gives the cell's place in a stack, one step's input, and whether the stack runs
+        both ways. Only the first cell takes its shapes from that. The others wait for a call."""
+        if not isinstance(args[0], int):
+            super().infer_shape(*args)  # type: ignore[misc]
+        elif args[0] == 0:
+            self._expect(args[1].shape[-1])
+
+    def _expect(self, features: int) -> None:
+        """Completes the shapes that depend on the size of the cell's input."""
+        for child in self._children.values():
+            if isinstance(child, RecurrentCell):
+                child._expect(features)
+
     def _require_unmodified(self) -> None:
         if self._modified:
             raise FailedCheck(f"{self.name!r} is part of a modifier cell; use that instead")

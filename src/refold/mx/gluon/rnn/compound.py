@@ -49,6 +49,10 @@ class SequentialRNNCell(_Compound):
     def add(self, cell: RecurrentCell) -> None:
         self.register_child(cell)
 
+    def _expect(self, features: int) -> None:
+        if len(self):
+            self[0]._expect(features)
+
     def __len__(self) -> int:
         return len(self._children)
 

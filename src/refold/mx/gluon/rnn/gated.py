@@ -42,6 +42,11 @@ class GatedCell(HybridRecurrentCell):
         rows, inputs = self.i2h_weight.shape
         return f"{type(self).__name__}({mapping(inputs, rows)})"
 
+    def _expect(self, features: int) -> None:
+        weight = self._reg_params["i2h_weight"]
+        if len(weight.shape) == 2:  # a convolution's is known
+            weight.shape = 0, features
+
     def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
         shape = batch_size, self._hidden_size
         return [{"shape": shape, "__layout__": "NC"} for _ in range(self._state_count)]

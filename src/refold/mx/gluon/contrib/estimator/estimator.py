@@ -55,7 +55,9 @@ class Estimator:
         val_net: Any = None,
         val_loss: Any = None,
         batch_processor: Any = None,
+        device: Any = None,
     ) -> None:
+        context = context or device
         self.net, self.val_net = net, net if val_net is None else val_net
         self.loss = _checked("loss", loss, Loss)
         self.val_loss = loss if val_loss is None else _checked("val_loss", val_loss, Loss)
