@@ -18,6 +18,7 @@ CASES = {
     "with_gluonts.py": ["deepar", "transformer"],
     "with_sockeye.py": ["translation"],
     "with_gluonnlp.py": ["language_model", "weight_dropped", "bert"],
+    "with_d2l.py": ["regression", "lenet", "language_model", "bert", "detection"],
 }
 # Any other result must be equal. What is drawn comes from another generator.
 TOLERANCES = {"losses": 1e-4, "scores": 1e-4, "drawn": 0.15}
