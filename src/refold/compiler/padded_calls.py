@@ -14,11 +14,10 @@ from refold.errors import BudgetError
 from refold.extents.families import Families, Fit, Member
 from refold.extents.padding import Extents, Window
 from refold.extents.steps import ForwardProgram, input_reference
-from refold.ir.dtypes import dtype_of
+from refold.ir.dtypes import Array, dtype_of
 from refold.ir.step import Arguments, Results, Step
-from refold.runtime.device import Device
-from refold.runtime.devices import cpu_device
-from refold.runtime.tensors import Tensor, allocate
+from refold.ir.types import TensorType
+from refold.runtime.tensors import Tensor
 from refold.settings import Options
 
 
@@ -36,6 +35,7 @@ class PaddedCall(Call):
         assert fit.extents is not None
         self.member: Member[ForwardProgram] = fit.member
         self._extents: Extents = fit.extents
+        self._device = ledger.device
         axes = fit.extents.padding.analysis.axes
         found = {x: fit.extents.window(axes[x]) for x in fit.member.padded_references}
         self._windows = {reference: window for reference, window in found.items() if window}
@@ -81,7 +81,7 @@ class PaddedCall(Call):
             if (window := self._windows.get(reference)) is None:
                 return true
             if (group, reference) not in self._copies:
-                memory = allocate(window.padded_shape, dtype_of(true.memory))
+                memory = self._device.zeros(TensorType(window.padded_shape, dtype_of(true.memory)))
                 self._copies[group, reference] = Tensor.of(memory)
             padded = self._copies[group, reference]
             if is_read:
@@ -91,7 +91,7 @@ class PaddedCall(Call):
         def of_inputs(group: str, tensors: Iterable[tuple[int, Tensor]], is_read: bool) -> Any:
             return {at: copy(group, input_reference(at), x, is_read) for at, x in tensors}
 
-        variables = map(Tensor.of, self._extents.arrays(self._extents.padding.groups[0]))
+        variables = map(self._uploaded, self._extents.arrays(self._extents.padding.groups[0]))
         given = replace(
             arguments,
             inputs=[*of_inputs("value", enumerate(arguments.inputs), True).values(), *variables],
@@ -101,6 +101,11 @@ class PaddedCall(Call):
         outputs = [copy("value", at, y, False) for at, y in enumerate(results.outputs)]
         gradients = of_inputs("gradient", results.gradients.items(), False)
         return given, Results(outputs, gradients=gradients)
+
+    def _uploaded(self, array: Array) -> Tensor:
+        memory = self._device.zeros(TensorType(array.shape, dtype_of(array)))
+        memory[...] = array
+        return Tensor.of(memory)
 
     def _read_outputs(self, results: Results[Tensor]) -> None:
         for at, y in enumerate(results.outputs):
@@ -117,10 +122,10 @@ class PaddedCall(Call):
             true.storage.version += 1
 
 
-def can_be_shared(forward: Step, device: Device) -> bool:
-    """Whether other shapes may share its plan. Kernels on a GPU would compute the padding too, and
-    a front end's own primitive may have a state, or be compiled for its shapes."""
-    return device is cpu_device() and not any(foreign_primitives(forward.graph))
+def can_be_shared(forward: Step) -> bool:
+    """Whether other shapes may share its plan. A front end's own primitive may have a state, or be
+    compiled for its shapes."""
+    return not any(foreign_primitives(forward.graph))
 
 
 def padded_step(member: Member[ForwardProgram]) -> Step:

@@ -1,7 +1,8 @@
 """Keeps the ways in which the programs of one form are compiled, and adds one when none serves.
 
 An exact plan is the leanest, so a size that a person seems to have chosen gets one. Sizes that keep
-changing share a padded plan, whose bounds grow in large steps.
+changing share a padded plan, whose bounds grow in large steps. Where the padding is computed too,
+bounds are snug instead, and each plan serves only sizes near its own.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ MOST_FAMILIES = 64
 MOST_MEMBERS = 64  # of one family
 MOST_EXACT = 2  # sets of sizes, after which those are taken to keep changing
 MOST_OPEN_GUESSES = 4  # after so many that no later call has borne out, it guesses no more
+MOST_COMPUTED = 1.5  # times the true sizes, where the padding is computed too
 PATIENCE = 8  # calls in a row with the same sizes earn an exact plan. Each such makes it longer.
 
 
@@ -44,8 +46,8 @@ class Program(Protocol):
         """By the reference of each input and result: the bytes that a call has for each element."""
 
     @property
-    def may_be_padded(self) -> bool:
-        """False if only its constants may vary."""
+    def computes_padding(self) -> bool:
+        """Whether its device does the work of the padding too, as a GPU's libraries do."""
 
     def describe(self, analysis: Analysis) -> None: ...
 
@@ -100,6 +102,14 @@ class Fit(NamedTuple, Generic[_P]):
     member: Member[_P]
     extents: Extents | None  # if the member has a padding
 
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether so much padding would be computed that another plan is worth compiling."""
+        if self.extents is None or not self.member.program.computes_padding:
+            return False
+        bounds, true = self.extents.padding.bounds, self.extents.of_factors
+        return sum(bounds.values()) > MOST_COMPUTED * sum(true.get(x, bounds[x]) for x in bounds)
+
 
 class Family(Generic[_P]):
     def __init__(self, open_guesses: set[object]) -> None:
@@ -112,7 +122,8 @@ class Family(Generic[_P]):
     def existing(self, start: Outline) -> list[Fit[_P]]:
         """Returns the members that can serve a call, latest first. It may be known only up to the
         pause."""
-        return [fit for member in reversed(self._members) if (fit := member.fit(start))]
+        fits = (member.fit(start) for member in reversed(self._members))
+        return [fit for fit in fits if fit and not fit.is_wasteful]
 
     def fits(self, program: _P) -> Iterator[Fit[_P]]:
         """Yields ways to serve a call, each needing less memory. The last has no padded axis."""
@@ -157,9 +168,9 @@ class Family(Generic[_P]):
 
     def _added(self, program: _P, padding: Padding | None) -> Fit[_P]:
         with self._lock:
-            for fit in self.existing(program.outline):
-                own = fit.member.padding
-                if (own and own.key) == (padding and padding.key):
+            for member in reversed(self._members):
+                is_same = (member.padding and member.padding.key) == (padding and padding.key)
+                if is_same and (fit := member.fit(program.outline)):
                     return fit
             self._members = [*self._members[1 - MOST_MEMBERS :], member := Member(program, padding)]
         own_fit = member.fit(program.outline)
@@ -210,10 +221,10 @@ class _Choices:
 
     def padded(self, is_snug: bool) -> Padding | None:
         """Returns None if no axis would vary."""
-        if not self.program.may_be_padded:
-            return None
-        varying = self._changed or guessed(self._analysis)
-        bounds = choose_bounds(self._analysis, self._history, varying, is_snug)
+        varying, history = self._changed or guessed(self._analysis), self._history
+        if self.program.computes_padding:  # longer calls have plans of their own
+            history, is_snug = {x: sizes[-1:] for x, sizes in history.items()}, True
+        bounds = choose_bounds(self._analysis, history, varying, is_snug)
         if not bounds and len(self._solved) <= MOST_EXACT:  # or else its offsets keep changing
             return None
         return Padding(self._analysis, bounds, list(self._solved))

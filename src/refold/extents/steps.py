@@ -29,7 +29,7 @@ class ForwardProgram:
     build: Callable[[], Step]
     sizings: Mapping[int, Sizing]  # by input, where known
     wanted: Collection[int]  # the inputs that get a gradient
-    may_be_padded = True
+    computes_padding: bool = False
 
     @classmethod
     def of(
@@ -38,6 +38,7 @@ class ForwardProgram:
         build: Callable[[], Step],
         sizings: Mapping[int, Sizing],
         wanted: Collection[int],
+        computes_padding: bool = False,
     ) -> ForwardProgram:
         sizings = {**sizings, **dict.fromkeys(step.states, Sizing.WEIGHT)}
         shapes = [x.shape for x in step.graph.parameters]
@@ -47,7 +48,7 @@ class ForwardProgram:
         sizes = {at: y.dtype.itemsize * (2 if wanted else 1) for at, y in enumerate(step.outputs)}
         for at, x in enumerate(step.arguments.inputs):
             sizes[input_reference(at)] = x.dtype.itemsize * (2 if at in wanted else 1)
-        return cls(outline, data, sizes, build, sizings, wanted)
+        return cls(outline, data, sizes, build, sizings, wanted, computes_padding)
 
     def describe(self, analysis: Analysis) -> None:
         graph = self.build().graph

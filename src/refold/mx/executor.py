@@ -372,10 +372,11 @@ class Executor(Counterpart):
             step = self._forward_steps[training] = lower(self._inference, training, self._context)
             arrays = self._bound.arguments + self._bound.states
             self._custom_states[training] = CustomStates(step.graph, arrays)
-            if self._shared and can_be_shared(step, self._arena.device):
+            if self._shared and can_be_shared(step):
                 build = partial(lower, self._inference, training, self._context)
                 wanted = [at for at, x in enumerate(self._bound.requests) if x != "null"]
-                self._programs[training] = ForwardProgram.of(step, build, {}, wanted)
+                on_a_gpu = self._context._gpu is not None
+                self._programs[training] = ForwardProgram.of(step, build, {}, wanted, on_a_gpu)
         return self._forward_steps[training]
 
     def _head_gradients(self, out_grads: Any, training: bool) -> dict[int, NDArray]:

@@ -30,8 +30,9 @@ def upload(source: torch.Tensor, target: torch.Tensor) -> None:
     A copy from ordinary memory waits for all that the device has yet to do. PyTorch never frees
     pinned memory, so the largest arrays do wait.
     """
-    if source.is_cpu and target.is_cuda and target.nbytes <= MOST_PINNED_BYTES and source.ndim:
-        staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
+    is_fill = source.ndim == 0 < target.ndim  # which passes the number to a kernel
+    if source.is_cpu and target.is_cuda and target.nbytes <= MOST_PINNED_BYTES and not is_fill:
+        staged = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True)
         staged[...] = source
         target.copy_(staged, non_blocking=True)
     else:

@@ -69,12 +69,13 @@ class _Definition:
         outputs = _with_gradients_stopped(step, kind.unused).outputs
         self.seeded = [at for at, y in enumerate(outputs) if reads_head_gradient(y)]
         self.program: ForwardProgram | None = None  # while it may share a plan with other shapes
-        if can_be_shared(step, device_of(kind.context)):
+        if can_be_shared(step):
             data = Sizing.DATA if weights else Sizing.UNKNOWN
             sizings = {
                 at: Sizing.WEIGHT if at in weights else data for at in range(len(kind.types))
             }
-            self.program = ForwardProgram.of(step, self._forward, sizings, self.wanted)
+            on_a_gpu = kind.context._gpu is not None
+            self.program = ForwardProgram.of(step, self._forward, sizings, self.wanted, on_a_gpu)
         self._first_forward: Step | None = step  # saves lowering it again for the first plan
 
     def step(self) -> Step:

@@ -18,8 +18,9 @@ from refold.errors import Error
 from refold.extents.analysis import Analysis, Sizing
 from refold.extents.outlines import Outline
 from refold.ir.types import Shape
+from refold.torch import memories
 from refold.torch.faults import Fault
-from refold.torch.layouts import CPU, Layout
+from refold.torch.layouts import Layout
 from refold.torch.recording.operations import (
     BackwardOperation,
     Numbers,
@@ -174,9 +175,8 @@ class Trace:
     # As a program whose sizes may vary
 
     @property
-    def may_be_padded(self) -> bool:
-        """Kernels on a GPU would compute the padding too."""
-        return self.device == CPU
+    def computes_padding(self) -> bool:
+        return memories.is_gpu(self.device)
 
     @property
     def data_shapes(self) -> list[Shape]:
