@@ -93,6 +93,19 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
+def place(gpu, monkeypatch):
+    """PyTorch's name for that device. Under the interpreter, CPU tensors count as a GPU's."""
+    from refold.torch import layouts, memories
+    from refold.torch.recording import operations
+
+    if (device := device_of(gpu).device).type == "cpu":
+        monkeypatch.setattr(memories, "is_gpu", lambda _: True)
+        for module, name in (layouts, "_known"), (operations, "known"), (operations, "_older"):
+            monkeypatch.setattr(module, name, {})  # which hold types that a CPU's steps widen
+    return device
+
+
+@pytest.fixture
 def note_peak(request):
     """Gives a function that puts a measured peak, beside its plan's, in `make gpu`'s report."""
 

@@ -23,6 +23,7 @@ GPU_OPERATIONS_PER_SECOND = 22e12
 GPU_BYTES_PER_SECOND = 2.2e12
 TENSOR_CORE_GAIN = {FLOAT32: 6, FLOAT16: 12, BFLOAT16: 12}
 SECONDS_PER_LAUNCH = 4e-6  # inside a CUDA graph
+PAGED_BYTES_PER_SECOND = 12e9  # from the host's memory, through pinned buffers
 
 
 class Resources(NamedTuple):
@@ -57,6 +58,7 @@ class Target(ABC):
 
     is_half = False  # every product may round its factors
     threads = 1  # of the host
+    paging_bytes = 0  # that the device keeps for paged weights to pass through
 
     @property
     def half_tile(self) -> HalfTile | None:
@@ -174,6 +176,8 @@ class GpuTarget(Target):
 
     tf32: bool = False
     blas_workspace: int = 0
+    paging_bytes: int = 0
+    threads: int = 1
 
     @property
     def library_bytes(self) -> int:

@@ -4,11 +4,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from refold.codegen.triton.kernels import BLAS_WORKSPACE, ring_bytes
 from refold.runtime.reference import evaluate
+from refold.torch import plan, prepare
 from refold.torch.capture.calls import Given, Operand, capture
 from refold.torch.capture.operators import mapped
 from refold.torch.capture.recorder import Precision
 from refold.torch.layouts import layout_of
+from refold.torch.loading import host
+from refold.torch.loading.weights import StoredWeight
 from refold.torch.memories import array_from, tensor_from
 
 aten, CUDA = torch.ops.aten, torch.device("cuda:0")
@@ -20,6 +24,7 @@ def without_a_driver(monkeypatch):
         monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
         monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+        monkeypatch.setattr("refold.runtime.devices._gpus", {})  # which later tests would wait for
         torch._C._ensureCUDADeviceGuardSet()
 
 
@@ -92,3 +97,17 @@ def test_what_rounds_only_once_anyway_stays_in_16_bits():
         operands = [Operand(layout, False) for layout in layouts]
         graph = capture(op, (Given(0), Given(1)), {}, operands, CUDA, Precision(frozenset())).graph
         assert "float32" not in {node.outputs[0].dtype.name for node in graph.nodes}
+
+
+def test_a_stored_weight_that_moves_to_cuda_is_paged_there():
+    """Its bytes stay on the host, and the step is planned for the GPU."""
+    stack = torch.nn.Sequential(torch.nn.Linear(256, 256, bias=False), torch.nn.Tanh())
+    rows = torch.nn.Linear(256, 256, bias=False)
+    for layer in stack[0], rows:
+        layer.weight = host._on_the_host("weight", layer.weight.bfloat16())
+        layer.to("cuda:0")
+    assert (type(rows.weight), rows.weight.device) == (StoredWeight, CUDA)
+    found = plan(prepare(stack, "1GiB"), rows.weight)
+    assert found.paged_bytes == 2 * 256 * 256 * 2
+    assert found.peak_bytes > BLAS_WORKSPACE + ring_bytes(interprets=False)
+    assert not found.fallbacks

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from gguf_models import write_gguf
 from safetensors.torch import load_file, save_file
 from torch_memory import gradient_error
 
@@ -28,26 +29,6 @@ AUTO, KINDS = hf.AutoModelForCausalLM, gguf.GGMLQuantizationType
 TOKENS = torch.tensor([[5, 9, 200, 3, 9]])
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
-
-
-def write_gguf(path, architecture="llama", kind=KINDS.Q8_0, **settings):
-    file, rng = gguf.GGUFWriter(path, architecture, **settings), np.random.default_rng(0)
-    file.add_block_count(1), file.add_context_length(64), file.add_vocab_size(256)
-    file.add_embedding_length(64), file.add_feed_forward_length(96)
-    file.add_head_count(2), file.add_head_count_kv(1), file.add_rope_dimension_count(32)
-    shapes = {"attn_q": (64, 64), "attn_k": (32, 64), "attn_v": (32, 64), "attn_output": (64, 64)}
-    shapes |= {"ffn_gate": (96, 64), "ffn_up": (96, 64), "ffn_down": (64, 96)}
-    shapes = {f"blk.0.{name}": shape for name, shape in shapes.items()}
-    for name, shape in (shapes | {"token_embd": (256, 64), "output": (256, 64)}).items():
-        blocks = gguf.quantize(rng.normal(0, 0.2, shape).astype("f4"), KINDS.Q8_0)
-        if kind is KINDS.IQ4_NL:
-            blocks = np.zeros((shape[0], shape[1] // 32 * 18), "u1")
-        file.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
-    for name in "blk.0.attn_norm", "blk.0.ffn_norm", "output_norm":
-        file.add_tensor(f"{name}.weight", rng.random(64, "f4"))
-    file.write_header_to_file(), file.write_kv_data_to_file(), file.write_tensors_to_file()
-    file.close()
-    return path
 
 
 def from_gguf(path):

@@ -8,18 +8,11 @@ import transformers as hf
 from peft import LoraConfig, get_peft_model
 from runtime.gpu.stand_ins import recordings
 from torch import nn
-from torch_steps import outputs_and_gradients
+from torch_steps import Function, outputs_and_gradients, recording_everything
 
+import refold
 from refold.mx.context import device_of
 from refold.torch import memories, prepare, train_step
-
-
-@pytest.fixture
-def place(gpu, monkeypatch):
-    """PyTorch's device. Under the interpreter, CPU tensors count as a GPU's."""
-    if (device := device_of(gpu).device).type == "cpu":
-        monkeypatch.setattr(memories, "is_gpu", lambda _: True)
-    return device
 
 
 def test_a_prepared_network_gives_eager_s_gradients_and_statistics(place):
@@ -68,3 +61,36 @@ def test_a_recorded_step_follows_the_learning_rate(place, gpu, monkeypatch):
         theirs.step(), theirs.zero_grad()
     torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
     assert 1 <= len(made) <= 2
+
+
+def test_loss_scaling_keeps_small_gradients(place):
+    eager, x = nn.Linear(8, 8).to(place), torch.ones(4, 8, device=place)
+    for model in (both := (prepare(copy.deepcopy(eager), "400MiB", kernels="refold"), eager)):
+        with torch.autocast(place.type, torch.float16):
+            loss = model(x).float().sum() * 1e-8
+        torch.amp.GradScaler(place.type).scale(loss).backward()
+    torch.testing.assert_close(*[model.weight.grad for model in both], rtol=1e-2, atol=0)
+
+
+def test_an_operator_left_to_pytorch_gets_the_device_s_own_bfloat16(place):
+    eager = Function(lambda x: (x * torch.tensor(3.0, dtype=x.dtype)).cummax(0).values)
+    ours = prepare(copy.deepcopy(eager), kernels="refold")
+    x = torch.randn(5, 3, device=place, dtype=torch.bfloat16, requires_grad=True)
+    with recording_everything():
+        found = [outputs_and_gradients(model, [x], {}) for model in (ours, eager)]
+    torch.testing.assert_close(*found, rtol=2e-2, atol=2e-2)
+    assert refold.torch.last_plan(ours).fallbacks
+
+
+def test_a_replica_that_would_call_the_original_is_refused():
+    replica = prepare(nn.Linear(2, 2), kernels="torch")._replicate_for_data_parallel()
+    with pytest.raises(refold.Error, match="torchrun"):
+        replica(torch.ones(1, 2))
+
+
+def test_lengths_share_plans_but_little_padding_is_computed(place):
+    model = prepare(nn.Linear(4, 16).to(place), "keep", kernels="refold")
+    lengths = [1001, 700, 131, 907, 650, 121, 803, 499, 141, 1013, 555]
+    plans = [refold.torch.plan(model, torch.empty(2, n, 4, device=place)) for n in lengths]
+    peaks = sorted({x.peak_bytes for x in plans})
+    assert [peaks.index(x.peak_bytes) for x in plans] == [2, 2, 0, 2, 1, 0, 2, 1, 0, 2, 1]

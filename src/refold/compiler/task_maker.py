@@ -113,6 +113,8 @@ class TaskMaker(NamedTuple):
         uses_library = target.library_bytes > 0 and any(
             inner.op.kind is Kind.CONTRACTION for node in nodes for inner in _primitives(node)
         )
+        kept = target.library_bytes if uses_library else 0
+        kept += target.paging_bytes if step.inputs_with(Role.PAGED) else 0
         return TaskGraph(
             Problem(buffers, tuple(map(task, nodes, measured, work)), not step.joint),
             work,
@@ -120,7 +122,7 @@ class TaskMaker(NamedTuple):
             _outside(step),
             frozenset(position for position, node in enumerate(nodes) if node in updating),
             max([x.resources.working_bytes for x in measured], default=0),
-            target.library_bytes if uses_library else 0,
+            kept,
         )
 
     def _measure(self, node: Node) -> _Measured:

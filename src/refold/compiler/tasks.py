@@ -106,7 +106,7 @@ class TaskGraph:
     outside: Outside
     updates: frozenset[int] = frozenset()  # the tasks whose effect outlasts the step
     working_bytes: int = 0  # the most that one task allocates for itself
-    library_bytes: int = 0  # see Target
+    library_bytes: int = 0  # the target's, and its `paging_bytes`
 
     @property
     def outside_bytes(self) -> int:

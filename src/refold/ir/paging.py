@@ -1,7 +1,7 @@
 """Primitives that bring a weight into the arena from the file that it lies in."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from refold.ir.dtypes import BOOL, UINT8, Array
 from refold.ir.graph import Node
@@ -13,21 +13,26 @@ OPERATIONS_PER_BYTE = 16  # what one thread's copy from the system's cache is wo
 
 
 @dataclass(frozen=True)
-class PageIn(HostPrimitive):
-    """Copies a weight from its file, and has the system prefetch what is likely to follow."""
+class Paging(HostPrimitive):
+    """Its first input is a weight that stays outside the step. Any others choose among its bytes.
 
-    threads: int
+    It only says what to read, so that a device may take those bytes by a way of its own.
+    """
 
-    def infer(self, x: TensorType) -> TensorType:
-        return x
+    threads: int = field(default=1, kw_only=True)
 
-    def reference(self, x: Array) -> Array:
-        return x
+    def parts(self, *inputs: Array) -> Iterator[tuple[Array, int]]:
+        """Yields the runs of bytes to read, each with its offset in the result."""
+        raise NotImplementedError
+
+    def coming(self, *inputs: Array) -> list[tuple[int, int]]:
+        """Returns the address and the size of what is likely to be read later."""
+        return []
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        source, into = _bytes(inputs[0]), _bytes(outputs[0])
-        coming = mappings.likely_after(source.ctypes.data, source.size)
-        mappings.read_all([(source, into)], [coming], self.threads)
+        into = _bytes(outputs[0])
+        copies = [(source, into[at : at + source.size]) for source, at in self.parts(*inputs)]
+        mappings.read_all(copies, self.coming(*inputs), self.threads)
 
     def operations(self, node: Node) -> float:
         return OPERATIONS_PER_BYTE * node.outputs[0].type.nbytes
@@ -37,7 +42,24 @@ class PageIn(HostPrimitive):
 
 
 @dataclass(frozen=True)
-class PageRows(HostPrimitive):
+class PageIn(Paging):
+    """Copies a weight from its file, and has the system prefetch what is likely to follow."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def parts(self, *inputs: Array) -> Iterator[tuple[Array, int]]:
+        yield _bytes(inputs[0]), 0
+
+    def coming(self, *inputs: Array) -> list[tuple[int, int]]:
+        return [mappings.likely_after(inputs[0].ctypes.data, inputs[0].nbytes)]
+
+
+@dataclass(frozen=True)
+class PageRows(Paging):
     """Reads some rows of a table from its file. A number out of range reads the nearest row."""
 
     def infer(self, table: TensorType, numbers: TensorType) -> TensorType:
@@ -46,10 +68,17 @@ class PageRows(HostPrimitive):
     def reference(self, table: Array, numbers: Array) -> Array:
         return table.take(numbers.ravel(), 0, mode="clip")
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def parts(self, *inputs: Array) -> Iterator[tuple[Array, int]]:
         table, numbers = inputs
-        for row, number in zip(outputs[0], numbers.flat, strict=True):
-            mappings.read(_bytes(table[min(max(number, 0), len(table) - 1)]), _bytes(row))
+        for position, number in enumerate(numbers.flat):
+            row = _bytes(table[min(max(number, 0), len(table) - 1)])
+            yield row, position * row.size
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """A list of all the rows would take memory that no plan counts."""
+        into = _bytes(outputs[0])
+        for row, at in self.parts(*inputs):
+            mappings.read(row, into[at : at + row.size])
 
     def operations(self, node: Node) -> float:
         return 1e6 * node.inputs[1].size
@@ -59,7 +88,7 @@ class PageRows(HostPrimitive):
 
 
 @dataclass(frozen=True)
-class PageGroups(HostPrimitive):
+class PageGroups(Paging):
     """Reads the chosen matrices of a stack from its file. The others may hold anything.
 
     It takes a slice of a longer stack, and two bools for each matrix: whether it is chosen, and
@@ -67,7 +96,6 @@ class PageGroups(HostPrimitive):
     """
 
     ahead: int
-    threads: int
 
     def infer(self, stack: TensorType, chosen: TensorType, coming: TensorType) -> TensorType:
         require(chosen == coming == TensorType(stack.shape[:1], BOOL), "needs bools for each")
@@ -76,18 +104,14 @@ class PageGroups(HostPrimitive):
     def reference(self, stack: Array, chosen: Array, coming: Array) -> Array:
         return stack
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        stack, chosen, coming = inputs
+    def parts(self, *inputs: Array) -> Iterator[tuple[Array, int]]:
+        stack, chosen, _ = inputs
+        return ((_bytes(stack[n]), n * stack[0].nbytes) for n in chosen.nonzero()[0].tolist())
+
+    def coming(self, *inputs: Array) -> list[tuple[int, int]]:
+        stack, _, coming = inputs
         start, size = stack.ctypes.data, stack[0].nbytes
-        spans = [(start + (n + self.ahead) * size, size) for n in coming.nonzero()[0].tolist()]
-        copies = [(_bytes(stack[n]), _bytes(outputs[0][n])) for n in chosen.nonzero()[0].tolist()]
-        mappings.read_all(copies, spans, self.threads)
-
-    def operations(self, node: Node) -> float:
-        return OPERATIONS_PER_BYTE * node.outputs[0].type.nbytes
-
-    def working_bytes(self, node: Node) -> int:
-        return node.outputs[0].type.nbytes // 64
+        return [(start + (n + self.ahead) * size, size) for n in coming.nonzero()[0].tolist()]
 
 
 def _bytes(x: Array) -> Array:

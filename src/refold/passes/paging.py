@@ -45,7 +45,7 @@ def page_in(step: Step, most_bytes: int, threads: int) -> Step:
     def resident(x: Value) -> Value:
         if x in paged and x not in copies:
             with origin_scope(x.node.origin._replace(stage=step.graph.readers[x][0].origin.stage)):
-                copies[x] = PageIn(threads)(x)
+                copies[x] = PageIn(threads=threads)(x)
         return copies.get(x, x)
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Sequence[Value]:
@@ -173,7 +173,7 @@ def _by_groups(node: Node, inputs: Sequence[Value], threads: int) -> Value | Non
     def product(a: Value, starts: Value, stops: Value, *rest: Value) -> Value:
         flags, parts = rest[:2], list(rest[2:])
         for at in weight.paged:
-            parts[at] = PageGroups(ahead, threads)(parts[at], *flags)
+            parts[at] = PageGroups(ahead, threads=threads)(parts[at], *flags)
         return multiply(a, weight.shown(parts), starts, stops)
 
     given = a, starts, stops, chosen, coming, *weight.parts

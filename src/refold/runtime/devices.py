@@ -45,7 +45,7 @@ def kernels_for(gpu: int | None, options: Options) -> KernelCache[Any]:
         return cpu_device().kernel_cache(options)
     from refold.codegen.triton.kernels import TritonKernels
 
-    return TritonKernels(options, has_cublas=not interprets_gpu())
+    return TritonKernels(options, interprets=interprets_gpu())
 
 
 def wait_for_gpus() -> None:

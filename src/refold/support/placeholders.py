@@ -58,8 +58,26 @@ class File:
                 os.posix_fadvise(self.descriptor, start, length, os.POSIX_FADV_WILLNEED)
 
 
+class HostMemory:
+    """Stands in for a file, for a weight that a GPU pages from the memory of its host."""
+
+    path = "host memory"
+
+    def __init__(self, content: Bytes) -> None:
+        self._content = content
+
+    def read(self, offset: int, into: Bytes) -> None:
+        into[...] = self._content[offset : offset + into.size]
+
+    def require_unchanged(self) -> None:
+        """It is the program's own to change."""
+
+    def prefetch(self, offset: int, size: int) -> None:
+        """It is there already."""
+
+
 class Piece(NamedTuple):
-    file: File
+    file: File | HostMemory
     offset: int
     size: int
 

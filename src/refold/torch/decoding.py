@@ -6,7 +6,6 @@ A recording lowers it to a `Decode`, which is never stored. Called eagerly, it r
 from collections.abc import Sequence
 from functools import lru_cache
 
-import numpy as np
 import torch
 
 from refold.compiler import compile_step
@@ -15,12 +14,12 @@ from refold.ir.quantised import FORMATS
 from refold.ir.step import Arguments, Step
 from refold.ir.types import TensorType
 from refold.ir.views import Widen, broadcast, reshape
-from refold.runtime.devices import cpu_device
+from refold.runtime.device import Device
 from refold.runtime.executable import Executable
 from refold.runtime.frame import Frame
 from refold.settings import Options
 from refold.support import mappings
-from refold.torch.memories import dtype_from, shared, tensor_from
+from refold.torch.memories import device_for, dtype_from, shared
 
 FLOATS = "floats"  # the format of a weight that is not quantised
 
@@ -50,18 +49,20 @@ def resident(part: torch.Tensor) -> torch.Tensor:
 
 
 @torch.library.custom_op("refold::decode", mutates_args=())
-def decode(parts: list[torch.Tensor], format: str) -> torch.Tensor:
-    parts = [resident(x) for x in parts]
+def decode(parts: list[torch.Tensor], format: str, to: torch.device | None = None) -> torch.Tensor:
+    """The parts are on the host. They go `to` a device as they are, and are decoded there."""
+    parts = [resident(x).to(to) for x in parts]
     if format == FLOATS:
         return parts[0].float()
-    executable = _decoder(format, _types_of(parts), torch.get_num_threads())
-    frame = Frame(executable, Arguments(inputs=[shared(x) for x in parts]))
-    frame.run()
-    return tensor_from(np.asarray(frame.results.outputs[0].memory))
+    types, device = _types_of(parts), parts[0].device
+    executable = _decoder(format, types, torch.get_num_threads(), device_for(device))
+    values = torch.empty(decoded_shape(format, types), dtype=torch.float32, device=device)
+    Frame(executable, Arguments(inputs=[shared(x) for x in parts]), [shared(values)]).run()
+    return values
 
 
 @decode.register_fake
-def _(parts: list[torch.Tensor], format: str) -> torch.Tensor:
+def _(parts: list[torch.Tensor], format: str, to: torch.device | None = None) -> torch.Tensor:
     return parts[0].new_empty(decoded_shape(format, _types_of(parts)), dtype=torch.float32)
 
 
@@ -76,6 +77,8 @@ def _types_of(parts: Sequence[torch.Tensor]) -> tuple[TensorType, ...]:
 
 
 @lru_cache(maxsize=256)
-def _decoder(format: str, types: tuple[TensorType, ...], threads: int) -> Executable:
+def _decoder(
+    format: str, types: tuple[TensorType, ...], threads: int, device: Device
+) -> Executable:
     step = Step.forward(trace(lambda *parts: decoded(format, parts), *types))
-    return compile_step(step, Options(memory="keep", threads=threads), cpu_device())
+    return compile_step(step, Options(memory="keep", threads=threads), device)

@@ -57,13 +57,14 @@ def empty(type: TensorType, device: torch.device) -> torch.Tensor:
     return torch.empty(type.shape, dtype=getattr(torch, type.dtype.name), device=device)
 
 
-def shared(tensor: torch.Tensor) -> Tensor:
-    """The memory of a contiguous tensor, for a step to read or write."""
+def shared(tensor: torch.Tensor, device: torch.device | None = None) -> Tensor:
+    """The memory of a contiguous tensor, for a step to read or write. `device` is the step's, which
+    only for a placeholder may differ from the tensor's own."""
     # NumPy holds what it is given out of the collector's sight. An output's place in autograd's
     # graph leads back to its step, so holding the output itself would keep both for ever.
     tensor = tensor.detach()
     memory: Any
-    if is_gpu(tensor.device):
+    if is_gpu(device or tensor.device):
         memory = DeviceArray(tensor)
     elif tensor.dtype is torch.bfloat16:
         memory = np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16)

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from refold.errors import Error
 from refold.support.collector import suspending_collection
 from refold.torch import internals
+from refold.torch.loading.weights import StoredWeight
 from refold.torch.plans import stops_at_the_plan
 from refold.torch.preparation import Preparation, Scope, Setting, require_module
 from refold.torch.recording import dispatch, functions, methods, pending
@@ -38,7 +39,7 @@ def prepare(
 
     `memory` is as in `refold.options`. `keep` names outputs that are always computed and held.
     `kernels` is "refold" for the whole compiler, or "torch" for PyTorch's kernels in the planner's
-    order, which is the default on a GPU.
+    order, which is the default on a GPU unless the model has stored weights.
     """
     require_module(model, "prepare")
     if kernels not in (None, "refold", "torch"):
@@ -88,11 +89,14 @@ class PreparedModel(Preparation):
     def is_on_a_gpu(self) -> bool:
         return next((weight.is_cuda for weight in self.model.parameters()), False)
 
+    def _usual_kernels(self) -> str:
+        """Only Refold's own kernels can page a weight."""
+        pages = (isinstance(weight, StoredWeight) for weight in self.model.parameters())
+        return "torch" if self.is_on_a_gpu and not any(pages) else "refold"
+
     def choose_kernels(self) -> None:
         """A trainer may move the model to a GPU after it has been prepared."""
-        if not self.uses_backend and (
-            self.kernels == "torch" or (not self.kernels and self.is_on_a_gpu)
-        ):
+        if not self.uses_backend and (self.kernels or self._usual_kernels()) == "torch":
             self.model.forward = RescheduledForward(self.model, self.setting, generates)
             self.uses_backend = True
 

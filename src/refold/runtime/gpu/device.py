@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from refold.codegen.kernel_cache import Compiled
-from refold.codegen.triton.kernels import TritonKernels
+from refold.codegen.triton.kernels import TritonKernels, ring_bytes
 from refold.codegen.triton.stages import KernelStage, Launch, LibraryAttention, parse_stages
 from refold.ir.host import ArgSort, HostPrimitive
+from refold.ir.paging import Paging
 from refold.ir.scans import RunningSum
 from refold.runtime.device import Device, Linked
 from refold.runtime.device_array import DeviceArray
@@ -20,6 +21,7 @@ from refold.runtime.gpu.aten import SORTED, run_product, run_sort
 from refold.runtime.gpu.attention import run_attention
 from refold.runtime.gpu.graphs import Recorder
 from refold.runtime.gpu.launcher import GpuProgram, LoadedStage, is_recordable
+from refold.runtime.gpu.paging import Ring
 from refold.runtime.program import Program
 from refold.settings import Options, records_cuda_graphs
 from refold.system import usable_memory
@@ -33,7 +35,7 @@ class GpuDevice(Device):
         self.recorder = None if self._interprets else Recorder(self.device)
 
     def kernel_cache(self, options: Options) -> TritonKernels:
-        return TritonKernels(options, has_cublas=not self._interprets)
+        return TritonKernels(options, interprets=self._interprets)
 
     def load(self, compiled: Compiled, threads: int) -> dict[str, list[LoadedStage]]:
         kernels = {key: parse_stages(stored) for key, stored in compiled.kernels.items()}
@@ -53,6 +55,9 @@ class GpuDevice(Device):
         return GpuProgram(program, kernels, self.recorder if records_cuda_graphs() else None)
 
     def run_host(self, op: HostPrimitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if isinstance(op, Paging):
+            self._ring.page(op, inputs, outputs[0])
+            return
         if isinstance(op, ArgSort) and inputs[0].tensor.dtype in SORTED:
             run_sort(inputs[0].tensor, op.axis, outputs[0].tensor)
             return
@@ -68,6 +73,10 @@ class GpuDevice(Device):
         op.run([np.asarray(array) for array in inputs], results)
         for array, result in zip(outputs, results, strict=True):
             array[...] = result
+
+    @cached_property
+    def _ring(self) -> Ring:
+        return Ring(self.device, ring_bytes(self._interprets))
 
     def usable_bytes(self, held: float = math.inf) -> float:
         if self._interprets:

@@ -19,7 +19,7 @@ NESTED_BLOCK = 256  # scales that share one scale, where those are quantised too
 
 
 @lowers("refold::decode")
-def decode(call: Call, parts: Sequence[Value], format: str) -> Value:
+def decode(call: Call, parts: Sequence[Value], format: str, to: Any) -> Value:
     return decoded(format, parts)
 
 

@@ -23,11 +23,12 @@ class Rows:
     """A stored weight, to be read by places on the first axis that it is stored with."""
 
     place: Storage
+    device: torch.device
     shown: Callable[[torch.Tensor], torch.Tensor]  # casts some rows, and perhaps transposes them
     is_transposed: bool  # on its last two axes
 
     def __getitem__(self, numbers: range | Sequence[int]) -> torch.Tensor:
-        return self.shown(self.place.rows(numbers))
+        return self.shown(self.place.rows(numbers, self.device))
 
     def panels(self) -> Iterator[range]:
         count, *rest = self.place.shape

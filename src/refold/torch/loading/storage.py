@@ -12,7 +12,7 @@ import torch
 from refold.errors import Error
 from refold.ir.dtypes import UINT8
 from refold.ir.types import TensorType, TypeMismatch, replaced
-from refold.support.placeholders import File, Piece, Pieces, placeholder
+from refold.support.placeholders import File, HostMemory, Piece, Pieces, placeholder
 from refold.torch import internals
 from refold.torch.decoding import FLOATS, decode, decoded_shape, resident
 
@@ -25,7 +25,7 @@ class Part:
     pieces: Pieces
 
     @classmethod
-    def at(cls, file: File, offset: int, type: TensorType) -> Part:
+    def at(cls, file: File | HostMemory, offset: int, type: TensorType) -> Part:
         return cls(type, Pieces([Piece(file, offset, type.nbytes)]))
 
     def reshaped(self, shape: Sequence[int]) -> Part:
@@ -85,10 +85,10 @@ class Storage:
         kind = self.format if self.is_quantised else first.type.dtype.name
         return f"{self.name} ({kind}, in {first.pieces.pieces[0].file.path})"
 
-    def values(self) -> torch.Tensor:
-        return decode([part.tensor for part in self.parts], self.format)  # type: ignore[no-any-return]
+    def values(self, device: torch.device) -> torch.Tensor:
+        return decode([part.tensor for part in self.parts], self.format, device)  # type: ignore[no-any-return]
 
-    def rows(self, numbers: range | Sequence[int]) -> torch.Tensor:
+    def rows(self, numbers: range | Sequence[int], device: torch.device) -> torch.Tensor:
         """Reads and decodes only these places of the first axis."""
 
         def taken(part: torch.Tensor) -> torch.Tensor:
@@ -98,7 +98,7 @@ class Storage:
                 return part[numbers.start : numbers.stop]
             return torch.stack([resident(part[number]) for number in numbers])
 
-        return decode([taken(part.tensor) for part in self.parts], self.format)  # type: ignore[no-any-return]
+        return decode([taken(part.tensor) for part in self.parts], self.format, device)  # type: ignore[no-any-return]
 
 
 def combined(storages: Sequence[Storage], axis: int, stacks: bool) -> Storage | None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 
 from refold.errors import Error
+from refold.ir.types import TensorType
 from refold.torch import internals
 from refold.torch.capture.operators import facts_of, replaced, written_by
 from refold.torch.layouts import CPU, META
@@ -72,8 +73,8 @@ class StoredWeight(torch.Tensor):
         for target in written_by(op, args, kwargs):
             if isinstance(target, StoredWeight):
                 raise Error(
-                    f"{op} would write to {target.place}, which stays in its file. To change it, "
-                    "as merging an adapter does, load the model with from_pretrained"
+                    f"{op} would write to {target.place}, which stays where it is stored. To "
+                    "change it, as merging an adapter does, load the model with from_pretrained"
                 )
         if internals.is_composite(op) and (facts.is_view or state.scope is None):
             return internals.run_composite(op, args, kwargs)
@@ -92,7 +93,7 @@ class StoredWeight(torch.Tensor):
 
     def decoded(self) -> torch.Tensor:
         """Returns its values, as an ordinary tensor or a deferred one."""
-        return self._linked(self.place.values())
+        return self._linked(self.place.values(self.device))
 
     def _linked(self, values: torch.Tensor) -> torch.Tensor:
         for link in self.links:
@@ -104,20 +105,21 @@ class StoredWeight(torch.Tensor):
         if not all(link.keeps_rows(rank) for link in self.links):
             return None
         swaps = sum(link.op is not internals.CAST for link in self.links)
-        return piecewise.Rows(self.place, self._linked, swaps % 2 == 1)
+        return piecewise.Rows(self.place, self.device, self._linked, swaps % 2 == 1)
 
     def followed_by(self, link: _Link) -> Any:
         with internals.ordinary_dispatch():
             memory = torch.empty(self.numel() + self._reach(), dtype=self.dtype, device=META)
             before = memory.as_strided(self.shape, self.stride(), self.storage_offset())
-            if "device" in link.kwargs:  # it is the CPU
+            device = link.kwargs.get("device") or self.device  # where it is decoded from now on
+            if "device" in link.kwargs:
                 link = link._replace(kwargs={**link.kwargs, "device": None})
             after: Any = link(before)
             if not isinstance(after, torch.Tensor):
                 links = [link._replace(number=number) for number in range(len(after))]
-                return [_new(self.place, (*self.links, x), after[x.number]) for x in links]
+                return [_new(self.place, (*self.links, x), after[x.number], device) for x in links]
             is_same = _outline(after) == _outline(before) and link.op not in _SWAPS
-            return _new(self.place, self.links if is_same else (*self.links, link), after)
+            return _new(self.place, self.links if is_same else (*self.links, link), after, device)
 
     def _reach(self) -> int:
         steps = zip(self.shape, self.stride(), strict=True)
@@ -165,8 +167,8 @@ class StoredWeight(torch.Tensor):
 
     def untyped_storage(self) -> NoReturn:
         raise Error(
-            f"{self.place} stays in its file, and has no memory to share or save. Save only what "
-            "has been trained, as a PEFT model does"
+            f"{self.place} stays where it is stored, and has no memory to share or save. Save only "
+            "what has been trained, as a PEFT model does"
         )
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -200,28 +202,34 @@ def _can_wait(op: Any, kwargs: Any) -> bool:
     """Whether the operator's result is a stored weight too."""
     if op is internals.CAST:
         is_float = (kwargs.get("dtype") or torch.float32).is_floating_point
-        return is_float and (kwargs.get("device") or CPU) == CPU
+        return is_float and (kwargs.get("device") or CPU).type in ("cpu", "cuda")
     return bool(op.is_view) or (_is_loading.get() and op in internals.COPIES)
 
 
-def _new(place: Storage, links: tuple[_Link, ...], like: torch.Tensor) -> StoredWeight:
-    weight: StoredWeight = internals.without_memory(StoredWeight, *_outline(like), CPU)
+def _new(
+    place: Storage, links: tuple[_Link, ...], like: torch.Tensor, device: torch.device
+) -> StoredWeight:
+    weight: StoredWeight = internals.without_memory(StoredWeight, *_outline(like), device)
     weight.place, weight.links = place, links
     return weight
 
 
 def _stored(place: Storage) -> StoredWeight:
-    return _new(place, (), torch.empty(place.shape, dtype=torch.float32, device=META))
+    return _new(place, (), torch.empty(place.shape, dtype=torch.float32, device=META), CPU)
 
 
 def weight_at(place: Storage) -> torch.Tensor:
     """Returns a stored weight, or the values themselves if they are not worth leaving in a file."""
     first = place.parts[0]
     if place.is_quantised:
-        return _stored(place) if len(place.shape) > 1 else place.values()
-    is_narrow = first.type.dtype.kind == "f" and first.type.dtype.itemsize <= 4
-    is_large = first.type.rank > 1 and first.type.nbytes >= FEWEST_PAGED_BYTES
-    return _stored(place) if is_narrow and is_large else first.read()
+        return _stored(place) if len(place.shape) > 1 else place.values(CPU)
+    return _stored(place) if is_worth_storing(first.type) else first.read()
+
+
+def is_worth_storing(type: TensorType) -> bool:
+    """Whether a weight that is not quantised should stay where it is."""
+    is_narrow = type.dtype.kind == "f" and type.dtype.itemsize <= 4
+    return is_narrow and type.rank > 1 and type.nbytes >= FEWEST_PAGED_BYTES
 
 
 def _combined(op: Any, tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
@@ -232,7 +240,7 @@ def _combined(op: Any, tensors: list[torch.Tensor], dim: int = 0) -> torch.Tenso
     if len(weights) == len(tensors) and only_cast and len(casts) == 1:
         place = combined([x.place for x in weights], dim, stacks=op is aten.stack.default)
         if place is not None:
-            return _stored(place).to(weights[0].dtype)
+            return _stored(place).to(weights[0].device, weights[0].dtype)
     if any(x.place.is_quantised for x in weights):
         listed = " and ".join(str(x.place) for x in (weights[0], weights[-1]))
         raise Error(f"the model joins {listed} into one weight, but they are not stored alike")

@@ -25,7 +25,7 @@ from refold.runtime.reference import evaluate
 from refold.support.recent import Recent
 from refold.torch import internals, memories
 from refold.torch.capture.calls import Captured, Given, Made, Operand, Result, capture
-from refold.torch.capture.operators import leaves_of, replaced
+from refold.torch.capture.operators import facts_of, leaves_of, replaced
 from refold.torch.capture.recorder import Precision
 from refold.torch.capture.refusal import Uncapturable
 from refold.torch.capture.tensors import written_through
@@ -226,6 +226,8 @@ class AtenOperation(Operation):
 def _device_of(call: OperatorCall, operands: Sequence[Operand]) -> torch.device:
     """Returns where the operator runs. A number on the CPU may take part anywhere."""
     named = [x for x in leaves_of([*call.args, *call.kwargs.values()]) if type(x) is torch.device]
+    if named and facts_of(call.op).name == "refold::decode":  # its parts are paged from the host
+        return named[0]
     devices = {x.layout.device for x in operands if x.layout.shape or x.layout.device != CPU}
     devices.update(torch.empty(0, device=device).device for device in named)
     if named and operands:

@@ -28,6 +28,7 @@ from refold.extents.outlines import Form
 from refold.ir.step import Arguments, Results, Role, Step
 from refold.ir.types import TensorType, inverse
 from refold.runtime.device_array import upload
+from refold.runtime.tensors import Tensor
 from refold.settings import Options
 from refold.support import mappings, placeholders
 from refold.torch import internals, memories
@@ -357,7 +358,7 @@ class Run:
         )
         arguments = self._placed(views, call)
         results = slots.results.map(lambda slot: empty(slot.type, self.trace.device))
-        call.run(arguments.map(shared), results.map(shared))
+        call.run(arguments.map(self._shared), results.map(self._shared))
         written = set(slots.writes)
         for home, (view, used) in enumerate(zip(views, arguments, strict=True)):
             if home in written:
@@ -378,7 +379,7 @@ class Run:
         given = fitting.arguments(self._fit, self._tensors, fitting.EARLY)
         arguments = self._placed(Arguments(given, seeds=late), call)
         results = slots.results.map(lambda slot: empty(slot.type, device))
-        call.forward(arguments.map(shared), results.map(shared))
+        call.forward(arguments.map(self._shared), results.map(self._shared))
         early = self._mark_records()
         early.call, early.outputs = call, list(results.outputs)
         early.versions = list(map(internals.version_of, early.outputs))
@@ -397,9 +398,14 @@ class Run:
         late = fitting.arguments(self._fit, [self._tensors[at] for at in late_inputs], fitting.LATE)
         arguments = self._placed(Arguments(first, seeds=dict(enumerate(late))), call)
         gradients = {key: empty(slot.type, device) for key, slot in slots.gradients.items()}
-        call.backward(arguments.map(shared), Results(outputs, gradients=gradients).map(shared))
+        call.backward(
+            arguments.map(self._shared), Results(outputs, gradients=gradients).map(self._shared)
+        )
         made = dict(enumerate(gradients.values()))
         return fitting.cropped(self._fit, made, first=len(early.trace.results))
+
+    def _shared(self, tensor: torch.Tensor) -> Tensor:
+        return shared(tensor, self.trace.device)
 
     def _mark_records(self) -> _EarlyRun:
         early = _EarlyRun(self.trace, self.inputs, self._sequel)
@@ -447,6 +453,8 @@ def budget_of(scopes: Sequence[Scope], device: torch.device) -> tuple[Options, L
 
 def _in_files(inputs: Sequence[Snapshot | None], fit: Fit[Trace]) -> tuple[int, ...]:
     """Returns the positions of the inputs that the step may read from their files."""
+    if memories.is_gpu(fit.member.program.device):  # which pages only placeholders
+        return ()
     frozen = [
         at
         for at, snapshot in enumerate(inputs)
