@@ -65,16 +65,23 @@ libraries: .venv/libraries/ready
 		--upgrade --target .venv/libraries/packages $(LIBRARIES)
 	touch $@
 
-# The tests that need a GPU, those that matter most first. Each group is cut off, so that all end
-# within ten minutes. RUN=python3 takes an environment that is there already, and needs no network.
+# The tests that need a GPU, those that matter most first. Every group runs, and each is cut off so
+# that all end within ten minutes. RUN=python3 takes an environment that is there already, and needs
+# no network. The report is printed last, and kept in $(OUT).
 RUN ?= $(BIN)/python
+OUT ?= build/gpu
+CHOSEN ?= -m gpu
 ON_GPU = PYTHONPATH=$(CURDIR)/src OMP_NUM_THREADS=1
 FIRST_ON_GPU = tests/runtime/gpu tests/torch/test_on_a_gpu.py
-GPU_TESTS = $(RUN) -m pytest -q -m gpu -n auto --maxprocesses 12 -p no:cacheprovider --tb=short
+gpu_group = $(ON_GPU) timeout -s INT -k 10 $(2) $(RUN) -m pytest -q $(CHOSEN) -n auto --maxprocesses 12 \
+	-p no:cacheprovider --tb=short --junitxml=$(OUT)/$(1).xml $(3); echo $$? > $(OUT)/$(1).status
 gpu: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
 	$(ON_GPU) $(RUN) -c "from refold import mx; mx.nd.zeros(1, mx.gpu())"
-	$(ON_GPU) timeout -s INT 250 $(GPU_TESTS) $(FIRST_ON_GPU)
-	$(ON_GPU) timeout -s INT 320 $(GPU_TESTS) tests $(addprefix --ignore=,$(FIRST_ON_GPU))
+	mkdir -p $(OUT) && rm -f $(OUT)/[1-3]-*.xml $(OUT)/[1-3]-*.status
+	$(call gpu_group,1-runtime,190,$(FIRST_ON_GPU))
+	$(call gpu_group,2-models,170,sweeps/gpu)
+	$(call gpu_group,3-primitives,190,tests $(addprefix --ignore=,$(FIRST_ON_GPU)))
+	$(RUN) sweeps/gpu/report.py $(OUT)
 
 # What can be checked of the GPU runtime without a GPU, but takes too long for `make test`.
 gpu-sweeps: .venv/ready
