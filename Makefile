@@ -22,7 +22,7 @@ oracle: .venv/ready .venv/mxnet/ready .venv/mxnet2/ready
 	.venv/mxnet/bin/python oracle/record.py
 	.venv/mxnet2/bin/python oracle/arrays.py
 	.venv/mxnet2/bin/python oracle/record.py
-	$(BIN)/pytest -q tests/mx/test_*_answers.py oracle
+	ORACLE2_PYTHON=$(CURDIR)/.venv/mxnet2/bin/python $(BIN)/pytest -q tests/mx/test_*_answers.py oracle
 
 .venv/mxnet/ready:
 	$(PYTHON) -m venv .venv/mxnet
