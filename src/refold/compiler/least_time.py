@@ -55,6 +55,8 @@ def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: 
 
 def _attempt_strips(search: "BudgetSearch", lowerings: Lowerings, room: int, paged: bool) -> None:
     """Strips choose their own repeats, so those that need too much are chosen again for less."""
+    # What a library allocates for a whole picture may exceed any budget, but shrinks with a strip.
+    room = max(room, (room + lowerings.unstreamed(paged).working_bytes) // 2)
     for fitting in range(1, FITTINGS + 1):
         tasks = lowerings.fastest_strips(room, paged) if room > 0 else None
         if tasks is None or tasks.cost >= search.best_cost:
@@ -63,7 +65,7 @@ def _attempt_strips(search: "BudgetSearch", lowerings: Lowerings, room: int, pag
         if excess <= 0 or fitting == FITTINGS:
             search.attempt(tasks)
             return
-        room -= excess + fitting * room // 100
+        room -= excess * room // (room + tasks.working_bytes) + fitting * room // 100
 
 
 class _Misfit(NamedTuple):

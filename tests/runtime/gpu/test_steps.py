@@ -182,3 +182,13 @@ def test_positions_beyond_32_bits(gpu):
         inference_step(graph_of(far_end, (3, 2))), [np.zeros((3, 2))], (), device_of(gpu)
     )
     assert_array_equal(result, np.arange(1, 4)[:, None] * 2**31 + [-2, -1])
+
+
+def test_tiles_use_a_budget_that_cudnn_s_reserve_for_the_whole_picture_exceeds():
+    net = X
+    for _ in range(2):
+        net = S.relu(S.BatchNorm(S.Convolution(net, kernel=(3, 3), pad=(1, 1), num_filter=64)))
+    with mx.gpu(), refold.options(memory="3GiB"):
+        plan = S.mean(net).plan("write", joint=True, x=(1, 3, 4096, 4096))
+    assert any(loop.tiled for loop in plan.streamed)
+    assert 2**31 < plan.peak_bytes <= 3 * 2**30
