@@ -1,5 +1,7 @@
 """Winograd's method keeps a huge or non-finite value to the results that depend on it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from native import graph_of, inference_step, run_step, training_step
@@ -34,18 +36,19 @@ def run(op, a, b, **options):
 def exactly(op, a, b):
     """Sums in float64 the products of real pixels alone, as PyTorch's default kernels do."""
     a, b, result = a.astype(float), b.astype(float), np.zeros(op.shape(a.shape, b.shape))
-    for tap in np.ndindex(3, 3):
-        spans = [
-            (max(1 - t, 0), n - max(t - 1, 0), t - 1) for t, n in zip(tap, PIXELS, strict=True)
-        ]
+    for tap in np.ndindex(op.window.size):
+        pairs = zip(tap, a.shape[2:], strict=True)
+        spans = [(max(1 - t, 0), n - max(t - 1, 0), t - 1) for t, n in pairs]
         windows = (..., *[slice(start, stop) for start, stop, _ in spans])
         pixels = (..., *[slice(start + by, stop + by) for start, stop, by in spans])
         if isinstance(op, Conv):
-            result[windows] += np.einsum("nchw,oc->nohw", a[pixels], b[..., *tap])
+            result[windows] += np.einsum("nc...,oc->no...", a[pixels], b[..., *tap])
         elif isinstance(op, ConvDataGradient):
-            result[pixels] += np.einsum("nohw,oc->nchw", a[windows], b[..., *tap])
+            result[pixels] += np.einsum("no...,oc->nc...", a[windows], b[..., *tap])
         else:
-            result[..., *tap] = np.einsum("nchw,nohw->oc", a[pixels], b[windows])
+            result[..., *tap] = np.einsum("nc...,no...->oc...", a[pixels], b[windows]).sum(
+                tuple(range(2, a.ndim))
+            )
     return result
 
 
@@ -75,6 +78,19 @@ def test_an_outlier_in_the_second_factor_stays_out_of_sums_that_lack_it(kernel, 
     a, b = normal(*shapes)
     b[1, 2, 0, 0] = value
     assert_accurate(op, a / 8, b)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_volume_is_as_accurate_as_a_picture(kernel):
+    op, *shapes = KERNELS[kernel]
+    op = replace(op, window=Window((2, 3, 4), (3, 3, 3), *[(1, 1, 1)] * 4))
+    op = replace(op, pixels=(3, *PIXELS)) if isinstance(op, ConvDataGradient) else op
+    shapes = [(*shape[:2], 3, *shape[2:]) for shape in shapes]
+    assert_accurate(op, *normal(*shapes))
+    for factor, plane, value in (0, 0, -1e9), (0, 2, np.nan), (1, 0, np.inf), (1, 2, np.inf):
+        factors = normal(*shapes)
+        factors[factor][1, 2, plane, 0, 0] = value
+        assert_accurate(op, *factors)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e12])

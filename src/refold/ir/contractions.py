@@ -126,6 +126,14 @@ class Convolution(Contraction):
     channels_last: bool = False
     direct: bool = False  # so few windows that no transform of the filters would pay
 
+    @property
+    def mixes_pixels(self) -> bool:
+        """Whether its kernel may use Winograd's method over the last two axes, in which the bits
+        of a result depend on pixels near its window too."""
+        window = self.window
+        is_dense = {*window.stride, *window.dilation, self.groups} == {1}
+        return is_dense and window.size[-2:] == (3, 3) and len(window.size) <= 3
+
     def shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         """The shapes of the images and of the filters, given the shapes of the two inputs."""
         raise NotImplementedError

@@ -19,7 +19,6 @@ from refold.passes.rows.layouts import (
     channels_first,
     from_tokens,
     keys_of_samples,
-    mixes_pixels,
     pixel_axes,
     to_tokens,
 )
@@ -107,7 +106,7 @@ class Demand:
             case MatMul(kind=Kind.CONTRACTION):
                 return self._of_product(node)
             case Convolution():
-                return [ALL, ALL] if mixes_pixels(op) else self._of_convolution(op, node)
+                return [ALL, ALL] if op.mixes_pixels else self._of_convolution(op, node)
             case TiledAttention():
                 return self._of_attention(op, node)
         if len(node.outputs) > 1 or op.kind is Kind.CONTRACTION:

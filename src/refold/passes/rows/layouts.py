@@ -39,9 +39,3 @@ def channels_first(node: Node) -> Shape:
     shape = node.outputs[0].shape
     first, *pixels = (shape[axis] for axis in pixel_axes(node).values())
     return first, 1, *pixels
-
-
-def mixes_pixels(op: Convolution) -> bool:
-    """Whether its kernel may use Winograd's method, in which a dead pixel spoils its neighbours."""
-    window = op.window
-    return (window.size, window.stride, window.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)

@@ -45,8 +45,8 @@ class TiledConvolution(ImageTiles):
         strips = Variable("strip", ceil_div(count, strip))
         panels = Variable("panel", all_panels if by_tiles else 1)
         rows, columns = strips.extent * strip, panels.extent * panel
-        tiles_shape = PLANES, rows, self.inputs
-        filters_shape = PLANES, panels.extent * self.inputs, panel
+        tiles_shape = PLANES, rows, self.terms
+        filters_shape = PLANES, panels.extent * self.terms, panel
 
         if by_tiles:
             filters = Planes.new(kernel.shared, *filters_shape)
@@ -69,9 +69,9 @@ class TiledConvolution(ImageTiles):
         sums = Planes.new(kernel.private, PLANES, rows, columns)
         plane = Variable("plane", PLANES)
         a = tiles.matrix(plane.index, strips.index * strip, ZERO)
-        b = filters.matrix(plane.index, panels.index * self.inputs, ZERO)
+        b = filters.matrix(plane.index, panels.index * self.terms, ZERO)
         c = sums.matrix(plane.index, strips.index * strip, panels.index * panel)
-        multiply = Multiply(a, b, c, strip, panel, self.inputs, ALWAYS)
+        multiply = Multiply(a, b, c, strip, panel, self.terms, ALWAYS)
         products = SerialLoop((plane, panels, strips), (multiply,))
 
         row = Variable("row", rows)
@@ -84,22 +84,28 @@ class TiledConvolution(ImageTiles):
         """Reads one tap of a filter, mirrored for a data gradient."""
         place = (output, channel, *tap)
         if self.backwards:
-            place = (channel, output, *[ZERO + (TAPS - 1) - step for step in tap])
+            place = (
+                channel,
+                output,
+                *[ZERO + (n - 1) - at for n, at in zip(self.taps_shape, tap, strict=True)],
+            )
         return reader.read_or(0, self.b, Access(place, (Guard(output, self.outputs),)))
 
     def _spread_filters(self, into: Planes, slot: Index, panel: Index) -> LoopNest:
         """Transforms one panel of the filters, and stores it as the panel `slot` of `into`."""
 
-        def stores(channel: Index, column: Index) -> list[Store]:
+        def stores(layer: Index, channel: Index, column: Index) -> list[Store]:
             reader, output = Reader(self.storage), panel * self.panel + column
 
             def weight(i: int, j: int) -> Scalar:
-                return self.weight(reader, output, channel, (ZERO + i, ZERO + j))
+                return self.weight(
+                    reader, output, channel, self.with_layer(layer, (ZERO + i, ZERO + j))
+                )
 
             spread = in_two_dimensions(toom_cook.spread_filter, TAPS, weight)
-            return into.store(spread, slot * self.inputs + channel, column)
+            return into.store(spread, slot * self.terms + layer * self.inputs + channel, column)
 
-        return for_each((self.inputs, self.panel), stores)
+        return for_each((self.layers, self.inputs, self.panel), stores)
 
 
 class _TileResults:
@@ -150,13 +156,13 @@ class _TileResults:
 
         A strip of a tall image cannot tell which of its rows those are, so there they count.
         """
-        size = self.tiling.result[2 + axis]
-        is_tall = axis == 0 and size >= TALL
+        size = self.tiling.result[axis - 2]
+        is_tall = axis == 0 and len(self.tiling.result) == 4 and size >= TALL
         always_inside = OUTPUTS if is_tall else size % OUTPUTS or OUTPUTS
         smallest = smallest_of(line[:always_inside])
         if always_inside == OUTPUTS:
             return smallest
-        start = unflatten(self.number, self.tiling.grid)[1 + axis] * OUTPUTS
+        start = unflatten(self.number, self.tiling.grid)[axis - 2] * OUTPUTS
         is_complete = Inside((Guard(start + OUTPUTS - 1, size),))
         penalty = select(is_complete, Immediate(0, FLOAT32), math.inf)
         return smallest_of([smallest_of(line[always_inside:]) + penalty, smallest])
@@ -173,7 +179,7 @@ class _TileResults:
 
     def repair(self, spare: MemRef) -> Statement:
         """Replaces the inaccurate panels by direct sums. It may overwrite `spare`."""
-        patches = Scratch(spare, (self.tiling.inputs, TAPS, TAPS, PIXELS))
+        patches = Scratch(spare, (self.tiling.layers, self.tiling.inputs, TAPS, TAPS, PIXELS))
         assert math.prod(patches.shape) <= spare.size
         lowest = smallest_of([self.panel_margins[ZERO + n,] for n in range(self.panels.extent)])
         is_inaccurate = self.panel_margins[self.panels.index,] < 0
@@ -186,11 +192,11 @@ class _TileResults:
         sizes, floors = self._private(SPAN, SPAN), self._private(OUTPUTS, OUTPUTS)
 
         def measure(*pixel: Index) -> list[Store]:
-            def term(channel: Index) -> Scalar:
-                source = t.locate_input(self.number, channel, pixel)
+            def term(layer: Index, channel: Index) -> Scalar:
+                source = t.locate_input(self.number, layer, channel, pixel)
                 return magnitude(Reader(t.storage).read_or(0, t.a, source))
 
-            return [sizes.set(pixel, reduction("add", (t.inputs,), term, in_lanes=True))]
+            return [sizes.set(pixel, reduction("add", (t.layers, t.inputs), term, in_lanes=True))]
 
         def set_floor(i: Index, j: Index) -> list[Store]:
             window = [sizes[i + u, j + v] for u, v in itertools.product(range(TAPS), repeat=2)]
@@ -217,27 +223,30 @@ class _TileResults:
         Vectors run along the tile's pixels, so that the filters are read as they lie.
         """
         t, square = self.tiling, (OUTPUTS, OUTPUTS)
-        inside, totals = self._private(TAPS, TAPS, PIXELS), self._private(self.width, PIXELS)
+        inside = self._private(t.layers, TAPS, TAPS, PIXELS)
+        totals = self._private(self.width, PIXELS)
         first_column = self.panels.index * self.width
 
-        def pack(u: Index, v: Index, i: Index, j: Index, channel: Index) -> list[Store]:
-            source = t.locate_input(self.number, channel, (i, j), (u, v))
+        def pack(
+            layer: Index, u: Index, v: Index, i: Index, j: Index, channel: Index
+        ) -> list[Store]:
+            source = t.locate_input(self.number, layer, channel, (i, j), (u, v))
             found = Reader(t.storage).read_or(0, t.a, source)
-            return [patches.set((channel, u, v, i * OUTPUTS + j), found)]
+            return [patches.set((layer, channel, u, v, i * OUTPUTS + j), found)]
 
-        def mark(u: Index, v: Index, i: Index, j: Index) -> list[Store]:
-            guards = undecided(t.locate_input(self.number, ZERO, (i, j), (u, v)).guards)
+        def mark(layer: Index, u: Index, v: Index, i: Index, j: Index) -> list[Store]:
+            guards = undecided(t.locate_input(self.number, layer, ZERO, (i, j), (u, v)).guards)
             found = select(Inside(guards), Immediate(1, FLOAT32), 0)
-            return [inside.set((u, v, i * OUTPUTS + j), found)]
+            return [inside.set((layer, u, v, i * OUTPUTS + j), found)]
 
         def multiply(column: Index, pixel: Index) -> list[Store]:
-            loops = Variable("channel", t.inputs), Variable("u", TAPS), Variable("v", TAPS)
-            channel, u, v = (loop.index for loop in loops)
+            loops = tuple(map(Variable, ("layer", "channel", "u", "v"), patches.shape))
+            layer, channel, u, v = (loop.index for loop in loops)
             output = self.first_output + first_column + column
-            weight = t.weight(Reader(t.storage), output, channel, (u, v))
+            weight = t.weight(Reader(t.storage), output, channel, t.with_layer(layer, (u, v)))
             # Padding is left out of the sum: its zero times an infinite weight would be NaN.
-            weight = select(apply("equal", inside[u, v, pixel], 0), 0, weight)
-            factors = patches[channel, u, v, pixel], weight
+            weight = select(apply("equal", inside[layer, u, v, pixel], 0), 0, weight)
+            factors = patches[layer, channel, u, v, pixel], weight
             total = Reduction("add", Immediate(0, FLOAT32), loops, factors, False, FLOAT32)
             return [totals.set((column, pixel), total)]
 
@@ -246,8 +255,8 @@ class _TileResults:
             return [Store(self.pixels.buffer, place, totals[column, pixel])]
 
         return [
-            for_each((TAPS, TAPS, *square, t.inputs), pack),
-            for_each((TAPS, TAPS, *square), mark),
+            for_each((t.layers, TAPS, TAPS, *square, t.inputs), pack),
+            for_each((t.layers, TAPS, TAPS, *square), mark),
             for_each(totals.shape, multiply),
             for_each((PIXELS, self.width), replace),
         ]
@@ -259,8 +268,7 @@ class _TileResults:
         def stores(counters: Counters) -> list[Store]:
             extents = OUTPUTS, OUTPUTS, min(self.columns, t.outputs)
             i, j, column = map(counters.count, "ijo", extents)
-            sample, *corner = unflatten(self.number, t.grid)
-            at = [corner[0] * OUTPUTS + i, corner[1] * OUTPUTS + j]
+            sample, at = t.pixel(self.number, (i, j))
             output = self.first_output + column
             guards = *map(Guard, at, t.result[2:]), Guard(output, t.outputs)
             place = (sample, *at, output) if t.op.channels_last else (sample, output, *at)

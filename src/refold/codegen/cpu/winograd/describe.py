@@ -4,7 +4,7 @@ import math
 
 from refold.codegen.cpu.blocking import ceil_div
 from refold.codegen.cpu.winograd.convolution import TiledConvolution
-from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, TAPS
+from refold.codegen.cpu.winograd.toom_cook import OUTPUTS
 from refold.codegen.cpu.winograd.weight_gradient import TiledWeightGradient
 from refold.codegen.loop_nest import Kernel
 from refold.codegen.reader import BufferMap
@@ -20,18 +20,16 @@ FEWEST_CHANNELS = 16  # below this the transforms cost more than they save
 def suits_winograd(node: Node) -> bool:
     """Whether a node is a convolution, or a gradient of one, that gains by Winograd's method.
 
-    The answer ignores the batch size, so that a slice of a batch is computed by the same method as
-    the whole, and gives the same bits.
+    The answer ignores the batch size and a volume's depth, so that a slice of either is computed by
+    the same method as the whole, and gives the same bits.
     """
     op = node.op
     if not isinstance(op, Convolution) or node.outputs[0].dtype != FLOAT32:
         return False
-    if op.direct or op.groups > 1:  # `direct`: too few windows to pay for transforming the filters
-        return False
-    if (op.window.size, op.window.stride, op.window.dilation) != ((TAPS, TAPS), (1, 1), (1, 1)):
+    if op.direct or not op.mixes_pixels:  # `direct`: too few windows to pay for the transforms
         return False
     images, filters = op.shapes(*[x.shape for x in node.inputs])
-    pixels = op.features(images, filters)[2:]  # the height and width of the forward output
+    pixels = op.features(images, filters)[-2:]  # the height and width of the forward output
     # Outputs are made in whole tiles of OUTPUTS x OUTPUTS, so those past the edge are wasted.
     padding_ratio = math.prod(ceil_div(n, OUTPUTS) * OUTPUTS for n in pixels) / math.prod(pixels)
     return min(filters[:2]) >= FEWEST_CHANNELS and padding_ratio < 2 and math.prod(pixels) >= 36

@@ -8,7 +8,7 @@ from refold.codegen.cpu.blocking import ceil_div
 from refold.codegen.cpu.scratch import Allocate, for_each
 from refold.codegen.cpu.tiles import Matrix
 from refold.codegen.cpu.winograd import toom_cook
-from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, SPAN, TAPS, Transform, in_two_dimensions
+from refold.codegen.cpu.winograd.toom_cook import OUTPUTS, SPAN, Transform, in_two_dimensions
 from refold.codegen.loop_nest import Kernel, LoopNest, Store
 from refold.codegen.reader import BufferMap, Reader
 from refold.codegen.scalar import MemRef, Scalar, load
@@ -23,7 +23,7 @@ from refold.target import CpuTarget
 PLANES = SPAN * SPAN
 LINE = 16  # elements; added to strides, so that they do not all fall in one set of the cache
 
-Offsets = Sequence[Index]  # a row and a column, counted from the corner of a tile
+Offsets = Sequence[Index]  # perhaps a plane, then a row and a column, from the corner of a tile
 
 
 @dataclass(frozen=True)
@@ -79,39 +79,57 @@ class ImageTiles:
         images, filters = self.op.shapes(self.a.shape, self.b.shape)
         self.backwards = isinstance(self.op, ConvDataGradient)  # then with mirrored filters
         self.result = images if self.backwards else self.op.features(images, filters)
-        self.before = tuple(TAPS - 1 - n if self.backwards else n for n in self.op.window.before)
-        self.grid = (self.result[0], *[ceil_div(n, OUTPUTS) for n in self.result[2:]])
+        self.taps_shape, before = self.op.window.size, self.op.window.before
+        mirrored = [taps - 1 - n for taps, n in zip(self.taps_shape, before, strict=True)]
+        self.before = tuple(mirrored) if self.backwards else before
+        self.layers = math.prod(self.taps_shape[:-2])
+        corners = [ceil_div(n, OUTPUTS) for n in self.result[-2:]]
+        self.grid = (self.result[0], *self.result[2:-2], *corners)
         self.tiles = math.prod(self.grid)
         self.inputs, self.outputs = self.a.shape[1], self.result[1]
-        self.panel = 2 * self.target.lanes(FLOAT32)  # narrow, so that the filters stay in the cache
-        transforms = 8 * PLANES * self.tiles * (self.inputs + self.outputs)
-        self.kernel.multiply_adds += PLANES * self.tiles * self.inputs * self.outputs + transforms
+        lanes = self.target.lanes(FLOAT32)  # a narrow panel keeps the filters in the cache
+        self.panel = lanes if self.outputs <= lanes else 2 * lanes
+        self.terms = self.layers * self.inputs  # of each sum over channels
+        transforms = 8 * PLANES * self.tiles * (self.terms + self.outputs)
+        self.kernel.multiply_adds += PLANES * self.tiles * self.terms * self.outputs + transforms
+
+    def with_layer(self, layer: Index, offsets: Offsets) -> Offsets:
+        """Puts the layer in front of a row and a column, if these are volumes."""
+        return (layer, *offsets)[-len(self.taps_shape) :]
+
+    def pixel(self, tile: Index, offsets: Offsets) -> tuple[Index, list[Index]]:
+        """The sample of a tile, and the position at `offsets` from its corner."""
+        sample, *plane, row, column = unflatten(tile, self.grid)
+        corner = *plane, row * OUTPUTS, column * OUTPUTS
+        offsets = (ZERO, *offsets)[-len(corner) :]
+        return sample, [start + offset for start, offset in zip(corner, offsets, strict=True)]
 
     def locate(self, shape: Shape, tile: Index, channel: Index, offsets: Offsets) -> Access:
         """Finds the pixel at `offsets` from a tile's corner, in an array of that shape."""
-        sample, *corner = unflatten(tile, self.grid)
-        at = [start * OUTPUTS + offset for start, offset in zip(corner, offsets, strict=True)]
+        sample, at = self.pixel(tile, offsets)
         guards = Guard(tile, self.tiles), Guard(channel, shape[1]), *map(Guard, at, shape[2:])
         return Access((sample, channel, *at), guards)
 
-    def locate_input(self, tile: Index, channel: Index, *parts: Offsets) -> Access:
+    def locate_input(self, tile: Index, layer: Index, channel: Index, *parts: Offsets) -> Access:
         """Finds the pixel of a 6x6 tile whose offsets are the sum of `parts`."""
-        offsets = [sum((part[axis] for part in parts), ZERO) - self.before[axis] for axis in (0, 1)]
+        within = [sum((part[axis] for part in parts), ZERO) for axis in (0, 1)]
+        offsets = [x - n for x, n in zip(self.with_layer(layer, within), self.before, strict=True)]
         return self.locate(self.a.shape, tile, channel, offsets)
 
     def spread_images(
         self, into: Planes, row: Index, first_tile: Index, first_channel: Index, counts: Shape
     ) -> LoopNest:
-        """Transforms `counts` tiles and channels, and stores the first tile in `row`."""
+        """Transforms `counts` tiles and channels of each layer. The first tile goes in `row`."""
+        tiles, channels = counts
 
-        def stores(tile: Index, channel: Index) -> list[Store]:
+        def stores(tile: Index, layer: Index, channel: Index) -> list[Store]:
             reader = Reader(self.storage)
-            place = first_tile + tile, first_channel + channel
+            place = first_tile + tile, layer, first_channel + channel
 
             def pixel(i: int, j: int) -> Scalar:
                 return reader.read_or(0, self.a, self.locate_input(*place, (ZERO + i, ZERO + j)))
 
             spread = in_two_dimensions(toom_cook.spread_data, SPAN, pixel)
-            return into.store(spread, row + tile, channel)
+            return into.store(spread, row + tile, layer * channels + channel)
 
-        return for_each(counts, stores)
+        return for_each((tiles, self.layers, channels), stores)

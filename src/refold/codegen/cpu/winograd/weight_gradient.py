@@ -39,7 +39,7 @@ class TiledWeightGradient(ImageTiles):
     """Builds the phases of one weight gradient.
 
     A chunk sums a block of the gradient over a part of the tiles. The block has a row for each of
-    some input channels, and a column for each of some output channels.
+    some input channels in each layer, and a column for each of some output channels.
     """
 
     def add_phases(self) -> None:
@@ -62,14 +62,16 @@ class TiledWeightGradient(ImageTiles):
 
     def _block(self) -> None:
         """Names the loops, and the corner of the block that each stands at."""
-        self.height, across = _evenly(self.inputs, MOST_INPUTS, STRIP)
+        most = max(MOST_INPUTS // self.layers, STRIP)
+        self.channels, across = _evenly(self.inputs, most, STRIP)
+        self.height = self.layers * self.channels
         self.width, along = _evenly(self.outputs, MOST_OUTPUTS, self.panel)
         self.depth, all_steps = _evenly(self.tiles, MOST_TILES, 1)
         steps = ceil_div(all_steps, ceil_div(ENOUGH_CHUNKS, across * along))
         self.part, self.step = Variable("part", ceil_div(all_steps, steps)), Variable("step", steps)
         self.row_block, self.column_block = Variable("rows", across), Variable("columns", along)
         self.first_tile = (self.part.index * steps + self.step.index) * self.depth
-        self.first_input = self.row_block.index * self.height
+        self.first_input = self.row_block.index * self.channels
         self.first_output = self.column_block.index * self.width
 
     def _first_row(self, part: Index) -> Index:
@@ -102,11 +104,11 @@ class TiledWeightGradient(ImageTiles):
             ]
 
         bulks, smallest = (self._private(self.height, self.width) for _ in range(2))
-        counts = self.depth, self.height
+        counts = self.depth, self.channels
         one_step = [
             self.spread_images(self.images, ZERO, self.first_tile, self.first_input, counts),
             for_each((self.depth, self.width), spread_features),
-            self._multiply(PLANES, self.sums, ZERO, Guard(self.step.index, 1)),
+            self._multiply(PLANES, self.height, self.sums, ZERO, Guard(self.step.index, 1)),
         ]
         return [
             repeated(self.step, one_step, Guard(self.first_tile, self.tiles)),
@@ -121,10 +123,12 @@ class TiledWeightGradient(ImageTiles):
         place = self.first_tile + tile, self.first_output + column
         return self.locate(self.b.shape, *place, offsets)
 
-    def _multiply(self, planes: int, into: Planes, first_row: Index, fresh: Guard) -> SerialLoop:
+    def _multiply(
+        self, planes: int, rows: int, into: Planes, first_row: Index, fresh: Guard
+    ) -> SerialLoop:
         """Multiplies each plane of the images, transposed, by the same plane of the features."""
         plane = Variable("plane", planes)
-        strips = Variable("strip", self.height // STRIP)
+        strips = Variable("strip", rows // STRIP)
         panels = Variable("panel", self.width // self.panel)
         images = self.images
         row, column = strips.index * STRIP, panels.index * self.panel
@@ -139,7 +143,7 @@ class TiledWeightGradient(ImageTiles):
         images spoils a row, and one of the features a column."""
         total, deficits = self._private(1), self._private(2)
         by_row, by_column = self._private(self.height), self._private(self.width)
-        count = min(self.height, self.inputs) * min(self.width, self.outputs)
+        count = min(self.height, self.terms) * min(self.width, self.outputs)
 
         def add_up() -> list[Store]:
             found = reduction("add", smallest.shape, lambda *at: smallest[at], in_lanes=True)
@@ -174,12 +178,13 @@ class TiledWeightGradient(ImageTiles):
 
     def _sum_directly(self) -> SerialLoop:
         """Recomputes the block as direct sums, taking one of the 16 pixels of each tile at a time,
-        with the 9 that its window holds."""
-        pixel = Variable("pixel", OUTPUTS * OUTPUTS)
+        with the 9 that its window holds in one layer."""
+        layer, pixel = Variable("layer", self.layers), Variable("pixel", OUTPUTS * OUTPUTS)
         offsets = unflatten(pixel.index, (OUTPUTS, OUTPUTS))
 
         def image(tile: Index, row: Index, *tap: Index) -> Access:
-            return self.locate_input(self.first_tile + tile, self.first_input + row, offsets, tap)
+            place = self.first_tile + tile, layer.index, self.first_input + row
+            return self.locate_input(*place, offsets, tap)
 
         def read(x: Value, source: Access, partner: Access) -> Scalar:
             # Where either factor is padding both are zero, as zero times infinity would be NaN.
@@ -196,22 +201,25 @@ class TiledWeightGradient(ImageTiles):
             return [Store(self.features.buffer, place, found)]
 
         is_first = Guard(self.step.index + pixel.index, 1)
+        first_row = self._first_row(self.part.index) + layer.index * self.channels
         one_pixel = [
-            for_each((self.depth, TAPS, TAPS, self.height), pack_images),
+            for_each((self.depth, TAPS, TAPS, self.channels), pack_images),
             for_each((self.depth, TAPS, TAPS, self.width), pack_features),
-            self._multiply(ALL_TAPS, self.taps, self._first_row(self.part.index), is_first),
+            self._multiply(ALL_TAPS, self.channels, self.taps, first_row, is_first),
         ]
-        return repeated(self.step, [repeated(pixel, one_pixel)], Guard(self.first_tile, self.tiles))
+        one_step = SerialLoop((layer, pixel), tuple(one_pixel))
+        return repeated(self.step, [one_step], Guard(self.first_tile, self.tiles))
 
     def _finish(self, counters: Counters) -> list[Store]:
         """Sums the parts, and hands the results to the epilogue."""
-        extents = min(self.width, self.outputs), min(self.height, self.inputs), ALL_TAPS
-        column, row, tap = map(counters.count, "oit", extents)
+        extents = min(self.width, self.outputs), min(self.channels, self.inputs), self.layers
+        column, channel, layer, tap = map(counters.count, "oilt", (*extents, ALL_TAPS))
+        row = layer * self.channels + channel
         first, *others = [
             self.taps.element(tap, self._first_row(ZERO + part) + row, column)
             for part in range(self.part.extent)
         ]
-        channels = self.first_output + column, self.first_input + row
+        channels = self.first_output + column, self.first_input + channel
         guards = tuple(map(Guard, channels, (self.outputs, self.inputs)))
-        at = Access((*channels, *unflatten(tap, (TAPS, TAPS))), guards)
+        at = Access((*channels, *self.with_layer(layer, unflatten(tap, (TAPS, TAPS)))), guards)
         return epilogue(self.tiled_group, self.storage, counters, at, sum(others, first))

@@ -11,6 +11,7 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from refold.ir.contractions import Convolution
 from refold.ir.graph import Kind, Stage, Value
 from refold.passes.streaming.strips.pictures import Map
 from refold.passes.streaming.strips.sweeps import Sweeps, sources_of
@@ -66,7 +67,8 @@ def map_seconds(each: Map, target: Target) -> float:
     """Guesses the time of a map and of the light work before it."""
     nodes = [work.node for work in (each.work, *each.light)]
     products = nodes[0].op.multiply_adds(nodes[0])
-    gain = WINOGRAD_GAIN if each.work.passage.alignment > 1 else 1
+    op = nodes[0].op
+    gain = WINOGRAD_GAIN if isinstance(op, Convolution) and op.mixes_pixels else 1
     stored = [node for node in nodes if node.op.kind not in (Kind.VIEW, Kind.ELEMENTWISE)]
     moved = 2 * sum(node.outputs[0].type.nbytes for node in stored)
     return target.seconds(products / gain, sum(x.op.operations(x) for x in nodes), moved)

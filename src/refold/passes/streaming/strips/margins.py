@@ -172,8 +172,8 @@ def _convolved(node: Node, op: Convolution) -> Passage | None:
     """Strips of a convolution lie along its first axis of pixels."""
     (a, b), (y,) = node.inputs, node.outputs
     window = op.window
-    is_tiled = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    alignment = WINOGRAD_ROWS if is_tiled and op.groups == 1 and not op.direct else 1
+    is_tiled = op.mixes_pixels and len(window.axes) == 2 and not op.direct
+    alignment = WINOGRAD_ROWS if is_tiled else 1
     if isinstance(op, ConvWeightGradient):
         reads = Read(whole_axis(a, 2), _sliding(window, 2)), Read(whole_axis(b, 2))
         return Passage(reads, whole_axis(b, 2), True, True, alignment)
