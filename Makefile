@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle operators trainers libraries gpu gpu-sweeps gpu-benchmark emulated pretrained
+.PHONY: test demo lint package browser oracle operators tiles trainers libraries gpu gpu-sweeps gpu-benchmark emulated pretrained
 
 # PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
 unexport PYTHONDONTWRITEBYTECODE
@@ -37,6 +37,10 @@ oracle: .venv/ready .venv/mxnet/ready .venv/mxnet2/ready
 # PyTorch's own database of operators, at its samples, at edge values and at its errors.
 operators: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 sweeps/test_operators.py
+
+# Random networks, whole and in tiles.
+tiles: .venv/ready
+	REFOLD_VERIFY=1 $(BIN)/python tests/random_pictures.py 0 200
 
 # Other libraries' trainers on prepared models. They get an environment of their own.
 trainers: .venv/trainers/ready

@@ -11,8 +11,8 @@ from refold.ir.reductions import reduce_mean
 from refold.mx.context import device_of
 from refold.ops.convolution import convolution, sliding
 
-# Between them, these have every layer, and each number of axes both small and large.
-SEEDS = [11, 19, 27, 30, 32, 43, 46, 58]
+# Between them, these have each number of axes both small and large. `make tiles` has more.
+SEEDS = [11, 19, 27, 30, 32, 37, 58]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
