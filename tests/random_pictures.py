@@ -186,12 +186,12 @@ def check_tiles(seed, device=None):
     outputs, gradients, _ = run_step(step, arguments, heads, device)
 
     def in_tiles(_setting, lowerings):
-        return Choice(lowerings.fastest_strips(0, paged=False).keeping_all(), lowerings)
+        return Choice(lowerings.fastest_strips(0, 0, paged=False).keeping_all(), lowerings)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REFOLD_CACHE", "")
         patch.setattr(driver, "choose", in_tiles)
-        patch.setattr(StripPlanner, "fastest", lambda planner, _: thinned(planner, rng))
+        patch.setattr(StripPlanner, "fastest", lambda planner, *_: thinned(planner, rng))
         tiled_outputs, tiled_gradients, plan = run_step(step, arguments, heads, device, memory=1)
     for ours, theirs in zip(tiled_outputs, outputs, strict=True):
         if device:  # ATen may choose another method for a strip

@@ -53,12 +53,13 @@ def fastest_within(budget: int, lowerings: Lowerings, advance: Progress, paged: 
     return search.result()
 
 
-def _attempt_strips(search: "BudgetSearch", lowerings: Lowerings, room: int, paged: bool) -> None:
+def _attempt_strips(search: "BudgetSearch", lowerings: Lowerings, arena: int, paged: bool) -> None:
     """Strips choose their own repeats, so those that need too much are chosen again for less."""
     # What a library allocates for a whole picture may exceed any budget, but shrinks with a strip.
-    room = max(room, (room + lowerings.unstreamed(paged).working_bytes) // 2)
+    arena = max(arena, (arena + lowerings.unstreamed(paged).working_bytes) // 2)
+    room = arena
     for fitting in range(1, FITTINGS + 1):
-        tasks = lowerings.fastest_strips(room, paged) if room > 0 else None
+        tasks = lowerings.fastest_strips(arena, room, paged) if room > 0 else None
         if tasks is None or tasks.cost >= search.best_cost:
             return
         excess = tasks.keeping_all().peak_bytes - search.budget

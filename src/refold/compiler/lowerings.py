@@ -156,11 +156,11 @@ class Lowerings:
     def allows_strips(self) -> bool:
         return self._options.stream and self.outline.map_bytes >= WORTH_STRIPS
 
-    def fastest_strips(self, arena_bytes: int, paged: bool) -> TaskGraph | None:
-        """Returns the fastest lowering in strips whose arena is guessed to be within that size."""
+    def fastest_strips(self, arena_bytes: int, room: int, paged: bool) -> TaskGraph | None:
+        """Returns the fastest lowering in strips for that arena, of those guessed to fit `room`."""
         return self._recall(
-            ("fastest strips", arena_bytes, paged),
-            lambda: self._lower_strips(self._strips.fastest(arena_bytes), paged),
+            ("fastest strips", arena_bytes, room, paged),
+            lambda: self._lower_strips(self._strips.fastest(arena_bytes, room), paged),
         )
 
     def leanest_strips(self, extra_seconds: float, paged: bool) -> TaskGraph | None:

@@ -221,8 +221,8 @@ class Search:
     The effort is counted in moves and the seed is fixed, so a step always gets the same answer.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._random = model, random.Random(0)
+    def __init__(self, model: Model, seed: int = 0) -> None:
+        self._model, self._random = model, random.Random(seed)
         self.current = model.holding((0,) * model.count)
         self._moves = min(MOVES * model.count, MOST_MOVES)
 

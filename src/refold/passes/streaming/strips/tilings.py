@@ -20,7 +20,7 @@ from refold.target import CACHED_COST, Target
 MOST_TRIPS = 1024  # but for the thinnest strips of all
 MOST_WORK = 5  # times that of holding everything, which also bounds the time to compile
 HISTORIES = 64, 16, 4  # the longest that are tried, in rows of a sweep's widest map
-ATTEMPTS = 3  # at a holding, each with more room for the strips
+MOST_SEARCHES, FITTING_SEARCHES = 6, 3  # for a holding: in all, and of those that succeed
 MORE_ROOM = 1.25, 1.6, 2.5, 4, 8  # than the thinnest strips take, if those are too slow
 
 
@@ -75,23 +75,41 @@ class StripPlanner:
         pictures = Pictures(step.graph, lasting | self._late)
         choices = sweep_choices(pictures, pauses=not step.joint) if pictures.maps else []
         self._models = [(sweeps, Model(sweeps, target)) for sweeps in choices]
+        self._holdings: dict[int, list[tuple[Sweeps, Model, Holding]]] = {}  # by the arena
 
-    def fastest(self, arena_bytes: int) -> StripTiling | None:
-        """Returns the fastest tiling found that should fit in that arena, if any."""
-        found = []
-        for sweeps, model in self._models:
-            search, aim = Search(model), arena_bytes
-            most_seconds = MOST_WORK * search.current.seconds
-            for _ in range(ATTEMPTS):
-                holding = search.within(aim, most_seconds)
-                tiling = self._tiling(sweeps, model, holding, arena_bytes)
-                if tiling.arena_bytes <= arena_bytes:
-                    found.append(tiling)
-                if tiling.arena_bytes <= arena_bytes or max(holding.peaks) > aim:
-                    break
-                aim = min(aim, max(holding.peaks)) - (tiling.arena_bytes - arena_bytes)
-                aim = max(aim, arena_bytes // 2)
-        return min(found, key=lambda tiling: tiling.extra_seconds, default=None)
+    def fastest(self, arena_bytes: int, room: int) -> StripTiling | None:
+        """Returns the fastest tiling found that is guessed to fit in `room`, if any.
+
+        That is the arena, less what earlier guesses were short by. What was found for the whole
+        arena often fits it too, with thinner strips.
+        """
+        for aim in dict.fromkeys([arena_bytes, room]):
+            if aim not in self._holdings:
+                self._holdings[aim] = [x for pair in self._models for x in self._search(*pair, aim)]
+            tilings = [self._tiling(*found, room) for found in self._holdings[aim]]
+            if fitting := [x for x in tilings if x.arena_bytes <= room]:
+                return min(fitting, key=lambda tiling: tiling.extra_seconds)
+        return None
+
+    def _search(
+        self, sweeps: Sweeps, model: Model, arena_bytes: int
+    ) -> Iterator[tuple[Sweeps, Model, Holding]]:
+        """Yields a few holdings that fit. One search can get stuck, so each has its own seed."""
+        aim, wanted, far_misses = arena_bytes, FITTING_SEARCHES, 0
+        for seed in range(MOST_SEARCHES):
+            search = Search(model, seed)
+            holding = search.within(aim, MOST_WORK * search.current.seconds)
+            excess = self._tiling(sweeps, model, holding, arena_bytes).arena_bytes - arena_bytes
+            if excess <= 0:
+                wanted -= 1
+                yield sweeps, model, holding
+            elif max(holding.peaks) <= aim:  # its strips need more than it supposed
+                aim = max(max(holding.peaks) - excess, arena_bytes // 2)
+            else:
+                far_misses += 2 * excess > arena_bytes
+            if not wanted or far_misses == 2:
+                return
+            aim -= aim // 32
 
     def leanest(self, extra_seconds: float) -> StripTiling | None:
         """Returns the tiling with the smallest arena found for that much more time, if any."""
