@@ -28,6 +28,7 @@ def test_a_prepared_model_trains_through_live_statistics_in_less_than_one_map():
         losses.append(functional.cross_entropy(each(picture), labels))
         losses[-1].backward()
     assert any(loop.tiled for loop in refold.torch.last_plan(model).streamed)
+    assert labels.untyped_storage().resizable()  # or else the next step would copy them
     ours, theirs = (
         [loss.detach(), *[x.grad for x in each.parameters()], *each.buffers()]
         for loss, each in zip(losses, (model, eager), strict=True)

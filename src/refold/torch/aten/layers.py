@@ -245,8 +245,8 @@ def _by_class(
 
 def _classes_last(call: Call, scores: Value, labels: Value, ignored: int) -> Value:
     scores = move_axis(scores, min(scores.rank - 1, 1), -1)
-    counted = select(not_equal(labels, ignored), labels, 0)
-    call.capture.require_inside(counted, 0, scores.shape[-1], "a label")
+    # The check runs outside any budget, so it makes only bools, and no copy of the labels.
+    call.capture.require_inside(labels, 0, scores.shape[-1], "a label", not_equal(labels, ignored))
     return scores
 
 

@@ -41,7 +41,9 @@ class Capturing(Protocol):
 
     def fail_if(self, condition: Value, fault: Fault) -> None: ...
 
-    def require_inside(self, indices: Value, low: int, high: int, what: str) -> None: ...
+    def require_inside(
+        self, indices: Value, low: int, high: int, what: str, where: Value | None = None
+    ) -> None: ...
 
 
 @dataclass

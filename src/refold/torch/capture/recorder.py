@@ -117,8 +117,11 @@ class Recorder(internals.TorchDispatchMode):
         elif evaluate(graph, [])[0]:
             raise fault.kind(fault.message)
 
-    def require_inside(self, indices: Value, low: int, high: int, what: str) -> None:
-        """Has the call raise an IndexError unless `low <= indices < high`."""
+    def require_inside(
+        self, indices: Value, low: int, high: int, what: str, where: Value | None = None
+    ) -> None:
+        """Has the call raise an IndexError unless `low <= indices < high` wherever it counts."""
         wide = cast(indices, INT64)
         message = f"{what} is out of range: it must be from {low} to {high - 1}"
-        self.fail_if((wide < low) | (wide >= high), Fault(message, OutOfRange))
+        outside = (wide < low) | (wide >= high)
+        self.fail_if(outside if where is None else outside & where, Fault(message, OutOfRange))

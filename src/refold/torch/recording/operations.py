@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from refold.errors import Error
@@ -31,7 +32,7 @@ from refold.torch.capture.refusal import Uncapturable
 from refold.torch.capture.tensors import written_through
 from refold.torch.faults import Fault
 from refold.torch.layouts import CPU, Layout, layout_of
-from refold.torch.memories import array_from
+from refold.torch.memories import shared
 
 MOST_OPERATIONS = 2**11  # of each kind, that are kept though they have not been used lately
 
@@ -208,8 +209,9 @@ class AtenOperation(Operation):
     def check(self, tensors: Sequence[torch.Tensor]) -> None:
         """Raises any fault that these `checked_inputs` give cause for."""
         graph = self._conditions
+        # Not by `Tensor.numpy`, after which every later call would have to copy the tensor.
         arrays = [
-            array_from(x.to(getattr(torch, value.dtype.name)))
+            np.asarray(shared(x.to(getattr(torch, value.dtype.name)).contiguous()).memory)
             for x, value in zip(tensors, graph.parameters, strict=True)
         ]
         for fault, holds in zip(self.faults, evaluate(graph, arrays), strict=True):
