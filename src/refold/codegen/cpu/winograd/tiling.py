@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from refold.codegen.cpu.blocking import ceil_div
 from refold.codegen.cpu.scratch import Allocate, for_each
@@ -22,6 +22,7 @@ from refold.target import CpuTarget
 
 PLANES = SPAN * SPAN
 LINE = 16  # elements; added to strides, so that they do not all fall in one set of the cache
+TILES_AHEAD = 2  # a tile reads short pieces of six distant rows, which no processor foresees
 
 Offsets = Sequence[Index]  # perhaps a plane, then a row and a column, from the corner of a tile
 
@@ -132,4 +133,4 @@ class ImageTiles:
             spread = in_two_dimensions(toom_cook.spread_data, SPAN, pixel)
             return into.store(spread, row + tile, layer * channels + channel)
 
-        return for_each((tiles, self.layers, channels), stores)
+        return replace(for_each((tiles, self.layers, channels), stores), ahead=TILES_AHEAD)
