@@ -111,7 +111,7 @@ def awkward_factors():
     a[6, 7], b[7, :32] = 1e9, 0  # an outlier that meets zeros
     a[7, ::2] *= 1e8
     b[::2, 40] = 0
-    a[8, 7], a[9, 7], a[10, ::2] = 2e3, 1e5, a[10, ::2] * 3e3  # a second plane resolves these
+    a[8, 7], a[9, 7], a[10, ::2] = 2e3, 1e5, a[10, ::2] * 3e3
     a[5, 11] = 0
     a[11:, 11], b[11, 33:36] = 0, [-900, 2e4, 1e8]
     b[9, 50], b[150, 51], b[:, 52] = -np.inf, np.nan, 0
@@ -129,6 +129,27 @@ def test_special_values_and_outliers_come_out_as_in_bfloat16(target, turns):
     found, is_finite = product(a, b, turns), np.abs(expected) < 3e38
     np.testing.assert_array_equal(found[~is_finite], expected[~is_finite].astype("float32"))
     assert (np.abs(found[is_finite] - expected[is_finite]) <= allowed[is_finite]).all()
+
+
+@pytest.mark.parametrize("other", ["zeros", "small"])
+def test_large_terms_that_meet_small_ones_hide_nothing(target, other):
+    # As with padding that a mask removes, or with features in large units and their small weights.
+    for count in 1, 64, 128, 192, 250:
+        for size in 30, 1e3, 1e4, 1e9:
+            a, b = normal(count, (48, 256), (256, 64))
+            a[:, :count] *= size
+            b[:count] *= 0 if other == "zeros" else 1 / size
+            exact = a.astype("float64") @ b
+            assert distance(product(a, b), exact) < 2 * distance(rounded(a) @ rounded(b), exact)
+
+
+def test_padding_that_a_mask_removes_spoils_no_gradient(target):
+    x, w, seed = normal(3, (500, 64), (64, 48), (500, 48))
+    is_padding = np.arange(500) % 4 > 0
+    x[is_padding], seed[is_padding] = -9999, 0
+    step = training_step(graph_of(matmul, x.shape, w.shape))
+    _, (_, found), _ = run_step(step, [x, w], [seed], precision="half")
+    assert distance(found, x.T.astype("float64") @ seed) < 1e-3
 
 
 @pytest.mark.parametrize("depth", [32, 1024])

@@ -277,8 +277,9 @@ class Tiles:
         (a, pack_a), (b, pack_b) = (pack_scaled(x, self.kernel) for x in (left, right))
         c = Matrix(tile.memory, panel.index * columns, self.width)
         model = Multiply(c, c, c, self.height, columns, depth, ALWAYS)
-        at = block * panel.extent + panel.index
-        each = repeated(panel, scaled_multiply(a, b, ZERO, at, model, self.kernel))
+        # Backward works the scores out again, so they count as forward values there too.
+        sets = ZERO, block * panel.extent + panel.index
+        each = repeated(panel, scaled_multiply(a, b, sets, model, self.kernel, is_forward=True))
         return DotProducts([pack_b], [pack_a], [each])
 
     # Masks, biases and dropout

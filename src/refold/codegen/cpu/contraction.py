@@ -233,8 +233,9 @@ class _Description:
     def _in_integers(self, c: Matrix | Rows) -> _Work:
         b, pack_b = pack_scaled(self._right(), self.kernel)
         a, pack_a = pack_scaled(self._left(), self.kernel)
-        model = self._tile(a.first.words.left(ZERO), b.first.words.right(ZERO), c)
-        each = scaled_multiply(a, b, self.strip.index, self.panel.index, model, self.kernel)
+        model = self._tile(a.words.left(ZERO), b.words.right(ZERO), c)
+        sets, is_forward = (self.strip.index, self.panel.index), not self.tiled_group.is_gradient
+        each = scaled_multiply(a, b, sets, model, self.kernel, is_forward)
         return [pack_a], [pack_b], SerialLoop((), tuple(each))
 
     def _next_block(self, b: Matrix) -> Prefetch:

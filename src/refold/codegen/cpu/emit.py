@@ -53,7 +53,8 @@ def _emit_all(point: Point, statements: Sequence[Statement]) -> None:
                     emit_list(point, statement)
                 case SerialLoop():
                     with _guarded_loops(point, statement.loops, statement.guards, {}) as inner:
-                        _emit_all(inner, statement.body)
+                        # A new point, since what a branch has emitted is not there after it.
+                        _emit_all(replace(inner), statement.body)
 
 
 def _call_nest(caller: Point, nest: LoopNest) -> None:
