@@ -216,3 +216,14 @@ def test_the_backend_names_the_modules_under_an_adapter():
     names = {name.partition("/")[0] for step in shown.steps for name in step.nodes if "/" in name}
     assert "base_model.model.model.layers.0.mlp.up_proj.lora_B.default" in names
     assert names <= dict(adapted().named_modules()).keys()
+
+
+def test_a_smaller_batch_fits_while_the_refused_one_is_still_referred_to():
+    eager = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Tanh())
+    model, x = prepare(copy.deepcopy(eager), "1MiB"), torch.randn(8192, 64)
+    refused = model(x).square().mean()
+    with pytest.raises(refold.BudgetError):
+        refused.backward()
+    for each in model, eager:
+        each(x[:256].clone()).square().mean().backward()
+    torch.testing.assert_close(model[0].weight.grad, eager[0].weight.grad, rtol=1e-3, atol=1e-5)

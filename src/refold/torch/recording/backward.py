@@ -193,6 +193,8 @@ class Route:
             with suspended():
                 found = torch.autograd.grad(outputs, inputs, seeds, True, True, allow_unused=True)
             return list(found)
+        for root in roots:
+            root.has_failed = False  # this step keeps it, whatever was refused before
         sweep = Sweep(self.scope, retains, self.fills_leaves)
         gradients = sweep.gradients(roots, seeds, self.sources)
         wanted = [gradient for gradient in gradients if gradient is not None]

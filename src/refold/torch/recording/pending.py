@@ -107,7 +107,13 @@ def choose(
         if len(declined) < len(all_but_numbers):
             with suppress(BudgetError):
                 return without(declined)
-    return without(all_but_numbers)
+    try:
+        return without(all_but_numbers)
+    except BudgetError:
+        # The caller may try again with a smaller batch, while it still refers to this one's loss.
+        for candidate in found if wanted else ():
+            candidate.snapshot.has_failed = True
+        raise
 
 
 def accept(chosen: Chosen, results: dict[int, torch.Tensor]) -> None:
