@@ -1,6 +1,6 @@
 """Peak against time for a U-Net on one large picture, beside eager PyTorch.
 
-    python benchmarks/tiles.py [--side 1024] [--threads 2] [--memory auto 600MiB ...]
+    python benchmarks/tiles.py [--side 1024] [--threads 2] [--memory auto 400MiB ...]
 
 Prints a table in Markdown. Each row is a process of its own. A step is forward, backward and AdamW,
 and its time is that of the second. The peak is resident memory over the imports, with the first
@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import refold.torch
 
 WIDTHS = 32, 64, 128, 256
-SETTINGS = "auto", "1000MiB", "600MiB", "400MiB", "250MiB"
+SETTINGS = "auto", "800MiB", "400MiB", "250MiB"
 PEERS = {"eager": "Eager PyTorch", "checkpointed": "The same, with each block checkpointed"}
 
 
