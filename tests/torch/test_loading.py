@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers as hf
 from gguf_models import write_gguf
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch_memory import gradient_error
 
@@ -201,6 +202,22 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
         from_gguf(write_gguf(tmp_path / "b.gguf", endianess=gguf.GGUFEndian.BIG))
     with pytest.raises(refold.Error, match=r"has no file c\.gguf"):
         from_gguf(tmp_path / "c.gguf")
+    for mistake in tmp_path, tmp_path / "a.gguf":
+        with pytest.raises(refold.Error, match=r"gguf_file='a\.gguf'"):
+            load_pretrained(AUTO, mistake)
+    with pytest.raises(refold.Error, match="there is no folder"):
+        load_pretrained(AUTO, tmp_path / "absent")
+
+
+def test_an_adapter_on_the_head_is_saved(mixture, tmp_path):
+    model = load_pretrained(AUTO, mixture, torch_dtype=torch.bfloat16)
+    head = model.lm_head.weight
+    with pytest.warns(UserWarning, match="save_embedding_layers"):
+        get_peft_model(model, LoraConfig(target_modules=["lm_head"])).save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert torch.equal(saved["base_model.model.lm_head.base_layer.weight"], head)
+    assert isinstance(head, StoredWeight)
+    assert head.dtype == torch.bfloat16
 
 
 class Integers(torch.nn.Module):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from refold.errors import Error, needs_extra
-from refold.torch.loading.weights import loading
+from refold.torch.loading.weights import StoredWeight, loading
 
 if TYPE_CHECKING:
     from refold.torch.loading.repositories import Repository
@@ -41,6 +41,8 @@ def load_pretrained(
         raise Error(f"load_pretrained leaves weights as they are stored, and takes no {name}")
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     repository = Repository(os.fspath(name_or_folder), hub)
+    repository.require_a_model(gguf_file)
+    dtype = options.pop("torch_dtype", None) or dtype  # transformers' older name for it
     with loading():
         if gguf_file is None:
             model = _from_safetensors(kind, repository, dtype, options)
@@ -125,4 +127,8 @@ def _loaded(
     missing = set(report["missing_keys"])
     for name, weight in model.named_parameters():
         weight.requires_grad_(weight.requires_grad and name in missing)
+    embeddings = [layer for layer in model.modules() if isinstance(layer, torch.nn.Embedding)]
+    for layer in *embeddings, model.get_output_embeddings():
+        if isinstance(weight := getattr(layer, "weight", None), StoredWeight):
+            weight.may_be_saved = True
     return model, missing

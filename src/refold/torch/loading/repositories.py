@@ -19,6 +19,18 @@ class Repository:
     name: str
     options: dict[str, Any]  # some of HUB_OPTIONS
 
+    def require_a_model(self, gguf_file: str | None) -> None:
+        """Names the usual mistakes in a path, which transformers would report obscurely."""
+        path = Path(self.name)
+        if path.is_file():
+            hint = f", and gguf_file={path.name!r}" if path.suffix.lower() == ".gguf" else ""
+            raise Error(f"{path} is a file; give its folder, {str(path.parent)!r}{hint}")
+        if not path.exists() and (path.is_absolute() or self.name.startswith(".")):
+            raise Error(f"there is no folder {self.name}")
+        found = sorted(file.name for file in path.glob("*.gguf"))
+        if found and gguf_file is None and not self.find("config.json"):
+            raise Error(f"{path} has no config.json; to load GGUF, give gguf_file={found[0]!r}")
+
     def find(self, file: str) -> Path | None:
         if Path(file).is_absolute():
             return Path(file) if Path(file).is_file() else None

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -62,6 +62,7 @@ class StoredWeight(torch.Tensor):
 
     place: Storage
     links: tuple[_Link, ...]
+    may_be_saved = False  # PEFT saves an embedding or a head together with the adapter on it
 
     __torch_function__ = internals.no_function_handler
 
@@ -119,7 +120,9 @@ class StoredWeight(torch.Tensor):
                 links = [link._replace(number=number) for number in range(len(after))]
                 return [_new(self.place, (*self.links, x), after[x.number], device) for x in links]
             is_same = _outline(after) == _outline(before) and link.op not in _SWAPS
-            return _new(self.place, self.links if is_same else (*self.links, link), after, device)
+            made = _new(self.place, self.links if is_same else (*self.links, link), after, device)
+            made.may_be_saved = self.may_be_saved
+            return made
 
     def _reach(self) -> int:
         steps = zip(self.shape, self.stride(), strict=True)
@@ -165,7 +168,10 @@ class StoredWeight(torch.Tensor):
         with suspended():
             return self.decoded()
 
-    def untyped_storage(self) -> NoReturn:
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if self.may_be_saved and not isinstance(self, torch.nn.Parameter):
+            self.data = self._ordinary().contiguous()  # this is a state dict's own tensor
+            return self.untyped_storage()
         raise Error(
             f"{self.place} stays where it is stored, and has no memory to share or save. Save only "
             "what has been trained, as a PEFT model does"
