@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint package browser oracle operators tiles trainers libraries gpu gpu-sweeps gpu-benchmark emulated pretrained
+.PHONY: test slow demo lint package browser oracle operators tiles trainers libraries gpu gpu-sweeps gpu-benchmark emulated pretrained
 
 # PyTorch is installed without bytecode, and takes three times as long to import until it is cached.
 unexport PYTHONDONTWRITEBYTECODE
 
 # PyTorch's threads spin while they wait, which crawls beside other test processes.
 # Files go in their own order, since that starts the few long tests of tests/codegen early.
+SUITE = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+	$(SUITE) -m "not slow"
+
+# The tests that take ten seconds or so each.
+slow: .venv/ready
+	$(SUITE) -m slow
 
 lint: .venv/ready
 	$(BIN)/ruff check .

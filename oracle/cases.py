@@ -10,7 +10,7 @@ import numpy as np
 UNCOMPARED = ("_random_", "_sample_", "_shuffle", "Custom", "_np")
 UNCOMPARED += ("_image_random_flip", "_image_random_color_jitter")
 UNCOMPARED += ("_image_random_saturation",)  # for which MXNet's grey is a share of the blue alone
-UNCOMPARED += ("_foreach", "_while_loop")  # which hold graphs, and have runs in `gluon_parts.py`
+UNCOMPARED += ("_foreach", "_while_loop", "_cond")  # which hold graphs, and have their own tests
 UNCOMPARED += ("fill_element_0index",)  # which MXNet cannot put in a symbol
 
 

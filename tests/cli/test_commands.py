@@ -133,6 +133,7 @@ def test_export_is_checked_before_it_replaces_a_file(monkeypatch):
     assert not list(Path().glob("*.refold"))
 
 
+@pytest.mark.slow
 def test_bench_names_the_kernels_inside_loops():
     net, shape = network(), (64, 3, 12, 12)
     with refold.options(memory=1), pytest.raises(refold.BudgetError) as refusal:
@@ -160,6 +161,7 @@ def test_run_gives_a_script_its_arguments_settings_and_status(monkeypatch):
     assert "REFOLD_GPU_AS_CPU=1" in python("-m", "refold", "run", "script.py").stderr
 
 
+@pytest.mark.slow
 def test_the_demo_learns_alike_in_both_runs():
     output = refold_says("demo", "--steps", "6", "--layers", "1", "--batch", "4", "-m", "sublinear")
     rows = [line.split() for line in output.splitlines() if line.strip()[:2].strip().isdigit()]

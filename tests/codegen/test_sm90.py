@@ -6,6 +6,7 @@ import subprocess
 import sys
 from functools import partial
 
+import pytest
 from native import graph_of, inference_step
 from runtime.gpu.sm90 import as_on_an_h100, compiled, launches_of, triton
 from samples import SAMPLES
@@ -27,6 +28,7 @@ def test_masked_attention_runs_on_tensor_cores():
     assert "mma" in compiled(launches_of([inference_step(sample.graph("bfloat16"))]))
 
 
+@pytest.mark.slow
 def test_what_a_worker_compiles_is_found_in_triton_s_cache(monkeypatch, tmp_path):
     from refold.runtime.gpu import jit
 

@@ -60,6 +60,7 @@ def check_every_setting(seed, mixes_samples, joint, device=None):
 
 @settings(max_examples=9)
 @given(seed=st.integers(0, 2**32 - 1), mixes_samples=st.booleans(), joint=st.booleans())
+@pytest.mark.slow
 def test_random_graphs_give_one_answer_under_every_setting(seed, mixes_samples, joint):
     check_every_setting(seed, mixes_samples, joint)
 

@@ -104,6 +104,7 @@ def test_chains_come_near_binomial_checkpointing(layers, slots):
     assert optimum <= schedule.cost <= 1.05 * optimum
 
 
+@pytest.mark.slow
 def test_a_thousand_layers_fit_in_seventy_for_one_more_forward_pass():
     problem = uniform_chain(1000)
     schedule = leanest(problem, extra_cost=1000)

@@ -27,6 +27,7 @@ def test_finetuning_gives_the_losses_of_eager_pytorch(tmp_path, monkeypatch, cap
     assert ours[3] < ours[0]
 
 
+@pytest.mark.slow
 def test_lora_under_trainer_learns_and_saves_its_adapter(tmp_path, monkeypatch, capsys):
     letters = {letter: number for number, letter in enumerate("abcdefghijklmnopqrstuvwxyzĠ")}
     tokenizer = transformers.GPT2Tokenizer(letters, [], pad_token="<|endoftext|>")

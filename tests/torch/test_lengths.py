@@ -86,6 +86,7 @@ def test_a_mixture_of_experts_has_one_plan(plans):
     assert not refold.torch.last_plan(models[0]).fallbacks
 
 
+@pytest.mark.slow
 def test_pictures_of_any_size_update_the_same_statistics(plans):
     layers = nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)
@@ -189,6 +190,7 @@ def test_a_size_that_only_the_true_length_fits_is_accepted():
     assert_same_step(models, lambda model: model(x).square().mean())
 
 
+@pytest.mark.slow
 def test_many_lengths_leave_little_behind(plans, monkeypatch):
     monkeypatch.setattr("refold.torch.recording.operations.MOST_OPERATIONS", 32)
     monkeypatch.setattr("refold.torch.layouts.MOST_LAYOUTS", 128)

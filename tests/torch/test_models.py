@@ -87,6 +87,7 @@ def test_fused_attention_is_recomputed_when_it_draws_nothing():
     assert_matches_eager(model, x, loss=lambda y: y.square().mean())
 
 
+@pytest.mark.slow
 def test_the_peak_follows_the_budget():
     model = networks.ConcatSplit(4, 64, layers=9)
     inputs = model.batch()

@@ -102,6 +102,7 @@ def test_a_prepared_model_keeps_to_its_budget():
     assert growth_in_a_fresh_process(train_prepared) < TRAINING_BUDGET + BEYOND_THE_PLAN
 
 
+@pytest.mark.slow
 def test_a_training_step_keeps_to_its_budget():
     assert growth_in_a_fresh_process(train_by_steps) < TRAINING_BUDGET + BEYOND_THE_PLAN
 

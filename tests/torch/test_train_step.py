@@ -173,6 +173,7 @@ def test_a_loss_of_many_elements_is_refused():
         train_step(model := net(), optim.SGD(model.parameters()))(tokens())
 
 
+@pytest.mark.slow
 def test_two_workers_end_as_one_with_both_batches(tmp_path):
     script = Path(__file__).with_name("two_workers.py")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

@@ -88,6 +88,7 @@ def test_workers_exit_cleanly(launch):
 @pytest.mark.parametrize(
     ("fate", "count", "timeout"), [("SIGKILL", 4, 10 * PATIENCE), ("SIGSTOP", 2, 6)]
 )
+@pytest.mark.slow
 def test_the_others_stop_when_a_worker_dies_or_hangs(tmp_path, fate, count, timeout):
     """Of four in a ring, one exchanges nothing with the dead one, and its neighbours live on."""
     with ThreadPoolExecutor() as threads, ExitStack() as stack:
