@@ -227,3 +227,15 @@ def test_a_smaller_batch_fits_while_the_refused_one_is_still_referred_to():
     for each in model, eager:
         each(x[:256].clone()).square().mean().backward()
     torch.testing.assert_close(model[0].weight.grad, eager[0].weight.grad, rtol=1e-3, atol=1e-5)
+
+
+def test_what_a_plan_recorded_is_no_part_of_the_next_step():
+    model, x, held = prepare(nn.Linear(64, 64), "1GiB"), torch.randn(512, 64), []
+
+    def loss_of(x):
+        held.append(model(x).square().mean())
+        return held[-1]
+
+    expected = plan(loss_of, x)
+    loss_of(x.clone()).backward()
+    assert refold.torch.last_plan(model).peak_bytes == expected.peak_bytes

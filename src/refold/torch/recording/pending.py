@@ -375,6 +375,7 @@ def transaction(always_undoes: bool = False) -> Iterator[None]:
     compute_effects()
     outer, state.undo = state.undo, []
     undo, has_failed = state.undo, True
+    earlier = {candidate.snapshot for candidate in candidates()}
     try:
         yield
         has_failed = False
@@ -382,5 +383,8 @@ def transaction(always_undoes: bool = False) -> Iterator[None]:
         state.undo = outer
         if has_failed or always_undoes:
             discard_effects()
+            # A traceback may still refer to the block's values, but no later step should have them.
+            for candidate in candidates():
+                candidate.snapshot.has_failed |= candidate.snapshot not in earlier
             for take_back in reversed(undo):
                 take_back()
