@@ -1,134 +1,167 @@
-"""Whole training steps on a GPU: Refold beside PyTorch eager, compiled and checkpointed.
+"""Whole training steps on a GPU (forward, backward, AdamW), under bfloat16 autocast.
 
-    python benchmarks/on_gpu.py [--tf32] [--small] [WORKLOAD ...]
+    python benchmarks/on_gpu.py [WORKLOAD ...] [--ways WAY ...] [--profile FOLDER]
 
-A time is the best of several steps. A peak is the most that PyTorch's allocator held over them, so
-it includes weights, gradients, inputs and the pool of CUDA graphs. Refold runs under `keep`, under
-`auto`, and within 0.7 of the peak that checkpointing reached. `lora` has its optimizer in the step.
-With REFOLD_GPU_AS_CPU=triton and --small the others run without a GPU, which measures nothing.
+eager         plain PyTorch, with pictures channels last
+inductor      torch.compile's default backend
+checkpointed  eager, with every block checkpointed
+prepared      refold.torch.prepare, which on a GPU keeps PyTorch's kernels
+step          refold.torch.train_step, on Refold's kernels
+half          the same within half of checkpointing's peak, or at the floor if that is higher
+paged         `step` under `sublinear`, with the frozen weights left on the host (lora_1b only)
+
+Each way has its own process. They all compile at once, and are then timed one at a time. A time is
+the median of five runs of four steps. A peak is the most that PyTorch's allocator had handed out,
+and the most that it held, which includes the pool of CUDA graphs.
 """
 
 import argparse
 import gc
-import sys
+import multiprocessing
+import statistics
 import time
-from functools import partial
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
-from runtime.gpu.workloads import SMALL, bind
+import transformers as hf
+import workloads_hf
 from workloads_torch import NETWORKS
 
-import refold
-from refold import mx
+import refold.torch
 
 MIB = 2**20
-WARMING_STEPS = 3  # compiling, tuning and recording take memory of their own
-BATCHES = {  # large enough to fill a device
-    "resnet50": 128,
-    "concat_split": 128,
-    "lstm_attention": 256,
-    "transformer": 32,
-    "densenet121": 64,
-    "lora": 16,
-}
+WAYS = "eager", "inductor", "checkpointed", "prepared", "step", "half", "paged"
+SAMPLES = {"resnet50": 256, "transformer": 64, "lora_1b": 8}  # enough to fill a device
+WARMING_STEPS = 5  # compiling, tuning and recording take memory of their own
+RUNS, STEPS = 5, 4
 
 
-def lora_step(samples, device, way, memory=None):
-    import finetune
+def workload(name, way):
+    """The model, and a function that gives the loss of its batch."""
+    torch.manual_seed(0)
+    if name == "lora_1b":
+        with torch.device("cuda"):
+            base = hf.AutoModelForCausalLM.from_config(
+                workloads_hf.STORED[name], dtype=torch.bfloat16
+            )
+            model = workloads_hf.add_adapters(base).train()
+            batch = workloads_hf.text(SAMPLES[name], 512, base.config.vocab_size)
+        if way == "checkpointed":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        elif way == "paged":
+            refold.torch.page_from_host(model.cpu(), device="cuda")
+        return model, lambda run: run(**batch).loss
+    model = NETWORKS[name](samples=SAMPLES[name]).cuda()
+    model.checkpoints, inputs = way == "checkpointed", [x.cuda() for x in model.batch()]
+    if name == "resnet50":
+        model.to(memory_format=torch.channels_last)
+        inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
+    return model, lambda run: run(*inputs)
 
-    finetune.workloads_hf.store("lora")
-    model, batch = finetune.workloads_hf.lora(torch.float32)
-    batch = {name: x.repeat(samples, 1)[:samples].to(device) for name, x in batch.items()}
-    if way == "checkpointed":
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    return finetune.stepper(way, model.to(device).train(), batch, memory), None
 
-
-def torch_step(name, sizes, device, mode):
-    if name == "lora":
-        return lora_step(sizes["samples"], device, "inductor" if mode == "compiled" else mode)
-    model = NETWORKS[name](**sizes).to(device)
-    model.checkpoints, inputs = mode == "checkpointed", [x.to(device) for x in model.batch()]
-    run = torch.compile(model, dynamic=False) if mode == "compiled" else model
+def stepper(name, way, memory=None):
+    """A function that takes a step and returns the loss, and one that returns the step's plan."""
+    model, loss_of = workload(name, way)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=1e-4, fused=True)
+    loss_of = torch.autocast("cuda", torch.bfloat16)(loss_of)
+    if way in ("step", "half", "paged"):
+        whole = refold.torch.train_step(model, optimizer, memory, loss=loss_of)
+        return whole, lambda: whole.plan
+    run = torch.compile(model, dynamic=False) if way == "inductor" else model
+    if way == "prepared":
+        refold.torch.prepare(model)
 
     def step():
-        model.zero_grad()
-        run(*inputs).backward()
+        (loss := loss_of(run)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
 
-    return step, None
-
-
-def refold_step(name, sizes, device, memory, tf32):
-    if name == "lora":
-        with refold.options(tf32=tf32):
-            return lora_step(sizes["samples"], device, "step", memory)
-    with refold.options(memory=memory, tf32=tf32):
-        executor = bind(name, mx.gpu(), **sizes)
-    executor.forward_backward()
-    return executor.forward_backward, executor.plan
+    return step, lambda: None
 
 
-def measure(prepare, device, steps):
-    """Seconds, the peak in bytes, and the plan if there is one."""
-    on_cuda, times = device.type == "cuda", []
-    torch.compiler.reset()
+def start_afresh():
     gc.collect()
-    if on_cuda:
-        torch.cuda.empty_cache()
-    step, plan = prepare()
-    for _ in range(WARMING_STEPS):
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def checkpointed_peak(name):
+    step, _ = stepper(name, "checkpointed")
+    step(), step()
+    return torch.cuda.max_memory_allocated()
+
+
+def first_step(name, way, memory):
+    """Returns what `stepper` does, and the first loss."""
+    start_afresh()
+    step, plan = stepper(name, way, memory)
+    try:
+        return step, plan, step().item()
+    except refold.BudgetError as error:
+        floor = error.smallest_bytes
+    del step, plan
+    return first_step(name, way, floor)
+
+
+def seconds_a_step(step):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(STEPS):
         step()
-    if on_cuda:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    for _ in range(steps):
-        mx.nd.waitall()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / STEPS
+
+
+def measure(name, way, compiled, turn, profiles):
+    try:
+        memory = "sublinear" if way == "paged" else None
+        if way == "half":
+            with turn:  # the device could not hold every process's activations at once
+                memory = checkpointed_peak(name) // 2
+                start_afresh()
         start = time.perf_counter()
-        step()
-        mx.nd.waitall()  # for the whole device
-        times.append(time.perf_counter() - start)
-    return min(times), torch.cuda.max_memory_reserved() if on_cuda else 0, plan
-
-
-def compare(name, sizes, device, chosen):
-    found = {}
-
-    def report(label, prepare):
-        found[label] = seconds, peak, plan = measure(prepare, device, chosen.steps)
-        line = f"  {label}: {seconds * 1e3:.1f} ms, {seconds / found['eager'][0]:.2f}x eager's"
-        planned = f", planned {plan.peak_bytes / MIB:.0f}" if plan else ""
-        print(f"{line}; {peak / MIB:.0f} MiB{planned}", flush=True)
-
-    print(name, sizes)
-    for mode in "eager", "compiled", "checkpointed":
-        report(mode, partial(torch_step, name, sizes, device, mode))
-    for memory in "keep", "auto", int(0.7 * found["checkpointed"][1]) or "sublinear":
-        try:
-            prepare = partial(refold_step, name, sizes, device, memory, chosen.tf32)
-            report(f"refold {memory}", prepare)
-        except refold.BudgetError as error:
-            print(f"  refold {memory}: needs {error.smallest_bytes / MIB:.0f} MiB")
-
-
-def first_gpu():
-    return mx.nd.zeros(1, mx.gpu())._as_torch().device
+        step, plan, first_loss = first_step(name, way, memory)
+        first_seconds = time.perf_counter() - start
+        start_afresh()
+    finally:
+        compiled.wait()
+    with turn:
+        for _ in range(WARMING_STEPS):
+            last_loss = step().item()
+        start_afresh()
+        seconds = statistics.median(seconds_a_step(step) for _ in range(RUNS))
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        if profiles:
+            with torch.profiler.profile() as profile:
+                step().item()
+            profile.export_chrome_trace(str(profiles / f"{name}-{way}.json.gz"))
+        start_afresh()
+    planned = f", planned {plan().peak_bytes / MIB:.0f}" if plan() else ""
+    return (
+        f"{seconds * 1e3:.1f} ms; {peaks[0] / MIB:.0f} MiB, held {peaks[1] / MIB:.0f}{planned}; "
+        f"first step {first_seconds:.0f} s; loss {first_loss:.4f}, then {last_loss:.4f}"
+    )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(BATCHES))
-    parser.add_argument("--tf32", action="store_true", help="for both frameworks")
-    parser.add_argument("--small", action="store_true", help="the sizes of the tests")
-    parser.add_argument("--steps", type=int, default=10)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=list(SAMPLES))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--profile", type=Path, help="a folder for a trace of each way's step")
     chosen = parser.parse_args()
-    device = first_gpu()
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = chosen.tf32
-    print(torch.cuda.get_device_name() if device.type == "cuda" else "no GPU", torch.__version__)
-    for name in chosen.names:
-        sizes = SMALL.get(name, {"samples": 1}) if chosen.small else {"samples": BATCHES[name]}
-        compare(name, sizes, device, chosen)
+    cases = [(x, y) for x in chosen.names for y in chosen.ways if y != "paged" or x == "lora_1b"]
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        shared = manager.Barrier(len(cases)), manager.Lock(), chosen.profile
+        for case, result in [(case, pool.submit(measure, *case, *shared)) for case in cases]:
+            if error := result.exception():
+                traceback.print_exception(error)
+            print(*case, "failed" if error else result.result(), flush=True)
 
 
 if __name__ == "__main__":

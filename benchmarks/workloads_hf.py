@@ -42,26 +42,29 @@ def store(name):
         hf.LlamaForCausalLM(STORED[name]).to(torch.bfloat16).save_pretrained(FOLDER / name)
 
 
-def _text(rows, length, vocabulary):
+def text(rows, length, vocabulary):
     tokens = torch.randint(vocabulary, (rows, length))
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 
-def _with_adapters(name, dtype):
-    model = hf.AutoModelForCausalLM.from_pretrained(FOLDER / name, dtype=dtype)
+def add_adapters(model):
     return get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
 
 
+def _with_adapters(name, dtype):
+    return add_adapters(hf.AutoModelForCausalLM.from_pretrained(FOLDER / name, dtype=dtype))
+
+
 def lora(dtype):
-    return _with_adapters("lora", dtype), _text(2, 512, 49152)
+    return _with_adapters("lora", dtype), text(2, 512, 49152)
 
 
 def lora_1b(dtype):
-    return _with_adapters("lora_1b", dtype), _text(1, 512, 128256)
+    return _with_adapters("lora_1b", dtype), text(1, 512, 128256)
 
 
 def long_context(_):
-    return hf.LlamaForCausalLM(_llama(4, 256, 4, 2, 768, 32000)), _text(1, 8192, 32000)
+    return hf.LlamaForCausalLM(_llama(4, 256, 4, 2, 768, 32000)), text(1, 8192, 32000)
 
 
 def encoder(_):
