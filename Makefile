@@ -83,7 +83,7 @@ CHOSEN ?= -m gpu
 ON_GPU = PYTHONPATH=$(CURDIR)/src OMP_NUM_THREADS=1
 FIRST_ON_GPU = tests/runtime/gpu tests/torch/test_on_a_gpu.py
 gpu_group = $(ON_GPU) timeout -s INT -k 10 $(2) $(RUN) -m pytest -q $(CHOSEN) -n auto --maxprocesses 12 \
-	-p no:cacheprovider --tb=short --junitxml=$(OUT)/$(1).xml $(3); echo $$? > $(OUT)/$(1).status
+	-p no:cacheprovider -p no:benchmark --tb=short --junitxml=$(OUT)/$(1).xml $(3); echo $$? > $(OUT)/$(1).status
 gpu: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
 	$(ON_GPU) $(RUN) -c "from refold import mx; mx.nd.zeros(1, mx.gpu())"
 	mkdir -p $(OUT) && rm -f $(OUT)/[1-3]-*.xml $(OUT)/[1-3]-*.status

@@ -21,7 +21,7 @@ import multiprocessing
 import statistics
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
@@ -158,10 +158,11 @@ def main():
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
         shared = manager.Barrier(len(cases)), manager.Lock(), chosen.profile
-        for case, result in [(case, pool.submit(measure, *case, *shared)) for case in cases]:
+        results = {pool.submit(measure, *case, *shared): case for case in cases}
+        for result in as_completed(results):
             if error := result.exception():
                 traceback.print_exception(error)
-            print(*case, "failed" if error else result.result(), flush=True)
+            print(*results[result], "failed" if error else result.result(), flush=True)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,16 @@ class Window:
     def permuted(self, order: Axes) -> "Window":
         return replace(self, axes=tuple(order.index(axis) for axis in self.axes))
 
+    def mirrored(self) -> "Window | None":
+        """The window that slides the other way, if it has no gaps and needs no cropping."""
+        reaches = [(size - 1) * gap for size, gap in zip(self.size, self.dilation, strict=True)]
+        before, after = (
+            tuple(reach - own for reach, own in zip(reaches, side, strict=True))
+            for side in (self.before, self.after)
+        )
+        fits = set(self.stride) == {1} and min(*before, *after) >= 0
+        return replace(self, before=before, after=after) if fits else None
+
     def padding(self, rank: int) -> list[tuple[int, int]]:
         """The padding before and after each axis of an array, as `np.pad` takes it."""
         widths = dict(zip(self.axes, zip(self.before, self.after, strict=True), strict=True))

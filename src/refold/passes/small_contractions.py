@@ -72,7 +72,7 @@ def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
     if isinstance(op, ConvWeightGradient):  # [taps, n, c, *windows]
         sums = sum_products(Unfold(window)(a), b, [1, *range(3, a.rank + 1)])
         return move_axis(sums, 0, -1)
-    mirrored = _mirrored(window) if isinstance(op, ConvDataGradient) else None
+    mirrored = window.mirrored() if isinstance(op, ConvDataGradient) else None
     if mirrored is not None:
         window, b = mirrored, functools.reduce(reverse, window.axes, b)
     weights = Copy()(_taps_first(b, window))  # channels side by side
@@ -80,17 +80,6 @@ def _depthwise(op: Convolution, a: Value, b: Value) -> Value:
     if isinstance(op, Conv) or mirrored is not None:
         return sum_products(Unfold(window)(a), weights, [0])
     return Col2Im(window, op.shape(a.shape, b.shape))(a * weights)
-
-
-def _mirrored(window: Window) -> Window | None:
-    """The window that slides the other way, if it has no gaps and needs no cropping."""
-    reaches = [(size - 1) * gap for size, gap in zip(window.size, window.dilation, strict=True)]
-    before, after = (
-        tuple(reach - own for reach, own in zip(reaches, side, strict=True))
-        for side in (window.before, window.after)
-    )
-    fits = set(window.stride) == {1} and min(*before, *after) >= 0
-    return replace(window, before=before, after=after) if fits else None
 
 
 def _thin(op: Convolution, a: Value, b: Value) -> Value:

@@ -440,6 +440,12 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def add_one_to_each(tensors: list[torch.Tensor]) -> None:
+    """In place, and on a GPU with a few launches for them all."""
+    if tensors:
+        torch._foreach_add_(tensors, 1)
+
+
 def output_count(node: Any) -> int:
     """How many outputs the operation had for which autograd made this node."""
     return len(node._input_metadata)

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from refold.ir.types import Shape, TensorType
 from refold.torch import internals
-from refold.torch.memories import axis_order, dtype_from, in_order
+from refold.torch.memories import axis_order, dtype_from
 from refold.train import optimizers
 from refold.train.optimizers import Formula, unbiasing
 from refold.train.updates import Update
@@ -91,44 +91,59 @@ _RULES: dict[type, Callable[[Group, Group, torch.Tensor, int], _Rule | None]] = 
 class WeightUpdate:
     """The next step for one weight. The optimizer is left as it is until `commit`."""
 
-    def __init__(self, rule: _Rule, group: Group, state: Group, weight: torch.Tensor) -> None:
-        self._rule, self._state, self._weight = rule, dict(state), weight
-        self._step_device = (
-            weight.device if group.get("fused") or group.get("capturable") else "cpu"
-        )
-        # As in PyTorch. A default type of 16 bits could not count far.
-        is_double = torch.get_default_dtype() == torch.float64 and not group.get("fused")
-        self._step_type = torch.float64 if is_double else torch.float32
+    def __init__(
+        self, rule: _Rule, group: Group, state: Group, weight: torch.Tensor, step: int
+    ) -> None:
+        self._rule, self._group, self._state, self._weight = rule, group, dict(state), weight
+        self.step = step  # its number, from 1
         self.numbers = {"rescale": -1 if group["maximize"] else 1, "clip": math.inf} | rule.numbers
-        order, stored = axis_order(weight), in_order(weight)
+        self._order = order = axis_order(weight)
         shapes = tuple(tuple(shape[axis] for axis in order) for shape in rule.states.values())
-        type = TensorType(tuple(stored.shape), dtype_from(weight.dtype))
+        type = TensorType(tuple(weight.shape[axis] for axis in order), dtype_from(weight.dtype))
         self.update = Update(rule.formula, tuple(self.numbers), type, shapes)
 
     def states(self) -> list[torch.Tensor]:
         """With their axes in the order of the weight's memory. Makes those that are missing."""
-        weight = self._weight.detach()
         for name, shape in self._rule.states.items():
             if self._state.get(name) is None:
+                weight = self._weight.detach()
                 is_alike = shape == weight.shape
                 self._state[name] = (
                     torch.zeros_like(weight) if is_alike else weight.new_zeros(shape)
                 )
-        return [self._state[name].permute(axis_order(weight)) for name in self._rule.states]
+        return [self._state[name].permute(self._order) for name in self._rule.states]
 
-    def commit(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._rule.counts_steps:
-            count = _steps_taken(self._state) + 1
-            step = torch.full((), count, dtype=self._step_type, device=self._step_device)
-            self._state["step"], _counts[step] = step, (internals.version_of(step), count)
+    def store_states(self, optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+        """Gives the optimizer its states. Returns its count of earlier steps, if it keeps one."""
+        if self._rule.counts_steps and not isinstance(self._state.get("step"), torch.Tensor):
+            is_fused = self._group.get("fused")
+            # As in PyTorch. A default type of 16 bits could not count far.
+            is_double = torch.get_default_dtype() == torch.float64 and not is_fused
+            self._state["step"] = torch.full(
+                (),
+                self.step - 1,
+                dtype=torch.float64 if is_double else torch.float32,
+                device=self._weight.device if is_fused or self._group.get("capturable") else "cpu",
+            )
         if self._state:
             optimizer.state[self._weight].update(self._state)
+        return self._state["step"] if self._rule.counts_steps else None
+
+
+def commit(optimizer: torch.optim.Optimizer, updates: Sequence[WeightUpdate]) -> None:
+    """Leaves the optimizer as its own step would, once the weights have had these updates."""
+    counts = [(update.store_states(optimizer), update.step) for update in updates]
+    internals.add_one_to_each([count for count, _ in counts if count is not None])
+    for count, step in counts:
+        if count is not None:
+            _counts[count] = internals.version_of(count), step
+    internals.note_step(optimizer)
 
 
 def _steps_taken(state: Group) -> int:
     step = state.get("step", 0)
-    if isinstance(step, torch.Tensor) and step in _counts:
-        version, count = _counts[step]
+    if isinstance(step, torch.Tensor) and (known := _counts.get(step)):
+        version, count = known
         if version == internals.version_of(step):
             return int(count)
     return int(step)
@@ -146,9 +161,9 @@ def updates_of(
     rule_for, groups, found = _RULES[type(optimizer)], groups_by_weight(optimizer), []
     for weight in weights:
         group, state = groups[id(weight)], optimizer.state.get(weight, {})
-        rule = rule_for(group, state, weight, _steps_taken(state) + 1)
+        rule = rule_for(group, state, weight, step := _steps_taken(state) + 1)
         assert rule is not None
-        found.append(WeightUpdate(rule, group, state, weight))
+        found.append(WeightUpdate(rule, group, state, weight, step))
     return found
 
 

@@ -17,10 +17,12 @@ from refold.ir.step import Step
 from refold.plan import Plan
 from refold.runtime.collectives import Workers
 from refold.runtime.frame import interrupts_deferred
+from refold.support.collector import suspending_collection
 from refold.torch import internals, memories
 from refold.torch.optimizers import (
     WeightUpdate,
     bytes_of,
+    commit,
     groups_by_weight,
     has_formula,
     updates_of,
@@ -146,7 +148,7 @@ class TrainStep:
         workers = None if stops_at_the_plan() else self._workers
         scope = Scope(self._preparation)
         try:
-            with workers.in_step() if workers else nullcontext():
+            with suspending_collection(), workers.in_step() if workers else nullcontext():
                 with pending.transaction():
                     loss = self._recorded_loss(scope, args, kwargs)
                     is_updated = self._go_back(loss, scope, workers)
@@ -256,9 +258,7 @@ class TrainStep:
             with interrupts_deferred():  # the count of steps must keep up with the weights
                 results = self._execute(chosen, updates)
                 state.undo = None
-                for update in updates:
-                    update.commit(self._optimizer)
-                internals.note_step(self._optimizer)
+                commit(self._optimizer, updates)
                 pending.accept(chosen, results)
             if others:
                 leaves: list[Any] = [source.original for source in others]

@@ -24,11 +24,14 @@ def as_on_an_h100():
     return patch.object(triton.runtime.driver, "_active", driver)
 
 
-def launches_of(steps, memory="keep"):
-    kernels = TritonKernels(options := Options(memory))
+def stages_of(steps, memory="keep", **others):
+    kernels = TritonKernels(options := Options(memory, **others))
     fused = [x for step in steps for x in kernels_of(step, options, kernels)]
-    stages = [stage for x in fused for stage in parse_stages(kernels.emit(x).kernel)]
-    return [stage for stage in stages if isinstance(stage, Launch)]
+    return [stage for x in fused for stage in parse_stages(kernels.emit(x).kernel)]
+
+
+def launches_of(steps, memory="keep"):
+    return [stage for stage in stages_of(steps, memory) if isinstance(stage, Launch)]
 
 
 def compiled(launches, most=None):

@@ -98,6 +98,25 @@ def test_a_graph_serves_only_the_addresses_that_it_was_recorded_for(gpu, made):
     assert len(made) == 2
 
 
+def test_an_input_that_wanders_costs_only_its_own_launches(gpu, made, monkeypatch):
+    net = mx.gluon.nn.HybridSequential()
+    net.add(*[mx.gluon.nn.Dense(8, "tanh", in_units=8) for _ in range(6)])
+    net.initialize(ctx=gpu)
+    batches = [mx.nd.array(np.random.default_rng(n).normal(size=(6, 8)), gpu) for n in range(7)]
+    expected = [net(x).asnumpy() for x in batches]
+    net.hybridize()
+    made.clear()
+    launched, launch, found = [], launcher.GpuLauncher._launch, []
+    monkeypatch.setattr(
+        launcher.GpuLauncher, "_launch", lambda *x: launched.extend(x[1]) or launch(*x)
+    )
+    for x in batches:
+        launched.clear()
+        found.append(net(x))  # kept, so that the results wander too
+    assert_allclose([y.asnumpy() for y in found], expected, rtol=1e-4, atol=1e-5)
+    assert (len(made), len(launched)) == (1, 3)  # the first product, and the last layer
+
+
 def test_a_step_that_cannot_be_recorded_still_runs(gpu, made, monkeypatch):
     def refuse(*_):
         raise RuntimeError("operation not permitted when stream is capturing")

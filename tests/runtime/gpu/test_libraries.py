@@ -5,11 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from native import assert_matches_reference, graph_of
+from native import assert_matches_reference, graph_of, training_step
 from numpy.testing import assert_array_equal
+from runtime.gpu.sm90 import stages_of
 from samples import window
 
 from refold import mx
+from refold.codegen.triton.stages import LibraryProduct
 from refold.ir.contractions import Conv
 from refold.mx.context import device_of
 from refold.report.findings import Findings
@@ -73,6 +75,23 @@ def test_a_convolution_writes_straight_into_its_place(tf32, gpu, monkeypatch):
         monkeypatch.setattr(torch.ops.aten, "convolution", None)
         slack = 200 if on_a_device and tf32 else 1
         assert_matches_reference(graph, None, slack, device=device_of(gpu), tf32=tf32)
+
+
+@pytest.mark.parametrize(
+    ("taps", "kinds"),
+    [
+        (window((1, 1)), {"MatMul"}),
+        (window((1,)), {"MatMul"}),
+        (window((3, 2), dilation=(1, 2), before=1), {"Conv", "ConvWeightGradient"}),
+        (window((1, 1), before=1), {"Conv", "ConvDataGradient", "ConvWeightGradient"}),
+    ],
+)
+def test_convolutions_avoid_the_calls_whose_results_are_copied(taps, kinds, gpu):
+    graph = graph_of(Conv(taps), (2, 8, 5, 6)[: 2 + len(taps.size)], (9, 8, *taps.size))
+    stages = stages_of([training_step(graph)], tf32=True)
+    assert {stage.kind for stage in stages if isinstance(stage, LibraryProduct)} == kinds
+    slack = 200 if mx.context.num_gpus() else 1
+    assert_matches_reference(graph, None, slack, device=device_of(gpu), tf32=True)
 
 
 @pytest.mark.gpu

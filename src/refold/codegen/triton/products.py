@@ -4,6 +4,7 @@ ATen silently copies an input whose strides it does not like. Such an input is c
 into scratch, where the plan sees it.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +16,19 @@ from refold.codegen.tiled_groups import describe_tiled_group
 from refold.codegen.triton.function import locate
 from refold.codegen.triton.stages import LibraryAttention, LibraryProduct, Place, ProductKind
 from refold.errors import Error
-from refold.ir.contractions import ConvDataGradient, Convolution, ConvWeightGradient, swap_last
+from refold.ir.contractions import (
+    Conv,
+    ConvDataGradient,
+    Convolution,
+    ConvWeightGradient,
+    swap_last,
+)
 from refold.ir.elementwise import Copy
 from refold.ir.fused import TiledGroup
 from refold.ir.graph import Value
 from refold.ir.index import Variable
 from refold.ir.types import Shape
-from refold.ir.views import Transpose, move_axis, pad, reshape
+from refold.ir.views import Transpose, move_axis, pad, reshape, reverse
 from refold.ir.windows import Window
 from refold.target import GpuTarget
 
@@ -47,10 +54,13 @@ def describe_product(
 ) -> None:
     """Adds the call for a contraction, after a phase for each input that must be copied first."""
     op, places = result.op, Places(kernel, storage, tile)
+    matrices: Sequence[Value] = *result.node.inputs, result
     if isinstance(op, Convolution):
+        matrices = _as_matrices(result, op, target)
+    if isinstance(op, Convolution) and not matrices:
         call = _convolution(result, op, places, target)
     else:
-        stacks = [places.stack(x) for x in (*result.node.inputs, result)]
+        stacks = list(map(places.stack, matrices))
         call = LibraryCall(LibraryProduct(stacks, "MatMul", target.tf32))
     kernel.multiply_adds += int(op.multiply_adds(result.node) / target.product_gain(result.dtype))
     kernel.add_phase([], [call])
@@ -134,6 +144,26 @@ def _row_major(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def _as_matrices(result: Value, op: Convolution, target: GpuTarget) -> Sequence[Value]:
+    """The factors and the result of the matrix product that a convolution is, if it has one tap and
+    its channels last. That needs no workspace, and no copy. Any other gives nothing."""
+    (a, b), window = result.node.inputs, op.window
+    is_filters = isinstance(op, ConvWeightGradient)
+    is_pointwise = {window.taps, op.groups, *window.stride} == {1}
+    channels_last = target.channels_last(a.dtype) if is_filters else op.channels_last
+    if not (is_pointwise and channels_last) or any(window.before + window.after):
+        return ()
+
+    def rows(x: Value) -> Value:
+        return reshape(x, (x.size // x.shape[-1], x.shape[-1]))
+
+    pixels = rows(move_axis(a, 1, -1))
+    if is_filters:
+        return swap_last(rows(move_axis(b, 1, -1))), pixels, reshape(result, result.shape[:2])
+    filters = reshape(b, b.shape[:2])
+    return pixels, filters if isinstance(op, ConvDataGradient) else swap_last(filters), rows(result)
+
+
 def _convolution(result: Value, op: Convolution, places: Places, target: GpuTarget) -> LibraryCall:
     """The call for a convolution or one of its gradients, in parts of the batch if it is large."""
     a, b = result.node.inputs
@@ -142,6 +172,11 @@ def _convolution(result: Value, op: Convolution, places: Places, target: GpuTarg
             f"{result.node.origin.name!r} convolves {a.type}, but a GPU convolves only floats, "
             "along at most three axes"
         )
+    mirrored = op.window.mirrored() if isinstance(op, ConvDataGradient) else None
+    if mirrored and op.groups == 1 and mirrored.before == mirrored.after:
+        # Only a forward convolution can write straight into its place.
+        b = move_axis(functools.reduce(reverse, mirrored.axes, b), 0, 1)
+        op = Conv(mirrored, channels_last=op.channels_last)
     images, filters = op.shapes(a.shape, b.shape)
     window, margins = _symmetric(op.window)
     if not isinstance(op, ConvDataGradient):
@@ -180,8 +215,9 @@ def _convolution(result: Value, op: Convolution, places: Places, target: GpuTarg
         samples,
         math.ceil(working_elements * size),
     )
-    copied = 2 * result.type.nbytes * (calls if is_filters else 1)
-    return LibraryCall(product, 3 * calls, copied)
+    if kind == "Conv":
+        return LibraryCall(product, calls)
+    return LibraryCall(product, 3 * calls, 2 * result.type.nbytes * (calls if is_filters else 1))
 
 
 def _symmetric(window: Window) -> tuple[Window, Sequence[tuple[int, int]]]:

@@ -113,7 +113,9 @@ def _writes_in_place(images: Tensor) -> bool:
     """Whether cuDNN's own operator, the only one that writes to a given result, can take these
     images. With one channel or one pixel, ATen may mistake their layout."""
     has_clear_layout = images.ndim > 3 and images.shape[1] > 1 and images[0, 0].numel() > 1
-    return has_clear_layout and _has_cudnn(images.device) and images.dtype is not torch.bfloat16
+    if not (has_clear_layout and _has_cudnn(images.device)):
+        return False
+    return images.dtype is not torch.bfloat16 or torch.cuda.is_bf16_supported(False)
 
 
 def _convolve(product: LibraryProduct, a: Tensor, b: Tensor, result: Tensor, part: slice) -> None:

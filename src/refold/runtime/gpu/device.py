@@ -47,9 +47,8 @@ class GpuDevice(Device):
     def _load(self, stage: KernelStage) -> LoadedStage:
         if isinstance(stage, Launch):
             return LoadedStage(jit.launcher(stage, self._interprets), stage.places)
-        if isinstance(stage, LibraryAttention):
-            return LoadedStage(partial(run_attention, stage), stage.places)
-        return LoadedStage(partial(run_product, stage), stage.places)
+        run: Any = run_attention if isinstance(stage, LibraryAttention) else run_product
+        return LoadedStage(partial(run, stage), stage.places, stage.working_bytes > 0)
 
     def link(self, program: Program, kernels: Mapping[str, list[LoadedStage]]) -> Linked:
         return GpuProgram(program, kernels, self.recorder if records_cuda_graphs() else None)

@@ -15,9 +15,10 @@ from refold.ir.types import span
 from refold.runtime.device import HostStep, Launcher
 from refold.runtime.device_array import made_current
 from refold.runtime.gpu.graphs import Recorder, Replays
-from refold.runtime.program import Program
+from refold.runtime.program import ARENA, Program
 
 FEWEST_RECORDED = 4  # instructions
+MOST_ADDRESSES = 2  # that a home may have had, before it is taken to wander
 
 
 class LoadedStage(NamedTuple):
@@ -25,18 +26,23 @@ class LoadedStage(NamedTuple):
 
     run: Callable[[Sequence[torch.Tensor]], None]
     places: Sequence[Place]
+    allocates: bool = False  # memory of its own
 
 
 class _Segment(NamedTuple):
-    """Consecutive instructions that either all need the host, or can be one CUDA graph."""
+    """Consecutive instructions that can be one CUDA graph, or of which none can be in one."""
 
     numbers: tuple[int, ...]
     homes: tuple[int, ...]  # that it works on
-    replays: Replays | None  # unless it needs the host
+    replays: Replays | None  # if it is recorded
 
 
 class GpuProgram:
-    """What all launchers of a program share. Calling it makes one."""
+    """What all launchers of a program share. Calling it makes one.
+
+    A CUDA graph holds addresses, and those of a batch or a loss may differ at every step. The few
+    instructions that work on such a wandering home are launched, between graphs of all the others.
+    """
 
     def __init__(
         self, program: Program, kernels: Mapping[str, list[LoadedStage]], recorder: Recorder | None
@@ -47,27 +53,49 @@ class GpuProgram:
         for number, instruction in enumerate(program.instructions):
             for home, _ in instruction.arguments:
                 self.users.setdefault(home, []).append(number)
+        self._unrecorded = {
+            number
+            for number, instruction in enumerate(program.instructions)
+            if _needs_host(program, instruction.key)
+        }
+        # A library that allocates must stay in the graphs, or its memory would be held both in
+        # their pool and outside it.
+        self._addresses_seen = {
+            home: set[int]()
+            for home, users in self.users.items()
+            if home != ARENA and not any(map(self._allocates, users))
+        }
 
     def __call__(self, steps: Mapping[str, HostStep]) -> "GpuLauncher":
         return GpuLauncher(self, steps)
 
+    def _allocates(self, number: int) -> bool:
+        stages = self.kernels.get(self.program.instructions[number].key, ())
+        return any(stage.allocates for stage in stages)
+
+    def note_address(self, home: int, address: int) -> None:
+        if (seen := self._addresses_seen.get(home)) is not None:
+            seen.add(address)
+            if len(seen) > MOST_ADDRESSES:
+                self._addresses_seen.pop(home, None)
+                self._unrecorded.update(self.users[home])
+                self._segments = {}
+
     def segments(self, numbers: tuple[int, ...]) -> list[_Segment]:
-        """Cuts the instructions where the host works, since a CUDA graph cannot hold that."""
-        if numbers not in self._segments:
+        """Cuts the instructions round those that no CUDA graph can hold."""
+        known = self._segments  # which another thread may replace
+        if numbers not in known:
             instructions, found = self.program.instructions, []
-            cut = itertools.groupby(
-                numbers, lambda n: _needs_host(self.program, instructions[n].key)
-            )
-            for needs_host, group in cut:
+            for is_unrecorded, group in itertools.groupby(numbers, self._unrecorded.__contains__):
                 own = tuple(group)
                 replays = None
                 loops = any(instructions[number].key in self.program.loops for number in own)
-                if self._recorder and not needs_host and (loops or len(own) >= FEWEST_RECORDED):
+                if self._recorder and not is_unrecorded and (loops or len(own) >= FEWEST_RECORDED):
                     replays = Replays(self._recorder, self.program.working_bytes)
                 homes = {home for number in own for home, _ in instructions[number].arguments}
                 found.append(_Segment(own, tuple(homes), replays))
-            self._segments[numbers] = found
-        return self._segments[numbers]
+            known[numbers] = found
+        return known[numbers]
 
 
 def is_recordable(op: HostPrimitive, outputs: Sequence[Any]) -> bool:
@@ -108,17 +136,18 @@ class GpuLauncher(Launcher):
         for home, users in self._shared.users.items():
             if self._addresses.get(home) != (address := memories[home].address):
                 self._addresses[home] = address
+                self._shared.note_address(home, address)
                 if self._ready:
                     for number in users:
                         self._ready.pop(number, None)
 
     def sequence(self, numbers: tuple[int, ...]) -> Callable[[], None]:
-        return partial(self._run, self._shared.segments(numbers))
+        return partial(self._run, numbers)
 
-    def _run(self, segments: Sequence[_Segment]) -> None:
+    def _run(self, sequence: tuple[int, ...]) -> None:
         try:
             with made_current(self.memories[-1].tensor.device):
-                for numbers, homes, replays in segments:
+                for numbers, homes, replays in self._shared.segments(sequence):
                     if replays:
                         addresses = tuple([self._addresses[home] for home in homes])
                         replays.run(partial(self._launch, numbers), addresses)
@@ -141,7 +170,7 @@ class GpuLauncher(Launcher):
         else:
             self._ready[number] = [
                 partial(run, [_view(blocks[place.argument].tensor, place) for place in places])
-                for run, places in self._shared.kernels[key]
+                for run, places, _ in self._shared.kernels[key]
             ]
         return self._ready[number]
 
