@@ -17,16 +17,15 @@ and the most that it held, which includes the pool of CUDA graphs.
 
 import argparse
 import gc
-import multiprocessing
 import statistics
 import time
-import traceback
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers as hf
 import workloads_hf
+from turns import in_turns
 from workloads_torch import NETWORKS
 
 import refold.torch
@@ -116,7 +115,7 @@ def seconds_a_step(step):
     return (time.perf_counter() - start) / STEPS
 
 
-def measure(name, way, compiled, turn, profiles):
+def measure(name, way, compiled, turn, *, profiles):
     try:
         memory = "sublinear" if way == "paged" else None
         if way == "half":
@@ -155,14 +154,7 @@ def main():
     chosen = parser.parse_args()
     cases = [(x, y) for x in chosen.names for y in chosen.ways if y != "paged" or x == "lora_1b"]
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        shared = manager.Barrier(len(cases)), manager.Lock(), chosen.profile
-        results = {pool.submit(measure, *case, *shared): case for case in cases}
-        for result in as_completed(results):
-            if error := result.exception():
-                traceback.print_exception(error)
-            print(*results[result], "failed" if error else result.result(), flush=True)
+    in_turns(partial(measure, profiles=chosen.profile), cases)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,8 @@ def run_step(step, arguments, heads=(), device=None, **options):
         frame.backward()
     memory.check()
     for array, values in zip(given, [*arguments, *heads], strict=True):
-        np.testing.assert_array_equal(np.asarray(array), values, "an argument was written")
+        expected = np.broadcast_to(np.asarray(values, array.dtype), array.shape)
+        assert np.asarray(array).tobytes() == expected.tobytes(), "an argument was written"
     written = list(map(np.asarray, written))
     return written[: len(step.outputs)], written[len(step.outputs) :], executable.plan
 

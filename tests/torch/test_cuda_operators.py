@@ -49,6 +49,13 @@ def test_recurrent_cells(has_biases):
         torch.testing.assert_close(on_cuda(op.default, x, state, *weights), expected)
 
 
+def test_a_histogram_of_integers():
+    """As a mixture counts the rows of each expert, with some rows for none."""
+    chosen = torch.tensor([0, 3, 3, 7, 8, -1, 6, 7], dtype=torch.int32)
+    (counts,) = on_cuda(aten.histc.default, chosen, 8, 0, 7)
+    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 0, 0, 2, 0, 0, 1, 2])
+
+
 def test_cudnn_s_grid_sampler():
     images, grid = torch.randn(1, 2, 4, 5), torch.randn(1, 3, 3, 2)
     expected = F.grid_sample(images, grid, align_corners=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -75,7 +76,7 @@ class DeviceArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(str(self.tensor.dtype).removeprefix("torch."))
+        return _in_numpy(self.tensor.dtype)
 
     @property
     def flags(self) -> Any:
@@ -143,6 +144,11 @@ class DeviceArray:
             if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise
             raise ValueError(f"could not broadcast shape {tuple(source.shape)} to it") from None
+
+
+@cache
+def _in_numpy(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def _is_basic_index(key: Any) -> bool:

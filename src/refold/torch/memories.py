@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from refold.support import mappings, placeholders
 FEWEST_PAGED_BYTES = 2**16
 
 
+@cache
 def dtype_from(dtype: torch.dtype) -> DType:
     return DType.of(str(dtype).removeprefix("torch."))
 

@@ -1,8 +1,10 @@
 """Turns a kernel's phases into Triton launches."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from refold.codegen.loop_nest import Kernel, LoopNest, Loops, Phase, Store
 from refold.codegen.scalar import Reduction
@@ -21,7 +23,25 @@ BLOCK = 1024  # elements that a program's 128 threads work on at once
 MOST_IN_ORDER = 64  # additions of a scatter. Each takes a barrier, so more are atomic, as in ATen
 
 
+class _Part(NamedTuple):
+    """Code for so many programs, which is yet to be written into a function."""
+
+    programs: int
+    write: Callable[[TritonFunction], None]
+
+
 def emit_kernel(kernel: Kernel) -> Iterator[KernelStage]:
+    """Neighbouring parts for a single program share a launch, which costs more than they do."""
+    for is_small, parts in itertools.groupby(
+        _parts(kernel), lambda part: isinstance(part, _Part) and part.programs == 1
+    ):
+        if is_small:
+            yield _launch(kernel, [part for part in parts if isinstance(part, _Part)])
+        else:
+            yield from (_launch(kernel, [x]) if isinstance(x, _Part) else x for x in parts)
+
+
+def _parts(kernel: Kernel) -> Iterator[_Part | KernelStage]:
     for part in in_order(kernel):
         if not isinstance(part, PhaseGroup):
             yield part.stage
@@ -29,9 +49,18 @@ def emit_kernel(kernel: Kernel) -> Iterator[KernelStage]:
             yield _own(kernel, part.phases[0], first)
         elif part.spread:
             (phase,) = part.phases
-            yield from (_spread(kernel, phase, nest) for nest in _nests(phase))
+            yield from (_spread(phase, nest) for nest in _nests(phase))
         else:
-            yield _tiled(kernel, part.phases)
+            yield _tiled(part.phases)
+
+
+def _launch(kernel: Kernel, parts: Sequence[_Part]) -> Launch:
+    function = TritonFunction(kernel)
+    for number, part in enumerate(parts):
+        if number:
+            function.code.barrier()
+        part.write(function)
+    return function.launch(parts[0].programs)
 
 
 def _nests(phase: Phase) -> list[Loops]:
@@ -46,35 +75,39 @@ def _own(kernel: Kernel, phase: Phase, launch: OwnLaunch) -> Launch:
     return function.launch(phase.chunks)
 
 
-def _tiled(kernel: Kernel, phases: Sequence[Phase]) -> Launch:
-    """One launch in which each program takes its tiles through every nest of the phases."""
-    function = TritonFunction(kernel)
+def _tiled(phases: Sequence[Phase]) -> _Part:
+    """Each program takes its tiles through every nest of the phases."""
     first = phases[0]
     programs = min(first.chunks, MOST_PROGRAMS) if first.private_bytes else first.chunks
-    code, owner = function.code, Variable("program", programs)
-    rounds = Variable("round", -(-first.chunks // programs))
+    owner, rounds = Variable("program", programs), Variable("round", -(-first.chunks // programs))
     nests = [(phase, nest) for phase in phases for nest in _nests(phase)]
-    with code.loop(rounds.extent) as counter:
-        for number, (phase, nest) in enumerate(nests):
-            if number or rounds.extent > 1:
-                code.barrier()
-            block = function.block(phase.private_bytes, owner.index)
-            block = block.bind(owner, function.program).bind(rounds, counter)
-            block = block.counting(phase.grid, rounds.index * programs + owner.index)
-            loops, step, shape = _divide(nest, nest.loops)
-            with code.loop(step.extent) as at:
-                _emit_points(replace(block, shape=shape).bind(step, at), nest, loops, step)
-    return function.launch(programs)
+
+    def write(function: TritonFunction) -> None:
+        code = function.code
+        with code.loop(rounds.extent) as counter:
+            for number, (phase, nest) in enumerate(nests):
+                if number or rounds.extent > 1:
+                    code.barrier()
+                block = function.block(phase.private_bytes, owner.index)
+                block = block.bind(owner, function.program).bind(rounds, counter)
+                block = block.counting(phase.grid, rounds.index * programs + owner.index)
+                loops, step, shape = _divide(nest, nest.loops)
+                with code.loop(step.extent) as at:
+                    _emit_points(replace(block, shape=shape).bind(step, at), nest, loops, step)
+
+    return _Part(programs, write)
 
 
-def _spread(kernel: Kernel, phase: Phase, nest: Loops) -> Launch:
-    """One launch that deals the points of a single nest, in all tiles, out to programs."""
-    function = TritonFunction(kernel)
+def _spread(phase: Phase, nest: Loops) -> _Part:
+    """Deals the points of a single nest, in all tiles, out to programs."""
     (tile,) = phase.grid
     loops, step, shape = _divide(nest, (tile, *nest.loops))
-    block = replace(function.block(phase.private_bytes, tile.index), shape=shape)
-    _emit_points(block.bind(step, function.program), nest, loops, step)
-    return function.launch(step.extent)
+
+    def write(function: TritonFunction) -> None:
+        block = replace(function.block(phase.private_bytes, tile.index), shape=shape)
+        _emit_points(block.bind(step, function.program), nest, loops, step)
+
+    return _Part(step.extent, write)
 
 
 def _in_turn(store: Store, loops: Sequence[Variable]) -> Sequence[Variable]:

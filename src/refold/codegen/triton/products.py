@@ -38,6 +38,7 @@ MOST_CONVOLVED_BYTES = 128 * 2**20  # of the images and features of one call
 # The workspace that is allowed for, in multiples of the images and features, and of the filters.
 # Winograd's F(4, 3) holds 36 numbers for every 16 pixels, and for every 9 taps.
 PIXEL_WORKSPACE, FILTER_WORKSPACE = 36 / 16, 36 / 9
+CHANNELS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,12 @@ def describe_product(
     else:
         stacks = list(map(places.stack, matrices))
         call = LibraryCall(LibraryProduct(stacks, "MatMul", target.tf32))
-    kernel.multiply_adds += int(op.multiply_adds(result.node) / target.product_gain(result.dtype))
+    gain = target.product_gain(result.dtype)
+    if gain > 1 and not matrices:  # tensor cores take so many channels at once, used or not
+        assert isinstance(op, Convolution)
+        images, _ = op.shapes(*[x.shape for x in result.node.inputs])
+        gain *= min(images[1] / CHANNELS_AT_ONCE, 1)
+    kernel.multiply_adds += int(op.multiply_adds(result.node) / gain)
     kernel.add_phase([], [call])
 
 

@@ -86,11 +86,15 @@ def running_sum(call: Call, x: Value, dim: int) -> Value:
 
 @lowers("histc")
 def histogram(call: Call, x: Value, bins: int, low: float, high: float) -> Any:
-    """PyTorch finds a bin by arithmetic in the input's type, and not by comparing with edges."""
+    """PyTorch finds a bin by arithmetic in the input's type, and not by comparing with edges.
+    Only CUDA takes integers, and works on them in 64 bits."""
     is_wide = call.result_type in (torch.float32, torch.float64)
-    if not (is_wide and bins > 0 and -math.inf < low < high < math.inf):
+    is_integral = x.dtype.kind == "i" and type(low) is type(high) is int
+    if not ((is_wide or is_integral) and bins > 0 and -math.inf < low < high < math.inf):
         return NotImplemented
-    x, low_end, high_end = stop_gradient(reshape(x, (x.size,))), call.typed(low), call.typed(high)
+    x = stop_gradient(reshape(x, (x.size,)))
+    x = cast(x, INT64) if is_integral else x
+    low_end, high_end = (low, high) if is_integral else (call.typed(low), call.typed(high))
     places = clipped((x - low_end) * bins / (high_end - low_end), 0, bins - 1)
     return Scatter(0, bins)(cast((x >= low_end) & (x <= high_end), INT64), places)
 
