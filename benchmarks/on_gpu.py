@@ -91,6 +91,7 @@ def start_afresh():
 def checkpointed_peak(name):
     step, _ = stepper(name, "checkpointed")
     step(), step()
+    torch._C._cuda_clearCublasWorkspaces()  # each would keep a block that is far larger
     return torch.cuda.max_memory_allocated()
 
 

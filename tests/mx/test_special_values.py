@@ -218,6 +218,10 @@ def agree(got, expected, ulps=0):
     limits = ml_dtypes.finfo(got.dtype)
     tolerances = ulps * float(limits.eps), ulps * float(limits.smallest_subnormal)
     got, expected = got.astype("float64"), expected.astype("float64")
+    if ulps:  # infinity is the next number after the largest, and CUDA's hypot gives it
+        got = np.where(
+            abs(expected) == float(limits.max), got.clip(-abs(expected), abs(expected)), got
+        )
     close = np.isclose(got, expected, *tolerances, equal_nan=True)
     return (close & (np.isnan(got) | (np.signbit(got) == np.signbit(expected)))).all()
 

@@ -334,6 +334,26 @@ def test_plan_leaves_the_model_and_the_generators_as_they_were():
     agree(scenario)
 
 
+@pytest.mark.parametrize("marks_the_part", [False, True])
+def test_a_hook_that_a_first_call_adds_is_there_once_after_plan(marks_the_part):
+    """transformers collects hidden states and routers' logits with such hooks."""
+
+    def function(net, x):
+        marked = net.linear if marks_the_part else net
+        if not hasattr(marked, "is_hooked"):
+            marked.is_hooked = True
+            net.linear.register_forward_hook(lambda _, __, y: y * 2)
+        return net.linear(x)
+
+    def scenario(way):
+        net = way.prepare(Net(function))
+        if way is refold.torch:
+            way.plan(net, X)
+        return net(X)
+
+    agree(scenario)
+
+
 def test_torch_compile_still_works_while_a_value_is_pending():
     graphs = []
 

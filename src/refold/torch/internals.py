@@ -313,15 +313,22 @@ def is_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
 
+# The attributes that hold a module's weights, buffers, parts and hooks.
+_TABLES = [name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict)]
+
+
 def restorer_of(module: torch.nn.Module) -> Callable[[], None]:
-    """Returns a function that gives the module back the attributes and buffers that it has now."""
-    tables: list[Any] = [vars(module), module._buffers, module._parameters, module._modules]
-    copies = [dict(table) for table in tables]
+    """Returns a function that gives the module back its present attributes, buffers and hooks."""
+    attributes = vars(module).copy()
+    contents = {name: dict(table) for name in _TABLES if (table := attributes.get(name))}
 
     def restore() -> None:
-        for table, copy in zip(tables, copies, strict=True):
-            table.clear()
-            table.update(copy)
+        vars(module).clear()
+        vars(module).update(attributes)
+        for name in _TABLES:
+            if isinstance(table := attributes.get(name), dict):  # a scripted module's are not
+                table.clear()
+                table.update(contents.get(name, ()))
 
     return restore
 

@@ -159,8 +159,10 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _call_inner(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
     outer, state.module = state.module, module
-    if state.undo is not None and not isinstance(module, LazyModuleMixin):
-        state.undo.append(internals.restorer_of(module))
+    if state.undo is not None and id(module) not in state.undo:
+        for part in module.modules():  # which it may change, or give hooks, before it calls them
+            if not isinstance(part, LazyModuleMixin) and id(part) not in state.undo:
+                state.undo[id(part)] = internals.restorer_of(part)
     if state.scope is not None and internals.is_in_a_checkpoint():
         state.scope.wants_checkpoints = True
     try:

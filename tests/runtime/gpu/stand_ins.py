@@ -63,6 +63,7 @@ def recordings(device, monkeypatch):
             "CUDAGraph": Tape,
             "Stream": lambda _: "side",
             "stream": nullcontext,
+            "current_blas_handle": lambda: 0,
             "current_stream": lambda _: SimpleNamespace(cuda_stream=0),
             "is_current_stream_capturing": lambda: bool(recording),
         }.items():

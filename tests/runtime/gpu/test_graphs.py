@@ -1,5 +1,7 @@
 """Steps that are replayed as CUDA graphs give what their launches would."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -115,6 +117,18 @@ def test_an_input_that_wanders_costs_only_its_own_launches(gpu, made, monkeypatc
         found.append(net(x))  # kept, so that the results wander too
     assert_allclose([y.asnumpy() for y in found], expected, rtol=1e-4, atol=1e-5)
     assert (len(made), len(launched)) == (1, 3)  # the first product, and the last layer
+
+
+@pytest.mark.gpu
+def test_the_pool_of_graphs_holds_the_reserve_once():
+    wide = S.Convolution(X, kernel=(3, 3), num_filter=32, no_bias=True)
+    net = S.sum(S.tanh(S.Convolution(S.dot(wide, S.ones((62, 62))), kernel=(3, 3), num_filter=8)))
+    with ThreadPoolExecutor(1) as thread:  # for which cuBLAS has no workspace yet
+        executor = net.simple_bind(mx.gpu(), data=(64, 32, 64, 64))
+        before = {x["address"] for x in torch.cuda.memory_snapshot()}
+        thread.submit(lambda: [executor.forward_backward() for _ in range(3)]).result()
+    new = [x for x in torch.cuda.memory_snapshot() if x["address"] not in before]
+    assert len([x for x in new if any(x["segment_pool_id"]) and x["total_size"] > 2**25]) == 1
 
 
 def test_a_step_that_cannot_be_recorded_still_runs(gpu, made, monkeypatch):

@@ -49,6 +49,9 @@ class Recorder:
         with self._lock:
             if self._side is None:
                 self._side = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            with torch.cuda.stream(self._side):
+                # Made while recording, cuBLAS's workspace would split the pool's one block.
+                torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
             sharing = self._sharing.setdefault(self.stream, WeakSet())
             graph = torch.cuda.CUDAGraph()
             other = next(iter(sharing), None)

@@ -250,9 +250,9 @@ def before_write(tensor: torch.Tensor, always_copies: bool) -> None:
     if address_of(tensor) in state.written:
         compute_effects()
     state.copied.pop(id(tensor), None)
-    if state.undo is not None and always_copies:
+    if state.undo is not None and always_copies and id(tensor) not in state.undo:
         with suspended():
-            state.undo.append(partial(copy_into, tensor, tensor.clone()))
+            state.undo[id(tensor)] = partial(copy_into, tensor, tensor.clone())
     if address_of(tensor) not in state.watched:
         return
     is_large = tensor.untyped_storage().nbytes() > SMALL_BYTES
@@ -373,7 +373,7 @@ def current(tensor: torch.Tensor) -> Snapshot:
 def transaction(always_undoes: bool = False) -> Iterator[None]:
     """A block whose recorded code leaves every tensor and module as it was, if it raises."""
     compute_effects()
-    outer, state.undo = state.undo, []
+    outer, state.undo = state.undo, {}
     undo, has_failed = state.undo, True
     earlier = {candidate.snapshot for candidate in candidates()}
     try:
@@ -386,5 +386,5 @@ def transaction(always_undoes: bool = False) -> Iterator[None]:
             # A traceback may still refer to the block's values, but no later step should have them.
             for candidate in candidates():
                 candidate.snapshot.has_failed |= candidate.snapshot not in earlier
-            for take_back in reversed(undo):
+            for take_back in reversed(undo.values()):
                 take_back()

@@ -43,9 +43,8 @@ class ThreadState(threading.local):
         self.unchecked: list[Record] = []  # those that may have a fault to raise
         self.fresh: list[Any] = []  # the handles whose values were known as they were made
         self.records_since_run = 0
-        self.undo: list[Callable[[], None]] | None = (
-            None  # in a transaction: each takes back a change
-        )
+        # In a transaction: what takes back the changes to each tensor or module, by its id.
+        self.undo: dict[int, Callable[[], None]] | None = None
 
     @property
     def needs_mode(self) -> bool:
