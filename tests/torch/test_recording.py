@@ -354,6 +354,24 @@ def test_a_hook_that_a_first_call_adds_is_there_once_after_plan(marks_the_part):
     agree(scenario)
 
 
+def test_a_gradient_reaches_one_value_directly_and_through_a_tensor_with_data():
+    """As in a mixture that adds its experts' results into a tensor of zeros."""
+
+    def scenario(way):
+        total = torch.zeros_like(X)
+
+        def function(net, x):
+            hidden = net.linear(x).tanh()
+            total.add_(hidden)
+            return (total * hidden).sum()
+
+        net = way.prepare(Net(function))
+        net(X).backward()
+        return net.linear.weight.grad
+
+    agree(scenario)
+
+
 def test_torch_compile_still_works_while_a_value_is_pending():
     graphs = []
 

@@ -548,6 +548,11 @@ def retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def after_the_backward_pass(function: Callable[[], None]) -> None:
+    """Has autograd call the function when the pass that is running ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def outside_any_backward_pass(function: Callable[[], _T]) -> _T:
     """Inside one, a node of autograd's skips every gradient which that pass has no need for."""
     if torch._C._current_graph_task_id() == -1:

@@ -81,9 +81,7 @@ class Sweep:
         return [found.get(source) for source in sources]
 
     def free(self) -> None:
-        """Lets go of the history of every value that is known, unless the graph is retained."""
-        if self._retains:
-            return
+        """Lets go of the history of every value that is known."""
         for item in self._reached:
             if isinstance(item, Snapshot) and item.original is None and item.leaf is None:
                 if item.data is not None:
@@ -195,7 +193,9 @@ class Route:
             return list(found)
         for root in roots:
             root.has_failed = False  # this step keeps it, whatever was refused before
-        sweep = Sweep(self.scope, retains, self.fills_leaves)
+        # Behind a source that is no leaf may lie another route, through some of the same records.
+        goes_on = any(x.original is not None and not x.original.is_leaf for x in self.sources)
+        sweep = Sweep(self.scope, retains or goes_on, self.fills_leaves)
         gradients = sweep.gradients(roots, seeds, self.sources)
         wanted = [gradient for gradient in gradients if gradient is not None]
         with suspended():
@@ -203,7 +203,10 @@ class Route:
                 raise Planned(pending.choose(wanted, self.scope).call.plan)
             accumulators = accumulators_of(self.sources, gradients) if self.accumulates else {}
         pending.compute(wanted, self.scope, partial(Run.choose, accumulators=accumulators))
-        sweep.free()
+        if goes_on and not retains:
+            internals.after_the_backward_pass(sweep.free)
+        elif not retains:
+            sweep.free()
         pending.settle_all()
         if not retains:
             self.roots, self.sources, self.seeds = (), [], None
