@@ -1,10 +1,12 @@
 """`prepare` and `train_step` with Refold's kernels on the GPU runtime."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
 import transformers as hf
+from accelerate.utils import convert_outputs_to_fp32
 from peft import LoraConfig, get_peft_model
 from runtime.gpu.stand_ins import recordings
 from torch import nn
@@ -13,6 +15,7 @@ from torch_steps import Function, outputs_and_gradients, recording_everything
 import refold
 from refold.mx.context import device_of
 from refold.torch import memories, prepare, train_step
+from refold.torch.prepared import PreparedModel
 
 
 def test_a_prepared_network_gives_eager_s_gradients_and_statistics(place):
@@ -80,6 +83,29 @@ def test_an_operator_left_to_pytorch_gets_the_device_s_own_bfloat16(place):
         found = [outputs_and_gradients(model, [x], {}) for model in (ours, eager)]
     torch.testing.assert_close(*found, rtol=2e-2, atol=2e-2)
     assert refold.torch.last_plan(ours).fallbacks
+
+
+def test_python_reads_a_tensor_that_is_on_the_device(place):
+    """As vision-language models read the sizes of their pictures."""
+
+    def function(x, sizes):
+        return torch.cat([part.softmax(0) for part in x.split(sizes.tolist())])
+
+    x, sizes = torch.randn(5, device=place, requires_grad=True), torch.tensor([2, 3], device=place)
+    with recording_everything():
+        found = prepare(Function(function), kernels="refold")(x, sizes)
+    torch.testing.assert_close(found, function(x, sizes))
+
+
+def test_pytorch_s_kernels_take_a_forward_that_a_trainer_has_wrapped(monkeypatch):
+    """A trainer moves the model to the GPU, and adds autocast, after it has been prepared."""
+    eager, x = nn.Linear(4, 4), torch.randn(2, 4)
+    ours = prepare(copy.deepcopy(eager), "1MiB")
+    monkeypatch.setattr(PreparedModel, "is_on_a_gpu", True)
+    for model in ours, eager:
+        narrowed = torch.autocast("cpu", torch.bfloat16)(model.forward.__func__)
+        model.forward = MethodType(convert_outputs_to_fp32(narrowed), model)
+    torch.testing.assert_close(ours(x), eager(x))
 
 
 def test_a_replica_that_would_call_the_original_is_refused():

@@ -306,6 +306,8 @@ def _special_case(op: Any) -> _Special | None:
     facts = facts_of(op)
     if facts.name in ("detach", "resolve_conj", "resolve_neg"):
         return _on_the_way_to_its_data
+    if facts.name == "_to_copy":
+        return _on_the_way_to_the_host
     if facts.name == "lift_fresh":
         return _constant
     if torch.Tag.inplace_view in op.tags or facts.name == "detach_":
@@ -316,6 +318,15 @@ def _special_case(op: Any) -> _Special | None:
 def _on_the_way_to_its_data(op: Any, args: Any, kwargs: Any, scope: Scope) -> Any:
     """`data`, `numpy` and `tolist` call these on a tensor with data, and need one back."""
     return NotImplemented if isinstance(args[0], Deferred) else _pass_on(op, args, kwargs)
+
+
+def _on_the_way_to_the_host(op: Any, args: Any, kwargs: Any, scope: Scope) -> Any:
+    """`tolist` copies a GPU's tensor with data to the CPU, and reads that copy's memory."""
+    (tensor,) = args
+    if kwargs.get("device") != CPU or not tensor.is_cuda or isinstance(tensor, Deferred):
+        return NotImplemented
+    is_learning = tensor.requires_grad and torch.is_grad_enabled()
+    return NotImplemented if is_learning else _pass_on(op, args, kwargs)
 
 
 def _constant(op: Any, args: Any, kwargs: Any, scope: Scope) -> Any:

@@ -37,7 +37,11 @@ class RescheduledForward:
         def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             """A plan names modules by their paths from `self`. Dynamo would take a bound method
             called `forward` for the object's own, which is this one."""
-            return own(*args, **kwargs) if own else type(self).forward(self, *args, **kwargs)
+            return (
+                own(*args, **kwargs)
+                if own is not None
+                else type(self).forward(self, *args, **kwargs)
+            )
 
         compiled = torch.compile(
             call,
