@@ -43,6 +43,7 @@ def allocations(device):
     peak = []
     gc.collect()
     if device.type == "cuda":
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
         yield peak

@@ -19,6 +19,7 @@ from refold.target import CpuTarget, HalfTile
 DEEPEST = 384  # a strip of `a` this deep stays in the first-level cache
 SUMS_BYTES = 512 * 1024  # a block of the result, while it waits for its epilogue
 BAND_ROWS = 64  # packed in one go where rows are contiguous, to use whole cache lines
+FEW_ROWS = 8  # fewer are so cheap to pack again that a chunk takes fewer panels, and less scratch
 ENOUGH_CHUNKS = 8  # a product with a small result and a long depth is split into this many
 
 
@@ -103,7 +104,8 @@ def choose_blocking(
         return rounds * each * overflow * too_long
 
     panel_bytes = depth * panel * (half.factor if half else dtype).itemsize
-    fewest = ceil_div(all_panels, max(target.panels_bytes // panel_bytes, 1))
+    most_bytes = target.panels_bytes * min(product.rows, FEW_ROWS) // FEW_ROWS
+    fewest = ceil_div(all_panels, max(most_bytes // panel_bytes, 1))
     counts = _counts(fewest, all_panels)
     if isinstance(product.b.op, Quantised):  # columns share scales, in runs of a power of two
         halved = [ceil_div(all_panels, 2**power) for power in range(all_panels.bit_length())]
