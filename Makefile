@@ -96,8 +96,7 @@ gpu: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
 gpu-sweeps: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu" sweeps/gpu
 
-# Time and peak beside PyTorch. Inductor compiles for minutes, so name one workload at a time.
-WORKLOAD ?= resnet50
+# Time and peak beside PyTorch, of every workload or of those in WORKLOAD.
 gpu-benchmark: $(if $(filter $(BIN)/%,$(RUN)),.venv/ready)
 	PYTHONPATH=$(CURDIR)/src $(RUN) benchmarks/on_gpu.py $(WORKLOAD)
 

@@ -17,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from steps import resident_mib
+
 SIDES = "eager", "prepared", "gluon"
 SIZES = "1x32", "1x256", "1x1024", "8x128", "16x256", "64x32", "64x256", "32x512", "16x1024"
 
@@ -65,11 +67,6 @@ def gluon_step(steps, batch, hidden, options):
     return step
 
 
-def status_bytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
-
-
 def measure(options):
     """Runs in a process of its own, and prints what it found."""
     side, what, batch, hidden = options.measure
@@ -82,13 +79,13 @@ def measure(options):
     if what == "memory":
         make(40, 2, 16)()
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, step = status_bytes("VmRSS"), make(options.steps, int(batch), int(hidden))
+    before, step = resident_mib("VmRSS"), make(options.steps, int(batch), int(hidden))
     clock, seconds = time.process_time if options.threads == 1 else time.perf_counter, []
     while len(seconds) < 2 or (what == "time" and sum(seconds[1:]) < 1 and len(seconds) < 20):
         start = clock()
         step()
         seconds.append(clock() - start)
-    print(json.dumps([seconds[0], min(seconds[1:]), status_bytes("VmHWM") - before]))
+    print(json.dumps([seconds[0], min(seconds[1:]), resident_mib("VmHWM") - before]))
 
 
 def main():
@@ -118,7 +115,7 @@ def main():
                 first, later, _ = run(cache, side, "time", *size.split("x"))
                 *_, grown = run(cache, side, "memory", *size.split("x"))
             print(
-                f"{size:8} {side:9} {first:8.2f} {later * 1e3:9.1f} {grown / 2**20:7.1f}",
+                f"{size:8} {side:9} {first:8.2f} {later * 1e3:9.1f} {grown:7.1f}",
                 flush=True,
             )
 

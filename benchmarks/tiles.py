@@ -15,7 +15,7 @@ import sys
 import time
 
 import torch
-from recurrent import status_bytes
+from steps import resident_mib
 from torch import nn
 from torch.nn.functional import cross_entropy, interpolate, max_pool2d
 from torch.utils.checkpoint import checkpoint
@@ -63,7 +63,7 @@ def measure(way, side, threads):
     """Runs in a process of its own, and prints what it found."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    before, model = status_bytes("VmRSS"), UNet(way == "checkpointed")
+    before, model = resident_mib("VmRSS"), UNet(way == "checkpointed")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     picture, labels = torch.randn(1, 1, side, side), torch.randint(2, (1, side, side))
     if way not in PEERS:
@@ -75,7 +75,7 @@ def measure(way, side, threads):
         optimizer.step()
         optimizer.zero_grad()
         seconds = time.perf_counter() - start
-    print(json.dumps([status_bytes("VmHWM") - before, seconds, loss.item()]))
+    print(json.dumps([resident_mib("VmHWM") - before, seconds, loss.item()]))
 
 
 def main():
@@ -94,7 +94,7 @@ def main():
         command = [sys.executable, *sys.argv, "--measure", way]
         peak, seconds, loss = json.loads(subprocess.check_output(command, env=environment))
         name = PEERS.get(way, f'`memory="{way}"`')
-        print(f"| {name} | {peak / 2**20:,.0f} | {seconds:.1f} | {loss:.5f} |", flush=True)
+        print(f"| {name} | {peak:,.0f} | {seconds:.1f} | {loss:.5f} |", flush=True)
 
 
 if __name__ == "__main__":
