@@ -38,7 +38,7 @@ MOST_CONVOLVED_BYTES = 128 * 2**20  # of the images and features of one call
 # The workspace that is allowed for, in multiples of the images and features, and of the filters.
 # Winograd's F(4, 3) holds 36 numbers for every 16 pixels, and for every 9 taps.
 PIXEL_WORKSPACE, FILTER_WORKSPACE = 36 / 16, 36 / 9
-CHANNELS_AT_ONCE = 32
+CHANNELS_AT_ONCE = 32  # that tensor cores take of a convolution's images, however few there are
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,16 @@ def describe_product(
 ) -> None:
     """Adds the call for a contraction, after a phase for each input that must be copied first."""
     op, places = result.op, Places(kernel, storage, tile)
-    matrices: Sequence[Value] = *result.node.inputs, result
-    if isinstance(op, Convolution):
-        matrices = _as_matrices(result, op, target)
-    if isinstance(op, Convolution) and not matrices:
-        call = _convolution(result, op, places, target)
-    else:
-        stacks = list(map(places.stack, matrices))
-        call = LibraryCall(LibraryProduct(stacks, "MatMul", target.tf32))
     gain = target.product_gain(result.dtype)
-    if gain > 1 and not matrices:  # tensor cores take so many channels at once, used or not
-        assert isinstance(op, Convolution)
-        images, _ = op.shapes(*[x.shape for x in result.node.inputs])
-        gain *= min(images[1] / CHANNELS_AT_ONCE, 1)
+    if not isinstance(op, Convolution):
+        call = _matrix_product((*result.node.inputs, result), places, target)
+    elif matrices := _as_matrices(result, op, target):
+        call = _matrix_product(matrices, places, target)
+    else:
+        call = _convolution(result, op, places, target)
+        if gain > 1:
+            images, _ = op.shapes(*[x.shape for x in result.node.inputs])
+            gain *= min(images[1] / CHANNELS_AT_ONCE, 1)
     kernel.multiply_adds += int(op.multiply_adds(result.node) / gain)
     kernel.add_phase([], [call])
 
@@ -148,6 +145,10 @@ class Places:
 
 def _row_major(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _matrix_product(matrices: Sequence[Value], places: Places, target: GpuTarget) -> LibraryCall:
+    return LibraryCall(LibraryProduct(list(map(places.stack, matrices)), "MatMul", target.tf32))
 
 
 def _as_matrices(result: Value, op: Convolution, target: GpuTarget) -> Sequence[Value]:
