@@ -67,6 +67,22 @@ def test_text_of_any_length_has_one_plan(plans, reads_first):
     assert len(plans) == 1 + reads_first  # the first early read knows of no backward pass
 
 
+def test_a_buffer_for_all_the_tokens_costs_no_second_plan(plans):
+    """As in a language model's fused head, which fills one a piece at a time."""
+
+    def function(x):
+        rows = x[:, :-1].flatten(0, 1)
+        largest = torch.empty(len(rows))
+        largest[:] = rows.detach().amax(1)
+        return (rows - largest[:, None]).exp().sum()
+
+    models = pair(nn.Sequential(nn.Linear(4, 40), Function(function)))
+    for length in 213, 281, 187:  # 4 * 212 is a round number
+        x = torch.randn(4, length, 4)
+        assert_same_step(models, lambda model: model(x))  # noqa: B023
+    assert len(plans) == 1
+
+
 def test_a_last_short_batch_costs_one_plan_for_every_length(plans):
     models = pair(llama())
     for rows, length in (4, 67), (4, 90), (3, 75), (2, 41), (4, 120):

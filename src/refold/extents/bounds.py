@@ -38,11 +38,12 @@ def guessed(analysis: Analysis) -> list[Axis]:
         ragged = [_outermost(axis) for axis in axes[1:] if looks_ragged(axis.size)]
         if sizing is Sizing.DATA and len(distinct := {x for x in ragged if x}) == 1:
             found += distinct
-    # No graph ties `ones_like(x)` to x, but such a size is hardly the same by chance.
-    sizes = {x.size for x in (*found, *_derived(analysis, found))}
-    return [
-        x for x in analysis.first_slots if x in found or (x.size in sizes and looks_ragged(x.size))
-    ]
+    # No graph ties `ones_like(x)` to x, nor `zeros(rows * length)`. But such a size is hardly the
+    # same by chance.
+    lengths = [x.size for x in (*found, *_derived(analysis, found)) if looks_ragged(x.size)]
+    rows = [axes[0].size for axes, sizing in analysis.inputs if sizing is Sizing.DATA and axes[1:]]
+    sizes = {count * length for count in (1, *rows) for length in lengths}
+    return [x for x in analysis.first_slots if x in found or x.size in sizes]
 
 
 def choose_bounds(
@@ -53,7 +54,10 @@ def choose_bounds(
     bounds = Bounds({factor: max(history[factor]) for factor in varying})
     derived = _derived(analysis, bounds)
     roots = [factor for factor in bounds if factor not in derived]
-    growing = {x for x in roots if bounds[x] > history[x][0] or looks_ragged(bounds[x])}
+    lengths = list(filter(looks_ragged, bounds.values()))
+    growing = {
+        x for x in roots if bounds[x] > history[x][0] or any(bounds[x] % n == 0 for n in lengths)
+    }
     data = [axes for axes, sizing in analysis.inputs if sizing is Sizing.DATA]
     shapes = data or [axes for axes, _ in analysis.inputs]
     groups = [set(roots).intersection(factors_of(axes)) for axes in shapes]

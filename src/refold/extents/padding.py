@@ -87,7 +87,8 @@ class Padding:
         for slot, site in enumerate(self.analysis.constant_sites):
             history, op = tuple([x.constants[slot] for x in seen]), site.node.op
             if isinstance(op, Fill):
-                is_suspect, shape = _roughly(op.value) in counts, None
+                # For a large count, n / (n - 1) is roughly 1.
+                is_suspect, shape = op.value != 1 and _roughly(op.value) in counts, None
             else:
                 is_suspect = self.bounds.vary(*site.outputs[0])
                 shape = tuple([tuple(axis.factors()) for axis in site.outputs[0]])
