@@ -23,7 +23,7 @@ SAMPLE_SIZE = 16  # of each axis of a weight on which an unknown optimizer is tr
 Group = Mapping[str, Any]
 
 # The version and the value of each count of steps made here. Reading a GPU's would wait for it.
-_counts = WeakTensorKeyDictionary()
+_counts: Any = WeakTensorKeyDictionary()
 
 
 class _Rule(NamedTuple):
